@@ -1,0 +1,1 @@
+"""Spark jobs that turn logs into dataset versions. Never imports TensorFlow."""

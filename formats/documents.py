@@ -1,0 +1,89 @@
+"""Typed documents: users' TOML and our own JSON, checked against plain dataclasses.
+
+The dataclasses travel to executors, which have no pydantic, so it is imported only where a document is checked.
+"""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib import resources
+from typing import Any, ClassVar, TypeVar
+
+from ctrmill.formats import files
+from ctrmill.formats.errors import CtrmillError, DataError, UsageError
+
+MAX_BYTES = 256 << 20
+
+T = TypeVar("T")
+
+
+class Document:
+    """Base of the dataclasses that are read from files: unknown keys and loose types are errors."""
+
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "strict": True, "allow_inf_nan": False}
+
+
+def check(kind: type[T], content: object, source: str, error: type[CtrmillError] = UsageError) -> T:
+    """`content`, as parsed from TOML or JSON, as a `kind`. A `ValueError` from `__post_init__` is reported too."""
+    import pydantic
+
+    adapter = pydantic.TypeAdapter(kind)
+    try:
+        return adapter.validate_json(json.dumps(content, default=str))
+    except pydantic.ValidationError as invalid:
+        schema = adapter.json_schema()
+        known = {key for part in (schema, *schema.get("$defs", {}).values()) for key in part.get("properties", ())}
+        faults = "; ".join(_describe(fault, known) for fault in invalid.errors()[:5])
+        raise error(f"{source}: {faults}") from None
+
+
+def _describe(fault: Mapping[str, Any], known: set[str]) -> str:
+    place = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "unexpected_keyword_argument":
+        near = difflib.get_close_matches(str(fault["loc"][-1]), known - {fault["loc"][-1]}, n=1)
+        return f"unknown key '{place}'" + (f" (did you mean '{near[0]}'?)" if near else "")
+    if fault["type"] == "missing":
+        return f"'{place}' is missing"
+    if fault["type"] == "value_error":
+        return (f"{place}: " if place else "") + str(fault["ctx"]["error"])
+    return f"{place}: {fault['msg']}, not {fault['input']!r:.60}"
+
+
+def _read(path: str, error: type[CtrmillError]) -> bytes:
+    if (files.info(path).size or 0) > MAX_BYTES:
+        raise error(f"{path} is over {MAX_BYTES >> 20} MB, the limit for settings and manifests. Check the path.")
+    return files.read_bytes(path)
+
+
+def read_toml(name: files.Location, presets: str) -> dict[str, Any]:
+    """A preset, by name, from the folder `presets` of the `ctrmill.jobs` package; or else the user's own file."""
+    folder = resources.files("ctrmill") / "jobs" / presets
+    known = {entry.name.removesuffix(".toml"): entry for entry in folder.iterdir() if entry.name.endswith(".toml")}
+    if isinstance(name, str) and name in known:
+        return tomllib.loads(known[name].read_text(encoding="utf-8"))
+    path = files.absolute(name)
+    if not files.info(path).is_file:
+        raise UsageError(f"'{name}' is neither a file nor a preset. The presets are: {', '.join(sorted(known))}.")
+    try:
+        return tomllib.loads(_read(path, UsageError).decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid TOML in UTF-8: {error}") from None
+
+
+def read_json(kind: type[T], path: str, layout: int) -> T:
+    """A stored document, whose `layout` key must be one that this release knows."""
+    try:
+        content = json.loads(_read(path, DataError))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is damaged: {error}. Restore it from a copy, or build it again.") from None
+    found = content.get("layout") if isinstance(content, dict) else None
+    if isinstance(found, int) and found > layout:
+        raise DataError(f"{path} has layout {found}, and this ctrmill reads up to {layout}. Upgrade ctrmill.")
+    return check(kind, content, f"{path} is damaged", DataError)
+
+
+def write_json(path: str, document: Any) -> None:
+    text = json.dumps(asdict(document), indent=1, ensure_ascii=False, allow_nan=False)
+    files.write_bytes(path, text.encode() + b"\n")

@@ -1,0 +1,78 @@
+"""A store is a folder of dataset versions, and of tags that name them."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ctrmill.formats import documents, files, parts
+from ctrmill.formats.batch import Batch
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.manifest import LAYOUT, Manifest, Part
+
+MANIFEST = "manifest.json"
+VOCABULARY = "vocabulary.parquet"
+ID_DIGITS = 16
+
+_ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
+
+
+@dataclass(frozen=True)
+class Version:
+    """A committed version: its folder and its manifest."""
+
+    path: str
+    manifest: Manifest
+
+    @staticmethod
+    def at(path: str) -> "Version":
+        return Version(path, documents.read_json(Manifest, files.join(path, MANIFEST), LAYOUT))
+
+    def read(self, part: Part) -> Iterator[Batch]:
+        """A part's rows, in order, checked against the manifest."""
+        manifest = self.manifest
+        return parts.read_part(self.path, part, manifest.schema, manifest.format, manifest.compression)
+
+
+def version_ids(store: str) -> list[str]:
+    """The committed versions. A folder with no manifest is an unfinished build, and is not one."""
+    names = (entry.base_name for entry in files.children(store))
+    return [name for name in names if _ID.fullmatch(name) and files.exists(files.join(store, name, MANIFEST))]
+
+
+def tags(store: str) -> dict[str, str]:
+    """Each tag's version id."""
+    folder = files.join(store, "tags")
+    names = (entry.base_name for entry in files.children(folder) if not entry.base_name.startswith("."))
+    return {name: files.read_bytes(files.join(folder, name)).decode(errors="replace").strip() for name in names}
+
+
+def set_tag(store: str, tag: str, version_id: str) -> None:
+    files.write_bytes(files.join(store, "tags", tag), f"{version_id}\n".encode())
+
+
+def commit(store: str, manifest: Manifest) -> Version:
+    """Publish a version whose files are all in place, and make it the store's `latest`."""
+    path = files.join(store, manifest.id)
+    documents.write_json(files.join(path, MANIFEST), manifest)
+    set_tag(store, "latest", manifest.id)
+    return Version(path, manifest)
+
+
+def open_version(dataset: files.Location) -> Version:
+    """A version by its folder, `STORE@tag`, `STORE@id-prefix`, or `STORE` for its latest."""
+    store, name = files.absolute(dataset), "latest"
+    if files.exists(files.join(store, MANIFEST)):
+        return Version.at(store)
+    if "@" in posixpath.basename(store) and not files.exists(store):
+        store, _, name = store.rpartition("@")
+        store = store.rstrip("/")
+    ids = version_ids(store)
+    if not ids:
+        raise UsageError(f"{store} holds no finished dataset version. Check the path, or run `ctrmill prepare`.")
+    prefix = tags(store).get(name, name)
+    matches = [found for found in ids if prefix and found.startswith(prefix)]
+    if len(matches) != 1:
+        cause = "names several versions" if matches else "names no version"
+        raise UsageError(f"'{name}' {cause} of {store}. `ctrmill versions list {store}` shows them.")
+    return Version.at(files.join(store, matches[0]))

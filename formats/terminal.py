@@ -1,0 +1,67 @@
+"""What people see: progress and logs on stderr, tables for stdout. Users' text is never read as markup."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+log = logging.getLogger("ctrmill")
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def verbose() -> bool:
+    """Whether Spark's and TensorFlow's own chatter is wanted."""
+    return log.isEnabledFor(logging.DEBUG)
+
+
+def plain(text: str) -> Text:
+    """`text` with its control characters spelled out, so that it cannot steer a terminal."""
+    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text))
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return "undefined"
+    if isinstance(value, float):
+        return f"{value:.4f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.2e}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
+    """Rows under a header; a column of numbers is set to the right."""
+    rows = list(rows)
+    result = Table(box=box.SIMPLE_HEAD, title=title and plain(title), title_justify="left", show_edge=False)
+    for index, name in enumerate(header):
+        numeric = any(isinstance(row[index], int | float) for row in rows)
+        result.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(plain(cell(value)) for value in row))
+    return result
+
+
+class Advance(Protocol):
+    def __call__(self, amount: float, note: str = "") -> None: ...
+
+
+@contextmanager
+def progress(title: str, total: float | None) -> Iterator[Advance]:
+    """A bar on stderr, where that is a terminal. Call what it yields with the amount just done."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    with Progress(*columns, console=stderr, disable=not stderr.is_terminal, transient=True) as bar:
+        task = bar.add_task(title, total=total, note="")
+        yield lambda amount, note="": bar.update(task, advance=amount, note=note)

@@ -1,0 +1,129 @@
+"""The `ctrmill` command: the public functions, with their flags, output and exit codes."""
+
+import dataclasses
+import inspect
+import json
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import typer
+from rich.console import Console
+
+import ctrmill
+from ctrmill.formats import terminal
+from ctrmill.formats.errors import CtrmillError, GateError, UsageError
+from ctrmill.jobs.flags import Flag, Location, Locations
+
+# A command's name, and its function's name in `ctrmill`.
+COMMANDS = {
+    name: name
+    for name in (
+        *("demo", "run", "synth", "init", "prepare", "convert", "head", "fit", "evaluate"),
+        *("rank", "slim", "predict", "export", "compare", "similar"),
+    )
+}
+VERSION_COMMANDS = {
+    "list": "list_versions",
+    "show": "show_version",
+    "diff": "diff_versions",
+    "verify": "verify_version",
+    "tag": "tag_version",
+    "gc": "gc_versions",
+}
+_SHELL_TYPES: dict[Any, Any] = {
+    Location: str,
+    Location | None: str | None,
+    Locations: list[str],
+    Locations | None: list[str] | None,
+    Sequence[str]: list[str],
+}
+_COMMON = {
+    "as_json": typer.Option("--json", help="Print the result as one JSON object."),
+    "verbose": typer.Option("--verbose", help="Show Spark's and TensorFlow's own logs."),
+}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        terminal.stderr.print(terminal.plain(prefix + record.getMessage()), soft_wrap=True)
+
+
+def _shell_parameter(parameter: inspect.Parameter, hint: Any) -> inspect.Parameter:
+    kind, flag = get_args(hint)
+    assert isinstance(flag, Flag)
+    if parameter.kind is not parameter.KEYWORD_ONLY:
+        info = typer.Argument(help=flag.help, metavar=flag.metavar, show_default=False)
+    else:
+        names = ["--" + parameter.name.rstrip("_").replace("_", "-")]
+        shown = parameter.default not in (None, (), False)
+        info = typer.Option(*([] if parameter.default is True else names), help=flag.help, show_default=shown)
+        info.metavar = flag.metavar
+    annotation = Annotated[flag.shell or _SHELL_TYPES.get(kind, kind), info]  # type: ignore[valid-type]
+    return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY)
+
+
+def _show(result: Any, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result), allow_nan=False))
+    else:
+        width = None if sys.stdout.isatty() else 1000  # a pipe gets lines that are not folded
+        Console(markup=False, highlight=False, emoji=False, width=width).print(result)
+
+
+def _command(function: Callable[..., Any]) -> Callable[..., None]:
+    """`function` as Typer wants it. Its result is a dataclass with a `__rich__` method."""
+
+    def command(*, as_json: bool, verbose: bool, **arguments: Any) -> None:
+        terminal.log.setLevel(logging.DEBUG if verbose else logging.INFO)
+        try:
+            _show(function(**{name: value for name, value in arguments.items() if value is not None}), as_json)
+        except GateError as failed:
+            _show(failed.result, as_json)
+            raise
+
+    hints = get_type_hints(function, include_extras=True)
+    parameters = [
+        _shell_parameter(parameter, hints[name])
+        for name, parameter in inspect.signature(function).parameters.items()
+        if get_origin(hints[name]) is Annotated
+    ]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option])
+        for name, option in _COMMON.items()
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__doc__ = function.__doc__
+    return command
+
+
+def _group(commands: dict[str, str], chosen: Sequence[str], help: str) -> typer.Typer:
+    """Only the chosen command is imported, unless help or an error has to list them all."""
+    group = typer.Typer(help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    group.callback()(lambda: None)
+    for name in [name for name in chosen[:1] if name in commands] or commands:
+        group.command(name)(_command(getattr(ctrmill, commands[name])))
+    return group
+
+
+def run_guarded(work: Callable[[], object]) -> None:
+    """Do a program's `work`, with logs on stderr, and turn expected failures into a message and an exit code."""
+    terminal.log.handlers = [_Handler()]
+    terminal.log.propagate = False
+    try:
+        work()
+    except (CtrmillError, OSError) as error:
+        terminal.stderr.print(terminal.plain(f"error: {error}"), style="red", soft_wrap=True)
+        sys.exit(getattr(error, "exit_code", UsageError.exit_code))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    versions = arguments[:1] == ["versions"]
+    app = _group({} if versions else COMMANDS, arguments, "From raw click logs to trained click-through models.")
+    if versions or not arguments or arguments[0] not in COMMANDS:
+        app.add_typer(_group(VERSION_COMMANDS, arguments[1:], "Look after a store's versions."), name="versions")
+    run_guarded(lambda: app(arguments, prog_name="ctrmill"))
