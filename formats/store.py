@@ -14,7 +14,7 @@ MANIFEST = "manifest.json"
 VOCABULARY = "vocabulary.parquet"
 ID_DIGITS = 16
 
-_ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
+ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Version:
 def version_ids(store: str) -> list[str]:
     """The committed versions. A folder with no manifest is an unfinished build, and is not one."""
     names = (entry.base_name for entry in files.children(store))
-    return [name for name in names if _ID.fullmatch(name) and files.exists(files.join(store, name, MANIFEST))]
+    return [name for name in names if ID.fullmatch(name) and files.exists(files.join(store, name, MANIFEST))]
 
 
 def tags(store: str) -> dict[str, str]:
