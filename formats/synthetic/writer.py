@@ -1,0 +1,73 @@
+"""Generated rows as text files. Rows come in blocks, each drawn from its own seed, so threads change nothing."""
+
+import gzip
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from ctrmill.formats import files
+from ctrmill.formats.synthetic import criteo, funnel
+from ctrmill.formats.synthetic.fields import Floats, Rows
+
+Kind = Literal["criteo", "funnel"]
+
+WORLDS = {"criteo": criteo.WORLD, "funnel": funnel.WORLD}
+BLOCK = 16_384
+_LOGIT_BINS = 8192  # over [-16, 16). Their ties move an AUC by less than 1e-5
+
+
+@dataclass(frozen=True)
+class Block:
+    rows: int
+    content: bytes
+    outcomes: Floats  # [label, 0 or 1, bin of the true logit]: rows. Labels after the first count clicked rows alone
+
+
+@dataclass(frozen=True)
+class Log:
+    """One day's rows. Those of a shorter log are the first rows of a longer one."""
+
+    kind: Kind
+    rows: int
+    seed: int = 0
+    day: int = 0
+
+    def probabilities(self) -> dict[str, Floats]:
+        """Each row's true probability, by label. That of `conversion` is given a click, whether it had one or not."""
+        blocks = [self._draw(start).logits for start in range(0, self.rows, BLOCK)]
+        return {name: 1 / (1 + np.exp(-np.concatenate([block[name] for block in blocks]))) for name in blocks[0]}
+
+    def write(self, path: str) -> Generator[Block]:
+        """Yields each block once it is written. The file appears after the last."""
+        threads = pa.cpu_count()
+        pending: deque[Future[Block]] = deque()
+        with files.atomic_output(path) as stream, ThreadPoolExecutor(threads) as pool:
+            for start in range(0, self.rows, BLOCK):
+                pending.append(pool.submit(self._block, start, path.lower().endswith(".gz")))
+                while len(pending) > (2 * threads if start + BLOCK < self.rows else 0):
+                    block = pending.popleft().result()
+                    stream.write(block.content)
+                    yield block
+
+    def _draw(self, start: int) -> Rows:
+        whole = WORLDS[self.kind].draw(np.random.default_rng([start // BLOCK, self.day, self.seed]), BLOCK, self.day)
+        wanted = self.rows - start
+        return Rows(whole.table[:wanted], {name: logits[:wanted] for name, logits in whole.logits.items()})
+
+    def _block(self, start: int, compress: bool) -> Block:
+        rows, sink = self._draw(start), pa.BufferOutputStream()
+        if start == 0 and WORLDS[self.kind].header:
+            sink.write("\t".join(rows.table.column_names).encode() + b"\n")
+        csv.write_csv(rows.table, sink, csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none"))
+        content = gzip.compress(sink.getvalue(), 1, mtime=0) if compress else sink.getvalue().to_pybytes()
+        outcomes = np.zeros((len(rows.logits), 2, _LOGIT_BINS))
+        for index, (name, logits) in enumerate(rows.logits.items()):
+            bins = np.clip((logits + 16) * (_LOGIT_BINS / 32), 0, _LOGIT_BINS - 1).astype(np.int64)
+            np.add.at(outcomes[index], (rows.table[name].to_numpy(), bins), rows.table[0].to_numpy() if index else 1)
+        return Block(len(rows.table), content, outcomes)
