@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ctrmill.formats import documents, files, parts
 from ctrmill.formats.batch import Batch
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.manifest import LAYOUT, Manifest, Part
 
 MANIFEST = "manifest.json"
@@ -15,6 +15,7 @@ VOCABULARY = "vocabulary.parquet"
 ID_DIGITS = 16
 
 ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
+TAG = re.compile("[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def version_ids(store: str) -> list[str]:
 def tags(store: str) -> dict[str, str]:
     """Each tag's version id."""
     folder = files.join(store, "tags")
-    names = (entry.base_name for entry in files.children(folder) if not entry.base_name.startswith("."))
+    names = (entry.base_name for entry in files.children(folder) if entry.is_file and TAG.fullmatch(entry.base_name))
     return {name: files.read_bytes(files.join(folder, name)).decode(errors="replace").strip() for name in names}
 
 
@@ -51,11 +52,12 @@ def set_tag(store: str, tag: str, version_id: str) -> None:
     files.write_bytes(files.join(store, "tags", tag), f"{version_id}\n".encode())
 
 
-def commit(store: str, manifest: Manifest) -> Version:
-    """Publish a version whose files are all in place, and make it the store's `latest`."""
+def commit(store: str, manifest: Manifest, latest: bool = True) -> Version:
+    """Publish a version whose files are all in place, and by default make it the store's `latest`."""
     path = files.join(store, manifest.id)
     documents.write_json(files.join(path, MANIFEST), manifest)
-    set_tag(store, "latest", manifest.id)
+    if latest:
+        set_tag(store, "latest", manifest.id)
     return Version(path, manifest)
 
 
@@ -70,8 +72,12 @@ def open_version(dataset: files.Location) -> Version:
     ids = version_ids(store)
     if not ids:
         raise UsageError(f"{store} holds no finished dataset version. Check the path, or run `ctrmill prepare`.")
-    prefix = tags(store).get(name, name)
-    matches = [found for found in ids if prefix and found.startswith(prefix)]
+    tagged = tags(store).get(name)
+    if tagged is not None and tagged not in ids:
+        raise DataError(
+            f"The tag '{name}' of {store} names {tagged!r:.40}, which is not there. Set it with `ctrmill versions tag`."
+        )
+    matches = [tagged] if tagged else [found for found in ids if name and found.startswith(name)]
     if len(matches) != 1:
         cause = "names several versions" if matches else "names no version"
         raise UsageError(f"'{name}' {cause} of {store}. `ctrmill versions list {store}` shows them.")
