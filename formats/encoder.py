@@ -1,0 +1,79 @@
+"""A fitted recipe, applied to parsed rows. `prepare` and `predict` share it, and `export` repeats its steps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats import documents, files, transforms
+from ctrmill.formats.batch import Batch
+from ctrmill.formats.errors import DataError
+from ctrmill.formats.logs import cells
+from ctrmill.formats.logs.block import Block
+from ctrmill.formats.manifest import FieldSummary
+from ctrmill.formats.recipe import Recipe
+from ctrmill.formats.store import VOCABULARY, Version
+from ctrmill.formats.vocabulary import hash_values, read_vocabulary
+
+
+class Encoder:
+    def __init__(
+        self, recipe: Recipe, statistics: transforms.Statistics, fields: Sequence[FieldSummary], vocabulary: pa.Table
+    ) -> None:
+        """`vocabulary` has the columns `field`, `value` and `id`. It need hold only the values that will be met."""
+        self.recipe, self.statistics = recipe, statistics
+        self.fields = {summary.name: summary for summary in fields}
+        self._known: dict[str, tuple[pa.StringArray, NDArray[np.int64]]] = {}  # in the order of their text
+        for name in recipe.counted:
+            own = vocabulary.filter(pc.equal(vocabulary["field"], name))
+            values = cells.whole(own["value"].cast(pa.string()))
+            order = pc.sort_indices(values)[: len(values) - values.null_count]
+            self._known[name] = values.take(order), np.asarray(own["id"].take(order), np.int64)
+
+    @staticmethod
+    def of(version: Version) -> "Encoder":
+        """The encoder of the manifest and the vocabulary file in a folder."""
+        manifest = version.manifest
+        recipe = documents.check(Recipe, manifest.recipe, f"{version.path} has a damaged recipe", DataError)
+        vocabulary = read_vocabulary(files.join(version.path, VOCABULARY))
+        return Encoder(recipe, manifest.statistics, manifest.fields, vocabulary)
+
+    def encode(self, block: Block) -> Batch:
+        """The block's kept rows. Labels, keys and the weight are those that it was read with."""
+        schema, numeric = self.recipe.schema, self.recipe.numeric
+        dense = np.empty((len(schema.dense), len(block)), np.float32)
+        for column, name in zip(dense, schema.dense, strict=True):
+            column[:] = transforms.dense(block.numbers(name), numeric[name], self.statistics.get(name, {}))
+        sparse = np.empty((len(schema.sparse), len(block)), np.int64)
+        for column, name in zip(sparse, schema.sparse, strict=True):
+            column[:] = self._ids(block, name)
+        lists = tuple(pa.ListArray.from_arrays(block.offsets(name), self._ids(block, name)) for name in schema.lists)
+        return Batch(block.labels, dense.T.copy(), sparse.T.copy(), lists, block.keys, block.weight)
+
+    def unseen(self, block: Block, name: str) -> int:
+        """How many of a counted field's values in the block are rare or new: present, but with no id of their own."""
+        values, counts = block.counts(name)
+        return int(counts[self._look_up(name, values) < 0].sum())
+
+    def _ids(self, block: Block, name: str) -> NDArray[np.int64]:
+        summary, rule = self.fields[name], self.recipe.numeric.get(name)
+        missing_id = summary.ranges[0][0]
+        if rule and rule.quantiles:
+            return transforms.quantile(block.numbers(name), rule, self.statistics[name]) + missing_id + 1
+        values = block.values(name)
+        if buckets := self.recipe.rules[name].buckets:
+            ids = hash_values(values) % buckets + missing_id + 1
+        else:
+            ids = self._look_up(name, values)
+            ids[ids < 0] = summary.rare_id
+        ids[np.asarray(pc.binary_length(values)) == 0] = missing_id
+        return ids.take(block.codes(name))
+
+    def _look_up(self, name: str, values: pa.StringArray) -> NDArray[np.int64]:
+        known, ids = self._known[name]
+        if len(known) <= 4 * len(values):  # index_in hashes all of `known` anew at each call
+            return np.append(ids, -1).take(np.asarray(pc.index_in(values, known).fill_null(-1)))
+        places = np.minimum(np.asarray(pc.search_sorted(known, values)).astype(np.int64), len(known) - 1)
+        return np.where(cells.flags(pc.equal(known.take(places), values)), ids[places], -1)

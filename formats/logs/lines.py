@@ -1,0 +1,169 @@
+"""From bytes to rows of text. Counting and parsing both start here, so they agree on what a row is.
+
+A row is a line, or several where a quoted value holds line breaks. Blank lines and repeated headers are not rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats import files
+from ctrmill.formats.errors import DataError
+from ctrmill.formats.logs.cells import matches
+from ctrmill.formats.logs.log import Source
+
+CHUNK_BYTES = 1 << 20
+BLOCK_BYTES = 16 << 20
+MAX_ROW_BYTES = 8 << 20
+
+QUOTED = '"(?:[^"]|"")*"'
+
+
+@dataclass(frozen=True)
+class Lines:
+    rows: pa.BinaryArray  # each with its line end
+    numbers: NDArray[np.int64]  # the line that each row starts on, from 0 at `start`
+    broken: NDArray[np.bool_]  # rows whose quotes do not pair up
+    count: int  # lines of every kind
+    start: int  # offsets in the text
+    stop: int
+
+
+def escaped(mark: str) -> str:
+    return f"\\x{ord(mark):02x}"
+
+
+def offsets(rows: pa.Array) -> NDArray[np.int32]:
+    return np.frombuffer(rows.buffers()[1], np.int32)[rows.offset : rows.offset + len(rows) + 1]
+
+
+def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """The unpacked UTF-8 text, from the chunk that holds `start`. Each chunk comes with its offset."""
+    offset = start - start % CHUNK_BYTES
+    with files.open_input(source.path) as file:
+        file.seek(min(offset, source.size))
+        stream = pa.CompressedInputStream(file, source.compression) if source.compression else file
+        try:
+            if source.reading.encoding and source.groups is None:
+                stream = pa.transcoding_input_stream(stream, source.reading.encoding, "utf-8")
+            while chunk := stream.read(CHUNK_BYTES):
+                yield offset, chunk if source.newline == b"\n" else chunk.replace(source.newline, b"\n")
+                offset += len(chunk)
+        except UnicodeError as error:
+            raise DataError(f"{source.path} is not {source.reading.encoding}: {error}. Check --encoding.") from None
+        except OSError as error:
+            if not source.compression:
+                raise
+            raise DataError(f"{source.path} is damaged or cut short: {error}. Fetch it again.") from None
+
+
+def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, stop: int | None) -> Iterator[Lines]:
+    """The rows from the first line that starts at or after `start`, to the last row that starts before `stop`."""
+    aligned = start <= source.start
+    position = source.start if aligned else start - 1
+    held: list[bytes | memoryview] = []
+    reached, final = position, False
+    while not final and not (aligned and stop is not None and position >= stop):
+        offset, chunk = next(text, (reached, b""))
+        final = not chunk
+        held.append(memoryview(chunk)[max(position - offset, 0) :])
+        reached = max(reached, offset + len(chunk))
+        if not final and reached - position < BLOCK_BYTES and (stop is None or reached < stop):
+            continue
+        data = b"".join(held)
+        if not aligned:
+            skipped = data.find(b"\n") + 1 or (len(data) if final else 0)
+            aligned, position, data = skipped > 0 or final, position + skipped, data[skipped:]
+        lines = split(source, data, position, stop, final)
+        if aligned:
+            yield lines
+        held, position = [data[lines.stop - position :]], lines.stop
+
+
+def split(source: Source, data: bytes, start: int, stop: int | None, final: bool) -> Lines:
+    """The whole rows at the head of `data`, which is the text from offset `start`."""
+    ends = _line_ends(data)
+    if np.diff(ends, prepend=0, append=len(data)).max() > MAX_ROW_BYTES:
+        raise DataError(
+            f"{source.path} has a line of over {MAX_ROW_BYTES >> 20} MB, the limit, after byte {start:,}. "
+            "Check that it is delimited text, with one row a line."
+        )
+    if final and data and not data.endswith(b"\n"):
+        ends = np.append(ends, len(data))
+    bounds = np.concatenate([[0], ends]).astype(np.int32)
+    lines = _cut(data, bounds)
+    if (_first_bytes(lines) == 0xEF).any():  # a byte-order mark, also where files were joined
+        lines = pc.replace_substring_regex(lines, r"^(\xef\xbb\xbf)+", "")
+    firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
+    if source.quoted and b'"' in data:
+        firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
+    if stop is not None:
+        firsts = firsts[: np.searchsorted(bounds[firsts], stop - start) + 1]
+    rows = _cut(lines.buffers()[2], offsets(lines)[firsts])
+    count, firsts = int(firsts[-1]), firsts[:-1]
+    if (idle := _not_rows(rows, source)).any():
+        rows, firsts = rows.filter(~idle), firsts[~idle]
+    return Lines(rows, firsts, broken[firsts], count, start, start + int(bounds[count]))
+
+
+def _line_ends(data: bytes) -> NDArray[np.int64]:
+    view, step = np.frombuffer(data, np.uint8), 1 << 18  # steps that stay in the cache
+    found = [np.flatnonzero(view[at : at + step] == 10) + (at + 1) for at in range(0, len(view) + 1, step)]
+    return np.concatenate(found)
+
+
+def _cut(data: bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
+    return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+
+
+def _first_bytes(rows: pa.BinaryArray) -> NDArray[np.uint8]:
+    data = np.frombuffer(rows.buffers()[2], np.uint8)
+    return data.take(offsets(rows)[:-1], mode="clip") if len(data) else np.zeros(len(rows), np.uint8)
+
+
+def _not_rows(rows: pa.BinaryArray, source: Source) -> NDArray[np.bool_]:
+    blank = source.separator + ' \t\r\n\x1a"'
+    first = _first_bytes(rows)
+    suspects = np.isin(first, list(blank.encode() + source.header[:1])) | (np.diff(offsets(rows)) == 0)
+    if suspects.any():
+        found = rows.filter(suspects)
+        idle = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')
+        for end in (b"", b"\n", b"\r\n"):
+            idle |= np.asarray(pc.equal(found, source.header + end))
+        suspects[suspects] = idle
+    return np.asarray(suspects)
+
+
+def _pair_quotes(
+    lines: pa.BinaryArray, separator: str, bounds: NDArray[np.int32], final: bool
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The line that each row starts on, then the first line left over; and the lines whose quotes are broken.
+
+    A quote that is never properly closed spoils its own line alone, and does not swallow those that follow.
+    """
+    mark = escaped(separator)
+    cell = rf'(?:{QUOTED} *|[^"{mark}][^{mark}]*|)'
+    closes, opens = rf"^{cell}(?:{mark}{cell})*\r*\n?$", rf'^(?:{cell}{mark})*"(?:[^"]|"")*$'
+    broken = ~matches(lines, closes)
+    starts = np.ones(len(lines) + 1, bool)
+    openers = np.flatnonzero(broken)[matches(lines.filter(broken), opens)]
+    if len(openers):
+        inside = pc.binary_join_element_wise(b'"', lines, b"")  # each line, as it reads within a quoted value
+        exits = np.append(np.flatnonzero(~matches(inside, opens)), len(lines))
+        lasts = exits[np.searchsorted(exits, openers, "right")]
+        near = bounds[np.minimum(lasts + 1, len(lines))] - bounds[openers] <= MAX_ROW_BYTES
+        closed = near & np.append(matches(inside, closes), not final)[lasts]
+        openers, lasts = openers[closed], lasts[closed]
+        chosen, following, at = np.zeros(len(openers), bool), np.searchsorted(openers, lasts, "right").tolist(), 0
+        while at < len(openers):  # a line inside one row cannot open another, and only a walk can tell which those are
+            chosen[at], at = True, following[at]
+        depth = np.zeros(len(lines) + 2, np.int64)
+        depth[openers[chosen] + 1] += 1
+        depth[lasts[chosen] + 1] -= 1
+        starts = np.cumsum(depth)[:-1] == 0
+        broken[openers[chosen]] = False
+    return np.flatnonzero(starts), broken

@@ -1,0 +1,84 @@
+"""How the user says logs are saved, and what inspecting one has settled."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.recipe import MAX_COLUMNS, Recipe, expand
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags that settle an ambiguous log. None leaves the matter to inspection."""
+
+    separator: str | None = None
+    header: Literal["yes", "no"] | None = None
+    quotes: Literal["yes", "no"] | None = None
+    columns: str | None = None
+    skip_columns: int = 0
+    pad_rows: bool = False
+    decimal: Literal["point", "comma"] | None = None
+    encoding: str | None = None
+    unlabelled: bool = False
+
+    def __post_init__(self) -> None:
+        if self.separator in ("tab", "\\t"):
+            object.__setattr__(self, "separator", "\t")
+        mark = self.separator
+        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n\0'):
+            raise UsageError(f"--separator must be 'tab' or one ASCII character, not a letter or a quote: {mark!r}.")
+        yes_no = ("yes", "no")
+        for flag, allowed in (("header", yes_no), ("quotes", yes_no), ("decimal", ("point", "comma"))):
+            if getattr(self, flag) not in (None, *allowed):
+                raise UsageError(f"--{flag} must be {' or '.join(allowed)}, not {getattr(self, flag)!r}.")
+        if not 0 <= self.skip_columns <= MAX_COLUMNS:
+            raise UsageError(f"--skip-columns must be between 0 and {MAX_COLUMNS:,}, not {self.skip_columns}.")
+        try:
+            " ".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding: '{self.encoding}' is unknown. Try cp1252, latin-1 or utf-16.") from None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        try:
+            return expand(name.strip() for name in self.columns.split(",")) if self.columns else ()
+        except ValueError as error:
+            raise UsageError(f"--columns: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, and how its bytes become rows."""
+
+    path: str
+    size: int  # as stored
+    reading: Reading
+    groups: tuple[int, ...] | None = None  # for Parquet alone: the unpacked bytes of each row group
+    compression: str | None = None
+    newline: bytes = b"\n"
+    separator: str = "\t"
+    quoted: bool = False
+    start: int = 0  # where the rows begin, below any title and header
+    first_line: int = 1  # the number of the line there
+    header: bytes = b""  # files joined by `cat` repeat it
+
+    @property
+    def seekable(self) -> bool:
+        return not (self.compression or self.reading.encoding)
+
+
+@dataclass(frozen=True)
+class Log:
+    """A file that has been matched to a recipe."""
+
+    source: Source
+    recipe: Recipe
+    columns: tuple[str, ...]  # the recipe's name for each column of the file, or "" for one that is not read
+
+    @property
+    def path(self) -> str:
+        return self.source.path
+
+    @property
+    def size(self) -> int:
+        return self.source.size

@@ -1,0 +1,149 @@
+"""A log in pieces that tasks read alone: `cut`, then `scan` each, `settle` them, and `read` each.
+
+Rows, their numbers and the log's digest are the same wherever it is cut.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ctrmill.formats import files
+from ctrmill.formats.errors import DataError
+from ctrmill.formats.logs import cells, lines, text
+from ctrmill.formats.logs.block import REJECTED, Block
+from ctrmill.formats.logs.log import Log
+from ctrmill.formats.logs.rows import Verdicts, convert
+
+PIECE_BYTES = 64 << 20
+BLOCK_CELLS = 1 << 22  # of Parquet
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows that start in a range of bytes, or of Parquet's row groups. `Piece(log)` is the whole log."""
+
+    log: Log
+    start: int = 0
+    stop: int | None = None
+    first_row: int = 0
+    lines_above: int = 0  # below the header
+    rows: int | None = None  # kept and rejected, once scanned
+
+
+@dataclass(frozen=True)
+class Scan:
+    start: int  # where the piece's rows really start and stop
+    stop: int
+    rows: int
+    lines: int
+    digests: bytes  # of each chunk of the log that starts in the piece
+
+
+def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
+    """Pieces of about this size. A compressed or transcoded log is one piece."""
+    source = log.source
+    if source.groups is not None:
+        before = np.cumsum((0, *source.groups[:-1])) // piece_bytes
+        starts = np.flatnonzero(np.diff(before, prepend=-1)).tolist()
+    else:
+        starts = list(range(0, source.size, piece_bytes)) if source.seekable and source.size else [0]
+    return [Piece(log, start, stop) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
+
+
+def scan(piece: Piece) -> Scan:
+    """Count a piece's rows and digest its bytes, without parsing them."""
+    source, digests = piece.log.source, bytearray()
+    low, high = piece.start, piece.stop
+    if source.groups:  # any share of the bytes will do, so long as each has one owner
+        low, high = source.size * low // len(source.groups), high and source.size * high // len(source.groups)
+
+    def digested() -> Iterator[tuple[int, bytes]]:
+        for offset, chunk in lines.chunks(source, max(low - 1, 0)):
+            if low <= offset and (high is None or offset < high):
+                digests.extend(hashlib.sha256(chunk).digest())
+            yield offset, chunk
+
+    content = digested()
+    if source.groups is None:
+        found = [(s.start, s.stop, len(s.rows), s.count) for s in lines.stretches(source, content, low, high)]
+        starts, stops, rows, counts = zip(*found or [(source.start, source.start, 0, 0)], strict=True)
+        result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
+    else:
+        groups = range(len(source.groups))[piece.start : piece.stop]
+        with files.open_input(source.path) as file:
+            metadata = pq.read_metadata(file)
+        count = sum(metadata.row_group(group).num_rows for group in groups)
+        result = Scan(groups.start, groups.stop, count, count, b"")
+    for offset, chunk in content:
+        if high is not None and offset + len(chunk) >= high:
+            break
+    return replace(result, digests=bytes(digests))
+
+
+def settle(pieces: Sequence[Piece], scans: Sequence[Scan], first_row: int = 0) -> tuple[list[Piece], int, str]:
+    """One log's pieces, numbered from `first_row` and cut exactly between rows; its rows; and its digest."""
+    exact = [scans[0]]
+    for piece, found in zip(pieces[1:], scans[1:], strict=True):
+        start = exact[-1].stop
+        if found.start != start:  # the cut fell inside a quoted value with line breaks, which a task alone cannot know
+            swallowed = piece.stop is not None and start >= piece.stop
+            found = Scan(start, start, 0, 0, b"") if swallowed else scan(replace(piece, start=start))
+        exact.append(found)
+    settled, rows, above = [], 0, 0
+    for piece, found in zip(pieces, exact, strict=True):
+        start = found.start if piece.start else 0
+        settled.append(Piece(piece.log, start, piece.stop and found.stop, first_row + rows, above, found.rows))
+        rows, above = rows + found.rows, above + found.lines
+    return settled, rows, hashlib.sha256(b"".join(found.digests for found in scans)).hexdigest()
+
+
+def read(piece: Piece) -> Iterator[Block]:
+    """The piece's rows in order, in blocks of bounded size. Every row is either kept or rejected."""
+    count = 0
+    if piece.rows != 0:
+        for block in _text_blocks(piece) if piece.log.source.groups is None else _parquet_blocks(piece):
+            count += len(block) + len(block.rejected)
+            yield block
+    if piece.rows not in (None, count):
+        raise DataError(f"{piece.log.path} changed while it was being read. Wait until it is whole, and run again.")
+
+
+def _rejected(log: Log, *columns: pa.Array) -> pa.RecordBatch:
+    return pa.record_batch([pa.repeat(log.path, len(columns[0])), *columns], schema=REJECTED)
+
+
+def _text_blocks(piece: Piece) -> Iterator[Block]:
+    log, source = piece.log, piece.log.source
+    row, line = piece.first_row, source.first_line + piece.lines_above
+    for found in lines.stretches(source, lines.chunks(source, max(piece.start - 1, 0)), piece.start, piece.stop):
+        if len(found.rows):
+            verdicts = Verdicts(len(found.rows))
+            table = convert(text.parse(found, log, verdicts), log, verdicts, row)
+            bad, reasons = verdicts.rejected()
+            shown = text.readable(found.rows.take(bad))
+            yield Block(table, _rejected(log, found.numbers[bad] + line, bad + row, reasons, shown))
+        row, line = row + len(found.rows), line + found.count
+
+
+def _parquet_blocks(piece: Piece) -> Iterator[Block]:
+    log, done = piece.log, 0
+    try:
+        with files.open_input(log.path) as file:
+            parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=lines.CHUNK_BYTES)
+            stored = {name: own for name, own in zip(log.columns, parquet.schema_arrow.names, strict=True) if name}
+            groups = list(range(parquet.num_row_groups)[piece.start : piece.stop])
+            size = min(BLOCK_CELLS // len(stored), 1 << 17)
+            for batch in parquet.iter_batches(size, groups, list(stored.values()), use_threads=False):
+                verdicts, row = Verdicts(len(batch)), piece.first_row + done
+                table = convert({name: batch[own] for name, own in stored.items()}, log, verdicts, row)
+                bad, reasons = verdicts.rejected()
+                shown = pc.binary_join_element_wise(*map(cells.shown, batch.take(bad).columns), "\t")
+                yield Block(table, _rejected(log, bad + piece.lines_above + done + 1, bad + row, reasons, shown))
+                done += len(batch)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise DataError(f"{log.path} cannot be read as Parquet: {error}. Fetch or write it again.") from None

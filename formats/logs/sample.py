@@ -1,0 +1,164 @@
+"""The head of a file, and what it shows of how the file was saved."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctrmill.formats import files
+from ctrmill.formats.errors import DataError
+from ctrmill.formats.logs import cells, lines
+from ctrmill.formats.logs.log import Reading, Source
+from ctrmill.formats.recipe import MAX_COLUMNS
+
+SEPARATORS = "\t,;|\x01 "
+MAX_TITLE_LINES = 30
+
+_PACKED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
+_REFUSED = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"\xfd7zXZ": "packed with xz. Unpack it, or pack it with gzip or zstd",
+    b"Obj\x01": "Avro. Read it with Spark, and give `ctrmill.prepare` the DataFrame",
+}
+
+Row = list[str]
+IsHeader = Callable[[Row], bool]
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: Source
+    header: Row | None
+    rows: list[Row]
+    numbers: list[int]  # each row's line
+    types: Sequence[pa.DataType] = ()  # of Parquet's columns
+
+    @property
+    def width(self) -> int:
+        """The commonest number of cells in a row."""
+        widths = Counter(map(len, self.rows))
+        return max(widths, key=lambda width: (widths[width], width), default=len(self.header or ()))
+
+    def column(self, index: int) -> pa.StringArray:
+        return cells.trimmed(pa.array([row[index] if index < len(row) else "" for row in self.rows], pa.string()))
+
+    def only(self, widths: range) -> "Sample":
+        kept = [index for index, row in enumerate(self.rows) if len(row) in widths]
+        return replace(self, rows=[self.rows[index] for index in kept], numbers=[self.numbers[index] for index in kept])
+
+
+def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) -> Sample:
+    """Up to `count` rows. The header is the first line near the top that `is_header`, and what is above it is a title."""
+    with files.open_input(path) as file:
+        magic, source = file.read(8), Source(path, file.size(), reading)
+    if magic.startswith(b"PAR1"):
+        return _parquet(source, count)
+    for mark, what in _REFUSED.items():
+        if magic.startswith(mark):
+            raise DataError(f"{path} is {what}.")
+    source = replace(source, compression=next((name for mark, name in _PACKED.items() if magic.startswith(mark)), None))
+    data, final = _head(source)
+    if b"\r" in data and b"\n" not in data:
+        source, data = replace(source, newline=b"\r"), data.replace(b"\r", b"\n")
+    top = lines.split(replace(source, separator=" "), data, 0, None, final)
+    texts = [line.decode(errors="replace") for line in top.rows[: max(count, 100)].to_pylist()]
+    if b"\0" in data[:4] or data.startswith((b"\xff\xfe", b"\xfe\xff")) or (texts and "\ufffd" in texts[0]):
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8, or pass --encoding, as in cp1252 or utf-16.")
+    if texts and re.match(r'\s*\[?\s*\{\s*"', texts[0]):
+        raise DataError(f"{path} is JSON. Read it with Spark, and give `ctrmill.prepare` the DataFrame.")
+    separator = reading.separator or max(SEPARATORS, key=lambda mark: _evidence(texts[:100], mark, is_header))
+    source = replace(source, separator=separator, quoted=_quoted(texts, separator, reading))
+    return _below_header(source, data, final, count, is_header)
+
+
+def _head(source: Source) -> tuple[bytes, bool]:
+    """Enough text for a few lines, and whether it is all there is."""
+    data = b""
+    for _, chunk in lines.chunks(source):
+        data += chunk
+        enough = data.count(b"\n") + data.count(b"\r") > 2 * MAX_TITLE_LINES or len(data) > 2 * lines.MAX_ROW_BYTES
+        if enough and len(chunk) == lines.CHUNK_BYTES:
+            return data, False
+    return data, True
+
+
+def _cells(text: str, separator: str, quoted: bool) -> Row:
+    text = text.strip("\r\n")
+    if quoted and '"' in text:
+        try:
+            return next(csv.reader([text], delimiter=separator))
+        except csv.Error:
+            pass
+    return text.split(separator)
+
+
+def _evidence(texts: list[str], separator: str, is_header: IsHeader) -> tuple[bool, bool, float, int]:
+    """A separator gives a header, and rows of one width. Spaces, which most text holds, come last."""
+    rows = [_cells(text, separator, separator != "\t") for text in texts]
+    width, times = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
+    if width == 1:
+        return False, False, 0, 0
+    headed = any(len(row) > 1 and is_header(row) for row in rows[:MAX_TITLE_LINES])
+    return headed, separator != " ", round(times / len(rows), 1), width
+
+
+def _quoted(texts: list[str], separator: str, reading: Reading) -> bool:
+    """Between tabs a quote is text, unless the file's writer plainly put them round values."""
+    if reading.quotes or separator not in "\t\x01":
+        return reading.quotes != "no"
+    enclosed = re.compile(f"(?:^|{separator}){lines.QUOTED}(?:{separator}|\r?$)")
+    marked = [bool(enclosed.search(text)) for text in texts]
+    return len(marked) > 1 and sum(marked) >= max(2, len(marked) / 2)
+
+
+def _below_header(source: Source, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
+    found = lines.split(source, data, 0, None, final)
+    texts = found.rows[: count + MAX_TITLE_LINES].to_pylist()
+    rows = [_cells(text.decode(errors="replace"), source.separator, source.quoted) for text in texts]
+    if max(map(len, rows), default=0) > MAX_COLUMNS:
+        raise DataError(f"{source.path} has over {MAX_COLUMNS:,} columns, the limit. Check --separator.")
+    numbers = (found.numbers[: len(rows)] + 1).tolist()
+    sample, said = Sample(source, None, rows, numbers), source.reading.header
+    candidates = range(0 if said == "no" else min(len(rows), MAX_TITLE_LINES))
+    at = next((index for index in candidates if is_header(rows[index])), None)
+    if at is None and said == "yes":
+        at = next((index for index in candidates if len(rows[index]) >= sample.width - 1), None)
+    if at is None:
+        return sample
+    taken = numbers[at] + texts[at].rstrip(b"\n").count(b"\n")
+    *_, start = accumulate(len(line) + 1 for line in data.split(b"\n", taken)[:taken])
+    source = replace(source, start=min(start, len(data)), first_line=taken + 1, header=texts[at].rstrip(b"\r\n"))
+    below = [index for index in range(at + 1, len(rows)) if rows[index] != rows[at]]
+    return Sample(source, rows[at], [rows[index] for index in below], [numbers[index] for index in below])
+
+
+def is_plain(kind: pa.DataType) -> bool:
+    """Whether a column of this type can be read: it holds single values, or lists of them."""
+    return not pa.types.is_nested(kind.value_type if cells.is_list(kind) else kind)
+
+
+def _parquet(source: Source, count: int) -> Sample:
+    try:
+        with files.open_input(source.path) as file:
+            parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=lines.CHUNK_BYTES)
+            groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+            head = next(parquet.iter_batches(count, use_threads=False), None) if groups else None
+    except (pa.ArrowInvalid, OSError) as error:
+        raise DataError(f"{source.path} cannot be read as Parquet: {error}. Fetch or write it again.") from None
+    schema = parquet.schema_arrow
+    # Repeated values are stored once, so the stored size alone would say too little of the work.
+    sizes = tuple(max(group.total_byte_size, 6 * group.num_rows * len(schema)) for group in groups)
+    rows = [list(row) for row in zip(*map(_texts, head.columns if head else ()), strict=True)]
+    return Sample(replace(source, groups=sizes), schema.names, rows, list(range(1, len(rows) + 1)), schema.types)
+
+
+def _texts(column: pa.Array) -> list[str]:
+    try:
+        return list(cells.shown(column).to_pylist())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # it matters only if the recipe reads this column
+        return [""] * len(column)

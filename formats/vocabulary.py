@@ -1,0 +1,190 @@
+"""From counts to ids, and the file that holds them.
+
+A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
+its buckets. A child version keeps all of these, and appends its new values after the last id of any field.
+
+In the file, the value "" is the missing id, and a null value is the rare id or a bucket.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from ctrmill.formats import files
+from ctrmill.formats.errors import DataError
+from ctrmill.formats.logs.lines import offsets
+from ctrmill.formats.manifest import FieldSummary, Part
+from ctrmill.formats.recipe import Recipe
+from ctrmill.formats.store import VOCABULARY, Version
+from ctrmill.formats.transforms import Statistics, Totals
+
+SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
+GROUP_ROWS = 1 << 18
+
+HASH_PRIME = 2**31 - 1
+HASH_WEIGHTS = np.array([pow(950_706_376, place + 1, HASH_PRIME) for place in range(256)])
+
+# A field's counted values, in batches of `value` and `count`, by falling count and then by text. For a child, `count` is
+# the whole lineage's, `fresh` is that of the new logs, and all the values that have an `id` come first, in its order.
+Ranked = Callable[[str], Iterable[pa.RecordBatch]]
+
+
+def hash_values(values: pa.StringArray) -> NDArray[np.int64]:
+    """Σ byte[i] × HASH_WEIGHTS[i mod 256], mod HASH_PRIME, over UTF-8. No step overflows, so TensorFlow can repeat it."""
+    if not len(values):
+        return np.zeros(0, np.int64)
+    bounds = offsets(values)
+    data = np.frombuffer(values.buffers()[2], np.uint8)[bounds[0] : bounds[-1]]
+    bounds = bounds - bounds[0]
+    places = np.arange(len(data), dtype=np.int32) - np.repeat(bounds[:-1], np.diff(bounds))
+    running = np.concatenate([[0], np.cumsum(HASH_WEIGHTS.take(places & 255) * data)])
+    return np.asarray(np.diff(running[bounds]) % HASH_PRIME)
+
+
+def read_vocabulary(path: str) -> pa.Table:
+    return _read(path, None)
+
+
+def _read(path: str, wanted: pc.Expression | None) -> pa.Table:
+    try:
+        with files.open_input(path) as file:
+            return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise DataError(f"{path} cannot be read: {error}. Restore it from a copy, or build it again.") from None
+
+
+def rank(counts: pa.Table, parent: Version | None = None) -> Ranked:
+    """Order, in memory, a table of `field`, `value`, `count` and, for a child, `fresh`."""
+    order = [("count", "descending"), ("value", "ascending")]
+    if parent:
+        known = read_vocabulary(files.join(parent.path, VOCABULARY)).select(["field", "value", "id"])
+        counts, order = counts.join(known, ["field", "value"]), [("id", "ascending"), *order]
+    return lambda name: counts.filter(pc.field("field") == name).sort_by(order).to_batches()
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a manifest says of the ids."""
+
+    ids: int
+    encoding: str
+    fields: tuple[FieldSummary, ...]
+    file: Part
+
+
+def write_vocabulary(
+    path: str, recipe: Recipe, statistics: Statistics, totals: Totals, ranked: Ranked, parent: Version | None = None
+) -> Vocabulary:
+    """Give ids to the values that the recipe admits, and write them to `path`, in bounded memory."""
+    builder = _Builder(recipe, totals, parent)
+    rows = (batch for name in recipe.schema.fields for batch in builder.rows(name, ranked))
+    count, digest = 0, hashlib.sha256()
+    with files.atomic_output(path) as stream, pq.ParquetWriter(stream, SCHEMA, use_dictionary=["field"]) as writer:
+        for group in _regrouped(rows):
+            writer.write_table(group)
+            count += len(group)
+    with files.open_input(path) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+        part = Part(VOCABULARY, count, file.size(), digest.hexdigest())
+    rules = [(type(group).__name__, asdict(replace(group, min_count=None, max_values=None))) for group in recipe.groups]
+    layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in builder.fields]
+    meaning = json.dumps(
+        [rules, statistics, layout, [running.hexdigest() for running in builder.digests]], sort_keys=True
+    )
+    return Vocabulary(builder.ids, hashlib.sha256(meaning.encode()).hexdigest(), tuple(builder.fields), part)
+
+
+def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Row groups of one size, so that the file's bytes do not depend on how the values arrived."""
+    held = SCHEMA.empty_table()
+    for batch in batches:
+        held = pa.concat_tables([held, pa.table(batch)])
+        while len(held) >= GROUP_ROWS:
+            yield held[:GROUP_ROWS].combine_chunks()
+            held = held[GROUP_ROWS:]
+    if len(held):
+        yield held.combine_chunks()
+
+
+def _batch(name: str, values: pa.Array, ids: object, counts: object) -> pa.RecordBatch:
+    return pa.record_batch([pa.repeat(name, len(values)), values, ids, counts], schema=SCHEMA)
+
+
+class _Builder:
+    """Hands out ids, field by field."""
+
+    def __init__(self, recipe: Recipe, totals: Totals, parent: Version | None) -> None:
+        self.recipe, self.totals = recipe, totals
+        self.ids = parent.manifest.ids if parent else recipe.first_id
+        self.fields: list[FieldSummary] = []
+        self.digests = hashlib.sha256(), hashlib.sha256()  # of the values' lengths, and of their bytes
+        self.before = {summary.name: summary for summary in parent.manifest.fields} if parent else {}
+        self.earlier: dict[int, int] = {}  # the parent's counts of missing and rare values
+        if parent:
+            reserved = [id for old in self.before.values() for id in (old.missing_id, old.rare_id) if id is not None]
+            found = _read(files.join(parent.path, VOCABULARY), pc.field("id").isin(pa.array(reserved, pa.int64())))
+            self.earlier = dict(zip(found["id"].to_pylist(), found["count"].to_pylist(), strict=True))
+
+    def rows(self, name: str, ranked: Ranked) -> Iterator[pa.RecordBatch]:
+        totals, rule, start = self.totals, self.recipe.rules[name], self.ids
+        values, missing, unreadable = totals.values[name], totals.missing[name], totals.unreadable[name]
+        summary = FieldSummary(name, values=values, missing=missing, unreadable=unreadable)
+        number = self.recipe.numeric.get(name)
+        if number and number.dense:
+            self.fields.append(summary)
+            return
+        if old := self.before.get(name):
+            missing_id, rare_id = old.ranges[0][0], old.rare_id
+        else:
+            missing_id, rare_id = start, None if rule.buckets else start + (not self.recipe.rare_is_missing)
+            self.ids = (missing_id + (rule.buckets or 0) if rare_id is None else rare_id) + 1
+        absent = 0 if number and number.default is not None else missing + unreadable
+        reserved = {missing_id: absent}
+        if rare_id is None:
+            for first in range(0, rule.buckets or 0, GROUP_ROWS):
+                ids = np.arange(first, min(first + GROUP_ROWS, rule.buckets or 0)) + missing_id + 1
+                yield _batch(name, pa.nulls(len(ids), pa.string()), ids, np.zeros_like(ids))
+        else:
+            rare, promoted = values - absent, 0
+            for batch, fresh, earlier in self._admitted(name, ranked(name), old):
+                rare, promoted = rare - fresh, promoted + earlier
+                yield batch
+            reserved[rare_id] = reserved.get(rare_id, 0) + rare - promoted
+            summary = replace(summary, rare=rare)
+        counts = [count + self.earlier.get(id, 0) for id, count in reserved.items()]
+        yield _batch(name, pa.array(["", None][: len(counts)], pa.string()), list(reserved), counts)
+        ranges = (old.ranges if old else ()) + (((start, self.ids),) if self.ids > start else ())
+        self.fields.append(replace(summary, ranges=ranges, missing_id=missing_id, rare_id=rare_id))
+
+    def _admitted(
+        self, name: str, batches: Iterable[pa.RecordBatch], old: FieldSummary | None
+    ) -> Iterator[tuple[pa.RecordBatch, int, int]]:
+        """Rows of the file; how often these logs hold their values; and how often the parent counted them as rare."""
+        room = self.recipe.rules[name].max_values or 2**62
+        owed = old.ids - len({old.missing_id, old.rare_id}) if old else 0
+        for batch in batches:
+            known = len(batch) - batch["id"].null_count if old else 0
+            frequent = int(np.count_nonzero(np.asarray(batch["count"])[known:] >= self.recipe.threshold(name)))
+            new = max(min(frequent, room - known), 0)
+            room, owed, batch = room - known - new, owed - known, batch[: known + new]
+            if not len(batch):
+                continue
+            ids = np.arange(self.ids - known, self.ids + new)
+            if known:
+                ids[:known] = np.asarray(batch["id"][:known])
+            self.ids += new
+            values, counts = batch["value"].cast(pa.string()), np.asarray(batch["count"])
+            fresh, bounds = np.asarray(batch["fresh"]) if old else counts, offsets(values)
+            self.digests[0].update(np.diff(bounds))
+            self.digests[1].update(values.buffers()[2][int(bounds[0]) : int(bounds[-1])])
+            yield _batch(name, values, ids, counts), int(fresh.sum()), int((counts - fresh)[known:].sum())
+        if owed:
+            raise DataError(f"The parent's counts and vocabulary disagree on '{name}'. Run `ctrmill versions verify`.")
