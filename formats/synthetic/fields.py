@@ -61,9 +61,10 @@ class Category:
 
     def draw(self, rng: np.random.Generator, rows: int, day: int) -> Ranks:
         offset, first, last = _curve(self, day)
-        u = (rng.random(rows) - self.missing) / (1 - self.missing)
-        ranks = (first + np.maximum(u, 0) * (last - first)) ** (1 / (1 - self.skew)) - offset
-        return np.where(u < 0, -1, np.minimum(ranks.astype(np.int64), self.size - 1))
+        ranks = ((rng.random(rows) * (last - first) + first) ** (1 / (1 - self.skew)) - offset).astype(np.int64)
+        if self.missing:
+            ranks |= -(rng.random(rows) < self.missing).view(np.int8)  # sets -1, without np.where's branches
+        return np.minimum(ranks, self.size - 1)
 
     def shares(self, count: int, day: int) -> Floats:
         """The frequencies of the first `count` ranks, among values that are not missing."""

@@ -15,8 +15,8 @@ ITEM = Category("item", 1_000, 0.9, 15)
 CATEGORY = Category("category", 20, 1.1, 4)
 SESSION = Category("session", 1_000_000, 0.5, 100)
 TAG = Category("tags", 50, 1.1, 3)
-SEGMENTS = pa.array(["new", "casual", "regular", "loyal"])
-DEVICES = pa.array(["phone", "desktop", "tablet"])
+SEGMENTS = ("new", "casual", "regular", "loyal")
+DEVICES = ("phone", "desktop", "tablet")
 _SEGMENT_EFFECTS = np.array([-1.3, -0.5, 0.5, 1.3])
 
 
@@ -39,10 +39,10 @@ def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
         "click": clicked,
         "conversion": clicked * flip(rng, conversion),
         "user": USER.text(user, day),
-        "segment": SEGMENTS.take(segment),
+        "segment": pa.array(SEGMENTS).take(segment),
         "item": ITEM.text(item, day),
         "category": CATEGORY.text(category, day),
-        "device": DEVICES.take(rng.choice(3, rows, p=[0.6, 0.3, 0.1])),
+        "device": pa.array(DEVICES).take(rng.choice(3, rows, p=[0.6, 0.3, 0.1])),
         "session": SESSION.text(SESSION.draw(rng, rows, day), day),
         "tags": pc.binary_join(tag_lists, "|"),
         "price": pa.array(np.exp(3 + 0.9 * dearness).round(2), mask=unpriced),

@@ -1,10 +1,9 @@
 """Generated rows as text files. Rows come in blocks, each drawn from its own seed, so threads change nothing."""
 
 import gzip
-from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from ctrmill.formats import files
+from ctrmill.formats.codecs.streams import in_order
 from ctrmill.formats.synthetic import criteo, funnel
 from ctrmill.formats.synthetic.fields import Floats, Rows
 
@@ -45,15 +45,11 @@ class Log:
 
     def write(self, path: str) -> Generator[Block]:
         """Yields each block once it is written. The file appears after the last."""
-        threads = pa.cpu_count()
-        pending: deque[Future[Block]] = deque()
-        with files.atomic_output(path) as stream, ThreadPoolExecutor(threads) as pool:
-            for start in range(0, self.rows, BLOCK):
-                pending.append(pool.submit(self._block, start, path.lower().endswith(".gz")))
-                while len(pending) > (2 * threads if start + BLOCK < self.rows else 0):
-                    block = pending.popleft().result()
-                    stream.write(block.content)
-                    yield block
+        make = partial(self._block, compress=path.lower().endswith(".gz"))
+        with files.atomic_output(path) as stream:
+            for block in in_order(make, range(0, self.rows, BLOCK), pa.cpu_count()):
+                stream.write(block.content)
+                yield block
 
     def _draw(self, start: int) -> Rows:
         whole = WORLDS[self.kind].draw(np.random.default_rng([start // BLOCK, self.day, self.seed]), BLOCK, self.day)
@@ -64,10 +60,12 @@ class Log:
         rows, sink = self._draw(start), pa.BufferOutputStream()
         if start == 0 and WORLDS[self.kind].header:
             sink.write("\t".join(rows.table.column_names).encode() + b"\n")
-        csv.write_csv(rows.table, sink, csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none"))
+        options = csv.WriteOptions(include_header=False, batch_size=BLOCK, delimiter="\t", quoting_style="none")
+        csv.write_csv(rows.table, sink, options)
         content = gzip.compress(sink.getvalue(), 1, mtime=0) if compress else sink.getvalue().to_pybytes()
         outcomes = np.zeros((len(rows.logits), 2, _LOGIT_BINS))
         for index, (name, logits) in enumerate(rows.logits.items()):
             bins = np.clip((logits + 16) * (_LOGIT_BINS / 32), 0, _LOGIT_BINS - 1).astype(np.int64)
-            np.add.at(outcomes[index], (rows.table[name].to_numpy(), bins), rows.table[0].to_numpy() if index else 1)
+            counted = rows.table[0].to_numpy().astype(np.float64) if index else 1.0
+            np.add.at(outcomes[index], (rows.table[name].to_numpy(), bins), counted)
         return Block(len(rows.table), content, outcomes)
