@@ -68,6 +68,18 @@ def read_bytes(path: str) -> bytes:
         return bytes(file.read())
 
 
+def delete(path: str) -> None:
+    system, inner = locate(path)
+    system.delete_file(inner)
+
+
+def remove_folder(path: str) -> None:
+    """Removes it with all that it holds, if it is there."""
+    system, inner = locate(path)
+    with suppress(FileNotFoundError):
+        system.delete_dir(inner)
+
+
 def _hidden_sibling(path: str) -> str:
     folder, name = posixpath.split(path)
     return join(folder, f".{name}.{uuid.uuid4().hex}.tmp")

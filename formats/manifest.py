@@ -3,11 +3,14 @@
 It holds no clock and nothing that depends on Spark's parallelism, so the same request gives the same bytes.
 """
 
+import hashlib
 import posixpath
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ctrmill.formats import files
 from ctrmill.formats.documents import Document
+from ctrmill.formats.errors import DataError
 from ctrmill.formats.schema import Schema
 
 LAYOUT = 1
@@ -29,6 +32,22 @@ class Part(Document):
         if self.path != posixpath.normpath(self.path) or self.path.startswith(("/", "..")) or ":" in self.path:
             raise ValueError(f"the path {self.path!r} must stay inside the version's folder")
 
+    @staticmethod
+    def of(folder: str, path: str, rows: int) -> "Part":
+        """The entry of a file as it now is."""
+        digest = hashlib.sha256()
+        with files.open_input(files.join(folder, path)) as file:
+            while chunk := file.read_buffer(8 << 20):
+                digest.update(chunk)
+            return Part(path, rows, file.size(), digest.hexdigest())
+
+    def check(self, folder: str) -> str:
+        """The file's whole path, if it holds what was written."""
+        path = files.join(folder, self.path)
+        if not files.exists(path) or Part.of(folder, self.path, self.rows) != self:
+            raise DataError(f"{path} is missing or damaged. Restore it from a copy, or build the version again.")
+        return path
+
 
 @dataclass(frozen=True)
 class Split(Document):
@@ -45,7 +64,7 @@ class Input(Document):
     """A log that was read."""
 
     path: str
-    split: str | None  # None where its rows were shared out by ratio
+    split: str | None  # None where its rows were shared among several
     rows: int  # kept and rejected
     digest: str  # of its content
 

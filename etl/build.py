@@ -1,0 +1,224 @@
+"""From logs to a committed version: scan, parse, count, rank, encode, shuffle, write."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate, pairwise
+
+from pyspark.sql import DataFrame, SparkSession
+
+from ctrmill.etl import counts, ids, inputs, parsing, writing
+from ctrmill.etl.cluster import Cluster, connect
+from ctrmill.etl.inputs import Source
+from ctrmill.etl.order import Order, cut_by_file, cut_by_ratio
+from ctrmill.etl.request import Settings
+from ctrmill.etl.review import review
+from ctrmill.formats import files, leases, store
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.manifest import LAYOUT, SPLITS, Ancestor, Input, Manifest
+from ctrmill.formats.recipe import Recipe
+from ctrmill.formats.store import Version
+from ctrmill.formats.terminal import log
+from ctrmill.formats.vocabulary import Ranked, write_vocabulary
+
+
+@dataclass(frozen=True)
+class Build:
+    store: str
+    recipe: Recipe
+    reading: Reading
+    settings: Settings
+    parent: Version | None
+    max_rejected: float
+
+    def run(
+        self, groups: Sequence[DataFrame | list[str]], spark: SparkSession | None, master: str | None
+    ) -> tuple[Version, bool]:
+        """The version, and whether it had to be built. `groups` are the logs to share out, then valid's and test's."""
+        if groups[0] == []:
+            raise UsageError("No logs were given.")
+        opened = [
+            group if isinstance(group, DataFrame) else open_logs(group, self.recipe, self.reading) if group else []
+            for group in groups
+        ]
+        job = replace(self, recipe=self.recipe.unlabelled()) if self.reading.unlabelled else self
+        self.settings.check(job.recipe.schema)
+        paths = [each.path for group in opened if not isinstance(group, DataFrame) for each in group]
+        spark = spark or next((group.sparkSession for group in groups if isinstance(group, DataFrame)), None)
+        held = [self.parent.path] if self.parent else []
+        with leases.in_use(*held), connect(spark, master, paths, self.store) as cluster:
+            version, built = job._publish(cluster, inputs.scan(cluster, opened, self.recipe, self.reading))
+        review(version.manifest)
+        return version, built
+
+    def _publish(self, cluster: Cluster, given: Sequence[Sequence[Source]]) -> tuple[Version, bool]:
+        groups = self._fresh(given)
+        if self.parent and not groups[0]:
+            log.warning(f"No log is new, so the result is {self.parent.manifest.id} itself.")
+            return self.parent, False
+        if not any(source.rows for group in groups for source in group):
+            raise DataError(
+                f"There are no rows in {', '.join(source.name for source in given[0][:3])}. Check the logs."
+            )
+        version_id = self._id(groups)
+        folder = files.join(self.store, version_id)
+        with leases.in_use(folder):
+            built = not files.exists(files.join(folder, store.MANIFEST))
+            manifest = self._manifest(cluster, version_id, folder, groups) if built else Version.at(folder).manifest
+            self._check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), folder)
+            # Rows for scoring must not take the place of the version that `fit STORE` and `--parent STORE` mean.
+            latest = not self.settings.frozen or "latest" not in store.tags(self.store)
+            if not files.exists(files.join(folder, store.MANIFEST)):  # a twin job may have finished meanwhile
+                store.commit(self.store, manifest, latest=latest)
+            elif latest:
+                store.set_tag(self.store, "latest", version_id)
+            return Version.at(folder), built
+
+    @property
+    def _lineage(self) -> tuple[Ancestor, ...]:
+        if not self.parent:
+            return ()
+        manifest = self.parent.manifest
+        return Ancestor(manifest.id, manifest.encoding, manifest.inputs), *manifest.lineage
+
+    def _fresh(self, groups: Sequence[Sequence[Source]]) -> list[list[Source]]:
+        """Leaves out each log whose content was given already, or was counted by an ancestor."""
+        counted = {
+            each.digest: f"{each.path}, which version {ancestor.id} counted"
+            for ancestor in (() if self.settings.frozen else self._lineage)
+            for each in ancestor.inputs
+            if each.split in (None, "train")
+        }
+        result: list[list[Source]] = []
+        for index, group in enumerate(groups):
+            seen = {} if index else counted
+            result.append([])
+            for source in group:
+                if source.rows and source.digest in seen:
+                    log.warning(f"{source.name} is left out: it has the same content as {seen[source.digest]}.")
+                    continue
+                if source.rows and source.digest in counted:
+                    log.warning(f"{source.name} is not held out: it has the same content as {counted[source.digest]}.")
+                seen[source.digest] = source.name
+                result[-1].append(source)
+        return result
+
+    def _id(self, groups: Sequence[Sequence[Source]]) -> str:
+        request = [
+            LAYOUT,
+            [[source.digest for source in group] for group in groups],
+            *map(asdict, (self.recipe, self.reading, self.settings)),
+            self.parent and self.parent.manifest.id,
+        ]
+        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[: store.ID_DIGITS]
+
+    def _order(self, groups: Sequence[Sequence[Source]]) -> Order:
+        settings = self.settings
+        pooled, valid, test = (sum(source.rows for source in group) for group in groups)
+        if settings.split_by == "last-files":
+            found, needed = sum(source.rows > 0 for source in groups[0]), sum(share > 0 for share in settings.split)
+            if found < needed:
+                raise UsageError(f"--split-by last-files needs {needed} logs, not {found}. Try --split-by last-rows.")
+            cuts = cut_by_file([source.rows for source in groups[0]], settings.split)
+        else:
+            cuts = cut_by_ratio(pooled, settings.split)
+        random = settings.split_by == "random" and max(settings.split) < 1
+        return Order(pooled, cuts, (valid, test), random, settings.shuffle, settings.negative_rate, settings.seed)
+
+    def _check_budget(self, rejected: int, rows: int, folder: str, reasons: str = "") -> None:
+        if rejected / rows > self.max_rejected:
+            raise DataError(
+                f"{rejected:,} of {rows:,} rows were rejected, over the budget of {self.max_rejected * 100:g}%, so "
+                f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
+            )
+
+    def _manifest(self, cluster: Cluster, version_id: str, folder: str, groups: Sequence[Sequence[Source]]) -> Manifest:
+        """Writes all of the version's files but the manifest."""
+        recipe, settings, parent = self.recipe, self.settings, self.parent
+        order, sources = self._order(groups), [source for group in groups for source in group]
+        rows = sum(order.sizes)
+        if parent:
+            next(part for part in parent.manifest.files if part.path == store.VOCABULARY).check(parent.path)
+        inherited = counts.stored(parent)
+        cells = max(rows * len(recipe.counted), sum(source.size for source in sources) // 4 * len(recipe.lists[:1]))
+        ranges = max(len(inherited), counts.ranges_for(cells + sum(part.rows for part in inherited)))
+
+        parsed = parsing.parse(cluster, sources, recipe, order, ranges, folder)
+        summary = parsed.summary
+        rejected = sum(part.rows for part in summary.rejected)
+        reasons = "".join(
+            f"\n  {times:,} × {reason} (first at {summary.examples[reason][1]})"
+            for reason, times in summary.reasons.most_common(3)
+        )
+        self._check_budget(rejected, rows, folder, reasons)
+        if rejected:
+            log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
+
+        buckets: list[counts.Bucket] = []
+        ranked: Ranked = lambda _: ()  # noqa: E731
+        if recipe.counted:
+            buckets, candidates = counts.merge(
+                cluster, parsed.counts, summary.counted, ranges, recipe, folder, parent, settings.frozen
+            )
+            ranked = ids.ranked(cluster, recipe, buckets, candidates)
+        statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)
+        path = files.join(folder, store.VOCABULARY)
+        vocabulary = write_vocabulary(path, recipe, statistics, summary.totals, ranked, parent=parent)
+        distinct = {name: sum(int(each.distinct[i]) for each in buckets) for i, name in enumerate(recipe.counted)}
+
+        schema = recipe.schema
+        ragged_bytes = 2 * summary.block_bytes // rows if schema.lists or schema.keys else 0
+        parts = settings.parts, settings.eval_parts, settings.eval_parts
+        plan = writing.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
+        mapping = ids.Mapping(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
+        if ids.fits_memory(buckets):
+            fragments = mapping.in_memory(parsed.blocks)
+        else:
+            fragments = mapping.by_join(cluster, parsed.blocks, ranges, rows)
+        manifest = Manifest(
+            id=version_id,
+            format=settings.format,
+            schema=schema,
+            ids=vocabulary.ids,
+            encoding=vocabulary.encoding,
+            negative_rate=settings.negative_rate,
+            recipe=asdict(recipe),
+            statistics=statistics,
+            settings=asdict(settings) | {"reading": asdict(self.reading)},
+            fields=tuple(replace(each, distinct=distinct.get(each.name, 0)) for each in vocabulary.fields),
+            inputs=tuple(_inputs(groups, order)),
+            lineage=self._lineage,
+            rejected=rejected,
+            splits=writing.write(cluster, plan, fragments),
+            files=(vocabulary.file, *(each.file for each in buckets if each.file), *summary.rejected),
+        )
+        _check_present(folder, manifest)
+        return manifest
+
+
+def _inputs(groups: Sequence[Sequence[Source]], order: Order) -> Iterator[Input]:
+    limits = list(pairwise([0, *order.cuts, order.pooled]))
+    spans = pairwise(accumulate((source.rows for source in groups[0]), initial=0))
+    for source, (start, stop) in zip(groups[0], spans, strict=True):
+        within = (name for name, (low, high) in zip(SPLITS, limits, strict=True) if low <= start and stop <= high)
+        yield Input(source.name, None if order.random else next(within, None), source.rows, source.digest)
+    for split, group in zip(SPLITS[1:], groups[1:], strict=True):
+        yield from (Input(source.name, split, source.rows, source.digest) for source in group)
+
+
+def _check_present(folder: str, manifest: Manifest) -> None:
+    """An executor that does not share the store's disk writes its files where nobody will find them."""
+    sizes = {
+        f"{name}/{entry.base_name}": entry.size
+        for name in (*SPLITS, "counts", "rejected")
+        for entry in files.children(files.join(folder, name))
+    }
+    for part in (*manifest.files[1:], *(part for split in manifest.splits.values() for part in split.parts)):
+        if sizes.get(part.path) != part.bytes:
+            raise UsageError(
+                f"An executor wrote {folder}/{part.path}, but the driver does not find it, so nothing was published. "
+                "Put the store where all machines reach it, such as S3 or a shared mount."
+            )

@@ -1,0 +1,139 @@
+"""Where tasks run. Spark starts only when a job first needs it, and executors get the package from the driver."""
+
+import json
+import pickle
+import re
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TypeVar
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.storagelevel import StorageLevel
+
+from ctrmill.etl import session, shipping, tasks
+from ctrmill.formats import files, terminal
+from ctrmill.formats.errors import DataError, UsageError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Cluster:
+    def __init__(
+        self, stack: ExitStack, spark: SparkSession | None, master: str | None, paths: Sequence[str], store: str
+    ) -> None:
+        self._stack, self._master, self._paths, self._store = stack, master, paths, store
+        self._given = spark or session.running()
+        if master and (self._given or session.is_submitted()):
+            terminal.log.warning(f"--master {master} is ignored, as Spark is already running.")
+
+    @cached_property
+    def spark(self) -> SparkSession:
+        spark = self._given or self._stack.enter_context(session.start(self._master))
+        if not spark.conf.get(session.EMBEDDED, None):
+            self._equip(spark)
+        return spark
+
+    @cached_property
+    def local(self) -> bool:
+        """Whether tasks run on this machine, and see what the driver sees."""
+        if not (self._given or session.is_submitted()):
+            return session.is_local(self._master or "local")
+        return hasattr(self.spark, "_jsc") and session.is_local(self.spark.sparkContext.master)
+
+    def _equip(self, spark: SparkSession) -> None:
+        """Send the package to executors, and check that they can run it, read the logs and see the store."""
+        spark.addArtifacts(shipping.package(), pyfile=True)
+        token = files.join(self.scratch(), "probe")
+        files.write_bytes(token, b"")
+        probe = shipping.probe({**{path: path for path in self._paths}, token: self._store})
+        if faults := spark.range(0, 2, 1, 2).mapInArrow(probe, "fault string").collect():
+            raise UsageError(faults[0].fault)
+
+    def scratch(self) -> str:
+        """A new hidden folder in the store, which is removed when the job ends."""
+        folder = files.join(self._store, f".scratch-{uuid.uuid4().hex}")
+        self._stack.callback(files.remove_folder, folder)
+        return folder
+
+    def numbers(self, count: int, partitions: int) -> DataFrame:
+        """The numbers below `count`, in a column `id`."""
+        return self.spark.range(0, count, 1, max(1, min(count, partitions)))
+
+    def map(self, title: str, work: Callable[[T], R], items: Sequence[T], partitions: int) -> list[R]:
+        """`work` on each item. On one machine threads do it, and Spark need not start."""
+        if self.local:
+            with ThreadPoolExecutor(session.cores()) as pool, terminal.progress(title, len(items)) as advance:
+                return [(result, advance(1))[0] for result in pool.map(work, items)]
+        frame = self.numbers(len(items), partitions)
+        results = self.results(title, frame, lambda batches: ((i, work(items[i])) for i in tasks.numbers(batches)))
+        return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+
+    def results(self, title: str, frame: DataFrame, work: Callable[[tasks.Batches], Iterable[R]]) -> list[R]:
+        """What `work` yields for each partition of `frame`."""
+
+        def pickled(batches: tasks.Batches) -> tasks.Batches:
+            yield pa.record_batch({"result": pa.array(map(pickle.dumps, work(batches)), pa.binary())})
+
+        return [pickle.loads(each) for each in self.collect(title, tasks.apply(frame, pickled, "result binary"))]
+
+    def collect(self, title: str, column: DataFrame) -> list[bytes]:
+        with self._progress(title):
+            return [content for (content,) in column.collect()]
+
+    def keep(self, frame: DataFrame) -> DataFrame:
+        """`frame`, computed once and held on executors' disks until the job ends."""
+        self._stack.callback(frame.unpersist)
+        return frame.persist(StorageLevel.DISK_ONLY)
+
+    @contextmanager
+    def _progress(self, title: str) -> Iterator[None]:
+        if not (terminal.stderr.is_terminal and hasattr(self.spark, "_jsc")):
+            with terminal.progress(title, None):
+                yield
+            return
+        tracker, done = self.spark.sparkContext.statusTracker(), threading.Event()
+
+        def watch() -> None:
+            with terminal.progress(title, 1) as advance:
+                shown = 0.0
+                while not done.wait(0.5):
+                    jobs = filter(None, map(tracker.getJobInfo, tracker.getActiveJobsIds()))
+                    stages = [stage for job in jobs for stage in map(tracker.getStageInfo, job.stageIds) if stage]
+                    share = sum(stage.numCompletedTasks / stage.numTasks / len(stages) for stage in stages)
+                    advance(max(share - shown, 0))
+                    shown = max(share, shown)
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(watch)
+            try:
+                yield
+            finally:
+                done.set()
+
+
+@contextmanager
+def connect(spark: SparkSession | None, master: str | None, paths: Sequence[str], store: str) -> Iterator[Cluster]:
+    """A cluster for one job, which reads `paths` and writes to `store`.
+
+    An expected failure in a task comes out as itself, not as a Java trace.
+    """
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # no task uses pandas
+        try:
+            yield Cluster(stack, spark, master, paths, store)
+        except Exception as error:
+            if found := re.search(f"{tasks.MARK}([0-9a-f]+)", str(error)):
+                code, message = json.loads(bytes.fromhex(found[1]))
+                raise (DataError if code == DataError.exit_code else UsageError)(message) from None
+            if found := re.search(
+                r"(No module named '[\w.]+'|\[PACKAGE_NOT_INSTALLED].*|Python in worker has.*)", str(error)
+            ):
+                raise UsageError(f"Spark's executors cannot run tasks: {found[1]}. {shipping.NEEDS}") from None
+            raise

@@ -1,0 +1,148 @@
+"""Ranking values and mapping them to ids: in one process's memory if the vocabulary fits, and through Spark if not."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from ctrmill.etl import counts, exchange, parsing, tasks
+from ctrmill.etl.cluster import Cluster
+from ctrmill.etl.writing import Plan
+from ctrmill.formats import files, store
+from ctrmill.formats.encoder import Encoder
+from ctrmill.formats.logs.block import Block
+from ctrmill.formats.manifest import FieldSummary
+from ctrmill.formats.recipe import Recipe
+from ctrmill.formats.transforms import Statistics
+from ctrmill.formats.vocabulary import Ranked, read_vocabulary
+
+MEMORY_BYTES = 256 << 20  # of candidates; a larger vocabulary is never held by one process
+
+_SORT_ROWS = 1 << 20
+
+# A block asks for the id of the value in its `slot`, under its own key as `number`. The vocabulary comes the same way.
+_QUESTIONS = exchange.Wire([("number", "<i8"), ("field", "<u2"), ("slot", "<i4")], 1)
+_ANSWERS = exchange.Wire([("id", "<i8"), ("slot", "<i4")], 0)
+
+
+def fits_memory(buckets: Sequence[counts.Bucket]) -> bool:
+    return sum(bucket.candidate_bytes for bucket in buckets) <= MEMORY_BYTES
+
+
+def ranked(cluster: Cluster, recipe: Recipe, buckets: Sequence[counts.Bucket], candidates: DataFrame) -> Ranked:
+    """Gives a field's candidates: those with an id by that id, then the others by falling count and by text.
+
+    Fields must be asked for in the recipe's order.
+    """
+    if fits_memory(buckets):
+        table = pa.concat_tables(map(exchange.unpack, cluster.collect("Ranking", candidates)))
+        keys = [("field", "ascending"), ("id", "ascending"), ("count", "descending"), ("value", "ascending")]
+        batches = iter(table.sort_by(keys).to_batches())
+    else:
+        batches = _sorted_by_spark(candidates, sum(bucket.candidates for bucket in buckets))
+    ahead = next(batches, None)
+
+    def of_field(name: str) -> Iterator[pa.RecordBatch]:
+        nonlocal ahead
+        index = recipe.counted.index(name)
+        while ahead is not None:
+            start, stop = np.searchsorted(ahead["field"].to_numpy(), [index, index + 1])
+            if start < stop:
+                yield ahead[start:stop].drop_columns("field")
+            if stop < len(ahead):
+                return
+            ahead = next(batches, None)
+
+    return of_field
+
+
+def _sorted_by_spark(candidates: DataFrame, count: int) -> Iterator[pa.RecordBatch]:
+    def unpacked(batches: tasks.Batches) -> tasks.Batches:
+        for batch in batches:
+            for content in batch["candidates"]:
+                yield from exchange.unpack(content.as_buffer()).to_batches(1 << 16)
+
+    def packed(batches: tasks.Batches) -> tasks.Batches:
+        return (pa.record_batch({"rows": [bytes(exchange.pack(pa.table(batch)))]}) for batch in batches)
+
+    rows = tasks.apply(candidates, unpacked, "field int, value string, count long, fresh long, id long")
+    keys = sql.asc("field"), sql.asc_nulls_last("id"), sql.desc("count"), sql.asc("value")
+    ordered = rows.repartitionByRange(math.ceil(count / _SORT_ROWS) or 1, *keys).sortWithinPartitions(*keys)
+    for (content,) in tasks.apply(ordered, packed, "rows binary").toLocalIterator():
+        yield from exchange.unpack(content).to_batches()
+
+
+@lru_cache(maxsize=1)
+def _encoder(mapping: "Mapping") -> Encoder:
+    """A worker reads the vocabulary once for all its tasks."""
+    return mapping.encoder(read_vocabulary(files.join(mapping.plan.folder, store.VOCABULARY)))
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Turns parsed blocks into fragments of parts."""
+
+    digest: str  # of the encoding, which stands for all the rest
+    recipe: Recipe = field(compare=False)
+    statistics: Statistics = field(compare=False)
+    fields: tuple[FieldSummary, ...] = field(compare=False)
+    plan: Plan = field(compare=False)
+
+    def encoder(self, vocabulary: pa.Table) -> Encoder:
+        return Encoder(self.recipe, self.statistics, self.fields, vocabulary)
+
+    def in_memory(self, blocks: DataFrame) -> DataFrame:
+        def encode(batches: tasks.Batches) -> tasks.Batches:
+            encoder = _encoder(self)
+            for _, block, positions in parsing.load(batches):
+                yield self.plan.scatter(encoder.encode(block), positions)
+
+        return tasks.apply(blocks, encode, self.plan.wire.spark_schema)
+
+    def _values(self, block: Block) -> tuple[counts.Fields, pa.Array]:
+        return counts.flatten([block.values(name) for name in self.recipe.counted])
+
+    def by_join(self, cluster: Cluster, blocks: DataFrame, ranges: int, rows: int) -> DataFrame:
+        """Each block's distinct values meet the vocabulary in ranges of hashes, and their ids come back to it."""
+
+        def ask(batches: tasks.Batches) -> tasks.Batches:
+            for key, block, _ in parsing.load(batches):
+                fields, values = self._values(block)
+                records = np.empty(len(values), _QUESTIONS.record)
+                records["number"], records["field"], records["slot"] = key, fields, np.arange(len(values))
+                yield counts.send(_QUESTIONS, records, values, ranges)
+
+        def encode(batches: tasks.Batches) -> tasks.Batches:
+            for _, runs in exchange.by_key(batches):
+                both = pa.Table.from_batches(runs)
+                answered = pc.is_null(both["ragged0"])
+                answers, _ = _ANSWERS.gather(both.filter(answered).to_batches())
+                ((_, block, positions),) = parsing.load(both.filter(pc.invert(answered)).to_batches())
+                fields, values = self._values(block)
+                names = pa.array(self.recipe.counted).take(fields[answers["slot"]])
+                known = pa.table({"field": names, "value": values.take(answers["slot"]), "id": answers["id"]})
+                yield self.plan.scatter(self.encoder(known).encode(block), positions)
+
+        questions = tasks.apply(blocks, ask, _QUESTIONS.spark_schema)
+        known = counts.known(cluster, self.plan.folder, self.recipe, _QUESTIONS, ranges)
+        met = tasks.shuffle(questions.union(known), ranges, sql.col("key"), ordered=False)
+        answered = blocks.unionByName(tasks.apply(met, _answer, _ANSWERS.spark_schema), allowMissingColumns=True)
+        back = tasks.shuffle(answered, ranges, sql.expr(f"key div {math.ceil(rows / ranges)}"), ordered=True)
+        return tasks.apply(back, encode, self.plan.wire.spark_schema)
+
+
+def _answer(batches: tasks.Batches) -> tasks.Batches:
+    records, (values,) = _QUESTIONS.gather(batches)
+    order, starts = counts.group(records["field"], values, counts.hashes(records["field"], values))
+    records = records.take(order)
+    least = np.repeat(np.minimum.reduceat(records["number"], starts), np.diff(starts, append=len(order)))
+    found = (least < 0) & (records["number"] >= 0)
+    answers = np.empty(np.count_nonzero(found), _ANSWERS.record)
+    answers["id"], answers["slot"] = -1 - least[found], records["slot"][found]
+    yield _ANSWERS.scatter(*np.unique(records["number"][found], return_inverse=True), answers, ())

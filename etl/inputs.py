@@ -1,0 +1,101 @@
+"""The first pass over logs and DataFrames: it counts their rows, digests their content, and cuts them for tasks."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from ctrmill.etl import session, tasks
+from ctrmill.etl.cluster import Cluster
+from ctrmill.formats import files
+from ctrmill.formats.logs import pieces
+from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.log import Log, Reading
+from ctrmill.formats.manifest import Part
+from ctrmill.formats.recipe import Recipe
+
+PIECE_BYTES = 8 << 20, 128 << 20  # small logs are cut finely, so that all cores have work
+FRAME_ROWS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Source:
+    """A log or a DataFrame, after the first pass."""
+
+    name: str
+    rows: int  # kept and rejected
+    size: int  # in bytes
+    digest: str
+    pieces: Sequence[pieces.Piece]
+
+
+def partitions(size: int) -> int:
+    """How many tasks should share this many bytes of logs."""
+    return max(session.cores(), math.ceil(size / _piece_bytes(size)))
+
+
+def _piece_bytes(size: int) -> int:
+    return min(max(size // 16, PIECE_BYTES[0]), PIECE_BYTES[1])
+
+
+def scan_logs(cluster: Cluster, logs: Sequence[Log]) -> Iterator[Source]:
+    size = sum(log.size for log in logs)
+    cuts = [pieces.cut(log, _piece_bytes(size)) for log in logs]
+    every = [piece for cut in cuts for piece in cut]
+    scans = iter(cluster.map("Scanning", pieces.scan, every, partitions(size)))
+    for log, cut in zip(logs, cuts, strict=True):
+        settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))
+        yield Source(log.path, rows, log.size, digest, settled)
+
+
+def scan_frame(cluster: Cluster, frame: DataFrame, recipe: Recipe, reading: Reading) -> Source:
+    """Saves the rows as Parquet logs, which hold still even if the DataFrame is random or its table changes.
+
+    The files are cut by row numbers, so their bytes do not depend on the DataFrame's partitions.
+    """
+    names = frame.columns
+    frame = frame.toDF(*(f"c{index}" for index in range(len(names))))  # a user's names may hold dots and backticks
+    if set(recipe.inputs) <= set(names) and not (reading.columns or reading.skip_columns):
+        frame, names = frame.select(*(f"c{names.index(name)}" for name in recipe.inputs)), list(recipe.inputs)
+    folder, piece_rows = cluster.scratch(), FRAME_ROWS
+    numbered = cluster.keep(frame.zipWithIndex("key"))
+    rows = numbered.count()
+    if not rows:
+        return Source("DataFrame", 0, 0, "", ())
+
+    def save(batches: tasks.Batches) -> Iterator[Part]:
+        table = pa.Table.from_batches(batches).drop_columns("key").rename_columns(names).combine_chunks()
+        name = f"DataFrame-{tasks.partition():09d}.parquet"
+        with files.atomic_output(files.join(folder, name)) as stream:
+            pq.write_table(table, stream, piece_rows, store_schema=False)
+        yield Part.of(folder, name, len(table))
+
+    moved = tasks.shuffle(numbered, math.ceil(rows / piece_rows), sql.expr(f"key div {piece_rows}"), ordered=True)
+    saved = sorted(cluster.results("Reading the DataFrame", moved, save), key=lambda part: part.path)
+    (log,) = open_logs([files.join(folder, saved[0].path)], recipe, reading)
+    cut = []
+    for index, part in enumerate(saved):
+        source = replace(log.source, path=files.join(folder, part.path), size=part.bytes)
+        first = index * piece_rows
+        cut.append(pieces.Piece(replace(log, source=source), first_row=first, lines_above=first, rows=part.rows))
+    digest = hashlib.sha256("".join(part.digest for part in saved).encode()).hexdigest()
+    return Source("DataFrame", rows, sum(part.bytes for part in saved), digest, cut)
+
+
+def scan(
+    cluster: Cluster, groups: Sequence[DataFrame | Sequence[Log]], recipe: Recipe, reading: Reading
+) -> list[list[Source]]:
+    logs = [log for group in groups if not isinstance(group, DataFrame) for log in group]
+    scanned = scan_logs(cluster, logs)
+    return [
+        [scan_frame(cluster, group, recipe, reading)]
+        if isinstance(group, DataFrame)
+        else list(islice(scanned, len(group)))
+        for group in groups
+    ]

@@ -1,0 +1,45 @@
+"""What every task is wrapped in, and the shuffle between tasks."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+
+import pyarrow as pa
+from pyspark import TaskContext
+from pyspark.sql import Column, DataFrame
+
+from ctrmill.formats.errors import CtrmillError, UsageError
+
+Batches = Iterable[pa.RecordBatch]
+
+MARK = "ctrmill-task-error-"
+
+
+def apply(frame: DataFrame, work: Callable[[Batches], Batches], schema: str) -> DataFrame:
+    """`work` on each partition. An expected failure is spelled so that the driver finds it in Spark's trace."""
+    return frame.mapInArrow(lambda batches: _guarded(work, batches), schema)
+
+
+def _guarded(work: Callable[[Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
+    pa.set_cpu_count(1)  # Spark gives a task one core
+    try:
+        yield from work(batches)
+    except (CtrmillError, OSError) as error:
+        report = json.dumps([getattr(error, "exit_code", UsageError.exit_code), str(error)])
+        raise RuntimeError(MARK + report.encode().hex()) from error
+
+
+def shuffle(frame: DataFrame, partitions: int, partition: Column, *, ordered: bool) -> DataFrame:
+    """Each row to its `partition`; there, if `ordered`, in the order of `key`."""
+    moved = frame.repartitionById(partitions, partition.cast("int"))
+    return moved.sortWithinPartitions("key") if ordered else moved
+
+
+def numbers(batches: Batches) -> Iterator[int]:
+    return (number for batch in batches for number in batch["id"].to_pylist())
+
+
+def partition() -> int:
+    """The number of the running task's partition."""
+    context = TaskContext.get()
+    assert context
+    return context.partitionId()

@@ -1,0 +1,127 @@
+"""`ctrmill prepare`. This file is also a Spark application: `spark-submit jobs/prepare.py ARGS`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from rich.console import Group
+
+from ctrmill.formats import files, terminal
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.manifest import Format
+from ctrmill.jobs import reading
+from ctrmill.jobs.flags import Flag, Location, Seed, each
+
+
+@dataclass(frozen=True)
+class Prepared:
+    version: str
+    path: str
+    rows: dict[str, int]  # by split
+    rejected: int
+    ids: int
+    parts: dict[str, int]
+    parent: str | None
+    built: bool  # False if the version was there already
+
+    def __rich__(self) -> Group:
+        outcome = "Built" if self.built else "Found"
+        return Group(
+            terminal.plain(f"{outcome} version {self.version}: {self.ids:,} ids, {self.rejected:,} rows rejected."),
+            terminal.table(("split", "rows", "parts"), [(name, n, self.parts[name]) for name, n in self.rows.items()]),
+            terminal.plain(self.path),
+        )
+
+
+def prepare(
+    logs: Annotated[Any, Flag("Delimited text or Parquet: files, folders, globs or URIs.", shell=list[str])],
+    *,
+    out: Annotated[Location, Flag("The store: a folder or a URI.", "STORE")],
+    valid: Annotated[Any, Flag("Logs for validation. May be repeated.", "LOGS", list[str] | None)] = None,
+    test: Annotated[Any, Flag("Logs for testing. May be repeated.", "LOGS", list[str] | None)] = None,
+    split: Annotated[
+        str | Sequence[float] | None,
+        Flag("The shares of train, valid and test: 0.8,0.1,0.1, or 1,0,0 with --valid or --test.", "A,B,C", str | None),
+    ] = None,
+    split_by: Annotated[
+        Literal["random", "last-rows", "last-files"], Flag("What is held out. The last two split by time.")
+    ] = "random",
+    recipe: Annotated[Location | None, Flag("A preset or a TOML file. By default, criteo.", "NAME|FILE")] = None,
+    min_count: Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's.", "N")] = None,
+    format: Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")] = None,
+    parts: Annotated[int | None, Flag("How many parts each split gets. By default, size decides.", "N")] = None,
+    eval_parts: Annotated[int | None, Flag("Another number of parts for valid and for test.", "N")] = None,
+    seed: Seed = 0,
+    shuffle: Annotated[bool, Flag("Shuffle each split, or keep the logs' order.")] = True,
+    negative_rate: Annotated[float | None, Flag("Keep this share of the train split's negatives.", "R")] = None,
+    max_rejected: Annotated[float, Flag("Publish nothing if a larger share of rows is bad.", "SHARE")] = 0.001,
+    parent: Annotated[Location | None, Flag("Add to this version's counts, and keep its ids.", "DATASET")] = None,
+    vocabulary: Annotated[Location | None, Flag("Encode as this version does, adding nothing.", "DATASET")] = None,
+    unlabelled: reading.Unlabelled = False,
+    separator: reading.Separator = None,
+    header: reading.Header = None,
+    quotes: reading.Quotes = None,
+    columns: reading.Columns = None,
+    skip_columns: reading.SkipColumns = 0,
+    pad_rows: reading.PadRows = False,
+    decimal: reading.Decimal = None,
+    encoding: reading.Encoding = None,
+    master: Annotated[str | None, Flag("A Spark master, or sc://HOST. By default, this machine.", "URL")] = None,
+    spark: Any = None,
+) -> Prepared:
+    """Turn logs into a dataset version: filtered, mapped to ids, split, shuffled and cut into parts.
+
+    The same request again does no work. With --parent or --vocabulary, that version's recipe and format are used.
+    In Python, `logs`, `valid` and `test` may be Spark DataFrames, and `spark` is the session to run on.
+    """
+    from pyspark.sql import DataFrame
+
+    from ctrmill.etl import build, request
+    from ctrmill.formats.logs.log import Reading
+
+    if unlabelled and vocabulary is None:
+        raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
+    if not 0 <= max_rejected <= 1:
+        raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {max_rejected}.")
+    groups = [given if isinstance(given, DataFrame) else each(given) for given in (logs, valid, test)]
+    base = request.open_parent(parent, vocabulary)
+    if negative_rate is None:
+        negative_rate = base.manifest.negative_rate if base and parent else 1.0
+    settings = request.Settings(
+        format=format or (base.manifest.format if base else "tfrecord"),
+        split=request.settle_split(split, groups[1] != [], groups[2] != [], unlabelled),
+        split_by=split_by,
+        parts=parts,
+        eval_parts=eval_parts,
+        shuffle=shuffle and not unlabelled,
+        seed=seed,
+        negative_rate=float(negative_rate),
+        frozen=vocabulary is not None,
+    )
+    job = build.Build(
+        files.absolute(out),
+        request.settle_recipe(recipe, min_count, base),
+        Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding, unlabelled),
+        settings,
+        base,
+        max_rejected,
+    )
+    version, built = job.run(groups, spark, master)
+    manifest = version.manifest
+    return Prepared(
+        manifest.id,
+        version.path,
+        {name: found.rows for name, found in manifest.splits.items()},
+        manifest.rejected,
+        manifest.ids,
+        {name: len(found.parts) for name, found in manifest.splits.items()},
+        manifest.parent,
+        built,
+    )
+
+
+if __name__ == "__main__":
+    from ctrmill.jobs.cli import main
+
+    main(["prepare", *sys.argv[1:]])
