@@ -27,3 +27,11 @@ class GateError(CtrmillError):
     def __init__(self, message: str, result: object = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class Interrupted(CtrmillError):
+    """A signal ended the work early, after it was saved. The exit code is the shell's for that signal."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal

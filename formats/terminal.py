@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -26,6 +26,10 @@ def verbose() -> bool:
 def plain(text: str) -> Text:
     """`text` with its control characters spelled out, so that it cannot steer a terminal."""
     return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text))
+
+
+def size(count: int) -> str:
+    return filesize.decimal(count)
 
 
 def cell(value: object) -> str:

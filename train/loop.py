@@ -1,0 +1,187 @@
+"""The training loop: steps, and when to log, validate, save and stop.
+
+Hosts decide from numbers that they all share. What only one of them knows, a signal or its own clock, goes into the
+step as a vote, so that all act on it after the same step.
+"""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+
+from ctrmill.formats import terminal
+from ctrmill.formats.errors import DataError, Interrupted
+from ctrmill.train import feed, scoring
+from ctrmill.train.journal import Entry
+from ctrmill.train.network import Network, Outcome
+from ctrmill.train.settings import DEFAULT_EPOCHS
+from ctrmill.train.state import State
+from ctrmill.train.watching import STATISTICS
+
+MIN_VALIDATION_GAP = 20  # steps; a tiny dataset is validated once an epoch
+
+
+@dataclass
+class Tally:
+    """Of some steps. Their time leaves out validation and saving."""
+
+    steps: int = 0
+    rows: float = 0
+    loss: float = 0.0  # the sum of the steps' means
+    seconds: float = 0.0
+    waiting: float = 0.0  # of those seconds, for input
+
+    def add(self, rows: float, loss: float, seconds: float, waiting: float) -> None:
+        self.steps += 1
+        self.rows += rows
+        self.loss += loss
+        self.seconds += seconds
+        self.waiting += waiting
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds if self.seconds else 0.0
+
+
+@contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Collects SIGTERM and SIGINT. A second one acts as it would have, for a user who will not wait."""
+    caught: list[int] = []
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT) if main}
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        signal.signal(number, before[signal.Signals(number)])
+
+    try:
+        for number in before:
+            signal.signal(number, catch)
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@dataclass
+class Loop:
+    network: Network
+    train: Sequence[feed.Source]
+    valid: Sequence[feed.Source] = ()
+    state: State = field(default_factory=State)
+    max_steps: int | None = None
+    watch: str | None = None
+    write: Callable[[Entry], None] = lambda entry: None
+    save: Callable[[State], None] | None = None
+    after_step: Callable[[Tally], None] = lambda total: None
+    total: Tally = field(default_factory=Tally)  # but for the first step, which builds the graph
+
+    @property
+    def epochs(self) -> int | None:
+        settings = self.network.settings
+        open_ended = self.max_steps is not None and settings.decay == "none"
+        return settings.epochs or (None if open_ended else DEFAULT_EPOCHS)
+
+    @property
+    def stopped(self) -> bool:
+        patience = self.network.settings.patience
+        out_of_steps = self.max_steps is not None and self.state.step >= self.max_steps
+        return out_of_steps or (patience is not None and self.state.stale >= patience)
+
+    def run(self) -> None:
+        """Train to the end. `state` is then validated and saved."""
+        try:
+            with _signals() as caught, terminal.progress("Training", 1) as advance:
+                self._steps(caught, advance)
+            if not self.state.valid:
+                self._validate()
+            self._save()
+        except FloatingPointError as error:
+            raise DataError(
+                f"Training diverged at step {self.state.step}: {error} is not finite. Any checkpoint from before is "
+                "kept. Lower the rate (--set rate=...), clip (--set clip_norm=1), or rescale large numeric fields."
+            ) from None
+
+    def _steps(self, caught: list[int], advance: terminal.Advance) -> None:
+        network, settings = self.network, self.network.settings
+        size = network.model.batch_examples
+        batches = feed.Feed(self.train, settings, size, network.model.examples).batches(
+            self.state.position, self.epochs
+        )
+        recent, shown, first = Tally(), 0.0, self.state.step + 1
+        saved_at = time.monotonic()
+        with closing(feed.ahead(((network.slice(batch, size), after) for batch, after in batches), 8)) as slices:
+            while not self.stopped:
+                began = time.perf_counter()
+                if (coming := next(slices, None)) is None:
+                    break
+                (batch, position), waited, before = coming, time.perf_counter() - began, self.state
+                self.state = replace(before, step=before.step + 1, position=position, valid={})
+                logging = self.state.step % settings.log_every == 0 or self.state.step == self.max_steps
+                overdue = time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
+                watch = self.watch if logging or self.state.step == first else None
+                outcome = network.step(batch, before.pace(settings), (bool(caught), overdue), watch)
+                if not math.isfinite(outcome.loss):
+                    raise FloatingPointError("the loss")
+                for tally in (recent, self.total)[: 1 + (self.state.step > first)]:
+                    tally.add(
+                        batch.rows * settings.batch_size / size, outcome.loss, time.perf_counter() - began, waited
+                    )
+                self.after_step(self.total)
+
+                due = self._due(before)
+                if logging or (due and settings.validate_every is None):
+                    self._log(recent, before, outcome)
+                    done = max(
+                        position.progress / (self.epochs or math.inf), self.state.step / (self.max_steps or math.inf)
+                    )
+                    advance(
+                        done - shown, f"loss {recent.loss / recent.steps:.4f}, {recent.rows_per_second:,.0f} rows/s"
+                    )
+                    recent, shown = Tally(), done
+                if due:
+                    self._validate()
+                    self.state = self.state.judged(settings)
+                if due or outcome.votes.any():
+                    self._save()
+                    saved_at = time.monotonic()
+                if outcome.votes[0]:
+                    advice = " Add --resume to go on from there." if self.save else ""
+                    raise Interrupted(f"Stopped at step {self.state.step}.{advice}", (*caught, signal.SIGTERM)[0])
+
+    def _due(self, before: State) -> bool:
+        settings = self.network.settings
+        if settings.validate_every:
+            return self.state.step % settings.validate_every == 0
+        steps = sum(part.rows for part in self.train) // self.network.model.batch_examples
+        times = max(1, min(settings.validations_per_epoch, steps // MIN_VALIDATION_GAP))
+        return int(self.state.position.progress * times) > int(before.position.progress * times)
+
+    def _entry(self) -> Entry:
+        return {"step": self.state.step, "epoch": round(self.state.position.progress, 6)}
+
+    def _log(self, recent: Tally, before: State, outcome: Outcome) -> None:
+        settings = self.network.settings
+        rate = settings.rate * before.pace(settings)
+        entry = {"loss": recent.loss / recent.steps, "rate": rate, "rows_per_second": round(recent.rows_per_second)}
+        watched = {
+            name: {
+                key: value if math.isfinite(value) else None
+                for key, value in zip(STATISTICS, values.tolist(), strict=True)
+            }
+            for name, values in outcome.watched.items()
+        }
+        self.write(self._entry() | entry | ({"watch": watched} if watched else {}))
+
+    def _validate(self) -> None:
+        if self.network.model.tasks and (scores := scoring.score(self.network, self.valid)):
+            self.state = replace(self.state, valid={task: found.metrics() for task, found in scores.items()})
+            tasks = {task: asdict(metrics) for task, metrics in self.state.valid.items()}
+            self.write(self._entry() | {"valid": next(iter(tasks.values())), "tasks": tasks})
+
+    def _save(self) -> None:
+        if self.save:
+            self.save(self.state)

@@ -1,0 +1,33 @@
+"""The architectures. A new one is a file here and a line in `ARCHITECTURES`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ctrmill.formats import documents
+from ctrmill.formats.errors import UsageError
+from ctrmill.train.models.base import Model
+from ctrmill.train.models.dcnv2 import DcnV2
+from ctrmill.train.models.deepfm import DeepFm
+from ctrmill.train.models.linear import FactorisationMachine, LogisticRegression
+from ctrmill.train.models.wide_deep import WideDeep
+from ctrmill.train.settings import Settings
+from ctrmill.train.shape import Shape
+
+ARCHITECTURES: dict[str, type[Model]] = {
+    "dcnv2": DcnV2,
+    "deepfm": DeepFm,
+    "fm": FactorisationMachine,
+    "lr": LogisticRegression,
+    "wide-deep": WideDeep,
+}
+
+
+def check_settings(values: Mapping[str, Any], source: str = "The model's settings") -> Settings:
+    name = values.get("architecture")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise UsageError(f"{source}: 'architecture' must be one of {', '.join(ARCHITECTURES)}, not {name!r}.")
+    return documents.check(ARCHITECTURES[name].SETTINGS, dict(values), source)
+
+
+def build(settings: Settings, shape: Shape) -> Model:
+    return ARCHITECTURES[settings.architecture](settings, shape)

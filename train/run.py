@@ -1,0 +1,144 @@
+"""A run's folder. Reading it needs no TensorFlow.
+
+run.json          settings, shape, data, and the last and best checkpoints. Replacing it commits a checkpoint
+checkpoints/      a folder for each of those two
+encoding/         the manifest and vocabulary of the data, so that the run outlives its store
+metrics.jsonl     the journal
+"""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ctrmill.formats import documents, files, store
+from ctrmill.formats.documents import Document
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.store import Version
+from ctrmill.train.shape import Shape
+from ctrmill.train.state import State
+
+LAYOUT = 1
+RECORD = "run.json"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Data(Document):
+    id: str
+    path: str  # where the version was last seen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Document):
+    state: State
+    shards: int
+    now: tuple[float, float]  # `Network.now`
+    arrays: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(Document):
+    layout: int = LAYOUT
+    settings: dict[str, Any]
+    shape: Shape
+    data: tuple[Data, ...]  # the newest version last
+    warm_start: str | None = None
+    last: Checkpoint | None = None
+    best: Checkpoint | None = None
+
+
+def run_folder(location: files.Location) -> Path:
+    if files.is_uri(path := files.absolute(location)):
+        raise UsageError(f"{path}: a run lives on a local or mounted file system. Give a folder, and copy it later.")
+    return Path(path)
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Be the one job that writes a run, in a folder that is new, empty, or a run's already."""
+    names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
+    if names and not names & {RECORD, _LOCK}:
+        raise UsageError(f"{folder} holds other files, and is not a run. Choose a new or empty folder for --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / _LOCK, "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another job is training {folder}. Wait for it, or choose another --out.") from None
+        yield
+
+
+@dataclass
+class Run:
+    folder: Path
+    record: Record
+
+    @staticmethod
+    def open(location: files.Location) -> "Run":
+        folder = run_folder(location)
+        if not (folder / RECORD).is_file():
+            raise UsageError(f"{folder} is not a run: it has no {RECORD}. Give the folder that `ctrmill fit` wrote.")
+        return Run(folder, documents.read_json(Record, str(folder / RECORD), LAYOUT))
+
+    def create(self, newest: Version) -> None:
+        for name in () if self.record.last else (store.MANIFEST, store.VOCABULARY):
+            with (
+                files.open_input(files.join(newest.path, name)) as source,
+                files.atomic_output(str(self.folder / "encoding" / name)) as copy,
+            ):
+                shutil.copyfileobj(source, copy, 1 << 20)
+        self.commit()
+
+    def commit(self) -> None:
+        """Write the record, and then delete every checkpoint that it does not name."""
+        documents.write_json(str(self.folder / RECORD), self.record)
+        named = {self.checkpoint_folder(kept.state.step) for kept in (self.record.last, self.record.best) if kept}
+        for folder in set(self.folder.glob("checkpoints/step-*")) - named:
+            shutil.rmtree(folder)
+
+    def checkpoint_folder(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"step-{step}"
+
+    @property
+    def best(self) -> Checkpoint:
+        """The model that the run stands for: the best on validation, or the last where there was none."""
+        if kept := self.record.best or self.record.last:
+            return kept
+        raise DataError(f"{self.folder} ended before its first checkpoint. Run `ctrmill fit` again.")
+
+    @property
+    def encoding(self) -> Version:
+        """The newest version's manifest and vocabulary, without its parts."""
+        return Version.at(str(self.folder / "encoding"))
+
+    def versions(self, dataset: files.Location | None = None) -> list[Version]:
+        """The versions that the run trained on; or `dataset`, if its ids mean what the model takes them to."""
+        if dataset is not None:
+            self.require_encoding(version := store.open_version(dataset))
+            return [version]
+        found = []
+        for data in self.record.data:
+            # A store that was moved together with the run, as `ctrmill run` lays them out, is found beside it.
+            places = (data.path, str(self.folder.parent.joinpath(*Path(data.path).parts[-2:])))
+            place = next((path for path in places if files.exists(files.join(path, store.MANIFEST))), None)
+            if place is None:
+                raise UsageError(f"The run's data is no longer at {data.path}. Name the dataset on the command line.")
+            found += self.versions(place)
+        return found
+
+    def require_encoding(self, version: Version) -> None:
+        own, other = self.encoding.manifest, version.manifest
+        if other.encoding not in own.encodings:
+            fix = (
+                "That version has grown since: warm-start a run on it, or score its raw logs with `ctrmill predict`."
+                if own.encoding in other.encodings
+                else "The same ids stand for other values there. Prepare those logs with this run's vocabulary."
+            )
+            raise DataError(
+                f"{self.folder} was trained with vocabulary {own.encoding[:16]} (version {own.id}), but "
+                f"{version.path} has vocabulary {other.encoding[:16]} (version {other.id}). {fix}"
+            )

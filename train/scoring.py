@@ -1,0 +1,66 @@
+"""A model's logits for stored rows, and their metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ctrmill.formats import terminal
+from ctrmill.train import feed
+from ctrmill.train.metrics import Metrics, measure
+from ctrmill.train.network import Network
+
+BATCH_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One task's rows, in stored order."""
+
+    labels: NDArray[np.int32]
+    logits: NDArray[np.float32]
+    weights: NDArray[np.float32]
+    keys: dict[str, pa.Array]
+
+    def metrics(self) -> Metrics:
+        return measure(self.labels, self.logits, self.weights)
+
+
+def score(
+    network: Network,
+    parts: Sequence[feed.Source],
+    *,
+    keys: Sequence[str] = (),
+    negative_rate: float = 1.0,
+    advance: terminal.Advance | None = None,
+) -> dict[str, Scores]:
+    """By task; nothing if there are no rows. Negatives that were sampled at `negative_rate` are weighted back up."""
+    model, found = network.model, []
+    batches = feed.rebatch(feed.read(parts), BATCH_ROWS)
+    for batch, sliced in feed.ahead(((batch, network.slice(batch)) for batch in batches), 2):
+        logits = network.logits(sliced)
+        if not np.isfinite(logits).all():
+            raise FloatingPointError("a score")
+        weights = np.where(batch.labels[:, 0], 1, 1 / negative_rate).astype(np.float32)
+        wanted = [batch.keys[model.shape.schema.keys.index(key)] for key in keys]
+        found.append(
+            (*model.targets(batch.labels), logits, weights if batch.weight is None else weights * batch.weight, wanted)
+        )
+        if advance:
+            advance(len(batch))
+    if not found:
+        return {}
+    *numbers, texts = zip(*found, strict=True)
+    labels, counted, logits, weights = map(np.concatenate, numbers)
+    columns = dict(zip(keys, map(pa.chunked_array, zip(*texts, strict=True)), strict=True))
+    return {
+        task: Scores(
+            labels[rows, index],
+            logits[rows, index],
+            weights[rows],
+            {key: column.filter(rows) for key, column in columns.items()},
+        )
+        for index, (task, rows) in enumerate(zip(model.tasks, counted.T, strict=True))
+    }
