@@ -10,6 +10,7 @@ import math
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +21,14 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from ctrmill.etl import exchange, tasks
-from ctrmill.etl.cluster import Cluster
 from ctrmill.etl.order import Numbers
 from ctrmill.formats import files, store
 from ctrmill.formats.manifest import Part
 from ctrmill.formats.recipe import Recipe
 from ctrmill.formats.store import Version
+
+if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
+    from ctrmill.etl.cluster import Cluster
 
 TASK_ENTRIES = 1 << 21
 MAX_RANGES = 1 << 14
@@ -113,7 +116,7 @@ def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.A
     return fields, table["value"].combine_chunks().view(pa.binary()), table[number].to_numpy()
 
 
-def known(cluster: Cluster, folder: str, recipe: Recipe, wire: exchange.Wire, ranges: int) -> DataFrame:
+def known(cluster: "Cluster", folder: str, recipe: Recipe, wire: exchange.Wire, ranges: int) -> DataFrame:
     """A stored vocabulary, as fragments whose `number` is -1 minus the id."""
     path = files.join(folder, store.VOCABULARY)
     groups = pq.read_metadata(files.open_input(path))
@@ -200,7 +203,7 @@ class _Merge:
 
 
 def merge(
-    cluster: Cluster,
+    cluster: "Cluster",
     fragments: DataFrame,
     entries: int,
     ranges: int,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from ctrmill.etl import counts, exchange, parsing, tasks
-from ctrmill.etl.cluster import Cluster
 from ctrmill.etl.writing import Plan
 from ctrmill.formats import files, store
 from ctrmill.formats.encoder import Encoder
@@ -21,6 +21,9 @@ from ctrmill.formats.manifest import FieldSummary
 from ctrmill.formats.recipe import Recipe
 from ctrmill.formats.transforms import Statistics
 from ctrmill.formats.vocabulary import Ranked, read_vocabulary
+
+if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
+    from ctrmill.etl.cluster import Cluster
 
 MEMORY_BYTES = 256 << 20  # of candidates; a larger vocabulary is never held by one process
 
@@ -35,7 +38,7 @@ def fits_memory(buckets: Sequence[counts.Bucket]) -> bool:
     return sum(bucket.candidate_bytes for bucket in buckets) <= MEMORY_BYTES
 
 
-def ranked(cluster: Cluster, recipe: Recipe, buckets: Sequence[counts.Bucket], candidates: DataFrame) -> Ranked:
+def ranked(cluster: "Cluster", recipe: Recipe, buckets: Sequence[counts.Bucket], candidates: DataFrame) -> Ranked:
     """Gives a field's candidates: those with an id by that id, then the others by falling count and by text.
 
     Fields must be asked for in the recipe's order.
@@ -108,7 +111,7 @@ class Mapping:
     def _values(self, block: Block) -> tuple[counts.Fields, pa.Array]:
         return counts.flatten([block.values(name) for name in self.recipe.counted])
 
-    def by_join(self, cluster: Cluster, blocks: DataFrame, ranges: int, rows: int) -> DataFrame:
+    def by_join(self, cluster: "Cluster", blocks: DataFrame, ranges: int, rows: int) -> DataFrame:
         """Each block's distinct values meet the vocabulary in ranges of hashes, and their ids come back to it."""
 
         def ask(batches: tasks.Batches) -> tasks.Batches:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from ctrmill.etl import session, tasks
+from ctrmill.etl import tasks
 from ctrmill.etl.cluster import Cluster
 from ctrmill.formats import files
 from ctrmill.formats.logs import pieces
@@ -20,7 +20,6 @@ from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.manifest import Part
 from ctrmill.formats.recipe import Recipe
 
-PIECE_BYTES = 8 << 20, 128 << 20  # small logs are cut finely, so that all cores have work
 FRAME_ROWS = 1 << 18
 
 
@@ -35,20 +34,11 @@ class Source:
     pieces: Sequence[pieces.Piece]
 
 
-def partitions(size: int) -> int:
-    """How many tasks should share this many bytes of logs."""
-    return max(session.cores(), math.ceil(size / _piece_bytes(size)))
-
-
-def _piece_bytes(size: int) -> int:
-    return min(max(size // 16, PIECE_BYTES[0]), PIECE_BYTES[1])
-
-
 def scan_logs(cluster: Cluster, logs: Sequence[Log]) -> Iterator[Source]:
     size = sum(log.size for log in logs)
-    cuts = [pieces.cut(log, _piece_bytes(size)) for log in logs]
+    cuts = [pieces.cut(log, tasks.piece_bytes(size)) for log in logs]
     every = [piece for cut in cuts for piece in cut]
-    scans = iter(cluster.map("Scanning", pieces.scan, every, partitions(size)))
+    scans = iter(cluster.map("Scanning", pieces.scan, every, tasks.partitions(size)))
     for log, cut in zip(logs, cuts, strict=True):
         settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))
         yield Source(log.path, rows, log.size, digest, settled)

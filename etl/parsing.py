@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from ctrmill.etl import counts, exchange, inputs, tasks
-from ctrmill.etl.cluster import Cluster
+from ctrmill.etl import counts, exchange, tasks
 from ctrmill.etl.order import Numbers, Order
 from ctrmill.formats import files
 from ctrmill.formats.logs.block import Block
@@ -24,6 +24,10 @@ from ctrmill.formats.logs.pieces import Piece, read
 from ctrmill.formats.manifest import Part
 from ctrmill.formats.recipe import Recipe
 from ctrmill.formats.transforms import Totals
+
+if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
+    from ctrmill.etl.cluster import Cluster
+    from ctrmill.etl.inputs import Source
 
 # The cache holds three kinds of rows, told apart by key. Keys from 0 are fragments of counts.
 _SUMMARY = -1
@@ -141,12 +145,12 @@ def _reasons(rejected: pa.RecordBatch, first_row: int) -> Summary:
 
 
 def parse(
-    cluster: Cluster, sources: Sequence[inputs.Source], recipe: Recipe, order: Order, ranges: int, folder: str
+    cluster: "Cluster", sources: Sequence["Source"], recipe: Recipe, order: Order, ranges: int, folder: str
 ) -> Parsed:
     """`sources` come in the order of their rows' numbers."""
     starts = accumulate((source.rows for source in sources), initial=0)
     every = [(each, source.name, at) for source, at in zip(sources, starts, strict=False) for each in source.pieces]
-    numbers = cluster.numbers(len(every), inputs.partitions(sum(source.size for source in sources)))
+    numbers = cluster.numbers(len(every), tasks.partitions(sum(source.size for source in sources)))
     cache = cluster.keep(tasks.apply(numbers, _Task(recipe, order, ranges, folder, every), counts.WIRE.spark_schema))
     summaries = cluster.collect("Parsing", cache.where(f"key = {_SUMMARY}").select("records"))
     return Parsed(

@@ -1,16 +1,20 @@
 """The Spark session of a job: the caller's, spark-submit's, a Connect server's, or an embedded one of our own."""
 
 import os
-import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
-from pyspark import SparkContext
-from pyspark.errors import PySparkRuntimeError
+import pyspark
+from py4j.protocol import Py4JError
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 import ctrmill
@@ -21,16 +25,20 @@ EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python
 
 _TASK_BYTES = 1536 << 20  # a Python worker at its peak, and its share of the JVM
 
-# The JVM only moves blocks, and lives briefly: its optimising compiler costs more than it gains.
-_JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=128m -XX:+UseParallelGC -XX:-UsePerfData"
+# The JVM only moves blocks, and lives briefly: optimising and verifying Spark's code cost more than they gain.
+_JAVA_OPTIONS = (
+    "-XX:TieredStopAtLevel=1 -XX:Tier3InvocationThreshold=1000 -XX:Tier3MinInvocationThreshold=500 "
+    "-XX:Tier3CompileThreshold=8000 -XX:ReservedCodeCacheSize=128m -Xverify:none "
+    "-XX:+UseParallelGC -XX:-UsePerfData -XX:+ExitOnOutOfMemoryError"
+)
 
 _SETTINGS = {
     EMBEDDED: "true",
+    "spark.driver.extraJavaOptions": _JAVA_OPTIONS,
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.driver.maxResultSize": "0",
     "spark.ui.enabled": "false",
-    "spark.ui.showConsoleProgress": "false",
     "spark.sql.catalogImplementation": "in-memory",
     "spark.sql.adaptive.enabled": "false",  # every shuffle names its own partitions
     "spark.sql.codegen.wholeStage": "false",  # rows are few and large, so generated code only delays a job
@@ -41,6 +49,7 @@ _SETTINGS = {
     "spark.shuffle.file.buffer": "256k",
     "spark.buffer.size": "1048576",
     "spark.sql.execution.arrow.maxBytesPerBatch": "8m",
+    "spark.python.daemon.module": "ctrmill.etl.daemon",
     "spark.python.unix.domain.socket.enabled": "true",
     "spark.python.unix.domain.socket.dir": "/tmp",  # a socket's path has about 100 characters at most
 }
@@ -74,58 +83,52 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
     """A new session, which ends with the block."""
     with ExitStack() as stack:
         builder = SparkSession.builder.appName("ctrmill")
-        if master and master.startswith("sc://"):
-            builder = builder.remote(master)
-        elif not is_submitted():
-            builder = builder.config(map={**stack.enter_context(_own_jvm(master)), **(settings or {})})
         try:
+            if master and master.startswith("sc://"):
+                builder = builder.remote(master)
+            elif not is_submitted():
+                builder = builder.config(map=stack.enter_context(_jvm(master or f"local[{cores()},2]", settings or {})))
             spark = builder.getOrCreate()
         except ImportError as error:
             raise UsageError(f"Spark lacks a package: {error}. For Spark Connect, install ctrmill[connect].") from None
-        except Exception as error:
+        except (PySparkException, Py4JError) as error:
             raise UsageError(
-                f"Spark did not start: {' '.join(str(error).splitlines()[:2])} "
-                "It needs Java 17 or later, and a --master such as local[4], spark://HOST:7077, yarn or sc://HOST."
+                f"Spark did not start: {' '.join(str(error).splitlines()[:2]).rstrip('.')}. It needs Java 17 or later, "
+                "and a --master such as local[4], spark://HOST:7077, yarn or sc://HOST. --verbose shows its own log."
             ) from error
         stack.callback(spark.stop)
         yield spark
 
 
 @contextmanager
-def _own_jvm(master: str | None) -> Iterator[dict[str, str]]:
-    """The settings of a JVM that we launch. It ends with the block, so that it gives its memory back to training."""
-    if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
-        raise UsageError(
-            "Spark needs Java 17 or later, and there is no `java` on the PATH. Install it, or set JAVA_HOME."
-        )
-    master = master or f"local[{cores()},2]"
-    with tempfile.TemporaryDirectory(prefix="ctrmill-", ignore_cleanup_errors=True) as scratch:
-        logging = Path(scratch, "log4j2.properties")
-        logging.write_text(
-            f"rootLogger.level = {'info' if terminal.verbose() else 'off'}\nrootLogger.appenderRef.0.ref = stderr\n"
-            "appender.0.type = Console\nappender.0.name = stderr\nappender.0.target = SYSTEM_ERR\n"
-        )
-        options = f'{_JAVA_OPTIONS} "-Dlog4j2.configurationFile={logging.as_uri()}"'
-        settings = {
+def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """Launches a JVM, and gives its settings. It ends with the block, and so gives its memory back to training."""
+    with tempfile.TemporaryDirectory(prefix="ctrmill-", ignore_cleanup_errors=True) as scratch, ExitStack() as stack:
+        own = {
             "spark.master": master,
-            "spark.driver.memory": f"{512 + 256 * cores()}m",
-            "spark.driver.extraJavaOptions": options,
+            "spark.ui.showConsoleProgress": "false",
             "spark.sql.warehouse.dir": os.path.join(scratch, "warehouse"),
         }
-        environment = {}
         if is_local(master):
-            settings |= _SETTINGS | {"spark.local.dir": scratch}
-            environment = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
-            # Workers import the driver's own copies, which are compiled already, unlike those in Spark's zip files.
-            roots = [str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, sys.modules["pyspark"])]
-            settings["spark.executorEnv.PYTHONPATH"] = os.pathsep.join(roots)
-        launched = SparkContext._gateway is None
-        try:
-            with mock.patch.dict(os.environ, environment):
-                yield settings
-        finally:
-            if launched and (gateway := SparkContext._gateway):
-                SparkContext._gateway = SparkContext._jvm = None
-                gateway.shutdown()
-                gateway.proc.stdin.close()
-                gateway.proc.wait()
+            roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
+            own |= _SETTINGS | {
+                "spark.driver.memory": f"{512 + 256 * cores()}m",
+                "spark.local.dir": scratch,
+                "spark.executorEnv.PYTHONPATH": os.pathsep.join(roots),
+            }
+            stack.enter_context(mock.patch.dict(os.environ, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable))
+        own |= settings
+        if SparkContext._gateway is None:
+            output = 2 if terminal.verbose() else subprocess.DEVNULL  # stdout is for results alone
+            conf = SparkConf().setAll(list(own.items()))
+            SparkContext._ensure_initialized(gateway=launch_gateway(conf, {"stdout": output, "stderr": output}))
+            stack.callback(_end_jvm)
+        yield own
+
+
+def _end_jvm() -> None:
+    gateway: Any = SparkContext._gateway
+    SparkContext._gateway = SparkContext._jvm = None
+    gateway.shutdown()
+    gateway.proc.stdin.close()  # its sign to exit
+    gateway.proc.wait()

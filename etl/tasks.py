@@ -1,6 +1,7 @@
 """What every task is wrapped in, and the shuffle between tasks."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
@@ -12,6 +13,19 @@ from ctrmill.formats.errors import CtrmillError, UsageError
 Batches = Iterable[pa.RecordBatch]
 
 MARK = "ctrmill-task-error-"
+
+_PIECES = 16  # small logs are cut finely, so that all cores have work
+_PIECE_BYTES = 8 << 20, 128 << 20
+
+
+def piece_bytes(size: int) -> int:
+    """How to cut logs of this many bytes in all. It does not depend on the machine, so neither does any file."""
+    return min(max(math.ceil(size / _PIECES), _PIECE_BYTES[0]), _PIECE_BYTES[1])
+
+
+def partitions(size: int) -> int:
+    """How many tasks should share them, if they have as many pieces."""
+    return max(_PIECES, math.ceil(size / piece_bytes(size)))
 
 
 def apply(frame: DataFrame, work: Callable[[Batches], Batches], schema: str) -> DataFrame:

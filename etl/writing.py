@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +17,14 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from ctrmill.etl import exchange, tasks
-from ctrmill.etl.cluster import Cluster
 from ctrmill.etl.order import Numbers, Order
 from ctrmill.formats import parts
 from ctrmill.formats.batch import Batch
 from ctrmill.formats.manifest import SPLITS, Format, Part, Split
 from ctrmill.formats.schema import Schema
+
+if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
+    from ctrmill.etl.cluster import Cluster
 
 CHUNK_BYTES = 96 << 20
 _BATCH_ROWS = 1 << 15
@@ -127,7 +130,7 @@ def plan(
     return Plan(folder, schema, format, rows, names, np.array(edges), np.array([*chain(*runs)]), np.array(keys))
 
 
-def write(cluster: Cluster, plan: Plan, fragments: DataFrame) -> dict[str, Split]:
+def write(cluster: "Cluster", plan: Plan, fragments: DataFrame) -> dict[str, Split]:
     """Shuffle what `plan.scatter` made, and write every part."""
     count = int(plan.keys[-1] >> _TASK_BITS) + 1
     moved = tasks.shuffle(fragments, count, sql.shiftright("key", _TASK_BITS), ordered=count < len(plan.keys))

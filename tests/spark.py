@@ -7,13 +7,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from ctrmill.etl import session
-
 _stack = ExitStack()
 
 
 @pytest.fixture(scope="session")
 def spark(request):
+    from ctrmill.etl import session
+
     # Each module that imports this fixture gets a copy of it, so the session is kept here and not by pytest.
     if running := session.running():
         return running
