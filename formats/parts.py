@@ -44,6 +44,7 @@ class Layout:
             crosses = (names.crosses or "", "sparse", slice(cut, len(schema.sparse)))
             filled = [group for group in (label, dense, sparse, crosses) if group[2].stop > group[2].start]
             self._groups = [dense, sparse, label] if format == "text" else [*filled]
+        self.widths = {name: at.stop - at.start for name, _, at in self._groups if isinstance(at, slice)}
         narrow = format == "ofrecord" and names.int32
         ids = pa.int32() if narrow else pa.int64()
         kinds = {"labels": pa.int32() if format == "parquet" else ids, "dense": pa.float32(), "sparse": ids}
@@ -120,14 +121,15 @@ class _Digested(io.RawIOBase):
         return self.digest.hexdigest()
 
 
-def _blocks(batches: Iterable[Batch]) -> Iterator[Batch]:
+def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in batches of `size`, but for the last."""
     held, rows = [], 0
     for batch in batches:
         start = 0
         while start < len(batch):
-            held.append(batch.slice(start, start + _BLOCK_ROWS - rows))
+            held.append(batch.slice(start, start + size - rows))
             start, rows = start + len(held[-1]), rows + len(held[-1])
-            if rows == _BLOCK_ROWS:
+            if rows == size:
                 yield Batch.concat(held)
                 held, rows = [], 0
     if held:
@@ -148,7 +150,7 @@ def write_part(
 
     def blocks() -> Iterator[pa.RecordBatch]:
         nonlocal rows
-        for block in _blocks(batches):
+        for block in rebatch(batches, _BLOCK_ROWS):
             rows += len(block)
             yield layout.to_arrow(block)
 
@@ -178,10 +180,12 @@ def read_part(
         )
     with files.open_input(path) as file:
         digested = _Digested(file)
-        stream: streams.Readable = streams.Inflated(digested, path, compression) if compression else digested
+        stream: streams.Readable = digested
         if format == "parquet":  # it is not read from start to end, so its digest takes a pass of its own
             check(digested.drain())
             stream = file
+        elif compression:
+            stream = streams.Inflated(digested, path, compression)
         rows = 0
         for columns in streams.in_order(
             lambda c: c.decode(), CODECS[format].read(stream, path, layout.columns), threads

@@ -49,7 +49,8 @@ def matrix_lists(matrix: NDArray[Any]) -> pa.ListArray:
 
 
 def split_bytes(strings: pa.Array) -> tuple[Bytes, Ints]:
-    _, index, content = strings.cast(pa.large_binary()).buffers()
+    strings = strings.cast(pa.large_binary())
+    _, index, content = strings.buffers()
     offsets = np.frombuffer(index, np.int64)[strings.offset : strings.offset + len(strings) + 1]
     return np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 

@@ -1,6 +1,7 @@
 """Columns' types: how they are spelled, and casts that lose nothing unless they are allowed to."""
 
 import re
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +51,18 @@ def parse_schema(text: str) -> pa.Schema:
     if not all(name.strip() for name, _, _ in pairs):
         raise UsageError(f"The schema '{text}' must be NAME:TYPE pairs, such as label:int64,dense:float32[13].")
     return pa.schema([(name.strip(), parse_type(kind)) for name, _, kind in pairs])
+
+
+def distinct(schema: pa.Schema, source: str) -> pa.Schema:
+    for name, count in Counter(schema.names).items():
+        if count > 1:
+            raise DataError(f"{source}: {count} columns are named '{name}'. Give each a name of its own.")
+    return schema
+
+
+def refuse_others(batch: pa.RecordBatch, schema: pa.Schema, source: str) -> None:
+    if others := sorted(set(batch.schema.names) - set(schema.names)):
+        raise DataError(f"{source}: '{others[0]}' is not in the schema, and would be dropped. Add it, {LOSSY}.")
 
 
 def plain_item(column: pa.Field, format: str) -> pa.DataType:

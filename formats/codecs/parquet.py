@@ -26,7 +26,7 @@ class Parquet(Codec):
     name, ending, compressions = "parquet", ".parquet", ("snappy", "zstd", "gzip")
 
     def recognises(self, head: bytes) -> bool:
-        return head.startswith(b"PAR1")
+        return head.startswith(b"PAR1\x15")
 
     def file_name(self, index: int, digits: int, compression: str | None) -> str:
         return super().file_name(index, digits, None)  # its pages are compressed, not the file
@@ -59,7 +59,7 @@ class Parquet(Codec):
         packed = {name: "DELTA_BINARY_PACKED" for name, kind in kinds.items() if kind in (pa.int32(), pa.int64())}
         coded = [name for name, kind in kinds.items() if not pa.types.is_primitive(kind)]
         coded += [column.name for column in schema if pa.types.is_dictionary(column.type)]
-        options = {"use_dictionary": coded, "column_encoding": packed, "write_statistics": False}
+        options = {"use_dictionary": coded, "column_encoding": packed}
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
             group, size = [], 0
             for batch in batches:

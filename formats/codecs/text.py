@@ -21,7 +21,7 @@ THREE_BLOCKS = pa.schema(
     {"dense": pa.list_(pa.float32()), "sparse": pa.list_(pa.int64()), "label": pa.list_(pa.int64())}
 )
 
-_ESCAPES = {character: "".join(f"%{byte:02X}" for byte in character.encode()) for character in "%,\t\n\r\0\ufeff"}
+_ESCAPES = {character: "".join(f"%{byte:02X}" for byte in character.encode()) for character in "%,\t\n\r\0\ufeff\ufffd"}
 _NULL, _EMPTY = "%N", "%E"  # an empty block is an empty list, so the empty string needs a spelling too
 
 
@@ -29,7 +29,7 @@ class Text(Codec):
     name, ending, compressions = "text", ".txt", ("gzip",)
 
     def recognises(self, head: bytes) -> bool:
-        return b"\0" not in head and streams.compression_of(head) != "gzip"
+        return b"\0" not in head and "\ufffd" not in codecs.utf_8_decode(head, "replace")[0]
 
     def stored(self, column: pa.Field) -> pa.DataType:
         item = columns.plain_item(column, self.name)

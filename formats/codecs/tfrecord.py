@@ -5,6 +5,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.codecs import arrays, decode, encode, records, wire
@@ -56,7 +57,7 @@ class TFRecord(records.Records):
             payloads = np.ndarray(len(batch), f"V{sizes[0]}", content, 12, (sizes[0] + 16,)).tolist()
             words[bounds[:-1] + 8] = _checksums([content[:8]])
         else:
-            payloads = pa.compute.binary_slice(framed, 12, -4).to_numpy(zero_copy_only=False)
+            payloads = pc.binary_slice(framed, 12, -4).to_numpy(zero_copy_only=False)
             distinct, index = np.unique(sizes, return_inverse=True)
             words[bounds[:-1] + 8] = _checksums(distinct.view("V8").tolist())[index]
         words[bounds[1:] - 4] = _checksums(payloads)

@@ -1,0 +1,126 @@
+"""TFRecord and OFRecord as Spark data sources, in Python, on Arrow batches."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+from pyspark.sql.datasource import (
+    DataSource,
+    DataSourceArrowWriter,
+    DataSourceReader,
+    InputPartition,
+    WriterCommitMessage,
+)
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import StructType
+
+from ctrmill.etl import shipping
+from ctrmill.formats import files, loose
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.output import Output
+
+
+def _paths(options: Mapping[str, str]) -> list[str]:
+    paths = [*json.loads(options.get("paths", "[]")), *([options["path"]] if "path" in options else [])]
+    if not paths:
+        raise UsageError("No path was given. Pass one to load() or save().")
+    return [files.absolute(path) for path in paths]
+
+
+def _lossy(options: Mapping[str, str]) -> bool:
+    return options.get("lossy", "").lower() == "true"
+
+
+@dataclass
+class _Reader(DataSourceReader):
+    found: list[loose.File]
+    schema: pa.Schema
+    lossy: bool
+
+    def partitions(self) -> Sequence[InputPartition]:
+        return [InputPartition(file) for file in self.found]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        file: loose.File = partition.value
+        return file.read(self.schema, self.lossy, select=True)  # in Spark, a given schema picks columns
+
+
+@dataclass
+class _Staged(WriterCommitMessage):
+    path: str | None  # None where the partition had no rows
+
+
+@dataclass
+class _Writer(DataSourceArrowWriter):
+    """Every attempt stages a file of its own. Only those that Spark reports as done are published."""
+
+    output: Output
+    overwrite: bool
+
+    def write(self, iterator: Iterator[pa.RecordBatch]) -> _Staged:
+        first = next(filter(len, iterator), None)
+        return _Staged(None if first is None else self.output.write(chain([first], iterator)))
+
+    def commit(self, messages: list[WriterCommitMessage | None]) -> None:
+        try:
+            staged = [message.path for message in messages if isinstance(message, _Staged) and message.path]
+            if not staged and (self.overwrite or not files.children(self.output.path)):
+                staged = [self.output.write([])]  # so that the folder reads as no rows, not as a wrong path
+            self.output.publish(staged, self.overwrite, append=not self.overwrite)
+        finally:
+            self.output.end()
+
+    def abort(self, messages: list[WriterCommitMessage | None]) -> None:
+        self.output.end()
+
+
+class _Ignorer(DataSourceArrowWriter):
+    def write(self, iterator: Iterator[pa.RecordBatch]) -> _Staged:
+        return _Staged(None)
+
+
+class _Source(DataSource):
+    def _files(self) -> list[loose.File]:
+        return loose.open_files(_paths(self.options), format=self.name())
+
+    def schema(self) -> StructType:
+        return from_arrow_schema(loose.survey(self._files())[0])
+
+    def reader(self, schema: StructType) -> _Reader:
+        return _Reader(self._files(), to_arrow_schema(schema, timezone="UTC"), _lossy(self.options))
+
+    def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:
+        options, columns = self.options, to_arrow_schema(schema, timezone="UTC")
+        output = Output(_paths(options)[0], columns, self.name(), options.get("compression"), _lossy(options))
+        # Spark refuses its modes "error" and "ignore" for every Python source, so an option stands in for them.
+        existing = options.get("ifExists")
+        if existing not in (None, "error", "ignore"):
+            raise UsageError(f"The option ifExists must be 'error' or 'ignore', not '{existing}'.")
+        if existing and files.children(output.path):
+            if existing == "ignore":
+                return _Ignorer()
+            raise UsageError(f"{output.path} is not empty. Choose another path, or drop the option ifExists.")
+        output.check(overwrite, append=not overwrite)
+        output.begin()
+        return _Writer(output, overwrite)
+
+
+class TFRecordSource(_Source):
+    @classmethod
+    def name(cls) -> str:
+        return "tfrecord"
+
+
+class OFRecordSource(_Source):
+    @classmethod
+    def name(cls) -> str:
+        return "ofrecord"
+
+
+def register(spark: SparkSession) -> None:
+    spark.addArtifacts(shipping.package(), pyfile=True)
+    for source in (TFRecordSource, OFRecordSource):
+        spark.dataSource.register(source)
