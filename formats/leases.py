@@ -20,7 +20,7 @@ from ctrmill.formats.terminal import log
 HEARTBEAT = 60.0
 LIFETIME = 15 * 60.0  # leaves room for a stalled job, and for clocks that differ
 
-_FOLDER = ".leases"
+FOLDER = ".leases"
 _NAME = re.compile(rf"({store.ID.pattern})\.[0-9a-f]{{32}}\.(use|remove)")
 
 
@@ -33,7 +33,7 @@ class Lease:
 
 
 def leases(root: str) -> list[Lease]:
-    folder = files.join(root, _FOLDER)
+    folder = files.join(root, FOLDER)
     return [
         Lease(files.join(folder, name[0]), name[1], name[2], time.time() - entry.mtime.timestamp() < LIFETIME)
         for entry in files.children(folder)
@@ -67,7 +67,7 @@ def in_use(*folders: str) -> Iterator[None]:
 
 @contextmanager
 def lease(root: str, version: str, purpose: str) -> Iterator[None]:
-    path = files.join(root, _FOLDER, f"{version}.{uuid.uuid4().hex}.{purpose}")
+    path = files.join(root, FOLDER, f"{version}.{uuid.uuid4().hex}.{purpose}")
     done = threading.Event()
 
     def renew() -> None:
@@ -87,5 +87,4 @@ def lease(root: str, version: str, purpose: str) -> Iterator[None]:
         done.set()
         heart.join()
         with suppress(OSError):
-            system, inner = files.locate(path)
-            system.delete_file(inner)
+            files.delete(path)

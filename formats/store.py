@@ -29,6 +29,11 @@ class Version:
     def at(path: str) -> "Version":
         return Version(path, documents.read_json(Manifest, files.join(path, MANIFEST), LAYOUT))
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Every file that the manifest lists."""
+        return (*(part for split in self.manifest.splits.values() for part in split.parts), *self.manifest.files)
+
     def read(self, part: Part) -> Iterator[Batch]:
         """A part's rows, in order, checked against the manifest."""
         manifest = self.manifest
