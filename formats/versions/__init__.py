@@ -1,0 +1,1 @@
+"""Looking after a store: what `ctrmill versions` does. Nothing here needs Java."""
