@@ -175,7 +175,7 @@ class Build:
         plan = writing.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
         mapping = ids.Mapping(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
         if ids.fits_memory(buckets):
-            fragments = mapping.in_memory(parsed.blocks)
+            fragments = mapping.in_memory(cluster, parsed.blocks)
         else:
             fragments = mapping.by_join(cluster, parsed.blocks, ranges, rows)
         manifest = Manifest(

@@ -20,6 +20,8 @@ from ctrmill.etl import session, shipping, tasks
 from ctrmill.formats import files, terminal
 from ctrmill.formats.errors import DataError, UsageError
 
+_WARM_BYTES = 512 << 20  # for more, Spark starts beside the scan, as its start leaves cores idle
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -62,16 +64,33 @@ class Cluster:
         self._stack.callback(files.remove_folder, folder)
         return folder
 
+    @cached_property
+    def _spool(self) -> str | None:
+        return self._stack.enter_context(session.scratch()) if self.local else None
+
+    def apply(self, frame: DataFrame, work: Callable[[tasks.Batches], tasks.Batches], schema: str) -> DataFrame:
+        """`work` on each partition."""
+        folder = self._spool
+        return frame.mapInArrow(lambda batches: tasks.run(work, folder, batches), schema)
+
     def numbers(self, count: int, partitions: int) -> DataFrame:
         """The numbers below `count`, in a column `id`."""
         return self.spark.range(0, count, 1, max(1, min(count, partitions)))
 
-    def map(self, title: str, work: Callable[[T], R], items: Sequence[T], partitions: int) -> list[R]:
-        """`work` on each item. On one machine threads do it, and Spark need not start."""
+    def map(self, title: str, work: Callable[[T], R], items: Sequence[T], size: int) -> list[R]:
+        """`work` on each piece of logs of `size` bytes. On one machine threads do it, and Spark need not start."""
         if self.local:
             with ThreadPoolExecutor(session.cores()) as pool, terminal.progress(title, len(items)) as advance:
-                return [(result, advance(1))[0] for result in pool.map(work, items)]
-        frame = self.numbers(len(items), partitions)
+                futures = [pool.submit(work, item) for item in items]
+                for future in futures:
+                    future.add_done_callback(lambda _: advance(1))
+                try:
+                    if size > _WARM_BYTES:
+                        self.apply(self.numbers(session.cores(), session.cores()), iter, "id long").collect()
+                    return [future.result() for future in futures]
+                finally:
+                    pool.shutdown(cancel_futures=True)
+        frame = self.numbers(len(items), tasks.partitions(size))
         results = self.results(title, frame, lambda batches: ((i, work(items[i])) for i in tasks.numbers(batches)))
         return [result for _, result in sorted(results, key=lambda pair: pair[0])]
 
@@ -81,7 +100,7 @@ class Cluster:
         def pickled(batches: tasks.Batches) -> tasks.Batches:
             yield pa.record_batch({"result": pa.array(map(pickle.dumps, work(batches)), pa.binary())})
 
-        return [pickle.loads(each) for each in self.collect(title, tasks.apply(frame, pickled, "result binary"))]
+        return [pickle.loads(each) for each in self.collect(title, self.apply(frame, pickled, "result binary"))]
 
     def collect(self, title: str, column: DataFrame) -> list[bytes]:
         with self._progress(title):

@@ -38,6 +38,7 @@ WIRE = exchange.Wire([("number", "<i8"), ("field", "<u2")], 1)
 
 Fields = NDArray[np.uint16]
 Hashes = NDArray[np.uint64]
+Partial = Sequence[tuple[pa.Array, Numbers]]  # a block's values and their counts, for each counted field
 
 _MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
 _HASHED_BYTES = 1024
@@ -101,12 +102,12 @@ def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
     return np.repeat(np.arange(len(values), dtype=np.uint16), [len(each) for each in values]), pa.concat_arrays(values)
 
 
-def scatter(partial: Sequence[tuple[pa.Array, Numbers]], ranges: int) -> pa.RecordBatch:
-    """The fragments of a block's values and their counts, which are given for each counted field."""
-    fields, values = flatten([each for each, _ in partial])
-    records = np.empty(len(values), WIRE.record)
-    records["number"], records["field"] = np.concatenate([numbers for _, numbers in partial]), fields
-    return send(WIRE, records, values, ranges)
+def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
+    fields, values = zip(*(flatten([each for each, _ in block]) for block in blocks), strict=True)
+    records = np.empty(sum(map(len, values)), WIRE.record)
+    records["number"] = np.concatenate([numbers for block in blocks for _, numbers in block])
+    records["field"] = np.concatenate(fields)
+    return send(WIRE, records, pa.concat_arrays(values), ranges)
 
 
 def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.Array, Numbers]:
@@ -131,7 +132,7 @@ def known(cluster: "Cluster", folder: str, recipe: Recipe, wire: exchange.Wire, 
             yield send(wire, records, values, ranges)
 
     numbers = cluster.numbers(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES))
-    return tasks.apply(numbers, read, wire.spark_schema)
+    return cluster.apply(numbers, read, wire.spark_schema)
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,7 @@ def merge(
         fragments = fragments.union(known(cluster, parent.path, recipe, WIRE, ranges))
     moved = tasks.shuffle(fragments, buckets, sql.expr(f"key div {ranges // buckets}"), ordered=False)
     task = _Merge(recipe, folder, buckets, parent, frozen)
-    merged = cluster.keep(tasks.apply(moved, task, "report binary, candidates binary"))
+    merged = cluster.keep(cluster.apply(moved, task, "report binary, candidates binary"))
     return [pickle.loads(each) for each in cluster.collect("Counting", merged.select("report"))], merged.select(
         "candidates"
     )

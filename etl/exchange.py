@@ -15,10 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 
-def _offsets(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
+def offsets(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Where stretches of these lengths start, and where the last one ends."""
+    result = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=result[1:])
+    return result
 
 
 def binary(offsets: NDArray[np.integer], content: Any) -> pa.BinaryArray:
@@ -64,13 +65,13 @@ class Wire:
         order = np.argsort(chosen.astype(np.min_scalar_type(len(keys))), kind="stable")  # narrow keys sort by radix
         sizes = np.bincount(chosen, minlength=len(keys))
         used = np.flatnonzero(sizes)
-        bounds = _offsets(sizes[used])
+        bounds = offsets(sizes[used])
         records = records.take(order)
         columns = [pa.array(keys[used]), binary(bounds * records.itemsize, records.view(np.uint8))]
         for index, column in enumerate(ragged):
-            offsets, content = unwrap(column.take(order))
-            records["lengths"][:, index] = np.diff(offsets)
-            columns.append(binary(offsets[bounds], content))
+            starts, content = unwrap(column.take(order))
+            records["lengths"][:, index] = np.diff(starts)
+            columns.append(binary(starts[bounds], content))
         return pa.record_batch(columns, names=self.columns)
 
     def gather(self, fragments: Iterable[pa.RecordBatch]) -> tuple[NDArray[np.void], list[pa.BinaryArray]]:
@@ -80,7 +81,7 @@ class Wire:
             for content, name in zip(contents, self.columns[1:], strict=True):
                 content += unwrap(batch[name].cast(pa.binary()))[1].data
         records = np.frombuffer(contents[0], self.record)
-        return records, [binary(_offsets(records["lengths"][:, i]), each) for i, each in enumerate(contents[1:])]
+        return records, [binary(offsets(records["lengths"][:, i]), each) for i, each in enumerate(contents[1:])]
 
 
 def by_key(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:

@@ -31,7 +31,8 @@ _SORT_ROWS = 1 << 20
 
 # A block asks for the id of the value in its `slot`, under its own key as `number`. The vocabulary comes the same way.
 _QUESTIONS = exchange.Wire([("number", "<i8"), ("field", "<u2"), ("slot", "<i4")], 1)
-_ANSWERS = exchange.Wire([("id", "<i8"), ("slot", "<i4")], 0)
+# Answers have the columns of blocks, so that they shuffle together, but no bytes where a block has its positions.
+_ANSWERS = exchange.Wire([("id", "<i8"), ("slot", "<i4")], 1)
 
 
 def fits_memory(buckets: Sequence[counts.Bucket]) -> bool:
@@ -48,7 +49,7 @@ def ranked(cluster: "Cluster", recipe: Recipe, buckets: Sequence[counts.Bucket],
         keys = [("field", "ascending"), ("id", "ascending"), ("count", "descending"), ("value", "ascending")]
         batches = iter(table.sort_by(keys).to_batches())
     else:
-        batches = _sorted_by_spark(candidates, sum(bucket.candidates for bucket in buckets))
+        batches = _sorted_by_spark(cluster, candidates, sum(bucket.candidates for bucket in buckets))
     ahead = next(batches, None)
 
     def of_field(name: str) -> Iterator[pa.RecordBatch]:
@@ -65,7 +66,7 @@ def ranked(cluster: "Cluster", recipe: Recipe, buckets: Sequence[counts.Bucket],
     return of_field
 
 
-def _sorted_by_spark(candidates: DataFrame, count: int) -> Iterator[pa.RecordBatch]:
+def _sorted_by_spark(cluster: "Cluster", candidates: DataFrame, count: int) -> Iterator[pa.RecordBatch]:
     def unpacked(batches: tasks.Batches) -> tasks.Batches:
         for batch in batches:
             for content in batch["candidates"]:
@@ -74,10 +75,10 @@ def _sorted_by_spark(candidates: DataFrame, count: int) -> Iterator[pa.RecordBat
     def packed(batches: tasks.Batches) -> tasks.Batches:
         return (pa.record_batch({"rows": [bytes(exchange.pack(pa.table(batch)))]}) for batch in batches)
 
-    rows = tasks.apply(candidates, unpacked, "field int, value string, count long, fresh long, id long")
+    rows = cluster.apply(candidates, unpacked, "field int, value string, count long, fresh long, id long")
     keys = sql.asc("field"), sql.asc_nulls_last("id"), sql.desc("count"), sql.asc("value")
     ordered = rows.repartitionByRange(math.ceil(count / _SORT_ROWS) or 1, *keys).sortWithinPartitions(*keys)
-    for (content,) in tasks.apply(ordered, packed, "rows binary").toLocalIterator():
+    for (content,) in cluster.apply(ordered, packed, "rows binary").toLocalIterator():
         yield from exchange.unpack(content).to_batches()
 
 
@@ -100,13 +101,13 @@ class Mapping:
     def encoder(self, vocabulary: pa.Table) -> Encoder:
         return Encoder(self.recipe, self.statistics, self.fields, vocabulary)
 
-    def in_memory(self, blocks: DataFrame) -> DataFrame:
+    def in_memory(self, cluster: "Cluster", blocks: DataFrame) -> DataFrame:
         def encode(batches: tasks.Batches) -> tasks.Batches:
             encoder = _encoder(self)
             for _, block, positions in parsing.load(batches):
                 yield self.plan.scatter(encoder.encode(block), positions)
 
-        return tasks.apply(blocks, encode, self.plan.wire.spark_schema)
+        return cluster.apply(blocks, encode, self.plan.wire.spark_schema)
 
     def _values(self, block: Block) -> tuple[counts.Fields, pa.Array]:
         return counts.flatten([block.values(name) for name in self.recipe.counted])
@@ -124,7 +125,7 @@ class Mapping:
         def encode(batches: tasks.Batches) -> tasks.Batches:
             for _, runs in exchange.by_key(batches):
                 both = pa.Table.from_batches(runs)
-                answered = pc.is_null(both["ragged0"])
+                answered = pc.equal(pc.binary_length(both["ragged0"]), 0)
                 answers, _ = _ANSWERS.gather(both.filter(answered).to_batches())
                 ((_, block, positions),) = parsing.load(both.filter(pc.invert(answered)).to_batches())
                 fields, values = self._values(block)
@@ -132,12 +133,12 @@ class Mapping:
                 known = pa.table({"field": names, "value": values.take(answers["slot"]), "id": answers["id"]})
                 yield self.plan.scatter(self.encoder(known).encode(block), positions)
 
-        questions = tasks.apply(blocks, ask, _QUESTIONS.spark_schema)
+        questions = cluster.apply(blocks, ask, _QUESTIONS.spark_schema)
         known = counts.known(cluster, self.plan.folder, self.recipe, _QUESTIONS, ranges)
         met = tasks.shuffle(questions.union(known), ranges, sql.col("key"), ordered=False)
-        answered = blocks.unionByName(tasks.apply(met, _answer, _ANSWERS.spark_schema), allowMissingColumns=True)
+        answered = blocks.union(cluster.apply(met, _answer, _ANSWERS.spark_schema))
         back = tasks.shuffle(answered, ranges, sql.expr(f"key div {math.ceil(rows / ranges)}"), ordered=True)
-        return tasks.apply(back, encode, self.plan.wire.spark_schema)
+        return cluster.apply(back, encode, self.plan.wire.spark_schema)
 
 
 def _answer(batches: tasks.Batches) -> tasks.Batches:
@@ -148,4 +149,5 @@ def _answer(batches: tasks.Batches) -> tasks.Batches:
     found = (least < 0) & (records["number"] >= 0)
     answers = np.empty(np.count_nonzero(found), _ANSWERS.record)
     answers["id"], answers["slot"] = -1 - least[found], records["slot"][found]
-    yield _ANSWERS.scatter(*np.unique(records["number"][found], return_inverse=True), answers, ())
+    keys, chosen = np.unique(records["number"][found], return_inverse=True)
+    yield _ANSWERS.scatter(keys, chosen, answers, [pa.repeat(b"", len(answers))])

@@ -38,7 +38,7 @@ def scan_logs(cluster: Cluster, logs: Sequence[Log]) -> Iterator[Source]:
     size = sum(log.size for log in logs)
     cuts = [pieces.cut(log, tasks.piece_bytes(size)) for log in logs]
     every = [piece for cut in cuts for piece in cut]
-    scans = iter(cluster.map("Scanning", pieces.scan, every, tasks.partitions(size)))
+    scans = iter(cluster.map("Scanning", pieces.scan, every, size))
     for log, cut in zip(logs, cuts, strict=True):
         settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))
         yield Source(log.path, rows, log.size, digest, settled)

@@ -34,6 +34,7 @@ _SUMMARY = -1
 _BLOCK = -2  # and below: minus the number of the block's first row
 
 _REASONS = 20
+_HELD_ENTRIES = 1 << 19
 
 
 @dataclass
@@ -77,7 +78,7 @@ def load(batches: tasks.Batches) -> Iterator[tuple[int, Block, Numbers]]:
 def _row(key: int, *contents: object) -> pa.RecordBatch:
     buffers = (pa.py_buffer(content) for content in contents)
     cells = (exchange.binary(np.array([0, buffer.size]), buffer) for buffer in buffers)
-    return pa.record_batch([pa.array([key], pa.int64()), *cells], names=counts.WIRE.columns)
+    return pa.record_batch([pa.array([key], pa.int64()), *cells], names=[*counts.WIRE.columns, "summary"])
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,16 @@ class _Task:
 
     def __call__(self, batches: tasks.Batches) -> tasks.Batches:
         summary = Summary()
+        held: list[counts.Partial] = []  # sent several blocks at a time, so that fragments are few
         for number in tasks.numbers(batches):
             for block in filter(len, self._read(number, summary)):
-                yield from self._place(block, block.rows + self.pieces[number][2], summary)
-        yield _row(_SUMMARY, pickle.dumps(summary), b"")
+                yield from self._place(block, block.rows + self.pieces[number][2], summary, held)
+                if sum(len(values) for each in held for values, _ in each) >= _HELD_ENTRIES:
+                    yield from self._counts(held, summary)
+        yield from self._counts(held, summary)
+        yield _row(_SUMMARY, b"", b"", pickle.dumps(summary))
 
-    def _place(self, block: Block, rows: Numbers, summary: Summary) -> Iterator[pa.RecordBatch]:
+    def _place(self, block: Block, rows: Numbers, summary: Summary, held: list[counts.Partial]) -> tasks.Batches:
         positions = self.order.positions(rows)
         train = positions < self.order.spans[0]
         if self.order.negative_rate < 1:
@@ -105,12 +110,17 @@ class _Task:
             return
         summary.totals += Totals.of(block, self.recipe, train)
         if self.recipe.counted and train.any():
-            partial = [block.counts(name, train) for name in self.recipe.counted]
-            summary.counted += sum(len(values) for values, _ in partial)
-            yield counts.scatter(partial, self.ranges)
+            held.append([block.counts(name, train) for name in self.recipe.counted])
         content = block.to_bytes()
         summary.block_bytes += len(content)
-        yield _row(_BLOCK - int(rows[0]), content, positions)
+        yield _row(_BLOCK - int(rows[0]), content, positions, b"")
+
+    def _counts(self, held: list[counts.Partial], summary: Summary) -> tasks.Batches:
+        if held:
+            summary.counted += sum(len(values) for each in held for values, _ in each)
+            fragments = counts.scatter(held, self.ranges)
+            held.clear()
+            yield fragments.append_column("summary", pa.repeat(b"", len(fragments)))
 
     def _read(self, number: int, summary: Summary) -> Iterator[Block]:
         """A piece's blocks. Their rejected lines go to a file of the piece's own."""
@@ -151,8 +161,10 @@ def parse(
     starts = accumulate((source.rows for source in sources), initial=0)
     every = [(each, source.name, at) for source, at in zip(sources, starts, strict=False) for each in source.pieces]
     numbers = cluster.numbers(len(every), tasks.partitions(sum(source.size for source in sources)))
-    cache = cluster.keep(tasks.apply(numbers, _Task(recipe, order, ranges, folder, every), counts.WIRE.spark_schema))
-    summaries = cluster.collect("Parsing", cache.where(f"key = {_SUMMARY}").select("records"))
+    task = _Task(recipe, order, ranges, folder, every)
+    cache = cluster.keep(cluster.apply(numbers, task, f"{counts.WIRE.spark_schema}, summary binary"))
+    summaries = cluster.collect("Parsing", cache.where(f"key = {_SUMMARY}").select("summary"))
+    cache = cache.drop("summary")
     return Parsed(
         reduce(Summary.add, map(pickle.loads, summaries), Summary()),
         cache.where("key >= 0"),

@@ -18,12 +18,12 @@ from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 import ctrmill
-from ctrmill.formats import terminal
+from ctrmill.formats import machine, terminal
 from ctrmill.formats.errors import UsageError
 
 EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python, and so need nothing sent
 
-_TASK_BYTES = 1536 << 20  # a Python worker at its peak, and its share of the JVM
+_TASK_BYTES = 1 << 30  # a Python worker at its peak, and its share of the JVM
 
 # The JVM only moves blocks, and lives briefly: optimising and verifying Spark's code cost more than they gain.
 _JAVA_OPTIONS = (
@@ -46,9 +46,9 @@ _SETTINGS = {
     "spark.shuffle.compress": "false",
     "spark.shuffle.spill.compress": "false",
     "spark.shuffle.checksum.enabled": "false",
-    "spark.shuffle.file.buffer": "256k",
-    "spark.buffer.size": "1048576",
-    "spark.sql.execution.arrow.maxBytesPerBatch": "8m",
+    # Workers reuse their memory. By default each large array is a new mapping, whose page faults cost a quarter more.
+    "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
+    "spark.executorEnv.GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x20000000",
     "spark.python.daemon.module": "ctrmill.etl.daemon",
     "spark.python.unix.domain.socket.enabled": "true",
     "spark.python.unix.domain.socket.dir": "/tmp",  # a socket's path has about 100 characters at most
@@ -58,7 +58,11 @@ _SETTINGS = {
 def cores() -> int:
     """How many tasks this machine can run at once, by its processors and its memory."""
     processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(processors, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _TASK_BYTES))
+    return max(1, min(processors, machine.available_bytes() // _TASK_BYTES))
+
+
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="ctrmill-", ignore_cleanup_errors=True)
 
 
 def is_submitted() -> bool:
@@ -103,17 +107,17 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
 @contextmanager
 def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
     """Launches a JVM, and gives its settings. It ends with the block, and so gives its memory back to training."""
-    with tempfile.TemporaryDirectory(prefix="ctrmill-", ignore_cleanup_errors=True) as scratch, ExitStack() as stack:
+    with scratch() as folder, ExitStack() as stack:
         own = {
             "spark.master": master,
             "spark.ui.showConsoleProgress": "false",
-            "spark.sql.warehouse.dir": os.path.join(scratch, "warehouse"),
+            "spark.sql.warehouse.dir": os.path.join(folder, "warehouse"),
         }
         if is_local(master):
             roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
             own |= _SETTINGS | {
-                "spark.driver.memory": f"{512 + 256 * cores()}m",
-                "spark.local.dir": scratch,
+                "spark.driver.memory": f"{768 + 128 * cores()}m",
+                "spark.local.dir": folder,
                 "spark.executorEnv.PYTHONPATH": os.pathsep.join(roots),
             }
             stack.enter_context(mock.patch.dict(os.environ, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable))

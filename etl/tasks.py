@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame
 
+from ctrmill.etl import spool
 from ctrmill.formats.errors import CtrmillError, UsageError
 
 Batches = Iterable[pa.RecordBatch]
@@ -28,15 +29,11 @@ def partitions(size: int) -> int:
     return max(_PIECES, math.ceil(size / piece_bytes(size)))
 
 
-def apply(frame: DataFrame, work: Callable[[Batches], Batches], schema: str) -> DataFrame:
-    """`work` on each partition. An expected failure is spelled so that the driver finds it in Spark's trace."""
-    return frame.mapInArrow(lambda batches: _guarded(work, batches), schema)
-
-
-def _guarded(work: Callable[[Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
+def run(work: Callable[[Batches], Batches], folder: str | None, batches: Batches) -> Iterator[pa.RecordBatch]:
+    """A task, with its spool `folder` if any. An expected failure is marked, for the driver to find in the trace."""
     pa.set_cpu_count(1)  # Spark gives a task one core
     try:
-        yield from work(batches)
+        yield from spool.deposit(folder, work(spool.withdraw(folder, batches))) if folder else work(batches)
     except (CtrmillError, OSError) as error:
         report = json.dumps([getattr(error, "exit_code", UsageError.exit_code), str(error)])
         raise RuntimeError(MARK + report.encode().hex()) from error

@@ -32,11 +32,10 @@ _TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its
 
 
 def wire(schema: Schema, ids: int) -> exchange.Wire:
-    id_type = "<i4" if ids <= 1 << 31 else "<i8"
     return exchange.Wire(
         [
             ("position", "<i8"),
-            ("sparse", id_type, (len(schema.sparse),)),
+            ("sparse", np.min_scalar_type(max(ids, 1 << 8)), (len(schema.sparse),)),
             ("dense", "<f4", (len(schema.dense),)),
             ("labels", "<i4", (len(schema.labels),)),
             ("weight", "<f4", (int(schema.weight is not None),)),

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import pyarrow as pa
 from pyarrow import fs
@@ -13,6 +14,8 @@ from pyarrow import fs
 from ctrmill.formats.errors import UsageError
 
 Location = str | os.PathLike[str]
+
+_S3_SETTINGS = "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_PROFILE"
 
 
 def is_uri(path: str) -> bool:
@@ -34,11 +37,24 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
     path = absolute(path)
     if not is_uri(path):
         return fs.LocalFileSystem(), path
+    scheme, _, inner = path.partition("://")
     try:
+        if scheme in ("s3", "s3a"):
+            if "?" in inner and "=" in inner:
+                raise UsageError("An s3:// URI takes no options. Set AWS_ENDPOINT_URL and AWS_REGION instead.")
+            return _s3(inner.partition("/")[0], *map(os.environ.get, _S3_SETTINGS)), inner
         system, inner = fs.FileSystem.from_uri(path)
     except pa.ArrowInvalid as error:
         raise UsageError(f"{path}: {error}. Give a local path, or an s3://, gs:// or hdfs:// URI.") from error
     return system, inner
+
+
+@cache
+def _s3(bucket: str, endpoint: str | None, region: str | None, *_: str | None) -> fs.FileSystem:
+    """One client a bucket, as each new one asks for the region and the keys again."""
+    if endpoint or region:
+        return fs.S3FileSystem(endpoint_override=endpoint, region=region)
+    return fs.FileSystem.from_uri(f"s3://{bucket}")[0]
 
 
 def info(path: str) -> fs.FileInfo:

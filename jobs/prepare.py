@@ -13,6 +13,23 @@ from ctrmill.formats.manifest import Format
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Seed, each
 
+# `Any` stands for locations or a DataFrame, whose class cannot be named without loading Spark.
+Logs = Annotated[Any, Flag("Delimited text or Parquet: files, folders, globs or URIs.", shell=list[str])]
+Valid = Annotated[Any, Flag("Logs for validation. May be repeated.", "LOGS", list[str] | None)]
+Test = Annotated[Any, Flag("Logs for testing. May be repeated.", "LOGS", list[str] | None)]
+Split = Annotated[
+    str | Sequence[float] | None,
+    Flag("The shares of train, valid and test: 0.8,0.1,0.1, or 1,0,0 with --valid or --test.", "A,B,C", str | None),
+]
+SplitBy = Annotated[Literal["random", "last-rows", "last-files"], Flag("What is held out. The last two split by time.")]
+RecipeName = Annotated[Location | None, Flag("A preset or a TOML file. By default, criteo.", "NAME|FILE")]
+MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's threshold.", "N")]
+PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]
+Parts = Annotated[int | None, Flag("How many parts each split gets. By default, size decides.", "N")]
+NegativeRate = Annotated[float | None, Flag("Keep this share of the train split's negatives.", "R")]
+MaxRejected = Annotated[float, Flag("Publish nothing if a larger share of the rows is bad.", "SHARE")]
+Master = Annotated[str | None, Flag("A Spark master, or sc://HOST for Spark Connect. By default, this machine.", "URL")]
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -35,27 +52,22 @@ class Prepared:
 
 
 def prepare(
-    logs: Annotated[Any, Flag("Delimited text or Parquet: files, folders, globs or URIs.", shell=list[str])],
+    logs: Logs,
     *,
     out: Annotated[Location, Flag("The store: a folder or a URI.", "STORE")],
-    valid: Annotated[Any, Flag("Logs for validation. May be repeated.", "LOGS", list[str] | None)] = None,
-    test: Annotated[Any, Flag("Logs for testing. May be repeated.", "LOGS", list[str] | None)] = None,
-    split: Annotated[
-        str | Sequence[float] | None,
-        Flag("The shares of train, valid and test: 0.8,0.1,0.1, or 1,0,0 with --valid or --test.", "A,B,C", str | None),
-    ] = None,
-    split_by: Annotated[
-        Literal["random", "last-rows", "last-files"], Flag("What is held out. The last two split by time.")
-    ] = "random",
-    recipe: Annotated[Location | None, Flag("A preset or a TOML file. By default, criteo.", "NAME|FILE")] = None,
-    min_count: Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's.", "N")] = None,
-    format: Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")] = None,
-    parts: Annotated[int | None, Flag("How many parts each split gets. By default, size decides.", "N")] = None,
+    valid: Valid = None,
+    test: Test = None,
+    split: Split = None,
+    split_by: SplitBy = "random",
+    recipe: RecipeName = None,
+    min_count: MinCount = None,
+    format: PartFormat = None,
+    parts: Parts = None,
     eval_parts: Annotated[int | None, Flag("Another number of parts for valid and for test.", "N")] = None,
     seed: Seed = 0,
     shuffle: Annotated[bool, Flag("Shuffle each split, or keep the logs' order.")] = True,
-    negative_rate: Annotated[float | None, Flag("Keep this share of the train split's negatives.", "R")] = None,
-    max_rejected: Annotated[float, Flag("Publish nothing if a larger share of rows is bad.", "SHARE")] = 0.001,
+    negative_rate: NegativeRate = None,
+    max_rejected: MaxRejected = 0.001,
     parent: Annotated[Location | None, Flag("Add to this version's counts, and keep its ids.", "DATASET")] = None,
     vocabulary: Annotated[Location | None, Flag("Encode as this version does, adding nothing.", "DATASET")] = None,
     unlabelled: reading.Unlabelled = False,
@@ -67,7 +79,7 @@ def prepare(
     pad_rows: reading.PadRows = False,
     decimal: reading.Decimal = None,
     encoding: reading.Encoding = None,
-    master: Annotated[str | None, Flag("A Spark master, or sc://HOST. By default, this machine.", "URL")] = None,
+    master: Master = None,
     spark: Any = None,
 ) -> Prepared:
     """Turn logs into a dataset version: filtered, mapped to ids, split, shuffled and cut into parts.
