@@ -32,7 +32,7 @@ class Summary:
     def facts(self) -> dict[str, object]:
         return {
             "version": self.version,
-            "created": self.created,
+            "created (UTC)": self.created[:19],
             "tags": " ".join(self.tags),
             "parent": self.parent or "",
             "format": self.format,
@@ -51,7 +51,7 @@ class Listing:
 
     def __rich__(self) -> RenderableType:
         rows = [
-            (v.version, v.created[:16], " ".join(v.tags), (v.parent or "")[:8], sum(v.rows.values()), v.click_rate)
+            (v.version, v.created[:16], " ".join(v.tags), (v.parent or "")[:6], sum(v.rows.values()), v.click_rate)
             for v in self.versions
         ]
         return terminal.table(("version", "created (UTC)", "tags", "parent", "rows", "clicks"), rows)

@@ -6,12 +6,10 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from ctrmill.formats import store, terminal
-from ctrmill.formats.errors import DataError
 from ctrmill.formats.manifest import FieldSummary
 from ctrmill.formats.store import Version
 from ctrmill.formats.versions import describe, drift
 from ctrmill.formats.versions.describe import FieldRates, Summary
-from ctrmill.formats.versions.verify import file_fault
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,8 @@ class Difference:
 def difference(a: Version, b: Version) -> Difference:
     for version in (a, b):
         for part in version.manifest.files:
-            if part.path == store.VOCABULARY and (fault := file_fault(version, part)):
-                raise DataError(f"{version.path}/{part.path}: {fault}. Restore it from a copy, or build it again.")
+            if part.path == store.VOCABULARY:
+                part.check(version.path)
     ancestor = next((x for x, y in ((a, b), (b, a)) if x.manifest.id in (old.id for old in y.manifest.lineage)), None)
     asked_a, asked_b = describe.settings(a.manifest), describe.settings(b.manifest)
     settings = (SettingChange(key, asked_a.get(key), asked_b.get(key)) for key in asked_a | asked_b)

@@ -5,6 +5,7 @@ import posixpath
 import re
 import time
 from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from pyarrow import fs
@@ -19,6 +20,8 @@ from ctrmill.formats.versions.describe import written
 _FOLDERS = (*SPLITS, "rejected", "counts")
 _NAMES = r"manifest\.json|vocabulary\.parquet|part-\d+(\.(tfrecord|parquet|txt))?(\.gz|\.zz)?"
 _OURS = re.compile(rf"{_NAMES}|\.({_NAMES})\.[0-9a-f]{{32}}\.tmp")  # the second is `atomic_output`'s temporary
+_SCRATCH = re.compile(r"\.scratch-[0-9a-f]{32}")
+_SCRATCH_LIFETIME = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def collect(root: str, keep: int, delete: bool) -> Collected:
     if keep < 0:
         raise UsageError(f"--keep must be 0 or more, not {keep}.")
     needs = _Needs(root, keep)
-    if not needs.manifests and not files.exists(files.join(root, leases.FOLDER)):
+    if not (needs.manifests or files.exists(files.join(root, leases.FOLDER)) or _folders(root, _SCRATCH)):
         raise UsageError(f"{root} is not a store. Give the folder that was `prepare`'s --out.")
     reasons, removed, kept = needs.reasons(), [], []
     depths = {name: len(manifest.lineage) for name, manifest in needs.manifests.items()}
@@ -99,23 +102,42 @@ def collect(root: str, keep: int, delete: bool) -> Collected:
         reason = reasons.get(name) or _doubt(folder, ours, needs.manifests.get(name))
         if delete and not reason:
             with leases.lease(root, name, "remove"):
-                reasons = needs.reasons()
+                reasons |= needs.reasons()
                 if not (reason := reasons.get(name)):
                     _remove(folder, list(ours))
         if reason:
             kept.append(replace(verdict, reason=reason))
         else:
             removed.append(verdict)
+    removed += _litter(root, delete)
+    return Collected(not delete, tuple(removed), tuple(kept), sum(verdict.bytes for verdict in removed))
+
+
+def _litter(root: str, delete: bool) -> Iterator[Verdict]:
+    """Clears what killed jobs left outside their versions: void leases, and scratch folders."""
     for lease in leases.leases(root):
         if delete and not lease.live:
             with suppress(FileNotFoundError):
                 files.delete(lease.path)
-    return Collected(not delete, tuple(removed), tuple(kept), sum(verdict.bytes for verdict in removed))
+    for name in _folders(root, _SCRATCH):
+        folder = files.join(root, name)
+        system, inner = files.locate(folder)
+        entries = system.get_file_info(fs.FileSelector(inner, allow_not_found=True, recursive=True))
+        found = [entry for entry in entries if entry.is_file]
+        if found and not os.path.islink(folder) and _idle(found) > _SCRATCH_LIFETIME:
+            if delete:
+                files.remove_folder(folder)
+            yield Verdict(name, "abandoned scratch", sum(entry.size for entry in found))
 
 
-def _folders(root: str) -> list[str]:
+def _idle(entries: Iterable[fs.FileInfo]) -> float:
+    """Seconds since any of them was written."""
+    return time.time() - float(max(entry.mtime.timestamp() for entry in entries))
+
+
+def _folders(root: str, names: re.Pattern[str] = store.ID) -> list[str]:
     entries = (entry for entry in files.children(root) if entry.type == fs.FileType.Directory)
-    return [entry.base_name for entry in entries if store.ID.fullmatch(entry.base_name)]
+    return [entry.base_name for entry in entries if names.fullmatch(entry.base_name)]
 
 
 def _our_files(folder: str) -> dict[str, fs.FileInfo]:
@@ -135,8 +157,7 @@ def _doubt(folder: str, ours: dict[str, fs.FileInfo], manifest: Manifest | None)
     if manifest:
         return None if manifest.id == posixpath.basename(folder) else f"holds version {manifest.id}"
     # Whoever copies a version into the store takes no lease.
-    recent = time.time() - max(entry.mtime.timestamp() for entry in ours.values()) < leases.LIFETIME
-    return "unfinished, and written to just now" if recent else None
+    return "unfinished, and written to just now" if _idle(ours.values()) < leases.LIFETIME else None
 
 
 def _remove(folder: str, paths: list[str]) -> None:
@@ -145,8 +166,7 @@ def _remove(folder: str, paths: list[str]) -> None:
         with suppress(FileNotFoundError):  # another `gc` came first
             files.delete(path)
     for place in (*(files.join(folder, name) for name in _FOLDERS), folder):
-        system, inner = files.locate(place)
         if files.info(place).type == fs.FileType.Directory and not os.path.islink(place) and not files.children(place):
-            system.delete_dir(inner)
+            files.remove_folder(place)
     if files.exists(folder):
         terminal.log.warning(f"{folder} stays, because it holds files that ctrmill did not write.")

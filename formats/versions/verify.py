@@ -1,6 +1,5 @@
 """Checking every file of a version against its manifest."""
 
-import hashlib
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +47,7 @@ def verify(version: Version) -> Verified:
             if len(found) == len(split.parts) and positives != split.positives:
                 faults.append(f"{name}: has {list(positives)} positive rows, not {list(split.positives)}")
         for part in manifest.files:
-            if fault := file_fault(version, part):
+            if fault := _file_fault(version, part):
                 faults.append(f"{part.path}: {fault}")
             advance(part.bytes)
     if faults:
@@ -57,7 +56,7 @@ def verify(version: Version) -> Verified:
     return Verified(manifest.id, len(version.parts), sum(split.rows for split in manifest.splits.values()), size)
 
 
-def file_fault(version: Version, part: Part) -> str | None:
+def _file_fault(version: Version, part: Part) -> str | None:
     """What is wrong with a file's size, its digest or, in Parquet, its count of rows."""
     path = files.join(version.path, part.path)
     info = files.info(path)
@@ -65,14 +64,12 @@ def file_fault(version: Version, part: Part) -> str | None:
         return "is missing"
     if info.size != part.bytes:
         return f"has {info.size:,} bytes, not {part.bytes:,}"
-    digest = hashlib.sha256()
-    with files.open_input(path) as file:
-        while block := file.read(8 << 20):
-            digest.update(block)
-        if digest.hexdigest() != part.digest:
-            return "its content has changed: the SHA-256 digest differs"
-        if path.endswith(".parquet") and (rows := pq.read_metadata(file).num_rows) != part.rows:
-            return f"has {rows:,} rows, not {part.rows:,}"
+    if Part.of(version.path, part.path, part.rows) != part:
+        return "its content has changed: the SHA-256 digest differs"
+    if path.endswith(".parquet"):
+        with files.open_input(path) as file:
+            if (rows := pq.read_metadata(file).num_rows) != part.rows:
+                return f"has {rows:,} rows, not {part.rows:,}"
     return None
 
 
@@ -86,7 +83,7 @@ def _scan(version: Version, part: Part) -> NDArray[np.int64] | str:
                 if ids.size and not 0 <= ids.min() <= ids.max() < limit:
                     raise DataError(f"has ids from {ids.min():,} to {ids.max():,}, and the version has {limit:,}")
     except (DataError, OSError, pa.ArrowException) as error:
-        return file_fault(version, part) or str(error)
+        return _file_fault(version, part) or str(error)
     return positives
 
 
@@ -102,4 +99,4 @@ def _layout_faults(version: Version) -> Iterator[str]:
         for entry in files.children(files.join(version.path, split)):
             path = f"{split}/{entry.base_name}"
             if path not in known and not entry.base_name.startswith((".", "_")):
-                yield f"{path}: is not in the manifest, and other programs that read the folder would take it for a part"
+                yield f"{path}: is not in the manifest, but programs that read the folder would take it for a part"

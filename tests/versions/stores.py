@@ -17,7 +17,7 @@ from ctrmill.formats.recipe import Categories, Numbers, Recipe
 
 
 def build(root, digit, cities="aaab", *, parent=None, prices=None, min_count=1, field="city", **changes):
-    """Commit version `digit` × 16. Each letter of `cities` is a row, "-" is missing, and every fourth row is a click."""
+    """Commit version `digit` × 16. Each letter of `cities` is a row, "-" is missing, and every fourth row clicks."""
     folder, rows = files.join(str(root), digit * 16), len(cities)
     numbers = (Numbers(fields=("price",), transform="standard", default=0),)
     recipe = Recipe(labels=("label",), min_count=min_count, numbers=numbers, categories=(Categories(fields=(field,)),))

@@ -144,3 +144,13 @@ def test_gc_stops_when_it_cannot_tell_what_is_needed(cli, tmp_path, damaged):
     assert cli("versions", "gc", tmp_path, "--delete").code == 3
     assert cli("versions", "show", tmp_path).code == 3
     assert contents(tmp_path) == before
+
+
+def test_a_killed_jobs_scratch_folder_goes_after_a_day(tmp_path):
+    scratch = tmp_path / f".scratch-{'0' * 32}"
+    files.write_bytes(str(scratch / "rows" / "part-0"), b"staged")
+    age(tmp_path, hours=23)
+    assert removed(tmp_path, delete=True) == []
+    age(tmp_path, hours=25)
+    assert removed(tmp_path) == removed(tmp_path, delete=True) == [scratch.name]
+    assert not scratch.exists()
