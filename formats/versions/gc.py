@@ -4,8 +4,8 @@ import os
 import posixpath
 import re
 import time
-from contextlib import suppress
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pyarrow import fs
