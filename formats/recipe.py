@@ -170,6 +170,7 @@ class Recipe(Document):
                 _require(name in crossable, f"'{name}' is crossed, so it must be a category or a log-squared number")
         absent = set(self.inputs) - set(self.columns)
         _require(not (self.columns and absent), f"columns lacks {', '.join(sorted(absent))}")
+        _ = self.schema  # which refuses names that would collide in a part
 
     @property
     def groups(self) -> tuple[Group, ...]:

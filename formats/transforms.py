@@ -101,7 +101,7 @@ class Moments:
         if rule.scale == "min-max" or self.least == self.most:
             return {"shift": self.least, "scale": self.most - self.least or 1.0}
         mean = self.total / self.count
-        return {"shift": float(mean), "scale": math.sqrt(max(self.squares / self.count - mean**2, 0)) or 1.0}
+        return {"shift": float(mean), "scale": math.sqrt(max(float(self.squares / self.count - mean**2), 0)) or 1.0}
 
 
 @dataclass(frozen=True)
@@ -157,18 +157,16 @@ class Totals:
     @staticmethod
     def of(block: Block, recipe: Recipe, mask: Mask = None) -> "Totals":
         totals = Totals()
-        rows = slice(None) if mask is None else np.flatnonzero(mask)
+        mask = np.ones(len(block), bool) if mask is None else mask
+        rows = np.flatnonzero(mask)
         for name in recipe.rules:
             if name in recipe.numeric:
                 totals._add_numbers(name, recipe.numeric[name], block.numbers(name)[rows])
-                continue
-            codes, blank = block.codes(name), pc.index(block.values(name), "").as_py()
-            if block.offsets(name) is not None:
+            elif block.offsets(name) is not None:
                 totals.values[name] = len(block.codes(name, mask))
-                continue
-            totals.values[name] = len(block) if isinstance(rows, slice) else len(rows)
-            if blank >= 0:
-                totals.missing[name] = int(np.count_nonzero((codes == blank) & (True if mask is None else mask)))
+            else:
+                blank = block.codes(name) == pc.index(block.values(name), "").as_py()
+                totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(blank & mask))
         return totals
 
     def _add_numbers(self, name: str, rule: Numbers, numbers: Floats) -> None:

@@ -31,15 +31,20 @@ GROUP_ROWS = 1 << 18
 HASH_PRIME = 2**31 - 1
 HASH_WEIGHTS = np.array([pow(950_706_376, place + 1, HASH_PRIME) for place in range(256)])
 
-# A field's counted values, in batches of `value` and `count`, by falling count and then by text. For a child, `count` is
-# the whole lineage's, `fresh` is that of the new logs, and all the values that have an `id` come first, in its order.
+# A field's counted values, in batches of `value` and `count`, by falling count and then by text. For a child, `count`
+# is the lineage's, `fresh` is that of the new logs, and all the values that have an `id` come first, in its order.
 Ranked = Callable[[str], Iterable[pa.RecordBatch]]
 
 
 def hash_values(values: pa.StringArray) -> NDArray[np.int64]:
-    """Σ byte[i] × HASH_WEIGHTS[i mod 256], mod HASH_PRIME, over UTF-8. No step overflows, so TensorFlow can repeat it."""
-    if not len(values):
-        return np.zeros(0, np.int64)
+    """Σ byte[i] × HASH_WEIGHTS[i mod 256], mod HASH_PRIME, over UTF-8. Nothing overflows, so TensorFlow agrees."""
+    step = 1 << 14  # each byte takes several words of scratch space
+    return np.concatenate(
+        [np.zeros(0, np.int64), *(_hash(values[at : at + step]) for at in range(0, len(values), step))]
+    )
+
+
+def _hash(values: pa.StringArray) -> NDArray[np.int64]:
     bounds = offsets(values)
     data = np.frombuffer(values.buffers()[2], np.uint8)[bounds[0] : bounds[-1]]
     bounds = bounds - bounds[0]
@@ -48,11 +53,7 @@ def hash_values(values: pa.StringArray) -> NDArray[np.int64]:
     return np.asarray(np.diff(running[bounds]) % HASH_PRIME)
 
 
-def read_vocabulary(path: str) -> pa.Table:
-    return _read(path, None)
-
-
-def _read(path: str, wanted: pc.Expression | None) -> pa.Table:
+def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
     try:
         with files.open_input(path) as file:
             return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
@@ -130,7 +131,9 @@ class _Builder:
         self.earlier: dict[int, int] = {}  # the parent's counts of missing and rare values
         if parent:
             reserved = [id for old in self.before.values() for id in (old.missing_id, old.rare_id) if id is not None]
-            found = _read(files.join(parent.path, VOCABULARY), pc.field("id").isin(pa.array(reserved, pa.int64())))
+            found = read_vocabulary(
+                files.join(parent.path, VOCABULARY), pc.field("id").isin(pa.array(reserved, pa.int64()))
+            )
             self.earlier = dict(zip(found["id"].to_pylist(), found["count"].to_pylist(), strict=True))
 
     def rows(self, name: str, ranked: Ranked) -> Iterator[pa.RecordBatch]:
@@ -183,7 +186,7 @@ class _Builder:
             self.ids += new
             values, counts = batch["value"].cast(pa.string()), np.asarray(batch["count"])
             fresh, bounds = np.asarray(batch["fresh"]) if old else counts, offsets(values)
-            self.digests[0].update(np.diff(bounds))
+            self.digests[0].update(np.diff(bounds).tobytes())
             self.digests[1].update(values.buffers()[2][int(bounds[0]) : int(bounds[-1])])
             yield _batch(name, values, ids, counts), int(fresh.sum()), int((counts - fresh)[known:].sum())
         if owed:

@@ -13,13 +13,14 @@ from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs import cells
 from ctrmill.formats.logs.find import find_logs
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.sample import Row, Sample, is_plain, take_sample
+from ctrmill.formats.logs.sample import ENOUGH_ROWS, Row, Sample, is_plain, take_sample
 from ctrmill.formats.recipe import Recipe
 
 SAMPLE_ROWS = 200
-ENOUGH_ROWS = 10  # with fewer, a fault is more likely a bad line than the file's habit
 
-COMMA_NUMBER = r"^[+-]?\d[\d. '\x{a0}\x{202f}]*,\d[\d,.]*$"
+DECIMAL_ADVICE = "Pass --decimal comma if 1,5 means 1.5, or --decimal point if 1,500 means 1500."
+
+_COMMA_NUMBER = r"^[+-]?\d[\d. '\x{a0}\x{202f}]*,\d[\d,.]*$"
 
 
 def open_logs(patterns: Sequence[str], recipe: Recipe, reading: Reading | None = None) -> list[Log]:
@@ -67,7 +68,8 @@ def _match(sample: Sample, full: Recipe) -> Log:
     wanted = set(recipe.inputs)
     if header is None and not sample.rows:
         return Log(source, recipe, recipe.inputs)
-    if header is None or reading.names or (numbered(header) and not wanted <= set(header)):
+    foreign = reading.header == "yes" and not set(map(fold, wanted)) & set(map(fold, header or ()))
+    if header is None or reading.names or foreign or (numbered(header) and not wanted <= set(header)):
         names = _by_position(sample, full)
     else:
         names = _by_name(sample, header, recipe)
@@ -153,7 +155,7 @@ def _by_position(sample: Sample, recipe: Recipe) -> list[str]:
     width = max(map(len, sample.rows)) if reading.pad_rows and sample.rows else sample.width
     labelled = _label_share(sample, names, recipe) > 0.9
     if reading.unlabelled and width <= len(bare) and not (reading.pad_rows and labelled):
-        names = bare
+        names, labelled = bare, True
     elif width == len(names) + 1 and not sample.types and _ends_empty(sample) and labelled:
         names = [*names, ""]
     full = any(len(row) == len(names) for row in sample.rows)
@@ -176,7 +178,7 @@ def _advice(sample: Sample, names: list[str], recipe: Recipe) -> str:
     if extra < 0 and sample.width > 1 and _label_share(sample, names, recipe) > 0.9 and not sample.types:
         return "If trailing tabs or separators were trimmed, pass --pad-rows; otherwise check --recipe."
     if -extra == len(recipe.labels) and sample.width > 1:
-        return "It seems to have no label. Pass --unlabelled to encode it with an existing version (--parent)."
+        return "It seems to have no label. Pass --unlabelled, and --vocabulary DATASET for a version's ids."
     return "Check --recipe (`ctrmill init` drafts one) and --separator, or name the columns with --columns."
 
 
@@ -189,14 +191,15 @@ def _check_first_row(sample: Sample, names: list[str], recipe: Recipe) -> None:
     ]
     if len(typed) > 1 and all(re.match(r"\s*[^\W\d]", cell) and cell not in cells.NO_NUMBER for cell in typed):
         raise DataError(
-            f"{sample.source.path} starts with names that are not the recipe's: {_some(sample.rows[0])}. If its columns "
-            "are in the recipe's order, pass --header yes; if not, also name them with --columns."
+            f"{sample.source.path} starts with names that are not the recipe's: {_some(sample.rows[0])}. If its "
+            "columns are in the recipe's order, pass --header yes; if not, also name them with --columns."
         )
 
 
 def _review(sample: Sample, log: Log) -> dict[str, str]:
     """Refuse values that show a wrong layout, and return warnings, by kind."""
-    recipe, path, warnings = log.recipe, log.path, {}
+    recipe, path = log.recipe, log.path
+    warnings: dict[str, str] = {}
     for name in recipe.labels if len(sample.rows) >= ENOUGH_ROWS else ():
         column = sample.column(log.columns.index(name))
         if len(bad := np.flatnonzero(cells.labels(column) < 0)) > len(column) / 2:
@@ -223,11 +226,11 @@ def _review_numbers(sample: Sample, log: Log, name: str) -> dict[str, str]:
     numbers = cells.numbers(column, decimal if not sample.types or cells.is_text(sample.types[index]) else None)
     if not len(bad := np.flatnonzero(np.isinf(numbers))):
         return {}
-    commas = bad[cells.matches(column.take(bad), COMMA_NUMBER)] if not decimal else ()
+    commas = bad[cells.matches(column.take(bad), _COMMA_NUMBER)] if not decimal else bad[:0]
     at = commas[0] if len(commas) else bad[0]
     place = f"{log.path}, line {sample.numbers[at]}: '{name}' is {column[at].as_py()!r:.40}"
     if len(commas):
-        raise DataError(f"{place}. Pass --decimal comma if 1,5 means 1.5, or --decimal point if 1,500 means 1500.")
+        raise DataError(f"{place}. {DECIMAL_ADVICE}")
     if len(bad) >= ENOUGH_ROWS and len(bad) > np.isfinite(numbers).sum():
         raise DataError(
             f"{place}, and most of its values are not plain numbers. Remove any units, check --decimal and the "

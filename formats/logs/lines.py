@@ -96,14 +96,16 @@ def split(source: Source, data: bytes, start: int, stop: int | None, final: bool
         ends = np.append(ends, len(data))
     bounds = np.concatenate([[0], ends]).astype(np.int32)
     lines = _cut(data, bounds)
-    if (_first_bytes(lines) == 0xEF).any():  # a byte-order mark, also where files were joined
-        lines = pc.replace_substring_regex(lines, r"^(\xef\xbb\xbf)+", "")
+    if np.isin(_first_bytes(lines), (0xEF, 13)).any():  # byte-order marks, also of joined files, and stray returns
+        lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
     if source.quoted and b'"' in data:
         firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
     if stop is not None:
         firsts = firsts[: np.searchsorted(bounds[firsts], stop - start) + 1]
     rows = _cut(lines.buffers()[2], offsets(lines)[firsts])
+    if source.quoted and source.separator != " " and b' "' in data:  # Arrow would take such a quote for text
+        rows = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}) *({QUOTED})", r"\1\2")
     count, firsts = int(firsts[-1]), firsts[:-1]
     if (idle := _not_rows(rows, source)).any():
         rows, firsts = rows.filter(~idle), firsts[~idle]
@@ -145,9 +147,9 @@ def _pair_quotes(
 
     A quote that is never properly closed spoils its own line alone, and does not swallow those that follow.
     """
-    mark = escaped(separator)
-    cell = rf'(?:{QUOTED} *|[^"{mark}][^{mark}]*|)'
-    closes, opens = rf"^{cell}(?:{mark}{cell})*\r*\n?$", rf'^(?:{cell}{mark})*"(?:[^"]|"")*$'
+    mark, pad = escaped(separator), "" if separator == " " else " *"
+    cell = rf'{pad}(?:{QUOTED}{pad}|[^" {mark}][^{mark}]*|)'
+    closes, opens = rf"^{cell}(?:{mark}{cell})*\r*\n?$", rf'^(?:{cell}{mark})*{pad}"(?:[^"]|"")*$'
     broken = ~matches(lines, closes)
     starts = np.ones(len(lines) + 1, bool)
     openers = np.flatnonzero(broken)[matches(lines.filter(broken), opens)]

@@ -145,5 +145,5 @@ def _parquet_blocks(piece: Piece) -> Iterator[Block]:
                 shown = pc.binary_join_element_wise(*map(cells.shown, batch.take(bad).columns), "\t")
                 yield Block(table, _rejected(log, bad + piece.lines_above + done + 1, bad + row, reasons, shown))
                 done += len(batch)
-    except (pa.ArrowInvalid, OSError) as error:
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
         raise DataError(f"{log.path} cannot be read as Parquet: {error}. Fetch or write it again.") from None

@@ -5,19 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrmill.formats import files
 from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells, lines
+from ctrmill.formats.logs import cells, lines, text
 from ctrmill.formats.logs.log import Reading, Source
 from ctrmill.formats.recipe import MAX_COLUMNS
 
 SEPARATORS = "\t,;|\x01 "
 MAX_TITLE_LINES = 30
+ENOUGH_ROWS = 10  # with fewer, a fault is more likely a bad line than the file's habit
 
 _PACKED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 _REFUSED = {
@@ -53,7 +53,7 @@ class Sample:
 
 
 def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) -> Sample:
-    """Up to `count` rows. The header is the first line near the top that `is_header`, and what is above it is a title."""
+    """Up to `count` rows. The header is a line near the top that `is_header`; what is above it is a title."""
     with files.open_input(path) as file:
         magic, source = file.read(8), Source(path, file.size(), reading)
     if magic.startswith(b"PAR1"):
@@ -62,12 +62,13 @@ def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) ->
         if magic.startswith(mark):
             raise DataError(f"{path} is {what}.")
     source = replace(source, compression=next((name for mark, name in _PACKED.items() if magic.startswith(mark)), None))
-    data, final = _head(source)
+    data, final = _head(source, count + 2 * MAX_TITLE_LINES)
     if b"\r" in data and b"\n" not in data:
         source, data = replace(source, newline=b"\r"), data.replace(b"\r", b"\n")
     top = lines.split(replace(source, separator=" "), data, 0, None, final)
     texts = [line.decode(errors="replace") for line in top.rows[: max(count, 100)].to_pylist()]
-    if b"\0" in data[:4] or data.startswith((b"\xff\xfe", b"\xfe\xff")) or (texts and "\ufffd" in texts[0]):
+    garbled = text.not_utf8(top.rows)
+    if b"\0" in data[:4] or garbled[:1].any() or garbled.sum() >= ENOUGH_ROWS:
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8, or pass --encoding, as in cp1252 or utf-16.")
     if texts and re.match(r'\s*\[?\s*\{\s*"', texts[0]):
         raise DataError(f"{path} is JSON. Read it with Spark, and give `ctrmill.prepare` the DataFrame.")
@@ -76,35 +77,38 @@ def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) ->
     return _below_header(source, data, final, count, is_header)
 
 
-def _head(source: Source) -> tuple[bytes, bool]:
-    """Enough text for a few lines, and whether it is all there is."""
+def _head(source: Source, count: int) -> tuple[bytes, bool]:
+    """The text of about `count` lines, and whether it is all there is."""
     data = b""
     for _, chunk in lines.chunks(source):
         data += chunk
-        enough = data.count(b"\n") + data.count(b"\r") > 2 * MAX_TITLE_LINES or len(data) > 2 * lines.MAX_ROW_BYTES
-        if enough and len(chunk) == lines.CHUNK_BYTES:
+        found = data.split(b"\n" if b"\n" in data else b"\r", count)
+        if len(found) > count:
+            return data[: len(data) - len(found[-1])], False
+        if len(data) > 2 * lines.MAX_ROW_BYTES:
             return data, False
     return data, True
 
 
-def _cells(text: str, separator: str, quoted: bool) -> Row:
-    text = text.strip("\r\n")
-    if quoted and '"' in text:
+def _cells(line: str, separator: str, quoted: bool) -> Row:
+    line = line.strip("\r\n")
+    if quoted and '"' in line:
         try:
-            return next(csv.reader([text], delimiter=separator))
+            return next(csv.reader([line], delimiter=separator))
         except csv.Error:
             pass
-    return text.split(separator)
+    return line.split(separator)
 
 
-def _evidence(texts: list[str], separator: str, is_header: IsHeader) -> tuple[bool, bool, float, int]:
-    """A separator gives a header, and rows of one width. Spaces, which most text holds, come last."""
-    rows = [_cells(text, separator, separator != "\t") for text in texts]
-    width, times = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
-    if width == 1:
-        return False, False, 0, 0
+def _evidence(texts: list[str], separator: str, is_header: IsHeader) -> tuple[bool, float, int]:
+    """A separator gives a header, and rows of one width. Spaces, which most text holds, count for less."""
+    rows = [_cells(line, separator, separator != "\t") for line in texts]
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    if not widths:
+        return False, 0, 0
+    ((width, times),) = widths.most_common(1)
     headed = any(len(row) > 1 and is_header(row) for row in rows[:MAX_TITLE_LINES])
-    return headed, separator != " ", round(times / len(rows), 1), width
+    return headed, round(times / len(rows), 1) * (0.5 if separator == " " else 1), width
 
 
 def _quoted(texts: list[str], separator: str, reading: Reading) -> bool:
@@ -112,26 +116,28 @@ def _quoted(texts: list[str], separator: str, reading: Reading) -> bool:
     if reading.quotes or separator not in "\t\x01":
         return reading.quotes != "no"
     enclosed = re.compile(f"(?:^|{separator}){lines.QUOTED}(?:{separator}|\r?$)")
-    marked = [bool(enclosed.search(text)) for text in texts]
+    marked = [bool(enclosed.search(line)) for line in texts]
     return len(marked) > 1 and sum(marked) >= max(2, len(marked) / 2)
 
 
 def _below_header(source: Source, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
     found = lines.split(source, data, 0, None, final)
     texts = found.rows[: count + MAX_TITLE_LINES].to_pylist()
-    rows = [_cells(text.decode(errors="replace"), source.separator, source.quoted) for text in texts]
+    rows = [_cells(row.decode(errors="replace"), source.separator, source.quoted) for row in texts]
     if max(map(len, rows), default=0) > MAX_COLUMNS:
         raise DataError(f"{source.path} has over {MAX_COLUMNS:,} columns, the limit. Check --separator.")
     numbers = (found.numbers[: len(rows)] + 1).tolist()
     sample, said = Sample(source, None, rows, numbers), source.reading.header
-    candidates = range(0 if said == "no" else min(len(rows), MAX_TITLE_LINES))
-    at = next((index for index in candidates if is_header(rows[index])), None)
-    if at is None and said == "yes":
-        at = next((index for index in candidates if len(rows[index]) >= sample.width - 1), None)
-    if at is None:
+    width, top = sample.width, rows[:MAX_TITLE_LINES]
+    # Only a title may be passed over, so the search ends at the first row that is wide and filled enough to be data.
+    filled = (at for at, row in enumerate(top) if len(row) == width < 2 * sum(map(bool, row)))
+    candidates = range(0 if said == "no" else next(filled, len(top) - 1) + 1)
+    headers = [index for index in candidates if is_header(rows[index])] or (candidates if said == "yes" else ())
+    if not headers:
         return sample
+    at = min(headers, key=lambda index: len(rows[index]) < width - 1)  # a title is narrower
     taken = numbers[at] + texts[at].rstrip(b"\n").count(b"\n")
-    *_, start = accumulate(len(line) + 1 for line in data.split(b"\n", taken)[:taken])
+    start = sum(len(line) + 1 for line in data.split(b"\n", taken)[:taken])
     source = replace(source, start=min(start, len(data)), first_line=taken + 1, header=texts[at].rstrip(b"\r\n"))
     below = [index for index in range(at + 1, len(rows)) if rows[index] != rows[at]]
     return Sample(source, rows[at], [rows[index] for index in below], [numbers[index] for index in below])

@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv
 
 from ctrmill.formats.logs import cells
@@ -13,7 +14,8 @@ from ctrmill.formats.logs.lines import QUOTED, Lines, escaped, offsets
 from ctrmill.formats.logs.log import Log, Source
 from ctrmill.formats.logs.rows import Verdicts
 
-_PARSE_BYTES = 256 << 10  # Arrow walks what it has parsed once for each column, so that should fit the cache
+_PARSE_BYTES = 512 << 10  # Arrow walks what it has parsed once for each column, so that should fit the cache
+_BROKEN = 'a quote is not closed at the end of its value (write one inside quotes as "", or pass --quotes no)'
 _UTF8 = (
     r"^(?:[\x00-\x7f]|(?:[\xc2-\xdf]|\xe0[\xa0-\xbf]|\xed[\x80-\x9f]|(?:[\xe1-\xec\xee\xef]"
     r"|\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf])[\x80-\xbf])*$"
@@ -23,10 +25,9 @@ _UTF8 = (
 def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Column]:
     """The columns of the well-formed rows. The other rows are rejected in `verdicts`."""
     source, rows = log.source, lines.rows
-    verdicts.reject(lines.broken, "a quote is not closed at the end of its value (if it is text, pass --quotes no)")
+    verdicts.reject(lines.broken, _BROKEN)
     rows = rows.filter(~lines.broken) if lines.broken.any() else rows
-    if not _is_utf8(rows):
-        bad = ~cells.matches(rows, _UTF8)
+    if (bad := not_utf8(rows)).any():
         verdicts.reject(bad, "not UTF-8 (name the encoding with --encoding)")
         rows = rows.filter(~bad)
     numeric = () if source.reading.decimal else set(log.recipe.numeric) - set(log.recipe.keys)
@@ -41,8 +42,8 @@ def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Colu
 
 def readable(rows: pa.BinaryArray) -> pa.StringArray:
     """Rows for people to read: no line ends, and ? for the bytes outside ASCII in a row that is not UTF-8."""
-    if not _is_utf8(rows):
-        rows = pc.if_else(cells.matches(rows, _UTF8), rows, pc.replace_substring_regex(rows, r"[\x80-\xff]", "?"))
+    if (bad := not_utf8(rows)).any():
+        rows = pc.if_else(bad, pc.replace_substring_regex(rows, r"[\x80-\xff]", "?"), rows)
     return pc.ascii_rtrim(rows.cast(pa.string()), "\r\n")
 
 
@@ -51,13 +52,13 @@ def _content(rows: pa.BinaryArray) -> pa.Buffer:
     return rows.buffers()[2][int(bounds[0]) : int(bounds[-1])]
 
 
-def _is_utf8(rows: pa.BinaryArray) -> bool:
+def not_utf8(rows: pa.BinaryArray) -> NDArray[np.bool_]:
     try:
         if len(rows) and np.frombuffer(_content(rows), np.uint8).max() >= 0x80:
             rows.cast(pa.string())
     except pa.ArrowInvalid:
-        return False
-    return True
+        return ~cells.matches(rows, _UTF8)
+    return np.zeros(len(rows), bool)
 
 
 def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict[str, cells.Column]:
@@ -95,12 +96,12 @@ def _well_formed(rows: pa.BinaryArray, source: Source, width: int, verdicts: Ver
     bad = widths != width
     found, places = np.unique(widths[bad], return_inverse=True)
     hint = " (if empty cells were trimmed from its end, pass --pad-rows)"
-    reasons = [f"{count} fields, not {width}{hint * (count < width)}" for count in found.tolist()]
+    reasons = [f"{count} fields, not {width}{hint * (width / 2 < count < width)}" for count in found.tolist()]
     verdicts.reject(bad, pa.array(reasons, pa.string()).take(places))
     return rows.filter(~bad) if bad.any() else rows
 
 
-def _widths(rows: pa.BinaryArray, separator: str) -> np.ndarray:
+def _widths(rows: pa.BinaryArray, separator: str) -> NDArray[np.int32]:
     bounds = offsets(rows)
     marks = np.frombuffer(_content(rows), np.uint8) == ord(separator)
     return np.asarray(np.add.reduceat(marks.view(np.uint8), bounds[:-1] - bounds[0], dtype=np.int32) + 1)

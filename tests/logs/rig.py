@@ -1,4 +1,4 @@
-"""`prepare` in one process, with no Spark: every row is a training row unless it comes from `valid`."""
+"""`prepare` in one process, with no Spark and no splits."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +22,15 @@ from ctrmill.formats.vocabulary import rank, read_vocabulary, write_vocabulary
 
 def recipe_of(toml):
     return documents.check(Recipe, loads(toml), "recipe")
+
+
+SMALL = recipe_of("""
+    columns = ["y", "n", "c"]
+    labels = ["y"]
+    min_count = 2
+    numbers = [{fields = ["n"]}]
+    categories = [{fields = ["c"]}]
+""")
 
 
 def save(path, content):

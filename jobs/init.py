@@ -1,0 +1,60 @@
+"""`ctrmill init`."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from rich.console import RenderableType
+from rich.segment import Segment, Segments
+
+from ctrmill.jobs import reading
+from ctrmill.jobs.flags import Flag, Location, each
+
+
+@dataclass(frozen=True)
+class Draft:
+    path: str | None
+    labels: tuple[str, ...]
+    fields: tuple[str, ...]
+    keys: tuple[str, ...]
+    recipe: str
+
+    def __rich__(self) -> RenderableType:
+        return Segments([Segment(self.recipe)])  # never folded, so that it stays TOML
+
+
+def init(
+    logs: reading.Logs,
+    *,
+    out: Annotated[Location | None, Flag("Also write the recipe to this new file.", "FILE")] = None,
+    label: Annotated[Sequence[str], Flag("A column to predict; repeat it for several. Guessed by default.")] = (),
+    separator: reading.Separator = None,
+    header: reading.Header = None,
+    quotes: reading.Quotes = None,
+    columns: reading.Columns = None,
+    skip_columns: reading.SkipColumns = 0,
+    pad_rows: reading.PadRows = False,
+    decimal: reading.Decimal = None,
+    encoding: reading.Encoding = None,
+) -> Draft:
+    """Draft a recipe from the first rows of the first log, with a comment on each guess."""
+    from ctrmill.formats import documents, files, terminal
+    from ctrmill.formats.errors import DataError, UsageError
+    from ctrmill.formats.logs.draft import draft
+    from ctrmill.formats.logs.find import find_logs
+    from ctrmill.formats.logs.log import Reading
+    from ctrmill.formats.recipe import Recipe
+
+    path = None if out is None else files.absolute(out)
+    if path and files.exists(path):
+        raise UsageError(f"{out} exists, and may hold your edits. Delete it, or choose another --out.")
+    found = find_logs(each(logs))
+    first = next((log for log in found if files.info(log).size), found[0])
+    flags = Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding)
+    text = draft(first, flags, [label] if isinstance(label, str) else label)
+    recipe = documents.check(Recipe, tomllib.loads(text), f"no recipe can be drafted for {first}", DataError)
+    if path:
+        files.write_bytes(path, text.encode())
+        terminal.log.info(f"Wrote {out}. Check it, then give `ctrmill prepare` --recipe {out}.")
+    return Draft(path, recipe.labels, recipe.schema.fields, recipe.keys, text)

@@ -1,0 +1,158 @@
+"""A file as people save it gives the clean rows, or a message that names the flag that settles it."""
+
+import bz2
+import re
+
+import pytest
+
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.recipe import load_recipe
+from tests.logs.rig import read, recipe_of, save
+
+RECIPE = recipe_of("""
+    columns = ["clicked", "unit price", "views", "città", "site"]
+    labels = ["clicked"]
+    numbers = [{fields = ["unit price", "views"]}]
+    categories = [{fields = ["città", "site"]}]
+""")
+HEADER = list(RECIPE.columns)
+ROWS = [[str(i % 2), f"{i}.5", str(995 + i), ["Forlì", "San Remo"][i % 2], "" if i % 3 else "a"] for i in range(30)]
+
+
+def text(rows, separator=",", end="\n", cell="{}"):
+    return "".join(separator.join(map(cell.format, row)) + end for row in rows)
+
+
+def changed(index, change):
+    return [[*row[:index], change(row[index]), *row[index + 1 :]] for row in ROWS]
+
+
+HEADED = text([HEADER, *ROWS])
+SAME = {
+    "tabs": text(ROWS, "\t"),
+    "pipes": text([HEADER, *ROWS], "|"),
+    "hive": text(ROWS, "\x01"),
+    "windows": "\ufeff" + text([HEADER, *ROWS], end="\r\n"),
+    "doubled returns": text([HEADER, *ROWS], end="\r\r\n"),
+    "old mac": text([HEADER, *ROWS], end="\r"),
+    "no last line end": HEADED[:-1],
+    "title and blank rows": 'Report, "draft\n\n,,,,\n' + text([HEADER, *ROWS[:9], [""] * 5, [" "], *ROWS[9:]]),
+    "joined files": "\ufeff" + text([HEADER, *ROWS[:9]]) + "\ufeff" + text([HEADER, *ROWS[9:]]),
+    "other case": text([[" CLICKED", "Unit_Price", "Views ", "citta", "Site"], *ROWS]),
+    "other order": text([row[::-1] for row in [HEADER, *ROWS]], ";"),
+    "index column": text([["", *HEADER], *([i, *row] for i, row in enumerate(ROWS))]),
+    "numbered header": text([range(5), *ROWS]),
+    "numbered header and index": text([["", *range(5)], *([i, *row] for i, row in enumerate(ROWS))]),
+    "stray spaces": text([HEADER, *ROWS], cell=" {} "),
+    "quotes": text([HEADER, *ROWS], cell='"{}"'),
+    "quotes between tabs": text([HEADER, *ROWS], "\t", cell='"{}"'),
+    "spaces before quotes": text([HEADER, *ROWS], ", ", cell='"{}"'),
+    "closing separators": text(ROWS, end=",\n"),
+    "closing separators below the header": text([HEADER]) + text(ROWS, end=",\n"),
+    "words for labels": text(changed(0, {"0": "FALSE", "1": "True"}.get)),
+    "floats for labels": text(changed(0, "{}.0".format)),
+    "bzip2": bz2.compress(HEADED.encode()),
+}
+AMBIGUOUS = {
+    "--decimal comma": (text(changed(1, lambda cell: cell.replace(".", ",")), ";"), {"decimal": "comma"}),
+    "--decimal point": (text(changed(2, lambda cell: f'"{int(cell):,}"')), {"decimal": "point"}),
+    "--encoding, as in cp1252": (HEADED.encode("cp1252"), {"encoding": "cp1252"}),
+    "or utf-16": (HEADED.encode("utf-16"), {"encoding": "utf-16"}),
+    "--pad-rows": (re.sub(",\n", "\n", text(ROWS)), {"pad_rows": True}),
+    "--skip-columns 1;": (text([i, *row] for i, row in enumerate(ROWS)), {"skip_columns": 1}),
+    "numbers, pass --skip-columns 1": (text([HEADER, *([i, *row] for i, row in enumerate(ROWS))]), {"skip_columns": 1}),
+    "--header yes": (text([["a", "b", "d", "e", "f"], *ROWS]), {"header": "yes"}),
+    "--columns": (text(row[::-1] for row in ROWS), {"columns": ",".join(HEADER[::-1])}),
+    "--separator": (text(ROWS, "~"), {"separator": "~"}),
+}
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    rows = read(save(tmp_path_factory.mktemp("clean") / "log", HEADED), RECIPE).rows
+    assert rows[1] == {"clicked": 1, "unit price": 1.5, "views": 996, "città": "San Remo", "site": "", "row": 1}
+    return rows
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_respelled_log_gives_the_clean_rows(name, clean, tmp_path, caplog):
+    found = read(save(tmp_path / "log", SAME[name]), RECIPE, 300)
+    assert (found.rows, found.rejected, caplog.text) == (clean, [], "")
+
+
+@pytest.mark.parametrize("flag", AMBIGUOUS)
+def test_an_ambiguous_log_names_the_flag_that_gives_the_clean_rows(flag, clean, tmp_path):
+    content, flags = AMBIGUOUS[flag]
+    with pytest.raises(DataError, match=flag):
+        read(save(tmp_path / "log", content), RECIPE)
+    assert read(tmp_path / "log", RECIPE, 300, **flags).rows == clean
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[row[1:] for row in ROWS], [row[1:] for row in [HEADER, *ROWS]], changed(0, "600{}".format)],
+    ids=["bare", "headed", "ids"],
+)
+def test_an_unlabelled_log_is_read_only_when_asked(rows, clean, tmp_path):
+    with pytest.raises(DataError, match="--unlabelled"):
+        read(save(tmp_path / "log", text(rows)), RECIPE)
+    expected = [{name: cell for name, cell in row.items() if name != "clicked"} for row in clean]
+    assert read(tmp_path / "log", RECIPE, unlabelled=True).rows == expected
+    assert read(save(tmp_path / "log", text(ROWS)), RECIPE, unlabelled=True).rows == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (HEADED.replace("views", "veiws"), "no column 'views', though it has 'veiws'"),
+        (text([[*HEADER, "site"], *([*row, "b"] for row in ROWS)]), "several columns named 'site'"),
+        (text([HEADER, *changed(1, "${}".format)]), r"line 2: 'unit price' is '\$0.5'"),
+        (text([HEADER, *changed(0, {"0": "-1", "1": "2"}.get)]), "line 2: the label 'clicked' is '-1'"),
+        ('{"clicked": 1}\n', "is JSON"),
+        (b"PK\x03\x04....", "save it as CSV"),
+        (b"PAR1....", "cannot be read as Parquet"),
+    ],
+    ids=range(7),
+)
+def test_a_log_that_cannot_be_right_is_refused_with_the_cause(content, cause, tmp_path):
+    with pytest.raises(DataError, match=cause):
+        read(save(tmp_path / "log", content), RECIPE)
+
+
+def test_rows_above_a_stray_header_are_not_taken_for_a_title(clean, tmp_path):
+    found = read(save(tmp_path / "log", text([*ROWS[:5], HEADER, *ROWS[5:]])), RECIPE)
+    assert (len(found.rows), [bad["line"] for bad in found.rejected]) == (len(clean), [6])
+
+
+def test_hashes_that_a_spreadsheet_turned_into_numbers_earn_one_warning(tmp_path, caplog):
+    for name in "ab":
+        save(tmp_path / name, text([HEADER, *changed(4, lambda cell: cell and "4.78E+59")]))
+    assert read(tmp_path, RECIPE).count == 60
+    assert [bool(re.search("spreadsheet .* of site into", message)) for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("flags", [{"separator": "::"}, {"encoding": "hex"}, {"skip_columns": -1}, {"header": True}])
+def test_flags_that_cannot_work_are_refused(flags):
+    with pytest.raises(UsageError):
+        Reading(**flags)
+
+
+def test_real_spellings_of_criteo_logs(shared_data, caplog):
+    folder, recipe = shared_data / "spellings", load_recipe("criteo")
+    clean = read(folder / "clean.tsv", recipe).rows
+    for path in folder.glob("same-*"):
+        assert read(path, recipe, 20_000).rows == clean, path.name
+    assert (len(clean), caplog.text) == (200, "")
+    bare = [{name: cell for name, cell in row.items() if name != "label"} for row in clean]
+    for name, flag, flags, rows in (
+        ("id-but-no-label.csv", "--unlabelled", {"unlabelled": True}, bare),
+        ("no-label.tsv", "--unlabelled", {"unlabelled": True}, bare),
+        ("row-number-no-header.tsv", "--skip-columns 1", {"skip_columns": 1}, clean),
+        ("trailing-tabs-trimmed.tsv", "--pad-rows", {"pad_rows": True}, clean),
+    ):
+        with pytest.raises(DataError, match=flag):
+            read(folder / f"cause-{name}", recipe)
+        assert read(folder / f"cause-{name}", recipe, **flags).rows == rows
+    assert read(folder / "warn-spreadsheet-damaged.csv", recipe).count == 200
+    assert "C3, C7, C15, C20" in caplog.text
