@@ -26,3 +26,22 @@ java:
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
+
+# Real OneFlow reads our criteo-wdl parts. Its environment takes 2.6 GB and Python 3.10, so `make test` leaves it out.
+ONEFLOW_PYTHON ?= python3.10
+
+.PHONY: oneflow
+oneflow: .venv/installed java out/oneflow/env/installed
+	rm -rf out/oneflow/data
+	$(BIN)/ctrmill synth --rows 100000 --out out/oneflow/data/logs.tsv
+	for format in ofrecord text; do \
+		$(BIN)/ctrmill prepare out/oneflow/data/logs.tsv --recipe criteo-wdl --parts 12 \
+			--format $$format --out out/oneflow/data/$$format || exit; \
+	done
+	out/oneflow/env/bin/python scripts/check_oneflow.py out/oneflow/data/ofrecord out/oneflow/data/text
+
+out/oneflow/env/installed:
+	$(ONEFLOW_PYTHON) -m venv out/oneflow/env
+	out/oneflow/env/bin/python -m pip install --quiet --no-compile oneflow==0.9.0 'numpy<1.24' 'protobuf<3.21' \
+		setuptools nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66
+	touch $@
