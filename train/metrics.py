@@ -4,6 +4,7 @@ Every function takes 1-D arrays: labels of 0 or 1, logits, and optional weights.
 the sigmoid rounds different logits to one score. `None` stands for "undefined".
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ctrmill.formats.errors import DataError
 
 Floats = NDArray[np.float64]
+Codes = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def sigmoid(logits: ArrayLike) -> Floats:
 def measure(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
     z, positive, negative = _rows(labels, logits, weights)
     clicks, others = float(positive.sum()), float(negative.sum())
-    loss = float((positive * np.logaddexp(0, -z) + negative * np.logaddexp(0, z)).sum())
+    loss = float(_losses(z, positive, negative).sum())
     auc = None
     if clicks and others:
         up, down = _by_logit(z, positive, negative)
@@ -56,29 +58,45 @@ def measure(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = No
     )
 
 
+def measure_segments(
+    labels: ArrayLike, logits: ArrayLike, segments: Codes, weights: ArrayLike | None = None
+) -> list[Metrics]:
+    """`measure` for each segment at once. Every code from 0 to the largest must occur."""
+    z, positive, negative = _rows(labels, logits, weights)
+    weight = positive + negative
+    columns = (
+        np.bincount(segments).tolist(),
+        _defined(_aucs(z, positive, negative, segments)),
+        _ratios(np.bincount(segments, _losses(z, positive, negative)), np.bincount(segments, weight)),
+        _ratios(np.bincount(segments, weight * sigmoid(z)), np.bincount(segments, positive)),
+    )
+    return list(map(Metrics, *columns))
+
+
 def grouped_auc(
     labels: ArrayLike, logits: ArrayLike, groups: ArrayLike, weights: ArrayLike | None = None
 ) -> GroupedAuc:
     """GAUC: the mean of each group's AUC, weighted by its rows. `groups` are integer codes, in any order."""
-    z, positive, negative = _rows(labels, logits, weights)
-    _, group, rows = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
-    clicks, others = np.bincount(group, positive), np.bincount(group, negative)
-    used = (clicks > 0) & (others > 0)
-    if not used.any():
-        return GroupedAuc(None, 0, len(rows))
-    # As shares of their group's weight, so that heavy groups cannot swamp light ones in the running sum.
-    positive, negative = (
-        positive / np.where(used, clicks, np.inf)[group],
-        negative / np.where(used, others, np.inf)[group],
+    return grouped_auc_segments(labels, logits, groups, np.zeros(np.shape(groups), np.int64), 1, weights)[0]
+
+
+def grouped_auc_segments(
+    labels: ArrayLike,
+    logits: ArrayLike,
+    groups: ArrayLike,
+    segments: Codes,
+    count: int,
+    weights: ArrayLike | None = None,
+) -> list[GroupedAuc]:
+    """`grouped_auc` within each of `count` segments. A group that spans several counts in each, with its rows there."""
+    codes = np.unique(np.asarray(groups), return_inverse=True)[1]
+    pairs, group, rows = np.unique(codes * count + segments, return_inverse=True, return_counts=True)
+    aucs = _aucs(*_rows(labels, logits, weights), group)
+    used = ~np.isnan(aucs)
+    total, counted, kept, skipped = (
+        np.bincount(pairs % count, column, count) for column in (np.nan_to_num(aucs) * rows, used * rows, used, ~used)
     )
-    order = np.lexsort((z, group))
-    ties = np.flatnonzero(_changes(z[order]) | _changes(group[order]))
-    up, down = np.add.reduceat(positive[order], ties), np.add.reduceat(negative[order], ties)
-    owner = group[order[ties]]
-    below = np.cumsum(down) - down
-    below -= below[_changes(owner)][owner]
-    aucs = np.bincount(owner, up * (below + down / 2))
-    return GroupedAuc(float(np.average(aucs[used], weights=rows[used])), int(used.sum()), int((~used).sum()))
+    return list(map(GroupedAuc, _ratios(total, counted), map(int, kept), map(int, skipped)))
 
 
 def roc_points(
@@ -120,6 +138,36 @@ def _rows(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None) -> tu
             f"{bad:,} of {len(z):,} scores are not finite: the model has diverged. Lower its learning rate."
         )
     return z, w * y, w * (1 - y)
+
+
+def _losses(z: Floats, positive: Floats, negative: Floats) -> Floats:
+    return positive * np.logaddexp(0, -z) + negative * np.logaddexp(0, z)
+
+
+def _defined(values: Floats) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
+
+
+def _ratios(above: ArrayLike, below: ArrayLike) -> list[float | None]:
+    return _defined(np.divide(above, np.where(below, below, np.nan)))
+
+
+def _aucs(z: Floats, positive: Floats, negative: Floats, group: Codes) -> Floats:
+    """Each group's AUC, or NaN where it lacks a class."""
+    clicks, others = np.bincount(group, positive), np.bincount(group, negative)
+    used = (clicks > 0) & (others > 0)
+    if not used.any():
+        return np.full(len(used), np.nan)
+    # As shares of their group's weight, so that heavy groups cannot swamp light ones in the running sum.
+    positive = positive / np.where(used, clicks, np.inf)[group]
+    negative = negative / np.where(used, others, np.inf)[group]
+    order = np.lexsort((z, group))
+    ties = np.flatnonzero(_changes(z[order]) | _changes(group[order]))
+    up, down = np.add.reduceat(positive[order], ties), np.add.reduceat(negative[order], ties)
+    owner = group[order[ties]]
+    below = np.cumsum(down) - down
+    below -= below[_changes(owner)][owner]
+    return np.where(used, np.bincount(owner, up * (below + down / 2)).clip(0, 1), np.nan)
 
 
 def _changes(ordered: NDArray[np.generic]) -> NDArray[np.bool_]:

@@ -1,0 +1,59 @@
+"""RUN/report.html, and the findings that it is drawn from. Nothing here needs TensorFlow."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from ctrmill.formats import documents, files, terminal
+from ctrmill.formats.manifest import SPLITS
+from ctrmill.train.report import page
+from ctrmill.train.report.findings import LAYOUT, Evaluation, Origin, Ranking
+from ctrmill.train.run import Run
+
+PAGE = "report.html"
+
+T = TypeVar("T", Evaluation, Ranking, Origin)
+
+
+def add(run: Run, *findings: Evaluation | Ranking | Origin) -> str | None:
+    """Store each finding in place of the last of its kind, and draw the page. Gives its path, if it was written."""
+    try:
+        for finding in findings:
+            if isinstance(finding, Evaluation):
+                documents.write_json(_path(run, finding.split), _shortened(finding))
+            else:
+                documents.write_json(_path(run, type(finding).__name__.lower()), finding)
+        files.write_bytes(str(run.folder / PAGE), _draw(run).encode())
+    except OSError as error:
+        terminal.log.warning(f"The report of {run.folder} was not written: {error}")
+        return None
+    return str(run.folder / PAGE)
+
+
+def _path(run: Run, name: str) -> str:
+    return str(run.folder / "report" / f"{name}.json")
+
+
+def _shortened(evaluation: Evaluation) -> Evaluation:
+    """One segment more than the page shows tells it that there are others."""
+    tasks = {
+        name: replace(task, segments=task.segments[: page.SEGMENTS + 1]) for name, task in evaluation.tasks.items()
+    }
+    return replace(evaluation, tasks=tasks)
+
+
+def _read(kind: type[T], run: Run, name: str) -> T | None:
+    path = _path(run, name)
+    return documents.read_json(kind, path, LAYOUT) if files.exists(path) else None
+
+
+def _draw(run: Run) -> str:
+    """What was found of an earlier checkpoint, before the run was resumed, is left out."""
+    step = run.best.state.step
+    evaluations = (_read(Evaluation, run, split) for split in reversed(SPLITS))
+    ranking = _read(Ranking, run, "ranking")
+    return page.draw(
+        run,
+        [found for found in evaluations if found and found.step == step],
+        ranking if ranking and ranking.step == step else None,
+        _read(Origin, run, "origin"),
+    )

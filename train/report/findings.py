@@ -1,0 +1,84 @@
+"""What commands find out about a run, as stored in RUN/report/. The page is drawn from these and the run alone."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ctrmill.formats.documents import Document
+from ctrmill.train.metrics import CalibrationBin
+
+LAYOUT = 1
+
+Split = Literal["train", "valid", "test"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures(Document):
+    """Of some rows. `None` stands for "undefined", or for a GAUC that was not asked for."""
+
+    rows: int
+    positives: int
+    auc: float | None
+    logloss: float | None
+    calibration: float | None
+    gauc: float | None = None
+    gauc_groups: int = 0  # those that have both classes
+    gauc_skipped: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment(Figures):
+    value: str  # "" where the key is missing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Figures):
+    segments: tuple[Segment, ...] = ()  # the largest first
+
+
+@dataclass(frozen=True)
+class Curves(Document):
+    roc: tuple[tuple[float, float], ...]  # false and true positive rates
+    calibration: tuple[CalibrationBin, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Document):
+    layout: int = LAYOUT
+    step: int  # of the checkpoint that was scored
+    split: Split
+    by: str | None = None
+    gauc_by: str | None = None
+    tasks: dict[str, Task]  # the main one first
+    curves: dict[str, Curves]
+    unclicked_conversions: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(Document):
+    meaning: str  # what a score is, and which way it points
+    scores: dict[str, float]  # by field, the most important first
+
+
+@dataclass(frozen=True)
+class Agreement(Document):
+    first: str
+    second: str
+    correlation: float | None  # Spearman's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Document):
+    layout: int = LAYOUT
+    step: int
+    split: str
+    rows: int
+    methods: dict[str, Method]
+    agreement: tuple[Agreement, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin(Document):
+    """Says that the run's data is generated."""
+
+    layout: int = LAYOUT
+    best_auc: float | None  # of the true probabilities, on the test rows

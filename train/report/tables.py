@@ -1,0 +1,29 @@
+"""An evaluation as tables and sentences, the same for the terminal and the page."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from ctrmill.train.report.findings import Figures, Segment, Task
+
+Table = tuple[list[str], list[list[object]]]  # a header, and rows
+
+
+def figures(title: str, named: Iterable[tuple[str, Figures]], gauc_by: str | None) -> Table:
+    header = [title, "rows", "positives", "AUC", "log loss", "calibration"]
+    header += [] if gauc_by is None else [f"GAUC by {gauc_by}", "groups", "skipped"]
+    rows: Iterable[list[object]] = (
+        [name, f.rows, f.positives, f.auc, f.logloss, f.calibration, f.gauc, f.gauc_groups, f.gauc_skipped]
+        for name, f in named
+    )
+    return header, [row[: len(header)] for row in rows]
+
+
+def segments(found: Iterable[Segment], by: str | None, gauc_by: str | None) -> Table:
+    return figures(by or "", ((segment.value or "(missing)", segment) for segment in found), gauc_by)
+
+
+def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Iterator[str]:
+    for name, task in tasks.items():
+        if task.auc is None:
+            yield f"AUC is undefined for {name}: it needs rows of both classes."
+    if unclicked_conversions:
+        yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."
