@@ -1,0 +1,124 @@
+"""Skip-gram with negative sampling (Mikolov et al., 2013), as matrix products.
+
+Sequences are laid end to end and cut into segments of S words. An example is a segment, the `window` words on either
+side of it, and N negatives that its words share. One product then scores every word against all of these, and weights
+pick out the pairs: none across sequences, and less with distance. C = S + 2 × window.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import tensorflow as tf
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ctrmill.formats.batch import Batch
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.store import Version
+from ctrmill.train.models.base import Mode, Model, Tensors
+from ctrmill.train.settings import Settings
+from ctrmill.train.shape import Shape
+from ctrmill.train.tables import Arrays, TableSpec
+from ctrmill.train.vectors.words import counted_values
+
+MAX_SPAN = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word2VecSettings(Settings):
+    """`batch_size` and `shuffle_buffer` count words."""
+
+    batch_size: int = 4096
+    shuffle_buffer: int = 1 << 20
+    optimizer: Literal["adam", "adagrad", "rowwise-adagrad", "sgd"] = "rowwise-adagrad"
+    rate: float = 0.1
+    decay: Literal["none", "linear", "cosine"] = "linear"
+    validations_per_epoch: int = 1  # there is nothing to validate, so this only paces checkpoints
+
+    width: int = 128
+    window: int = 5  # words on each side
+    negatives: int = 5  # for each pair: what the shared ones weigh together
+    subsample: float = 0.001  # words with a larger share of the text are thinned out; 0 keeps all
+    power: float = 0.75  # negatives are drawn by their counts to this power
+    segment: int = 16  # words that share their negatives
+    shared_negatives: int = 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("width", "negatives")
+        for key in ("window", "segment", "shared_negatives"):
+            self.require(1 <= getattr(self, key) <= MAX_SPAN, key, f"from 1 to {MAX_SPAN}")
+        self.require(0 <= self.subsample < 1, "subsample", "a share of the text, from 0 to below 1")
+        self.require(abs(self.power) <= 2, "power", "from -2 to 2")
+        self.require(self.batch_size % self.segment == 0, "batch_size", f"a multiple of segment ({self.segment})")
+
+
+class Word2Vec(Model):
+    SETTINGS = Word2VecSettings
+    settings: Word2VecSettings
+
+    def __init__(self, settings: Word2VecSettings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        if len(shape.fields) != 1 or shape.fields != shape.schema.lists:
+            raise UsageError(
+                f"word2vec needs data with one field, a list, and this has {len(shape.fields)} fields and "
+                f"{len(shape.schema.lists)} lists. Prepare it with --recipe text or --recipe sequences."
+            )
+        self.tables = (
+            TableSpec("vectors", shape.rows, settings.width, ("words",), 1 / settings.width),
+            TableSpec("contexts", shape.rows, settings.width, ("targets",)),
+        )
+        self.batch_examples = settings.batch_size // settings.segment
+        self.span = settings.segment + 2 * settings.window
+        self.centre = slice(settings.window, settings.window + settings.segment)
+        # The original draws each word's window from 1 to `window`. This is the chance that it reaches a neighbour.
+        distance = np.abs(np.arange(self.span) - np.arange(self.span)[self.centre, None])
+        self.reach = (np.maximum(1 - (distance - 1) / settings.window, 0) * (distance > 0)).astype(np.float32)
+
+    def study(self, version: Version) -> None:
+        settings, values = self.settings, counted_values(version, self.shape.fields[0])
+        if len(values) < 2:
+            raise DataError(f"{version.path} has {len(values)} values with ids of their own. Lower --min-count.")
+        self.ids, counts = np.asarray(values["id"]), np.maximum(np.asarray(values["count"], np.float64), 1)
+        self.noise = np.cumsum(counts**settings.power)
+        ratio = (settings.subsample or 1) * counts.sum() / counts
+        self.kept_share = np.zeros(self.shape.rows, np.float32)  # rare words, whose id is reserved, all go
+        self.kept_share[self.ids] = np.sqrt(ratio) + ratio
+        length = version.manifest.fields[0].values / max(version.manifest.splits["train"].rows, 1)
+        self.window_rows = math.ceil(settings.shuffle_buffer / max(length, 1))
+
+    def examples(self, window: Batch, random: np.random.Generator) -> Batch:
+        """`sparse` holds C words and N negatives, and `dense` says which sequence each of the words is in."""
+        settings, (sequences,) = self.settings, window.lists
+        words = np.asarray(sequences.flatten())
+        kept = random.random(len(words), np.float32) < self.kept_share.take(words, mode="clip")
+        kept |= (words < 0) | (words >= self.shape.rows)  # for the table to refuse
+        words, owners = words[kept], np.asarray(sequences.value_parent_indices())[kept]
+        # Whole batches only. The loss is a mean, so the words of a short one would get outsize gradients.
+        count = math.ceil(max(len(words), 1) / settings.batch_size) * self.batch_examples
+        padding = settings.window, count * settings.segment + settings.window - len(words)
+        starts = np.pad(np.diff(owners, prepend=-1) != 0, padding, constant_values=True)  # padding pairs with nothing
+        words = np.pad(words, padding, constant_values=self.ids[0])
+        words, starts = (sliding_window_view(each, self.span)[:: settings.segment] for each in (words, starts))
+        draws = random.random((count, settings.shared_negatives)) * self.noise[-1]
+        negatives = self.ids[np.searchsorted(self.noise, draws)]
+        return Batch(np.zeros((count, 0), np.int32), starts.cumsum(1, np.float32), np.hstack([words, negatives]))
+
+    def arrays(self, batch: Batch) -> Arrays:
+        return {"words": batch.sparse[:, self.centre], "targets": batch.sparse, "sequences": batch.dense}
+
+    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
+        """[B, S, C + N]."""
+        return mode.note("logits", tf.matmul(inputs["vectors.words"], inputs["contexts.targets"], transpose_b=True))
+
+    def losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
+        """The mean over a segment's words."""
+        settings, sequences, targets = self.settings, inputs["sequences"], inputs["targets"]
+        pairs = tf.cast(sequences[:, self.centre, None] == sequences[:, None, :], tf.float32) * self.reach
+        # A negative counts once for each of a word's pairs, but not for one whose neighbour it happens to be.
+        misses = tf.cast(targets[:, : self.span, None] != targets[:, None, self.span :], tf.float32)
+        noise = tf.matmul(pairs, misses) * (settings.negatives / settings.shared_negatives)
+        signs = np.repeat(np.float32([-1, 1]), [self.span, settings.shared_negatives])
+        weighted = tf.concat([pairs, noise], 2) * tf.math.softplus(logits * signs)
+        return tf.reduce_sum(weighted, (1, 2)) / settings.segment

@@ -1,0 +1,1 @@
+"""What is done with the vectors that word2vec has learned."""

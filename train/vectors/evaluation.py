@@ -1,0 +1,147 @@
+"""Scores vectors on a file of rated word pairs, or of analogies. The rules are gensim's, so its figures compare."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from rich.console import Group
+
+from ctrmill.formats import files, terminal
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.train.run import Run
+from ctrmill.train.shape import Ids
+from ctrmill.train.vectors.trained import Vectors, unit
+
+CANDIDATES = 300_000  # the commonest values: a question about any other is skipped
+MAX_BYTES = 64 << 20
+_SCORES = 1 << 24  # held at once
+
+_FORMS = "A line holds two words and their rating, or the four words of an analogy"
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    questions: int
+    answered: int
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class VectorScores:
+    kind: Literal["pairs", "analogies"]
+    questions: int
+    answered: int  # those whose words all have vectors. No other counts
+    spearman: float | None = None
+    accuracy: float | None = None
+    sections: tuple[Section, ...] = ()
+
+    def __rich__(self) -> Group:
+        measure, value = ("Spearman correlation", self.spearman) if self.kind == "pairs" else ("Accuracy", self.accuracy)
+        summary = terminal.plain(
+            f"{measure} {terminal.cell(value)}, on the {self.answered:,} of {self.questions:,} {self.kind} "
+            "whose words all have vectors."
+        )
+        rows = [(each.name, each.questions, each.answered, each.accuracy) for each in self.sections]
+        header = ("section", "questions", "answered", "accuracy")
+        return Group(terminal.table(header, rows), summary) if len(rows) > 1 else Group(summary)
+
+
+@dataclass(frozen=True)
+class _Question:
+    line: int
+    section: str
+    cells: list[str]
+
+
+def _questions(path: str) -> Iterator[_Question]:
+    if not (found := files.info(path)).is_file or found.size > MAX_BYTES:
+        raise UsageError(f"{path} is not a file of word pairs or analogies, of at most {MAX_BYTES >> 20} MB. {_FORMS}.")
+    try:
+        text = files.read_bytes(path).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise DataError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from None
+    section = ""
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if line.startswith(": "):
+            section = line[2:].strip()
+        elif line and not line.startswith("#"):
+            separator = "\t" if "\t" in line else None if len(line.split()) > 2 and line.count(",") < 2 else ","
+            yield _Question(number, section, [cell.strip() for cell in line.split(separator)])
+
+
+def _rating(question: _Question) -> float:
+    try:
+        return float(question.cells[2])
+    except ValueError:
+        return math.nan
+
+
+def _places(vectors: Vectors, questions: list[_Question], words: int) -> tuple[Ids, NDArray[np.bool_]]:
+    """Each word's place, as written or else in lower case; and the questions that can be answered."""
+    written = [cell for question in questions for cell in question.cells[:words]]
+    exact, lower = vectors.places(written), vectors.places([word.lower() for word in written])
+    places = np.where((exact >= 0) & (exact < CANDIDATES), exact, lower).reshape(-1, words)
+    return places, ((places >= 0) & (places < CANDIDATES)).all(1)
+
+
+def _ranks(values: NDArray[np.floating]) -> NDArray[np.float64]:
+    """Equal values share their mean rank."""
+    return np.asarray(pc.rank_quantile(values))
+
+
+def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorScores:
+    questions = questions[math.isnan(_rating(questions[0])) :]  # a header
+    ratings = np.array([_rating(question) for question in questions])
+    for bad in np.flatnonzero(~np.isfinite(ratings))[:1]:
+        raise DataError(f"{path}, line {questions[bad].line}: {questions[bad].cells[2]!r:.40} is not a rating. {_FORMS}.")
+    places, known = _places(vectors, questions, 2)
+    first, second = (unit(vectors.at(column)) for column in places[known].T)
+    ranks = _ranks((first * second).sum(1)), _ranks(ratings[known])
+    spearman = float(np.corrcoef(*ranks)[0, 1]) if all(len(np.unique(each)) > 1 for each in ranks) else None
+    return VectorScores("pairs", len(questions), int(known.sum()), spearman=spearman)
+
+
+def _analogies(vectors: Vectors, questions: list[_Question]) -> VectorScores:
+    """For `a b c d`, the answer is the value nearest to b − a + c, apart from those three."""
+    places, known = _places(vectors, questions, 4)
+    matrix = unit(vectors.at(np.arange(min(len(vectors), CANDIDATES))))
+    right, asked, step = np.zeros(len(questions), bool), np.flatnonzero(known), _SCORES // len(matrix)
+    for start in range(0, len(asked), step):
+        own = asked[start : start + step]
+        a, b, c, d = places[own].T
+        scores = (matrix[b] - matrix[a] + matrix[c]) @ matrix.T
+        np.put_along_axis(scores, places[own, :3], -np.inf, 1)
+        right[own] = scores.argmax(1) == d
+
+    def tally(rows: list[int] | slice) -> tuple[int, int, float | None]:
+        answered = int(known[rows].sum())
+        return len(known[rows]), answered, int(right[rows].sum()) / answered if answered else None
+
+    members: dict[str, list[int]] = {}
+    for row, question in enumerate(questions):
+        members.setdefault(question.section, []).append(row)
+    count, answered, accuracy = tally(slice(None))
+    sections = tuple(Section(name, *tally(rows)) for name, rows in members.items())
+    return VectorScores("analogies", count, answered, accuracy=accuracy, sections=sections)
+
+
+def evaluate(run: Run, file: files.Location | None) -> VectorScores:
+    if file is None:
+        raise UsageError(f"A word2vec run is scored on a file of word pairs or analogies: name one. {_FORMS}.")
+    path = files.absolute(file)
+    questions = list(_questions(path))
+    if not questions:
+        raise DataError(f"{path} holds no questions. {_FORMS}.")
+    width = len(questions[0].cells)
+    for question in questions:
+        if len(question.cells) != width or width not in (3, 4):
+            raise DataError(f"{path}, line {question.line} has {len(question.cells)} fields. {_FORMS}; a file, one kind.")
+    scores = _pairs(Vectors(run), questions, path) if width == 3 else _analogies(Vectors(run), questions)
+    if not scores.answered:
+        terminal.log.warning(f"{path} was read as {scores.kind}, and none has vectors for all its words. {_FORMS}.")
+    return scores

@@ -1,0 +1,92 @@
+"""Writes vectors for other programs: word2vec's text and binary formats, and TensorBoard's projector."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from rich.text import Text
+
+from ctrmill.formats import files, terminal
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.train.run import Run
+from ctrmill.train.tables import chunks
+from ctrmill.train.vectors.trained import Matrix, Vectors
+
+PROJECTED = 100_000  # the commonest values; the projector shows no more
+
+_CONFIG = 'embeddings {\n  tensor_name: "vectors"\n  tensor_path: "vectors.tsv"\n  metadata_path: "metadata.tsv"\n}\n'
+
+
+@dataclass(frozen=True)
+class ExportedVectors:
+    path: str
+    words: int
+    width: int
+    files: tuple[str, ...]
+
+    def __rich__(self) -> Text:
+        return terminal.plain(f"Wrote {self.words:,} vectors of {self.width} to {self.path}: {', '.join(self.files)}.")
+
+
+def _names(vectors: Vectors) -> pa.StringArray:
+    """White space ends a name in these formats, and they have no way to quote it."""
+    names = pc.replace_substring_regex(vectors.values, r"[\s\v]", "_")
+    if changed := vectors.values.filter(pc.not_equal(names, vectors.values)):
+        counted = pc.value_counts(names)
+        if shared := counted.field("values").filter(pc.greater(counted.field("counts"), 1)):
+            raise DataError(
+                f"The formats cannot hold white space in a name, and with _ in its place several values become "
+                f"{shared[0].as_py()!r:.60}. Rename them in the logs, and train again."
+            )
+        terminal.log.warning(f"White space is written as _ in {len(changed):,} values, as in {changed[0].as_py()!r:.60}.")
+    return names
+
+
+def _decimals(matrix: Matrix) -> pa.ListArray:
+    """The shortest ones that read back as the same floats."""
+    offsets = np.arange(0, matrix.size + 1, matrix.shape[1], np.int32)
+    return pa.ListArray.from_arrays(offsets, pa.array(matrix.ravel()).cast(pa.string()))
+
+
+def _write_rows(file: BinaryIO, *pieces: pa.Array | str) -> None:
+    """Each row's pieces, and a line break."""
+    rows = pc.binary_join_element_wise(*(pc.cast(piece, pa.binary()) for piece in (*pieces, "\n", "")))
+    file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), b"")[0].as_buffer())
+
+
+def _write(vectors: Vectors, names: pa.StringArray, folder: Path) -> None:
+    (folder / "projector_config.pbtxt").write_text(_CONFIG)
+    with (
+        open(folder / "vectors.txt", "wb") as text,
+        open(folder / "vectors.bin", "wb") as binary,
+        open(folder / "vectors.tsv", "wb") as projected,
+        open(folder / "metadata.tsv", "wb") as metadata,
+        terminal.progress("Exporting", len(vectors)) as advance,
+    ):
+        for file in (text, binary):
+            file.write(f"{len(vectors)} {vectors.width}\n".encode())
+        metadata.write(b"value\tcount\n")
+        for places in chunks(len(vectors)):
+            matrix, own = vectors.at(places).astype("<f4"), names.take(places)
+            decimals = _decimals(matrix)
+            _write_rows(text, own, " ", pc.binary_join(decimals, " "))
+            packed = pa.Array.from_buffers(pa.binary(4 * vectors.width), len(places), [None, pa.py_buffer(matrix)])
+            _write_rows(binary, own, " ", packed)
+            if shown := np.count_nonzero(places < PROJECTED):
+                _write_rows(projected, pc.binary_join(decimals[:shown], "\t"))
+                _write_rows(metadata, own[:shown], "\t", pa.array(vectors.counts[places[:shown]]).cast(pa.string()))
+            advance(len(places))
+
+
+def export(run: Run, out: files.Location) -> ExportedVectors:
+    path = files.absolute(out)
+    if files.is_uri(path) or files.info(path).is_file or files.children(path):
+        raise UsageError(f"{path} is not a new or empty local folder. Choose another --out.")
+    vectors = Vectors(run)
+    names = _names(vectors)
+    with files.atomic_folder(path) as folder:
+        _write(vectors, names, Path(folder))
+    return ExportedVectors(path, len(vectors), vectors.width, tuple(entry.base_name for entry in files.children(path)))

@@ -1,0 +1,42 @@
+"""Starts a click model's field from word2vec's vectors. The two have different ids, so raw values match them."""
+
+import numpy as np
+
+from ctrmill.formats import terminal
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.store import Version
+from ctrmill.train.models.click import ClickModel
+from ctrmill.train.network import Network
+from ctrmill.train.run import Run
+from ctrmill.train.tables import chunks
+from ctrmill.train.vectors.trained import Vectors
+from ctrmill.train.vectors.words import counted_values
+
+
+def seed_field(network: Network, version: Version, field: str, run: Run) -> None:
+    """Overwrite the rows of the field's values that `run` has vectors for. Its other rows keep their start."""
+    model, vectors = network.model, Vectors(run)
+    if not isinstance(model, ClickModel):
+        raise UsageError("--vectors is for click models. To train vectors further, use --warm-start.")
+    tables = [table for name, table in network.tables.items() if field in model.table_fields[name]]
+    if not tables:
+        raise UsageError(f"--vectors: '{field}' is not one of the model's fields with ids: {', '.join(model.categorical)}.")
+    table = max(tables, key=lambda each: each.spec.width)
+    if table.spec.width != vectors.width:
+        raise UsageError(
+            f"The vectors of {run.folder} are {vectors.width} wide, and this model's for '{field}' are "
+            f"{table.spec.width}. Give both the same, with --set width=N."
+        )
+    own = counted_values(version, field)
+    places = vectors.places(own["value"].combine_chunks())
+    found = np.flatnonzero(places >= 0)
+    if not len(found):
+        sample = f"such as {own['value'][0].as_py()!r:.40}" if len(own) else "as it is hashed, or all are rare"
+        raise DataError(
+            f"No value of '{field}' has a vector in {run.folder}. That run has values such as "
+            f"{vectors.values[0].as_py()!r:.40}; the field has {'others, ' if len(own) else 'none, '}{sample}."
+        )
+    rows = model.shape.rows_of(np.asarray(own["id"])[found])
+    for some in chunks(len(found)):
+        table.write(rows[some], {"weights": vectors.at(places[found[some]])})
+    terminal.log.info(f"{len(found):,} of the {len(own):,} values of '{field}' start from the vectors of {run.folder}.")

@@ -1,0 +1,50 @@
+"""A word2vec run's vectors, by raw value. They stay on disk, and are read a chunk at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats.errors import UsageError
+from ctrmill.train.checkpoints import Stored
+from ctrmill.train.run import Run
+from ctrmill.train.shape import Ids
+from ctrmill.train.tables import chunks
+from ctrmill.train.vectors.words import counted_values
+
+Matrix = NDArray[np.float32]
+
+
+def unit(vectors: Matrix) -> Matrix:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30))
+
+
+class Vectors:
+    """A value's place is its rank by count. The ids for missing and rare values are never trained, and have none."""
+
+    def __init__(self, run: Run) -> None:
+        if (architecture := run.record.settings["architecture"]) != "word2vec":
+            raise UsageError(f"{run.folder} is a {architecture} run. Name one from `ctrmill fit --model word2vec`.")
+        self._stored = Stored(run, run.best)
+        table = counted_values(run.encoding, run.record.shape.fields[0])
+        self.values: pa.StringArray = table["value"].combine_chunks()
+        self.counts: Ids = np.asarray(table["count"])
+        self.width: int = run.record.settings["width"]
+        self._ids: Ids = np.asarray(table["id"])
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def places(self, values: Sequence[str] | pa.Array) -> Ids:
+        """Each value's place, or -1."""
+        return np.asarray(pc.index_in(pa.array(values, pa.string()), self.values).fill_null(-1), np.int64)
+
+    def at(self, places: Ids) -> Matrix:
+        return self._stored.current("vectors", self._ids[places])["weights"]
+
+    def cosines(self, place: int) -> Matrix:
+        """Between one value and every value."""
+        (own,) = unit(self.at(np.array([place])))
+        return np.concatenate([unit(self.at(places)) @ own for places in chunks(len(self))])
