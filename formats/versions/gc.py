@@ -18,7 +18,7 @@ from ctrmill.formats.store import Version
 from ctrmill.formats.versions.describe import written
 
 _FOLDERS = (*SPLITS, "rejected", "counts")
-_NAMES = r"manifest\.json|vocabulary\.parquet|part-\d+(\.(tfrecord|parquet|txt))?(\.gz|\.zz)?"
+_NAMES = r"manifest\.json|vocabulary\.parquet|part-\d+(-[0-9a-f]+)?(\.(tfrecord|parquet|txt))?(\.gz|\.zz)?"
 _OURS = re.compile(rf"{_NAMES}|\.({_NAMES})\.[0-9a-f]{{32}}\.tmp")  # the second is `atomic_output`'s temporary
 _SCRATCH = re.compile(r"\.scratch-[0-9a-f]{32}")
 _SCRATCH_LIFETIME = 24 * 3600

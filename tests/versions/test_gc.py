@@ -113,6 +113,7 @@ def test_an_interrupted_gc_leaves_no_half_version_and_the_next_one_finishes(tmp_
         removed(tmp_path, delete=True)
     assert store.version_ids(str(tmp_path)) == [B]
     (tmp_path / A / "train" / f".part-00002.tfrecord.{'0' * 32}.tmp").touch()
+    files.write_bytes(str(tmp_path / A / "rejected" / "part-00000-425b804a.parquet"), b"")
     assert removed(tmp_path, delete=True) == []  # it might be a copy that is under way
     age(tmp_path)
     assert removed(tmp_path, delete=True) == [A]
