@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 from rich.console import Group, RenderableType
 
@@ -58,27 +58,43 @@ class Evaluated:
 
 def evaluate(
     run: RunFolder,
-    dataset: Annotated[Location | None, Flag("A dataset version. By default, the run's own.", "[DATASET]")] = None,
+    dataset: Annotated[
+        Location | None, Flag("A dataset version; by default, the run's own. For word2vec, a file.", "[DATASET]")
+    ] = None,
     *,
     split: Annotated[Split, Flag("The rows to score.")] = "test",
     by: By = None,
     gauc: Gauc = None,
     towers: Towers = None,
-) -> Evaluated:
+) -> Any:
     """Measure a run's exact AUC, log loss and calibration, for each task.
 
-    On the run's own data, this also draws RUN/report.html.
+    On the run's own data, this also draws RUN/report.html. A word2vec run is measured on a file of rated word pairs,
+    or of analogies.
     """
     if split not in get_args(Split):
         raise UsageError(f"--split must be one of {', '.join(get_args(Split))}, not {split!r}.")
     opened = Run.open(run)
-    versions = opened.versions(dataset)
+    if opened.record.settings["architecture"] == "word2vec":
+        if (split, by, gauc) != ("test", None, None):
+            raise UsageError(f"{opened.folder} is a word2vec run, which takes no --split, --by or --gauc.")
+        runtime.start()
+        from ctrmill.train.vectors import evaluation as vectors
+
+        return vectors.evaluate(opened, dataset)
+    return measure(opened, dataset, split, by, gauc, towers)
+
+
+def measure(
+    run: Run, dataset: Location | None, split: Split, by: str | None, gauc: str | None, towers: int | None
+) -> Evaluated:
+    versions = run.versions(dataset)
     runtime.start()
     from ctrmill.train import evaluation
 
-    found = evaluation.evaluate(opened, versions, split, by, gauc, towers)
+    found = evaluation.evaluate(run, versions, split, by, gauc, towers)
     ids, main = tuple(version.manifest.id for version in versions), next(iter(found.tasks.values()))
-    page = report.add(opened, found) if ids == tuple(data.id for data in opened.record.data) else None
+    page = report.add(run, found) if ids == tuple(data.id for data in run.record.data) else None
     return Evaluated(
         rows=main.rows,
         auc=main.auc,

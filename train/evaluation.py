@@ -137,9 +137,8 @@ def _gaucs(scores: Scores, key: str | None, segments: Codes, count: int) -> list
     if key is None:
         return [{}] * count
     kept = _present(scores.keys[key])
-    columns = scores.labels, scores.logits, _encode(scores.keys[key])[0], segments, scores.weights
-    labels, logits, groups, segments, weights = (column[kept] for column in columns)
+    labels, logits, groups = scores.labels[kept], scores.logits[kept], _encode(scores.keys[key])[0][kept]
     return [
         {"gauc": found.auc, "gauc_groups": found.groups, "gauc_skipped": found.skipped}
-        for found in metrics.grouped_auc_segments(labels, logits, groups, segments, count, weights)
+        for found in metrics.grouped_auc_segments(labels, logits, groups, segments[kept], count, scores.weights[kept])
     ]

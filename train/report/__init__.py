@@ -29,6 +29,12 @@ def add(run: Run, *findings: Evaluation | Ranking | Origin) -> str | None:
     return str(run.folder / PAGE)
 
 
+def ranking(run: Run) -> Ranking | None:
+    """The stored ranking, if it is of the model that the run now keeps."""
+    found = _read(Ranking, run, "ranking")
+    return found if found and found.step == run.best.state.step else None
+
+
 def _path(run: Run, name: str) -> str:
     return str(run.folder / "report" / f"{name}.json")
 
@@ -50,10 +56,9 @@ def _draw(run: Run) -> str:
     """What was found of an earlier checkpoint, before the run was resumed, is left out."""
     step = run.best.state.step
     evaluations = (_read(Evaluation, run, split) for split in reversed(SPLITS))
-    ranking = _read(Ranking, run, "ranking")
     return page.draw(
         run,
         [found for found in evaluations if found and found.step == step],
-        ranking if ranking and ranking.step == step else None,
+        ranking(run),
         _read(Origin, run, "origin"),
     )

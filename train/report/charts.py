@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 WIDTH, HEIGHT = 420, 270
-LEFT, RIGHT, TOP, BOTTOM = 58, 402, 10, 228  # of the plot
+LEFT, RIGHT, TOP, BOTTOM = 68, 402, 10, 228  # of the plot
 MAX_POINTS = 250
 MAX_DOTS = 30
 
@@ -29,11 +29,11 @@ class Axis:
 
     @staticmethod
     def over(title: str, values: Sequence[float], start: int, end: int) -> "Axis":
-        """Up to six steps of a round size that span the values."""
+        """A few steps of a round size that span the values."""
         low, high = min(values), max(values)
         span = max(high - low, abs(high) / 1000) if high > low else abs(high) or 1
         unit = 10.0 ** math.floor(math.log10(span / 5))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5.001 >= span)
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 6.001 >= span)
         first = math.floor(low / step + 1e-9)
         last = max(math.ceil(high / step - 1e-9), first + 1)
         return Axis(title, [index * step for index in range(first, last + 1)], start, end)

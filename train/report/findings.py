@@ -57,6 +57,7 @@ class Evaluation(Document):
 class Method(Document):
     meaning: str  # what a score is, and which way it points
     scores: dict[str, float]  # by field, the most important first
+    penalty: float | None = None  # λ, where there are gates
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Ranking(Document):
     step: int
     split: str
     rows: int
+    versions: tuple[str, ...] = ()  # the ids of those that the rows came from
     methods: dict[str, Method]
     agreement: tuple[Agreement, ...] = ()
 

@@ -46,7 +46,7 @@ def _setting(value: object) -> str:
 def _learning(entries: Sequence[journal.Entry], kept: int) -> Iterator[Chart | None]:
     """Training loss is over all tasks and sampled rows, so it does not share axes with validation."""
     losses = [(entry["step"], entry["loss"]) for entry in entries if "loss" in entry]
-    yield chart("Training loss", "step", "loss", Line("", losses, "plain"))
+    yield chart("Training loss", "step", "loss", Line("", losses, "main"))
     validated = [entry for entry in entries if "tasks" in entry]
     for index, task in enumerate(validated[0]["tasks"] if validated else ()):
         for key, name in (("logloss", "log loss"), ("auc", "AUC"))[bool(index) :]:
