@@ -13,6 +13,7 @@ from ctrmill.train import runtime
 from ctrmill.train.metrics import Metrics
 from ctrmill.train.run import Run, run_folder
 from ctrmill.train.settings import parse_assignments
+from ctrmill.train.timings import Profile
 
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
@@ -23,6 +24,8 @@ BatchSize = Annotated[int | None, Flag("Rows a step, over all towers.", "N")]
 Epochs = Annotated[int | None, Flag("Passes over the training rows.", "N")]
 MaxSteps = Annotated[int | None, Flag("Stop at this step, counted from the run's start.", "N")]
 ShardTables = Annotated[bool, Flag("Give each tower only its share of the tables' rows.")]
+FitSeed = Annotated[int | None, Flag("The seed of everything random. By default 0.", "S")]
+Resume = Annotated[bool, Flag("Go on from the run's last checkpoint, if it has one.")]
 
 _UNDEFINED = Metrics(0, None, None, None)
 
@@ -37,6 +40,7 @@ class Fitted:
     valid: Metrics  # at the last step
     best: Metrics  # of the model that is kept
     best_step: int
+    profile: Profile | None
 
     @staticmethod
     def of(trained: "Trained") -> "Fitted":
@@ -51,6 +55,7 @@ class Fitted:
             valid=next(iter(last.valid.values()), _UNDEFINED),
             best=next(iter(best.valid.values()), _UNDEFINED),
             best_step=best.step,
+            profile=trained.profile,
         )
 
     def __rich__(self) -> Group:
@@ -59,13 +64,23 @@ class Fitted:
         models = (("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best))
         rows = [(name, step, found.auc, found.logloss, found.calibration) for name, step, found in models]
         header = ("validation", "step", "AUC", "log loss", "calibration")
-        return Group(summary, terminal.table(header, rows)) if self.best.rows else Group(summary)
+        validation = [terminal.table(header, rows)] if self.best.rows else []
+        return Group(summary, *validation, *([self.profile] if self.profile else []))
 
 
 def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:
     """The settings that --set and the flags that were given change."""
     values = dict(assignments) if isinstance(assignments, Mapping) else parse_assignments(each(assignments))
     return values | {key: value for key, value in flags.items() if value is not None}
+
+
+def _vector_runs(vectors: Sequence[str] | Mapping[str, Location]) -> dict[str, Run]:
+    pairs = (
+        list(vectors.items()) if isinstance(vectors, Mapping) else [text.partition("=")[::2] for text in each(vectors)]
+    )
+    if not all(run for _, run in pairs) or len(dict(pairs)) < len(pairs):
+        raise UsageError("--vectors takes FIELD=RUN, such as item=runs/items, once for each field.")
+    return {field: Run.open(run) for field, run in pairs}
 
 
 def fit(
@@ -82,9 +97,12 @@ def fit(
     part_count: Annotated[int | None, Flag("Train on each version's first N parts only.", "N")] = None,
     shuffle: Annotated[bool, Flag("Take the rows in a new order each epoch.")] = True,
     shuffle_buffer: Annotated[int | None, Flag("Rows that are shuffled together. By default 262,144.", "N")] = None,
-    seed: Annotated[int | None, Flag("The seed of everything random. By default 0.", "S")] = None,
-    resume: Annotated[bool, Flag("Go on from the run's last checkpoint, if it has one.")] = False,
+    seed: FitSeed = None,
+    resume: Resume = False,
     warm_start: Annotated[Location | None, Flag("Start from the weights of this run that fit.", "RUN")] = None,
+    vectors: Annotated[
+        Sequence[str] | Mapping[str, Location], Flag("Start a field from a word2vec run.", "FIELD=RUN", list[str])
+    ] = (),
     trainable: Annotated[str | None, Flag("Freeze the weights that this regular expression misses.", "PATTERN")] = None,
     tensorboard: Annotated[bool, Flag("Write TensorBoard logs beside metrics.jsonl.")] = True,
     profile: Annotated[bool, Flag("Trace some steps, and print where their time goes.")] = False,
@@ -119,6 +137,7 @@ def fit(
         overrides=changes,
         resume=resume,
         warm_start=older,
+        vectors=_vector_runs(vectors),
         towers=towers,
         shard_tables=shard_tables,
         max_steps=max_steps,

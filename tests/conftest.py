@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,3 +54,11 @@ def cli(capsys):
     log = logging.getLogger("ctrmill")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+def pytest_collection_finish():
+    """TensorFlow fixes its devices at first use, which may be another test's before any tower is made."""
+    if "tensorflow" in sys.modules:
+        from ctrmill.train.towers import reserve_cpu_devices
+
+        reserve_cpu_devices()

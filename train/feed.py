@@ -17,6 +17,7 @@ import numpy as np
 from ctrmill.formats.batch import Batch
 from ctrmill.formats.documents import Document
 from ctrmill.formats.errors import UsageError
+from ctrmill.formats.parts import rebatch
 from ctrmill.formats.store import Version
 from ctrmill.train.settings import Settings
 
@@ -59,23 +60,6 @@ def read(parts: Iterable[Source], skip: int = 0) -> Iterator[Batch]:
             if skip < len(batch):
                 yield batch.slice(skip, len(batch))
             skip = max(0, skip - len(batch))
-
-
-def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same rows, `size` at a time, with the rest at the end."""
-    held: list[Batch] = []
-    room = size
-    for batch in batches:
-        start = 0
-        while start < len(batch):
-            held.append(batch.slice(start, start + room))
-            start += len(held[-1])
-            room -= len(held[-1])
-            if not room:
-                yield Batch.concat(held)
-                held, room = [], size
-    if held:
-        yield Batch.concat(held)
 
 
 def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:

@@ -106,7 +106,8 @@ class Loop:
             ) from None
 
     def _steps(self, caught: list[int], advance: terminal.Advance) -> None:
-        network, settings = self.network, self.network.settings
+        network = self.network
+        settings = replace(network.settings, shuffle_buffer=network.model.window_rows)
         size = network.model.batch_examples
         batches = feed.Feed(self.train, settings, size, network.model.examples).batches(
             self.state.position, self.epochs

@@ -103,7 +103,7 @@ class Network:
         return np.asarray(self._call(self._logits, (batch.towers, self.now)))[: batch.rows]
 
     def gradients(self, batch: Sliced) -> dict[str, NDArray[np.float32]]:
-        """Of the mean loss on each dense weight, with no dropout. Nothing is updated."""
+        """Of the mean loss on each dense weight and each table's distinct rows, with no dropout and no update."""
         found = self._call(self._gradients, (batch.towers, self.now))
         return {name: gradient.numpy() / (batch.weight or 1) for name, gradient in found.items()}
 
@@ -157,7 +157,7 @@ class Network:
         return self.towers.gather(self._forward(rank, slices[rank], rows, Mode())[1])
 
     def _gradients(self, rank: int, slices: dict[int, Tensors], now: tf.Tensor) -> Tensors:
-        names = [weight.name for weight in self.model.trainable_weights]
+        names = [*self.tables, *(weight.name for weight in self.model.trainable_weights)]
         _, rows = self._lookup(rank, slices[rank], now)
         _, gradients = self._backward(rank, slices[rank], rows, Mode(), 1.0, names)
         return dict(zip(names, self.towers.total(gradients), strict=True))

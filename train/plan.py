@@ -25,6 +25,7 @@ class Request:
     overrides: dict[str, Any] = field(default_factory=dict)
     resume: bool = False
     warm_start: Run | None = None
+    vectors: dict[str, Run] = field(default_factory=dict)  # by field: the word2vec run that its rows start from
     drop: Sequence[str] = ()  # fields, besides those that the warm start has dropped
     towers: int | None = None
     shard_tables: bool = False
@@ -64,7 +65,7 @@ def _window(versions: Sequence[Version]) -> list[Version]:
     return ordered
 
 
-def _settings(request: Request, resumed: Run | None) -> Settings:
+def settle_settings(request: Request, resumed: Run | None) -> Settings:
     if request.model is None and resumed:
         values = resumed.record.settings
     elif request.model is None and request.warm_start:
@@ -108,7 +109,7 @@ def plan(request: Request) -> Plan:
     if found and found.record.last and not request.resume:
         raise UsageError(f"{request.out} already holds a run. Add --resume to go on with it, or choose another --out.")
     resumed = found if request.resume else None
-    settings = _settings(request, resumed)
+    settings = settle_settings(request, resumed)
     if resumed and resumed.record.last:
         _require_same(resumed, settings, data)
         return Plan(Run(request.out, replace(resumed.record, settings=asdict(settings), data=data)), settings, versions)
@@ -123,5 +124,12 @@ def plan(request: Request) -> Plan:
         _require_kin(older, versions[-1])
         dropped |= set(older.record.shape.dropped)
     shape = Shape.of(versions[-1].manifest, dropped)
-    record = Record(settings=asdict(settings), shape=shape, data=data, warm_start=older and str(older.folder))
+    seen = (*(older.record.seen if older else ()), *(log for version in versions for log in version.manifest.inputs))
+    record = Record(
+        seen=tuple(dict.fromkeys(seen)),
+        settings=asdict(settings),
+        shape=shape,
+        data=data,
+        warm_start=older and str(older.folder),
+    )
     return Plan(Run(request.out, record), settings, versions)

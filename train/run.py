@@ -17,6 +17,7 @@ from typing import Any
 from ctrmill.formats import documents, files, store
 from ctrmill.formats.documents import Document
 from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.manifest import Input
 from ctrmill.formats.store import Version
 from ctrmill.train.shape import Shape
 from ctrmill.train.state import State
@@ -47,6 +48,7 @@ class Record(Document):
     shape: Shape
     data: tuple[Data, ...]  # the newest version last
     warm_start: str | None = None
+    seen: tuple[Input, ...] = ()  # the logs behind its data, and behind the runs that it started from
     last: Checkpoint | None = None
     best: Checkpoint | None = None
 

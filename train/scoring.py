@@ -1,6 +1,6 @@
 """A model's logits for stored rows, and their metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctrmill.formats import terminal
+from ctrmill.formats.parts import rebatch
 from ctrmill.train import feed
 from ctrmill.train.metrics import Metrics, measure
 from ctrmill.train.network import Network
@@ -32,19 +33,22 @@ def score(
     network: Network,
     parts: Sequence[feed.Source],
     *,
-    keys: Sequence[str] = (),
+    keys: Mapping[str, int] | None = None,
     negative_rate: float = 1.0,
     advance: terminal.Advance | None = None,
 ) -> dict[str, Scores]:
-    """By task; nothing if there are no rows. Negatives that were sampled at `negative_rate` are weighted back up."""
-    model, found = network.model, []
-    batches = feed.rebatch(feed.read(parts), BATCH_ROWS)
+    """By task; nothing if there are no rows. Negatives that were sampled at `negative_rate` are weighted back up.
+
+    `keys` names the raw keys to keep, each with its place in a batch.
+    """
+    model, keys, found = network.model, keys or {}, []
+    batches = rebatch(feed.read(parts), BATCH_ROWS)
     for batch, sliced in feed.ahead(((batch, network.slice(batch)) for batch in batches), 2):
         logits = network.logits(sliced)
         if not np.isfinite(logits).all():
             raise FloatingPointError("a score")
         weights = np.where(batch.labels[:, 0], 1, 1 / negative_rate).astype(np.float32)
-        wanted = [batch.keys[model.shape.schema.keys.index(key)] for key in keys]
+        wanted = [batch.keys[place] for place in keys.values()]
         found.append(
             (*model.targets(batch.labels), logits, weights if batch.weight is None else weights * batch.weight, wanted)
         )

@@ -46,6 +46,10 @@ def _local_strategy(count: int | None) -> Any:
     return tf.distribute.MirroredStrategy(devices[:count], None if gpus else tf.distribute.ReductionToOneDevice())
 
 
+def in_cluster() -> bool:
+    return bool(os.environ.get("TF_CONFIG"))
+
+
 @cache
 def _cluster_strategy() -> Any:
     """A process joins its cluster once."""
@@ -59,8 +63,7 @@ def _cluster_strategy() -> Any:
 class Towers:
     def __init__(self, count: int | None = None, *, cluster: bool = False) -> None:
         """`count` towers on this host; or, with `cluster`, those of all the hosts in TF_CONFIG if that is set."""
-        joined = cluster and bool(os.environ.get("TF_CONFIG"))
-        self._strategy = _cluster_strategy() if joined else _local_strategy(count)
+        self._strategy = _cluster_strategy() if cluster and in_cluster() else _local_strategy(count)
         self.count: int = self._strategy.num_replicas_in_sync
         if count not in (None, self.count):
             raise UsageError(f"--towers is {count}, but the hosts in TF_CONFIG have {self.count} in all. Leave it out.")

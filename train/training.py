@@ -1,18 +1,20 @@
 """Trains a run: wires a plan to the towers, the loop, the journal and the checkpoints."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 from ctrmill.formats import leases, terminal
 from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.train import checkpoints, feed, journal, models, transfer
+from ctrmill.train import checkpoints, feed, journal, models, profiling, transfer
 from ctrmill.train.loop import Loop, Tally
 from ctrmill.train.network import Network
 from ctrmill.train.plan import Plan, Request, plan
 from ctrmill.train.run import Run, claim
 from ctrmill.train.state import State
+from ctrmill.train.timings import Profile
 from ctrmill.train.towers import Towers
+from ctrmill.train.vectors.seeding import seed_field
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,10 @@ class Trained:
     run: Run
     network: Network  # as at the last step
     total: Tally
+    profile: Profile | None
 
 
-def _start(network: Network, planned: Plan) -> State:
+def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
     """Give the network its first weights."""
     record = planned.run.record
     if record.last:
@@ -30,23 +33,11 @@ def _start(network: Network, planned: Plan) -> State:
         terminal.log.info("Resuming from step %d.", record.last.state.step)
         return record.last.state
     if record.warm_start:
-        done = transfer.warm_start(network, Run.open(record.warm_start), planned.versions[-1].manifest)
-        state = "with" if done.optimizer_state else "without"
-        grown = f" {done.new_ids:,} new ids start from their fields' rare rows." if done.new_ids else ""
-        terminal.log.info(
-            "Loaded %d weights from %s, %s optimiser state.%s", len(done.loaded), record.warm_start, state, grown
-        )
-        for name, reason in done.fresh.items():
-            frozen = (
-                ""
-                if name in network.trained or name in {w.name for w in network.model.non_trainable_weights}
-                else ", and is frozen at its random start"
-            )
-            terminal.log.warning("%s was not loaded (%s)%s.", name, reason, frozen)
-        if done.unused:
-            terminal.log.warning("This model has no place for: %s.", ", ".join(done.unused))
+        transfer.warm_start(network, Run.open(record.warm_start), planned.versions[-1].manifest)
     else:
         network.randomise()
+    for field, run in vectors.items():
+        seed_field(network, planned.versions[-1], field, run)
     return State()
 
 
@@ -80,11 +71,12 @@ def train(request: Request) -> Trained:
         if not sum(part.rows for part in parts):
             raise DataError(f"{planned.versions[-1].path} has no training rows. Prepare it with another --split.")
         network = Network(partial(models.build, settings, run.record.shape), towers, shard=request.shard_tables)
+        network.model.study(planned.versions[-1])
         loop = Loop(
             network,
             parts,
             feed.sources(planned.versions, "valid"),
-            _start(network, planned),
+            _start(network, planned, request.vectors),
             request.max_steps,
             request.watch,
         )
@@ -95,6 +87,8 @@ def train(request: Request) -> Trained:
             step = run.record.last.state.step if run.record.last else None
             loop.write = stack.enter_context(journal.writing(run.folder, step, settings.tensorboard))
         towers.meet()
-        loop.run()
+        traced = request.profile and towers.chief
+        with profiling.profiled(loop, run.folder / "tensorboard") if traced else nullcontext([]) as profiles:
+            loop.run()
         towers.meet()
-    return Trained(run, network, loop.total)
+    return Trained(run, network, loop.total, next(iter(profiles), None))

@@ -4,13 +4,13 @@ Table rows follow their ids, so tables may grow with a child version and shrink 
 loses the indices of dropped fields, and is loaded if its shape then fits.
 """
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrmill.formats import terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.manifest import Manifest
 from ctrmill.train import models
@@ -20,15 +20,6 @@ from ctrmill.train.network import Network
 from ctrmill.train.run import Run
 from ctrmill.train.shape import Ids, Shape
 from ctrmill.train.tables import Arrays, Table
-
-
-@dataclass(frozen=True)
-class Transfer:
-    loaded: list[str]
-    fresh: dict[str, str]  # weights that start anew, each with the reason
-    unused: list[str]  # of the older run
-    new_ids: int
-    optimizer_state: bool
 
 
 class _Ancestry:
@@ -84,7 +75,7 @@ def _rows(stored: Stored, table: Table, parts: list[str], ancestry: _Ancestry, n
     return arrays | ({"clock": np.tile(now, (len(rows), 1))} if "clock" in table.layout else {})
 
 
-def warm_start(network: Network, run: Run, manifest: Manifest) -> Transfer:
+def warm_start(network: Network, run: Run, manifest: Manifest) -> None:
     """Set every weight of `network`, whose data has `manifest`: from the run's best model if it fits, or at random."""
     stored, new = Stored(run, run.best), network.model
     old = models.build(stored.settings, stored.shape)
@@ -114,10 +105,17 @@ def warm_start(network: Network, run: Run, manifest: Manifest) -> Transfer:
         else:
             table.fill(partial(_rows, stored, table, parts, ancestry, network.now))
 
-    old_names = [spec.name for spec in old.tables] + list(old.parameters)
-    new_ids = (
-        sum(max(0, stop - max(start, stored.shape.ranges[-1][1])) for start, stop in new.shape.ranges)
-        if stored.shape.ranges
-        else 0
-    )
-    return Transfer(loaded, fresh, [name for name in old_names if name not in (*loaded, *fresh)], new_ids, carry)
+    known = run.encoding.manifest.ids
+    grown = sum(max(0, stop - max(start, known)) for start, stop in new.shape.ranges)
+    news = f" {grown:,} new ids start from their fields' rare rows." if grown else ""
+    state = "with" if carry else "without"
+    terminal.log.info("Loaded %d weights from %s, %s optimiser state.%s", len(loaded), run.folder, state, news)
+    if fresh:
+        terminal.log.warning("Not loaded: %s.", ", ".join(f"{name} ({reason})" for name, reason in fresh.items()))
+    learnable = (*network.tables, *(weight.name for weight in new.trainable_weights))
+    if idle := [name for name in learnable if name in fresh and name not in network.trained]:
+        terminal.log.warning("Neither loaded nor trainable, so left at random: %s.", ", ".join(idle))
+    if unused := [
+        name for name in (*(spec.name for spec in old.tables), *old.parameters) if name not in (*loaded, *fresh)
+    ]:
+        terminal.log.warning("This model has no place for: %s.", ", ".join(unused))

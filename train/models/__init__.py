@@ -8,17 +8,21 @@ from ctrmill.formats.errors import UsageError
 from ctrmill.train.models.base import Model
 from ctrmill.train.models.dcnv2 import DcnV2
 from ctrmill.train.models.deepfm import DeepFm
+from ctrmill.train.models.esmm import Esmm
 from ctrmill.train.models.linear import FactorisationMachine, LogisticRegression
 from ctrmill.train.models.wide_deep import WideDeep
+from ctrmill.train.models.word2vec import Word2Vec
 from ctrmill.train.settings import Settings
 from ctrmill.train.shape import Shape
 
 ARCHITECTURES: dict[str, type[Model]] = {
     "dcnv2": DcnV2,
     "deepfm": DeepFm,
+    "esmm": Esmm,
     "fm": FactorisationMachine,
     "lr": LogisticRegression,
     "wide-deep": WideDeep,
+    "word2vec": Word2Vec,
 }
 
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats.batch import Batch
+from ctrmill.formats.store import Version
 from ctrmill.train.settings import Settings
 from ctrmill.train.shape import Shape
 from ctrmill.train.tables import Arrays, TableSpec
@@ -62,6 +63,7 @@ class Model(keras.layers.Layer):  # type: ignore[misc]
         self.tasks: Sequence[str] = ()  # what the columns of the logits predict; the first is the main one
         self.owners: dict[str, dict[int, Owners]] = {}  # by weight and axis. Slimming cuts along these
         self.batch_examples = settings.batch_size  # where one example stands for several rows of `batch_size`
+        self.window_rows = settings.shuffle_buffer  # and where one stored row stands for several
 
     def parameter(
         self,
@@ -89,6 +91,9 @@ class Model(keras.layers.Layer):  # type: ignore[misc]
     @property
     def parameters(self) -> dict[str, Any]:
         return {weight.name: weight for weight in self.weights}
+
+    def study(self, version: Version) -> None:
+        """On the host, before training: read what `examples` needs to know of the newest version, such as counts."""
 
     def examples(self, window: Batch, random: np.random.Generator) -> Batch:
         """On the host: what to train on, from a window of stored rows. It is shuffled and cut into batches next."""

@@ -40,7 +40,7 @@ class ClickModel(Model):
         self.numeric = shape.kept(schema.dense)
         self.categorical = shape.kept(schema.sparse + schema.lists)
         self.table_fields: dict[str, tuple[str, ...]] = {}
-        self._id_arrays: dict[str, tuple[str, ...]] = {}
+        self.id_arrays: dict[str, tuple[str, ...]] = {}
         if not schema.labels:
             raise UsageError(f"{settings.architecture} needs a label, and this dataset has none.")
         if settings.label not in (None, *schema.labels):
@@ -66,7 +66,7 @@ class ClickModel(Model):
         single = tuple(field for field in fields if field in schema.sparse)
         arrays = {f"ids_{schema.sparse.index(single[0])}": single} if single else {}
         arrays |= {f"list_{index}": (field,) for index, field in enumerate(schema.lists) if field in fields}
-        self._id_arrays |= arrays
+        self.id_arrays |= arrays
         if arrays:
             rows = self.shape.table_rows.get(name, self.shape.rows)
             self.tables = (*self.tables, TableSpec(name, rows, width, tuple(arrays), spread))
@@ -79,7 +79,7 @@ class ClickModel(Model):
             "labels": batch.labels.astype(np.float32),
             "dense": _columns(batch.dense, schema.dense, self.numeric),
         }
-        for name, fields in self._id_arrays.items():
+        for name, fields in self.id_arrays.items():
             if fields[0] in schema.lists:
                 column = batch.lists[schema.lists.index(fields[0])]
                 ids, arrays[f"{name}.row"] = column.flatten().to_numpy(), column.value_parent_indices().to_numpy()
@@ -89,11 +89,12 @@ class ClickModel(Model):
         return arrays
 
     def _gated(self, values: tf.Tensor, inputs: Tensors, fields: tuple[str, ...]) -> tf.Tensor:
-        """Feature ranking adds `gates`, [B, F] in the order of `shape.fields`, to scale all that each field gives."""
+        """Feature ranking adds `gates`, [B, F] in the order of `shape.fields`. At 0, a field gives only its mean."""
         if "gates" not in inputs:
             return values
         gates = tf.gather(inputs["gates"], np.int64([self.shape.fields.index(name) for name in fields]), axis=1)
-        return values * (gates if values.shape.rank == 2 else gates[:, :, None])
+        usual = tf.stop_gradient(tf.reduce_mean(values, 0))  # not zero: a constant serves the model as a bias
+        return usual + (values - usual) * (gates if values.shape.rank == 2 else gates[:, :, None])
 
     def numbers(self, inputs: Tensors) -> tf.Tensor:
         """[B, D]."""

@@ -1,0 +1,169 @@
+"""`fit` as a user meets it."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import ctrmill
+from ctrmill.train import checkpoints, feed, journal, scoring
+from ctrmill.train.run import Run
+from tests.train.rows import assert_same, rows, version, weights
+
+
+def column(folder, key):
+    return [entry[key] for entry in journal.read(folder) if key in entry]
+
+
+def test_it_learns_and_writes_its_journal(cli, data, tmp_path):
+    outcome = cli(
+        "fit",
+        data.path,
+        "--out",
+        tmp_path,
+        "--batch-size",
+        50,
+        "--set",
+        "rate=0.01",
+        "--watch",
+        "^vectors|logits",
+        "--json",
+    )
+    result = outcome.json
+    assert "Weights and optimiser state take" in outcome.err
+    assert (result["steps"], result["epochs"]) == (50, 5)
+    assert result["best"]["auc"] == max(valid["auc"] for valid in column(tmp_path, "valid")) > 0.68
+    assert result["valid"] == column(tmp_path, "valid")[-1]
+    assert set(column(tmp_path, "watch")[0]) == {"logits", "vectors", "vectors.gradient"}
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert {"loss", "valid/auc", "watch/logits/rms"} <= set(events.Tags()["tensors"])
+
+
+def test_part_count_and_no_tensorboard(cli, data, tmp_path):
+    flags = ("--model", "lr", "--batch-size", 10, "--epochs", 1, "--part-count", 2, "--no-tensorboard", "--no-shuffle")
+    assert cli("fit", data.path, "--out", tmp_path, *flags, "--json").json["steps"] == 37
+    assert not (tmp_path / "tensorboard").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--set", "hiden=[4]"), "unknown key 'hiden' (did you mean 'hidden'?)"),
+        (("--model", "lr", "--set", "width=4"), "unknown key 'width'"),
+        (("--model", "deepfn"), "The presets are: dcnv2"),
+        (("--batch-size", 0), "batch_size must be above 0"),
+        (("--part-count", 4), "has 3 train parts"),
+        (("--trainable", "nothing"), "matches nothing. The names are: vectors"),
+        (("--set", "label=sale"), "The labels are: label"),
+    ],
+)
+def test_bad_settings_are_named(cli, data, tmp_path, flags, message):
+    outcome = cli("fit", data.path, "--out", tmp_path, *flags)
+    assert outcome.code == 2
+    assert message in outcome.err
+
+
+def test_a_folder_of_other_files_is_left_alone(cli, data, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "is not a run" in cli("fit", data.path, "--out", tmp_path).err
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_tables_that_cannot_fit_are_refused_before_they_are_allocated(cli, tmp_path):
+    huge = version(tmp_path / "store", [rows(5)], ids=10**12)
+    outcome = cli("fit", huge.path, "--out", tmp_path / "run")
+    assert outcome.code == 2
+    assert "108.0 TB" in outcome.err
+    assert "--shard-tables" in outcome.err
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(cli, tmp_path):
+    bad = rows(10)
+    bad.dense[:] = 3e38
+    data = version(tmp_path / "store", [rows(50), bad], [rows(50, 1)])
+    flags = ("--model", "fm", "--batch-size", 10, "--no-shuffle", "--set", "validate_every=2")
+    outcome = cli("fit", data.path, "--out", tmp_path / "run", *flags)
+    assert outcome.code == 3
+    assert "diverged at step 6" in outcome.err
+    assert Run.open(tmp_path / "run").record.last.state.step == 4
+    assert all(np.isfinite(value).all() for value in weights(tmp_path / "run").values())
+
+
+def test_an_early_peak_is_kept_drops_the_rate_and_stops_the_run(tmp_path):
+    """Validation's labels are the opposite of training's, so every step makes it worse."""
+    valid = rows(200, 1)
+    data = version(tmp_path / "store", [rows(100)], [replace(valid, labels=1 - valid.labels)])
+    changes = {
+        "validate_every": 2,
+        "patience": 3,
+        "plateau_factor": 0.5,
+        "monitor": "logloss",
+        "log_every": 2,
+        "rate": 0.1,
+    }
+    fitted = ctrmill.fit(data.path, out=tmp_path / "run", model="lr", batch_size=20, epochs=50, set=changes)
+    assert (fitted.best_step, fitted.steps) == (2, 8)
+    assert column(tmp_path / "run", "rate") == [0.1, 0.1, 0.05, 0.025]
+    kept = checkpoints.load(Run.open(tmp_path / "run"))
+    assert scoring.score(kept, feed.sources([data], "valid"))["label"].metrics() == fitted.best
+    assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-2", "step-8"]
+
+
+def test_the_rate_warms_up_and_decays(data, tmp_path):
+    changes = {"warmup_steps": 2, "decay": "linear", "log_every": 1, "rate": 1.0}
+    ctrmill.fit(data.path, out=tmp_path, model="lr", batch_size=100, epochs=1, set=changes)
+    assert column(tmp_path, "rate") == pytest.approx([0.5, 0.8, 0.6, 0.4, 0.2])
+
+
+@pytest.fixture(scope="module")
+def parent(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("parent")
+    ctrmill.fit(data.path, out=out, batch_size=50, epochs=1, set={"batch_norm": True, "table_l2": 1e-3})
+    return out
+
+
+def test_frozen_weights_stay_bit_identical(data, parent, tmp_path):
+    ctrmill.fit(data.path, out=tmp_path, warm_start=parent, trainable="^output")
+    before, after = weights(parent, "best"), weights(tmp_path)
+    assert {name for name in before if (before[name] != after[name]).any()} == {
+        name for name in before if name.startswith("output")
+    }
+
+
+def test_a_warm_start_grows_tables_from_the_rare_row_and_keeps_optimiser_state(cli, data, parent, tmp_path):
+    child = version(tmp_path / "store", [rows(20, 9)], parent=data, grow=3)
+    outcome = cli("fit", data.path, child.path, "--out", tmp_path / "run", "--warm-start", parent, "--max-steps", 0)
+    assert "with optimiser state. 3 new ids" in outcome.err
+    before, after = weights(parent, "best"), weights(tmp_path / "run")
+    for table in ("vectors", "linear"):
+        before[table] = np.vstack([before[table], before[table][[1, 1, 1]]])
+    assert_same(before, after)
+    run = Run.open(tmp_path / "run")
+    variance = checkpoints.Stored(run, run.best).array("vectors.variance.0")
+    assert variance[:80].all()
+    assert not variance[80:].any()
+
+
+def test_a_warm_start_says_what_it_did_not_load(cli, data, parent, tmp_path):
+    outcome = cli(
+        "fit", data.path, "--out", tmp_path, "--warm-start", parent, "--set", "hidden=[32,7]", "--max-steps", 0
+    )
+    assert "deep.1.kernel ([32, 32] there, [32, 7] here)" in outcome.err
+    np.testing.assert_array_equal(weights(tmp_path)["deep.0.kernel"], weights(parent, "best")["deep.0.kernel"])
+
+
+def test_another_vocabulary_of_the_same_size_is_refused_naming_both(cli, data, parent, tmp_path):
+    other = version(tmp_path / "store", [rows(20)], encoding="encoding-other")
+    for arguments in ((other.path, "--warm-start", parent), (other.path, data.path)):
+        outcome = cli("fit", *arguments, "--out", tmp_path / "run")
+        assert outcome.code == 3
+        assert "encoding-0" in outcome.err
+        assert "encoding-other" in outcome.err
+
+
+def test_a_later_layout_is_refused(cli, data, parent, tmp_path):
+    record = json.loads((parent / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(record | {"layout": 2}))
+    assert "Upgrade ctrmill" in cli("fit", data.path, "--out", tmp_path, "--resume").err
