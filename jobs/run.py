@@ -1,0 +1,165 @@
+"""`ctrmill run`."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Group, RenderableType
+
+from ctrmill.formats import terminal
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.recipe import load_recipe
+from ctrmill.formats.schema import Schema
+from ctrmill.jobs import evaluate as evaluating
+from ctrmill.jobs import fit as fitting
+from ctrmill.jobs import prepare as preparing
+from ctrmill.jobs import reading
+from ctrmill.jobs.flags import Flag, Location, Towers
+from ctrmill.train import report, runtime
+from ctrmill.train.report.findings import Split
+from ctrmill.train.run import RECORD, Run, claim, run_folder
+from ctrmill.train.shape import Shape
+
+if TYPE_CHECKING:
+    from ctrmill.train.plan import Request
+
+DATA, RUN = "data", "run"
+
+
+@dataclass(frozen=True)
+class Ran:
+    prepare: preparing.Prepared
+    fit: fitting.Fitted
+    evaluate: evaluating.Evaluated | None  # None where no labelled rows are held out
+    report: str | None
+
+    def __rich__(self) -> Group:
+        last: RenderableType = self.evaluate or terminal.plain(f"Report: {self.report}")
+        return Group(self.prepare, "", self.fit, "", last)
+
+
+def run(
+    logs: preparing.Logs,
+    *,
+    out: Annotated[Location, Flag("A folder for the store (DIR/data) and the run (DIR/run).", "DIR")],
+    valid: preparing.Valid = None,
+    test: preparing.Test = None,
+    split: preparing.Split = None,
+    split_by: preparing.SplitBy = "random",
+    recipe: preparing.RecipeName = None,
+    min_count: preparing.MinCount = None,
+    format: preparing.PartFormat = None,
+    parts: preparing.Parts = None,
+    negative_rate: preparing.NegativeRate = None,
+    max_rejected: preparing.MaxRejected = 0.001,
+    model: fitting.Model = None,
+    set: fitting.Set = (),
+    towers: Towers = None,
+    shard_tables: fitting.ShardTables = False,
+    batch_size: fitting.BatchSize = None,
+    epochs: fitting.Epochs = None,
+    max_steps: fitting.MaxSteps = None,
+    seed: fitting.FitSeed = None,
+    by: evaluating.By = None,
+    gauc: evaluating.Gauc = None,
+    resume: fitting.Resume = False,
+    overwrite: Annotated[bool, Flag("Replace the run in DIR, once the logs are prepared.")] = False,
+    separator: reading.Separator = None,
+    header: reading.Header = None,
+    quotes: reading.Quotes = None,
+    columns: reading.Columns = None,
+    skip_columns: reading.SkipColumns = 0,
+    pad_rows: reading.PadRows = False,
+    decimal: reading.Decimal = None,
+    encoding: reading.Encoding = None,
+    master: preparing.Master = None,
+) -> Ran:
+    """Prepare logs, train a model, evaluate it and draw DIR/run/report.html.
+
+    For more control, use `prepare`, `fit` and `evaluate` one by one.
+    """
+    root = run_folder(out)
+    folder = root / RUN
+    _require_free(folder, resume, overwrite)
+    changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
+    schema = load_recipe(recipe or "criteo", min_count).schema
+    if unknown := {by, gauc} - {None, *schema.keys}:
+        raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
+    runtime.start()
+    from ctrmill.train.plan import Request
+
+    request = Request(
+        versions=(), out=folder, model=model, overrides=changes, resume=resume, towers=towers, max_steps=max_steps
+    )
+    _rehearse(request, schema)
+
+    terminal.log.info(f"Preparing {root / DATA}.")
+    prepared = preparing.prepare(
+        logs,
+        out=root / DATA,
+        valid=valid,
+        test=test,
+        split=split,
+        split_by=split_by,
+        recipe=recipe,
+        min_count=min_count,
+        format=format,
+        parts=parts,
+        seed=seed or 0,
+        negative_rate=negative_rate,
+        max_rejected=max_rejected,
+        separator=separator,
+        header=header,
+        quotes=quotes,
+        columns=columns,
+        skip_columns=skip_columns,
+        pad_rows=pad_rows,
+        decimal=decimal,
+        encoding=encoding,
+        master=master,
+    )
+    if overwrite and prepared.rows["train"] and (folder / RECORD).exists():
+        with claim(folder):
+            shutil.rmtree(folder)
+    terminal.log.info(f"Training {folder}.")
+    fitted = fitting.fit(
+        prepared.path,
+        out=folder,
+        model=model,
+        set=changes,
+        towers=towers,
+        shard_tables=shard_tables,
+        max_steps=max_steps,
+        resume=resume,
+    )
+    if not (schema.labels and (prepared.rows["test"] or prepared.rows["valid"])):
+        terminal.log.warning("No labelled rows are held out, so the model is not measured.")
+        return Ran(prepared, fitted, None, report.add(Run.open(folder)))
+    if not prepared.rows["test"]:
+        terminal.log.warning("The test split is empty, so the model is measured on the valid split, which picked it.")
+    held_out: Split = "test" if prepared.rows["test"] else "valid"
+    evaluated = evaluating.measure(Run.open(folder), None, held_out, by, gauc, towers)
+    return Ran(prepared, fitted, evaluated, evaluated.report)
+
+
+def _require_free(folder: Path, resume: bool, overwrite: bool) -> None:
+    if resume and overwrite:
+        raise UsageError("Give --resume to go on with the run, or --overwrite to replace it, not both.")
+    if folder.exists():
+        with claim(folder):  # refuses a folder of other files, and a run that is being trained
+            if (folder / RECORD).exists() and Run.open(folder).record.last and not (resume or overwrite):
+                raise UsageError(
+                    f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "
+                    "or choose another --out."
+                )
+
+
+def _rehearse(request: "Request", schema: Schema) -> None:
+    """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
+    from ctrmill.train import models, plan
+    from ctrmill.train.towers import Towers
+
+    Towers(request.towers)
+    resumed = Run.open(request.out) if request.resume and (request.out / RECORD).exists() else None
+    models.build(plan.settle_settings(request, resumed), Shape(schema=schema, ranges=((0, 1),)))
