@@ -33,6 +33,10 @@ class Request:
     watch: str | None = None
     profile: bool = False
 
+    def __post_init__(self) -> None:
+        if self.max_steps is not None and self.max_steps < 0:
+            raise UsageError(f"--max-steps must be 0 or more, not {self.max_steps}.")
+
 
 @dataclass(frozen=True)
 class Plan:

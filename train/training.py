@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ctrmill.formats import leases, terminal
-from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.errors import DataError
 from ctrmill.train import checkpoints, feed, journal, models, profiling, transfer
 from ctrmill.train.loop import Loop, Tally
 from ctrmill.train.network import Network
@@ -57,8 +57,6 @@ def _save(run: Run, network: Network, state: State) -> None:
 
 
 def train(request: Request) -> Trained:
-    if request.max_steps is not None and request.max_steps < 0:
-        raise UsageError(f"--max-steps must be 0 or more, not {request.max_steps}.")
     towers = Towers(request.towers, cluster=True)
     with ExitStack() as stack:
         stack.enter_context(leases.in_use(*(version.path for version in request.versions)))
