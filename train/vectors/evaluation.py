@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from rich.console import Group
 
 from ctrmill.formats import files, terminal
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.train.run import Run
 from ctrmill.train.shape import Ids
+from ctrmill.train.vectors.scores import Section, VectorScores
 from ctrmill.train.vectors.trained import Vectors, unit
 
 CANDIDATES = 300_000  # the commonest values: a question about any other is skipped
@@ -21,34 +20,6 @@ MAX_BYTES = 64 << 20
 _SCORES = 1 << 24  # held at once
 
 _FORMS = "A line holds two words and their rating, or the four words of an analogy"
-
-
-@dataclass(frozen=True)
-class Section:
-    name: str
-    questions: int
-    answered: int
-    accuracy: float | None
-
-
-@dataclass(frozen=True)
-class VectorScores:
-    kind: Literal["pairs", "analogies"]
-    questions: int
-    answered: int  # those whose words all have vectors. No other counts
-    spearman: float | None = None
-    accuracy: float | None = None
-    sections: tuple[Section, ...] = ()
-
-    def __rich__(self) -> Group:
-        measure, value = ("Spearman correlation", self.spearman) if self.kind == "pairs" else ("Accuracy", self.accuracy)
-        summary = terminal.plain(
-            f"{measure} {terminal.cell(value)}, on the {self.answered:,} of {self.questions:,} {self.kind} "
-            "whose words all have vectors."
-        )
-        rows = [(each.name, each.questions, each.answered, each.accuracy) for each in self.sections]
-        header = ("section", "questions", "answered", "accuracy")
-        return Group(terminal.table(header, rows), summary) if len(rows) > 1 else Group(summary)
 
 
 @dataclass(frozen=True)
@@ -98,7 +69,9 @@ def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorSco
     questions = questions[math.isnan(_rating(questions[0])) :]  # a header
     ratings = np.array([_rating(question) for question in questions])
     for bad in np.flatnonzero(~np.isfinite(ratings))[:1]:
-        raise DataError(f"{path}, line {questions[bad].line}: {questions[bad].cells[2]!r:.40} is not a rating. {_FORMS}.")
+        raise DataError(
+            f"{path}, line {questions[bad].line}: {questions[bad].cells[2]!r:.40} is not a rating. {_FORMS}."
+        )
     places, known = _places(vectors, questions, 2)
     first, second = (unit(vectors.at(column)) for column in places[known].T)
     ranks = _ranks((first * second).sum(1)), _ranks(ratings[known])
@@ -140,7 +113,9 @@ def evaluate(run: Run, file: files.Location | None) -> VectorScores:
     width = len(questions[0].cells)
     for question in questions:
         if len(question.cells) != width or width not in (3, 4):
-            raise DataError(f"{path}, line {question.line} has {len(question.cells)} fields. {_FORMS}; a file, one kind.")
+            raise DataError(
+                f"{path}, line {question.line} has {len(question.cells)} fields. {_FORMS}; a file, one kind."
+            )
     scores = _pairs(Vectors(run), questions, path) if width == 3 else _analogies(Vectors(run), questions)
     if not scores.answered:
         terminal.log.warning(f"{path} was read as {scores.kind}, and none has vectors for all its words. {_FORMS}.")

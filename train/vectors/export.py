@@ -41,7 +41,9 @@ def _names(vectors: Vectors) -> pa.StringArray:
                 f"The formats cannot hold white space in a name, and with _ in its place several values become "
                 f"{shared[0].as_py()!r:.60}. Rename them in the logs, and train again."
             )
-        terminal.log.warning(f"White space is written as _ in {len(changed):,} values, as in {changed[0].as_py()!r:.60}.")
+        terminal.log.warning(
+            f"White space is written as _ in {len(changed):,} values, as in {changed[0].as_py()!r:.60}."
+        )
     return names
 
 

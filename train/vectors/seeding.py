@@ -20,7 +20,9 @@ def seed_field(network: Network, version: Version, field: str, run: Run) -> None
         raise UsageError("--vectors is for click models. To train vectors further, use --warm-start.")
     tables = [table for name, table in network.tables.items() if field in model.table_fields[name]]
     if not tables:
-        raise UsageError(f"--vectors: '{field}' is not one of the model's fields with ids: {', '.join(model.categorical)}.")
+        raise UsageError(
+            f"--vectors: '{field}' is not one of the model's fields with ids: {', '.join(model.categorical)}."
+        )
     table = max(tables, key=lambda each: each.spec.width)
     if table.spec.width != vectors.width:
         raise UsageError(
