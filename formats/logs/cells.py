@@ -104,7 +104,7 @@ def _parse(values: pa.StringArray, decimal: str | None) -> NDArray[np.float64]:
 def labels(column: Column) -> NDArray[np.int8]:
     """0 or 1, and -1 for anything else."""
     coded = categories(column)
-    words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])[.,]0+$", r"\1")
+    words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])([.,]0+)?(e[+-]?0+)?$", r"\1")
     known = [flags(pc.is_in(words, pa.array(spellings))) for spellings in (FALSE, TRUE)]
     return np.select(known, [0, 1], -1).astype(np.int8).take(np.asarray(coded.indices))
 

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from ctrmill.formats import terminal
 from ctrmill.formats.errors import DataError
@@ -18,9 +20,7 @@ from ctrmill.formats.recipe import Recipe
 
 SAMPLE_ROWS = 200
 
-DECIMAL_ADVICE = "Pass --decimal comma if 1,5 means 1.5, or --decimal point if 1,500 means 1500."
-
-_COMMA_NUMBER = r"^[+-]?\d[\d. '\x{a0}\x{202f}]*,\d[\d,.]*$"
+DECIMAL_ADVICE = "Pass --decimal comma if the log's numbers are like 1.234,5, or --decimal point if like 1,234.5."
 
 
 def open_logs(patterns: Sequence[str], recipe: Recipe, reading: Reading | None = None) -> list[Log]:
@@ -220,16 +220,26 @@ def _review(sample: Sample, log: Log) -> dict[str, str]:
     return warnings
 
 
+def _doubtful(column: pa.StringArray) -> NDArray[np.bool_]:
+    """Numbers whose meaning hangs on the decimal mark. 3.157 is one, among whole numbers that all stay under 1000."""
+    pointed = cells.matches(column, r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$")
+    small = cells.matches(column, r"^[+-]?\d{1,3}$")
+    if pointed.sum() >= 3 and small.any() and (pointed | small | cells.matches(column, "^$")).all():
+        return pointed
+    return cells.matches(column, r"^[+-]?\d[\d.]*[, '\x{a0}\x{202f}]\d[\d,. '\x{a0}\x{202f}]*$")
+
+
 def _review_numbers(sample: Sample, log: Log, name: str) -> dict[str, str]:
     index, decimal = log.columns.index(name), log.source.reading.decimal
-    column = sample.column(index)
-    numbers = cells.numbers(column, decimal if not sample.types or cells.is_text(sample.types[index]) else None)
-    if not len(bad := np.flatnonzero(np.isinf(numbers))):
+    column, spelled = sample.column(index), not sample.types or cells.is_text(sample.types[index])
+    numbers = cells.numbers(column, decimal if spelled else None)
+    bad = np.flatnonzero(np.isinf(numbers))
+    doubtful = np.flatnonzero(_doubtful(column)) if spelled and not decimal else bad[:0]
+    if not len(doubtful) and not len(bad):
         return {}
-    commas = bad[cells.matches(column.take(bad), _COMMA_NUMBER)] if not decimal else bad[:0]
-    at = commas[0] if len(commas) else bad[0]
+    at = doubtful[0] if len(doubtful) else bad[0]
     place = f"{log.path}, line {sample.numbers[at]}: '{name}' is {column[at].as_py()!r:.40}"
-    if len(commas):
+    if len(doubtful):
         raise DataError(f"{place}. {DECIMAL_ADVICE}")
     if len(bad) >= ENOUGH_ROWS and len(bad) > np.isfinite(numbers).sum():
         raise DataError(

@@ -59,7 +59,7 @@ def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, f
         result[f"field:{cross.names[0]}"] = _cross([result[f"field:{name}"] for name in cross.fields])
     for listed in recipe.lists:
         result |= {f"field:{name}": cells.lists(columns[name], listed) for name in listed.fields}
-    result |= {f"key:{name}": cells.trimmed(columns[name]) for name in recipe.keys}
+    result |= {f"key:{name}": cells.trimmed(cells.shown(columns[name])) for name in recipe.keys}
     table = pa.record_batch(result)
     return (table if good.all() else table.filter(good)).append_column("row", pa.array(verdicts.kept + first_row))
 

@@ -52,11 +52,16 @@ SAME = {
     "closing separators below the header": text([HEADER]) + text(ROWS, end=",\n"),
     "words for labels": text(changed(0, {"0": "FALSE", "1": "True"}.get)),
     "floats for labels": text(changed(0, "{}.0".format)),
+    "exponents for labels": text(changed(0, "{}.000e+00".format)),
     "bzip2": bz2.compress(HEADED.encode()),
 }
 AMBIGUOUS = {
     "--decimal comma": (text(changed(1, lambda cell: cell.replace(".", ",")), ";"), {"decimal": "comma"}),
     "--decimal point": (text(changed(2, lambda cell: f'"{int(cell):,}"')), {"decimal": "point"}),
+    "like 1.234,5": (
+        text([HEADER, *([y, p.replace(".", ","), f"{int(v):,}".replace(",", "."), *c] for y, p, v, *c in ROWS)], ";"),
+        {"decimal": "comma"},
+    ),
     "--encoding, as in cp1252": (HEADED.encode("cp1252"), {"encoding": "cp1252"}),
     "or utf-16": (HEADED.encode("utf-16"), {"encoding": "utf-16"}),
     "--pad-rows": (re.sub(",\n", "\n", text(ROWS)), {"pad_rows": True}),
@@ -109,11 +114,12 @@ def test_an_unlabelled_log_is_read_only_when_asked(rows, clean, tmp_path):
         (text([[*HEADER, "site"], *([*row, "b"] for row in ROWS)]), "several columns named 'site'"),
         (text([HEADER, *changed(1, "${}".format)]), r"line 2: 'unit price' is '\$0.5'"),
         (text([HEADER, *changed(0, {"0": "-1", "1": "2"}.get)]), "line 2: the label 'clicked' is '-1'"),
+        (text(changed(2, lambda cell: f"{int(cell):,}".replace(",", "."))), "line 6: 'views' is '1.000'. Pass --dec"),
         ('{"clicked": 1}\n', "is JSON"),
         (b"PK\x03\x04....", "save it as CSV"),
         (b"PAR1....", "cannot be read as Parquet"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_log_that_cannot_be_right_is_refused_with_the_cause(content, cause, tmp_path):
     with pytest.raises(DataError, match=cause):
