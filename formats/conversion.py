@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ctrmill.formats import files, loose, parts, store, terminal
+from ctrmill.formats import files, leases, loose, parts, store, terminal
 from ctrmill.formats.batch import Batch
 from ctrmill.formats.codecs import CODECS
 from ctrmill.formats.codecs.base import CHUNK_BYTES
 from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.formats.manifest import LAYOUT, Format, Part
+from ctrmill.formats.manifest import LAYOUT, Format, Part, Split
 from ctrmill.formats.output import Output
 
 MAX_PARTS = 100_000
@@ -139,9 +139,22 @@ def convert_version(
     request = {"converted_from": old.id, "format": format, "compression": compression, "parts": count}
     new_id = hashlib.sha256(json.dumps([LAYOUT, request]).encode()).hexdigest()[: store.ID_DIGITS]
     folder = files.join(destination, new_id)
-    if new_id in store.version_ids(destination):
-        store.set_tag(destination, "latest", new_id)
-        return store.Version.at(folder)
+    with leases.in_use(version.path, folder):
+        if new_id in store.version_ids(destination):
+            store.set_tag(destination, "latest", new_id)
+            return store.Version.at(folder)
+        splits = _convert_splits(version, folder, format, count, compression)
+        for file in old.files:
+            _copy(version.path, folder, file)
+        settings = old.settings | {"converted_from": old.id, "format": format} | ({"parts": count} if count else {})
+        new = replace(old, id=new_id, format=format, compression=compression, settings=settings, splits=splits)
+        return store.commit(destination, new)
+
+
+def _convert_splits(
+    version: store.Version, folder: str, format: Format, count: int | None, compression: str | None
+) -> dict[str, Split]:
+    old = version.manifest
 
     def read(part: Part, threads: int, skip: int) -> Rows:
         for batch in parts.read_part(version.path, part, old.schema, old.format, old.compression, threads):
@@ -159,10 +172,4 @@ def convert_version(
         written = _reshard(sources, count if split.parts else None, partial(write, name), f"Converting {name}")
         splits[name] = replace(split, parts=tuple(written))
         _warn_of_empty(format, split.rows, len(written), files.join(folder, name))
-    for file in old.files:
-        _copy(version.path, folder, file)
-    settings = old.settings | {
-        key: value for key, value in request.items() if value is not None or key == "compression"
-    }
-    new = replace(old, id=new_id, format=format, compression=compression, settings=settings, splits=splits)
-    return store.commit(destination, new)
+    return splits

@@ -64,7 +64,7 @@ def first_of_split(version: store.Version, split: str, rows: int) -> pa.Table:
 
 
 def first_of_files(found: list[loose.File], rows: int, schema: pa.Schema | None) -> pa.Table:
-    """Unless it is given, the schema is that of the chunks that hold these rows, so the cost is the same for any size."""
+    """Unless it is given, the schema is that of the chunks that hold these rows, so any size costs the same."""
 
     def chunks() -> Iterator[tuple[str, pa.Schema, pa.RecordBatch]]:
         for file in found:

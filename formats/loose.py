@@ -1,4 +1,4 @@
-"""Loose parts: files with no manifest, ours or another writer's. Their first bytes tell their format and compression."""
+"""Loose parts: files with no manifest, from any writer. Their first bytes tell their format and compression."""
 
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -98,7 +98,7 @@ class File:
     def read(
         self, schema: pa.Schema, lossy: bool = False, threads: int = 1, skip: int = 0, select: bool = False
     ) -> Iterator[pa.RecordBatch]:
-        """Its rows after the first `skip`. Other columns than the schema's are a loss, unless it is meant to `select`."""
+        """Its rows after the first `skip`. Columns beyond the schema's are a loss, unless it is to `select`."""
 
         def wanted(skip: int) -> Iterator[tuple[Chunk, int]]:
             for chunk in self.chunks():

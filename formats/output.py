@@ -1,5 +1,6 @@
 """Writing loose parts. They are made in a hidden folder beside their destination, and appear there only when whole."""
 
+import logging
 import os
 import posixpath
 import re
@@ -12,6 +13,7 @@ import pyarrow as pa
 from ctrmill.formats import documents, files, loose
 from ctrmill.formats.codecs import CODECS, arrays, columns, text
 from ctrmill.formats.codecs.base import CHUNK_BYTES, CHUNK_ROWS
+from ctrmill.formats.codecs.records import Records
 from ctrmill.formats.errors import DataError, UsageError
 
 _DIGITS = 5
@@ -31,12 +33,13 @@ class Output:
         if format == "text" and set(schema.names) == set(text.THREE_BLOCKS.names):
             fields = [schema.field(name) for name in text.THREE_BLOCKS.names]
         self._schema = pa.schema([(field.name, self._codec.stored(field)) for field in fields])
+        self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
         folder, name = posixpath.split(self.path)
         self._stage = files.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
         self._sign = files.join(self._stage, "open")  # it is there from `begin` to `end`
 
     def check(self, overwrite: bool, append: bool = False) -> None:
-        """Refuse a destination that may not be written. Only parts are ever replaced, never a folder of other things."""
+        """Refuse a destination that may not be written. Only a folder of nothing but parts is ever replaced."""
         if files.info(self.path).is_file:
             raise UsageError(f"{self.path} is a file, and the output is a folder of parts. Choose another path.")
         held = files.children(self.path)
@@ -53,9 +56,8 @@ class Output:
 
     def end(self) -> None:
         """Remove all that was not published."""
-        system, sign = files.locate(self._sign)
         with suppress(FileNotFoundError):
-            system.delete_file(sign)  # first, so that a task that is still writing knows to clear up after itself
+            files.delete(self._sign)  # first, so that a task that is still writing knows to clear up after itself
         files.remove_folder(self._stage)
 
     @contextmanager
@@ -66,6 +68,10 @@ class Output:
             yield
         finally:
             self.end()
+        for name, has_values in self._has_values.items():
+            if not has_values and isinstance(self._codec, Records):
+                warning = f"'{name}' is null in every row, so no record names it. Give a schema to read it back."
+                logging.getLogger("ctrmill").warning(warning)
 
     def write(self, batches: Iterable[pa.RecordBatch], threads: int = 1) -> str:
         """Stage a part, under a name of its own that `publish` takes."""
@@ -90,6 +96,10 @@ class Output:
             step = min(CHUNK_ROWS, 1 + 2 * CHUNK_BYTES * len(whole) // max(whole.nbytes, 1))
             for start in range(0, len(whole), step):
                 batch = columns.conform(whole[start : start + step], self._schema, self.path, self._lossy)
+                for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                    self._has_values.setdefault(name, False)
+                    if column.null_count < len(column):
+                        self._has_values[name] = True
                 if self._codec.name != "parquet":
                     batch = pa.record_batch(list(map(self._filled, batch.schema.names, batch.columns)), batch.schema)
                 yield batch
@@ -127,13 +137,13 @@ class Output:
         """Object stores cannot rename a folder, so a marker says when all parts are in place."""
         system, folder = files.locate(self.path)
         if "_SUCCESS" in stale:
-            system.delete_file(files.join(folder, "_SUCCESS"))
+            files.delete(files.join(self.path, "_SUCCESS"))
         if not files.is_uri(self.path):
             system.create_dir(folder)
         for name, path in moves.items():
             system.move(files.locate(path)[1], files.join(folder, name))
         for name in set(stale) - {*moves, "_SUCCESS"}:
-            system.delete_file(files.join(folder, name))
+            files.delete(files.join(self.path, name))
         if files.is_uri(self.path):
             files.write_bytes(files.join(self.path, "_SUCCESS"), b"")
 

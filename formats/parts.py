@@ -61,7 +61,9 @@ class Layout:
         for _, role, where in self._groups:
             values = getattr(batch, role)[:, where]
             columns.append(arrays.matrix_lists(values) if values.ndim == 2 else pa.array(np.ascontiguousarray(values)))
-        columns += [*batch.lists, *batch.keys, *([] if batch.weight is None else [pa.array(batch.weight)])]
+        # A copy sheds unused null bitmaps, whose size would otherwise have a say in where Parquet's row groups end.
+        columns += [pa.concat_arrays([column]) for column in (*batch.lists, *batch.keys)]
+        columns += [] if batch.weight is None else [pa.array(batch.weight)]
         try:
             columns = [column.cast(kind) for column, kind in zip(columns, self.columns.types, strict=True)]
         except pa.ArrowInvalid as error:

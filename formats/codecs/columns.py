@@ -81,6 +81,8 @@ def plain_item(column: pa.Field, format: str) -> pa.DataType:
 def _cast_values(values: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
+    if values.type == pa.float16():  # Arrow can widen it, but not compare it
+        values = values.cast(pa.float32())
     if values.type == kind or values.null_count == len(values):
         return values if values.type == kind else pa.nulls(len(values), kind)
     numbers = [pa.types.is_primitive(each) or pa.types.is_decimal(each) for each in (values.type, kind)]

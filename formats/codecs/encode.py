@@ -28,7 +28,7 @@ def _width(largest: int) -> int:
 
 def _padded(values: NDArray[Any], width: int) -> Bytes:
     """Each value as a varint of `width` bytes, in a row of its own."""
-    rest = values.astype(np.uint32 if width <= 4 else np.uint64)
+    rest: NDArray[Any] = values.astype(np.uint32 if width <= 4 else np.uint64)
     varints = np.empty((len(values), width), np.uint8)
     for index in range(width - 1):
         varints[:, index] = rest.astype(np.uint8) | 0x80
@@ -93,7 +93,7 @@ def _integers(values: NDArray[Any], offsets: Ints) -> Piece:
     varints = _padded(values, width)
     if width <= _MAX_PADDED:
         return _rows(varints.ravel(), offsets * width)
-    widths = 1 + np.searchsorted(1 << np.arange(7, 64, 7, np.uint64), values.astype(np.uint64), "right")
+    widths = 1 + np.searchsorted(1 << np.arange(7, 64, 7, dtype=np.uint64), values.astype(np.uint64), "right")
     content, bounds = varints[np.arange(width) < widths[:, None]], arrays.offsets_of(widths)
     content[bounds[1:] - 1] &= 0x7F
     return _rows(content, bounds[offsets])

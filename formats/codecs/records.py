@@ -81,14 +81,14 @@ class Records(Codec):
 
     def _bounds(self, buffer: Bytes, at: int, end: int) -> Ints:
         """Where the next whole frames start, and where the last of them ends."""
-        unpack, frame = _LENGTH.unpack_from, self.before + self.after
-        stride = unpack(buffer, at)[0] + frame
+        unpack, view, frame = _LENGTH.unpack_from, buffer.data, self.before + self.after
+        stride: int = unpack(view, at)[0] + frame
         if count := min((end - at) // stride, CHUNK_ROWS):
             alike = np.ndarray(count, "<u8", buffer, at, (stride,)) == stride - frame
             run = count if alike.all() else int(alike.argmin())
             if run >= min(count, _LONG_RUN):
                 return at + np.arange(run + 1) * stride
-        bounds, view = [at], buffer.data
+        bounds = [at]
         for _ in range(CHUNK_ROWS):  # each length is found through the one before it, so this one step is a loop
             at += unpack(view, at)[0] + frame
             if at > end:

@@ -1,5 +1,6 @@
 """TensorFlow's TFRecord files of `Example`s. A frame is a length, its checksum, the payload and its checksum."""
 
+from itertools import pairwise
 from typing import Any
 
 import google_crc32c
@@ -35,7 +36,7 @@ class TFRecord(records.Records):
         rotated = words[places] - np.uint32(_MASK_DELTA)
         words[places] = (rotated << 15 | rotated >> 17) ^ np.uint32(_RESET)
         if google_crc32c.value(buffer[bounds[0] : bounds[-1]]):
-            start = next(a for a, b in zip(bounds, bounds[1:], strict=False) if google_crc32c.value(buffer[a:b]))
+            start = next(a for a, b in pairwise(bounds) if google_crc32c.value(buffer[a:b]))
             raise wire.Damage(start, "its checksum does not match")
 
     def entries(self, buffer: Bytes, starts: Ints, ends: Ints) -> wire.Fields:

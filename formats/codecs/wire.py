@@ -38,8 +38,9 @@ class Fields(NamedTuple):
     start: Ints
     end: Ints
 
-    def pick(self, which: NDArray[Any] | slice) -> "Fields":
-        return Fields(*(column[which] for column in self))
+    def pick(self, which: NDArray[Any]) -> "Fields":
+        index = np.flatnonzero(which) if which.dtype == bool else which
+        return Fields(*(column.take(index) for column in self))
 
     def ordered(self) -> "Fields":
         return self if (self.start[1:] > self.start[:-1]).all() else self.pick(self.start.argsort(kind="stable"))

@@ -1,10 +1,12 @@
-"""Encoded rows, and small versions made from them without Spark."""
+"""Any tables, encoded rows, and small versions made from them without Spark."""
 
 import hashlib
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from hypothesis import strategies as st
 
 from ctrmill.formats import parts, store, vocabulary
 from ctrmill.formats.batch import Batch
@@ -23,6 +25,29 @@ RICH = Schema(
     weight="w",
     features=Features("labels", "x", "deep", "wide", int32=True),
 )
+
+
+ITEMS = {
+    pa.int32(): st.integers(-(2**31), 2**31 - 1),
+    pa.int64(): st.integers(-(2**63), 2**63 - 1) | st.integers(0, 2**22),
+    pa.float32(): st.floats(width=32),
+    pa.float64(): st.floats(),
+    pa.string(): st.text(max_size=4) | st.sampled_from(["%N", "%E", "%2C", ",\t\r\n", "\ufeff", "\ufffd\0", "x" * 200]),
+    pa.binary(): st.binary(max_size=4),
+}
+
+
+@st.composite
+def tables(draw, doubles=False):
+    rows, columns = draw(st.integers(0, 6)), {}
+    for name in draw(st.lists(st.sampled_from(["a", "b c", "点击", "x.y"]), min_size=1, unique=True)):
+        kind = draw(st.sampled_from([kind for kind in ITEMS if doubles or kind != pa.float64()]))
+        cell, shape = ITEMS[kind], draw(st.sampled_from([None, (0, 4), (2, 2), (0, 0)]))
+        if shape:
+            cell, kind = st.lists(cell, min_size=shape[0], max_size=shape[1]), pa.list_(kind)
+        cell = draw(st.sampled_from([cell, cell, cell | st.none(), st.none()]))
+        columns[name] = pa.array(draw(st.lists(cell, min_size=rows, max_size=rows)), kind)
+    return pa.concat_tables([pa.table(columns)] * draw(st.sampled_from([1, 30])))
 
 
 def rows(schema, count, ids=300_000, seed=0):
@@ -53,7 +78,7 @@ def version(folder, schema, batch, format="tfrecord", cuts=()):
     path, bounds = folder / ("a" * 16), [0, *cuts, len(batch)]
     written = [
         parts.write_part(str(path), parts.part_name("train", at, schema, format), [batch.slice(*span)], schema, format)
-        for at, span in enumerate(zip(bounds, bounds[1:], strict=False))
+        for at, span in enumerate(pairwise(bounds))
     ]
     known = [[schema.sparse[0]] * 6, ["", None, "v2", "v3", "v4", "v5"], range(6), [1] * 6]
     pq.write_table(pa.table(list(map(pa.array, known)), schema=vocabulary.SCHEMA), path / store.VOCABULARY)

@@ -13,31 +13,10 @@ from hypothesis import strategies as st
 
 import ctrmill
 from ctrmill import DataError, UsageError
-from ctrmill.formats import store
+from ctrmill.formats import files, store
 from tests.codecs import oracle, samples
-from tests.codecs.samples import FORMATS, PLAIN, RICH
-
-ITEMS = {
-    pa.int32(): st.integers(-(2**31), 2**31 - 1),
-    pa.int64(): st.integers(-(2**63), 2**63 - 1) | st.integers(0, 2**22),
-    pa.float32(): st.floats(width=32),
-    pa.float64(): st.floats(),
-    pa.string(): st.text(max_size=4) | st.sampled_from(["%N", "%E", "%2C", ",\t\r\n", "\ufeff", "\ufffd\0", "x" * 200]),
-    pa.binary(): st.binary(max_size=4),
-}
-
-
-@st.composite
-def tables(draw, doubles=False):
-    rows, columns = draw(st.integers(0, 6)), {}
-    for name in draw(st.lists(st.sampled_from(["a", "b c", "点击", "x.y"]), min_size=1, unique=True)):
-        kind = draw(st.sampled_from([kind for kind in ITEMS if doubles or kind != pa.float64()]))
-        cell, shape = ITEMS[kind], draw(st.sampled_from([None, (0, 4), (2, 2), (0, 0)]))
-        if shape:
-            cell, kind = st.lists(cell, min_size=shape[0], max_size=shape[1]), pa.list_(kind)
-        cell = draw(st.sampled_from([cell, cell, cell | st.none(), st.none()]))
-        columns[name] = pa.array(draw(st.lists(cell, min_size=rows, max_size=rows)), kind)
-    return pa.concat_tables([pa.table(columns)] * draw(st.sampled_from([1, 30])))
+from tests.codecs.samples import FORMATS, PLAIN, RICH, tables
+from tests.versions.test_s3 import bucket  # noqa: F401
 
 
 def read(path, **options):
@@ -115,6 +94,7 @@ def test_a_loss_is_refused_unless_asked_for(tmp_path, cli, column, cause, kept):
 def test_other_arrow_types_are_widened_or_refused_by_name(tmp_path, format):
     columns = {
         "flag": [True, False],
+        "half": pa.array([0.5, 2], pa.float16()),
         "tiny": pa.array([-1, None], pa.int8()),
         "coded": pa.array(["a", "a"]).dictionary_encode(),
         "large": pa.array([["b"], []], pa.large_list(pa.large_string())),
@@ -123,10 +103,27 @@ def test_other_arrow_types_are_widened_or_refused_by_name(tmp_path, format):
     ctrmill.write_batches(pa.table(columns), tmp_path / "plain", format=format)
     assert read(tmp_path / "plain").to_pydict() == pa.table(columns).to_pydict()
     for odd in ([{"a": 1}], [[[1]]], [datetime.date(2020, 1, 1)]):
-        with pytest.raises(DataError, match="'odd' is .*holds only numbers"):
+        with pytest.raises(DataError, match=r"'odd' is .*holds only numbers"):
             ctrmill.write_batches(pa.table({"odd": odd}), tmp_path / "odd", format=format)
     with pytest.raises(DataError, match="2 columns are named 'a'"):
         ctrmill.write_batches(pa.table([[1], [2]], names=["a", "a"]), tmp_path / "odd", format=format)
+
+
+def test_a_column_of_nulls_does_not_vanish_from_records_unannounced(tmp_path, cli):
+    pq.write_table(pa.table({"n": [1, None], "nothing": pa.nulls(2, pa.int64())}), tmp_path / "in")
+    outcome = cli("convert", tmp_path / "in", tmp_path / "out", "--format", "ofrecord", "--parts", 2)
+    assert outcome.code == 0 and "'nothing' is null in every row" in outcome.err and "'n'" not in outcome.err
+
+
+def test_parts_convert_and_are_replaced_on_s3(bucket):  # noqa: F811
+    ctrmill.write_batches(pa.table({"n": range(9)}), f"{bucket}/in", format="tfrecord", compression="gzip")
+    ctrmill.convert(f"{bucket}/in", f"{bucket}/out", format="text", parts=3)
+    with pytest.raises(UsageError, match="--overwrite"):
+        ctrmill.convert(f"{bucket}/in", f"{bucket}/out", format="parquet")
+    ctrmill.convert(f"{bucket}/out", f"{bucket}/out", format="parquet", parts=1, overwrite=True)
+    assert read(f"{bucket}/out")["n"].to_pylist() == [*range(9)]
+    assert [entry.base_name for entry in files.children(bucket)] == ["in", "out"]
+    assert [entry.base_name for entry in files.children(f"{bucket}/out")] == ["_SUCCESS", "part-00000.parquet"]
 
 
 def test_a_given_schema_sets_the_stored_types(tmp_path, cli):

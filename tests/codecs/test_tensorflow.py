@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import ctrmill
 from ctrmill.formats.schema import Schema
 from tests.codecs import oracle, samples
-from tests.codecs.samples import FORMATS, PLAIN, RICH
-from tests.codecs.test_convert import tables
+from tests.codecs.samples import FORMATS, PLAIN, RICH, tables
+from tests.train import rows
 
 DTYPES = {pa.int32(): tf.int64, pa.int64(): tf.int64, pa.float32(): tf.float32}
 
@@ -78,3 +78,10 @@ def test_only_the_last_batch_of_a_long_split_is_short(tmp_path):
     schema = Schema(sparse=("C1",))
     samples.version(tmp_path, schema, samples.rows(schema, 40_001))
     assert [len(element["sparse"]) for element in ctrmill.tf_dataset(tmp_path, batch_size=5000)] == [5000] * 8 + [1]
+
+
+def test_fit_gives_the_same_weights_from_every_format(tmp_path):
+    for format in FORMATS:
+        data = rows.version(tmp_path / "data", [rows.rows(70), rows.rows(50, seed=1)], format=format)
+        ctrmill.fit(data.path, out=tmp_path / format, model="lr", batch_size=32, epochs=1)
+        rows.assert_same(rows.weights(tmp_path / format), rows.weights(tmp_path / FORMATS[0]))
