@@ -1,0 +1,67 @@
+"""`ctrmill predict`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from rich.console import Group
+
+from ctrmill.formats import files, terminal
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.logs.log import Reading
+from ctrmill.jobs import reading
+from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers, each
+from ctrmill.train import runtime
+from ctrmill.train.run import Run
+
+_SHOWN_FIELDS = 10
+
+
+@dataclass(frozen=True)
+class Predicted:
+    path: str
+    rows: int  # in the logs, and so in the file
+    scored: int
+    rejected: int
+    unseen: dict[str, float]  # by field with a vocabulary: the share of its values that have no id of their own
+    unreadable: dict[str, int]  # by numeric field, where there are any
+
+    def __rich__(self) -> Group:
+        summary = terminal.plain(f"Wrote {self.rows:,} rows to {self.path}: {self.scored:,} with a score.")
+        highest = sorted(self.unseen.items(), key=lambda item: -item[1])[:_SHOWN_FIELDS]
+        rates = [(name, rate) for name, rate in highest if rate]
+        return Group(summary, terminal.table(("field", "share unseen or rare"), rates)) if rates else Group(summary)
+
+
+def predict(
+    run: RunFolder,
+    logs: reading.Logs,
+    *,
+    out: Annotated[Location, Flag("The file to write. It ends in .csv or .parquet.", "FILE")],
+    keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
+    overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
+    towers: Towers = None,
+    separator: reading.Separator = None,
+    header: reading.Header = None,
+    quotes: reading.Quotes = None,
+    columns: reading.Columns = None,
+    skip_columns: reading.SkipColumns = 0,
+    pad_rows: reading.PadRows = False,
+    decimal: reading.Decimal = None,
+    encoding: reading.Encoding = None,
+) -> Predicted:
+    """Score raw logs, labelled or not, in their order. A row that cannot be read gets a reason in place of a score."""
+    path, opened = files.absolute(out), Run.open(run)
+    how = Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding)
+    if not path.lower().endswith((".csv", ".parquet")):
+        raise UsageError(f"--out must end in .csv or .parquet, which picks the format, not be '{out}'.")
+    if files.exists(path) and not files.info(path).is_file:
+        raise UsageError(f"{path} is a folder. Give --out a file's name.")
+    if files.exists(path) and not overwrite:
+        raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
+    runtime.start()
+    from ctrmill.train import prediction
+
+    tally = prediction.predict(opened, each(logs), path, each(keep), how, towers)
+    rejected = tally.rows - tally.scored
+    return Predicted(path, tally.rows, tally.scored, rejected, tally.unseen_rates, dict(tally.unreadable))

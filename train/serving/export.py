@@ -1,0 +1,56 @@
+"""Publishes a run in the next numbered folder, where TensorFlow Serving finds it whole or not at all."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ctrmill.formats import documents, files
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.store import VOCABULARY
+from ctrmill.formats.vocabulary import read_vocabulary
+from ctrmill.train.predictor import recipe_of
+from ctrmill.train.run import Run
+from ctrmill.train.serving.check import Checked, check
+from ctrmill.train.serving.recipe import columns
+from ctrmill.train.serving.servable import Servable, input_names
+
+LAYOUT = 1
+ORIGIN = "assets.extra/ctrmill.json"  # TensorFlow leaves that folder to its users
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where an export came from, and what it takes."""
+
+    layout: int = LAYOUT
+    run: str
+    step: int
+    datasets: tuple[str, ...]
+    inputs: dict[str, str]  # by column of the logs: its name in the raw signature
+    checked: Checked
+
+
+def _next_folder(out: files.Location) -> Path:
+    if files.is_uri(path := files.absolute(out)):
+        raise UsageError(f"{path}: an export is written to a local or mounted folder. Give one, and copy it later.")
+    base = Path(path)
+    if base.is_file() or (base / "saved_model.pb").exists():
+        raise UsageError(f"{base} cannot hold numbered versions. Give --out the folder above them, or a new one.")
+    taken = (int(entry.base_name) for entry in files.children(path) if re.fullmatch("[0-9]+", entry.base_name))
+    return base / str(max(taken, default=0) + 1)
+
+
+def export(run: Run, out: files.Location) -> tuple[Path, Origin]:
+    folder, inputs = _next_folder(out), input_names(columns(recipe_of(run)))
+    vocabulary = read_vocabulary(files.join(run.encoding.path, VOCABULARY))
+    with files.atomic_folder(str(folder)) as staged:
+        Servable(run, vocabulary).save(staged)
+        origin = Origin(
+            run=run.folder.name,
+            step=run.best.state.step,
+            datasets=tuple(data.id for data in run.record.data),
+            inputs=inputs,
+            checked=check(staged, run, vocabulary),
+        )
+        documents.write_json(files.join(staged, ORIGIN), origin)
+    return folder, origin
