@@ -51,7 +51,7 @@ def similar(
     if place < 0:
         near = difflib.get_close_matches(token, vectors.values[:_SUGGESTED_FROM].to_pylist(), n=1)
         raise UsageError(
-            f"{token!r:.60} has no vector in {opened.folder}: the logs lack it, or it was too rare for an id of its own."
+            f"{token!r:.60} has no vector in {opened.folder}: the logs lack it, or it is too rare to have an id."
             + (f" Did you mean {near[0]!r:.60}?" if near else "")
         )
     cosines = vectors.cosines(place)
