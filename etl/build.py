@@ -110,7 +110,9 @@ class Build:
         request = [
             LAYOUT,
             [[source.digest for source in group] for group in groups],
-            *map(asdict, (self.recipe, self.reading, self.settings)),
+            asdict(self.recipe),
+            asdict(self.reading),
+            asdict(self.settings),
             self.parent and self.parent.manifest.id,
         ]
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[: store.ID_DIGITS]

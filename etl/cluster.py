@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import tempfile
 import threading
 import uuid
 import warnings
@@ -13,6 +14,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import pyarrow as pa
+from pyspark import SparkFiles
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.storagelevel import StorageLevel
 
@@ -47,7 +49,7 @@ class Cluster:
         """Whether tasks run on this machine, and see what the driver sees."""
         if not (self._given or session.is_submitted()):
             return session.is_local(self._master or "local")
-        return hasattr(self.spark, "_jsc") and session.is_local(self.spark.sparkContext.master)
+        return hasattr(self.spark, "_jsc") and session.is_local(self.spark.sparkContext.master or "")
 
     def _equip(self, spark: SparkSession) -> None:
         """Send the package to executors, and check that they can run it, read the logs and see the store."""
@@ -66,7 +68,10 @@ class Cluster:
 
     @cached_property
     def _spool(self) -> str | None:
-        return self._stack.enter_context(session.scratch()) if self.local else None
+        if not (self.local and self.spark):
+            return None
+        root = SparkFiles.getRootDirectory()  # the JVM clears it as it exits, even if the driver was killed
+        return self._stack.enter_context(tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True))
 
     def apply(self, frame: DataFrame, work: Callable[[tasks.Batches], tasks.Batches], schema: str) -> DataFrame:
         """`work` on each partition."""

@@ -81,8 +81,7 @@ def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.
 
     def changes(order: NDArray[np.intp]) -> NDArray[np.bool_]:
         ordered = values.take(order)
-        differs: NDArray[np.bool_] = pc.not_equal(ordered[1:], ordered[:-1]).to_numpy(zero_copy_only=False)
-        return differs | (np.diff(fields[order]) != 0)
+        return np.asarray(pc.not_equal(ordered[1:], ordered[:-1]).to_numpy(False) | (np.diff(fields[order]) != 0))
 
     order = np.argsort(hashed)
     new = changes(order)
@@ -171,6 +170,7 @@ class _Merge:
         order, starts = group(fields, values, np.concatenate(all_hashes))
         numbers, firsts = np.concatenate(all_numbers)[order], order[starts]
         fields, values = fields[firsts], values.take(firsts).view(pa.string())
+        total: Numbers
         if self.parent:
             ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
             numbers = np.maximum(numbers, 0)

@@ -14,6 +14,7 @@ from pyspark.sql import functions as sql
 from ctrmill.etl import tasks
 from ctrmill.etl.cluster import Cluster
 from ctrmill.formats import files
+from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Log, Reading
@@ -32,16 +33,26 @@ class Source:
     size: int  # in bytes
     digest: str
     pieces: Sequence[pieces.Piece]
+    modified: int | None = None  # of a file, as it was before the pass
+
+    def check_unchanged(self) -> None:
+        """The version's id promises the content that was digested."""
+        if self.modified is not None and ((now := files.info(self.name)).size, now.mtime_ns) != (
+            self.size,
+            self.modified,
+        ):
+            raise DataError(f"{self.name} changed while it was being read. Wait until it is whole, and run again.")
 
 
 def scan_logs(cluster: Cluster, logs: Sequence[Log]) -> Iterator[Source]:
     size = sum(log.size for log in logs)
     cuts = [pieces.cut(log, tasks.piece_bytes(size)) for log in logs]
     every = [piece for cut in cuts for piece in cut]
+    times = [files.info(log.path).mtime_ns for log in logs]
     scans = iter(cluster.map("Scanning", pieces.scan, every, size))
-    for log, cut in zip(logs, cuts, strict=True):
+    for log, cut, modified in zip(logs, cuts, times, strict=True):
         settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))
-        yield Source(log.path, rows, log.size, digest, settled)
+        yield Source(log.path, rows, log.size, digest, settled, modified)
 
 
 def scan_frame(cluster: Cluster, frame: DataFrame, recipe: Recipe, reading: Reading) -> Source:

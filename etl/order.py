@@ -26,7 +26,7 @@ def _keys(seed: int, purpose: str) -> NDArray[np.uint64]:
 
 def _mix(numbers: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
     """A hash, whose high bits are the good ones."""
-    mixed = (numbers + key) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed: NDArray[np.uint64] = (numbers + key) * np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> np.uint64(29)
     mixed *= np.uint64(0x94D049BB133111EB)
     return mixed
@@ -114,7 +114,8 @@ class Order:
             for split, size in enumerate(self.sizes):
                 chosen = splits == split
                 ranks[chosen] = permute(ranks[chosen], size, self.seed, f"shuffle {split}")
-        return ranks + np.array([0, *accumulate(self.spans)])[splits]
+        starts: Numbers = np.array([0, *accumulate(self.spans)])
+        return ranks + starts[splits]
 
     def sampled(self, rows: Numbers) -> NDArray[np.bool_]:
         """Which of these rows are kept, if they are negatives of the train split."""

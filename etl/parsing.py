@@ -93,7 +93,7 @@ class _Task:
         summary = Summary()
         held: list[counts.Partial] = []  # sent several blocks at a time, so that fragments are few
         for number in tasks.numbers(batches):
-            for block in filter(len, self._read(number, summary)):
+            for block in self._read(number, summary):
                 yield from self._place(block, block.rows + self.pieces[number][2], summary, held)
                 if sum(len(values) for each in held for values, _ in each) >= _HELD_ENTRIES:
                     yield from self._counts(held, summary)
@@ -138,7 +138,9 @@ class _Task:
                     writer.write_batch(rejected)
                     lines += len(rejected)
                     summary.add(_reasons(rejected, first_row))
-                yield block
+                # A log that has grown has rows with no position. `read` says so when the piece ends.
+                if len(block) and block.rows[-1] < piece.first_row + (piece.rows or 0):
+                    yield block
         if lines:
             summary.rejected.append(Part.of(self.folder, name, lines))
 

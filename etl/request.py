@@ -10,7 +10,6 @@ from ctrmill.formats import documents, files, store
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.manifest import Format
 from ctrmill.formats.recipe import Recipe, load_recipe
-from ctrmill.formats.schema import Schema
 from ctrmill.formats.store import Version
 
 MAX_PARTS = 100_000
@@ -40,8 +39,12 @@ class Settings:
         if not 0 < self.negative_rate <= 1:
             raise UsageError(f"--negative-rate must be above 0 and at most 1, not {self.negative_rate}.")
 
-    def check(self, schema: Schema) -> None:
-        if self.negative_rate < 1 and not schema.labels:
+    def check(self, recipe: Recipe) -> None:
+        if recipe.sequences and self.split_by != "random":
+            raise UsageError(
+                f"Sequences are not in the logs' order, so --split-by {self.split_by} cannot work. Use --test."
+            )
+        if self.negative_rate < 1 and not recipe.labels:
             raise UsageError("--negative-rate needs a label, and these logs are read without one.")
 
 
@@ -77,14 +80,17 @@ def open_parent(parent: files.Location | None, vocabulary: files.Location | None
     return version
 
 
-def settle_recipe(name: files.Location | None, min_count: int | None, parent: Version | None) -> Recipe:
+def settle_recipe(
+    name: files.Location | None, min_count: int | None, max_values: int | None, parent: Version | None
+) -> Recipe:
     if not parent:
-        return load_recipe(name or "criteo", min_count)
+        return load_recipe(name or "criteo", min_count, max_values)
     inherited = documents.check(Recipe, parent.manifest.recipe, f"{parent.path} has a damaged recipe", DataError)
-    count = inherited.min_count
-    if min_count not in (None, count) or (name and load_recipe(name, count) != inherited):
+    count, most = inherited.min_count, inherited.max_values
+    other = name and load_recipe(name, count, most) != inherited
+    if other or min_count not in (None, count) or max_values not in (None, most):
         raise UsageError(
             f"Version {parent.manifest.id} has another recipe or threshold, and its ids depend on them. "
-            "Leave out --recipe and --min-count to use its own, or start a new lineage."
+            "Leave out --recipe, --min-count and --max-values to use its own, or start a new lineage."
         )
     return inherited

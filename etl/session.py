@@ -61,10 +61,6 @@ def cores() -> int:
     return max(1, min(processors, machine.available_bytes() // _TASK_BYTES))
 
 
-def scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="ctrmill-", ignore_cleanup_errors=True)
-
-
 def is_submitted() -> bool:
     return "PYSPARK_GATEWAY_PORT" in os.environ
 
@@ -107,17 +103,17 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
 @contextmanager
 def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
     """Launches a JVM, and gives its settings. It ends with the block, and so gives its memory back to training."""
-    with scratch() as folder, ExitStack() as stack:
+    with ExitStack() as stack:
         own = {
             "spark.master": master,
             "spark.ui.showConsoleProgress": "false",
-            "spark.sql.warehouse.dir": os.path.join(folder, "warehouse"),
+            "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), f"ctrmill-{os.getpid()}"),
         }
         if is_local(master):
             roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
             own |= _SETTINGS | {
                 "spark.driver.memory": f"{768 + 128 * cores()}m",
-                "spark.local.dir": folder,
+                "spark.local.dir": tempfile.gettempdir(),
                 "spark.executorEnv.PYTHONPATH": os.pathsep.join(roots),
             }
             stack.enter_context(mock.patch.dict(os.environ, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable))
@@ -125,7 +121,8 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
         if SparkContext._gateway is None:
             output = 2 if terminal.verbose() else subprocess.DEVNULL  # stdout is for results alone
             conf = SparkConf().setAll(list(own.items()))
-            SparkContext._ensure_initialized(gateway=launch_gateway(conf, {"stdout": output, "stderr": output}))
+            gateway = launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
+            SparkContext._ensure_initialized(gateway=gateway)
             stack.callback(_end_jvm)
         yield own
 

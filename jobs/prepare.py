@@ -61,6 +61,7 @@ def prepare(
     split_by: SplitBy = "random",
     recipe: RecipeName = None,
     min_count: MinCount = None,
+    max_values: Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")] = None,
     format: PartFormat = None,
     parts: Parts = None,
     eval_parts: Annotated[int | None, Flag("Another number of parts for valid and for test.", "N")] = None,
@@ -100,6 +101,9 @@ def prepare(
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0
+    settled = request.settle_recipe(recipe, min_count, max_values, base)
+    if split is None and settled.sequential:  # word2vec has no use for held-out rows
+        split = (1, 0, 0)
     settings = request.Settings(
         format=format or (base.manifest.format if base else "tfrecord"),
         split=request.settle_split(split, groups[1] != [], groups[2] != [], unlabelled),
@@ -113,7 +117,7 @@ def prepare(
     )
     job = build.Build(
         files.absolute(out),
-        request.settle_recipe(recipe, min_count, base),
+        settled,
         Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding, unlabelled),
         settings,
         base,

@@ -1,0 +1,192 @@
+"""Sparks of other kinds, each in a process of its own. All must give the bytes that the tests' session gives."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import venv
+from importlib.metadata import distribution
+from pathlib import Path
+
+import boto3
+import psutil
+import pyspark
+import pytest
+from moto.server import ThreadedMotoServer
+
+import ctrmill
+from ctrmill.formats import store
+from tests.etl.rig import digests, lines, prepare, save
+from tests.spark import spark  # noqa: F401
+
+COMMAND = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()", "prepare"
+JOB = Path(__file__).parents[2] / "jobs/prepare.py"
+SPARK_HOME = Path(pyspark.__file__).parent
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clusters")
+    (folder / "logs").mkdir()
+    for day in range(3):
+        save(folder / f"logs/day {day}.tsv", lines(500, 500 * day))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def usual(spark, folder):  # noqa: F811
+    return prepare(folder, folder / "logs", parts=2)
+
+
+def flags(folder, out, logs=None):
+    return logs or folder / "logs", "--out", out, "--recipe", folder / "recipe.toml", "--parts", "2", "--json"
+
+
+def run(*command, cwd):
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
+
+
+def python_with(folder, *packages):
+    """A Python that has only these packages."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    for package in map(distribution, packages):
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            (site / name).symlink_to(package.locate_file(name))
+    return folder / "bin/python"
+
+
+@pytest.fixture
+def submit(monkeypatch, tmp_path):
+    """Runs jobs/prepare.py by spark-submit, from an empty folder, with a Spark home in which workers may write."""
+    home, empty = tmp_path / "spark-home", tmp_path / "empty"
+    home.mkdir(), empty.mkdir()
+    for name in ("bin", "jars", "python"):
+        (home / name).symlink_to(SPARK_HOME / name)
+    monkeypatch.setenv("SPARK_HOME", str(home))
+    monkeypatch.setenv("SPARK_SCALA_VERSION", "2.13")
+    monkeypatch.delenv("PYSPARK_PYTHON", raising=False)
+
+    def submit(master, python, *arguments):
+        settings = {
+            "spark.pyspark.python": python,
+            "spark.pyspark.driver.python": sys.executable,
+            "spark.ui.enabled": "false",
+            "spark.scheduler.minRegisteredResourcesRatio": 1,
+            "spark.cores.max": 2,
+            "spark.driver.extraJavaOptions": QUICK_JVM,
+            "spark.executor.extraJavaOptions": QUICK_JVM,
+        }
+        options = (f"--conf={key}={value}" for key, value in settings.items())
+        outcome = run(home / "bin/spark-submit", "--master", master, *options, JOB, *arguments, cwd=empty)
+        assert not list(empty.iterdir())
+        return outcome
+
+    return submit
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    settings = {"ENDPOINT_URL": endpoint, "REGION": "us-east-1", "ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id="a", aws_secret_access_key="b")
+    client.create_bucket(Bucket="clicks")
+    yield client
+    server.stop()
+
+
+def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usual, folder, submit, s3, tmp_path):
+    for log in (folder / "logs").iterdir():
+        s3.upload_file(log, "clicks", f"logs/{log.name}")
+    python = python_with(tmp_path / "bare", "numpy", "pyarrow", "google-crc32c")
+    outcome = submit("local-cluster[2,1,1024]", python, *flags(folder, "s3://clicks/store", "s3://clicks/logs/day*"))
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
+    assert len(list(tmp_path.glob("spark-home/work/*/*/stderr"))) == 2
+
+    version = store.open_version("s3://clicks/store")
+    assert version.manifest.id == usual.manifest.id
+    assert (version.manifest.splits, version.manifest.files) == (usual.manifest.splits, usual.manifest.files)
+    ctrmill.verify_version("s3://clicks/store")
+    keys = {each["Key"] for each in s3.list_objects_v2(Bucket="clicks", Prefix="store/")["Contents"] if each["Size"]}
+    assert keys == {"store/tags/latest", *(f"store/{usual.manifest.id}/{name}" for name in digests(usual.path))}
+    assert (
+        ctrmill.fit("s3://clicks/store", out=tmp_path / "run", max_steps=2, batch_size=64, tensorboard=False).steps == 2
+    )
+
+
+@pytest.mark.usefixtures("usual")
+def test_a_first_task_names_what_executors_lack(folder, submit, tmp_path):
+    outcome = submit("local[1]", python_with(tmp_path / "bare", "numpy", "pyarrow"), *flags(folder, tmp_path / "store"))
+    assert outcome.returncode == 2
+    assert "error: Spark's executors lack google_crc32c" in outcome.stdout + outcome.stderr
+    assert not list((tmp_path / "store").iterdir())
+
+
+def test_a_killed_driver_publishes_nothing_and_one_core_then_builds_the_same_bytes(
+    usual, folder, tmp_path, monkeypatch
+):
+    out, scratch, empty = (tmp_path / name for name in ("store", "scratch", "empty"))
+    scratch.mkdir(), empty.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    driver = psutil.Popen([*COMMAND, *flags(folder, out)])
+    while not list(out.glob("*/counts/part-*")):
+        assert driver.poll() is None
+        time.sleep(0.01)
+    others = driver.children(recursive=True)
+    driver.kill()
+    driver.wait()
+    assert not psutil.wait_procs(others, 120)[1]
+    with pytest.raises(ctrmill.UsageError, match="no finished dataset version"):
+        store.open_version(out)
+
+    outcome = run(*COMMAND, *flags(folder, out), "--master", "local[1]", cwd=empty)
+    assert (outcome.returncode, outcome.stderr) == (0, "")
+    assert digests(json.loads(outcome.stdout)["path"]) == digests(usual.path)
+    assert [*empty.iterdir(), *scratch.iterdir()] == []
+
+
+SERVER = """
+import sys
+from ctrmill.etl import session
+settings = {
+    "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
+    "spark.connect.grpc.binding.address": "127.0.0.1",
+    "spark.connect.grpc.binding.port": sys.argv[1],
+    "spark.sql.artifact.isolation.enabled": "true",
+    session.EMBEDDED: "",
+}
+with session.start("local[2]", settings):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+CLIENT = """
+import sys, ctrmill
+from ctrmill.etl import ids
+from pyspark.sql import SparkSession
+address, logs, recipe, out = sys.argv[1:]
+first = ctrmill.prepare(logs, out=out, recipe=recipe, parts=2, master=address)
+ids.MEMORY_BYTES = 0
+spark = SparkSession.builder.remote(address).getOrCreate()
+frame = spark.range(50).selectExpr("id as row", "id % 2 as y", "id as n", "'new' as c", "array('1') as tags", "1 as w")
+child = ctrmill.prepare(frame, out=out, parent=first.path)
+assert (child.ids, child.rows["train"]) == (first.ids + 1, 40)
+"""
+
+
+def test_spark_connect_gives_the_same_bytes_and_takes_dataframes(usual, folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SERVER, str(port)], cwd=tmp_path, **pipes) as server:
+        assert server.stdout.readline()
+        arguments = f"sc://127.0.0.1:{port}", folder / "logs", folder / "recipe.toml", tmp_path / "store"
+        outcome = run(sys.executable, "-c", CLIENT, *arguments, cwd=tmp_path)
+    assert outcome.returncode == 0, outcome.stderr[-3000:]
+    assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)

@@ -1,0 +1,199 @@
+"""Bad lines, bad requests, and tasks and jobs that fail or overlap."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from pyspark import TaskContext
+
+import ctrmill
+from ctrmill.etl import cluster, parsing, session, writing
+from ctrmill.formats import files, leases, store
+from tests.etl.rig import RECIPE, digests, line, lines, numbers, prepare, save, summary
+from tests.spark import spark  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("spark")
+
+LINES = [*lines(600), "600\t1\ttoo few\n", *lines(500, 601)]
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("log") / "log.tsv", LINES)
+
+
+@pytest.fixture(scope="module")
+def usual(log):
+    return prepare(log.parent, log)
+
+
+def test_a_bad_line_is_set_aside_with_its_place_and_reason(usual, log):
+    (rejected,) = pq.read_table(Path(usual.path, "rejected")).to_pylist()
+    assert (rejected["file"], rejected["line"], rejected["text"]) == (str(log), 601, "600\t1\ttoo few")
+    assert "fields" in rejected["reason"]
+    kept = sum(split.rows for split in usual.manifest.splits.values())
+    assert kept + usual.manifest.rejected == usual.manifest.inputs[0].rows == 1101
+    assert summary(usual).values == usual.manifest.splits["train"].rows
+
+
+def test_over_the_budget_nothing_is_published(tmp_path, cli):
+    log = save(tmp_path / "log.tsv", [*LINES, line(1101, y=2), line(1102, y=2)])
+    flags = "--out", tmp_path / "store", "--recipe", save(tmp_path / "recipe.toml", RECIPE)
+    outcome = cli("prepare", log, *flags)
+    assert outcome.code == 3
+    for words in ("3 of 1,103 rows", "0.1%", f"{log}:601", f"{log}:1102", "--max-rejected"):
+        assert words in outcome.err
+    assert not store.version_ids(str(tmp_path / "store"))
+    assert not store.tags(str(tmp_path / "store"))
+    assert cli("prepare", log, *flags, "--max-rejected", 0.01, "--json").json["rejected"] == 3
+    assert cli("prepare", log, *flags).code == 3
+
+
+def test_tasks_that_fail_once_or_die_inside_a_file_leave_the_same_bytes(usual, log, tmp_path, monkeypatch):
+    apply, marks = cluster.Cluster.apply, tmp_path / "failures"
+    marks.mkdir()
+
+    def apply_badly(self, frame, work, schema):
+        def badly(batches):
+            context, whole = TaskContext.get(), files.atomic_output
+            if context.attemptNumber() or context.partitionId():
+                yield from work(batches)
+                return
+
+            @contextmanager
+            def dying(path):
+                with whole(path) as stream:
+                    stream.write(b"half of a file")
+                    (marks / Path(path).parent.name).touch()
+                    os._exit(1)
+                    yield stream
+
+            files.atomic_output = dying
+            try:
+                yield from work(batches)
+            finally:
+                files.atomic_output = whole
+
+        return apply(self, frame, badly, schema)
+
+    monkeypatch.setattr(cluster.Cluster, "apply", apply_badly)
+    version = prepare(tmp_path, log)
+    assert {mark.name for mark in marks.iterdir()} == {"rejected", "counts", "train"}
+    assert digests(version.path) == digests(usual.path)
+
+
+def test_a_task_that_fails_after_its_output_sends_no_row_twice(usual, log, tmp_path, monkeypatch):
+    apply = cluster.Cluster.apply
+
+    def apply_badly(self, frame, work, schema):
+        def badly(batches):
+            yield from work(batches)
+            if schema.startswith("key long, records binary, ragged0 binary, ragged1"):  # the encoding
+                assert TaskContext.get().attemptNumber() or (tmp_path / "failed").touch()
+
+        return apply(self, frame, badly, schema)
+
+    monkeypatch.setattr(cluster.Cluster, "apply", apply_badly)
+    assert digests(prepare(tmp_path, log).path) == digests(usual.path)
+    assert (tmp_path / "failed").exists()
+
+
+def test_a_slow_twin_that_ends_after_the_commit_leaves_the_version_whole(usual, log, tmp_path, monkeypatch):
+    parse, started, committed = parsing.parse, threading.Event(), threading.Event()
+
+    def parse_late(*arguments):
+        if not started.is_set():
+            started.set()
+            assert committed.wait(300)
+        return parse(*arguments)
+
+    monkeypatch.setattr(parsing, "parse", parse_late)
+    with ThreadPoolExecutor(1) as pool:
+        twin = pool.submit(prepare, tmp_path, save(tmp_path / "a copy.tsv", LINES))
+        assert started.wait(300)
+        try:
+            assert leases.held(str(tmp_path / "store")) == {usual.manifest.id}
+            version = prepare(tmp_path, log)
+        finally:
+            committed.set()
+        assert twin.result() == version
+    assert digests(version.path).items() >= digests(usual.path).items()
+    ctrmill.verify_version(version.path)
+
+
+def test_a_log_replaced_under_its_name_gives_a_new_version(tmp_path):
+    old = prepare(tmp_path, save(tmp_path / "log.tsv", [line(1)]))
+    times = os.stat(tmp_path / "log.tsv")
+    os.utime(save(tmp_path / "log.tsv", [line(2)]), ns=(times.st_atime_ns, times.st_mtime_ns))
+    new = prepare(tmp_path, tmp_path / "log.tsv")
+    assert (numbers(old, "train"), numbers(new, "train")) == ([1], [2])
+    assert store.tags(str(tmp_path / "store")) == {"latest": new.manifest.id}
+
+
+@pytest.mark.parametrize("content", [lines(5), [line(2, c="b")]])
+def test_a_log_that_changes_during_the_job_is_a_clear_error(tmp_path, monkeypatch, cli, content):
+    log, parse = save(tmp_path / "log.tsv", [line(1)]), parsing.parse
+    monkeypatch.setattr(parsing, "parse", lambda *arguments: save(log, content) and parse(*arguments))
+    outcome = cli("prepare", log, "--out", tmp_path / "store", "--recipe", save(tmp_path / "recipe.toml", RECIPE))
+    assert outcome.code == 3
+    assert outcome.err.startswith(f"error: {log} changed while it was being read.")
+    assert not store.version_ids(str(tmp_path / "store"))
+
+
+def test_parts_that_the_driver_cannot_see_are_not_published(log, tmp_path, monkeypatch):
+    write = writing.write
+
+    def write_elsewhere(*arguments):
+        splits = write(*arguments)
+        next(tmp_path.glob("store/*/valid/part-*")).unlink()
+        return splits
+
+    monkeypatch.setattr(writing, "write", write_elsewhere)
+    with pytest.raises(ctrmill.UsageError, match="the driver does not find it"):
+        prepare(tmp_path, log)
+    assert not store.version_ids(str(tmp_path / "store"))
+
+
+def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(session, "EMBEDDED", "spark.ctrmill.unset")
+    paths = [str(tmp_path / "on the driver.tsv")]
+    with (
+        pytest.raises(ctrmill.UsageError, match=r"on the driver\.tsv, but an executor on .* does not"),
+        cluster.connect(spark, None, paths, str(tmp_path)) as connected,
+    ):
+        connected.numbers(1, 1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["nothing-*.tsv"], "nothing-*.tsv"),
+        (["--split", "80,10,10"], "add up to 1"),
+        (["--split", "0.5,nan,0.5"], "add up to 1"),
+        (["--split", "0.8,0.1,0.1", "--valid", "log.tsv"], "its share in --split must be 0"),
+        (["--split-by", "last-files"], "needs 3 logs, not 1"),
+        (["--parts", "0"], "--parts must be between"),
+        (["--negative-rate", "0"], "--negative-rate must be above 0"),
+        (["--max-rejected", "5"], "between 0 and 1"),
+        (["--unlabelled"], "--vocabulary DATASET"),
+        (["--parent", "a", "--vocabulary", "b"], "not both"),
+        (["--format", "text"], "text"),
+        (["--out", "log.tsv"], "log.tsv"),
+    ],
+)
+def test_a_bad_request_is_refused_before_spark_is_used(log, tmp_path, monkeypatch, cli, flags, words):
+    monkeypatch.setattr(cluster.Cluster, "apply", None)
+    monkeypatch.chdir(log.parent)
+    outcome = cli("prepare", log, "--out", tmp_path / "store", "--recipe", save(tmp_path / "r.toml", RECIPE), *flags)
+    assert outcome.code == 2
+    assert words in outcome.err
+
+
+def test_logs_with_no_rows_are_refused(tmp_path):
+    with pytest.raises(ctrmill.DataError, match="no rows"):
+        prepare(tmp_path, save(tmp_path / "log.tsv", ["row\ty\tn\tc\ttags\tw\n"]))
