@@ -134,24 +134,36 @@ class Cross(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sequences(Document):
+    """The log's rows are events. Those that share `by` become one list, in the order of `order`."""
+
+    by: str
+    order: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe(Document):
     columns: tuple[str, ...] = ()  # their order in a log that has no header
     labels: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()
     weight: str | None = None
     min_count: int = 200
+    max_values: int | None = None  # for each field whose group sets none
     first_id: int = 0
     rare_is_missing: bool = False  # one id a field stands for missing, rare and unseen values
     numbers: tuple[Numbers, ...] = ()
     categories: tuple[Categories, ...] = ()
     lists: tuple[Lists, ...] = ()
     crosses: tuple[Cross, ...] = ()
+    plain_text: bool = False  # a line has no columns: its words are the one list's items
+    sequences: Sequences | None = None
     features: Features = field(default_factory=Features)
 
     def __post_init__(self) -> None:
         for key in ("columns", "labels", "keys"):
             object.__setattr__(self, key, expand(getattr(self, key)))
         _require(self.min_count >= 1, "min_count must be 1 or more")
+        _require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
         _require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
         fields = [name for group in self.groups for name in group.names]
         _require(fields, "a recipe needs a field: add [[numbers]], [[categories]] or [[lists]]")
@@ -168,9 +180,20 @@ class Recipe(Document):
             _require(len(set(cross.fields)) == len(cross.fields) > 1, "a cross needs two or more different fields")
             for name in cross.fields:
                 _require(name in crossable, f"'{name}' is crossed, so it must be a category or a log-squared number")
+        if self.sequential:
+            rule = self.sequences
+            _require(not (rule and self.plain_text), "plain_text excludes [sequences]")
+            alone = len(stored) == 1 and self.lists and not self.lists[0].max_items
+            _require(alone, "text and sequences have one field, a list with no max_items, and no label or weight")
+            _require(set(self.keys) <= {rule and rule.by}, "the only key of sequences is their `by`, and text has none")
+            _require(not rule or len(self.inputs) == 3, "sequences need three columns: `by`, `order` and the list's")
         absent = set(self.inputs) - set(self.columns)
         _require(not (self.columns and absent), f"columns lacks {', '.join(sorted(absent))}")
         _ = self.schema  # which refuses names that would collide in a part
+
+    @property
+    def sequential(self) -> bool:
+        return self.plain_text or self.sequences is not None
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -200,7 +223,8 @@ class Recipe(Document):
     def inputs(self) -> tuple[str, ...]:
         """The columns that are read from a log."""
         fields = (name for group in self.groups for name in group.fields)
-        return tuple(dict.fromkeys((*self.labels, *fields, *self.keys, *([self.weight] if self.weight else []))))
+        others = (self.sequences.by, self.sequences.order) if self.sequences else (self.weight,) if self.weight else ()
+        return tuple(dict.fromkeys((*self.labels, *fields, *self.keys, *others)))
 
     @cached_property
     def schema(self) -> Schema:
@@ -220,7 +244,7 @@ class Recipe(Document):
         return replace(self, labels=(), weight=None)
 
 
-def load_recipe(name: files.Location, min_count: int | None = None) -> Recipe:
-    """A preset or a user's file. `min_count` replaces the recipe's own, but not one that a group sets."""
-    content = documents.read_toml(name, "recipes")
-    return documents.check(Recipe, content if min_count is None else {**content, "min_count": min_count}, str(name))
+def load_recipe(name: files.Location, min_count: int | None = None, max_values: int | None = None) -> Recipe:
+    """A preset or a user's file. The two limits replace the recipe's own, but not those that a group sets."""
+    limits = {key: value for key, value in (("min_count", min_count), ("max_values", max_values)) if value is not None}
+    return documents.check(Recipe, documents.read_toml(name, "recipes") | limits, str(name))

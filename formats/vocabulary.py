@@ -171,7 +171,7 @@ class _Builder:
         self, name: str, batches: Iterable[pa.RecordBatch], old: FieldSummary | None
     ) -> Iterator[tuple[pa.RecordBatch, int, int]]:
         """Rows of the file; how often these logs hold their values; and how often the parent counted them as rare."""
-        room = self.recipe.rules[name].max_values or 2**62
+        room = self.recipe.rules[name].max_values or self.recipe.max_values or 2**62
         owed = old.ids - len({old.missing_id, old.rare_id}) if old else 0
         for batch in batches:
             known = len(batch) - batch["id"].null_count if old else 0

@@ -35,7 +35,7 @@ def open_logs(patterns: Sequence[str], recipe: Recipe, reading: Reading | None =
         return 2 * named > min(len(row), len(recipe.inputs)) + (len(row) == 1 < len(known)) or numbered(row)
 
     for path in find_logs(patterns):
-        sample = take_sample(path, reading, SAMPLE_ROWS, is_header)
+        sample = take_sample(path, reading, SAMPLE_ROWS, is_header, recipe.plain_text)
         log = _match(sample, recipe)
         for kind, warning in _review(sample.only(_widths(log.columns, reading)), log).items():
             if kind not in warned:

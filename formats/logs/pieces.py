@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from ctrmill.formats import files
 from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells, lines, text
+from ctrmill.formats.logs import cells, lines, prose, text
 from ctrmill.formats.logs.block import REJECTED, Block
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.rows import Verdicts, convert
@@ -55,6 +55,11 @@ def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
     return [Piece(log, start, stop) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
 
 
+def _stretches(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[lines.Lines]:
+    cutter = prose.stretches if piece.log.recipe.plain_text else lines.stretches
+    return cutter(piece.log.source, content, piece.start, piece.stop)
+
+
 def scan(piece: Piece) -> Scan:
     """Count a piece's rows and digest its bytes, without parsing them."""
     source, digests = piece.log.source, bytearray()
@@ -70,7 +75,7 @@ def scan(piece: Piece) -> Scan:
 
     content = digested()
     if source.groups is None:
-        found = [(s.start, s.stop, len(s.rows), s.count) for s in lines.stretches(source, content, low, high)]
+        found = [(s.start, s.stop, len(s.rows), s.count) for s in _stretches(piece, content)]
         starts, stops, rows, counts = zip(*found or [(source.start, source.start, 0, 0)], strict=True)
         result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
     else:
@@ -120,7 +125,7 @@ def _rejected(log: Log, *columns: pa.Array) -> pa.RecordBatch:
 def _text_blocks(piece: Piece) -> Iterator[Block]:
     log, source = piece.log, piece.log.source
     row, line = piece.first_row, source.first_line + piece.lines_above
-    for found in lines.stretches(source, lines.chunks(source, max(piece.start - 1, 0)), piece.start, piece.stop):
+    for found in _stretches(piece, lines.chunks(source, max(piece.start - 1, 0))):
         if len(found.rows):
             verdicts = Verdicts(len(found.rows))
             table = convert(text.parse(found, log, verdicts), log, verdicts, row)

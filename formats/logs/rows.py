@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats import transforms
-from ctrmill.formats.logs import cells
+from ctrmill.formats.logs import cells, events
 from ctrmill.formats.logs.log import Log
 
 
@@ -37,6 +37,8 @@ class Verdicts:
 def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
     """The rows that `verdicts` still keeps, less those with a bad label or weight."""
     recipe, decimal = log.recipe, log.source.reading.decimal
+    if recipe.sequences:
+        return events.convert(columns, log, verdicts, first_row)
     checked: dict[str, NDArray[np.generic]] = {f"label:{name}": cells.labels(columns[name]) for name in recipe.labels}
     faults = [(f"the label '{name}' is not 0 or 1", checked[f"label:{name}"] == -1) for name in recipe.labels]
     if recipe.weight:

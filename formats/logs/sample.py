@@ -52,7 +52,7 @@ class Sample:
         return replace(self, rows=[self.rows[index] for index in kept], numbers=[self.numbers[index] for index in kept])
 
 
-def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) -> Sample:
+def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader, plain: bool = False) -> Sample:
     """Up to `count` rows. The header is a line near the top that `is_header`; what is above it is a title."""
     with files.open_input(path) as file:
         magic, source = file.read(8), Source(path, file.size(), reading)
@@ -65,6 +65,8 @@ def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) ->
     data, final = _head(source, count + 2 * MAX_TITLE_LINES)
     if b"\r" in data and b"\n" not in data:
         source, data = replace(source, newline=b"\r"), data.replace(b"\r", b"\n")
+    if plain:  # its lines may be of any length
+        data, final = data[: 1 << 16].rstrip(bytes(range(128, 256))), True
     top = lines.split(replace(source, separator=" "), data, 0, None, final)
     texts = [line.decode(errors="replace") for line in top.rows[: max(count, 100)].to_pylist()]
     garbled = text.not_utf8(top.rows)
@@ -72,6 +74,8 @@ def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader) ->
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8, or pass --encoding, as in cp1252 or utf-16.")
     if texts and re.match(r'\s*\[?\s*\{\s*"', texts[0]):
         raise DataError(f"{path} is JSON. Read it with Spark, and give `ctrmill.prepare` the DataFrame.")
+    if plain:
+        return Sample(source, None, [], [])
     separator = reading.separator or max(SEPARATORS, key=lambda mark: _evidence(texts[:100], mark, is_header))
     source = replace(source, separator=separator, quoted=_quoted(texts, separator, reading))
     return _below_header(source, data, final, count, is_header)

@@ -30,6 +30,8 @@ def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Colu
     if (bad := not_utf8(rows)).any():
         verdicts.reject(bad, "not UTF-8 (name the encoding with --encoding)")
         rows = rows.filter(~bad)
+    if log.recipe.plain_text:
+        return {log.columns[0]: pc.ascii_split_whitespace(rows.cast(pa.string()))}
     numeric = () if source.reading.decimal else set(log.recipe.numeric) - set(log.recipe.keys)
     types = {name: pa.float64() if name in numeric else pa.string() for name in log.recipe.inputs}
     with suppress(pa.ArrowInvalid):

@@ -119,6 +119,6 @@ class Word2Vec(Model):
         # A negative counts once for each of a word's pairs, but not for one whose neighbour it happens to be.
         misses = tf.cast(targets[:, : self.span, None] != targets[:, None, self.span :], tf.float32)
         noise = tf.matmul(pairs, misses) * (settings.negatives / settings.shared_negatives)
-        signs = np.repeat(np.float32([-1, 1]), [self.span, settings.shared_negatives])
+        signs = np.repeat(np.array([-1, 1], np.float32), [self.span, settings.shared_negatives])
         weighted = tf.concat([pairs, noise], 2) * tf.math.softplus(logits * signs)
         return tf.reduce_sum(weighted, (1, 2)) / settings.segment

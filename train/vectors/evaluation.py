@@ -57,7 +57,7 @@ def _places(vectors: Vectors, questions: list[_Question], words: int) -> tuple[I
     written = [cell for question in questions for cell in question.cells[:words]]
     exact, lower = vectors.places(written), vectors.places([word.lower() for word in written])
     places = np.where((exact >= 0) & (exact < CANDIDATES), exact, lower).reshape(-1, words)
-    return places, ((places >= 0) & (places < CANDIDATES)).all(1)
+    return places, np.asarray(((places >= 0) & (places < CANDIDATES)).all(1))
 
 
 def _ranks(values: NDArray[np.floating]) -> NDArray[np.float64]:

@@ -49,7 +49,7 @@ def _names(vectors: Vectors) -> pa.StringArray:
 
 def _decimals(matrix: Matrix) -> pa.ListArray:
     """The shortest ones that read back as the same floats."""
-    offsets = np.arange(0, matrix.size + 1, matrix.shape[1], np.int32)
+    offsets = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
     return pa.ListArray.from_arrays(offsets, pa.array(matrix.ravel()).cast(pa.string()))
 
 
