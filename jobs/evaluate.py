@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
 from rich.console import Group, RenderableType
 
@@ -13,6 +13,7 @@ from ctrmill.train import report, runtime
 from ctrmill.train.report import tables
 from ctrmill.train.report.findings import Split, Task
 from ctrmill.train.run import Run
+from ctrmill.train.vectors.scores import VectorScores
 
 By = Annotated[str | None, Flag("Give every metric for each value of this key too.", "COLUMN")]
 Gauc = Annotated[str | None, Flag("Give GAUC, over the groups of this key, such as the user.", "COLUMN")]
@@ -66,7 +67,7 @@ def evaluate(
     by: By = None,
     gauc: Gauc = None,
     towers: Towers = None,
-) -> Any:
+) -> Evaluated | VectorScores:
     """Measure a run's exact AUC, log loss and calibration, for each task.
 
     On the run's own data, this also draws RUN/report.html. A word2vec run is measured on a file of rated word pairs,

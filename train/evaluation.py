@@ -24,7 +24,7 @@ def evaluate(
     run: Run, versions: Sequence[Version], split: Split, by: str | None, gauc: str | None, towers: int | None
 ) -> Evaluation:
     newest = versions[-1]  # the others, if any, have its columns and its sampling
-    _require_labels(run, newest)
+    require_labels(run, newest)
     keys = {key: _position(key, newest) for key in (by, gauc) if key is not None}
     parts = _parts(versions, split)
     network = checkpoints.load(run, towers)
@@ -61,7 +61,7 @@ def evaluate(
     )
 
 
-def _require_labels(run: Run, version: Version) -> None:
+def require_labels(run: Run, version: Version) -> None:
     """The vocabulary's digest covers the fields alone, and a model takes labels by position."""
     own, other = run.record.shape.schema.labels, version.manifest.schema.labels
     if not other:
