@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ctrmill.etl import counts, ids, inputs, parsing, writing
+from ctrmill.etl import counts, ids, inputs, parsing, sequences, writing
 from ctrmill.etl.cluster import Cluster, connect
 from ctrmill.etl.inputs import Source
 from ctrmill.etl.order import Order, cut_by_file, cut_by_ratio
@@ -18,7 +18,7 @@ from ctrmill.formats import files, leases, store
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.manifest import LAYOUT, SPLITS, Ancestor, Input, Manifest
+from ctrmill.formats.manifest import LAYOUT, SPLITS, Ancestor, Input, Manifest, Part
 from ctrmill.formats.recipe import Recipe
 from ctrmill.formats.store import Version
 from ctrmill.formats.terminal import log
@@ -45,7 +45,7 @@ class Build:
             for group in groups
         ]
         job = replace(self, recipe=self.recipe.unlabelled()) if self.reading.unlabelled else self
-        self.settings.check(job.recipe.schema)
+        self.settings.check(job.recipe)
         paths = [each.path for group in opened if not isinstance(group, DataFrame) for each in group]
         spark = spark or next((group.sparkSession for group in groups if isinstance(group, DataFrame)), None)
         held = [self.parent.path] if self.parent else []
@@ -137,9 +137,28 @@ class Build:
                 f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
             )
 
+    def _judge(self, summary: parsing.Summary, rows: int, folder: str) -> list[Part]:
+        """The files of rejected lines, if those are within the budget."""
+        rejected = sum(part.rows for part in summary.rejected)
+        reasons = "".join(
+            f"\n  {times:,} × {reason} (first at {summary.examples[reason][1]})"
+            for reason, times in summary.reasons.most_common(3)
+        )
+        self._check_budget(rejected, rows, folder, reasons)
+        if rejected:
+            log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
+        return summary.rejected
+
     def _manifest(self, cluster: Cluster, version_id: str, folder: str, groups: Sequence[Sequence[Source]]) -> Manifest:
         """Writes all of the version's files but the manifest."""
         recipe, settings, parent = self.recipe, self.settings, self.parent
+        read, rejected = tuple(_inputs(groups, self._order(groups))), []
+        given = [source for group in groups for source in group]
+        if recipe.sequences:
+            groups, summary = sequences.group(cluster, groups, recipe, folder)
+            rejected += self._judge(summary, sum(each.rows for each in read), folder)
+            if not any(source.rows for group in groups for source in group):
+                raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
         order, sources = self._order(groups), [source for group in groups for source in group]
         rows = sum(order.sizes)
         if parent:
@@ -149,15 +168,10 @@ class Build:
         ranges = max(len(inherited), counts.ranges_for(cells + sum(part.rows for part in inherited)))
 
         parsed = parsing.parse(cluster, sources, recipe, order, ranges, folder)
+        for source in given:
+            source.check_unchanged()
         summary = parsed.summary
-        rejected = sum(part.rows for part in summary.rejected)
-        reasons = "".join(
-            f"\n  {times:,} × {reason} (first at {summary.examples[reason][1]})"
-            for reason, times in summary.reasons.most_common(3)
-        )
-        self._check_budget(rejected, rows, folder, reasons)
-        if rejected:
-            log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
+        rejected += self._judge(summary, rows, folder)
 
         buckets: list[counts.Bucket] = []
         ranked: Ranked = lambda _: ()  # noqa: E731
@@ -191,11 +205,11 @@ class Build:
             statistics=statistics,
             settings=asdict(settings) | {"reading": asdict(self.reading)},
             fields=tuple(replace(each, distinct=distinct.get(each.name, 0)) for each in vocabulary.fields),
-            inputs=tuple(_inputs(groups, order)),
+            inputs=read,
             lineage=self._lineage,
-            rejected=rejected,
+            rejected=sum(part.rows for part in rejected),
             splits=writing.write(cluster, plan, fragments),
-            files=(vocabulary.file, *(each.file for each in buckets if each.file), *summary.rejected),
+            files=(vocabulary.file, *(each.file for each in buckets if each.file), *rejected),
         )
         _check_present(folder, manifest)
         return manifest

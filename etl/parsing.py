@@ -93,7 +93,7 @@ class _Task:
         summary = Summary()
         held: list[counts.Partial] = []  # sent several blocks at a time, so that fragments are few
         for number in tasks.numbers(batches):
-            for block in self._read(number, summary):
+            for block in read_piece(self.pieces[number], number, self.folder, summary):
                 yield from self._place(block, block.rows + self.pieces[number][2], summary, held)
                 if sum(len(values) for each in held for values, _ in each) >= _HELD_ENTRIES:
                     yield from self._counts(held, summary)
@@ -122,27 +122,28 @@ class _Task:
             held.clear()
             yield fragments.append_column("summary", pa.repeat(b"", len(fragments)))
 
-    def _read(self, number: int, summary: Summary) -> Iterator[Block]:
-        """A piece's blocks. Their rejected lines go to a file of the piece's own."""
-        piece, log, first_row = self.pieces[number]
-        # The lines name their log, so a twin job that reads a copy under another name must not write the same file.
-        name = f"rejected/part-{number:05d}-{hashlib.sha256(ascii(log).encode()).hexdigest()[:8]}.parquet"
-        writer, lines = None, 0
-        with ExitStack() as stack:
-            for block in read(piece):
-                if rejected := block.rejected:
-                    rejected = rejected.set_column(0, "file", pa.repeat(log, len(rejected)))
-                    if writer is None:
-                        stream = stack.enter_context(files.atomic_output(files.join(self.folder, name)))
-                        writer = stack.enter_context(pq.ParquetWriter(stream, rejected.schema))
-                    writer.write_batch(rejected)
-                    lines += len(rejected)
-                    summary.add(_reasons(rejected, first_row))
-                # A log that has grown has rows with no position. `read` says so when the piece ends.
-                if len(block) and block.rows[-1] < piece.first_row + (piece.rows or 0):
-                    yield block
-        if lines:
-            summary.rejected.append(Part.of(self.folder, name, lines))
+
+def read_piece(placed: tuple[Piece, str, int], number: int, folder: str, summary: Summary) -> Iterator[Block]:
+    """A piece's blocks. Their rejected lines go to a file of the piece's own."""
+    piece, log, first_row = placed
+    # The lines name their log, so a twin job that reads a copy under another name must not write the same file.
+    name = f"rejected/part-{number:05d}-{hashlib.sha256(ascii(log).encode()).hexdigest()[:8]}.parquet"
+    writer, lines = None, 0
+    with ExitStack() as stack:
+        for block in read(piece):
+            if rejected := block.rejected:
+                rejected = rejected.set_column(0, "file", pa.repeat(log, len(rejected)))
+                if writer is None:
+                    stream = stack.enter_context(files.atomic_output(files.join(folder, name)))
+                    writer = stack.enter_context(pq.ParquetWriter(stream, rejected.schema))
+                writer.write_batch(rejected)
+                lines += len(rejected)
+                summary.add(_reasons(rejected, first_row))
+            # A log that has grown has rows with no position. `read` says so when the piece ends.
+            if len(block) and block.rows[-1] < piece.first_row + (piece.rows or 0):
+                yield block
+    if lines:
+        summary.rejected.append(Part.of(folder, name, lines))
 
 
 def _reasons(rejected: pa.RecordBatch, first_row: int) -> Summary:
