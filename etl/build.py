@@ -40,6 +40,8 @@ class Build:
         """The version, and whether it had to be built. `groups` are the logs to share out, then valid's and test's."""
         if groups[0] == []:
             raise UsageError("No logs were given.")
+        if files.info(self.store).is_file or files.exists(files.join(self.store, store.MANIFEST)):
+            raise UsageError(f"{self.store} is a file or a version. --out names a store: a folder that holds versions.")
         opened = [
             group if isinstance(group, DataFrame) else open_logs(group, self.recipe, self.reading) if group else []
             for group in groups

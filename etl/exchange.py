@@ -30,6 +30,7 @@ def binary(offsets: NDArray[np.integer], content: Any) -> pa.BinaryArray:
 
 def unwrap(column: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
     """The offsets of a column of strings or bytes, from 0, and the bytes that they point into."""
+    column = column.cast(pa.binary())  # a session may be set to send 64-bit offsets
     _, offsets, content = column.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
     return bounds - bounds[0], np.frombuffer(content or b"", np.uint8)[bounds[0] : bounds[-1]]
@@ -79,7 +80,7 @@ class Wire:
         contents = [bytearray() for _ in self.columns[1:]]  # grown in place, so that each batch can be freed at once
         for batch in fragments:
             for content, name in zip(contents, self.columns[1:], strict=True):
-                content += unwrap(batch[name].cast(pa.binary()))[1].data
+                content += unwrap(batch[name])[1].data
         records = np.frombuffer(contents[0], self.record)
         return records, [binary(offsets(records["lengths"][:, i]), each) for i, each in enumerate(contents[1:])]
 

@@ -1,9 +1,11 @@
 """The Spark session of a job: the caller's, spark-submit's, a Connect server's, or an embedded one of our own."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -75,13 +77,15 @@ def running() -> SparkSession | None:
     try:
         return SparkSession.active()
     except PySparkRuntimeError:
-        return None
+        return SparkSession.builder.getOrCreate() if SparkContext._active_spark_context else None
 
 
 @contextmanager
 def start(master: str | None = None, settings: dict[str, str] | None = None) -> Iterator[SparkSession]:
     """A new session, which ends with the block."""
     with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Spark's handler of Ctrl-C would outlive it
+            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT) or signal.SIG_DFL)
         builder = SparkSession.builder.appName("ctrmill")
         try:
             if master and master.startswith("sc://"):

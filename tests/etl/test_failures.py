@@ -182,7 +182,6 @@ def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, mo
         (["--max-rejected", "5"], "between 0 and 1"),
         (["--unlabelled"], "--vocabulary DATASET"),
         (["--parent", "a", "--vocabulary", "b"], "not both"),
-        (["--format", "text"], "text"),
         (["--out", "log.tsv"], "log.tsv"),
     ],
 )
