@@ -1,13 +1,12 @@
 """--profile: a TensorBoard trace of some steps, and where their time went.
 
-Ops run side by side, so each moment of a step is shared equally among the ops that are running then. The phases thus add
-up to the step's time on the clock.
+Ops run side by side, so each moment of a step is shared equally among the ops that are running then. The phases thus
+add up to the step's time on the clock.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np

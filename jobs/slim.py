@@ -1,0 +1,77 @@
+"""`ctrmill slim`."""
+
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Group
+
+from ctrmill.formats import terminal
+from ctrmill.formats.errors import UsageError
+from ctrmill.jobs.fit import FitSeed, MaxSteps, Set, overrides
+from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers
+from ctrmill.jobs.rank import OwnDataset
+from ctrmill.train import runtime
+from ctrmill.train.run import Run, run_folder
+
+if TYPE_CHECKING:
+    from ctrmill.train.slimming import Figures
+
+_FIGURES = ("fields", "parameters", "bytes of weights", "rows/s, scoring", "validation AUC", "test AUC")
+
+
+@dataclass(frozen=True)
+class Slimmed:
+    path: str
+    method: str
+    kept: list[str]  # the most important first, as is the next
+    removed: list[str]
+    before: "Figures"
+    after: "Figures"
+
+    def __rich__(self) -> Group:
+        rows = [
+            (name, old, new, _change(old, new))
+            for name, old, new in zip(_FIGURES, astuple(self.before), astuple(self.after), strict=True)
+        ]
+        return Group(
+            terminal.plain(f"Wrote {self.path}. By {self.method}, it drops: {', '.join(self.removed)}."),
+            terminal.table(("", "before", "after", "change"), rows),
+        )
+
+
+def _change(old: float | None, new: float | None) -> str:
+    if old is None or new is None:
+        return ""
+    return f"{new - old:+.4f}" if isinstance(old, float) else f"{new / old - 1:+.0%}"
+
+
+def slim(
+    run: RunFolder,
+    dataset: OwnDataset = None,
+    *,
+    out: Annotated[Location, Flag("The smaller run's folder.", "RUN2")],
+    keep: Annotated[int | None, Flag("Keep this many fields.", "N")] = None,
+    keep_numeric: Annotated[float | None, Flag("Or keep this share of the numeric fields.", "SHARE")] = None,
+    keep_categorical: Annotated[float | None, Flag("And this share of the categorical ones.", "SHARE")] = None,
+    method: Annotated[str, Flag("The method of `rank` to go by. It is run now, if it was not.", "NAME")] = "dropout",
+    set: Set = (),
+    epochs: Annotated[int | None, Flag("Passes of fine-tuning. By default 1.", "N")] = None,
+    max_steps: MaxSteps = None,
+    seed: FitSeed = None,
+    towers: Towers = None,
+) -> Slimmed:
+    """Remove a run's least important fields, with their table rows, and fine-tune what is left into a new run."""
+    opened, folder = Run.open(run), run_folder(out)
+    versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
+    if folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is not empty. Choose a new or empty folder for --out.")
+    runtime.start()
+    from ctrmill.train import slimming
+    from ctrmill.train.ranking import methods
+
+    quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
+    order = methods.order(opened, versions, method, towers)
+    removed = slimming.losers(order, quotas)
+    smaller = slimming.fine_tune(opened, versions, removed, folder, changes, max_steps, towers)
+    before, after = slimming.compare((opened, smaller), versions, towers)
+    return Slimmed(str(folder), method, [name for name in order if name not in removed], removed, before, after)

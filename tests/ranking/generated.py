@@ -1,0 +1,22 @@
+"""The logs of `ctrmill synth` as dataset versions, with no Spark."""
+
+from dataclasses import replace
+
+import ctrmill
+from ctrmill.formats import store
+from ctrmill.formats.recipe import load_recipe
+from tests.logs.rig import prepare
+from tests.train.rows import version
+
+
+def encoded(folder, kind, count, recipe, min_count=None):
+    """A manifest with no splits, and all the rows in order."""
+    log = ctrmill.synth(rows=count, out=folder / "log.tsv", kind=kind)
+    prepared = prepare(log.path, load_recipe(recipe, min_count), folder)
+    return prepared.version.manifest, prepared.batch
+
+
+def stored(folder, manifest, *splits):
+    """The path of a version that has one part in each split given."""
+    written = version(folder, *([batch] for batch in splits), schema=manifest.schema).manifest
+    return store.commit(str(folder), replace(manifest, id=written.id, splits=written.splits, files=())).path

@@ -1,0 +1,1 @@
+"""Which fields earn their cost. `methods` lists the ways to tell."""

@@ -1,0 +1,87 @@
+"""The methods of ranking. A new one is a file here and a line in `METHODS`. Its higher scores must mean more."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctrmill.formats import leases, terminal
+from ctrmill.formats.errors import UsageError
+from ctrmill.formats.store import Version
+from ctrmill.train import evaluation, models, report
+from ctrmill.train.models.click import ClickModel
+from ctrmill.train.ranking import cost, dropout, gradient, permutation, weight
+from ctrmill.train.ranking.subject import Choices, Subject
+from ctrmill.train.report.findings import Agreement, Method, Ranking
+from ctrmill.train.run import Run
+from ctrmill.train.towers import Towers
+
+METHODS: dict[str, Callable[[Subject], Method]] = {
+    "dropout": dropout.score,
+    "cost": cost.score,
+    "permutation": permutation.score,
+    "weight": weight.score,
+    "gradient": gradient.score,
+}
+
+
+def _check(run: Run, version: Version, names: Sequence[str], choices: Choices) -> None:
+    architecture = models.check_settings(run.record.settings, str(run.folder)).architecture
+    if not issubclass(models.ARCHITECTURES[architecture], ClickModel):
+        raise UsageError(f"{run.folder} holds a {architecture} model, and only click models have fields to rank.")
+    evaluation.require_labels(run, version)
+    if unknown := [name for name in names if name not in METHODS]:
+        raise UsageError(f"There is no method '{unknown[0]}'. The methods are: {', '.join(METHODS)}.")
+    fields = run.record.shape.fields
+    if unknown := [name for name in choices.costs if name not in fields]:
+        raise UsageError(f"--cost names '{unknown[0]}', and the model's fields are: {', '.join(fields)}.")
+    if choices.costs and "cost" not in names:
+        raise UsageError("Only the method `cost` uses --cost. Add --method cost.")
+    if (choices.joint or choices.penalty) and not {"dropout", "cost"} & set(names):
+        raise UsageError("Only the methods `dropout` and `cost` use --joint and --penalty. Add one of them.")
+
+
+def correlation(first: Method, second: Method) -> float | None:
+    """Spearman's, with ties given their mean place. It is undefined where a method ties all fields."""
+    places = []
+    for method in (first, second):
+        values = [method.scores[name] for name in first.scores]
+        _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
+        if len(sizes) < 2:
+            return None
+        places.append((np.cumsum(sizes) - sizes / 2)[group])
+    return float(np.corrcoef(places)[0, 1])
+
+
+def _scored(name: str, subject: Subject) -> Method:
+    terminal.log.info("Ranking by %s.", name)
+    method = METHODS[name](subject)
+    scores = dict(sorted(method.scores.items(), key=lambda item: -item[1]))
+    return replace(method, scores=scores, meaning=f"{method.meaning} Higher matters more.")
+
+
+def rank(run: Run, versions: Sequence[Version], names: Sequence[str], choices: Choices, towers: int | None) -> Ranking:
+    """What these methods find, with what others have found before on the same rows."""
+    _check(run, versions[-1], names, choices)
+    devices = Towers(towers)
+    with leases.in_use(*(version.path for version in versions)), devices.failures():
+        subject = Subject(run, versions, devices, choices)
+        methods = {name: _scored(name, subject) for name in names}
+    ids, split, rows = tuple(version.manifest.id for version in versions), subject.split, len(subject.rows)
+    if (earlier := report.ranking(run)) and (earlier.versions, earlier.split, earlier.rows) == (ids, split, rows):
+        methods = earlier.methods | methods
+    agreement = tuple(
+        Agreement(first, second, correlation(methods[first], methods[second]))
+        for first, second in itertools.combinations(methods, 2)
+    )
+    return Ranking(step=run.best.state.step, versions=ids, split=split, rows=rows, methods=methods, agreement=agreement)
+
+
+def order(run: Run, versions: Sequence[Version], name: str, towers: int | None) -> list[str]:
+    """The fields by one method, the most important first: as the run has them stored, or else as it will from now."""
+    _check(run, versions[-1], [name], Choices())
+    ranking = report.ranking(run)
+    if ranking is None or name not in ranking.methods:
+        report.add(run, ranking := rank(run, versions, [name], Choices(), towers))
+    return list(ranking.methods[name].scores)
