@@ -63,6 +63,7 @@ def test_the_page_shows_the_evaluation_and_its_charts(trained, run):
     assert {f"{found.auc:.4f}", f"{found.logloss:.4f}", f"{found.calibration:.4f}"} <= set(page.texts)
     assert {"Training loss", "Validation AUC", "ROC", "Calibration", "Coverage", "batch_size"} <= set(page.texts)
     assert "Only the 100 largest segments" in page.source
+    assert "These figures are rough" in page.source
     assert "generated" not in page.source
     report.add(run, Origin(best_auc=0.9))
     assert {"This data is generated.", "best attainable 0.9000"} <= set(Page(run).texts)

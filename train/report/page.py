@@ -51,7 +51,7 @@ def _learning(entries: Sequence[journal.Entry], kept: int) -> Iterator[Chart | N
     for index, task in enumerate(validated[0]["tasks"] if validated else ()):
         for key, name in (("logloss", "log loss"), ("auc", "AUC"))[bool(index) :]:
             points = [(each["step"], value) for each in validated if (value := each["tasks"][task][key]) is not None]
-            mark = Line("the model kept", [point for point in points if point[0] == kept], "mark")
+            mark = Line("kept", [point for point in points if point[0] == kept], "mark")
             suffix = f": {task}" if len(validated[0]["tasks"]) > 1 else ""
             yield chart(f"Validation {name}{suffix}", "step", name, Line("", points, "main"), mark)
 

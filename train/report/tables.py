@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ctrmill.train.report.findings import Figures, Segment, Task
 
+FEW_ROWS = 100  # with this many of a class, an AUC's standard error is about 0.03
+
 Table = tuple[list[str], list[list[object]]]  # a header, and rows
 
 
@@ -25,5 +27,7 @@ def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Ite
     for name, task in tasks.items():
         if task.auc is None:
             yield f"AUC is undefined for {name}: it needs rows of both classes."
+        elif (fewer := min(task.positives, task.rows - task.positives)) < FEW_ROWS:
+            yield f"These figures are rough for {name}: its rarer class has only {fewer} rows."
     if unclicked_conversions:
         yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."
