@@ -32,7 +32,7 @@ class Word2VecSettings(Settings):
     batch_size: int = 4096
     shuffle_buffer: int = 1 << 20
     optimizer: Literal["adam", "adagrad", "rowwise-adagrad", "sgd"] = "rowwise-adagrad"
-    rate: float = 0.1
+    rate: float = 0.17
     decay: Literal["none", "linear", "cosine"] = "linear"
     validations_per_epoch: int = 1  # there is nothing to validate, so this only paces checkpoints
 
@@ -42,7 +42,7 @@ class Word2VecSettings(Settings):
     subsample: float = 0.001  # words with a larger share of the text are thinned out; 0 keeps all
     power: float = 0.75  # negatives are drawn by their counts to this power
     segment: int = 16  # words that share their negatives
-    shared_negatives: int = 16
+    shared_negatives: int = 32
 
     def __post_init__(self) -> None:
         super().__post_init__()
