@@ -170,12 +170,11 @@ class _Merge:
         order, starts = group(fields, values, np.concatenate(all_hashes))
         numbers, firsts = np.concatenate(all_numbers)[order], order[starts]
         fields, values = fields[firsts], values.take(firsts).view(pa.string())
-        total: Numbers
         if self.parent:
             ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
             numbers = np.maximum(numbers, 0)
             fresh = np.add.reduceat(numbers * (order < len(records)), starts)
-            total = np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0)
+            total: Numbers = np.asarray(np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0), np.int64)
         else:
             ids = np.full(len(starts), -1)
             fresh = total = np.add.reduceat(numbers, starts)

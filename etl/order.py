@@ -46,7 +46,7 @@ def permute(numbers: Numbers, size: int, seed: int, purpose: str) -> Numbers:
         for left_key, right_key in keys.reshape(-1, 2):
             left ^= _mix(right, left_key) >> np.uint64(64 - bits + low)
             right ^= _mix(left, right_key) >> np.uint64(64 - low)
-        return left << np.uint64(low) | right
+        return np.asarray(left << np.uint64(low) | right)
 
     images = network(numbers.astype(np.uint64))
     beyond = np.flatnonzero(images >= size)

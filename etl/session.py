@@ -48,7 +48,7 @@ _SETTINGS = {
     "spark.shuffle.compress": "false",
     "spark.shuffle.spill.compress": "false",
     "spark.shuffle.checksum.enabled": "false",
-    # Workers reuse their memory. By default each large array is a new mapping, whose page faults cost a quarter more.
+    # Workers reuse their memory. By default each large array is a new mapping, with page faults of its own.
     "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
     "spark.executorEnv.GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x20000000",
     "spark.python.daemon.module": "ctrmill.etl.daemon",

@@ -13,7 +13,7 @@ import pyarrow as pa
 import ctrmill
 
 NEEDS = (
-    "They need the driver's version of Python, with numpy, pandas, pyarrow and google-crc32c. "
+    "They need the driver's version of Python, with numpy, pyarrow and google-crc32c. "
     "Install those, or name another Python with PYSPARK_PYTHON."
 )
 

@@ -1,6 +1,6 @@
 """On one machine, blocks and fragments go from task to task through files, and Spark moves only their addresses.
 
-Spark still schedules, retries, shuffles and sorts. But the JVM copies whatever passes through it some ten times, which
+Spark still schedules, retries, shuffles and sorts. But the JVM copies whatever passes through it many times, which
 takes as long as all the work in Python. Each attempt at a task writes a file of its own, so retries cannot clash.
 """
 

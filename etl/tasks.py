@@ -15,8 +15,9 @@ Batches = Iterable[pa.RecordBatch]
 
 MARK = "ctrmill-task-error-"
 
-_PIECES = 16  # small logs are cut finely, so that all cores have work
+_PIECES = 64  # small logs are cut finely, so that all cores have work
 _PIECE_BYTES = 8 << 20, 128 << 20
+_LEAST_TASKS = 16  # small logs may be many, or compressed
 
 
 def piece_bytes(size: int) -> int:
@@ -26,7 +27,7 @@ def piece_bytes(size: int) -> int:
 
 def partitions(size: int) -> int:
     """How many tasks should share them, if they have as many pieces."""
-    return max(_PIECES, math.ceil(size / piece_bytes(size)))
+    return max(_LEAST_TASKS, math.ceil(size / piece_bytes(size)))
 
 
 def run(work: Callable[[Batches], Batches], folder: str | None, batches: Batches) -> Iterator[pa.RecordBatch]:

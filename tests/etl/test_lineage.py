@@ -107,6 +107,12 @@ def test_a_borrowed_vocabulary_does_not_grow_with_training_rows(first, tmp_path)
     ctrmill.verify_version(version.path)
 
 
+def test_a_lineage_may_start_with_no_value_at_all(tmp_path):
+    parent = prepare(tmp_path, save(tmp_path / "blank.tsv", [line(0, c="")]))
+    child = prepare(tmp_path, save(tmp_path / "next.tsv", map(line, range(3))), parent=parent.path, split="1,0,0")
+    assert vocabulary(child) == {"a": (parent.manifest.ids, 3)}
+
+
 def test_a_child_cannot_change_the_recipe(first, tmp_path):
     other = save(tmp_path / "other.toml", RECIPE.replace('["n"]}', '["n"], transform = "log"}'))
     for flags in ({"recipe": other}, {"min_count": 5}):
