@@ -22,7 +22,7 @@ from ctrmill.train.shape import Shape
 from ctrmill.train.tables import Arrays, TableSpec
 from ctrmill.train.vectors.words import counted_values
 
-MAX_SPAN = 1024
+MAX_SIZE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +46,9 @@ class Word2VecSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("width", "negatives")
-        for key in ("window", "segment", "shared_negatives"):
-            self.require(1 <= getattr(self, key) <= MAX_SPAN, key, f"from 1 to {MAX_SPAN}")
+        self.require_positive("negatives")
+        for key in ("width", "window", "segment", "shared_negatives"):
+            self.require(1 <= getattr(self, key) <= MAX_SIZE, key, f"from 1 to {MAX_SIZE}")
         self.require(0 <= self.subsample < 1, "subsample", "a share of the text, from 0 to below 1")
         self.require(abs(self.power) <= 2, "power", "from -2 to 2")
         self.require(self.batch_size % self.segment == 0, "batch_size", f"a multiple of segment ({self.segment})")

@@ -1,34 +1,22 @@
 """Writes vectors for other programs: word2vec's text and binary formats, and TensorBoard's projector."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from rich.text import Text
 
 from ctrmill.formats import files, terminal
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.train.run import Run
 from ctrmill.train.tables import chunks
+from ctrmill.train.vectors.exported import ExportedVectors
 from ctrmill.train.vectors.trained import Matrix, Vectors
 
 PROJECTED = 100_000  # the commonest values; the projector shows no more
 
 _CONFIG = 'embeddings {\n  tensor_name: "vectors"\n  tensor_path: "vectors.tsv"\n  metadata_path: "metadata.tsv"\n}\n'
-
-
-@dataclass(frozen=True)
-class ExportedVectors:
-    path: str
-    words: int
-    width: int
-    files: tuple[str, ...]
-
-    def __rich__(self) -> Text:
-        return terminal.plain(f"Wrote {self.words:,} vectors of {self.width} to {self.path}: {', '.join(self.files)}.")
 
 
 def _names(vectors: Vectors) -> pa.StringArray:
