@@ -22,6 +22,8 @@ SAMPLE_ROWS = 200
 
 DECIMAL_ADVICE = "Pass --decimal comma if the log's numbers are like 1.234,5, or --decimal point if like 1,234.5."
 
+_UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --vocabulary DATASET`"
+
 
 def open_logs(patterns: Sequence[str], recipe: Recipe, reading: Reading | None = None) -> list[Log]:
     """Find the logs, and match each to the recipe. Each warning is given once, for the first log that earns it."""
@@ -101,10 +103,10 @@ def _by_name(sample: Sample, header: Row, recipe: Recipe) -> list[str]:
     if absent := [name for name in recipe.inputs if name not in found]:
         near = difflib.get_close_matches(absent[0], found - wanted, n=1)
         unlabelled = set(absent) <= {*recipe.labels, recipe.weight}
-        fix = "If it has no labels, pass --unlabelled" if unlabelled else "Check --recipe (`ctrmill init` drafts one)"
+        fix = _UNLABELLED if unlabelled else "Check --recipe (`ctrmill init` drafts one)"
         raise DataError(
             f"{path} has no column {_some(absent)}{f', though it has {near[0]!r}' if near else ''}. "
-            f"{fix}, or name its columns in order with --columns."
+            f"{fix}. Or name its columns in order with --columns."
         )
     if sample.width == len(names) + 1 and _ends_empty(sample):
         return [*names, ""]
@@ -178,7 +180,7 @@ def _advice(sample: Sample, names: list[str], recipe: Recipe) -> str:
     if extra < 0 and sample.width > 1 and _label_share(sample, names, recipe) > 0.9 and not sample.types:
         return "If trailing tabs or separators were trimmed, pass --pad-rows; otherwise check --recipe."
     if -extra == len(recipe.labels) and sample.width > 1:
-        return "It seems to have no label. Pass --unlabelled, and --vocabulary DATASET for a version's ids."
+        return f"It seems to have no label. {_UNLABELLED}."
     return "Check --recipe (`ctrmill init` drafts one) and --separator, or name the columns with --columns."
 
 
@@ -205,7 +207,7 @@ def _review(sample: Sample, log: Log) -> dict[str, str]:
         if len(bad := np.flatnonzero(cells.labels(column) < 0)) > len(column) / 2:
             raise DataError(
                 f"{path}, line {sample.numbers[bad[0]]}: the label '{name}' is {column[bad[0]].as_py()!r:.40}, and in "
-                "most rows it is not 0 or 1. If that is an id and the log has no label, pass --unlabelled; if the "
+                f"most rows it is not 0 or 1. {_UNLABELLED}. If the "
                 "label is in another column, name the columns with --columns."
             )
     for name in (*recipe.numeric, *([recipe.weight] if recipe.weight else [])):
