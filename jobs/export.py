@@ -1,7 +1,7 @@
 """`ctrmill export`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from rich.console import Group
 
@@ -9,11 +9,7 @@ from ctrmill.formats import terminal
 from ctrmill.jobs.flags import Flag, Location, RunFolder
 from ctrmill.train import runtime
 from ctrmill.train.run import Run
-
-if TYPE_CHECKING:
-    from ctrmill.train.vectors.export import ExportedVectors
-else:
-    ExportedVectors = object  # its module loads TensorFlow, which --help must not
+from ctrmill.train.vectors.exported import ExportedVectors
 
 
 @dataclass(frozen=True)

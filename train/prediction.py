@@ -68,13 +68,20 @@ class Tally:
         return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column) if risky.true_count else column
 
 
-def _keeping(recipe: Recipe, keep: Sequence[str]) -> Recipe:
+def _open(patterns: Sequence[str], recipe: Recipe, keep: Sequence[str], reading: Reading) -> list[Log]:
+    """The logs, with the kept columns as their recipe's keys."""
     try:
         keys = tuple(dict.fromkeys(expand(keep)))
-        # A log with a column that the recipe does not place has another layout, and needs a header or --columns.
-        return replace(recipe, keys=keys, columns=recipe.columns if set(keys) <= set(recipe.columns) else ())
+        # A log with a column that the recipe does not place has another layout, which its header or --columns gives.
+        strays = [key for key in keys if recipe.columns and key not in recipe.columns]
+        recipe = replace(recipe, keys=keys, columns=() if strays else recipe.columns)
     except ValueError as error:
         raise UsageError(f"--keep: {error}.") from None
+    try:
+        return open_logs(patterns, recipe, replace(reading, unlabelled=True))
+    except DataError as error:
+        cause = f"--keep '{strays[0]}' is not in the recipe's columns, so the logs must name it. " if strays else ""
+        raise DataError(f"{cause}{error}") from None
 
 
 def _schema(keys: Sequence[str], scores: Sequence[str]) -> pa.Schema:
@@ -141,7 +148,7 @@ def _warn(tally: Tally, predictor: Predictor) -> None:
 def predict(
     run: Run, patterns: Sequence[str], path: str, keep: Sequence[str], reading: Reading, towers: int | None
 ) -> Tally:
-    logs = open_logs(patterns, _keeping(recipe_of(run), keep), replace(reading, unlabelled=True))
+    logs = _open(patterns, recipe_of(run), keep, reading)
     if path in (log.path for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
     predictor = Predictor(run, towers)

@@ -12,7 +12,7 @@ from tests.daily import shop
 
 @pytest.mark.parametrize(
     "model, settings",
-    [("deepfm", {"dropout": 0.5}), ("dcnv2", {"batch_norm": True, "towers": 3, "table_l2": 0.01})],
+    [("deepfm", {"dropout": 0.5}), ("dcnv2", {"batch_norm": True, "towers": 2, "table_l2": 0.01})],
 )
 def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_before(world, model, settings, tmp_path):
     rows = shop.table(3000, seed=6, items=40)  # new items, in another order of counts, and at other prices
@@ -32,15 +32,18 @@ def test_the_guide_runs_as_written(spark, cli, tmp_path, monkeypatch):
     blocks = re.findall(r"```sh\n(.*?)```", (docs / "daily.md").read_text(encoding="utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     for line in "".join(blocks).splitlines():
-        program, *arguments = shlex.split(line, comments=True)
+        program, *arguments = shlex.split(line)
         done = cli(*arguments)
-        assert program == "ctrmill" and done.code == (4 if "# exits with 4" in line else 0), (line, done.err)
+        assert program == "ctrmill" and done.code == 0, (line, done.err)
         assert "trained or validated on" not in done.err
 
     versions = {tag: store.open_version(f"out/store@{tag}").manifest for tag in ("day1", "day2", "latest")}
     assert versions["latest"].parent == versions["day1"].id and versions["latest"].id != versions["day2"].id
     assert sorted(path.name for path in Path("out/serving").iterdir()) == ["1", "2"]
     assert len(shop.scores(Path("out/scores.csv"))) == 20_000
+
+    typo = cli("predict", "out/run2", "out/days/day_003.tsv", "--out", "typo.csv", "--keep", "c27")
+    assert typo.code == 3 and "--keep 'c27'" in typo.err
 
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (docs / "serving.md").read_text(encoding="utf-8"), re.DOTALL):

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,12 @@ import tensorflow as tf
 import ctrmill
 from ctrmill.formats import store
 from ctrmill.formats.batch import Batch
-from ctrmill.train import models
+from ctrmill.train import checkpoints, models
+from ctrmill.train.metrics import sigmoid
 from ctrmill.train.models.click import ClickModel
-from ctrmill.train.serving import recipe, servable
+from ctrmill.train.predictor import recipe_of
+from ctrmill.train.run import Run
+from ctrmill.train.serving import export, recipe, servable
 from tests.daily import shop
 
 AWKWARD = {
@@ -85,10 +89,6 @@ def exported(world, tmp_path_factory):
 
 
 def test_raw_rows_get_equal_ids_and_scores_from_prepare_predict_and_the_export(world, exported, tmp_path):
-    from ctrmill.train import checkpoints
-    from ctrmill.train.metrics import sigmoid
-    from ctrmill.train.run import Run
-
     version, run = store.open_version(world.data), world.run(dropout=0.5)
     stored = Batch.concat([batch for part in version.manifest.splits["train"].parts for batch in version.read(part)])
     arrays = serve(exported, world.rows, "_encode")
@@ -129,7 +129,7 @@ def test_a_moved_export_needs_only_tensorflow_and_keeps_the_sampling_correction(
 
 
 VARIANTS = {
-    "dcnv2": {"batch_norm": True, "towers": 3, "table_l2": 0.01},
+    "dcnv2": {"batch_norm": True, "towers": 2, "table_l2": 0.01},
     "fm": {"drop": ("price", "user age", "time", "latitude", "change", "item", "visits", "words")},
     "lr": {"drop": ("visits", "views", "rating", "blank", "item", "Item", "Größe", "session", "pair")},
     "esmm": {"precision": "bfloat16"},
@@ -158,7 +158,7 @@ def test_sharded_slimmed_and_multi_task_runs_export(world, model, tmp_path):
 
 
 def test_neither_the_vocabulary_nor_the_tables_are_in_the_graph(exported):
-    graph = open(f"{exported.path}/saved_model.pb", "rb").read()  # noqa: SIM115
+    graph = Path(exported.path, "saved_model.pb").read_bytes()
     saved = tf.train.load_checkpoint(f"{exported.path}/variables/variables")
     arrays = [saved.get_tensor(name) for name in saved.get_variable_to_shape_map() if "/" in name]
     assert any("价格".encode() in array.tolist() for array in arrays if getattr(array, "ndim", 0) == 1)
@@ -180,16 +180,22 @@ def test_batches_of_one_row_and_none_are_served_and_unequal_inputs_are_refused(w
 
 
 def test_names_that_tensorflow_refuses_get_plain_and_distinct_ones():
-    assert servable.input_names(["a b", "a_b", "a-b", "1st", "self", "价格", "C1", "c1"]) == {
+    assert servable.input_names(["a b", "a_b", "a-b", "1st", "class", "价格", "C1", "c1"]) == {
         "a b": "a_b_",
         "a_b": "a_b",
         "a-b": "a_b__",
         "1st": "field_1st",
-        "self": "field_self",
+        "class": "field_class",
         "价格": "field___",
         "C1": "C1",
         "c1": "c1_",
     }
+
+
+def test_a_list_item_that_holds_the_separator_is_warned_of(world, caplog):
+    vocabulary = pa.table({"field": ["tags", "item"], "value": ["a|b", "c|d"]})
+    export._warn_of_split_items(recipe_of(Run.open(world.run(dropout=0.5))), vocabulary)
+    assert caplog.messages == ["Items of 'tags' hold '|', where serving_default splits. Use serving_examples."]
 
 
 def test_exports_take_the_next_number_and_one_that_fails_its_check_never_appears(world, cli, tmp_path, monkeypatch):

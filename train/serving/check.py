@@ -1,6 +1,5 @@
 """Loads a SavedModel from its files, and holds it to what `predict` gives."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,7 +98,7 @@ def check(folder: str, run: Run, vocabulary: pa.Table) -> Checked:
     _require_arrays(arrays, predictor.model.arrays(batch))
     differences = [_difference(predictor, batch, loaded.signatures[RAW](**inputs), "raw values")]
 
-    rows: Sequence[Any] = list(zip(*raw.values(), strict=True))
+    rows = zip(*raw.values(), strict=True)
     examples = tf.constant([_example(dict(zip(raw, row, strict=True)), recipe) for row in rows])
     scores = loaded.signatures[EXAMPLES](examples=examples)
     differences.append(_difference(predictor, _encode(predictor, raw, pa.float32()), scores, "Examples"))

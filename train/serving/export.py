@@ -4,15 +4,19 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctrmill.formats import documents, files
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.formats import documents, files, terminal
 from ctrmill.formats.errors import UsageError
+from ctrmill.formats.recipe import Lists, Recipe
 from ctrmill.formats.store import VOCABULARY
 from ctrmill.formats.vocabulary import read_vocabulary
 from ctrmill.train.predictor import recipe_of
 from ctrmill.train.run import Run
 from ctrmill.train.serving.check import Checked, check
-from ctrmill.train.serving.recipe import columns
-from ctrmill.train.serving.servable import Servable, input_names
+from ctrmill.train.serving.recipe import columns, known_values
+from ctrmill.train.serving.servable import EXAMPLES, RAW, Servable, input_names
 
 LAYOUT = 1
 ORIGIN = "assets.extra/ctrmill.json"  # TensorFlow leaves that folder to its users
@@ -40,16 +44,25 @@ def _next_folder(out: files.Location) -> Path:
     return base / str(max(taken, default=0) + 1)
 
 
+def _warn_of_split_items(recipe: Recipe, vocabulary: pa.Table) -> None:
+    for name, rule in columns(recipe).items():
+        if isinstance(rule, Lists):
+            values = known_values(vocabulary, name)["value"]
+            if pc.any(pc.match_substring(values, rule.separator)).as_py():
+                terminal.log.warning(f"Items of '{name}' hold '{rule.separator}', where {RAW} splits. Use {EXAMPLES}.")
+
+
 def export(run: Run, out: files.Location) -> tuple[Path, Origin]:
-    folder, inputs = _next_folder(out), input_names(columns(recipe_of(run)))
+    folder, recipe = _next_folder(out), recipe_of(run)
     vocabulary = read_vocabulary(files.join(run.encoding.path, VOCABULARY))
+    _warn_of_split_items(recipe, vocabulary)
     with files.atomic_folder(str(folder)) as staged:
         Servable(run, vocabulary).save(staged)
         origin = Origin(
             run=run.folder.name,
             step=run.best.state.step,
             datasets=tuple(data.id for data in run.record.data),
-            inputs=inputs,
+            inputs=input_names(columns(recipe)),
             checked=check(staged, run, vocabulary),
         )
         documents.write_json(files.join(staged, ORIGIN), origin)

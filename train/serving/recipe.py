@@ -49,7 +49,7 @@ def _dense(numbers: tf.Tensor, rule: Numbers, fitted: dict[str, Any]) -> tf.Tens
         values = tf.sign(values) * tf.math.log1p(tf.abs(values))
     if rule.scale:
         values = (values - fitted["shift"]) / fitted["scale"]
-    values = tf.clip_by_value(values, *np.float64((0, 1) if rule.clamp else (-LARGEST, LARGEST)))
+    values = tf.clip_by_value(values, *np.array([0.0, 1.0] if rule.clamp else [-LARGEST, LARGEST]))
     return tf.where(present, tf.cast(tf.round(values * 10**DECIMALS) / 10**DECIMALS, tf.float32), 0.0)
 
 
@@ -61,7 +61,7 @@ def _log_squared(numbers: tf.Tensor, rule: Numbers) -> tf.Tensor:
 
 def _quantile(numbers: tf.Tensor, rule: Numbers, fitted: dict[str, Any]) -> tf.Tensor:
     values, present = _filled(numbers, rule)
-    edges = np.float64([*fitted["edges"], np.inf])  # never empty
+    edges = np.array([*fitted["edges"], np.inf])  # never empty
     return tf.where(present, tf.searchsorted(edges, values, "right", tf.int64), np.int64(-1))
 
 

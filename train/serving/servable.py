@@ -1,5 +1,6 @@
 """The SavedModel: two signatures over one recipe and one model."""
 
+import keyword
 import re
 from collections.abc import Collection
 from typing import Any
@@ -21,9 +22,14 @@ from ctrmill.train.tables import TableSpec, chunks
 RAW, EXAMPLES = "serving_default", "serving_examples"
 
 
+def _identifier(name: str) -> str:
+    name = re.sub(r"(?a)\W", "_", name)
+    return name if name[0].isalpha() and name != "self" and not keyword.iskeyword(name) else f"field_{name}"
+
+
 def input_names(fields: Collection[str]) -> dict[str, str]:
-    """Each field's name in the signature. TensorFlow wants ASCII identifiers that differ in more than case."""
-    plain = {name: re.sub(r"^(?![A-Za-z])|^(?=self$)", "field_", re.sub(r"(?a)\W", "_", name)) for name in fields}
+    """Each field's name in the signature. TensorFlow wants Python parameters in ASCII that differ in more than case."""
+    plain = {name: _identifier(name) for name in fields}
     taken = set()
     for name in sorted(fields, key=lambda name: plain[name] != name):  # a name that is allowed has the first claim
         while plain[name].lower() in taken:
