@@ -63,6 +63,8 @@ def _cluster_strategy() -> Any:
 class Towers:
     def __init__(self, count: int | None = None, *, cluster: bool = False) -> None:
         """`count` towers on this host; or, with `cluster`, those of all the hosts in TF_CONFIG if that is set."""
+        # Recent GPUs would otherwise round float32 products to 10 bits, and disagree with an export served on a CPU.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
         self._strategy = _cluster_strategy() if cluster and in_cluster() else _local_strategy(count)
         self.count: int = self._strategy.num_replicas_in_sync
         if count not in (None, self.count):

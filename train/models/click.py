@@ -112,13 +112,14 @@ class ClickModel(Model):
         joined = tf.concat(pieces, 1) if pieces else tf.zeros([rows, 0, width])
         return self._gated(joined, inputs, self.table_fields[table])
 
+    def side_by_side(self, inputs: Tensors, table: str, width: int) -> tf.Tensor:
+        """`vectors`, as [B, the table's fields × width]."""
+        shape = [tf.shape(inputs["dense"])[0], len(self.table_fields[table]) * width]
+        return tf.reshape(self.vectors(inputs, table, width), shape)
+
     def flat(self, inputs: Tensors, table: str, width: int) -> tf.Tensor:
-        """The numbers, and then the table's vectors, side by side. `flat_owners` says whose each column is."""
-        numbers = self.numbers(inputs)
-        vectors = tf.reshape(
-            self.vectors(inputs, table, width), [tf.shape(numbers)[0], len(self.table_fields[table]) * width]
-        )
-        return tf.concat([numbers, vectors], 1)
+        """The numbers, and then the table's vectors. `flat_owners` says whose each column is."""
+        return tf.concat([self.numbers(inputs), self.side_by_side(inputs, table, width)], 1)
 
     def flat_owners(self, table: str, width: int) -> Owners:
         return self.numeric + repeated(self.table_fields[table], width)

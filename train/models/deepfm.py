@@ -41,14 +41,20 @@ class DeepFm(ClickModel):
         self.last = self.parameter("output.kernel", (self.deep.outputs, 1))
         self.bias = self.parameter("output.bias", (1,), self.prior)
 
+    def _fold(self, kernel: tf.Tensor) -> tf.Tensor:
+        """(x v) W = x (v W), so a numeric field needs one input to the hidden layers, and not K."""
+        count, width = self.numeric_vectors.shape
+        numeric, others = tf.split(kernel, [count * width, kernel.shape[0] - count * width])
+        scaled = self.numeric_vectors.value[:, :, None] * tf.reshape(numeric, [count, width, kernel.shape[1]])
+        return tf.concat([tf.reduce_sum(scaled, 1), others], 0)
+
     def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
         settings, numbers = self.settings, self.numbers(inputs)
-        first = tf.concat([numbers * self.numeric_linear.value, tf.squeeze(self.vectors(inputs, "linear", 1), 2)], 1)
-        scaled = numbers[:, :, None] * self.numeric_vectors.value
-        vectors = tf.concat([scaled, self.vectors(inputs, "vectors", settings.width)], 1)
+        vectors = self.side_by_side(inputs, "vectors", settings.width)
+        first = tf.concat([numbers * self.numeric_linear.value, self.side_by_side(inputs, "linear", 1)], 1)
         first = mode.dropout(mode.note("first_order", first), settings.first_order_dropout)
-        second = mode.dropout(mode.note("second_order", second_order(vectors)), settings.second_order_dropout)
-        deep = self.deep(tf.reshape(vectors, [-1, len(self.shape.fields) * settings.width]), mode)
-        return mode.note(
-            "logits", first @ self.first.value + second @ self.second.value + deep @ self.last.value + self.bias.value
-        )
+        second = second_order(numbers, self.numeric_vectors.value, vectors)
+        second = mode.dropout(mode.note("second_order", second), settings.second_order_dropout)
+        deep = self.deep(tf.concat([numbers, vectors], 1), mode, self._fold)
+        logits = first @ self.first.value + second @ self.second.value + deep @ self.last.value + self.bias.value
+        return mode.note("logits", logits)

@@ -1,14 +1,18 @@
 """Layers that several models use. Each makes its weights on its model, under a name of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import tensorflow as tf
 
 from ctrmill.train.models.base import Mode, Model, Owners
 from ctrmill.train.models.click import ClickSettings
 
 MAX_UNITS = 16_384
+
+Fold = Callable[[tf.Tensor], tf.Tensor]  # turns a kernel into the one that gives the same product from narrower inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +35,8 @@ class DeepSettings(VectorSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sizes_fit = len(self.hidden) <= 64 and all(1 <= units <= MAX_UNITS for units in self.hidden)
-        self.require(sizes_fit, "hidden", f"at most 64 sizes, each from 1 to {MAX_UNITS}")
+        sizes_fit = 1 <= len(self.hidden) <= 64 and all(1 <= units <= MAX_UNITS for units in self.hidden)
+        self.require(sizes_fit, "hidden", f"1 to 64 sizes, each from 1 to {MAX_UNITS}")
         self.require(len(self.dropouts) == len(self.hidden), "dropout", "one rate, or one for each hidden layer")
         self.require(all(0 <= rate < 1 for rate in self.dropouts), "dropout", "at least 0 and below 1")
 
@@ -41,9 +45,16 @@ class DeepSettings(VectorSettings):
         return self.dropout if isinstance(self.dropout, tuple) else (self.dropout,) * len(self.hidden)
 
 
-def second_order(vectors: tf.Tensor) -> tf.Tensor:
-    """Σ over pairs i < j of vᵢ ⊙ vⱼ, as ½((Σv)² − Σv²): [B, F, K] to [B, K]. Rendle, Factorization Machines, 2010."""
-    return 0.5 * (tf.square(tf.reduce_sum(vectors, 1)) - tf.reduce_sum(tf.square(vectors), 1))
+def second_order(numbers: tf.Tensor, numeric: tf.Tensor, vectors: tf.Tensor) -> tf.Tensor:
+    """Σ over pairs of fields i < j of vᵢ ⊙ vⱼ, as ½((Σv)² − Σv²): [B, K]. Rendle, Factorization Machines, 2010.
+
+    A numeric field's v is its number ([B, D]) times its row of `numeric` ([D, K]). The others' are side by side in
+    `vectors`. The sums are matrix products, whose gradients cost far less than those of a reduction.
+    """
+    width = numeric.shape[1]
+    adder = np.tile(np.eye(width, dtype=np.float32), (vectors.shape[1] // width, 1))
+    sums = numbers @ numeric + vectors @ adder
+    return 0.5 * (tf.square(sums) - tf.square(numbers) @ tf.square(numeric) - tf.square(vectors) @ adder)
 
 
 class Linear:
@@ -53,8 +64,9 @@ class Linear:
         self._kernel = model.parameter(f"{name}.kernel", (inputs, units))
         self._bias = None if bias is None else model.parameter(f"{name}.bias", (units,), bias)
 
-    def __call__(self, values: tf.Tensor) -> tf.Tensor:
-        product = tf.matmul(values, tf.cast(self._kernel.value, values.dtype))
+    def __call__(self, values: tf.Tensor, fold: Fold | None = None) -> tf.Tensor:
+        kernel = fold(self._kernel.value) if fold else self._kernel.value
+        product = tf.matmul(values, tf.cast(kernel, values.dtype))
         return product if self._bias is None else tf.nn.bias_add(product, tf.cast(self._bias.value, values.dtype))
 
 
@@ -96,9 +108,10 @@ class Hidden:
             inputs = ("",) * units
         self.outputs = inputs
 
-    def __call__(self, values: tf.Tensor, mode: Mode) -> tf.Tensor:
+    def __call__(self, values: tf.Tensor, mode: Mode, fold: Fold | None = None) -> tf.Tensor:
         values = tf.cast(values, self._settings.precision)
         for index, ((linear, norm), rate) in enumerate(zip(self._layers, self._settings.dropouts, strict=True)):
-            values = tf.nn.relu(norm(linear(values), mode) if norm else linear(values))
+            values = linear(values, None if index else fold)
+            values = tf.nn.relu(norm(values, mode) if norm else values)
             values = mode.dropout(mode.note(f"{self._name}.{index}.output", values), rate)
         return tf.cast(values, tf.float32)

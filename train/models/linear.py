@@ -32,6 +32,6 @@ class FactorisationMachine(LogisticRegression):
         self.numeric_vectors = self.parameter("numeric.vectors", (self.numeric, settings.width), spread=settings.spread)
 
     def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        scaled = self.numbers(inputs)[:, :, None] * self.numeric_vectors.value
-        pairs = second_order(tf.concat([scaled, self.vectors(inputs, "vectors", self.settings.width)], 1))
+        vectors = self.side_by_side(inputs, "vectors", self.settings.width)
+        pairs = second_order(self.numbers(inputs), self.numeric_vectors.value, vectors)
         return mode.note("logits", super().call(inputs, mode) + tf.reduce_sum(pairs, 1, keepdims=True))
