@@ -36,7 +36,7 @@ def shares(spans: NDArray[np.int64]) -> NDArray[np.float64]:
     starts, ends = places.reshape(spans.shape).T
     running = np.cumsum(np.bincount(starts, minlength=len(moments)) - np.bincount(ends, minlength=len(moments)))
     each = np.append(0.0, np.cumsum(np.diff(moments) / np.maximum(running[:-1], 1)))
-    return each[ends] - each[starts]
+    return np.asarray(each[ends] - each[starts])
 
 
 def _op_seconds(trace: Path, steps: Sequence[float]) -> dict[str, float]:

@@ -120,7 +120,7 @@ def test_held_out_rows_are_not_corrected_for_sampling_and_training_rows_are(data
         sampled = version(tmp_path / split, [rows(50)], valid, [rows(50, 2)], negative_rate=0.1)
         subject = Subject(opened, [sampled], Towers(), Choices())
         assert (subject.split, subject.model.shape.negative_rate) == (split, rate)
-    assert caplog.text.count("no validation rows") == 1
+    assert caplog.text.count("no validation rows") == caplog.text.count("expect a noisy ranking") == 1
 
 
 def test_every_part_gives_its_share_of_the_rows(tmp_path):

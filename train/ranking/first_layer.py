@@ -1,10 +1,9 @@
 """The size, by field, of values that are laid out as a model's weights are.
 
-A field is measured on its rows of the first hidden or cross layers. One that feeds no such layer, as in a linear model
+A field is measured on its rows of the first layers that take it. One that feeds no such layer, as in a linear model
 or on a wide side, is measured on the weights that are its own: its table rows, or a number's weight and vector.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,24 +18,23 @@ class Sizes:
     def __init__(self, subject: Subject) -> None:
         model = subject.model
         self._shape, self._fields = model.shape, subject.fields
-        owners = {name: axes[0] for name, axes in model.owners.items() if 0 in axes}
-        first = {name for name in owners if name.endswith(".0.kernel")}
-        fed = Counter(field for name in first for field in owners[name])
-        # Each field's place. What is not to be measured goes to a spare place at the end.
         place = {name: index for index, name in enumerate(self._fields)}
+        owners = {name: axes[0] for name, axes in model.owners.items() if place.keys() & axes.get(0, ())}
+        first = {name for name in owners if name.endswith(".0.kernel")}
+        fed = {field for name in first for field in owners[name]}
         unfed = {name: index for name, index in place.items() if name not in fed}
         self.dense = {
             name: self._places(fields, place if name in first else unfed)
             for name, fields in owners.items()
-            if name in first or (name.startswith("numeric.") and unfed.keys() & fields)
+            if name in first or name.startswith("numeric.")
         }
         self.tables = [spec for spec in model.tables if unfed.keys() & model.table_fields[spec.name]]
         manifest = subject.run.encoding.manifest
         spans = sorted((start, field.name) for field in manifest.fields for start, _ in field.ranges)
-        self._starts, self._span_fields = [start for start, _ in spans], [name for _, name in spans]
+        self._starts, span_fields = [start for start, _ in spans], [name for _, name in spans]
         self._span_places = {
             spec.name: self._places(
-                self._span_fields, {name: unfed[name] for name in model.table_fields[spec.name] if name in unfed}
+                span_fields, {name: unfed[name] for name in model.table_fields[spec.name] if name in unfed}
             )
             for spec in self.tables
         }
@@ -44,6 +42,7 @@ class Sizes:
         self._counts: Floats = np.zeros(len(place) + 1)
 
     def _places(self, fields: Iterable[str], place: dict[str, int]) -> Ids:
+        """What is not to be measured goes to a spare place, after the fields'."""
         return np.array([place.get(name, len(self._fields)) for name in fields], np.int64)
 
     def _add(self, places: Ids, values: NDArray[np.float32]) -> None:

@@ -1,8 +1,9 @@
 """A learned gate on each field of any click model.
 
-Field f is multiplied by z = sigmoid((logit θ + logit u) / 0.1), with u uniform for each row: nearly always close to 0
-or 1, and open with probability θ. The loss gains λ × cost × z for each field, so a gate stays open only if its field
-saves more loss than that. Chang et al., Dropout Feature Ranking for Deep Learning Models, 2017.
+A gate is z = sigmoid((logit θ + logit u) / 0.1), with u uniform for each row: mostly close to 0 or 1, and open with
+probability θ. It scales how far its field departs from its mean. The loss gains λ × cost × z for each field, so a gate
+stays open only if its field saves more loss than that.
+Chang et al., Dropout Feature Ranking for Deep Learning Models, 2017.
 """
 
 import math
@@ -79,9 +80,7 @@ def _settings(subject: Subject, joint: bool) -> Settings:
 def _network(subject: Subject, joint: bool) -> Network:
     """A copy of the run's model, with gates."""
     settings = _settings(subject, joint)
-    shape = (
-        replace(subject.shape, negative_rate=subject.versions[-1].manifest.negative_rate) if joint else subject.shape
-    )
+    shape = subject.shape("train" if joint else subject.split)
     speed = REACH / subject.choices.steps / settings.rate
     network = Network(lambda: Gated(models.build(settings, shape), speed, joint), subject.towers, shard=subject.shard)
     for name in subject.model.parameters:
@@ -103,7 +102,7 @@ def _learn(network: Network, parts: Sequence[feed.Source], penalties: Floats, st
 
 def _separate(subject: Subject, costs: Floats) -> tuple[float, Floats]:
     """The λ that spreads the θs widest, and those θs. It steps toward half of the gates open, until it passes that."""
-    network, tried = _network(subject, joint=False), {}
+    network, tried = _network(subject, joint=False), dict[float, Floats]()
     rate = float(sigmoid(subject.model.prior))
     entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
     penalty, sides = FIRST_PENALTY * entropy, set[bool]()

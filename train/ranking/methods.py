@@ -1,6 +1,7 @@
 """The methods of ranking. A new one is a file here and a line in `METHODS`. Its higher scores must mean more."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -50,8 +51,8 @@ def correlation(first: Method, second: Method) -> float | None:
         _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
         if len(sizes) < 2:
             return None
-        places.append((np.cumsum(sizes) - sizes / 2)[group])
-    return float(np.corrcoef(places)[0, 1])
+        places.append((np.cumsum(sizes) - sizes / 2)[group].tolist())
+    return statistics.correlation(*places)
 
 
 def _scored(name: str, subject: Subject) -> Method:
@@ -84,4 +85,6 @@ def order(run: Run, versions: Sequence[Version], name: str, towers: int | None) 
     ranking = report.ranking(run)
     if ranking is None or name not in ranking.methods:
         report.add(run, ranking := rank(run, versions, [name], Choices(), towers))
+    else:
+        terminal.log.info("Going by the run's stored ranking, made on %s rows.", f"{ranking.rows:,} {ranking.split}")
     return list(ranking.methods[name].scores)

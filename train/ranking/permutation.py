@@ -30,7 +30,7 @@ def _mixed(rows: Batch, other: Batch, schema: Schema, name: str) -> Batch:
 
 def _loss(subject: Subject, rows: Batch) -> float:
     """The mean over rows of the log losses of all the tasks that a row counts for."""
-    tasks = scoring.score(subject.network, source(rows), negative_rate=subject.shape.negative_rate).values()
+    tasks = scoring.score(subject.network, source(rows), negative_rate=subject.model.shape.negative_rate).values()
     weights = [float(task.weights.sum(dtype=np.float64)) for task in tasks]
     total = sum((task.metrics().logloss or 0) * weight for task, weight in zip(tasks, weights, strict=True))
     return total / (weights[0] or 1)
@@ -42,6 +42,6 @@ def score(subject: Subject) -> Method:
     before = _loss(subject, rows)
     with terminal.progress("Shuffling fields", len(subject.fields)) as advance:
         for name in subject.fields:
-            gains[name] = _loss(subject, _mixed(rows, shuffled, subject.shape.schema, name)) - before
+            gains[name] = _loss(subject, _mixed(rows, shuffled, subject.model.shape.schema, name)) - before
             advance(1, name)
     return Method(meaning="The log loss gained when the field is shuffled.", scores=gains)

@@ -14,9 +14,11 @@ from ctrmill.train.checkpoints import Stored
 from ctrmill.train.models.click import ClickModel
 from ctrmill.train.network import Network
 from ctrmill.train.run import Run
+from ctrmill.train.shape import Shape
 from ctrmill.train.towers import Towers
 
 BATCH_ROWS = 2048
+FEW = 100  # rows of one class
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,14 +66,19 @@ class Subject:
         if self.split == "train":
             terminal.log.warning("There are no validation rows. On training rows, fields of many ids rank too high.")
         self.rows = rows
-        # The loss must allow for sampled negatives only where these rows have them.
-        rate = versions[-1].manifest.negative_rate if self.split == "train" else 1.0
-        self.shape = replace(self.stored.shape, negative_rate=rate)
+        positives = int(rows.labels[:, self.model.label].sum())
+        if (rarer := min(positives, len(rows) - positives)) < FEW:
+            terminal.log.warning(f"Only {rarer} of {len(rows):,} rows are of the rarer class: expect a noisy ranking.")
+
+    def shape(self, split: str) -> Shape:
+        """The run's, but that its loss allows for sampled negatives only where the split has them."""
+        rate = self.versions[-1].manifest.negative_rate if split == "train" else 1.0
+        return replace(self.stored.shape, negative_rate=rate)
 
     @cached_property
     def network(self) -> Network:
         """The run's model, frozen."""
-        build = partial(models.build, self.stored.settings, self.shape)
+        build = partial(models.build, self.stored.settings, self.shape(self.split))
         network = Network(build, self.towers, shard=self.shard, frozen=True)
         self.stored.restore(network)
         return network
@@ -79,6 +86,6 @@ class Subject:
     @cached_property
     def model(self) -> ClickModel:
         """The model's layout alone: its weights are not the run's."""
-        model = models.build(self.stored.settings, self.shape)
+        model = models.build(self.stored.settings, self.shape(self.split))
         assert isinstance(model, ClickModel)
         return model
