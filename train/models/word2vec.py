@@ -86,7 +86,7 @@ class Word2Vec(Model):
         self.kept_share = np.zeros(self.shape.rows, np.float32)  # rare words, whose id is reserved, all go
         self.kept_share[self.ids] = np.sqrt(ratio) + ratio
         length = version.manifest.fields[0].values / max(version.manifest.splits["train"].rows, 1)
-        self.window_rows = math.ceil(settings.shuffle_buffer / max(length, 1))
+        self.window_rows = math.ceil(max(settings.shuffle_buffer, 4 * settings.batch_size) / max(length, 1))
 
     def examples(self, window: Batch, random: np.random.Generator) -> Batch:
         """`sparse` holds C words and N negatives, and `dense` says which sequence each of the words is in."""
