@@ -60,7 +60,7 @@ def predict(run: str, rows: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000, help="in each day")
+    parser.add_argument("--rows", type=int, default=100_000, help="in each day")
     parser.add_argument("--days", type=int, default=7, help="to train on; one more is held out")
     parser.add_argument("--predict-rows", type=int, default=500_000, help="the smaller of the two sizes")
     options = parser.parse_args()

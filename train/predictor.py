@@ -24,6 +24,8 @@ from ctrmill.train.models.click import ClickModel
 from ctrmill.train.run import Run
 from ctrmill.train.scoring import BATCH_ROWS
 
+BLOCK_BYTES = 4 << 20  # with larger blocks, the allocators' peak creeps up over a long log
+
 G = TypeVar("G", bound=Group)
 
 
@@ -60,7 +62,8 @@ def blocks(logs: Sequence[Log]) -> Iterator[Block]:
     """The logs' rows in order, numbered from 0 through all of them."""
     first = 0
     for log in logs:
-        for block in pieces.read(pieces.Piece(log, first_row=first)):
+        small = replace(log, source=replace(log.source, block_bytes=BLOCK_BYTES))
+        for block in pieces.read(pieces.Piece(small, first_row=first)):
             first += len(block) + len(block.rejected)
             yield block
 

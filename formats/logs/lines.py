@@ -72,7 +72,8 @@ def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, sto
         final = not chunk
         held.append(memoryview(chunk)[max(position - offset, 0) :])
         reached = max(reached, offset + len(chunk))
-        if not final and reached - position < BLOCK_BYTES and (stop is None or reached < stop):
+        room = reached - position < (source.block_bytes or BLOCK_BYTES)
+        if not final and room and (stop is None or reached < stop):
             continue
         data = b"".join(held)
         if not aligned:
@@ -99,6 +100,9 @@ def split(source: Source, data: bytes, start: int, stop: int | None, final: bool
     if np.isin(_first_bytes(lines), (0xEF, 13)).any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
+    backslashed = source.reading.quotes == "backslash" and b"\\" in data
+    if backslashed:
+        lines = pc.replace_substring_regex(lines, r'(\\\\)|\\(")', r"\1\2\2")  # \" becomes "", unless it ends \\"
     if source.quoted and b'"' in data:
         firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
     if stop is not None:
@@ -106,10 +110,21 @@ def split(source: Source, data: bytes, start: int, stop: int | None, final: bool
     rows = _cut(lines.buffers()[2], offsets(lines)[firsts])
     if source.quoted and source.separator != " " and b' "' in data:  # Arrow would take such a quote for text
         rows = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}) *({QUOTED})", r"\1\2")
+    if backslashed:
+        rows = _single_backslashes(rows)
     count, firsts = int(firsts[-1]), firsts[:-1]
     if (idle := _not_rows(rows, source)).any():
         rows, firsts = rows.filter(~idle), firsts[~idle]
     return Lines(rows, firsts, broken[firsts], count, start, start + int(bounds[count]))
+
+
+def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
+    """A backslash is doubled only inside quotes, so Arrow's own escape, which holds everywhere, would lose the others."""
+    cut = pc.split_pattern(rows, b'"')
+    starts, stretches = np.asarray(cut.offsets), cut.values
+    inside = (np.arange(len(stretches)) - np.repeat(starts[:-1], np.diff(starts))) % 2 == 1
+    stretches = pc.if_else(inside, pc.replace_substring(stretches, b"\\\\", b"\\"), stretches)
+    return pc.binary_join(pa.ListArray.from_arrays(starts, stretches), pa.scalar(b'"'))
 
 
 def _line_ends(data: bytes) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ class Reading:
 
     separator: str | None = None
     header: Literal["yes", "no"] | None = None
-    quotes: Literal["yes", "no"] | None = None
+    quotes: Literal["yes", "no", "backslash"] | None = None
     columns: str | None = None
     skip_columns: int = 0
     pad_rows: bool = False
@@ -27,8 +27,8 @@ class Reading:
         mark = self.separator
         if mark is not None and (len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n\0'):
             raise UsageError(f"--separator must be 'tab' or one ASCII character, not a letter or a quote: {mark!r}.")
-        yes_no = ("yes", "no")
-        for flag, allowed in (("header", yes_no), ("quotes", yes_no), ("decimal", ("point", "comma"))):
+        choices = {"header": ("yes", "no"), "quotes": ("yes", "no", "backslash"), "decimal": ("point", "comma")}
+        for flag, allowed in choices.items():
             if getattr(self, flag) not in (None, *allowed):
                 raise UsageError(f"--{flag} must be {' or '.join(allowed)}, not {getattr(self, flag)!r}.")
         if not 0 <= self.skip_columns <= MAX_COLUMNS:
@@ -61,6 +61,7 @@ class Source:
     start: int = 0  # where the rows begin, below any title and header
     first_line: int = 1  # the number of the line there
     header: bytes = b""  # files joined by `cat` repeat it
+    block_bytes: int | None = None  # of text, parsed at once; by default, `lines.BLOCK_BYTES`
 
     @property
     def seekable(self) -> bool:

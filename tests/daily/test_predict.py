@@ -46,7 +46,7 @@ def test_labels_blocks_and_towers_do_not_change_the_scores(world, run, tmp_path,
     assert whole.column_names == ["click", "tags", "score", "reason"]
     assert whole["click"].to_pylist() == list(map(str, world.rows["click"].to_pylist()))
 
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr("ctrmill.train.predictor.BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(lines, "CHUNK_BYTES", 1 << 16)
     log = shop.write(tmp_path / "unsure.csv", shop.changed(world.rows, click=["?"] * 2000))
     ctrmill.predict(run, log, out=tmp_path / "blocks.parquet", towers=2)
