@@ -42,6 +42,7 @@ class Build:
             raise UsageError("No logs were given.")
         if files.info(self.store).is_file or files.exists(files.join(self.store, store.MANIFEST)):
             raise UsageError(f"{self.store} is a file or a version. --out names a store: a folder that holds versions.")
+        files.check_writable(self.store)
         opened = [
             group if isinstance(group, DataFrame) else open_logs(group, self.recipe, self.reading) if group else []
             for group in groups
@@ -71,12 +72,7 @@ class Build:
             built = not files.exists(files.join(folder, store.MANIFEST))
             manifest = self._manifest(cluster, version_id, folder, groups) if built else Version.at(folder).manifest
             self._check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), folder)
-            # Rows for scoring must not take the place of the version that `fit STORE` and `--parent STORE` mean.
-            latest = not self.settings.frozen or "latest" not in store.tags(self.store)
-            if not files.exists(files.join(folder, store.MANIFEST)):  # a twin job may have finished meanwhile
-                store.commit(self.store, manifest, latest=latest)
-            elif latest:
-                store.set_tag(self.store, "latest", version_id)
+            store.commit(self.store, manifest)
             return Version.at(folder), built
 
     @property
@@ -164,7 +160,7 @@ class Build:
         order, sources = self._order(groups), [source for group in groups for source in group]
         rows = sum(order.sizes)
         if parent:
-            next(part for part in parent.manifest.files if part.path == store.VOCABULARY).check(parent.path)
+            _ = parent.vocabulary  # a damaged one stops the job before the long passes
         inherited = counts.stored(parent)
         cells = max(rows * len(recipe.counted), sum(source.size for source in sources) // 4 * len(recipe.lists[:1]))
         ranges = max(len(inherited), counts.ranges_for(cells + sum(part.rows for part in inherited)))

@@ -18,7 +18,7 @@ from pyspark import SparkFiles
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.storagelevel import StorageLevel
 
-from ctrmill.etl import session, shipping, tasks
+from ctrmill.etl import session, shipping, spool, tasks
 from ctrmill.formats import files, terminal
 from ctrmill.formats.errors import DataError, UsageError
 
@@ -82,11 +82,15 @@ class Cluster:
         """The numbers below `count`, in a column `id`."""
         return self.spark.range(0, count, 1, max(1, min(count, partitions)))
 
-    def map(self, title: str, work: Callable[[T], R], items: Sequence[T], size: int) -> list[R]:
-        """`work` on each piece of logs of `size` bytes. On one machine threads do it, and Spark need not start."""
+    def map(self, title: str, work: Callable[..., R], items: Sequence[T], size: int) -> list[R]:
+        """`work` on each piece of logs of `size` bytes. On one machine threads do it, and Spark need not start.
+
+        A thread cannot be stopped, so `work` then also gets an event that says when to give up.
+        """
         if self.local:
+            stop = threading.Event()
             with ThreadPoolExecutor(session.cores()) as pool, terminal.progress(title, len(items)) as advance:
-                futures = [pool.submit(work, item) for item in items]
+                futures = [pool.submit(work, item, stop) for item in items]
                 for future in futures:
                     future.add_done_callback(lambda _: advance(1))
                 try:
@@ -94,6 +98,7 @@ class Cluster:
                         self.apply(self.numbers(session.cores(), session.cores()), iter, "id long").collect()
                     return [future.result() for future in futures]
                 finally:
+                    stop.set()
                     pool.shutdown(cancel_futures=True)
         frame = self.numbers(len(items), tasks.partitions(size))
         results = self.results(title, frame, lambda batches: ((i, work(items[i])) for i in tasks.numbers(batches)))
@@ -160,4 +165,6 @@ def connect(spark: SparkSession | None, master: str | None, paths: Sequence[str]
                 r"(No module named '[\w.]+'|\[PACKAGE_NOT_INSTALLED].*|Python in worker has.*)", str(error)
             ):
                 raise UsageError(f"Spark's executors cannot run tasks: {found[1]}. {shipping.NEEDS}") from None
+            if "java.io.IOException: No space left on device" in str(error):
+                raise UsageError(f"Spark's disk is full. {spool.ROOM}; on a cluster, spark.local.dir.") from None
             raise

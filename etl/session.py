@@ -1,6 +1,7 @@
 """The Spark session of a job: the caller's, spark-submit's, a Connect server's, or an embedded one of our own."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -123,12 +124,24 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
             stack.enter_context(mock.patch.dict(os.environ, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable))
         own |= settings
         if SparkContext._gateway is None:
+            _check_java()
             output = 2 if terminal.verbose() else subprocess.DEVNULL  # stdout is for results alone
             conf = SparkConf().setAll(list(own.items()))
             gateway = launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
             SparkContext._ensure_initialized(gateway=gateway)
             stack.callback(_end_jvm)
         yield own
+
+
+def _check_java() -> None:
+    """Spark's launcher looks in these two places, and then says only that its gateway exited."""
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
+        cause = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no `java` on the PATH"
+        raise UsageError(
+            f"Spark needs Java 17 or later, and {cause}. Install it (`apt install default-jre-headless`, "
+            "`brew install openjdk@17` or `conda install openjdk`), or set JAVA_HOME to it."
+        )
 
 
 def _end_jvm() -> None:

@@ -12,6 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from ctrmill.etl import exchange
+from ctrmill.formats import files
+
+ROOM = "Scratch files take 1.5 times the unpacked logs: make room, or point TMPDIR at a larger disk"
 
 _ADDRESS = np.dtype([("file", "<u8"), ("start", "<i8"), ("length", "<i8")])
 _BATCH_BYTES = 8 << 20
@@ -25,7 +28,7 @@ def _bulk(batch: pa.RecordBatch) -> list[int]:
 def deposit(folder: str, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """The batches, with an address in place of each cell of bytes."""
     name = secrets.randbits(64)
-    with open(os.path.join(folder, str(name)), "xb") as file:
+    with files.writing(folder, ROOM), open(os.path.join(folder, str(name)), "xb") as file:
         for batch in batches:
             for index in _bulk(batch):
                 offsets, content = exchange.unwrap(batch[index])

@@ -102,9 +102,9 @@ def convert_loose(
     overwrite: bool,
 ) -> tuple[int, list[str]]:
     """Returns the number of rows, and the new parts."""
-    Output(destination, pa.schema([]), format, compression, lossy).check(
-        overwrite
-    )  # before the long look at the source
+    # Before the long look at the source.
+    Output(destination, pa.schema([]), format, compression, lossy).check(overwrite)
+    files.warn_of_leftovers(destination)
     found = loose.open_files([source], schema)
     with terminal.progress("Surveying", None):
         schema, rows = loose.survey(found, schema)
@@ -136,13 +136,13 @@ def convert_version(
     others = [name for name in names if not (store.ID.fullmatch(name) or name == "tags" or name.startswith("."))]
     if files.info(destination).is_file or (others and not store.version_ids(destination)):
         raise UsageError(f"{destination} exists and is not a store. A version converts into a store, or a new folder.")
+    files.check_writable(destination)
     request = {"converted_from": old.id, "format": format, "compression": compression, "parts": count}
     new_id = hashlib.sha256(json.dumps([LAYOUT, request]).encode()).hexdigest()[: store.ID_DIGITS]
     folder = files.join(destination, new_id)
     with leases.in_use(version.path, folder):
         if new_id in store.version_ids(destination):
-            store.set_tag(destination, "latest", new_id)
-            return store.Version.at(folder)
+            return store.commit(destination, store.Version.at(folder).manifest)
         splits = _convert_splits(version, folder, format, count, compression)
         for file in old.files:
             _copy(version.path, folder, file)

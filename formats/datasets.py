@@ -93,7 +93,7 @@ def decoded(table: pa.Table, version: store.Version) -> pa.Table:
     # An id that stands for both missing and rare values has no one value to show.
     shared = [field.missing_id for field in version.manifest.fields if field.missing_id == field.rare_id]
     wanted = pc.field("id").isin(ids) & ~pc.field("id").isin(pa.array(shared, pa.int64()))
-    known = vocabulary.read_vocabulary(files.join(version.path, store.VOCABULARY)).filter(wanted)
+    known = vocabulary.read_vocabulary(version.vocabulary).filter(wanted)
     for name, (values, offsets) in lists.items():
         raw = known["value"].take(pc.index_in(values, known["id"])).combine_chunks()
         column = arrays.join_lists(raw, offsets) if name in schema.lists else raw

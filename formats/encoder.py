@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats import documents, files, transforms
+from ctrmill.formats import documents, transforms
 from ctrmill.formats.batch import Batch
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs import cells
 from ctrmill.formats.logs.block import Block
 from ctrmill.formats.manifest import FieldSummary
 from ctrmill.formats.recipe import Recipe
-from ctrmill.formats.store import VOCABULARY, Version
+from ctrmill.formats.store import Version
 from ctrmill.formats.vocabulary import hash_values, read_vocabulary
 
 
@@ -55,8 +55,7 @@ class Encoder:
         """The encoder of the manifest and the vocabulary file in a folder."""
         manifest = version.manifest
         recipe = documents.check(Recipe, manifest.recipe, f"{version.path} has a damaged recipe", DataError)
-        vocabulary = read_vocabulary(files.join(version.path, VOCABULARY))
-        return Encoder(recipe, manifest.statistics, manifest.fields, vocabulary)
+        return Encoder(recipe, manifest.statistics, manifest.fields, read_vocabulary(version.vocabulary))
 
     def encode(self, block: Block) -> Batch:
         """The block's kept rows. Labels, keys and the weight are those that it was read with."""

@@ -1,12 +1,16 @@
 """Local paths and URIs, through `pyarrow.fs`. A location is a plain string everywhere below `jobs`."""
 
+import errno
+import logging
 import os
 import posixpath
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import fs
@@ -96,9 +100,34 @@ def remove_folder(path: str) -> None:
         system.delete_dir(inner)
 
 
-def _hidden_sibling(path: str) -> str:
+def hidden_sibling(path: str) -> str:
+    """A new name beside `path`, for what is to take its place when whole."""
     folder, name = posixpath.split(path)
+    if not is_uri(path) and os.path.ismount(path):
+        raise UsageError(f"{path} is a mount point, which cannot be replaced in one step. Give a new folder inside it.")
     return join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+
+
+def warn_of_leftovers(path: str) -> None:
+    """A killed job cannot clear its hidden sibling, and nor can we: it may be a running job's."""
+    folder, name = posixpath.split(path)
+    with suppress(OSError):  # a folder may be writable and not readable
+        for entry in children(folder):
+            if re.fullmatch(rf"\.{re.escape(name)}\.[0-9a-f]{{32}}\.tmp", entry.base_name):
+                logging.getLogger("ctrmill").warning(
+                    f"{join(folder, entry.base_name)} is another job's unfinished output. Delete it if that died."
+                )
+
+
+@contextmanager
+def writing(path: str, room: str = "Make room there, or choose another place") -> Iterator[None]:
+    """Names `path` and the fix when its disk is full. The system's own error names neither."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(f"{path} cannot be written: {os.strerror(error.errno)}. {room}.") from error
+        raise
 
 
 def _flush(path: str) -> None:
@@ -109,20 +138,32 @@ def _flush(path: str) -> None:
         os.close(descriptor)
 
 
+def check_writable(folder: str) -> None:
+    """Refuse, before any long work, a local folder that cannot be made or takes no new files."""
+    if is_uri(folder):
+        return
+    nearest = next(each for each in (Path(folder), *Path(folder).parents) if os.path.exists(each))
+    if not nearest.is_dir():
+        raise UsageError(f"{nearest} is a file, so nothing can be written inside it. Choose another place.")
+    if not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
+        raise UsageError(f"{nearest} is not writable. Check its permissions, or choose another place.")
+
+
 @contextmanager
 def atomic_output(path: str) -> Iterator[pa.NativeFile]:
     """A stream whose bytes appear at `path` whole when the block ends, or not at all."""
     system, inner = locate(path)
     local = isinstance(system, fs.LocalFileSystem)
-    temporary = _hidden_sibling(inner)
-    if local:
-        system.create_dir(posixpath.dirname(inner))
+    temporary = hidden_sibling(inner)
     try:
-        with system.open_output_stream(temporary, compression=None) as stream:
-            yield stream
-        if local:
-            _flush(temporary)
-        system.move(temporary, inner)
+        with writing(path):
+            if local:
+                system.create_dir(posixpath.dirname(inner))
+            with system.open_output_stream(temporary, compression=None) as stream:
+                yield stream
+            if local:
+                _flush(temporary)
+            system.move(temporary, inner)
     except BaseException:
         with suppress(OSError):
             system.delete_file(temporary)
@@ -137,7 +178,7 @@ def write_bytes(path: str, content: bytes) -> None:
 @contextmanager
 def atomic_folder(path: str) -> Iterator[str]:
     """A local folder to fill. It takes the name `path`, which must be free or empty, when the block ends."""
-    temporary = _hidden_sibling(absolute(path))
+    temporary = hidden_sibling(absolute(path))
     os.makedirs(temporary)
     try:
         yield temporary

@@ -2,8 +2,10 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import Event
 
 import pyarrow as pa
 
@@ -81,7 +83,7 @@ class File:
                 return columns.distinct(file.schema_arrow, self.path), file.metadata.num_rows
         return self.blocks, None
 
-    def survey(self, infer: bool, threads: int) -> tuple[pa.Schema, int]:
+    def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:
         """Its schema and its number of rows. Every record is looked at, as any may bring a new feature."""
         schema, rows = self.declared()
         if schema is not None and rows is not None:
@@ -92,6 +94,8 @@ class File:
 
         merged, rows = schema or pa.schema([]), 0
         for seen, count in streams.in_order(look, self.chunks(), threads):
+            if stop.is_set():
+                raise CancelledError
             merged, rows = inference.merge(merged, seen, self.path) if infer else merged, rows + count
         return merged, rows
 
@@ -137,8 +141,8 @@ def format_of(parts: list[File]) -> str | None:
 
 def survey(parts: list[File], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
     """The schema of all `parts`, unless it is given, and the rows of each."""
-    lanes = min(pa.cpu_count(), len(parts))
-    surveys = streams.in_order(lambda file: file.survey(schema is None, pa.cpu_count() // lanes), parts, lanes)
+    lanes, stop = min(pa.cpu_count(), len(parts)), Event()
+    surveys = streams.in_order(lambda f: f.survey(schema is None, pa.cpu_count() // lanes, stop), parts, lanes, stop)
     merged, rows = pa.schema([]), []
     for file, (seen, count) in zip(parts, surveys, strict=True):
         merged = inference.merge(merged, seen, file.path) if schema is None else schema

@@ -34,14 +34,14 @@ class Output:
             fields = [schema.field(name) for name in text.THREE_BLOCKS.names]
         self._schema = pa.schema([(field.name, self._codec.stored(field)) for field in fields])
         self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
-        folder, name = posixpath.split(self.path)
-        self._stage = files.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+        self._stage = files.hidden_sibling(self.path)
         self._sign = files.join(self._stage, "open")  # it is there from `begin` to `end`
 
     def check(self, overwrite: bool, append: bool = False) -> None:
         """Refuse a destination that may not be written. Only a folder of nothing but parts is ever replaced."""
         if files.info(self.path).is_file:
             raise UsageError(f"{self.path} is a file, and the output is a folder of parts. Choose another path.")
+        files.check_writable(posixpath.dirname(self.path))  # parts are staged beside the destination
         held = files.children(self.path)
         if held and not (overwrite or append):
             raise UsageError(f"{self.path} is not empty. Choose another path, or replace it with --overwrite.")

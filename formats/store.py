@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from ctrmill.formats import documents, files, parts
 from ctrmill.formats.batch import Batch
@@ -34,6 +35,14 @@ class Version:
         """Every file that the manifest lists."""
         return (*(part for split in self.manifest.splits.values() for part in split.parts), *self.manifest.files)
 
+    @cached_property
+    def vocabulary(self) -> str:
+        """The path of the vocabulary, once its digest is checked: a changed byte would give a value another's id."""
+        for part in self.manifest.files:
+            if part.path == VOCABULARY:
+                part.check(self.path)
+        return files.join(self.path, VOCABULARY)
+
     def read(self, part: Part) -> Iterator[Batch]:
         """A part's rows, in order, checked against the manifest."""
         manifest = self.manifest
@@ -57,11 +66,13 @@ def set_tag(store: str, tag: str, version_id: str) -> None:
     files.write_bytes(files.join(store, "tags", tag), f"{version_id}\n".encode())
 
 
-def commit(store: str, manifest: Manifest, latest: bool = True) -> Version:
-    """Publish a version whose files are all in place, and by default make it the store's `latest`."""
+def commit(store: str, manifest: Manifest) -> Version:
+    """Publish a version whose files are all in place, unless a twin job has, and make it the store's `latest`."""
     path = files.join(store, manifest.id)
-    documents.write_json(files.join(path, MANIFEST), manifest)
-    if latest:
+    if not files.exists(files.join(path, MANIFEST)):
+        documents.write_json(files.join(path, MANIFEST), manifest, sealed=True)
+    # Rows for scoring must not take the place of the version that `fit STORE` and `--parent STORE` mean.
+    if not manifest.settings.get("frozen") or "latest" not in tags(store):
         set_tag(store, "latest", manifest.id)
     return Version(path, manifest)
 

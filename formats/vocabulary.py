@@ -8,6 +8,7 @@ In the file, the value "" is the missing id, and a null value is the rare id or 
 
 import hashlib
 import json
+import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
@@ -22,7 +23,7 @@ from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs.lines import offsets
 from ctrmill.formats.manifest import FieldSummary, Part
 from ctrmill.formats.recipe import Recipe
-from ctrmill.formats.store import VOCABULARY, Version
+from ctrmill.formats.store import Version
 from ctrmill.formats.transforms import Statistics, Totals
 
 SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
@@ -61,15 +62,6 @@ def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
         raise DataError(f"{path} cannot be read: {error}. Restore it from a copy, or build it again.") from None
 
 
-def rank(counts: pa.Table, parent: Version | None = None) -> Ranked:
-    """Order, in memory, a table of `field`, `value`, `count` and, for a child, `fresh`."""
-    order = [("count", "descending"), ("value", "ascending")]
-    if parent:
-        known = read_vocabulary(files.join(parent.path, VOCABULARY)).select(["field", "value", "id"])
-        counts, order = counts.join(known, ["field", "value"]), [("id", "ascending"), *order]
-    return lambda name: counts.filter(pc.field("field") == name).sort_by(order).to_batches()
-
-
 @dataclass(frozen=True)
 class Vocabulary:
     """What a manifest says of the ids."""
@@ -86,15 +78,12 @@ def write_vocabulary(
     """Give ids to the values that the recipe admits, and write them to `path`, in bounded memory."""
     builder = _Builder(recipe, totals, parent)
     rows = (batch for name in recipe.schema.fields for batch in builder.rows(name, ranked))
-    count, digest = 0, hashlib.sha256()
+    count = 0
     with files.atomic_output(path) as stream, pq.ParquetWriter(stream, SCHEMA, use_dictionary=["field"]) as writer:
         for group in _regrouped(rows):
             writer.write_table(group)
             count += len(group)
-    with files.open_input(path) as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-        part = Part(VOCABULARY, count, file.size(), digest.hexdigest())
+    part = Part.of(*posixpath.split(path), count)
     rules = [(type(group).__name__, asdict(replace(group, min_count=None, max_values=None))) for group in recipe.groups]
     layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in builder.fields]
     meaning = json.dumps(
@@ -131,9 +120,7 @@ class _Builder:
         self.earlier: dict[int, int] = {}  # the parent's counts of missing and rare values
         if parent:
             reserved = [id for old in self.before.values() for id in (old.missing_id, old.rare_id) if id is not None]
-            found = read_vocabulary(
-                files.join(parent.path, VOCABULARY), pc.field("id").isin(pa.array(reserved, pa.int64()))
-            )
+            found = read_vocabulary(parent.vocabulary, pc.field("id").isin(pa.array(reserved, pa.int64())))
             self.earlier = dict(zip(found["id"].to_pylist(), found["count"].to_pylist(), strict=True))
 
     def rows(self, name: str, ranked: Ranked) -> Iterator[pa.RecordBatch]:

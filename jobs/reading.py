@@ -7,7 +7,10 @@ from ctrmill.jobs.flags import Flag, Locations
 Logs = Annotated[Locations, Flag("Delimited text or Parquet: files, folders, globs or URIs.")]
 Separator = Annotated[str | None, Flag("What separates columns: one character, or 'tab'. Found by default.", "CHAR")]
 Header = Annotated[Literal["yes", "no"] | None, Flag("Whether the first row holds names. Found by default.")]
-Quotes = Annotated[Literal["yes", "no"] | None, Flag('Whether " encloses values. By default, not between tabs.')]
+Quotes = Annotated[
+    Literal["yes", "no", "backslash"] | None,
+    Flag('Whether " encloses values; by default, not between tabs. backslash reads \\" inside them, as Spark writes.'),
+]
 Columns = Annotated[str | None, Flag("Name the columns in order, as in label,_,I1..I13; _ skips one.", "NAMES")]
 SkipColumns = Annotated[int, Flag("Ignore the first N columns of every row.", "N")]
 PadRows = Annotated[bool, Flag("Read the cells that a short row lacks at its end as missing.")]

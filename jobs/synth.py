@@ -1,5 +1,6 @@
 """`ctrmill synth`."""
 
+import posixpath
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Annotated
@@ -61,6 +62,8 @@ def synth(
     path = files.absolute(out)
     _check_request(rows, kind, days, seed)
     _check_free(path, days is not None, overwrite)
+    files.check_writable(posixpath.dirname(path))
+    files.warn_of_leftovers(path)
     ending = ".tsv.gz" if path.lower().endswith(".gz") else ".tsv"
     names = [f"day_{day:03d}{ending}" for day in range(days or 0)]
     size, outcomes = 0, np.zeros(())

@@ -4,6 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
 from typing import Any, Protocol, TypeVar
 
 from ctrmill.formats.errors import DataError
@@ -69,16 +70,23 @@ def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None)
         sink.write(deflater.flush())
 
 
-def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map` on threads. Unlike an executor's own, it takes items only as fast as results are used."""
+def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, stop: Event | None = None) -> Iterator[R]:
+    """`map` on threads. Unlike an executor's own, it takes items only as fast as results are used.
+
+    `stop` is set when no more results are wanted, as after Ctrl-C, so that long `work` can give up.
+    """
     if threads <= 1:
         yield from map(work, items)
         return
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[R]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > threads:
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        finally:
+            if stop:
+                stop.set()

@@ -101,6 +101,11 @@ def _by_name(sample: Sample, header: Row, recipe: Recipe) -> list[str]:
     names = [name if name in wanted else loose.get(fold(name), name) for name in names]
     found = set(names)
     if absent := [name for name in recipe.inputs if name not in found]:
+        if held := [name for name in absent if f"/{name}=" in path]:
+            raise DataError(
+                f"{path} holds {_some(held)} only in a folder's name, and partition columns are not read. Give "
+                "`ctrmill.prepare` the DataFrame that `spark.read` makes of the top folder, or change the recipe."
+            )
         near = difflib.get_close_matches(absent[0], found - wanted, n=1)
         unlabelled = set(absent) <= {*recipe.labels, recipe.weight}
         fix = _UNLABELLED if unlabelled else "Check --recipe (`ctrmill init` drafts one)"

@@ -119,7 +119,7 @@ def split(source: Source, data: bytes, start: int, stop: int | None, final: bool
 
 
 def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
-    """A backslash is doubled only inside quotes, so Arrow's own escape, which holds everywhere, would lose the others."""
+    """Backslashes are doubled only inside quotes. Arrow's own escape holds everywhere, and would lose the others."""
     cut = pc.split_pattern(rows, b'"')
     starts, stretches = np.asarray(cut.offsets), cut.values
     inside = (np.arange(len(stretches)) - np.repeat(starts[:-1], np.diff(starts))) % 2 == 1

@@ -5,7 +5,9 @@ Rows, their numbers and the log's digest are the same wherever it is cut.
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from threading import Event
 
 import numpy as np
 import pyarrow as pa
@@ -60,8 +62,8 @@ def _stretches(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[l
     return cutter(piece.log.source, content, piece.start, piece.stop)
 
 
-def scan(piece: Piece) -> Scan:
-    """Count a piece's rows and digest its bytes, without parsing them."""
+def scan(piece: Piece, stop: Event | None = None) -> Scan:
+    """Count a piece's rows and digest its bytes, without parsing them. A packed log takes minutes, unless `stop`ped."""
     source, digests = piece.log.source, bytearray()
     low, high = piece.start, piece.stop
     if source.groups:  # any share of the bytes will do, so long as each has one owner
@@ -69,6 +71,8 @@ def scan(piece: Piece) -> Scan:
 
     def digested() -> Iterator[tuple[int, bytes]]:
         for offset, chunk in lines.chunks(source, max(low - 1, 0)):
+            if stop and stop.is_set():
+                raise CancelledError
             if low <= offset and (high is None or offset < high):
                 digests.extend(hashlib.sha256(chunk).digest())
             yield offset, chunk

@@ -76,6 +76,8 @@ def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader, pl
         raise DataError(f"{path} is JSON. Read it with Spark, and give `ctrmill.prepare` the DataFrame.")
     if plain:
         return Sample(source, None, [], [])
+    if not (texts or final):
+        raise DataError(f"{path} starts with over {count} blank lines, so its columns cannot be told. Remove them.")
     separator = reading.separator or max(SEPARATORS, key=lambda mark: _evidence(texts[:100], mark, is_header))
     source = replace(source, separator=separator, quoted=_quoted(texts, separator, reading))
     return _below_header(source, data, final, count, is_header)
@@ -126,6 +128,11 @@ def _quoted(texts: list[str], separator: str, reading: Reading) -> bool:
 
 def _below_header(source: Source, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
     found = lines.split(source, data, 0, None, final)
+    if not source.reading.quotes and (escapes := found.broken & cells.matches(found.rows, r'\\"')).any():
+        raise DataError(
+            f'{source.path}, line {found.numbers[escapes][0] + 1}: a quoted value holds \\". If that stands for a '
+            "quote, as in Spark's CSV, pass --quotes backslash; to set such lines aside, --quotes yes."
+        )
     texts = found.rows[: count + MAX_TITLE_LINES].to_pylist()
     rows = [_cells(row.decode(errors="replace"), source.separator, source.quoted) for row in texts]
     if max(map(len, rows), default=0) > MAX_COLUMNS:

@@ -15,7 +15,7 @@ from ctrmill.formats.logs.log import Log, Source
 from ctrmill.formats.logs.rows import Verdicts
 
 _PARSE_BYTES = 512 << 10  # Arrow walks what it has parsed once for each column, so that should fit the cache
-_BROKEN = 'a quote is not closed at the end of its value (write one inside quotes as "", or pass --quotes no)'
+_BROKEN = 'a quote is not closed at the end of its value (pass --quotes backslash if \\" means one, or --quotes no)'
 _UTF8 = (
     r"^(?:[\x00-\x7f]|(?:[\xc2-\xdf]|\xe0[\xa0-\xbf]|\xed[\x80-\x9f]|(?:[\xe1-\xec\xee\xef]"
     r"|\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf])[\x80-\xbf])*$"

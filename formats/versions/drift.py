@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats import documents, files, store, vocabulary
+from ctrmill.formats import documents, vocabulary
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.recipe import Recipe
 from ctrmill.formats.store import Version
@@ -29,7 +29,7 @@ class Counts:
 
     @staticmethod
     def read(version: Version, field: str) -> "Counts":
-        rows = vocabulary.read_vocabulary(files.join(version.path, store.VOCABULARY), pc.field("field") == field)
+        rows = vocabulary.read_vocabulary(version.vocabulary, pc.field("field") == field)
         value = pc.field("value")
         named = rows.filter(value != "")
         missing, rare = (float(rows.filter(kind)["count"].to_numpy().sum()) for kind in (value == "", value.is_null()))

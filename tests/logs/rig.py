@@ -5,6 +5,7 @@ from pathlib import Path
 from tomllib import loads
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctrmill.formats import documents
 from ctrmill.formats.batch import Batch
@@ -17,7 +18,7 @@ from ctrmill.formats.manifest import Manifest
 from ctrmill.formats.recipe import Recipe
 from ctrmill.formats.store import VOCABULARY, Version
 from ctrmill.formats.transforms import Totals
-from ctrmill.formats.vocabulary import rank, read_vocabulary, write_vocabulary
+from ctrmill.formats.vocabulary import read_vocabulary, write_vocabulary
 
 
 def recipe_of(toml):
@@ -89,6 +90,15 @@ class Prepared:
     def encode(self, blocks):
         encoder = Encoder.of(self.version)
         return Batch.concat([encoder.encode(Block.from_bytes(block.to_bytes())) for block in blocks])
+
+
+def rank(counts, parent):
+    """Order, in memory, a table of `field`, `value`, `count` and, for a child, `fresh`."""
+    order = [("count", "descending"), ("value", "ascending")]
+    if parent:
+        known = read_vocabulary(parent.vocabulary).select(["field", "value", "id"])
+        counts, order = counts.join(known, ["field", "value"]), [("id", "ascending"), *order]
+    return lambda name: counts.filter(pc.field("field") == name).sort_by(order).to_batches()
 
 
 def prepare(path, recipe, out: Path, parent=None, **options):

@@ -216,3 +216,40 @@ def test_a_task_needs_no_library_of_the_driver(log):
         "print(sum(map(len, read(pickle.load(sys.stdin.buffer)))))"
     )
     assert subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps(piece)) == b"1\n"
+
+
+def test_sparks_backslash_quotes_are_asked_about_and_then_read(log):
+    written = {  # as Spark's CSV writer spells them
+        'a "b", c': r'"a \"b\", c"',
+        '27"': r'"27\""',
+        r"x\y": r"x\y",
+        r"x\\y": r"x\\y",
+        r"x\y,z": r'"x\\y,z"',
+        "e,\\": r'"e,\\"',
+        r"q\"": r'"q\\\""',
+        "l\nm\\n": '"l\nm\\\\n"',
+        "": '""',
+    }
+    save(log, "y,n,c\n" + "".join(f"1,2,{cell}\n" for cell in written.values()))
+    with pytest.raises(DataError, match=r"line 2: .* pass --quotes backslash"):
+        read(log, SMALL)
+    for size in (1 << 20, 13):
+        assert read(log, SMALL, size, quotes="backslash").column("c") == list(written)
+
+
+def test_a_packed_copy_has_the_digest_of_the_plain_log(tmp_path):
+    content = b"1\t2\t" + b"a" * 996 + b"\n"
+    packed = save(tmp_path / "day.gz", gzip.compress(content * 700) + gzip.compress(content * 2000))
+    assert read(packed, SMALL).digest == read(save(tmp_path / "day", content * 2700), SMALL, 900_000).digest
+
+
+def test_columns_are_not_guessed_below_a_long_run_of_blank_lines(log):
+    with pytest.raises(DataError, match="blank lines"):
+        read(save(log, "\n" * 500 + "c\tn\ty\n0\t2\t1\n"), SMALL)
+
+
+def test_a_column_in_a_folders_name_gets_advice(tmp_path):
+    (tmp_path / "y=1").mkdir()
+    pq.write_table(pa.table({"n": [1], "c": ["a"]}), tmp_path / "y=1" / "part-0.parquet")
+    with pytest.raises(DataError, match="'y' only in a folder's name"):
+        read(tmp_path, SMALL)

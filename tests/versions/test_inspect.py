@@ -126,10 +126,47 @@ def test_verify_checks_every_count(cli, tmp_path, keys, value, fault):
     for key in keys[:-1]:
         place = place[key]
     place[keys[-1]] = value
+    del manifest["checksum"]  # as if its writer had miscounted
     path.write_text(json.dumps(manifest))
     outcome = cli("versions", "verify", tmp_path)
     assert outcome.code == 3
     assert fault in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ('"shift": 1.5', '"shift": 1.6', "checksum differs"),
+        ('"valid"', '"valod"', "checksum differs"),
+        ('"train/part-00000', '"../part-00000', "must stay inside"),
+        ('"train/part-00000', '"/part-00000', "must stay inside"),
+    ],
+)
+def test_a_changed_manifest_is_refused_but_a_reindented_one_is_not(tmp_path, old, new, fault):
+    version = build(tmp_path, "a")
+    path = tmp_path / A / "manifest.json"
+    text = json.dumps(json.loads(path.read_text()), sort_keys=True)
+    path.write_text(text)
+    assert open_version(tmp_path).manifest.statistics == version.manifest.statistics
+    path.write_text(text.replace(old, new))
+    with pytest.raises(ctrmill.DataError, match=fault):
+        open_version(tmp_path)
+
+
+def test_a_changed_vocabulary_is_never_shown_or_compared(cli, tmp_path):
+    build(tmp_path, "a", "abab"), build(tmp_path / "other", "b", "baba")
+    shutil.copy(tmp_path / "other" / B / "vocabulary.parquet", tmp_path / A)
+    for outcome in cli("head", tmp_path, "--decode"), cli("versions", "diff", tmp_path, tmp_path / "other"):
+        assert outcome.code == 3
+        assert "vocabulary.parquet is missing or damaged" in outcome.err
+
+
+def test_converted_rows_for_scoring_do_not_become_the_latest(tmp_path):
+    scoring = build(tmp_path, "a", settings={"frozen": True})
+    build(tmp_path, "b")
+    for _ in range(2):
+        ctrmill.convert(scoring.path, tmp_path, format="parquet")
+        assert open_version(tmp_path).manifest.id == B
 
 
 def test_a_tag_is_set_moved_and_deleted(cli, tmp_path):
