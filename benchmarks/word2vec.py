@@ -131,7 +131,7 @@ def main():
     parser.add_argument("--analogies", help="analogy questions")
     parser.add_argument("--words", type=int, default=3_000_000, help="of the generated corpus")
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=8, help="timed for each cell of the towers' table; 0 skips it")
+    parser.add_argument("--steps", type=int, default=5, help="timed for each cell of the towers' table; 0 skips it")
     options = parser.parse_args()
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir(parents=True)
