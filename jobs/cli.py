@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 from rich.console import Console
+from typer.core import TyperArgument, TyperCommand
 
 import ctrmill
 from ctrmill.formats import terminal
@@ -51,16 +52,33 @@ class _Handler(logging.Handler):
         terminal.stderr.print(terminal.plain(prefix + record.getMessage()), soft_wrap=True)
 
 
+class _Command(TyperCommand):
+    """Its help names arguments as the docs do, where Typer's would add braces and Python's types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if isinstance(each, TyperArgument))
+        return [*(str(each.metavar) if each.required else f"[{each.metavar}]" for each in arguments), "[OPTIONS]"]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        arguments = [(each.metavar, each.help) for each in self.params if isinstance(each, TyperArgument)]
+        options = [each.get_help_record(ctx) for each in self.get_params(ctx) if not isinstance(each, TyperArgument)]
+        for title, rows in (("Arguments", arguments), ("Options", options)):
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
 def _shell_parameter(parameter: inspect.Parameter, hint: Any) -> inspect.Parameter:
     kind, flag = get_args(hint)
     assert isinstance(flag, Flag)
     if parameter.kind is not parameter.KEYWORD_ONLY:
-        info = typer.Argument(help=flag.help, metavar=flag.metavar, show_default=False)
+        name = (flag.metavar or parameter.name.upper()).strip("[].") + ("..." if kind == Locations else "")
+        info = typer.Argument(help=flag.help, metavar=name, show_default=False)
     else:
         names = ["--" + parameter.name.rstrip("_").replace("_", "-")]
         shown = parameter.default not in (None, (), False)
         info = typer.Option(*([] if parameter.default is True else names), help=flag.help, show_default=shown)
-        info.metavar = flag.metavar
+        info.metavar = flag.metavar or (parameter.name.upper() if kind == Sequence[str] else None)
     annotation = Annotated[flag.shell or _SHELL_TYPES.get(kind, kind), info]  # type: ignore[valid-type]
     return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY)
 
@@ -102,10 +120,17 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
 
 def _group(commands: dict[str, str], chosen: Sequence[str], help: str) -> typer.Typer:
     """Only the chosen command is imported, unless help or an error has to list them all."""
-    group = typer.Typer(help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    group = typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"max_content_width": 120},
+    )
     group.callback()(lambda: None)
     for name in [name for name in chosen[:1] if name in commands] or commands:
-        group.command(name)(_command(getattr(ctrmill, commands[name])))
+        group.command(name, cls=_Command)(_command(getattr(ctrmill, commands[name])))
     return group
 
 
@@ -118,6 +143,8 @@ def run_guarded(work: Callable[[], object]) -> None:
     except (CtrmillError, OSError) as error:
         terminal.stderr.print(terminal.plain(f"error: {error}"), style="red", soft_wrap=True)
         sys.exit(getattr(error, "exit_code", UsageError.exit_code))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -60,7 +60,7 @@ class Evaluated:
 def evaluate(
     run: RunFolder,
     dataset: Annotated[
-        Location | None, Flag("A dataset version; by default, the run's own. For word2vec, a file.", "[DATASET]")
+        Location | None, Flag("A dataset version; by default, the run's own. For word2vec, a file.", "DATASET")
     ] = None,
     *,
     split: Annotated[Split, Flag("The rows to score.")] = "test",
@@ -76,7 +76,7 @@ def evaluate(
     if split not in get_args(Split):
         raise UsageError(f"--split must be one of {', '.join(get_args(Split))}, not {split!r}.")
     opened = Run.open(run)
-    if opened.record.settings["architecture"] == "word2vec":
+    if opened.record.settings.get("architecture") == "word2vec":
         if (split, by, gauc) != ("test", None, None):
             raise UsageError(f"{opened.folder} is a word2vec run, which takes no --split, --by or --gauc.")
         runtime.start()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 from rich.console import Group
 
 from ctrmill.formats import store, terminal
@@ -71,7 +72,10 @@ class Fitted:
 def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:
     """The settings that --set and the flags that were given change."""
     values = dict(assignments) if isinstance(assignments, Mapping) else parse_assignments(each(assignments))
-    return values | {key: value for key, value in flags.items() if value is not None}
+    values |= {key: value for key, value in flags.items() if value is not None}
+    return {
+        key: value.tolist() if isinstance(value, np.generic | np.ndarray) else value for key, value in values.items()
+    }
 
 
 def _vector_runs(vectors: Sequence[str] | Mapping[str, Location]) -> dict[str, Run]:

@@ -1,13 +1,12 @@
 """`ctrmill run`."""
 
-import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Group, RenderableType
 
-from ctrmill.formats import terminal
+from ctrmill.formats import store, terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.recipe import load_recipe
 from ctrmill.formats.schema import Schema
@@ -19,6 +18,7 @@ from ctrmill.jobs.flags import Flag, Location, Towers
 from ctrmill.train import report, runtime
 from ctrmill.train.report.findings import Split
 from ctrmill.train.run import RECORD, Run, claim, run_folder
+from ctrmill.train.settings import matching
 from ctrmill.train.shape import Shape
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def run(
     by: evaluating.By = None,
     gauc: evaluating.Gauc = None,
     resume: fitting.Resume = False,
-    overwrite: Annotated[bool, Flag("Replace the run in DIR, once the logs are prepared.")] = False,
+    overwrite: Annotated[bool, Flag("Replace the run in DIR, once the new one is ready to train.")] = False,
     separator: reading.Separator = None,
     header: reading.Header = None,
     quotes: reading.Quotes = None,
@@ -88,9 +88,18 @@ def run(
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
     runtime.start()
     from ctrmill.train.plan import Request
+    from ctrmill.train.training import train
 
     request = Request(
-        versions=(), out=folder, model=model, overrides=changes, resume=resume, towers=towers, max_steps=max_steps
+        versions=(),
+        out=folder,
+        model=model,
+        overrides=changes,
+        resume=resume,
+        overwrite=overwrite,
+        towers=towers,
+        shard_tables=shard_tables,
+        max_steps=max_steps,
     )
     _rehearse(request, schema)
 
@@ -119,20 +128,8 @@ def run(
         encoding=encoding,
         master=master,
     )
-    if overwrite and prepared.rows["train"] and (folder / RECORD).exists():
-        with claim(folder):
-            shutil.rmtree(folder)
     terminal.log.info(f"Training {folder}.")
-    fitted = fitting.fit(
-        prepared.path,
-        out=folder,
-        model=model,
-        set=changes,
-        towers=towers,
-        shard_tables=shard_tables,
-        max_steps=max_steps,
-        resume=resume,
-    )
+    fitted = fitting.Fitted.of(train(replace(request, versions=[store.open_version(prepared.path)])))
     if not (schema.labels and (prepared.rows["test"] or prepared.rows["valid"])):
         terminal.log.warning("No labelled rows are held out, so the model is not measured.")
         return Ran(prepared, fitted, None, report.add(Run.open(folder)))
@@ -158,8 +155,11 @@ def _require_free(folder: Path, resume: bool, overwrite: bool) -> None:
 def _rehearse(request: "Request", schema: Schema) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
     from ctrmill.train import models, plan
-    from ctrmill.train.towers import Towers
+    from ctrmill.train.towers import Towers, in_cluster
 
+    if in_cluster():
+        raise UsageError("TF_CONFIG is set, but `run` uses one host. Unset it, or `prepare` once and `fit` on each.")
     Towers(request.towers)
     resumed = Run.open(request.out) if request.resume and (request.out / RECORD).exists() else None
-    models.build(plan.settle_settings(request, resumed), Shape(schema=schema, ranges=((0, 1),)))
+    model = models.build(plan.settle_settings(request, resumed), Shape(schema=schema, ranges=((0, 1),)))
+    matching(model.settings.trainable or "", (each.name for each in (*model.tables, *model.trainable_weights)))

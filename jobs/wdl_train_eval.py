@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
+from typing import TextIO
 
 from ctrmill.formats import terminal
 from ctrmill.formats.errors import DataError, UsageError
@@ -45,13 +47,21 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def _print(flags: argparse.Namespace, entry: Entry) -> None:
+def _print(flags: argparse.Namespace, out: TextIO | None, entry: Entry) -> None:
     step = entry["step"]
     if "loss" in entry and step % flags.loss_print_every_n_iter == 0:
-        print(step, "time", datetime.now().isoformat(" ", "microseconds"), "loss", entry["loss"], flush=True)
+        print(step, "time", datetime.now().isoformat(" ", "microseconds"), "loss", entry["loss"], file=out, flush=True)
     if "valid" in entry and step and step % flags.eval_interval == 0:
         auc = entry["valid"]["auc"]
-        print(step, "eval_loss", entry["valid"]["logloss"], "eval_auc", "nan" if auc is None else auc, flush=True)
+        print(
+            step,
+            "eval_loss",
+            entry["valid"]["logloss"],
+            "eval_auc",
+            "nan" if auc is None else auc,
+            file=out,
+            flush=True,
+        )
 
 
 def _survey(flags: argparse.Namespace, shape: Shape) -> list[oneflow_parts.Folder]:
@@ -105,7 +115,8 @@ def _train(flags: argparse.Namespace) -> None:
         network.randomise()
         loop = Loop(network, train.parts, valid[0].parts if valid else (), max_steps=flags.max_iter)
         if towers.chief:
-            loop.write = partial(_print, flags)
+            # While a progress bar shows, whatever is printed goes to its terminal, and not to a file or a pipe.
+            loop.write = partial(_print, flags, None if sys.stdout.isatty() else sys.stdout)
         loop.run()
 
 

@@ -17,7 +17,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats import files
-from ctrmill.formats.errors import DataError
+from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.train import models
 from ctrmill.train.network import Network
 from ctrmill.train.optimizers import RULES
@@ -73,6 +73,9 @@ def save(network: Network, state: State, folder: Path) -> Checkpoint:
         for rank in (rank for rank in towers.ranks if rank < table.shards):
             _write(folder / f"{name}.{rank}.npy", (table.rows_on(rank), width), dtype, table.stream(rank, part))
     towers.meet()
+    shards = (folder / f"{name}.{rank}.npy" for name in arrays for rank in range(network.shards))
+    if towers.chief and (absent := next((path for path in shards if not path.exists()), None)):
+        raise UsageError(f"Another host wrote {absent}, but this one cannot see it. Give all one shared --out.")
     now = (float(network.now[0]), float(network.now[1]))
     return Checkpoint(state=state, shards=network.shards, now=now, arrays=(*dense, *arrays))
 

@@ -34,13 +34,7 @@ def evaluate(
         terminal.progress("Scoring", sum(part.rows for part in parts)) as advance,
     ):
         rate = newest.manifest.negative_rate if split == "train" else 1.0
-        try:
-            scores = scoring.score(network, parts, keys=keys, negative_rate=rate, advance=advance)
-        except FloatingPointError:
-            raise DataError(
-                f"{run.folder} gives scores that are not finite on the {split} split of {newest.path}. "
-                "Rescale very large numeric fields in the recipe, or train again at a lower rate."
-            ) from None
+        scores = scoring.score(network, parts, keys=keys, negative_rate=rate, advance=advance)
     main = next(iter(scores.values()))
     if gauc is not None and (unkeyed := np.count_nonzero(~_present(main.keys[gauc]))):
         terminal.log.warning(f"{unkeyed:,} rows have no '{gauc}', so GAUC leaves them out.")

@@ -8,7 +8,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 
@@ -18,6 +18,7 @@ from ctrmill.train import feed, scoring
 from ctrmill.train.journal import Entry
 from ctrmill.train.network import Network, Outcome
 from ctrmill.train.settings import DEFAULT_EPOCHS
+from ctrmill.train.slicing import Sliced
 from ctrmill.train.state import State
 from ctrmill.train.watching import STATISTICS
 
@@ -40,6 +41,10 @@ class Tally:
         self.loss += loss
         self.seconds += seconds
         self.waiting += waiting
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.steps
 
     @property
     def rows_per_second(self) -> float:
@@ -94,8 +99,8 @@ class Loop:
     def run(self) -> None:
         """Train to the end. `state` is then validated and saved."""
         try:
-            with _signals() as caught, terminal.progress("Training", 1) as advance:
-                self._steps(caught, advance)
+            with _signals() as caught, terminal.progress("Training", 1) as advance, closing(self._slices()) as slices:
+                self._steps(slices, caught, advance)
             if not self.state.valid:
                 self._validate()
             self._save()
@@ -105,53 +110,63 @@ class Loop:
                 "kept. Lower the rate (--set rate=...), clip (--set clip_norm=1), or rescale large numeric fields."
             ) from None
 
-    def _steps(self, caught: list[int], advance: terminal.Advance) -> None:
-        network = self.network
-        settings = replace(network.settings, shuffle_buffer=network.model.window_rows)
-        size = network.model.batch_examples
-        batches = feed.Feed(self.train, settings, size, network.model.examples).batches(
-            self.state.position, self.epochs
-        )
-        recent, shown, first = Tally(), 0.0, self.state.step + 1
-        saved_at = time.monotonic()
-        with closing(feed.ahead(((network.slice(batch, size), after) for batch, after in batches), 8)) as slices:
-            while not self.stopped:
-                began = time.perf_counter()
-                if (coming := next(slices, None)) is None:
-                    break
-                (batch, position), waited, before = coming, time.perf_counter() - began, self.state
-                self.state = replace(before, step=before.step + 1, position=position, valid={})
-                logging = self.state.step % settings.log_every == 0 or self.state.step == self.max_steps
-                overdue = time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
-                watch = self.watch if logging or self.state.step == first else None
-                outcome = network.step(batch, before.pace(settings), (bool(caught), overdue), watch)
-                if not math.isfinite(outcome.loss):
-                    raise FloatingPointError("the loss")
-                for tally in (recent, self.total)[: 1 + (self.state.step > first)]:
-                    tally.add(
-                        batch.rows * settings.batch_size / size, outcome.loss, time.perf_counter() - began, waited
-                    )
-                self.after_step(self.total)
+    def _slices(self) -> Generator[tuple[Sliced, feed.Position], None, None]:
+        model = self.network.model
+        settings = replace(model.settings, shuffle_buffer=model.window_rows)
+        source = feed.Feed(self.train, settings, model.batch_examples, model.examples)
+        batches = source.batches(self.state.position, self.epochs)
+        return feed.ahead(((self.network.slice(batch), after) for batch, after in batches), 8)
 
-                due = self._due(before)
-                if logging or (due and settings.validate_every is None):
-                    self._log(recent, before, outcome)
-                    done = max(
-                        position.progress / (self.epochs or math.inf), self.state.step / (self.max_steps or math.inf)
-                    )
-                    advance(
-                        done - shown, f"loss {recent.loss / recent.steps:.4f}, {recent.rows_per_second:,.0f} rows/s"
-                    )
-                    recent, shown = Tally(), done
-                if due:
-                    self._validate()
-                    self.state = self.state.judged(settings)
-                if due or outcome.votes.any():
-                    self._save()
-                    saved_at = time.monotonic()
-                if outcome.votes[0]:
-                    advice = " Add --resume to go on from there." if self.save else ""
-                    raise Interrupted(f"Stopped at step {self.state.step}.{advice}", (*caught, signal.SIGTERM)[0])
+    def _steps(
+        self, slices: Iterator[tuple[Sliced, feed.Position]], caught: list[int], advance: terminal.Advance
+    ) -> None:
+        settings, first = self.network.settings, self.state.step + 1
+        rows_each = settings.batch_size / self.network.model.batch_examples
+        recent, shown, weight, saved_at = Tally(), 0.0, 0.0, time.monotonic()
+        while not self.stopped:
+            began = time.perf_counter()
+            if (coming := next(slices, None)) is None:
+                break
+            waited, before = time.perf_counter() - began, self.state
+            batch, position = coming
+            self.state = replace(before, step=before.step + 1, position=position, valid={})
+            logs = self.state.step % settings.log_every == 0 or self.state.step == self.max_steps
+            overdue = time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
+            watch = self.watch if logs or self.state.step == first else None  # the first step checks the pattern
+            outcome = self.network.step(batch, before.pace(settings), (bool(caught), overdue), watch)
+            if not math.isfinite(outcome.loss):
+                raise FloatingPointError("the loss")
+
+            measured = batch.rows * rows_each, outcome.loss, time.perf_counter() - began, waited
+            recent.add(*measured)
+            if self.state.step > first:
+                self.total.add(*measured)
+            self.after_step(self.total)
+            advance(self._done - shown, f"loss {recent.mean_loss:.4f}, {recent.rows_per_second:,.0f} rows/s")
+            shown, weight = self._done, weight + batch.weight
+
+            due, (stop, save) = self._due(before), outcome.votes
+            if logs or (due and settings.validate_every is None):
+                self._log(recent, before, outcome)
+                recent = Tally()
+            if due:
+                advance(0, "validating")
+                self._validate()
+                self.state = self.state.judged(settings)
+            if due or stop or save:
+                self._save()
+                saved_at = time.monotonic()
+            if stop:
+                advice = " Add --resume to go on from there." if self.save else ""
+                raise Interrupted(f"Stopped at step {self.state.step}.{advice}", (*caught, signal.SIGTERM)[0])
+        if self.state.step >= first and not weight:
+            terminal.log.warning("Every row had a weight of 0, so nothing was learned. Check the recipe's `weight`.")
+
+    @property
+    def _done(self) -> float:
+        """The share of the way to the nearer of the two ends."""
+        by_epochs = self.state.position.progress / (self.epochs or math.inf)
+        return max(by_epochs, self.state.step / (self.max_steps or math.inf))
 
     def _due(self, before: State) -> bool:
         settings = self.network.settings
@@ -167,7 +182,7 @@ class Loop:
     def _log(self, recent: Tally, before: State, outcome: Outcome) -> None:
         settings = self.network.settings
         rate = settings.rate * before.pace(settings)
-        entry = {"loss": recent.loss / recent.steps, "rate": rate, "rows_per_second": round(recent.rows_per_second)}
+        entry = {"loss": recent.mean_loss, "rate": rate, "rows_per_second": round(recent.rows_per_second)}
         watched = {
             name: {
                 key: value if math.isfinite(value) else None

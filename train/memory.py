@@ -27,13 +27,26 @@ def tower_bytes(
     )
 
 
+def _room(towers: Towers) -> int:
+    if "GPU" in towers.devices[towers.ranks[0]]:
+        return int(min(each.memory_limit for each in device_lib.list_local_devices() if each.device_type == "GPU"))
+    return available_bytes() // len(towers.ranks)  # logical CPUs share the host's memory
+
+
+def require_batch(model: Model, rows: int, towers: Towers) -> None:
+    """Refuse a batch that surely cannot fit: this counts only each layer's inputs, and their gradients."""
+    columns = sum(weight.shape[0] for name, weight in model.parameters.items() if name.endswith(".kernel"))
+    need = 8 * max(columns, len(model.shape.fields)) * -(-rows // towers.count)
+    if need > (room := _room(towers)):
+        raise UsageError(
+            f"A batch of {rows:,} rows takes over {terminal.size(need)} on a tower, which has room for "
+            f"{terminal.size(room)}. Lower --batch-size."
+        )
+
+
 def require(each: int, towers: Towers, announce: bool) -> None:
     """Refuse a model that needs `each` bytes on every tower, if they do not have them."""
-    local = len(towers.ranks)
-    if "GPU" in towers.devices[towers.ranks[0]]:
-        room = min(device.memory_limit for device in device_lib.list_local_devices() if device.device_type == "GPU")
-    else:
-        room = available_bytes() // local  # logical CPUs share the host's memory
+    room = _room(towers)
     need = f"Weights and optimiser state take {terminal.size(each)} on " + (
         f"each of {towers.count} towers" if towers.count > 1 else "1 tower"
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class Request:
     model: files.Location | None = None  # unset: the settings of the run that is resumed or warm-started
     overrides: dict[str, Any] = field(default_factory=dict)
     resume: bool = False
+    overwrite: bool = False  # delete the run in `out`, once the new one is ready for its first step
     warm_start: Run | None = None
     vectors: dict[str, Run] = field(default_factory=dict)  # by field: the word2vec run that its rows start from
     drop: Sequence[str] = ()  # fields, besides those that the warm start has dropped
@@ -34,8 +36,8 @@ class Request:
     profile: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_steps is not None and self.max_steps < 0:
-            raise UsageError(f"--max-steps must be 0 or more, not {self.max_steps}.")
+        if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
+            raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def plan(request: Request) -> Plan:
     versions = _window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
     found = Run.open(request.out) if (request.out / RECORD).exists() else None
-    if found and found.record.last and not request.resume:
+    if found and found.record.last and not (request.resume or request.overwrite):
         raise UsageError(f"{request.out} already holds a run. Add --resume to go on with it, or choose another --out.")
     resumed = found if request.resume else None
     settings = settle_settings(request, resumed)

@@ -1,7 +1,7 @@
 """A run's folder. Reading it needs no TensorFlow.
 
 run.json          settings, shape, data, and the last and best checkpoints. Replacing it commits a checkpoint
-checkpoints/      a folder for each of those two
+checkpoints/      a folder for each of those
 encoding/         the manifest and vocabulary of the data, so that the run outlives its store
 metrics.jsonl     the journal
 """
@@ -40,6 +40,10 @@ class Checkpoint(Document):
     now: tuple[float, float]  # `Network.now`
     arrays: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        if self.shards < 1:
+            raise ValueError(f"shards must be 1 or more, not {self.shards}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record(Document):
@@ -50,7 +54,12 @@ class Record(Document):
     warm_start: str | None = None
     seen: tuple[Input, ...] = ()  # the logs behind its data, and behind the runs that it started from
     last: Checkpoint | None = None
-    best: Checkpoint | None = None
+    best: Checkpoint | None = None  # `scheduled`, or else the last, if a run cut by --max-steps ended on a better one
+    scheduled: Checkpoint | None = None  # the best of the scheduled validations
+
+    def __post_init__(self) -> None:
+        if not self.data:
+            raise ValueError("it names no data")
 
 
 def run_folder(location: files.Location) -> Path:
@@ -62,6 +71,8 @@ def run_folder(location: files.Location) -> Path:
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Be the one job that writes a run, in a folder that is new, empty, or a run's already."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file. Choose a new or empty folder for --out.")
     names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
     if names and not names & {RECORD, _LOCK}:
         raise UsageError(f"{folder} holds other files, and is not a run. Choose a new or empty folder for --out.")
@@ -95,10 +106,20 @@ class Run:
                 shutil.copyfileobj(source, copy, 1 << 20)
         self.commit()
 
+    def clear(self) -> None:
+        """Delete the folder's older run. The record goes first, so a kill leaves no run that seems whole."""
+        (self.folder / RECORD).unlink(missing_ok=True)
+        for entry in self.folder.iterdir():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            elif entry.name != _LOCK:
+                entry.unlink()
+
     def commit(self) -> None:
         """Write the record, and then delete every checkpoint that it does not name."""
         documents.write_json(str(self.folder / RECORD), self.record)
-        named = {self.checkpoint_folder(kept.state.step) for kept in (self.record.last, self.record.best) if kept}
+        kept = (self.record.last, self.record.best, self.record.scheduled)
+        named = {self.checkpoint_folder(each.state.step) for each in kept if each}
         for folder in set(self.folder.glob("checkpoints/step-*")) - named:
             shutil.rmtree(folder)
 

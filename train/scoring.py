@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctrmill.formats import terminal
+from ctrmill.formats.errors import DataError
 from ctrmill.formats.parts import rebatch
 from ctrmill.train import feed
 from ctrmill.train.metrics import Metrics, measure
@@ -46,7 +47,10 @@ def score(
     for batch, sliced in feed.ahead(((batch, network.slice(batch)) for batch in batches), 2):
         logits = network.logits(sliced)
         if not np.isfinite(logits).all():
-            raise FloatingPointError("a score")
+            raise DataError(
+                "The model gives scores that are not finite. Rescale very large numeric fields in the recipe, "
+                "or train again at a lower rate."
+            )
         weights = np.where(batch.labels[:, 0], 1, 1 / negative_rate).astype(np.float32)
         wanted = [batch.keys[place] for place in keys.values()]
         found.append(

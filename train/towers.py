@@ -4,14 +4,19 @@ Every tower runs the same function, on variables of its own. Nothing else in the
 logical CPUs, GPUs, or on other hosts.
 """
 
+import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from numbers import Integral
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
+from ctrmill.formats import terminal
 from ctrmill.formats.errors import CtrmillError, UsageError
 
 T = TypeVar("T")
@@ -28,8 +33,8 @@ def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
 
 
 def _local_strategy(count: int | None) -> Any:
-    if count is not None and not 1 <= count <= MAX_TOWERS:
-        raise UsageError(f"--towers must be from 1 to {MAX_TOWERS}, not {count}.")
+    if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_TOWERS):
+        raise UsageError(f"--towers must be from 1 to {MAX_TOWERS}, not {count!r}.")
     reserve_cpu_devices(count or 1)
     gpus = tf.config.list_logical_devices("GPU")
     devices = [device.name for device in gpus or tf.config.list_logical_devices("CPU")]
@@ -50,13 +55,28 @@ def in_cluster() -> bool:
     return bool(os.environ.get("TF_CONFIG"))
 
 
+def _require_member(config: str) -> None:
+    """Given a mistyped key or another role, TensorFlow would let each host train alone."""
+    with suppress(ValueError, LookupError, TypeError):
+        cluster, task = (json.loads(config)[key] for key in ("cluster", "task"))
+        hosts = cluster[task["type"]]
+        if task["type"] in ("chief", "worker") and isinstance(hosts, list) and 0 <= int(task["index"]) < len(hosts):
+            return
+    raise UsageError(
+        f"TF_CONFIG does not name this host as one of a cluster's workers: {config:.300}. Unset it, or write it as "
+        '{"cluster": {"worker": ["first:2222", "second:2222"]}, "task": {"type": "worker", "index": 0}}.'
+    )
+
+
 @cache
 def _cluster_strategy() -> Any:
     """A process joins its cluster once."""
+    _require_member(os.environ["TF_CONFIG"])
+    terminal.log.info("Waiting for the hosts in TF_CONFIG.")
     options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=PEER_TIMEOUT_SECONDS)
     try:
         return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-    except (ValueError, KeyError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
         raise UsageError(f"Cannot join the cluster in TF_CONFIG: {error}. Mend it, or unset it for one host.") from None
 
 
@@ -91,12 +111,14 @@ class Towers:
         self._strategy.run(on_tower)
         return results[self.ranks[0]]
 
-    def total(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    @staticmethod
+    def total(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Within `run`: each float32 tensor summed over the towers, all in one exchange. Gradients pass through it."""
-        if self.count == 1:
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync == 1:
             return list(tensors)
         flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
-        summed = tf.distribute.get_replica_context().all_reduce("SUM", flat)
+        summed = context.all_reduce("SUM", flat)
         pieces = tf.split(summed, [tf.size(tensor) for tensor in tensors])
         return [tf.reshape(piece, tf.shape(tensor)) for piece, tensor in zip(pieces, tensors, strict=True)]
 
@@ -108,6 +130,17 @@ class Towers:
         """Wait for the other hosts."""
         if self.count > len(self.ranks):
             self._strategy.reduce("SUM", self._strategy.run(lambda: tf.ones([])), axis=None).numpy()
+
+    def agree(self, *facts: object) -> None:
+        """Like `meet`. Each host works out every step for itself, so with other `facts` it would drift off unseen."""
+        if self.count > len(self.ranks):
+            own = np.frombuffer(hashlib.sha256(repr(facts).encode()).digest(), np.uint8).astype(np.float32)
+            summed = self._strategy.reduce("SUM", self._strategy.run(lambda: tf.constant(own)), axis=None)
+            if (summed.numpy() != own * self.count).any():
+                raise UsageError(
+                    "The hosts differ in their data, settings, flags or last checkpoint. Run the same command on "
+                    "each, with one dataset version and one shared --out."
+                )
 
     @contextmanager
     def failures(self) -> Iterator[None]:

@@ -1,12 +1,15 @@
 """Trains a run: wires a plan to the towers, the loop, the journal and the checkpoints."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from ctrmill.formats import leases, terminal
-from ctrmill.formats.errors import DataError
-from ctrmill.train import checkpoints, feed, journal, models, profiling, transfer
+from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.store import Version
+from ctrmill.train import checkpoints, feed, journal, memory, models, profiling, report, transfer
 from ctrmill.train.loop import Loop, Tally
 from ctrmill.train.network import Network
 from ctrmill.train.plan import Plan, Request, plan
@@ -42,18 +45,42 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
 
 
 def _save(run: Run, network: Network, state: State) -> None:
-    last, best = run.record.last, run.record.best
+    last, scheduled = run.record.last, run.record.scheduled
     if last and last.state == state:
         return
-    if last and last.state.step == state.step:  # the same weights, validated since
-        saved = replace(last, state=state)
-    else:
-        saved = checkpoints.save(network, state, run.checkpoint_folder(state.step))
-    merit, to_beat = state.merit(network.settings), best.state.merit(network.settings) if best else None
-    best = saved if merit is not None and (to_beat is None or merit > to_beat) else best
-    run.record = replace(run.record, last=saved, best=best)
-    if network.towers.chief:
-        run.commit()
+    try:
+        if last and last.state.step == state.step:  # the same weights, validated since
+            saved = replace(last, state=state)
+        else:
+            saved = checkpoints.save(network, state, run.checkpoint_folder(state.step))
+        # A run that is cut is validated where an unbroken one is not. That model may be the best only until it goes on.
+        merit, to_beat = state.merit(network.settings), scheduled.state.merit(network.settings) if scheduled else None
+        best = saved if merit is not None and (to_beat is None or merit > to_beat) else scheduled
+        run.record = replace(run.record, last=saved, best=best, scheduled=best if merit == state.record else scheduled)
+        if network.towers.chief:
+            run.commit()
+    except OSError as error:
+        kept = f"the checkpoint of step {last.state.step}" if last else "the start"
+        raise UsageError(f"Step {state.step} was not saved, and --resume will go on from {kept}. {error}") from None
+
+
+def _warn(network: Network, versions: Sequence[Version]) -> None:
+    """Of data on which training works, but not as its user would expect."""
+    if not network.model.tasks:
+        return
+    train = [version.manifest.splits["train"] for version in versions]
+    for index, label in enumerate(network.model.shape.schema.labels):
+        positives = sum(split.positives[index] for split in train if split.rows)
+        if positives in (0, sum(split.rows for split in train)):
+            terminal.log.warning(f"'{label}' is {int(positives > 0)} in every training row, so it cannot be learned.")
+    if not any(version.manifest.splits["valid"].rows for version in versions):
+        terminal.log.warning("There are no validation rows, so the last model is kept, and no plateau is noticed.")
+
+
+def _redraw(folder: Path) -> None:
+    """A page from before the run was resumed would show another model's figures."""
+    if (folder / report.PAGE).exists():
+        report.add(Run.open(folder))
 
 
 def train(request: Request) -> Trained:
@@ -66,27 +93,32 @@ def train(request: Request) -> Trained:
         planned = plan(request)
         run, settings = planned.run, planned.settings
         parts = feed.sources(planned.versions, "train", settings.part_count)
-        if not sum(part.rows for part in parts):
+        if not (rows := sum(part.rows for part in parts)):
             raise DataError(f"{planned.versions[-1].path} has no training rows. Prepare it with another --split.")
         network = Network(partial(models.build, settings, run.record.shape), towers, shard=request.shard_tables)
+        memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
         network.model.study(planned.versions[-1])
-        loop = Loop(
-            network,
-            parts,
-            feed.sources(planned.versions, "valid"),
-            _start(network, planned, request.vectors),
-            request.max_steps,
-            request.watch,
-        )
+        _warn(network, planned.versions)
+        state = _start(network, planned, request.vectors)
+        loop = Loop(network, parts, feed.sources(planned.versions, "valid"), state, request.max_steps, request.watch)
         loop.save = partial(_save, run, network)
-        towers.meet()  # every host has read the folder before the chief writes to it
+        data = [each.id for each in run.record.data]
+        # This also holds the chief back from the folder until every host has read it.
+        towers.agree(
+            settings, data, state.step, network.shards, request.max_steps, bool(run.record.warm_start), *request.vectors
+        )
         if towers.chief:
+            if request.overwrite:
+                run.clear()
             run.create(planned.versions[-1])
-            step = run.record.last.state.step if run.record.last else None
+            stack.callback(_redraw, run.folder)
+            step = state.step if run.record.last else None
             loop.write = stack.enter_context(journal.writing(run.folder, step, settings.tensorboard))
         towers.meet()
-        traced = request.profile and towers.chief
+        traced, resumed = request.profile and towers.chief, run.record.last
         with profiling.profiled(loop, run.folder / "tensorboard") if traced else nullcontext([]) as profiles:
             loop.run()
+        if resumed and loop.state.step == state.step:
+            terminal.log.info("The run had ended. To train on, raise --epochs, --max-steps or `patience`.")
         towers.meet()
     return Trained(run, network, loop.total, next(iter(profiles), None))

@@ -48,6 +48,7 @@ def test_a_run_is_kept_unless_it_is_resumed_or_its_replacement_is_ready(cli, log
     outcome = cli(*command)
     assert (outcome.code, "--resume" in outcome.err, "--overwrite" in outcome.err) == (2, True, True)
     assert cli("run", tmp_path / "absent.tsv", "--out", tmp_path, "--overwrite").code == 2
+    assert "has 1 train parts" in cli(*command, "--parts", 1, "--overwrite", "--set", "part_count=2").err
     assert (tmp_path / "run/run.json").read_bytes() == record
     resumed = cli(*command, "--max-steps", 5, "--resume", "--json").json
     assert (resumed["prepare"]["built"], resumed["fit"]["steps"]) == (False, 5)
@@ -69,6 +70,7 @@ def test_with_nothing_held_out_there_is_still_a_report(cli, log, tmp_path):
         (("--epochs", 0), "epochs must be above 0"),
         (("--max-steps", -1), "0 or more"),
         (("--towers", 0), "--towers must be"),
+        (("--set", "trainable=nothing"), "matches nothing"),
         (("--by", "C1"), "no key 'C1'"),
         (("--resume", "--overwrite"), "not both"),
     ],

@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ctrmill
-from ctrmill.train import checkpoints, feed, journal, scoring
+from ctrmill.train import checkpoints, feed, journal, memory, scoring
 from ctrmill.train.run import Run
 from tests.train.rows import assert_same, rows, version, weights
 
@@ -57,6 +59,7 @@ def test_part_count_and_no_tensorboard(cli, data, tmp_path):
         (("--part-count", 4), "has 3 train parts"),
         (("--trainable", "nothing"), "matches nothing. The names are: vectors"),
         (("--set", "label=sale"), "The labels are: label"),
+        (("--set", "hidden=[16384,16384]"), "over 250,000,000 weights"),
     ],
 )
 def test_bad_settings_are_named(cli, data, tmp_path, flags, message):
@@ -77,6 +80,51 @@ def test_tables_that_cannot_fit_are_refused_before_they_are_allocated(cli, tmp_p
     assert outcome.code == 2
     assert "108.0 TB" in outcome.err
     assert "--shard-tables" in outcome.err
+
+
+def test_a_huge_batch_is_the_whole_split_or_else_refused(cli, data, tmp_path, monkeypatch):
+    command = ("fit", data.path, "--model", "lr", "--batch-size", 10**12, "--epochs", 2, "--json", "--out")
+    assert cli(*command, tmp_path / "fits").json["steps"] == 2
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10_000)
+    outcome = cli(*command, tmp_path / "refused")
+    assert (outcome.code, "Lower --batch-size" in outcome.err) == (2, True)
+
+
+def test_data_that_teaches_nothing_is_warned_of(cli, tmp_path):
+    batch = rows(20)
+    data = version(tmp_path / "store", [replace(batch, labels=0 * batch.labels, weight=0 * batch.weight)])
+    outcome = cli("fit", data.path, "--out", tmp_path / "run", "--model", "lr")
+    for words in ("'label' is 0 in every training row", "no validation rows", "weight of 0"):
+        assert words in outcome.err
+
+
+def test_a_cut_run_ends_with_the_best_model_of_an_unbroken_one(cli, tmp_path):
+    """Every step makes validation worse, so the model at the cut is better than any scheduled one."""
+    valid = rows(200, 1)
+    data = version(tmp_path / "store", [rows(100)], [replace(valid, labels=1 - valid.labels)])
+    changes = {"validate_every": 3, "monitor": "logloss", "rate": 0.1}
+    fit = partial(ctrmill.fit, data.path, model="lr", batch_size=20, set=changes)
+    assert fit(out=tmp_path / "cut", max_steps=1).best_step == 1
+    page = Path(ctrmill.evaluate(tmp_path / "cut", split="valid").report)
+    assert "has not been measured" not in page.read_text()
+    assert fit(out=tmp_path / "cut", max_steps=7, resume=True).best_step == 3
+    assert "has not been measured" in page.read_text()
+    fit(out=tmp_path / "whole", max_steps=7)
+    assert Run.open(tmp_path / "cut").record == Run.open(tmp_path / "whole").record
+    assert "had ended" in cli("fit", data.path, "--out", tmp_path / "cut", "--resume", "--max-steps", 7).err
+
+
+def test_a_failed_save_names_the_checkpoint_that_is_kept(cli, data, tmp_path, monkeypatch):
+    command = ("fit", data.path, "--out", tmp_path, "--model", "lr", "--resume", "--max-steps")
+    cli(*command, 1)
+
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(checkpoints, "save", full)
+    outcome = cli(*command, 2)
+    assert (outcome.code, "from the checkpoint of step 1" in outcome.err) == (2, True)
+    assert Run.open(tmp_path).record.last.state.step == 1
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(cli, tmp_path):
@@ -167,3 +215,36 @@ def test_a_later_layout_is_refused(cli, data, parent, tmp_path):
     record = json.loads((parent / "run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(record | {"layout": 2}))
     assert "Upgrade ctrmill" in cli("fit", data.path, "--out", tmp_path, "--resume").err
+
+
+@pytest.mark.parametrize("damage", [('"shards": 1', '"shards": 0'), ('"layout": 1,', "{")])
+def test_a_damaged_record_is_named(cli, parent, tmp_path, damage):
+    (tmp_path / "run.json").write_text((parent / "run.json").read_text().replace(*damage))
+    outcome = cli("evaluate", tmp_path)
+    assert (outcome.code, "run.json is damaged" in outcome.err) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "{",
+        "[]",
+        '{"clusters": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 0}}',
+        '{"cluster": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 1}}',
+    ],
+)
+def test_a_host_outside_its_cluster_does_not_train_alone(cli, data, tmp_path, monkeypatch, config):
+    monkeypatch.setenv("TF_CONFIG", config)
+    outcome = cli("fit", data.path, "--out", tmp_path)
+    assert (outcome.code, "TF_CONFIG does not name this host" in outcome.err) == (2, True)
+
+
+def test_settings_may_be_numpy_values(data, tmp_path):
+    fitted = ctrmill.fit(data.path, out=tmp_path, batch_size=np.int64(8), set={"hidden": np.array([4])}, max_steps=0)
+    assert Run.open(fitted.path).record.settings["hidden"] == [4]
+
+
+def test_help_names_arguments_as_the_docs_do(cli):
+    assert "ctrmill evaluate RUN [DATASET] [OPTIONS]" in cli("evaluate", "--help").out
+    shown = cli("fit", "--help").out
+    assert ("ctrmill fit DATASET... [OPTIONS]" in shown, "<" in shown) == (True, False)

@@ -125,14 +125,14 @@ def test_a_damaged_checkpoint_is_named(cli, data, unbroken, tmp_path, damage):
     assert f"{file} is missing or damaged" in outcome.err
 
 
-def hosts(data, out, *flags, when=("never", "never"), sent=signal.SIGKILL):
+def hosts(data, out, *flags, when=("never", "never"), sent=signal.SIGKILL, second=()):
     """Two workers on loopback; each one's exit code and errors."""
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second)]}
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2)]
     workers = [
-        start(data, out, SETTINGS, "--max-steps", 20, *flags, when=own, sent=sent, env={"TF_CONFIG": config})
-        for config, own in zip(configs, when, strict=True)
+        start(data, out, SETTINGS, "--max-steps", 20, *flags, *more, when=own, sent=sent, env={"TF_CONFIG": config})
+        for config, own, more in zip(configs, when, ((), second), strict=True)
     ]
     return [finish(worker) for worker in workers]
 
@@ -143,6 +143,11 @@ def test_two_hosts_with_replicated_tables_stop_together_on_one_signal(data, plai
     assert Run.open(tmp_path).record.last.state.step == 17
     ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20)
     assert_same(weights(tmp_path), plain, 2e-5)
+
+
+def test_hosts_that_differ_are_refused(data, tmp_path):
+    for code, errors in hosts(data, tmp_path, second=("--seed", 1)):
+        assert (code, "The hosts differ" in errors) == (2, True), errors
 
 
 def test_a_lost_host_is_an_error_and_two_sharded_hosts_resume(data, plain, tmp_path):

@@ -50,6 +50,18 @@ def test_towers_with_only_padding_change_nothing(tmp_path, sizes):
     assert_same(weights(tmp_path / "1"), weights(tmp_path / "4"), 1e-6)
 
 
+def test_a_shut_gate_gives_the_mean_of_the_whole_batch_on_any_towers():
+    batch, shape = rows(7), Shape(schema=SCHEMA, ranges=((0, 80),))
+    build = partial(models.build, models.check_settings({"architecture": "lr"}), shape)
+    for towers in (1, 3):
+        net = Network(build, Towers(towers))
+        net.assign("numeric.linear.weights", np.ones(2, np.float32))
+        sliced = net.slice(batch)
+        for arrays in sliced.towers.values():
+            arrays["gates"] = np.zeros((len(arrays["present"]), len(SCHEMA.fields)), np.float32)
+        np.testing.assert_allclose(net.logits(sliced), batch.dense.sum(1).mean(), atol=1e-6)
+
+
 def test_sharding_divides_the_bytes_on_each_device():
     def held(shard):
         found = {}

@@ -5,6 +5,7 @@ that it wants and the arrays that hold their ids, and knows nothing of devices o
 Shapes: B rows, D numeric fields, F fields, K the vectors' width, T tasks.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,10 +17,13 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats.batch import Batch
+from ctrmill.formats.errors import UsageError
 from ctrmill.formats.store import Version
 from ctrmill.train.settings import Settings
 from ctrmill.train.shape import Shape
 from ctrmill.train.tables import Arrays, TableSpec
+
+MAX_DENSE_WEIGHTS = 250_000_000
 
 Tensors = dict[str, tf.Tensor]
 Owners = tuple[str, ...]  # for each index of an axis, the field that it belongs to, or ""
@@ -86,6 +90,12 @@ class Model(keras.layers.Layer):  # type: ignore[misc]
             initializer = keras.initializers.GlorotUniform(seed)
         self.owners[name] = {index: axis for index, axis in enumerate(axes) if not isinstance(axis, int)}
         shape = tuple(axis if isinstance(axis, int) else len(axis) for axis in axes)
+        # The towers' memory is checked only once a model is built, and building it allocates these weights.
+        if sum(math.prod(weight.shape) for weight in self.weights) + math.prod(shape) > MAX_DENSE_WEIGHTS:
+            raise UsageError(
+                f"With {name}, {list(shape)}, the model has over {MAX_DENSE_WEIGHTS:,} weights outside its tables, "
+                "which is the limit. Lower `hidden` or `width`."
+            )
         return self.add_weight(shape=shape, initializer=initializer, trainable=trainable, name=name)
 
     @property

@@ -14,6 +14,7 @@ from ctrmill.train.models.base import Mode, Model, Owners, Tensors
 from ctrmill.train.settings import Settings
 from ctrmill.train.shape import Shape
 from ctrmill.train.tables import Arrays, TableSpec
+from ctrmill.train.towers import Towers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,9 @@ class ClickModel(Model):
         if "gates" not in inputs:
             return values
         gates = tf.gather(inputs["gates"], np.int64([self.shape.fields.index(name) for name in fields]), axis=1)
-        usual = tf.stop_gradient(tf.reduce_mean(values, 0))  # not zero: a constant serves the model as a bias
+        present = inputs["present"]
+        rows, sums = Towers.total([tf.reduce_sum(present), tf.tensordot(present, tf.stop_gradient(values), 1)])
+        usual = sums / rows  # not zero: a constant serves the model as a bias
         return usual + (values - usual) * (gates if values.shape.rank == 2 else gates[:, :, None])
 
     def numbers(self, inputs: Tensors) -> tf.Tensor:

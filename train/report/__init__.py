@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ctrmill.formats import documents, files, terminal
+from ctrmill.formats.errors import DataError
 from ctrmill.formats.manifest import SPLITS
 from ctrmill.train.report import page
 from ctrmill.train.report.findings import LAYOUT, Evaluation, Origin, Ranking
@@ -23,7 +24,7 @@ def add(run: Run, *findings: Evaluation | Ranking | Origin) -> str | None:
             else:
                 documents.write_json(_path(run, type(finding).__name__.lower()), finding)
         files.write_bytes(str(run.folder / PAGE), _draw(run).encode())
-    except OSError as error:
+    except (OSError, DataError) as error:
         terminal.log.warning(f"The report of {run.folder} was not written: {error}")
         return None
     return str(run.folder / PAGE)
