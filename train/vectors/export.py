@@ -75,6 +75,7 @@ def export(run: Run, out: files.Location) -> ExportedVectors:
     path = files.absolute(out)
     if files.is_uri(path) or files.info(path).is_file or files.children(path):
         raise UsageError(f"{path} is not a new or empty local folder. Choose another --out.")
+    files.check_writable(path)
     vectors = Vectors(run)
     names = _names(vectors)
     with files.atomic_folder(path) as folder:
