@@ -19,7 +19,7 @@ from ctrmill.train.models.base import Mode, Model, Tensors
 from ctrmill.train.optimizers import RULES
 from ctrmill.train.settings import matching
 from ctrmill.train.slicing import Sliced, lookup_key, slice_batch
-from ctrmill.train.tables import Rows, Table
+from ctrmill.train.tables import Rows, Table, sum_by_row
 from ctrmill.train.towers import Towers
 from ctrmill.train.watching import statistics
 
@@ -85,8 +85,8 @@ class Network:
         for rank in self.towers.ranks:
             self.dense(rank)[name].assign(value)
 
-    def slice(self, batch: Batch, size: int | None = None) -> Sliced:
-        return slice_batch(batch, size or len(batch), self.model, self.towers, self.shards)
+    def slice(self, batch: Batch) -> Sliced:
+        return slice_batch(batch, self.model, self.towers, self.shards)
 
     def step(self, batch: Sliced, pace: float = 1.0, votes: Sequence[bool] = (), watch: str | None = None) -> Outcome:
         """Train on one batch, at `pace` times the rates in the settings."""
@@ -149,8 +149,8 @@ class Network:
             with tf.name_scope("dense"):
                 loss = tf.reduce_sum(model.losses(inputs, logits) * (arrays["weight"] * scale))
         gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
-        with tf.name_scope("merge"):  # a table's gradient comes as one row a use, and is summed here by id
-            return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
+        with tf.name_scope("merge"):
+            return loss, [sum_by_row(each) if isinstance(each, tf.IndexedSlices) else each for each in gradients]
 
     def _logits(self, rank: int, slices: dict[int, Tensors], now: tf.Tensor) -> tf.Tensor:
         _, rows = self._lookup(rank, slices[rank], now)

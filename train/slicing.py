@@ -54,9 +54,9 @@ def _check(ids: Ids, spec: TableSpec) -> None:
         )
 
 
-def slice_batch(batch: Batch, size: int, model: Model, towers: Towers, shards: int) -> Sliced:
-    """Pad `batch` to `size` rows or just over, and share it out evenly."""
-    rows, share = len(batch), -(-size // towers.count)
+def slice_batch(batch: Batch, model: Model, towers: Towers, shards: int) -> Sliced:
+    """Pad `batch` to a multiple of the towers, and share it out evenly."""
+    rows, share = len(batch), -(-len(batch) // towers.count)
     present = (np.arange(share * towers.count) < rows).astype(np.float32)
     if rows < len(present):
         batch = batch.take(np.arange(len(present)) % rows)  # repeats touch no other table rows than the batch does
