@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint java
+.PHONY: demo test lint bench java
 
 demo: .venv/installed java
 	$(BIN)/ctrmill demo
@@ -14,6 +14,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# About 45 minutes on 2 cores, and 40 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
+bench: .venv/installed-dev java
+	$(BIN)/python -m benchmarks
 
 java:
 	@sh scripts/need-java.sh

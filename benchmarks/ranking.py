@@ -25,6 +25,7 @@ def one_seed(dataset, folder, seed, settings):
     ranked = ctrmill.rank(folder / "full", seed=seed)
 
     from ctrmill.train import slimming  # TensorFlow has been started quietly by now
+    from ctrmill.train.plan import Request
 
     run, random = Run.open(folder / "full"), np.random.default_rng(seed)
     quotas = slimming.quotas(run, None, SHARES)
@@ -32,7 +33,7 @@ def one_seed(dataset, folder, seed, settings):
     orders += [("random", random.permutation(run.record.shape.fields).tolist()) for _ in range(DRAWS)]
     ways = [(name, slimming.losers(order, quotas)) for name, order in orders] + [("none (fine-tuning alone)", [])]
     runs = [
-        slimming.fine_tune(run, run.versions(), removed, folder / f"slim-{index}", {})
+        slimming.fine_tune(Request(versions=run.versions(), out=folder / f"slim-{index}", warm_start=run, drop=removed))
         for index, (_, removed) in enumerate(ways)
     ]
     before, *afters = slimming.compare([run, *runs], run.versions(), None)

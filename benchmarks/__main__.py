@@ -1,0 +1,44 @@
+"""Runs benchmarks, one at a time, and puts each one's tables between its markers in docs/performance.md."""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+PAGE = Path("docs/performance.md")
+
+# A block of the page, and its command. A word with a slash in front is a file in the --real folder.
+BLOCKS = {
+    "prepare": "prepare --only peers",
+    "growth": "prepare --only scaling",
+    "days": "prepare --only days --rows 8000000",
+    "codecs": "codecs",
+    "trainer": "trainer",
+    "scaling": "scaling --plot docs/scaling.png",
+    "full": "full",
+    "daily": "daily",
+    "accuracy": "accuracy /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
+    "ranking": "ranking /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
+    "word2vec": "word2vec --corpus /news.txt --pairs /EN-WS-353-ALL.txt --analogies /questions-words.txt",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("blocks", nargs="*", default=list(BLOCKS), help=f"of: {', '.join(BLOCKS)}")
+    parser.add_argument("--real", type=Path, default=Path("out/real-data"), help="the folder of real data")
+    flags = parser.parse_args()
+    for name in flags.blocks:
+        module, *words = (flags.real / word[1:] if word[0] == "/" else word for word in BLOCKS[name].split())
+        if absent := [word for word in words if isinstance(word, Path) and not word.exists()]:
+            print(f"{name} is left as it was: there is no {absent[0]}.")
+            continue
+        command = [sys.executable, "-m", f"benchmarks.{module}", *words]
+        tables = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+        print(tables, flush=True)
+        before, _, after = re.split(rf"(?s)(<!-- {name} -->.*?<!-- end -->)", PAGE.read_text())
+        PAGE.write_text(f"{before}<!-- {name} -->\n{tables}\n\n<!-- end -->{after}")
+
+
+main()
