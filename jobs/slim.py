@@ -1,11 +1,11 @@
 """`ctrmill slim`."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Group
 
-from ctrmill.formats import terminal
+from ctrmill.formats import files, terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.jobs.fit import FitSeed, MaxSteps, Set, overrides
 from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers
@@ -61,17 +61,30 @@ def slim(
     towers: Towers = None,
 ) -> Slimmed:
     """Remove a run's least important fields, with their table rows, and fine-tune what is left into a new run."""
-    opened, folder = Run.open(run), run_folder(out)
+    opened, folder = Run.open(run), run_folder(out).resolve()
     versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
-    if folder.exists() and any(folder.iterdir()):
-        raise UsageError(f"{folder} is not empty. Choose a new or empty folder for --out.")
+    if folder.is_file() or files.children(str(folder)):
+        raise UsageError(f"{folder} is a file, or is not empty. Choose a new or empty folder for --out.")
+    files.check_writable(str(folder.parent))
+    files.warn_of_leftovers(str(folder))
     runtime.start()
     from ctrmill.train import slimming
+    from ctrmill.train.plan import Request, settle_settings
     from ctrmill.train.ranking import methods
 
     quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
-    order = methods.order(opened, versions, method, towers)
+    request = Request(
+        versions=versions,
+        out=folder,
+        overrides=changes,
+        warm_start=opened,
+        towers=towers,
+        shard_tables=opened.best.shards > 1,
+        max_steps=max_steps,
+    )
+    settle_settings(request, None)  # ranking may take minutes, so bad settings are refused first
+    order = methods.order(opened, versions, method, towers, named=dataset is not None)
     removed = slimming.losers(order, quotas)
-    smaller = slimming.fine_tune(opened, versions, removed, folder, changes, max_steps, towers)
+    smaller = slimming.fine_tune(replace(request, drop=removed))
     before, after = slimming.compare((opened, smaller), versions, towers)
     return Slimmed(str(folder), method, [name for name in order if name not in removed], removed, before, after)

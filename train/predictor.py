@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats import documents, files
+from ctrmill.formats import documents
 from ctrmill.formats.batch import Batch
 from ctrmill.formats.encoder import Encoder
 from ctrmill.formats.errors import DataError, UsageError
@@ -17,7 +17,6 @@ from ctrmill.formats.logs.block import Block
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.parts import rebatch
 from ctrmill.formats.recipe import Group, Recipe
-from ctrmill.formats.store import VOCABULARY
 from ctrmill.formats.vocabulary import read_vocabulary
 from ctrmill.train import checkpoints, models
 from ctrmill.train.models.click import ClickModel
@@ -34,11 +33,15 @@ def _only(groups: Sequence[G], wanted: Collection[str]) -> tuple[G, ...]:
     return tuple(replace(group, fields=names) for group, names in kept if names)
 
 
-def recipe_of(run: Run) -> Recipe:
-    """The run's recipe, less its keys and the columns that its model has no use for."""
+def require_click_model(run: Run) -> None:
     architecture = models.check_settings(run.record.settings, str(run.folder)).architecture
     if not issubclass(models.ARCHITECTURES[architecture], ClickModel):
         raise UsageError(f"{run.folder} is a {architecture} run, which scores no logs. Name a click model's run.")
+
+
+def recipe_of(run: Run) -> Recipe:
+    """The run's recipe, less its keys and the columns that its model has no use for."""
+    require_click_model(run)
     recipe = documents.check(Recipe, run.encoding.manifest.recipe, f"{run.folder} has a damaged recipe", DataError)
     fields = set(run.record.shape.fields)
     crosses = tuple(cross for cross in recipe.crosses if cross.names[0] in fields)
@@ -71,10 +74,7 @@ def blocks(logs: Sequence[Log]) -> Iterator[Block]:
 class Predictor:
     def __init__(self, run: Run, towers: int | None = None) -> None:
         self.recipe, self.manifest = recipe_of(run), run.encoding.manifest
-        for part in self.manifest.files:
-            if part.path == VOCABULARY:
-                part.check(run.encoding.path)
-        vocabulary = read_vocabulary(files.join(run.encoding.path, VOCABULARY))
+        vocabulary = read_vocabulary(run.encoding.vocabulary)
         self.encoder = Encoder(self.recipe, self.manifest.statistics, self.manifest.fields, vocabulary)
         self.network = checkpoints.load(run, towers)
         self.model = self.network.model

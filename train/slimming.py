@@ -2,16 +2,17 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from ctrmill.formats import files
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.store import Version
 from ctrmill.train import checkpoints, feed, scoring, training
 from ctrmill.train.network import Network
-from ctrmill.train.plan import Request
+from ctrmill.train.plan import Request, settle_settings
+from ctrmill.train.predictor import require_click_model
 from ctrmill.train.ranking.subject import sample
 from ctrmill.train.run import Run
 
@@ -40,6 +41,7 @@ def _kinds(run: Run) -> tuple[list[str], list[str]]:
 
 def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
     """`keep` of all the fields, or else shares of the numeric and the categorical."""
+    require_click_model(run)
     fields = run.record.shape.fields
     if (keep is None) == (shares == (None, None)):
         raise UsageError("Give either --keep N, or one or both of --keep-numeric and --keep-categorical.")
@@ -60,30 +62,26 @@ def losers(order: Sequence[str], groups: Sequence[Quota]) -> list[str]:
     return [name for group, count in groups for name in [name for name in order if name in group][count:]]
 
 
-def fine_tune(
-    run: Run,
-    versions: Sequence[Version],
-    removed: Sequence[str],
-    out: Path,
-    overrides: Mapping[str, Any],
-    max_steps: int | None = None,
-    towers: int | None = None,
-) -> Run:
-    """The run's model is at its peak, and its own rate would only overfit it, so this goes slowly and looks often."""
-    settings, pace = run.record.settings, min(PACE, run.best.state.plateau)
-    changes = {key: settings[key] * pace for key in ("rate", "table_rate") if settings[key]}
-    changes |= {"epochs": 1, "validations_per_epoch": 10, "patience": None, "plateau_factor": 1.0}
-    request = Request(
-        versions=versions,
-        out=out,
-        overrides=changes | dict(overrides),
-        warm_start=run,
-        drop=removed,
-        towers=towers,
-        shard_tables=run.best.shards > 1,
-        max_steps=max_steps,
-    )
-    return training.train(request).run
+def fine_tune(request: Request) -> Run:
+    """The older model is at its peak, and its own rate would only overfit it, so this goes slowly and looks often.
+
+    That pace is for this pass alone. The new run gets the older one's back, as a warm start takes a run's settings.
+    """
+    assert request.warm_start
+    settings, pace = request.warm_start.record.settings, min(PACE, request.warm_start.best.state.plateau)
+    gentle = {key: settings[key] * pace for key in ("rate", "table_rate") if settings[key]}
+    gentle |= {
+        "epochs": 1,
+        "validations_per_epoch": 10,
+        "validate_every": None,
+        "patience": None,
+        "plateau_factor": 1.0,
+    }
+    with files.atomic_folder(str(request.out)) as staged:
+        run = training.train(replace(request, out=Path(staged), overrides=gentle | request.overrides)).run
+        run.record = replace(run.record, settings=asdict(settle_settings(request, None)))
+        run.commit()
+    return Run.open(request.out)
 
 
 def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[int]:

@@ -14,6 +14,7 @@ from ctrmill.train.ranking import gates, methods
 from ctrmill.train.ranking.subject import Choices, Subject, sample, source
 from ctrmill.train.report.findings import Method
 from ctrmill.train.run import Run
+from ctrmill.train.shape import Shape
 from ctrmill.train.towers import Towers
 from tests.train.rows import IDS_EACH, SCHEMA, assert_same, rows, version, weights
 
@@ -152,6 +153,43 @@ def test_slim_ranks_first_and_cuts_out_rows_and_inputs(cli, run, tmp_path):
     assert len(Run.open(tmp_path / "slimmer").record.shape.fields) == 1
 
 
+def test_kept_ids_close_ranks_and_any_other_is_refused(data):
+    shape = Shape.of(data.manifest, ["a", "c"])
+    assert shape.rows_of(np.array([[20, 39], [60, 79]])).tolist() == [[0, 19], [20, 39]]
+    for stray in (-9, -1, 0, 19, 40, 59, 80, 2**40, 2**63 - 1):
+        with pytest.raises(DataError, match=f"Id {stray} belongs to none"):
+            shape.rows_of(np.array([20, stray]))
+
+
+def test_slim_fine_tunes_slowly_but_hands_on_the_runs_own_pace(data, run, tmp_path):
+    ctrmill.slim(run, out=tmp_path / "slim", keep=2, method="weight", max_steps=1, seed=5)
+    moved = weights(tmp_path / "slim")["output.bias"] - weights(run, "best")["output.bias"]
+    assert 0 < abs(moved).max() < 0.2 * TRAINING["rate"]
+    ctrmill.fit(data.path, out=tmp_path / "next", warm_start=tmp_path / "slim", max_steps=0)
+    assert Run.open(tmp_path / "next").record.settings == Run.open(run).record.settings | {"seed": 5}
+
+
+def test_slim_ranks_again_on_a_named_dataset_and_leaves_nothing_if_interrupted(run, tmp_path, monkeypatch):
+    def interrupt(loop):
+        raise KeyboardInterrupt
+
+    ctrmill.rank(run, method="weight")
+    other = version(tmp_path / "other", [rows(50, 3)], [rows(60, 4)])
+    monkeypatch.setattr("ctrmill.train.loop.Loop.run", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ctrmill.slim(run, other.path, out=tmp_path / "runs/slim", keep=2, method="weight")
+    assert report.ranking(Run.open(run)).versions == (other.manifest.id,)
+    assert not list((tmp_path / "runs").iterdir())
+
+
+def test_rows_of_one_class_and_rows_that_overflow_give_no_ranking(run, tmp_path):
+    plain = rows(50, 3)
+    huge = replace(plain, dense=np.full_like(plain.dense, 3e38))
+    for name, valid in (("one class", replace(plain, labels=0 * plain.labels)), ("overflows", huge)):
+        with pytest.raises(DataError, match=name):
+            ctrmill.rank(run, version(tmp_path / "data", [plain], [valid]).path, method="gradient")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -168,6 +206,9 @@ def test_slim_ranks_first_and_cuts_out_rows_and_inputs(cli, run, tmp_path):
         ("slim --keep 0", "keeps 0 of"),
         ("slim --keep 6", "keeps 6 of"),
         ("slim --keep-numeric 50", "from 0 to 1"),
+        ("slim --keep 7", "keeps 7 of"),
+        ("slim --keep 2 --set rat=1", "rat"),
+        ("slim --keep 2 --max-steps -1", "0 or more"),
         ("slim --keep 2 --method shap", "The methods are"),
     ],
 )

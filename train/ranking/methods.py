@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from ctrmill.formats import leases, terminal
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.store import Version
-from ctrmill.train import evaluation, models, report
-from ctrmill.train.models.click import ClickModel
+from ctrmill.train import evaluation, report
+from ctrmill.train.predictor import require_click_model
 from ctrmill.train.ranking import cost, dropout, gradient, permutation, weight
 from ctrmill.train.ranking.subject import Choices, Subject
 from ctrmill.train.report.findings import Agreement, Method, Ranking
@@ -28,9 +28,7 @@ METHODS: dict[str, Callable[[Subject], Method]] = {
 
 
 def _check(run: Run, version: Version, names: Sequence[str], choices: Choices) -> None:
-    architecture = models.check_settings(run.record.settings, str(run.folder)).architecture
-    if not issubclass(models.ARCHITECTURES[architecture], ClickModel):
-        raise UsageError(f"{run.folder} holds a {architecture} model, and only click models have fields to rank.")
+    require_click_model(run)
     evaluation.require_labels(run, version)
     if unknown := [name for name in names if name not in METHODS]:
         raise UsageError(f"There is no method '{unknown[0]}'. The methods are: {', '.join(METHODS)}.")
@@ -58,6 +56,10 @@ def correlation(first: Method, second: Method) -> float | None:
 def _scored(name: str, subject: Subject) -> Method:
     terminal.log.info("Ranking by %s.", name)
     method = METHODS[name](subject)
+    if not np.isfinite(list(method.scores.values())).all():
+        raise DataError(
+            f"The model overflows on the {subject.split} rows, so {name} has no scores. Look for huge numbers."
+        )
     scores = dict(sorted(method.scores.items(), key=lambda item: -item[1]))
     return replace(method, scores=scores, meaning=f"{method.meaning} Higher matters more.")
 
@@ -79,11 +81,15 @@ def rank(run: Run, versions: Sequence[Version], names: Sequence[str], choices: C
     return Ranking(step=run.best.state.step, versions=ids, split=split, rows=rows, methods=methods, agreement=agreement)
 
 
-def order(run: Run, versions: Sequence[Version], name: str, towers: int | None) -> list[str]:
-    """The fields by one method, the most important first: as the run has them stored, or else as it will from now."""
+def order(run: Run, versions: Sequence[Version], name: str, towers: int | None, *, named: bool) -> list[str]:
+    """The fields by one method, the most important first: as the run has them stored, or else as it will from now.
+
+    If the user `named` the versions, a ranking that was made on others will not do.
+    """
     _check(run, versions[-1], [name], Choices())
     ranking = report.ranking(run)
-    if ranking is None or name not in ranking.methods:
+    ids = tuple(version.manifest.id for version in versions)
+    if ranking is None or name not in ranking.methods or (named and ranking.versions != ids):
         report.add(run, ranking := rank(run, versions, [name], Choices(), towers))
     else:
         terminal.log.info("Going by the run's stored ranking, made on %s rows.", f"{ranking.rows:,} {ranking.split}")

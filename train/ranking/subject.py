@@ -67,7 +67,12 @@ class Subject:
             terminal.log.warning("There are no validation rows. On training rows, fields of many ids rank too high.")
         self.rows = rows
         positives = int(rows.labels[:, self.model.label].sum())
-        if (rarer := min(positives, len(rows) - positives)) < FEW:
+        if not (rarer := min(positives, len(rows) - positives)):
+            raise DataError(
+                f"All {len(rows):,} {self.split} rows that were read are of one class, so no field can tell them "
+                "apart. Raise --rows, or name a dataset that has both."
+            )
+        if rarer < FEW:
             terminal.log.warning(f"Only {rarer} of {len(rows):,} rows are of the rarer class: expect a noisy ranking.")
 
     def shape(self, split: str) -> Shape:
