@@ -116,7 +116,9 @@ class Feed:
             order = np.arange(len(self.parts))
             if shuffle:
                 np.random.default_rng([seed, epoch, 1]).shuffle(order)
-            for stored in rebatch(read((self.parts[index] for index in order), first), self.settings.shuffle_buffer):
+            for stored in rebatch(
+                read((self.parts[index] for index in order.tolist()), first), self.settings.shuffle_buffer
+            ):
                 random = np.random.default_rng([seed, epoch, 2, first])
                 window = self.examples(stored, random)
                 yield (

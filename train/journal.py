@@ -72,7 +72,10 @@ def writing(folder: Path, step: int | None, tensorboard: bool) -> Iterator[Calla
     ):
 
         def write(entry: Entry) -> None:
-            lines.write(json.dumps(entry).encode() + b"\n")
+            try:
+                lines.write(json.dumps(entry).encode() + b"\n")
+            except OSError as error:
+                raise OSError(f"Cannot write {folder / NAME}: {error.strerror}. Make room, and add --resume.") from None
             if board:
                 board(entry)
 

@@ -101,9 +101,9 @@ class Loop:
         try:
             with _signals() as caught, terminal.progress("Training", 1) as advance, closing(self._slices()) as slices:
                 self._steps(slices, caught, advance)
-            if not self.state.valid:
-                self._validate()
-            self._save()
+                if not self.state.valid:  # a signal must wait for this too, or the last steps would be lost
+                    self._validate()
+                self._save()
         except FloatingPointError as error:
             raise DataError(
                 f"Training diverged at step {self.state.step}: {error} is not finite. Any checkpoint from before is "

@@ -29,7 +29,7 @@ def schema(dense: int, wide: int, deep: int) -> Schema:
 def _read(file: loose.File, layout: Layout, limit: int | None = None) -> Iterator[Batch]:
     done = 0
 
-    def require(holds: np.ndarray, fault: str) -> None:
+    def require(holds: np.ndarray | np.bool_, fault: str) -> None:
         if not holds.all():
             raise DataError(f"{file.path}, record {done + int(holds.argmin()) + 1}: {fault}.")
 

@@ -136,6 +136,6 @@ def plan(request: Request) -> Plan:
         settings=asdict(settings),
         shape=shape,
         data=data,
-        warm_start=older and str(older.folder),
+        warm_start=str(older.folder) if older else None,
     )
     return Plan(Run(request.out, record), settings, versions)

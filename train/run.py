@@ -98,12 +98,14 @@ class Run:
         return Run(folder, documents.read_json(Record, str(folder / RECORD), LAYOUT))
 
     def create(self, newest: Version) -> None:
-        for name in () if self.record.last else (store.MANIFEST, store.VOCABULARY):
-            with (
-                files.open_input(files.join(newest.path, name)) as source,
-                files.atomic_output(str(self.folder / "encoding" / name)) as copy,
-            ):
-                shutil.copyfileobj(source, copy, 1 << 20)
+        if not self.record.last:
+            paths = {store.MANIFEST: files.join(newest.path, store.MANIFEST), store.VOCABULARY: newest.vocabulary}
+            for name, path in paths.items():
+                with (
+                    files.open_input(path) as source,
+                    files.atomic_output(str(self.folder / "encoding" / name)) as copy,
+                ):
+                    shutil.copyfileobj(source, copy, 1 << 20)
         self.commit()
 
     def clear(self) -> None:

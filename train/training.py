@@ -1,7 +1,7 @@
 """Trains a run: wires a plan to the towers, the loop, the journal and the checkpoints."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -103,10 +103,9 @@ def train(request: Request) -> Trained:
         loop = Loop(network, parts, feed.sources(planned.versions, "valid"), state, request.max_steps, request.watch)
         loop.save = partial(_save, run, network)
         data = [each.id for each in run.record.data]
+        origin = state.step, bool(run.record.warm_start), list(request.vectors)
         # This also holds the chief back from the folder until every host has read it.
-        towers.agree(
-            settings, data, state.step, network.shards, request.max_steps, bool(run.record.warm_start), *request.vectors
-        )
+        towers.agree(settings, data, origin, network.shards, request.max_steps, request.watch)
         if towers.chief:
             if request.overwrite:
                 run.clear()
@@ -115,9 +114,10 @@ def train(request: Request) -> Trained:
             step = state.step if run.record.last else None
             loop.write = stack.enter_context(journal.writing(run.folder, step, settings.tensorboard))
         towers.meet()
-        traced, resumed = request.profile and towers.chief, run.record.last
-        with profiling.profiled(loop, run.folder / "tensorboard") if traced else nullcontext([]) as profiles:
-            loop.run()
+        resumed, profiles = run.record.last, list[Profile]()
+        if request.profile and towers.chief:
+            profiles = stack.enter_context(profiling.profiled(loop, run.folder / "tensorboard"))
+        loop.run()
         if resumed and loop.state.step == state.step:
             terminal.log.info("The run had ended. To train on, raise --epochs, --max-steps or `patience`.")
         towers.meet()

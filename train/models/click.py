@@ -93,7 +93,8 @@ class ClickModel(Model):
         """Feature ranking adds `gates`, [B, F] in the order of `shape.fields`. At 0, a field gives only its mean."""
         if "gates" not in inputs:
             return values
-        gates = tf.gather(inputs["gates"], np.int64([self.shape.fields.index(name) for name in fields]), axis=1)
+        places = np.array([self.shape.fields.index(name) for name in fields], np.int64)
+        gates = tf.gather(inputs["gates"], places, axis=1)
         present = inputs["present"]
         rows, sums = Towers.total([tf.reduce_sum(present), tf.tensordot(present, tf.stop_gradient(values), 1)])
         usual = sums / rows  # not zero: a constant serves the model as a bias
