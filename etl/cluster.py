@@ -148,12 +148,25 @@ class Cluster:
 
 
 @contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C breaks the connection to the JVM, so the calls that tidy up after it may fail, and would hide it."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause := cause and cause.__context__:
+            if isinstance(cause, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+        raise
+
+
+@contextmanager
 def connect(spark: SparkSession | None, master: str | None, paths: Sequence[str], store: str) -> Iterator[Cluster]:
     """A cluster for one job, which reads `paths` and writes to `store`.
 
     An expected failure in a task comes out as itself, not as a Java trace.
     """
-    with ExitStack() as stack, warnings.catch_warnings():
+    with _interruptible(), ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # no task uses pandas
         try:
             yield Cluster(stack, spark, master, paths, store)

@@ -1,5 +1,6 @@
 """The Spark session of a job: the caller's, spark-submit's, a Connect server's, or an embedded one of our own."""
 
+import logging
 import os
 import shutil
 import signal
@@ -85,8 +86,9 @@ def running() -> SparkSession | None:
 def start(master: str | None = None, settings: dict[str, str] | None = None) -> Iterator[SparkSession]:
     """A new session, which ends with the block."""
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Spark's handler of Ctrl-C would outlive it
-            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT) or signal.SIG_DFL)
+        logging.root.addFilter(_not_py4js)
+        stack.callback(logging.root.removeFilter, _not_py4js)
+        on_interrupt = signal.getsignal(signal.SIGINT) or signal.SIG_DFL
         builder = SparkSession.builder.appName("ctrmill")
         try:
             if master and master.startswith("sc://"):
@@ -101,8 +103,17 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
                 f"Spark did not start: {' '.join(str(error).splitlines()[:2]).rstrip('.')}. It needs Java 17 or later, "
                 "and a --master such as local[4], spark://HOST:7077, yarn or sc://HOST. --verbose shows its own log."
             ) from error
+        finally:
+            # Spark's own handler of Ctrl-C talks to the JVM on the connection that it has just interrupted, and fails.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGINT, on_interrupt)
         stack.callback(spark.stop)
         yield spark
+
+
+def _not_py4js(record: logging.LogRecord) -> bool:
+    """Py4J logs a traceback of each call that Ctrl-C ends, and then raises it anyway."""
+    return terminal.verbose() or Path(record.pathname).parent.name != "py4j"
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """From files, folders and globs to a list of files."""
 
 import fnmatch
+import logging
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +14,8 @@ from ctrmill.formats.errors import UsageError
 MAX_DEPTH = 32
 
 _MAGIC = re.compile(r"[*?\[]")
+_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)+$")
+_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
 def find_logs(patterns: Sequence[str]) -> list[str]:
@@ -23,10 +27,26 @@ def find_logs(patterns: Sequence[str]) -> list[str]:
         if not matches:
             cause = "holds no logs" if files.exists(path) else "matches no file"
             raise UsageError(f"{pattern} {cause}. Check the path. Names that start with . or _ are passed over.")
+        if matches != [path]:
+            _check_folders(matches)
         found += matches
     if not found:
         raise UsageError("No logs were given. Name a file, a folder or a glob.")
     return found
+
+
+def _check_folders(found: Sequence[str]) -> None:
+    """The files of some folders are not their rows, and reading them all would give wrong ones."""
+    for top in sorted({_PARTITIONS.sub("", posixpath.dirname(path)) for path in found}):
+        for mark, kind in _TABLES.items():
+            if files.exists(files.join(top, mark)):
+                raise UsageError(
+                    f"{top} is a {kind} table, whose folder also holds deleted and replaced rows. "
+                    "Read it with Spark, and use the DataFrame."
+                )
+        if files.exists(files.join(top, "_temporary")):
+            warning = f"{top} holds _temporary: a Spark job is writing there or has died, so rows may be missing."
+            logging.getLogger("ctrmill").warning(warning)
 
 
 def _natural(path: str) -> tuple[list[str | int], str]:

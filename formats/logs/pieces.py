@@ -143,7 +143,9 @@ def _parquet_blocks(piece: Piece) -> Iterator[Block]:
     log, done = piece.log, 0
     try:
         with files.open_input(log.path) as file:
-            parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=lines.CHUNK_BYTES)
+            parquet = pq.ParquetFile(
+                file, pre_buffer=False, buffer_size=lines.CHUNK_BYTES, page_checksum_verification=True
+            )
             stored = {name: own for name, own in zip(log.columns, parquet.schema_arrow.names, strict=True) if name}
             groups = list(range(parquet.num_row_groups)[piece.start : piece.stop])
             size = min(BLOCK_CELLS // len(stored), 1 << 17)

@@ -10,7 +10,7 @@ import pytest
 from pyspark import SparkContext
 
 import ctrmill
-from ctrmill.etl import session
+from ctrmill.etl import cluster, session
 from ctrmill.formats import files, loose
 from ctrmill.formats.codecs.streams import in_order
 from ctrmill.formats.logs import pieces
@@ -72,6 +72,14 @@ def test_after_an_interrupt_threads_do_not_read_their_files_to_the_end(parts, tm
         pieces.scan(pieces.Piece(log), stop)
     with pytest.raises(CancelledError):
         loose.File.at(parts).survey(True, 1, stop)
+
+
+def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up(tmp_path):
+    with pytest.raises(KeyboardInterrupt), cluster.connect(None, None, [], str(tmp_path)):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise ConnectionError("Answer from Java side is empty")
 
 
 def test_missing_java_is_named(tmp_path, monkeypatch):

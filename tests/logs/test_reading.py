@@ -253,3 +253,28 @@ def test_a_column_in_a_folders_name_gets_advice(tmp_path):
     pq.write_table(pa.table({"n": [1], "c": ["a"]}), tmp_path / "y=1" / "part-0.parquet")
     with pytest.raises(DataError, match="'y' only in a folder's name"):
         read(tmp_path, SMALL)
+
+
+@pytest.mark.parametrize(("mark", "cause"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
+def test_a_folder_whose_files_are_not_its_rows_is_refused(tmp_path, mark, cause):
+    for name in (mark, "day=1"):
+        (tmp_path / name).mkdir()
+        part = save(tmp_path / name / "part-0", "1\t2\ta\n")
+    for pattern in (tmp_path, tmp_path / "day=1", tmp_path / "*" / "part-*"):
+        with pytest.raises(UsageError, match=cause):
+            find_logs([str(pattern)])
+    assert find_logs([str(part)]) == [str(part)]
+
+
+def test_a_spark_jobs_unfinished_output_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "_temporary").mkdir()
+    save(tmp_path / "part-0", "")
+    find_logs([str(tmp_path)])
+    assert "rows may be missing" in caplog.text
+
+
+def test_a_parquet_log_is_checked_against_its_own_checksums(tmp_path):
+    path, table = tmp_path / "log.parquet", pa.table({"y": [1], "n": [2], "c": ["Paris"]})
+    pq.write_table(table, path, compression="none", write_statistics=False, write_page_checksum=True)
+    with pytest.raises(DataError, match="checksum"):
+        read(save(path, path.read_bytes().replace(b"Paris", b"Parix")), SMALL)
