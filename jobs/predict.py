@@ -1,5 +1,6 @@
 """`ctrmill predict`."""
 
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -59,6 +60,8 @@ def predict(
         raise UsageError(f"{path} is a folder. Give --out a file's name.")
     if files.exists(path) and not overwrite:
         raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
+    files.check_writable(posixpath.dirname(path))
+    files.warn_of_leftovers(path)
     runtime.start()
     from ctrmill.train import prediction
 

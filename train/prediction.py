@@ -1,5 +1,6 @@
 """Raw logs to a file of scores, a block at a time. Every row of the logs gets one row there: a score, or a reason."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -94,7 +95,7 @@ def _schema(keys: Sequence[str], scores: Sequence[str]) -> pa.Schema:
 
 def _rows(block: Block, logits: NDArray[np.float32], schema: pa.Schema) -> pa.RecordBatch:
     """The kept and the rejected rows, back in the log's order. `logits` has a column for each score."""
-    failed, rejected = np.isnan(logits).any(1), block.rejected
+    failed, rejected = ~np.isfinite(logits).all(1), block.rejected
     with np.errstate(invalid="ignore"):
         scores = [pa.array(column, mask=failed) for column in sigmoid(logits.T).astype(np.float32)]
     rows = pa.record_batch([*block.keys, *scores, pc.if_else(failed, OVERFLOW, pa.scalar(None, pa.string()))], schema)
@@ -149,7 +150,7 @@ def predict(
     run: Run, patterns: Sequence[str], path: str, keep: Sequence[str], reading: Reading, towers: int | None
 ) -> Tally:
     logs = _open(patterns, recipe_of(run), keep, reading)
-    if path in (log.path for log in logs):
+    if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
     predictor = Predictor(run, towers)
     tally = _write(predictor, logs, path)

@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -198,6 +199,17 @@ def test_a_list_item_that_holds_the_separator_is_warned_of(world, caplog):
     assert caplog.messages == ["Items of 'tags' hold '|', where serving_default splits. Use serving_examples."]
 
 
+def test_a_full_disk_is_named_and_leaves_nothing(world, cli, tmp_path):
+    run, limits = world.run(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        done = cli("export", run, "--out", tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert done.code == 2 and f"{tmp_path / '1'} cannot be written" in done.err
+    assert not list(tmp_path.iterdir())
+
+
 def test_exports_take_the_next_number_and_one_that_fails_its_check_never_appears(world, cli, tmp_path, monkeypatch):
     run = world.run("lr", drop=tuple(set(store.open_version(world.data).manifest.schema.fields) - {"session"}))
     for name in ("9", "10", "notes"):
@@ -205,6 +217,7 @@ def test_exports_take_the_next_number_and_one_that_fails_its_check_never_appears
     assert cli("export", run, "--out", tmp_path, "--json").json["version"] == 11
     assert json.loads((tmp_path / "11/assets.extra/ctrmill.json").read_text())["inputs"] == {"session": "session"}
     assert cli("export", run, "--out", tmp_path / "11").code == 2
+    assert "for a pattern" in cli("export", run, "--out", tmp_path / "day[1]").err
 
     monkeypatch.setattr(recipe, "HASH_PRIME", 2**31 - 2)
     failed = cli("export", run, "--out", tmp_path)

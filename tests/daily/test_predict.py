@@ -70,6 +70,9 @@ def test_the_file_appears_only_when_whole_and_replaces_nothing_unasked(world, ru
     assert out.read_text() == "mine"
     assert "Wrote 2,000 rows" in cli("predict", run, world.log, "--out", out, "--overwrite").out
     assert "one of the logs" in cli("predict", run, world.log, "--out", world.log, "--overwrite").err
+    (tmp_path / "link.csv").symlink_to(mine := shutil.copy(world.log, tmp_path / "mine.csv"))
+    assert "one of the logs" in cli("predict", run, tmp_path / "link.csv", "--out", mine, "--overwrite").err
+    assert "is a file" in cli("predict", run, world.log, "--out", out / "scores.csv").err
     assert ".csv or .parquet" in cli("predict", run, world.log, "--out", tmp_path / "scores.txt").err
     assert "no column 'idd'" in cli("predict", run, world.log, "--out", tmp_path / "a.csv", "--keep", "idd").err
 
@@ -105,6 +108,11 @@ def test_a_number_that_overflows_the_model_gives_a_reason(run, tmp_path):
         (False, True),
         (True, False),
     ]
+
+
+def test_an_infinite_logit_is_not_a_score_of_one(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctrmill.train.predictor.Predictor.logits", lambda *_: np.float32([[np.inf], [0], [-np.inf]]))
+    assert ctrmill.predict(run, shop.write(tmp_path / "log.csv", shop.table(3)), out=tmp_path / "out.csv").rejected == 2
 
 
 def test_logs_with_no_rows_give_a_file_with_none(run, tmp_path):

@@ -71,6 +71,14 @@ def test_white_space_in_a_name_cannot_break_the_formats(tmp_path, caplog):
     assert not (tmp_path / "never").exists()
 
 
+@pytest.mark.parametrize("command", ["rank", "slim --keep 1 --out out", "predict log --out out.csv", "compare RUN log"])
+def test_commands_for_click_models_say_that_this_is_not_one(cli, run, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name, *rest = command.split()
+    done = cli(name, run, *(run if word == "RUN" else word for word in rest))
+    assert done.code == 2 and "is a word2vec run" in done.err
+
+
 def test_similar_finds_a_words_own_topic(cli, run, peer):
     found = cli("similar", run, "b3", "--top", 7, "--json").json["neighbours"]
     assert {each["token"][0] for each in found} == {"b"}

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import tensorflow as tf
 
 from ctrmill.formats import documents, files, terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.recipe import Lists, Recipe
-from ctrmill.formats.store import VOCABULARY
 from ctrmill.formats.vocabulary import read_vocabulary
 from ctrmill.train.predictor import recipe_of
 from ctrmill.train.run import Run
@@ -37,9 +37,14 @@ class Origin:
 def _next_folder(out: files.Location) -> Path:
     if files.is_uri(path := files.absolute(out)):
         raise UsageError(f"{path}: an export is written to a local or mounted folder. Give one, and copy it later.")
+    if magic := re.search(r"[*?\[\\]", path):
+        raise UsageError(
+            f"TensorFlow takes '{magic[0]}' for a pattern, and loads no model from {path}. Choose another."
+        )
     base = Path(path)
     if base.is_file() or (base / "saved_model.pb").exists():
         raise UsageError(f"{base} cannot hold numbered versions. Give --out the folder above them, or a new one.")
+    files.check_writable(path)
     taken = (int(entry.base_name) for entry in files.children(path) if re.fullmatch("[0-9]+", entry.base_name))
     return base / str(max(taken, default=0) + 1)
 
@@ -54,10 +59,19 @@ def _warn_of_split_items(recipe: Recipe, vocabulary: pa.Table) -> None:
 
 def export(run: Run, out: files.Location) -> tuple[Path, Origin]:
     folder, recipe = _next_folder(out), recipe_of(run)
-    vocabulary = read_vocabulary(files.join(run.encoding.path, VOCABULARY))
+    vocabulary = read_vocabulary(run.encoding.vocabulary)
     _warn_of_split_items(recipe, vocabulary)
+    files.warn_of_leftovers(str(folder))
     with files.atomic_folder(str(folder)) as staged:
-        Servable(run, vocabulary).save(staged)
+        terminal.log.info("Saving the model.")
+        try:
+            Servable(run, vocabulary).save(staged)
+        except tf.errors.OpError as error:  # TensorFlow's own file errors are no `OSError`s
+            if staged not in error.message:
+                raise
+            cause = error.message.rpartition("; ")[2].partition(" [Op:")[0].splitlines()[0]
+            raise OSError(f"{folder} cannot be written: {cause}. Make room there, or choose another place.") from error
+        terminal.log.info("Checking it against `predict`.")
         origin = Origin(
             run=run.folder.name,
             step=run.best.state.step,

@@ -1,5 +1,6 @@
 """Writes vectors for other programs: word2vec's text and binary formats, and TensorBoard's projector."""
 
+import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -76,8 +77,10 @@ def export(run: Run, out: files.Location) -> ExportedVectors:
     if files.is_uri(path) or files.info(path).is_file or files.children(path):
         raise UsageError(f"{path} is not a new or empty local folder. Choose another --out.")
     files.check_writable(path)
+    files.check_writable(os.path.dirname(path))
+    files.warn_of_leftovers(path)
     vectors = Vectors(run)
     names = _names(vectors)
-    with files.atomic_folder(path) as folder:
+    with files.writing(path), files.atomic_folder(os.path.realpath(path)) as folder:
         _write(vectors, names, Path(folder))
     return ExportedVectors(path, len(vectors), vectors.width, tuple(entry.base_name for entry in files.children(path)))
