@@ -1,4 +1,4 @@
-"""As many generated rows as Criteo's Kaggle set has: `prepare`, then one epoch of `deepfm`, both with their defaults."""
+"""As many generated rows as Criteo's Kaggle set has: `prepare`, then one epoch of `deepfm`, with their defaults."""
 
 import argparse
 import json

@@ -91,10 +91,10 @@ class Network:
     def step(self, batch: Sliced, pace: float = 1.0, votes: Sequence[bool] = (), watch: str | None = None) -> Outcome:
         """Train on one batch, at `pace` times the rates in the settings."""
         settings = self.settings
-        rates = np.float32([settings.rate, settings.table_rate or settings.rate]) * np.float32(pace)
-        scalars = np.float32([*rates, 1 / batch.weight if batch.weight else 0, *votes])
+        rates = np.array([settings.rate, settings.table_rate or settings.rate]) * pace
+        scalars = np.array([*rates, 1 / batch.weight if batch.weight else 0, *votes], np.float32)
         totals, watched = self._call(self._step, (batch.towers, self.now, scalars), watch)
-        self.now = self.now + np.array([1, rates[1]], np.float64)
+        self.now = self.now + np.array([1, scalars[1]], np.float64)
         totals = totals.numpy()
         return Outcome(float(totals[0]), totals[1:] > 0, {name: value.numpy() for name, value in watched.items()})
 

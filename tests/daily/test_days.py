@@ -1,5 +1,3 @@
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +6,7 @@ import pytest
 import ctrmill
 from ctrmill.formats import store
 from tests.daily import shop
+from tests.pages import run_page
 
 
 @pytest.mark.parametrize(
@@ -28,14 +27,9 @@ def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_befor
 
 
 def test_the_guide_runs_as_written(spark, cli, tmp_path, monkeypatch):
-    docs = Path(__file__).parents[2] / "docs"
-    blocks = re.findall(r"```sh\n(.*?)```", (docs / "daily.md").read_text(encoding="utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks).splitlines():
-        program, *arguments = shlex.split(line)
-        done = cli(*arguments)
-        assert program == "ctrmill" and done.code == 0, (line, done.err)
-        assert "trained or validated on" not in done.err
+    outcomes, _ = run_page("daily.md", cli)
+    assert not any("trained or validated on" in outcome.err for outcome in outcomes)
 
     versions = {tag: store.open_version(f"out/store@{tag}").manifest for tag in ("day1", "day2", "latest")}
     assert versions["latest"].parent == versions["day1"].id and versions["latest"].id != versions["day2"].id
@@ -45,7 +39,5 @@ def test_the_guide_runs_as_written(spark, cli, tmp_path, monkeypatch):
     typo = cli("predict", "out/run2", "out/days/day_003.tsv", "--out", "typo.csv", "--keep", "c27")
     assert typo.code == 3 and "--keep 'c27'" in typo.err
 
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (docs / "serving.md").read_text(encoding="utf-8"), re.DOTALL):
-        exec(code, names)
+    _, names = run_page("serving.md", cli)
     np.testing.assert_allclose(names["from_examples"], names["scores"][:1], rtol=0, atol=1e-5)

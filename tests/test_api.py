@@ -1,0 +1,40 @@
+"""The public API and the flags. A line of api.txt may gain parameters, and lines may be added; nothing may go."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+from typing import get_args
+
+import typer
+
+import ctrmill
+from ctrmill.jobs import cli
+
+PINNED = Path(__file__).with_name("api.txt")
+
+
+def python_lines():
+    for name in ctrmill.__all__:
+        function = getattr(ctrmill, name)
+        if inspect.isclass(function):
+            yield f"class {name}({function.__base__.__name__}), exit code {function.exit_code}"
+            continue
+        signature = inspect.signature(function)
+        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+        yield f"{name}{inspect.Signature(bare)}"
+        if not isinstance(signature.return_annotation, str) and name != "register":
+            returned = signature.return_annotation
+            for kind in filter(dataclasses.is_dataclass, get_args(returned) or [returned]):
+                yield f"{name} gives {', '.join(field.name for field in dataclasses.fields(kind))}"
+
+
+def shell_lines():
+    for prefix, commands in (("ctrmill", cli.COMMANDS), ("ctrmill versions", cli.VERSION_COMMANDS)):
+        for name, command in typer.main.get_command(cli._group(commands, (), "")).commands.items():
+            yield " ".join(
+                [prefix, name, *(word for each in command.params for word in each.opts + each.secondary_opts)]
+            )
+
+
+def test_signatures_results_and_flags_are_the_pinned_ones():
+    assert [*python_lines(), *shell_lines()] == PINNED.read_text().splitlines()
