@@ -61,7 +61,7 @@ def sum_by_row(gradient: tf.IndexedSlices) -> tf.Tensor:
     """
     uses = tf.size(gradient.indices, tf.int64)
     return tf.raw_ops.SparseTensorDenseMatMul(
-        a_indices=tf.stack([gradient.indices, tf.range(uses)], 1),
+        a_indices=tf.transpose([gradient.indices, tf.range(uses)]),  # faster than stacking along the last axis
         a_values=tf.ones([uses]),
         a_shape=tf.stack([tf.cast(gradient.dense_shape[0], tf.int64), uses]),
         b=gradient.values,
