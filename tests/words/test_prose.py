@@ -54,7 +54,7 @@ TEXT = 'text\n"naïve" he said,\tand left\n\nthe end'
     [
         (TEXT.replace("\n", "\r\n").encode("utf-8-sig"), {}),
         (TEXT.replace("\n", "\r").encode(), {}),
-        (gzip.compress(TEXT.encode()), {}),
+        (gzip.compress(TEXT.encode(), mtime=0), {}),
         (TEXT.encode("utf-16"), {"encoding": "utf-16"}),
     ],
 )
