@@ -1,9 +1,6 @@
 """The logs of `ctrmill synth` as dataset versions, with no Spark."""
 
-from dataclasses import replace
-
 import ctrmill
-from ctrmill.formats import store
 from ctrmill.formats.recipe import load_recipe
 from tests.logs.rig import prepare
 from tests.train.rows import version
@@ -18,5 +15,5 @@ def encoded(folder, kind, count, recipe, min_count=None):
 
 def stored(folder, manifest, *splits):
     """The path of a version that has one part in each split given."""
-    written = version(folder, *([batch] for batch in splits), schema=manifest.schema).manifest
-    return store.commit(str(folder), replace(manifest, id=written.id, splits=written.splits, files=())).path
+    kept = {key: getattr(manifest, key) for key in ("schema", "ids", "fields", "encoding", "recipe", "statistics")}
+    return version(folder, *([batch] for batch in splits), **kept).path

@@ -66,7 +66,7 @@ def version(folder, train, valid=(), test=(), *, schema=SCHEMA, format="parquet"
     manifest = Manifest(
         id=name, format=format, schema=schema, ids=ids + grow, encoding=f"encoding-{grow}", splits=splits
     )
-    return store.commit(str(folder), replace(manifest, fields=tuple(fields), lineage=lineage, **changes))
+    return store.commit(str(folder), replace(manifest, **{"fields": tuple(fields), "lineage": lineage} | changes))
 
 
 def weights(folder, which="last"):
