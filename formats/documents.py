@@ -77,6 +77,8 @@ def read_json(kind: type[T], path: str, layout: int) -> T:
     """A stored document, whose `layout` key must be one that this release knows."""
     try:
         content = json.loads(_read(path, DataError))
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. Restore it from a copy, or build it again.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged: {error}. Restore it from a copy, or build it again.") from None
     found = content.get("layout") if isinstance(content, dict) else None

@@ -1,5 +1,21 @@
 """Failures that are the user's to mend. A message names the place, the cause and the fix."""
 
+import errno
+import os
+
+_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+ROOM = "Make room there, or choose another place"
+_FIXES = {
+    errno.ENOENT: "Check the path, and that nothing else moves or deletes it",
+    errno.EROFS: "Choose a place on a disk that takes writes",
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its permissions, and those of the folders above it"),
+    **dict.fromkeys((errno.ENOTDIR, errno.EEXIST), "A file stands where a folder is needed: check the path"),
+    errno.EISDIR: "A file is needed there: check the path",
+    errno.ENOTEMPTY: "Another job has written there: choose another place",
+    errno.ENAMETOOLONG: "Choose a shorter name",
+    errno.EMFILE: "Raise the limit with `ulimit -n`",
+}
+
 
 class CtrmillError(Exception):
     """An expected failure: the command line prints its message, with no traceback, and exits with `exit_code`."""
@@ -35,3 +51,11 @@ class Interrupted(CtrmillError):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal
+
+
+def explain(error: Exception, path: str | None = None, verb: str = "used", room: str = ROOM) -> str:
+    """An error's message. The system's own are given the place and a fix, which for a full disk is `room`."""
+    if not (isinstance(error, OSError) and error.errno and (path := path or error.filename)):
+        return str(error)
+    fix = room if error.errno in _FULL else _FIXES.get(error.errno, "Check the disk or the mount, and run it again")
+    return f"{path} cannot be {verb}: {os.strerror(error.errno)}. {fix}."

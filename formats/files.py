@@ -1,6 +1,5 @@
 """Local paths and URIs, through `pyarrow.fs`. A location is a plain string everywhere below `jobs`."""
 
-import errno
 import logging
 import os
 import posixpath
@@ -8,18 +7,19 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import fs
 
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.errors import ROOM, UsageError, explain
 
 Location = str | os.PathLike[str]
 
 _S3_SETTINGS = "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_PROFILE"
+_HIDDEN = re.compile(r"(?<![^/])\.([^/]+)\.[0-9a-f]{32}\.tmp(/.*)?")  # a `hidden_sibling`, and all within it
 
 
 def is_uri(path: str) -> bool:
@@ -42,10 +42,10 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(path):
         return fs.LocalFileSystem(), path
     scheme, _, inner = path.partition("://")
+    if re.search(r"\?\w+=", inner):  # names are joined to a URI's end, and would become part of an option
+        raise UsageError("A URI takes no options. Set them in the environment: AWS_ENDPOINT_URL and AWS_REGION for S3.")
     try:
         if scheme in ("s3", "s3a"):
-            if "?" in inner and "=" in inner:
-                raise UsageError("An s3:// URI takes no options. Set AWS_ENDPOINT_URL and AWS_REGION instead.")
             return _s3(inner.partition("/")[0], *map(os.environ.get, _S3_SETTINGS)), inner
         system, inner = fs.FileSystem.from_uri(path)
     except pa.ArrowInvalid as error:
@@ -61,26 +61,48 @@ def _s3(bucket: str, endpoint: str | None, region: str | None, *_: str | None) -
     return fs.FileSystem.from_uri(f"s3://{bucket}")[0]
 
 
+@contextmanager
+def explaining(path: str, verb: str, room: str = ROOM) -> Iterator[None]:
+    """Gives the system's errors a fix, and the name that the user knows: Arrow's have none, or a hidden sibling's."""
+    try:
+        yield
+    except OSError as error:
+        place = _HIDDEN.sub(r"\1", str(error.filename or path))
+        if error.errno:
+            raise type(error)(explain(error, place, verb, room)) from error
+        if is_uri(path) and not error.__cause__:  # one with a cause was explained further in
+            fix = "Check the URI, its endpoint and the credentials"
+            raise OSError(f"{place} cannot be {verb}: {str(error).rstrip('.')}. {fix}.") from error
+        raise
+
+
+def writing(path: str, room: str = ROOM) -> AbstractContextManager[None]:
+    return explaining(path, "written", room)
+
+
 def info(path: str) -> fs.FileInfo:
-    system, inner = locate(path)
-    return system.get_file_info(inner)
+    with explaining(path, "reached"):
+        system, inner = locate(path)
+        return system.get_file_info(inner)
 
 
 def exists(path: str) -> bool:
     return bool(info(path).type != fs.FileType.NotFound)
 
 
-def children(path: str) -> list[fs.FileInfo]:
+def children(path: str, recursive: bool = False) -> list[fs.FileInfo]:
     """What a folder holds, by name; nothing if there is no such folder."""
-    system, inner = locate(path)
-    found = system.get_file_info(fs.FileSelector(inner, allow_not_found=True))
+    with explaining(path, "listed"):
+        system, inner = locate(path)
+        found = system.get_file_info(fs.FileSelector(inner, allow_not_found=True, recursive=recursive))
     return sorted(found, key=lambda entry: entry.base_name)
 
 
 def open_input(path: str) -> pa.NativeFile:
     """A seekable file of the raw bytes."""
-    system, inner = locate(path)
-    return system.open_input_file(inner)
+    with explaining(path, "read"):
+        system, inner = locate(path)
+        return system.open_input_file(inner)
 
 
 def read_bytes(path: str) -> bytes:
@@ -89,14 +111,16 @@ def read_bytes(path: str) -> bytes:
 
 
 def delete(path: str) -> None:
-    system, inner = locate(path)
-    system.delete_file(inner)
+    """Deletes a file, if it is there."""
+    with explaining(path, "deleted"), suppress(FileNotFoundError):
+        system, inner = locate(path)
+        system.delete_file(inner)
 
 
 def remove_folder(path: str) -> None:
     """Removes it with all that it holds, if it is there."""
-    system, inner = locate(path)
-    with suppress(FileNotFoundError):
+    with explaining(path, "deleted"), suppress(FileNotFoundError):
+        system, inner = locate(path)
         system.delete_dir(inner)
 
 
@@ -109,25 +133,17 @@ def hidden_sibling(path: str) -> str:
 
 
 def warn_of_leftovers(path: str) -> None:
-    """A killed job cannot clear its hidden sibling, and nor can we: it may be a running job's."""
+    """A killed job cannot clear its hidden sibling, and nor can we.
+
+    It may be a running job's, on any machine that shares the disk, or hold the parts that `Output` was replacing.
+    """
     folder, name = posixpath.split(path)
     with suppress(OSError):  # a folder may be writable and not readable
         for entry in children(folder):
-            if re.fullmatch(rf"\.{re.escape(name)}\.[0-9a-f]{{32}}\.tmp", entry.base_name):
+            if (hidden := _HIDDEN.fullmatch(entry.base_name)) and hidden[1] == name:
                 logging.getLogger("ctrmill").warning(
                     f"{join(folder, entry.base_name)} is another job's unfinished output. Delete it if that died."
                 )
-
-
-@contextmanager
-def writing(path: str, room: str = "Make room there, or choose another place") -> Iterator[None]:
-    """Names `path` and the fix when its disk is full. The system's own error names neither."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise OSError(f"{path} cannot be written: {os.strerror(error.errno)}. {room}.") from error
-        raise
 
 
 def _flush(path: str) -> None:
@@ -152,11 +168,10 @@ def check_writable(folder: str) -> None:
 @contextmanager
 def atomic_output(path: str) -> Iterator[pa.NativeFile]:
     """A stream whose bytes appear at `path` whole when the block ends, or not at all."""
-    system, inner = locate(path)
-    local = isinstance(system, fs.LocalFileSystem)
-    temporary = hidden_sibling(inner)
-    try:
-        with writing(path):
+    with writing(path):
+        system, inner = locate(path)
+        local, temporary = not is_uri(absolute(path)), hidden_sibling(inner)
+        try:
             if local:
                 system.create_dir(posixpath.dirname(inner))
             with system.open_output_stream(temporary, compression=None) as stream:
@@ -164,10 +179,10 @@ def atomic_output(path: str) -> Iterator[pa.NativeFile]:
             if local:
                 _flush(temporary)
             system.move(temporary, inner)
-    except BaseException:
-        with suppress(OSError):
-            system.delete_file(temporary)
-        raise
+        except BaseException:
+            with suppress(OSError):
+                system.delete_file(temporary)
+            raise
 
 
 def write_bytes(path: str, content: bytes) -> None:
@@ -179,9 +194,10 @@ def write_bytes(path: str, content: bytes) -> None:
 def atomic_folder(path: str) -> Iterator[str]:
     """A local folder to fill. It takes the name `path`, which must be free or empty, when the block ends."""
     temporary = hidden_sibling(absolute(path))
-    os.makedirs(temporary)
-    try:
-        yield temporary
-        os.rename(temporary, absolute(path))
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+    with writing(path):
+        os.makedirs(temporary)
+        try:
+            yield temporary
+            os.rename(temporary, absolute(path))
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)

@@ -6,7 +6,7 @@ import posixpath
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pyarrow as pa
 
@@ -56,8 +56,7 @@ class Output:
 
     def end(self) -> None:
         """Remove all that was not published."""
-        with suppress(FileNotFoundError):
-            files.delete(self._sign)  # first, so that a task that is still writing knows to clear up after itself
+        files.delete(self._sign)  # first, so that a task that is still writing knows to clear up after itself
         files.remove_folder(self._stage)
 
     @contextmanager
@@ -127,10 +126,11 @@ class Output:
             moves[loose.TEXT_SCHEMA] = files.join(self._stage, loose.TEXT_SCHEMA)
             spelled = {field.name: columns.type_name(field.type) for field in self._schema}
             documents.write_json(moves[loose.TEXT_SCHEMA], loose.TextSchema(columns=spelled))
-        if append or files.is_uri(self.path):
-            self._move_each(moves, stale=[] if append else held)
-        else:
-            self._move_folder(moves)
+        with files.writing(self.path):
+            if append or files.is_uri(self.path):
+                self._move_each(moves, stale=[] if append else held)
+            else:
+                self._move_folder(moves)
         return paths
 
     def _move_each(self, moves: dict[str, str], stale: list[str]) -> None:

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ctrmill.formats import files
+from ctrmill.formats.codecs import parquet
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs.lines import offsets
 from ctrmill.formats.manifest import FieldSummary, Part
@@ -55,11 +56,8 @@ def _hash(values: pa.StringArray) -> NDArray[np.int64]:
 
 
 def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
-    try:
-        with files.open_input(path) as file:
-            return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
-    except (pa.ArrowInvalid, OSError) as error:
-        raise DataError(f"{path} cannot be read: {error}. Restore it from a copy, or build it again.") from None
+    with files.open_input(path) as file, parquet.blamed(path):
+        return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
 
 
 @dataclass(frozen=True)

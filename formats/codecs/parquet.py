@@ -15,11 +15,19 @@ _GROUP_BYTES = 16 << 20
 
 
 @contextmanager
-def opened(file: Readable, path: str) -> Iterator[pq.ParquetFile]:
+def blamed(path: str) -> Iterator[None]:
+    """Arrow's complaints in a block that reads a Parquet file, with the file's name and the fix."""
     try:
-        yield pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True)
+        yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(f"{path} cannot be read as Parquet: {str(error).strip()} Copy or write it again.") from None
+        cause = str(error).strip().rstrip(".")
+        raise DataError(f"{path} cannot be read as Parquet: {cause}. Copy or write it again.") from None
+
+
+@contextmanager
+def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[pq.ParquetFile]:
+    with blamed(path):
+        yield pq.ParquetFile(file, pre_buffer=False, buffer_size=column_buffer, page_checksum_verification=True)
 
 
 class Parquet(Codec):

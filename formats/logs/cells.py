@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.codecs.arrays import is_list
 from ctrmill.formats.recipe import Lists
 
 SPACES = " \t\r\n"
@@ -29,10 +30,6 @@ def flags(column: Column) -> NDArray[np.bool_]:
 
 def matches(column: Column, pattern: str) -> NDArray[np.bool_]:
     return flags(pc.match_substring_regex(column, pattern))
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def is_text(kind: pa.DataType) -> bool:

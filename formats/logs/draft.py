@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.codecs import arrays
 from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.formats.logs import cells
-from ctrmill.formats.logs.inspection import DECIMAL_ADVICE, fold, numbered
+from ctrmill.formats.logs import cells, decimals
 from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.matching import fold, numbered
 from ctrmill.formats.logs.sample import Row, Sample, is_plain, take_sample
 
 SAMPLE_ROWS = 20_000
@@ -135,7 +136,7 @@ def _column(sample: Sample, index: int, name: str) -> Column:
     column = Column(name, texts, cells.numbers(texts, decimal), kind)
     spellings = (Column(name, texts, cells.numbers(texts, mark), kind) for mark in ("comma", "point"))
     if not (decimal or column.numeric) and column.share(",") and any(other.numeric for other in spellings):
-        raise DataError(f"{sample.source.path}: '{name}' holds numbers with commas. {DECIMAL_ADVICE}")
+        raise DataError(f"{sample.source.path}: '{name}' holds numbers with commas. {decimals.ADVICE}")
     return column
 
 
@@ -187,7 +188,7 @@ def _separation(column: Column, positive: NDArray[np.bool_]) -> float:
 
 
 def _role(column: Column) -> str:
-    if cells.is_list(column.kind) or column.share(r"\S\|\S") > 0.1:
+    if arrays.is_list(column.kind) or column.share(r"\S\|\S") > 0.1:
         return "list"
     values = column.present
     if not column.numeric or column.share(r"^0\d") > 0:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import logging
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -53,30 +54,40 @@ def _natural(path: str) -> tuple[list[str | int], str]:
     return [int(run) if index % 2 else run for index, run in enumerate(re.split("([0-9]+)", path))], path
 
 
-def _children(folder: str) -> Iterator[tuple[str, fs.FileInfo]]:
-    base, mark, query = folder.partition("?") if files.is_uri(folder) else (folder, "", "")
-    for entry in files.children(folder):
-        name = entry.base_name
+def _children(folder: str, pattern: str = "*") -> Iterator[tuple[str, bool]]:
+    """The paths in a folder whose names match, and whether each is a file."""
+    entries = {entry.base_name: entry for entry in files.children(folder)}
+    # Arrow passes over a link that leads nowhere, and a day's rows would go missing with it.
+    for name in os.listdir(folder) if os.path.isdir(folder) else entries:
         # Spark's own rule: _SUCCESS is a marker, but _day=3 is a partition.
-        if not (name.startswith(".") or name.endswith(".crc") or (name.startswith("_") and "=" not in name)):
-            yield files.join(base, name) + mark + query, entry
+        hidden = name.startswith(".") or name.endswith(".crc") or (name.startswith("_") and "=" not in name)
+        if not hidden and fnmatch.fnmatchcase(name, pattern):
+            path = files.join(folder, name)
+            yield path, _is_file(path, entries.get(name) or files.info(path))
+
+
+def _is_file(path: str, info: fs.FileInfo) -> bool:
+    if info.type == fs.FileType.Unknown:
+        raise UsageError(f"{path} is a pipe or a device, and it has to be read more than once. Save it to a file.")
+    if info.type == fs.FileType.NotFound and os.path.islink(path):
+        raise UsageError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend the link, or delete it.")
+    return bool(info.is_file)
 
 
 def _walk(folder: str, depth: int = 0) -> Iterator[str]:
     if depth > MAX_DEPTH:
         raise UsageError(f"{folder} is over {MAX_DEPTH} folders deep. Look for a link that loops.")
-    for path, entry in _children(folder):
-        yield from [path] if entry.is_file else _walk(path, depth + 1)
+    for path, is_file in _children(folder):
+        yield from [path] if is_file else _walk(path, depth + 1)
 
 
 def _expand(path: str) -> Iterator[str]:
-    base, mark, query = path.partition("?") if re.search(r"://.*\?\w+=", path) else (path, "", "")
-    steps = base.split("/")
+    steps = path.split("/")
     first = next((index for index, step in enumerate(steps) if _MAGIC.search(step)), None)
     if first is None or (not files.is_uri(path) and files.exists(path)):
-        yield from [path] if files.info(path).is_file else _walk(path)
+        yield from [path] if _is_file(path, files.info(path)) else _walk(path)
     else:
-        yield from _glob(("/".join(steps[:first]) or "/") + mark + query, steps[first:])
+        yield from _glob("/".join(steps[:first]) or "/", steps[first:])
 
 
 def _glob(folder: str, steps: list[str]) -> Iterator[str]:
@@ -85,10 +96,8 @@ def _glob(folder: str, steps: list[str]) -> Iterator[str]:
         return
     if steps[0] == "**":
         yield from _glob(folder, steps[1:])
-    for path, entry in _children(folder):
-        if not fnmatch.fnmatchcase(entry.base_name, steps[0]):
-            continue
-        if entry.type == fs.FileType.Directory:
+    for path, is_file in _children(folder, steps[0]):
+        if not is_file:
             yield from _glob(path, steps if steps[0] == "**" else steps[1:])
         elif len(steps) == 1:
             yield path

@@ -44,7 +44,7 @@ def offsets(rows: pa.Array) -> NDArray[np.int32]:
 def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
     """The unpacked UTF-8 text, from the chunk that holds `start`. Each chunk comes with its offset."""
     offset = start - start % CHUNK_BYTES
-    with files.open_input(source.path) as file:
+    with files.open_input(source.path) as file, files.explaining(source.path, "read"):
         file.seek(min(offset, source.size))
         stream = pa.CompressedInputStream(file, source.compression) if source.compression else file
         try:
@@ -56,7 +56,7 @@ def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
         except UnicodeError as error:
             raise DataError(f"{source.path} is not {source.reading.encoding}: {error}. Check --encoding.") from None
         except OSError as error:
-            if not source.compression:
+            if error.errno or not source.compression:
                 raise
             raise DataError(f"{source.path} is damaged or cut short: {error}. Fetch it again.") from None
 

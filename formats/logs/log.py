@@ -75,6 +75,7 @@ class Log:
     source: Source
     recipe: Recipe
     columns: tuple[str, ...]  # the recipe's name for each column of the file, or "" for one that is not read
+    unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is
 
     @property
     def path(self) -> str:

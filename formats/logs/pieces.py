@@ -4,7 +4,7 @@ Rows, their numbers and the log's digest are the same wherever it is cut.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from threading import Event
@@ -12,11 +12,12 @@ from threading import Event
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from ctrmill.formats import files
+from ctrmill.formats.codecs import parquet
 from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells, lines, prose, text
+from ctrmill.formats.logs import cells, decimals, lines, prose, text
 from ctrmill.formats.logs.block import REJECTED, Block
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.rows import Verdicts, convert
@@ -84,9 +85,8 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
         result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
     else:
         groups = range(len(source.groups))[piece.start : piece.stop]
-        with files.open_input(source.path) as file:
-            metadata = pq.read_metadata(file)
-        count = sum(metadata.row_group(group).num_rows for group in groups)
+        with files.open_input(source.path) as file, parquet.opened(file, source.path) as stored:
+            count = sum(stored.metadata.row_group(group).num_rows for group in groups)
         result = Scan(groups.start, groups.stop, count, count, b"")
     for offset, chunk in content:
         if high is not None and offset + len(chunk) >= high:
@@ -122,6 +122,16 @@ def read(piece: Piece) -> Iterator[Block]:
         raise DataError(f"{piece.log.path} changed while it was being read. Wait until it is whole, and run again.")
 
 
+def _kept(
+    log: Log, columns: Mapping[str, cells.Column], verdicts: Verdicts, row: int, line_numbers: NDArray[np.int64]
+) -> pa.RecordBatch:
+    """The table of a `Block`, from the columns of the rows that `verdicts` has kept so far."""
+    parsed = verdicts.kept
+    table = convert(columns, log, verdicts, row)
+    decimals.check(Block(table), log, columns, np.searchsorted(parsed, verdicts.kept), line_numbers[verdicts.kept])
+    return table
+
+
 def _rejected(log: Log, *columns: pa.Array) -> pa.RecordBatch:
     return pa.record_batch([pa.repeat(log.path, len(columns[0])), *columns], schema=REJECTED)
 
@@ -131,30 +141,23 @@ def _text_blocks(piece: Piece) -> Iterator[Block]:
     row, line = piece.first_row, source.first_line + piece.lines_above
     for found in _stretches(piece, lines.chunks(source, max(piece.start - 1, 0))):
         if len(found.rows):
-            verdicts = Verdicts(len(found.rows))
-            table = convert(text.parse(found, log, verdicts), log, verdicts, row)
+            verdicts, numbers = Verdicts(len(found.rows)), found.numbers + line
+            table = _kept(log, text.parse(found, log, verdicts), verdicts, row, numbers)
             bad, reasons = verdicts.rejected()
-            shown = text.readable(found.rows.take(bad))
-            yield Block(table, _rejected(log, found.numbers[bad] + line, bad + row, reasons, shown))
+            yield Block(table, _rejected(log, numbers[bad], bad + row, reasons, text.readable(found.rows.take(bad))))
         row, line = row + len(found.rows), line + found.count
 
 
 def _parquet_blocks(piece: Piece) -> Iterator[Block]:
-    log, done = piece.log, 0
-    try:
-        with files.open_input(log.path) as file:
-            parquet = pq.ParquetFile(
-                file, pre_buffer=False, buffer_size=lines.CHUNK_BYTES, page_checksum_verification=True
-            )
-            stored = {name: own for name, own in zip(log.columns, parquet.schema_arrow.names, strict=True) if name}
-            groups = list(range(parquet.num_row_groups)[piece.start : piece.stop])
-            size = min(BLOCK_CELLS // len(stored), 1 << 17)
-            for batch in parquet.iter_batches(size, groups, list(stored.values()), use_threads=False):
-                verdicts, row = Verdicts(len(batch)), piece.first_row + done
-                table = convert({name: batch[own] for name, own in stored.items()}, log, verdicts, row)
-                bad, reasons = verdicts.rejected()
-                shown = pc.binary_join_element_wise(*map(cells.shown, batch.take(bad).columns), "\t")
-                yield Block(table, _rejected(log, bad + piece.lines_above + done + 1, bad + row, reasons, shown))
-                done += len(batch)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-        raise DataError(f"{log.path} cannot be read as Parquet: {error}. Fetch or write it again.") from None
+    log, row, line = piece.log, piece.first_row, piece.lines_above + 1
+    with files.open_input(log.path) as file, parquet.opened(file, log.path, lines.CHUNK_BYTES) as stored:
+        names = {name: own for name, own in zip(log.columns, stored.schema_arrow.names, strict=True) if name}
+        groups = list(range(stored.num_row_groups)[piece.start : piece.stop])
+        size = min(BLOCK_CELLS // len(names), 1 << 17)
+        for batch in stored.iter_batches(size, groups, list(names.values()), use_threads=False):
+            verdicts, numbers = Verdicts(len(batch)), np.arange(len(batch)) + line
+            table = _kept(log, {name: batch[own] for name, own in names.items()}, verdicts, row, numbers)
+            bad, reasons = verdicts.rejected()
+            shown = pc.binary_join_element_wise(*map(cells.shown, batch.take(bad).columns), "\t")
+            yield Block(table, _rejected(log, numbers[bad], bad + row, reasons, shown))
+            row, line = row + len(batch), line + len(batch)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ctrmill.formats import files
+from ctrmill.formats.codecs import arrays, parquet
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs import cells, lines, text
 from ctrmill.formats.logs.log import Reading, Source
@@ -156,18 +156,14 @@ def _below_header(source: Source, data: bytes, final: bool, count: int, is_heade
 
 def is_plain(kind: pa.DataType) -> bool:
     """Whether a column of this type can be read: it holds single values, or lists of them."""
-    return not pa.types.is_nested(kind.value_type if cells.is_list(kind) else kind)
+    return not pa.types.is_nested(kind.value_type if arrays.is_list(kind) else kind)
 
 
 def _parquet(source: Source, count: int) -> Sample:
-    try:
-        with files.open_input(source.path) as file:
-            parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=lines.CHUNK_BYTES)
-            groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-            head = next(parquet.iter_batches(count, use_threads=False), None) if groups else None
-    except (pa.ArrowInvalid, OSError) as error:
-        raise DataError(f"{source.path} cannot be read as Parquet: {error}. Fetch or write it again.") from None
-    schema = parquet.schema_arrow
+    with files.open_input(source.path) as file, parquet.opened(file, source.path, lines.CHUNK_BYTES) as stored:
+        groups = [stored.metadata.row_group(index) for index in range(stored.num_row_groups)]
+        head = next(stored.iter_batches(count, use_threads=False), None) if groups else None
+        schema = stored.schema_arrow
     # Repeated values are stored once, so the stored size alone would say too little of the work.
     sizes = tuple(max(group.total_byte_size, 6 * group.num_rows * len(schema)) for group in groups)
     rows = [list(row) for row in zip(*map(_texts, head.columns if head else ()), strict=True)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from ctrmill.formats import store, terminal
+from ctrmill.formats import terminal
 from ctrmill.formats.manifest import FieldSummary
 from ctrmill.formats.store import Version
 from ctrmill.formats.versions import describe, drift
@@ -60,10 +60,6 @@ class Difference:
 
 
 def difference(a: Version, b: Version) -> Difference:
-    for version in (a, b):
-        for part in version.manifest.files:
-            if part.path == store.VOCABULARY:
-                part.check(version.path)
     ancestor = next((x for x, y in ((a, b), (b, a)) if x.manifest.id in (old.id for old in y.manifest.lineage)), None)
     asked_a, asked_b = describe.settings(a.manifest), describe.settings(b.manifest)
     settings = (SettingChange(key, asked_a.get(key), asked_b.get(key)) for key in asked_a | asked_b)

@@ -5,7 +5,6 @@ import posixpath
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pyarrow import fs
@@ -117,13 +116,10 @@ def _litter(root: str, delete: bool) -> Iterator[Verdict]:
     """Clears what killed jobs left outside their versions: void leases, and scratch folders."""
     for lease in leases.leases(root):
         if delete and not lease.live:
-            with suppress(FileNotFoundError):
-                files.delete(lease.path)
+            files.delete(lease.path)
     for name in _folders(root, _SCRATCH):
         folder = files.join(root, name)
-        system, inner = files.locate(folder)
-        entries = system.get_file_info(fs.FileSelector(inner, allow_not_found=True, recursive=True))
-        found = [entry for entry in entries if entry.is_file]
+        found = [entry for entry in files.children(folder, recursive=True) if entry.is_file]
         if found and not os.path.islink(folder) and _idle(found) > _SCRATCH_LIFETIME:
             if delete:
                 files.remove_folder(folder)
@@ -163,8 +159,7 @@ def _doubt(folder: str, ours: dict[str, fs.FileInfo], manifest: Manifest | None)
 def _remove(folder: str, paths: list[str]) -> None:
     """The manifest goes first: a reader then finds no version, and never half of one."""
     for path in sorted(paths, key=lambda path: posixpath.basename(path) != store.MANIFEST):
-        with suppress(FileNotFoundError):  # another `gc` came first
-            files.delete(path)
+        files.delete(path)
     for place in (*(files.join(folder, name) for name in _FOLDERS), folder):
         if files.info(place).type == fs.FileType.Directory and not os.path.islink(place) and not files.children(place):
             files.remove_folder(place)

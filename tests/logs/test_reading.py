@@ -6,6 +6,7 @@ import decimal
 import gzip
 import io
 import math
+import os
 import pickle
 import subprocess
 import sys
@@ -278,3 +279,26 @@ def test_a_parquet_log_is_checked_against_its_own_checksums(tmp_path):
     pq.write_table(table, path, compression="none", write_statistics=False, write_page_checksum=True)
     with pytest.raises(DataError, match="checksum"):
         read(save(path, path.read_bytes().replace(b"Paris", b"Parix")), SMALL)
+
+
+@pytest.mark.parametrize("pad_rows", [False, True])
+def test_hives_text_files_are_not_padded_in_place_of_their_partition_column(tmp_path, pad_rows):
+    (tmp_path / "C=a").mkdir()
+    save(tmp_path / "C=a" / "000000_0", "1\x012\n" * 20)
+    with pytest.raises(DataError, match="'c' only in a folder's name"):
+        read(tmp_path, SMALL, pad_rows=pad_rows)
+
+
+def test_a_link_that_leads_nowhere_is_not_passed_over(tmp_path):
+    save(tmp_path / "day_1", "")
+    (tmp_path / "day_2").symlink_to(tmp_path / "unmounted")
+    for pattern in ("", "day_*", "day_2"):
+        with pytest.raises(UsageError, match=r"day_2 is a link to .*unmounted"):
+            find_logs([f"{tmp_path}/{pattern}"])
+    assert find_logs([f"{tmp_path}/*1"]) == [f"{tmp_path}/day_1"]
+
+
+def test_a_pipe_is_refused_by_name(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UsageError, match="is a pipe"):
+        find_logs([str(tmp_path / "pipe")])

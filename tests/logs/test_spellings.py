@@ -2,13 +2,16 @@
 
 import bz2
 import re
+from math import inf
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.recipe import load_recipe
-from tests.logs.rig import read, recipe_of, save
+from tests.logs.rig import SMALL, read, recipe_of, save
 
 RECIPE = recipe_of("""
     columns = ["clicked", "unit price", "views", "città", "site"]
@@ -162,3 +165,43 @@ def test_real_spellings_of_criteo_logs(shared_data, caplog):
         assert read(folder / f"cause-{name}", recipe, **flags).rows == rows
     assert read(folder / "warn-spreadsheet-damaged.csv", recipe).count == 200
     assert "C3, C7, C15, C20" in caplog.text
+
+
+def late(cells, last):
+    """A log whose column `n` has `last` on line 303, below the rows that are inspected and two rejected ones."""
+    return "y;n;c\n" + "".join(f"1;{cells[i % len(cells)]};a\n" for i in range(299)) + f"1;2\n7;8,5;a\n0;{last};a\n"
+
+
+@pytest.mark.parametrize(
+    ("cell", "decimal", "value"),
+    [
+        ("2,5", "comma", 2.5),
+        ("-1,5e-3", "comma", -0.0015),
+        ("1.234.567", "comma", 1234567),
+        ("3.157", "comma", 3157),
+        ("3.157", "point", 3.157),
+        ("1,234", "point", 1234),
+    ],
+)
+def test_a_doubtful_number_stops_the_work_wherever_it_stands(cell, decimal, value, tmp_path):
+    log = save(tmp_path / "log", late(["7", "", "950"], cell))
+    for size in (1 << 20, 500):
+        with pytest.raises(DataError, match=f"line 303: 'n' is '{cell}'. Pass --decimal"):
+            read(log, SMALL, size)
+    assert read(log, SMALL, decimal=decimal).column("n")[-1] == value
+
+
+@pytest.mark.parametrize(
+    ("above", "cell", "value"),
+    [("7", "2.5", 2.5), ("7", "0.157", 0.157), ("1500", "3.157", 3.157), ("7.5", "3.157", 3.157), ("7", "a,b", inf)],
+)
+def test_a_late_cell_that_has_one_meaning_does_not(above, cell, value, tmp_path):
+    assert read(save(tmp_path / "log", late([above], cell)), SMALL).column("n")[-1] == value
+
+
+def test_parquet_text_is_held_to_the_same_rule_and_its_floats_are_not(tmp_path):
+    for name, numbers in (("text", ["7"] * 300 + ["2,5"]), ("floats", [7.0] * 300 + [3.157])):
+        pq.write_table(pa.table({"y": [1] * 301, "n": numbers, "c": ["a"] * 301}), tmp_path / name, 100)
+    with pytest.raises(DataError, match="line 301: 'n' is '2,5'"):
+        read(tmp_path / "text", SMALL, 1)
+    assert read(tmp_path / "floats", SMALL).column("n")[-1] == 3.157
