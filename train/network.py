@@ -117,7 +117,8 @@ class Network:
 
             signature = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in flat]
             self._traced[key] = tf.function(graph, autograph=False).get_concrete_function(*signature)
-        return self._traced[key](*map(tf.convert_to_tensor, flat))
+        traced = self._traced[key]  # calling it as usual checks the signature again, for 5% of a small step
+        return traced.inference_fn.call_preflattened([*map(tf.convert_to_tensor, flat), *traced.captured_inputs])
 
     def _lookup(self, rank: int, arrays: Tensors, now: tf.Tensor) -> tuple[dict[str, Rows], Tensors]:
         """By table: the rows that this tower holds, and the weights of all the batch's distinct rows."""
@@ -190,14 +191,6 @@ class Network:
                     places, span = arrays[lookup_key(table.spec)], arrays[f"{lookup_key(table.spec)}.span"]
                     table.update(rank, places, held[name], gradient[span[0] : span[1]], scalars[1], now)
                 else:
-                    self._update(rank, name, gradient, scalars[0], count)
+                    weight = self.models[rank].parameters[name].value
+                    self.rule.apply(weight, gradient, self.slots[rank][name], scalars[0], count)
         return totals, watched
-
-    def _update(self, rank: int, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
-        variables = self.slots[rank][name]
-        change, slots = self.rule.step(
-            gradient, {slot: value.value() for slot, value in variables.items()}, rate, count
-        )
-        self.models[rank].parameters[name].value.assign_sub(change, read_value=False)
-        for slot, value in slots.items():
-            variables[slot].assign(value, read_value=False)

@@ -5,7 +5,8 @@ A table row that is not in the batch is left alone. With table L2 the dense form
 """
 
 import math
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -20,15 +21,25 @@ class Gap(NamedTuple):
     rates: tf.Tensor  # the sum of their rates
 
 
-class Rule(Protocol):
+class Rule(ABC):
+    @abstractmethod
     def slots(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """The state that weights of this shape need. It starts at zero."""
 
+    @abstractmethod
     def step(self, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         """What to subtract from the weights at step `count` (from 1), and the new state."""
 
+    @abstractmethod
     def catch_up(self, weights: tf.Tensor, slots: Slots, l2: float, gap: Gap) -> tuple[tf.Tensor, Slots]:
         """Weights and state after steps whose only gradient was `l2` × weights."""
+
+    def apply(self, weights: tf.Variable, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor, count: tf.Tensor) -> None:
+        """`step`, in place, on a whole variable and the variables of its state."""
+        change, state = self.step(gradient, {name: slot.value() for name, slot in slots.items()}, rate, count)
+        weights.assign_sub(change, read_value=False)
+        for name, value in state.items():
+            slots[name].assign(value, read_value=False)
 
 
 def _mean_decay(exponent: tf.Tensor) -> tf.Tensor:
@@ -36,7 +47,7 @@ def _mean_decay(exponent: tf.Tensor) -> tf.Tensor:
     return 1 / (1 + exponent * (1 + exponent / (1 + exponent)))
 
 
-class Sgd:
+class Sgd(Rule):
     def slots(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {}
 
@@ -48,7 +59,7 @@ class Sgd:
         return weights * tf.exp(gap.steps * tf.math.log1p(-shrink)), slots
 
 
-class Adagrad:
+class Adagrad(Rule):
     EPSILON = 1e-10
 
     def __init__(self, rowwise: bool) -> None:
@@ -71,7 +82,7 @@ class Adagrad:
         return weights * tf.exp(-exponent), {"squares": slots["squares"] + added * _mean_decay(exponent)}
 
 
-class Adam:
+class Adam(Rule):
     BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 
     @staticmethod
@@ -90,6 +101,22 @@ class Adam:
         variance = self.BETA_2 * slots["variance"] + (1 - self.BETA_2) * tf.square(gradient)
         change = rate / self._gained(self.BETA_1, count) * momentum / self._scale(variance, count)
         return change, {"momentum": momentum, "variance": variance}
+
+    def apply(self, weights: tf.Variable, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor, count: tf.Tensor) -> None:
+        """One kernel in place of seventeen. It leaves epsilon out of its bias correction, so that is done here."""
+        root = tf.sqrt(self._gained(self.BETA_2, count))
+        tf.raw_ops.ResourceApplyAdam(
+            var=weights.handle,
+            m=slots["momentum"].handle,
+            v=slots["variance"].handle,
+            beta1_power=0.0,
+            beta2_power=0.0,
+            lr=rate * root / self._gained(self.BETA_1, count),
+            beta1=self.BETA_1,
+            beta2=self.BETA_2,
+            epsilon=self.EPSILON * root,
+            grad=gradient,
+        )
 
     def catch_up(self, weights: tf.Tensor, slots: Slots, l2: float, gap: Gap) -> tuple[tf.Tensor, Slots]:
         """The row coasts on its momentum, and then decays at the pace that its variance has midway through the gap."""

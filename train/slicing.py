@@ -32,16 +32,17 @@ def lookup_key(spec: TableSpec) -> str:
 
 
 def _distinct(ids: Ids, shards: int) -> tuple[Ids, Ids, Ids]:
-    """The distinct ids, grouped by shard; where each shard's begin; and each id's place among them."""
+    """The distinct ids, by shard and then in order; where each shard's begin; and each id's place among them.
+
+    In order, neighbouring rows are read together, which the caches repay.
+    """
     encoded = pa.array(ids).dictionary_encode()
     distinct, places = encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
-    if shards == 1:
-        return distinct, np.array([0, len(distinct)]), places.astype(np.int64)
-    owners = (distinct % shards).astype(np.uint16)
-    order = np.argsort(owners, kind="stable")
+    owners = distinct % shards
+    order = np.argsort(owners << 48 | distinct)
     moved = np.empty_like(order)
     moved[order] = np.arange(len(order))
-    return distinct[order], np.searchsorted(owners[order], np.arange(shards + 1)), moved[places]
+    return distinct[order], np.searchsorted(owners[order], np.arange(shards + 1)), moved.take(places)
 
 
 def _check(ids: Ids, spec: TableSpec) -> None:

@@ -121,9 +121,9 @@ class ClickModel(Model):
         shape = [tf.shape(inputs["dense"])[0], len(self.table_fields[table]) * width]
         return tf.reshape(self.vectors(inputs, table, width), shape)
 
-    def flat(self, inputs: Tensors, table: str, width: int) -> tf.Tensor:
+    def flat(self, inputs: Tensors, table: str, width: int) -> list[tf.Tensor]:
         """The numbers, and then the table's vectors. `flat_owners` says whose each column is."""
-        return tf.concat([self.numbers(inputs), self.side_by_side(inputs, table, width)], 1)
+        return [self.numbers(inputs), self.side_by_side(inputs, table, width)]
 
     def flat_owners(self, table: str, width: int) -> Owners:
         return self.numeric + repeated(self.table_fields[table], width)

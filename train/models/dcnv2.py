@@ -35,8 +35,8 @@ class DcnV2(ClickModel):
         self.last = Linear(self, "output", columns + self.deep.outputs, 1, self.prior)
 
     def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        first = crossed = self.flat(inputs, "vectors", self.settings.width)
+        first = crossed = tf.concat(self.flat(inputs, "vectors", self.settings.width), 1)
         for index, linear in enumerate(self.crosses):
             product = tf.cast(linear(tf.cast(crossed, self.settings.precision)), tf.float32)
             crossed = mode.note(f"cross.{index}.output", first * product + crossed)
-        return mode.note("logits", self.last(tf.concat([crossed, self.deep(first, mode)], 1)))
+        return mode.note("logits", self.last(crossed, self.deep([first], mode)))

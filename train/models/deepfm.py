@@ -55,6 +55,6 @@ class DeepFm(ClickModel):
         first = mode.dropout(mode.note("first_order", first), settings.first_order_dropout)
         second = second_order(numbers, self.numeric_vectors.value, vectors)
         second = mode.dropout(mode.note("second_order", second), settings.second_order_dropout)
-        deep = self.deep(tf.concat([numbers, vectors], 1), mode, self._fold)
+        deep = self.deep([numbers, vectors], mode, self._fold)
         logits = first @ self.first.value + second @ self.second.value + deep @ self.last.value + self.bias.value
         return mode.note("logits", logits)

@@ -1,6 +1,6 @@
 """Layers that several models use. Each makes its weights on its model, under a name of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,10 +64,13 @@ class Linear:
         self._kernel = model.parameter(f"{name}.kernel", (inputs, units))
         self._bias = None if bias is None else model.parameter(f"{name}.bias", (units,), bias)
 
-    def __call__(self, values: tf.Tensor, fold: Fold | None = None) -> tf.Tensor:
-        kernel = fold(self._kernel.value) if fold else self._kernel.value
-        product = tf.matmul(values, tf.cast(kernel, values.dtype))
-        return product if self._bias is None else tf.nn.bias_add(product, tf.cast(self._bias.value, values.dtype))
+    def __call__(self, *pieces: tf.Tensor, fold: Fold | None = None) -> tf.Tensor:
+        """x is `pieces` side by side. Cutting the kernel costs less than joining them, and cutting their gradient."""
+        dtype = pieces[0].dtype
+        kernel = tf.cast(fold(self._kernel.value) if fold else self._kernel.value, dtype)
+        kernels = tf.split(kernel, [piece.shape[1] for piece in pieces]) if pieces[1:] else [kernel]
+        product = tf.add_n(list(map(tf.matmul, pieces, kernels)))
+        return product if self._bias is None else tf.nn.bias_add(product, tf.cast(self._bias.value, dtype))
 
 
 class BatchNorm:
@@ -108,10 +111,10 @@ class Hidden:
             inputs = ("",) * units
         self.outputs = inputs
 
-    def __call__(self, values: tf.Tensor, mode: Mode, fold: Fold | None = None) -> tf.Tensor:
-        values = tf.cast(values, self._settings.precision)
+    def __call__(self, pieces: Sequence[tf.Tensor], mode: Mode, fold: Fold | None = None) -> tf.Tensor:
+        pieces = [tf.cast(piece, self._settings.precision) for piece in pieces]
         for index, ((linear, norm), rate) in enumerate(zip(self._layers, self._settings.dropouts, strict=True)):
-            values = linear(values, None if index else fold)
+            values = linear(*pieces, fold=None if index else fold)
             values = tf.nn.relu(norm(values, mode) if norm else values)
-            values = mode.dropout(mode.note(f"{self._name}.{index}.output", values), rate)
-        return tf.cast(values, tf.float32)
+            pieces = [mode.dropout(mode.note(f"{self._name}.{index}.output", values), rate)]
+        return tf.cast(pieces[0], tf.float32)
