@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from rich.console import Console
@@ -15,6 +15,7 @@ from typer.core import TyperArgument, TyperCommand
 import ctrmill
 from ctrmill.formats import terminal
 from ctrmill.formats.errors import CtrmillError, GateError, UsageError
+from ctrmill.jobs import flags
 from ctrmill.jobs.flags import Flag, Location, Locations
 
 # A command's name, and its function's name in `ctrmill`.
@@ -68,8 +69,8 @@ class _Command(TyperCommand):
                     formatter.write_dl(rows)
 
 
-def _shell_parameter(parameter: inspect.Parameter, hint: Any) -> inspect.Parameter:
-    kind, flag = get_args(hint)
+def _shell_parameter(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, flag = get_args(parameter.annotation)
     assert isinstance(flag, Flag)
     if parameter.kind is not parameter.KEYWORD_ONLY:
         name = (flag.metavar or parameter.name.upper()).strip("[].") + ("..." if kind == Locations else "")
@@ -102,11 +103,8 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
             _show(failed.result, as_json)
             raise
 
-    hints = get_type_hints(function, include_extras=True)
     parameters = [
-        _shell_parameter(parameter, hints[name])
-        for name, parameter in inspect.signature(function).parameters.items()
-        if get_origin(hints[name]) is Annotated
+        _shell_parameter(each) for each in flags.parameters(function) if get_origin(each.annotation) is Annotated
     ]
     parameters += [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option])

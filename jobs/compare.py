@@ -1,7 +1,7 @@
 """`ctrmill compare`."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from rich.console import Group
 
@@ -45,14 +45,7 @@ def compare(
     *,
     gate: Annotated[bool, Flag("Exit with 4 if B is worse.")] = False,
     towers: Towers = None,
-    separator: reading.Separator = None,
-    header: reading.Header = None,
-    quotes: reading.Quotes = None,
-    columns: reading.Columns = None,
-    skip_columns: reading.SkipColumns = 0,
-    pad_rows: reading.PadRows = False,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
+    **flags: Unpack[reading.Flags],
 ) -> Compared:
     """Compare two runs on the same labelled raw logs, each with its own recipe and vocabulary.
 
@@ -60,7 +53,7 @@ def compare(
     or that in log loss is above 0.
     """
     runs = Run.open(run_a), Run.open(run_b)
-    how = Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding)
+    how = Reading(**flags)
     runtime.start()
     from ctrmill.train import comparison
 

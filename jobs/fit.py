@@ -27,6 +27,7 @@ MaxSteps = Annotated[int | None, Flag("Stop at this step, counted from the run's
 ShardTables = Annotated[bool, Flag("Give each tower only its share of the tables' rows.")]
 FitSeed = Annotated[int | None, Flag("The seed of everything random. By default 0.", "S")]
 Resume = Annotated[bool, Flag("Go on from the run's last checkpoint, if it has one.")]
+Overwrite = Annotated[bool, Flag("Replace the run that is there, once the new one is ready to train.")]
 
 _UNDEFINED = Metrics(0, None, None, None)
 
@@ -103,6 +104,7 @@ def fit(
     shuffle_buffer: Annotated[int | None, Flag("Rows that are shuffled together. By default 262,144.", "N")] = None,
     seed: FitSeed = None,
     resume: Resume = False,
+    overwrite: Overwrite = False,
     warm_start: Annotated[Location | None, Flag("Start from the weights of this run that fit.", "RUN")] = None,
     vectors: Annotated[
         Sequence[str] | Mapping[str, Location], Flag("Start a field from a word2vec run.", "FIELD=RUN", list[str])
@@ -140,6 +142,7 @@ def fit(
         model=model,
         overrides=changes,
         resume=resume,
+        overwrite=overwrite,
         warm_start=older,
         vectors=_vector_runs(vectors),
         towers=towers,

@@ -2,12 +2,14 @@
 
 A parameter annotated with a `Flag` is offered on the command line: as an option if it is keyword-only, and as an
 argument otherwise. Any other parameter is for Python callers alone. So a command and its function cannot drift apart.
+Flags that several commands share whole are a `TypedDict`, taken as `**flags: Unpack[...]`.
 """
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
@@ -18,6 +20,16 @@ class Flag:
     help: str
     metavar: str | None = None
     shell: Any = None  # the type that the command line takes, where Python callers may pass more
+
+
+def parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+    """A function's parameters, with its `**flags` spelled out. Those are None unless given."""
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            for name, hint in get_type_hints(get_args(parameter.annotation)[0], include_extras=True).items():
+                yield inspect.Parameter(name, parameter.KEYWORD_ONLY, default=None, annotation=hint)
+        else:
+            yield parameter
 
 
 def each(locations: Locations | None) -> list[str]:

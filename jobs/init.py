@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from rich.console import RenderableType
 from rich.segment import Segment, Segments
@@ -29,14 +29,7 @@ def init(
     *,
     out: Annotated[Location | None, Flag("Also write the recipe to this new file.", "FILE")] = None,
     label: Annotated[Sequence[str], Flag("A column to predict; repeat it for several. Guessed by default.")] = (),
-    separator: reading.Separator = None,
-    header: reading.Header = None,
-    quotes: reading.Quotes = None,
-    columns: reading.Columns = None,
-    skip_columns: reading.SkipColumns = 0,
-    pad_rows: reading.PadRows = False,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
+    **flags: Unpack[reading.Flags],
 ) -> Draft:
     """Draft a recipe from the first rows of the first log, with a comment on each guess."""
     from ctrmill.formats import documents, files, terminal
@@ -51,8 +44,7 @@ def init(
         raise UsageError(f"{out} exists, and may hold your edits. Delete it, or choose another --out.")
     found = find_logs(each(logs))
     first = next((log for log in found if files.info(log).size), found[0])
-    flags = Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding)
-    text = draft(first, flags, [label] if isinstance(label, str) else label)
+    text = draft(first, Reading(**flags), [label] if isinstance(label, str) else label)
     recipe = documents.check(Recipe, tomllib.loads(text), f"no recipe can be drafted for {first}", DataError)
     if path:
         files.write_bytes(path, text.encode())

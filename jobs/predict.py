@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from rich.console import Group
 
@@ -42,18 +42,11 @@ def predict(
     keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
     overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
     towers: Towers = None,
-    separator: reading.Separator = None,
-    header: reading.Header = None,
-    quotes: reading.Quotes = None,
-    columns: reading.Columns = None,
-    skip_columns: reading.SkipColumns = 0,
-    pad_rows: reading.PadRows = False,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
+    **flags: Unpack[reading.Flags],
 ) -> Predicted:
     """Score raw logs, labelled or not, in their order. A row that cannot be read gets a reason in place of a score."""
     path, opened = files.absolute(out), Run.open(run)
-    how = Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding)
+    how = Reading(**flags)
     if not path.lower().endswith((".csv", ".parquet")):
         raise UsageError(f"--out must end in .csv or .parquet, which picks the format, not be '{out}'.")
     if files.exists(path) and not files.info(path).is_file:

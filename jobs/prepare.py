@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Unpack
 
 from rich.console import Group
 
@@ -71,17 +71,10 @@ def prepare(
     max_rejected: MaxRejected = 0.001,
     parent: Annotated[Location | None, Flag("Add to this version's counts, and keep its ids.", "DATASET")] = None,
     vocabulary: Annotated[Location | None, Flag("Encode as this version does, adding nothing.", "DATASET")] = None,
-    unlabelled: reading.Unlabelled = False,
-    separator: reading.Separator = None,
-    header: reading.Header = None,
-    quotes: reading.Quotes = None,
-    columns: reading.Columns = None,
-    skip_columns: reading.SkipColumns = 0,
-    pad_rows: reading.PadRows = False,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
+    unlabelled: Annotated[bool, Flag("Read no labels: the logs need have none.")] = False,
     master: Master = None,
     spark: Any = None,
+    **flags: Unpack[reading.Flags],
 ) -> Prepared:
     """Turn logs into a dataset version: filtered, mapped to ids, split, shuffled and cut into parts.
 
@@ -118,7 +111,7 @@ def prepare(
     job = build.Build(
         files.absolute(out),
         settled,
-        Reading(separator, header, quotes, columns, skip_columns, pad_rows, decimal, encoding, unlabelled),
+        Reading(**flags, unlabelled=unlabelled),
         settings,
         base,
         max_rejected,

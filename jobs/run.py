@@ -1,13 +1,14 @@
 """`ctrmill run`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 from rich.console import Group, RenderableType
 
 from ctrmill.formats import store, terminal
 from ctrmill.formats.errors import UsageError
+from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.recipe import load_recipe
 from ctrmill.formats.schema import Schema
 from ctrmill.jobs import evaluate as evaluating
@@ -17,7 +18,7 @@ from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Towers
 from ctrmill.train import report, runtime
 from ctrmill.train.report.findings import Split
-from ctrmill.train.run import RECORD, Run, claim, run_folder
+from ctrmill.train.run import Run, claim, run_folder, to_resume
 from ctrmill.train.settings import matching
 from ctrmill.train.shape import Shape
 
@@ -64,16 +65,9 @@ def run(
     by: evaluating.By = None,
     gauc: evaluating.Gauc = None,
     resume: fitting.Resume = False,
-    overwrite: Annotated[bool, Flag("Replace the run in DIR, once the new one is ready to train.")] = False,
-    separator: reading.Separator = None,
-    header: reading.Header = None,
-    quotes: reading.Quotes = None,
-    columns: reading.Columns = None,
-    skip_columns: reading.SkipColumns = 0,
-    pad_rows: reading.PadRows = False,
-    decimal: reading.Decimal = None,
-    encoding: reading.Encoding = None,
+    overwrite: fitting.Overwrite = False,
     master: preparing.Master = None,
+    **flags: Unpack[reading.Flags],
 ) -> Ran:
     """Prepare logs, train a model, evaluate it and draw DIR/run/report.html.
 
@@ -81,7 +75,9 @@ def run(
     """
     root = run_folder(out)
     folder = root / RUN
-    _require_free(folder, resume, overwrite)
+    with claim(folder) if folder.exists() else nullcontext():  # refuses other files, and a run that is being trained
+        resumed = to_resume(folder, resume, overwrite)
+    Reading(**flags)  # a bad flag is refused before TensorFlow loads
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
     schema = load_recipe(recipe or "criteo", min_count).schema
     if unknown := {by, gauc} - {None, *schema.keys}:
@@ -101,7 +97,7 @@ def run(
         shard_tables=shard_tables,
         max_steps=max_steps,
     )
-    _rehearse(request, schema)
+    _rehearse(request, resumed, schema)
 
     terminal.log.info(f"Preparing {root / DATA}.")
     prepared = preparing.prepare(
@@ -118,15 +114,8 @@ def run(
         seed=seed or 0,
         negative_rate=negative_rate,
         max_rejected=max_rejected,
-        separator=separator,
-        header=header,
-        quotes=quotes,
-        columns=columns,
-        skip_columns=skip_columns,
-        pad_rows=pad_rows,
-        decimal=decimal,
-        encoding=encoding,
         master=master,
+        **flags,
     )
     terminal.log.info(f"Training {folder}.")
     fitted = fitting.Fitted.of(train(replace(request, versions=[store.open_version(prepared.path)])))
@@ -140,19 +129,7 @@ def run(
     return Ran(prepared, fitted, evaluated, evaluated.report)
 
 
-def _require_free(folder: Path, resume: bool, overwrite: bool) -> None:
-    if resume and overwrite:
-        raise UsageError("Give --resume to go on with the run, or --overwrite to replace it, not both.")
-    if folder.exists():
-        with claim(folder):  # refuses a folder of other files, and a run that is being trained
-            if (folder / RECORD).exists() and Run.open(folder).record.last and not (resume or overwrite):
-                raise UsageError(
-                    f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "
-                    "or choose another --out."
-                )
-
-
-def _rehearse(request: "Request", schema: Schema) -> None:
+def _rehearse(request: "Request", resumed: Run | None, schema: Schema) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
     from ctrmill.train import models, plan
     from ctrmill.train.towers import Towers, in_cluster
@@ -160,6 +137,5 @@ def _rehearse(request: "Request", schema: Schema) -> None:
     if in_cluster():
         raise UsageError("TF_CONFIG is set, but `run` uses one host. Unset it, or `prepare` once and `fit` on each.")
     Towers(request.towers)
-    resumed = Run.open(request.out) if request.resume and (request.out / RECORD).exists() else None
     model = models.build(plan.settle_settings(request, resumed), Shape(schema=schema, ranges=((0, 1),)))
     matching(model.settings.trainable or "", (each.name for each in (*model.tables, *model.trainable_weights)))

@@ -8,12 +8,13 @@ from typing import get_args
 import typer
 
 import ctrmill
-from ctrmill.jobs import cli
+from ctrmill.jobs import cli, reading
 
 PINNED = Path(__file__).with_name("api.txt")
 
 
 def python_lines():
+    yield f"**flags are {', '.join(reading.Flags.__annotations__)}"
     for name in ctrmill.__all__:
         function = getattr(ctrmill, name)
         if inspect.isclass(function):

@@ -11,7 +11,7 @@ from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.schema import Features
 from ctrmill.formats.store import Version
 from ctrmill.train import models
-from ctrmill.train.run import RECORD, Data, Record, Run
+from ctrmill.train.run import Data, Record, Run, to_resume
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
 from ctrmill.train.shape import Shape
 
@@ -38,6 +38,9 @@ class Request:
     def __post_init__(self) -> None:
         if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
             raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
+        starts = filter(None, (self.warm_start, *self.vectors.values()))
+        if self.overwrite and self.out.resolve() in (run.folder.resolve() for run in starts):
+            raise UsageError(f"--overwrite would delete {self.out}, which this run starts from. Choose another --out.")
 
 
 @dataclass(frozen=True)
@@ -111,10 +114,7 @@ def _require_kin(run: Run, newest: Version) -> None:
 def plan(request: Request) -> Plan:
     versions = _window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
-    found = Run.open(request.out) if (request.out / RECORD).exists() else None
-    if found and found.record.last and not (request.resume or request.overwrite):
-        raise UsageError(f"{request.out} already holds a run. Add --resume to go on with it, or choose another --out.")
-    resumed = found if request.resume else None
+    resumed = to_resume(request.out, request.resume, request.overwrite)
     settings = settle_settings(request, resumed)
     if resumed and resumed.record.last:
         _require_same(resumed, settings, data)

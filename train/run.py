@@ -3,7 +3,8 @@
 run.json          settings, shape, data, and the last and best checkpoints. Replacing it commits a checkpoint
 checkpoints/      a folder for each of those
 encoding/         the manifest and vocabulary of the data, so that the run outlives its store
-metrics.jsonl     the journal
+metrics.jsonl     the journal, which tensorboard/ repeats
+report.html       drawn from the findings in report/
 """
 
 import fcntl
@@ -25,6 +26,7 @@ from ctrmill.train.state import State
 LAYOUT = 1
 RECORD = "run.json"
 _LOCK = ".lock"
+_OWN = "checkpoints", "encoding", "metrics.jsonl", "tensorboard", "report", "report.html"  # the rest is the user's
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,11 @@ class Run:
     def clear(self) -> None:
         """Delete the folder's older run. The record goes first, so a kill leaves no run that seems whole."""
         (self.folder / RECORD).unlink(missing_ok=True)
-        for entry in self.folder.iterdir():
+        for entry in (self.folder / name for name in _OWN):
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
-            elif entry.name != _LOCK:
-                entry.unlink()
+            else:
+                entry.unlink(missing_ok=True)
 
     def commit(self) -> None:
         """Write the record, and then delete every checkpoint that it does not name."""
@@ -167,3 +169,16 @@ class Run:
                 f"{self.folder} was trained with vocabulary {own.encoding[:16]} (version {own.id}), but "
                 f"{version.path} has vocabulary {other.encoding[:16]} (version {other.id}). {fix}"
             )
+
+
+def to_resume(folder: Path, resume: bool, overwrite: bool) -> Run | None:
+    """The run in `folder`, if it is to go on. One that has a checkpoint is replaced only when that is asked for."""
+    if resume and overwrite:
+        raise UsageError("Give --resume to go on with the run, or --overwrite to replace it, not both.")
+    found = Run.open(folder) if not overwrite and (folder / RECORD).exists() else None
+    if found and found.record.last and not resume:
+        raise UsageError(
+            f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "
+            "or choose another --out."
+        )
+    return found if resume else None

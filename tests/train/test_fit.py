@@ -74,6 +74,17 @@ def test_a_folder_of_other_files_is_left_alone(cli, data, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+def test_overwrite_replaces_a_run_even_a_damaged_one_and_nothing_else(cli, data, tmp_path):
+    command = ("fit", data.path, "--out", tmp_path, "--no-tensorboard", "--max-steps")
+    assert cli(*command, 2).code == 0
+    (tmp_path / "scores.csv").write_text("mine")
+    assert "starts from" in cli(*command, 0, "--overwrite", "--warm-start", tmp_path).err
+    (tmp_path / "run.json").write_text("{")
+    assert cli(*command, 0, "--overwrite").code == 0
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-0"]
+    assert (tmp_path / "scores.csv").read_text() == "mine"
+
+
 def test_tables_that_cannot_fit_are_refused_before_they_are_allocated(cli, tmp_path):
     huge = version(tmp_path / "store", [rows(5)], ids=10**12)
     outcome = cli("fit", huge.path, "--out", tmp_path / "run")
