@@ -16,6 +16,7 @@ BLOCKS = {
     "codecs": "codecs --rows 500000",
     "trainer": "trainer",
     "scaling": "scaling --plot docs/scaling.png",
+    "full": "full",
     "daily": "daily --predict-rows 300000",
     "accuracy": "accuracy /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
     "ranking": "ranking /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",

@@ -154,6 +154,7 @@ class Loop:
                 self._validate()
                 self.state = self.state.judged(settings)
             if due or stop or save:
+                advance(0, "saving")
                 self._save()
                 saved_at = time.monotonic()
             if stop:

@@ -73,13 +73,6 @@ def measure_segments(
     return list(map(Metrics, *columns))
 
 
-def grouped_auc(
-    labels: ArrayLike, logits: ArrayLike, groups: ArrayLike, weights: ArrayLike | None = None
-) -> GroupedAuc:
-    """GAUC: the mean of each group's AUC, weighted by its rows. `groups` are integer codes, in any order."""
-    return grouped_auc_segments(labels, logits, groups, np.zeros(np.shape(groups), np.int64), 1, weights)[0]
-
-
 def grouped_auc_segments(
     labels: ArrayLike,
     logits: ArrayLike,
@@ -88,7 +81,10 @@ def grouped_auc_segments(
     count: int,
     weights: ArrayLike | None = None,
 ) -> list[GroupedAuc]:
-    """`grouped_auc` within each of `count` segments. A group that spans several counts in each, with its rows there."""
+    """GAUC within each of `count` segments: the mean of each group's AUC, weighted by its rows there.
+
+    `groups` are integer codes, in any order. A group that spans several segments counts in each.
+    """
     codes = np.unique(np.asarray(groups), return_inverse=True)[1]
     pairs, group, rows = np.unique(codes * count + segments, return_inverse=True, return_counts=True)
     aucs = _aucs(*_rows(labels, logits, weights), group)

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from ctrmill.formats import terminal
 from ctrmill.train.optimizers import Gap, Rule
 from ctrmill.train.shape import Ids
 from ctrmill.train.towers import Towers
@@ -113,8 +114,10 @@ class Table:
                 variables[name].scatter_update(tf.IndexedSlices(values[own], rows[own] // self.shards))
 
     def fill(self, source: Callable[[Ids], Arrays]) -> None:
-        for rows in chunks(self.spec.rows):
-            self.write(rows, source(rows))
+        with terminal.progress(f"Filling table '{self.spec.name}'", self.spec.rows) as advance:
+            for rows in chunks(self.spec.rows):
+                self.write(rows, source(rows))
+                advance(len(rows))
 
     def randomise(self, seed: int) -> None:
         """The same starting weights, however the table is sharded."""

@@ -3,7 +3,11 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score, roc_curve
 
 from ctrmill import DataError
-from ctrmill.train.metrics import GroupedAuc, Metrics, calibration_bins, grouped_auc, measure, roc_points
+from ctrmill.train.metrics import GroupedAuc, Metrics, calibration_bins, grouped_auc_segments, measure, roc_points
+
+
+def grouped_auc(labels, logits, groups, weights=None):
+    return grouped_auc_segments(labels, logits, groups, np.zeros(len(groups), np.int64), 1, weights)[0]
 
 
 def sample(seed, rows=2000):
