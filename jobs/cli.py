@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
@@ -72,15 +73,16 @@ class _Command(TyperCommand):
 def _shell_parameter(parameter: inspect.Parameter) -> inspect.Parameter:
     kind, flag = get_args(parameter.annotation)
     assert isinstance(flag, Flag)
+    shell = flag.shell or _SHELL_TYPES.get(kind, kind)
     if parameter.kind is not parameter.KEYWORD_ONLY:
-        name = (flag.metavar or parameter.name.upper()).strip("[].") + ("..." if kind == Locations else "")
+        name = (flag.metavar or parameter.name.upper()).strip("[].") + ("..." if shell == list[str] else "")
         info = typer.Argument(help=flag.help, metavar=name, show_default=False)
     else:
         names = ["--" + parameter.name.rstrip("_").replace("_", "-")]
         shown = parameter.default not in (None, (), False)
         info = typer.Option(*([] if parameter.default is True else names), help=flag.help, show_default=shown)
         info.metavar = flag.metavar or (parameter.name.upper() if kind == Sequence[str] else None)
-    annotation = Annotated[flag.shell or _SHELL_TYPES.get(kind, kind), info]  # type: ignore[valid-type]
+    annotation = Annotated[shell, info]  # type: ignore[valid-type]
     return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY)
 
 
@@ -116,19 +118,19 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
     return command
 
 
-def _group(commands: dict[str, str], chosen: Sequence[str], help: str) -> typer.Typer:
+def _group(commands: dict[str, str], chosen: Sequence[str], top: Callable[..., None]) -> typer.Typer:
     """Only the chosen command is imported, unless help or an error has to list them all."""
     group = typer.Typer(
-        help=help,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"max_content_width": 120},
+        context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]},
     )
-    group.callback()(lambda: None)
+    group.callback()(top)
     for name in [name for name in chosen[:1] if name in commands] or commands:
-        group.command(name, cls=_Command)(_command(getattr(ctrmill, commands[name])))
+        function = getattr(ctrmill, commands[name])
+        group.command(name, cls=_Command, short_help=function.__doc__.partition("\n")[0])(_command(function))
     return group
 
 
@@ -141,14 +143,33 @@ def run_guarded(work: Callable[[], object]) -> None:
     except (CtrmillError, OSError) as error:
         terminal.stderr.print(terminal.plain(f"error: {error}"), style="red", soft_wrap=True)
         sys.exit(getattr(error, "exit_code", UsageError.exit_code))
+    except MemoryError:
+        terminal.stderr.print("error: Out of memory. Allow this job more, or give it less at once.", style="red")
+        sys.exit(UsageError.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"ctrmill {metadata.version('ctrmill')}")
+        raise typer.Exit
+
+
+def _top(
+    _: Annotated[bool, typer.Option("--version", help="Show ctrmill's version.", callback=_version)] = False,
+) -> None:
+    """From raw click logs to trained click-through models."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     versions = arguments[:1] == ["versions"]
-    app = _group({} if versions else COMMANDS, arguments, "From raw click logs to trained click-through models.")
+    app = _group({} if versions else COMMANDS, arguments, _top)
     if versions or not arguments or arguments[0] not in COMMANDS:
-        app.add_typer(_group(VERSION_COMMANDS, arguments[1:], "Look after a store's versions."), name="versions")
+        app.add_typer(
+            _group(VERSION_COMMANDS, arguments[1:], lambda: None),
+            name="versions",
+            help="Look after a store's versions.",
+        )
     run_guarded(lambda: app(arguments, prog_name="ctrmill"))

@@ -60,7 +60,8 @@ class Evaluated:
 def evaluate(
     run: RunFolder,
     dataset: Annotated[
-        Location | None, Flag("A dataset version; by default, the run's own. For word2vec, a file.", "DATASET")
+        Location | None,
+        Flag("A version's folder, STORE@tag or STORE. By default, the run's own. For word2vec, a file.", "DATASET"),
     ] = None,
     *,
     split: Annotated[Split, Flag("The rows to score.")] = "test",

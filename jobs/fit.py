@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from ctrmill.train.training import Trained
 
 Model = Annotated[Location | None, Flag("A preset or a TOML file of settings. By default, deepfm.", "NAME|FILE")]
-Set = Annotated[Sequence[str] | Mapping[str, Any], Flag("Change one of the model's settings.", "KEY=VALUE", list[str])]
+Set = Annotated[
+    Sequence[str] | Mapping[str, Any],
+    Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),
+]
 BatchSize = Annotated[int | None, Flag("Rows a step, over all towers.", "N")]
 Epochs = Annotated[int | None, Flag("Passes over the training rows.", "N")]
 MaxSteps = Annotated[int | None, Flag("Stop at this step, counted from the run's start.", "N")]
@@ -89,7 +92,9 @@ def _vector_runs(vectors: Sequence[str] | Mapping[str, Location]) -> dict[str, R
 
 
 def fit(
-    datasets: Annotated[Locations, Flag("A dataset version, or several of one lineage.", "DATASET...")],
+    datasets: Annotated[
+        Locations, Flag("A version's folder, STORE@tag or STORE; or several of one lineage.", "DATASET...")
+    ],
     *,
     out: Annotated[Location, Flag("The run's folder.", "RUN")],
     model: Model = None,
@@ -107,7 +112,8 @@ def fit(
     overwrite: Overwrite = False,
     warm_start: Annotated[Location | None, Flag("Start from the weights of this run that fit.", "RUN")] = None,
     vectors: Annotated[
-        Sequence[str] | Mapping[str, Location], Flag("Start a field from a word2vec run.", "FIELD=RUN", list[str])
+        Sequence[str] | Mapping[str, Location],
+        Flag("Start a field from a word2vec run. May be repeated.", "FIELD=RUN", list[str]),
     ] = (),
     trainable: Annotated[str | None, Flag("Freeze the weights that this regular expression misses.", "PATTERN")] = None,
     tensorboard: Annotated[bool, Flag("Write TensorBoard logs beside metrics.jsonl.")] = True,

@@ -41,5 +41,5 @@ def each(locations: Locations | None) -> list[str]:
 
 Dataset = Annotated[Location, Flag("A version's folder, STORE@tag, STORE@id-prefix, or STORE for its latest.")]
 RunFolder = Annotated[Location, Flag("A run's folder, as `fit` wrote it.")]
-Seed = Annotated[int, Flag("The seed of everything random.", "S")]
+Seed = Annotated[int, Flag("The seed of everything random. By default 0.", "S")]
 Towers = Annotated[int | None, Flag("How many towers. By default one for each GPU, or one on the CPU.", "N")]

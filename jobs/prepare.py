@@ -24,6 +24,7 @@ Split = Annotated[
 SplitBy = Annotated[Literal["random", "last-rows", "last-files"], Flag("What is held out. The last two split by time.")]
 RecipeName = Annotated[Location | None, Flag("A preset or a TOML file. By default, criteo.", "NAME|FILE")]
 MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's threshold.", "N")]
+MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
 PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]
 Parts = Annotated[int | None, Flag("How many parts each split gets. By default, size decides.", "N")]
 NegativeRate = Annotated[float | None, Flag("Keep this share of the train split's negatives.", "R")]
@@ -61,7 +62,7 @@ def prepare(
     split_by: SplitBy = "random",
     recipe: RecipeName = None,
     min_count: MinCount = None,
-    max_values: Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")] = None,
+    max_values: MaxValues = None,
     format: PartFormat = None,
     parts: Parts = None,
     eval_parts: Annotated[int | None, Flag("Another number of parts for valid and for test.", "N")] = None,
@@ -79,6 +80,7 @@ def prepare(
     """Turn logs into a dataset version: filtered, mapped to ids, split, shuffled and cut into parts.
 
     The same request again does no work. With --parent or --vocabulary, that version's recipe and format are used.
+    \f
     In Python, `logs`, `valid` and `test` may be Spark DataFrames, and `spark` is the session to run on.
     """
     from pyspark.sql import DataFrame

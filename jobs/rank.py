@@ -14,7 +14,9 @@ from ctrmill.train import report, runtime
 from ctrmill.train.report.findings import Agreement
 from ctrmill.train.run import Run
 
-OwnDataset = Annotated[Location | None, Flag("A dataset version; by default, the run's own.", "[DATASET]")]
+OwnDataset = Annotated[
+    Location | None, Flag("A version's folder, STORE@tag or STORE. By default, the run's own.", "[DATASET]")
+]
 
 
 @dataclass(frozen=True)

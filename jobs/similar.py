@@ -39,7 +39,7 @@ def similar(
     *,
     top: Annotated[int, Flag("How many to list.", "N")] = 10,
 ) -> Similar:
-    """List the words or items whose word2vec vectors are nearest to one's."""
+    """List the words or items whose word2vec vectors are nearest to that of a given one."""
     if top < 1:
         raise UsageError(f"--top must be 1 or more, not {top}.")
     opened, token = Run.open(run), str(token)

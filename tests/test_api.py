@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
@@ -31,7 +32,7 @@ def python_lines():
 
 def shell_lines():
     for prefix, commands in (("ctrmill", cli.COMMANDS), ("ctrmill versions", cli.VERSION_COMMANDS)):
-        for name, command in typer.main.get_command(cli._group(commands, (), "")).commands.items():
+        for name, command in typer.main.get_command(cli._group(commands, (), lambda: None)).commands.items():
             yield " ".join(
                 [prefix, name, *(word for each in command.params for word in each.opts + each.secondary_opts)]
             )
@@ -39,3 +40,11 @@ def shell_lines():
 
 def test_signatures_results_and_flags_are_the_pinned_ones():
     assert [*python_lines(), *shell_lines()] == PINNED.read_text().splitlines()
+
+
+def test_the_version_and_every_summary_are_shown_whole(cli):
+    assert cli("--version").out == f"ctrmill {metadata.version('ctrmill')}\n"
+    for group in ((), ("versions",)):
+        listed = cli(*group, "-h").out.partition("Commands:")[2]
+        assert listed.count("\n") > 5
+        assert "..." not in listed

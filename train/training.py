@@ -73,6 +73,9 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
         positives = sum(split.positives[index] for split in train if split.rows)
         if positives in (0, sum(split.rows for split in train)):
             terminal.log.warning(f"'{label}' is {int(positives > 0)} in every training row, so it cannot be learned.")
+    labels, tasks = network.model.shape.schema.labels, network.model.tasks
+    if len(labels) > len(tasks) and not getattr(network.settings, "label", None):
+        terminal.log.info(f"The model predicts '{tasks[0]}' alone. Use --set label=NAME for another, or --model esmm.")
     if not any(version.manifest.splits["valid"].rows for version in versions):
         terminal.log.warning("There are no validation rows, so the last model is kept, and no plateau is noticed.")
 
