@@ -29,6 +29,9 @@ _CODE = f"{_ID}|c|cat|category|categorical|code|type|zip|pos|hour|weekday|month"
 _QUANTITY = "i|num|number|numeric|numerical|count|cnt|total|sum|avg|mean|price|amount|cost|age|year|score|rate"
 _TIME = "time|timestamp|ts|date|datetime|hour|day"
 
+_DAY_MONTH = r"\d\d?[-./]\d\d?|\d\d?[-/ ][A-Z][A-Za-z]{2,8}|[A-Z][a-z]{2,8} \d\d?,?"
+_DATE = rf"^(\d{{4}}[-/]\d\d[-/]\d\d|({_DAY_MONTH})[-./ ]\d{{4}})"
+
 # Each role's table, its setting, and its comment.
 _GROUPS = {
     "standard": ("numbers", 'transform = "standard"', "Centred and scaled."),
@@ -165,7 +168,7 @@ def _unfit(column: Column, labels: list[Column]) -> str | None:
     if column.binary and re.fullmatch(rf"(is|has|did)?({_OUTCOME})", fold(column.name)):
         return "seems to be another outcome, and so unknown when a row is scored"
     stamps = column.named(_TIME) and column.numeric and np.median(column.present) > 1e6
-    if stamps or column.share(r"^(\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4})") > 0.5:
+    if stamps or column.share(_DATE) > 0.5:
         return "is a date or a time: later logs will not repeat it. Its hour or weekday would make a good field"
     for label in labels:
         if _separation(column, cells.labels(label.texts) == 1) > 0.99:

@@ -41,6 +41,12 @@ def test_an_outcome_that_is_not_chosen_is_no_field(cli, log):
     assert cli("init", log, "--label", "price").code == 2
 
 
+@pytest.mark.parametrize("day", ["2024-02-01", "1.2.2024", "1 Feb 2024", "01/Feb/2024:09:30:00", "February 1, 2024"])
+def test_a_date_is_no_field(day, cli, tmp_path):
+    log = save(tmp_path / "log", "click\tseen\tsite\n" + f"1\t{day}\ta\n0\t{day}\tb\n")
+    assert cli("init", log, "--json").json["fields"] == ["site"]
+
+
 def test_a_recipe_is_never_overwritten(cli, log, tmp_path):
     assert cli("init", log, "--out", save(tmp_path / "mine", "edits")).code == 2
     assert (tmp_path / "mine").read_text() == "edits"
