@@ -9,7 +9,11 @@ import sys
 
 if __name__ == "__main__":
     sys.path[:] = sorted(sys.path, key=lambda entry: entry.endswith((".zip", ".jar")))
+    import pyarrow as pa
     from pyspark import daemon, worker  # noqa: F401
 
-    gc.freeze()  # a worker collects garbage after each task
+    from ctrmill.etl import mapping  # noqa: F401
+
+    pa.array([])  # the first call loads pandas
+    gc.freeze()  # a worker collects garbage after each task, and would walk all these modules
     daemon.manager()
