@@ -11,7 +11,9 @@ from pyspark.sql import DataFrame, SparkSession
 from ctrmill.etl import counts, ids, inputs, parsing, sequences, writing
 from ctrmill.etl.cluster import Cluster, connect
 from ctrmill.etl.inputs import Source
+from ctrmill.etl.mapping import Mapping
 from ctrmill.etl.order import Order, cut_by_file, cut_by_ratio
+from ctrmill.etl.reader import Reader, Summary
 from ctrmill.etl.request import Settings
 from ctrmill.etl.review import review
 from ctrmill.formats import files, leases, store
@@ -135,7 +137,7 @@ class Build:
                 f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
             )
 
-    def _judge(self, summary: parsing.Summary, rows: int, folder: str) -> list[Part]:
+    def _judge(self, summary: Summary, rows: int, folder: str) -> list[Part]:
         """The files of rejected lines, if those are within the budget."""
         rejected = sum(part.rows for part in summary.rejected)
         reasons = "".join(
@@ -165,7 +167,7 @@ class Build:
         cells = max(rows * len(recipe.counted), sum(source.size for source in sources) // 4 * len(recipe.lists[:1]))
         ranges = max(len(inherited), counts.ranges_for(cells + sum(part.rows for part in inherited)))
 
-        parsed = parsing.parse(cluster, sources, recipe, order, ranges, folder)
+        parsed = parsing.parse(cluster, Reader.of(sources, folder), recipe, order, ranges)
         for source in given:
             source.check_unchanged()
         summary = parsed.summary
@@ -187,11 +189,11 @@ class Build:
         ragged_bytes = 2 * summary.block_bytes // rows if schema.lists or schema.keys else 0
         parts = settings.parts, settings.eval_parts, settings.eval_parts
         plan = writing.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
-        mapping = ids.Mapping(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
+        mapping = Mapping(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
         if ids.fits_memory(buckets):
             fragments = mapping.in_memory(cluster, parsed.blocks)
         else:
-            fragments = mapping.by_join(cluster, parsed.blocks, ranges, rows)
+            fragments = mapping.by_join(cluster, parsed, vocabulary.ids, rows)
         manifest = Manifest(
             id=version_id,
             format=settings.format,

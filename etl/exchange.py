@@ -14,16 +14,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-
-def offsets(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
-    """Where stretches of these lengths start, and where the last one ends."""
-    result = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=result[1:])
-    return result
+from ctrmill.formats.codecs.arrays import offsets_of
+from ctrmill.formats.errors import DataError
 
 
 def binary(offsets: NDArray[np.integer], content: Any) -> pa.BinaryArray:
     """The stretches of a buffer between `offsets`."""
+    if offsets[-1] >= 2**31:  # the cast below would wrap round
+        raise DataError("A task got over 2 GB of one column. Shorten or leave out the longest values, keys or lists.")
     buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
@@ -66,7 +64,7 @@ class Wire:
         order = np.argsort(chosen.astype(np.min_scalar_type(len(keys))), kind="stable")  # narrow keys sort by radix
         sizes = np.bincount(chosen, minlength=len(keys))
         used = np.flatnonzero(sizes)
-        bounds = offsets(sizes[used])
+        bounds = offsets_of(sizes[used])
         records = records.take(order)
         columns = [pa.array(keys[used]), binary(bounds * records.itemsize, records.view(np.uint8))]
         for index, column in enumerate(ragged):
@@ -82,7 +80,7 @@ class Wire:
             for content, name in zip(contents, self.columns[1:], strict=True):
                 content += unwrap(batch[name])[1].data
         records = np.frombuffer(contents[0], self.record)
-        return records, [binary(offsets(records["lengths"][:, i]), each) for i, each in enumerate(contents[1:])]
+        return records, [binary(offsets_of(records["lengths"][:, i]), each) for i, each in enumerate(contents[1:])]
 
 
 def by_key(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:

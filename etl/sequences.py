@@ -8,7 +8,6 @@ import math
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import functions as sql
 
 from ctrmill.etl import tasks
-from ctrmill.etl.parsing import Summary, read_piece
+from ctrmill.etl.reader import Reader, Summary
 from ctrmill.formats import files
 from ctrmill.formats.logs import cells, events, log
 from ctrmill.formats.logs.pieces import Piece
@@ -84,22 +83,20 @@ def group(
     """Each group of logs as logs of sequences, and what was rejected. A user's events meet only within a group."""
     from ctrmill.etl.inputs import Source
 
-    owned = [(index, source) for index, sources in enumerate(groups) for source in sources]
-    *starts, rows = accumulate((source.rows for _, source in owned), initial=0)
-    every = [(each, source.name, at) for (_, source), at in zip(owned, starts, strict=True) for each in source.pieces]
-    owners = [index for index, source in owned for _ in source.pieces]
+    sources = [source for each in groups for source in each]
+    reader, rows = Reader.of(sources, folder), sum(source.rows for source in sources)
+    owners = [index for index, each in enumerate(groups) for source in each for _ in source.pieces]
 
     def read(batches: tasks.Batches) -> tasks.Batches:
         summary = Summary()
         for number in tasks.numbers(batches):
-            for block in read_piece(every[number], number, folder, summary):
-                table = block.table.drop_columns("row").append_column("row", pa.array(block.rows + every[number][2]))
+            for block, numbers in reader.blocks(number, summary):
+                table = block.table.drop_columns("row").append_column("row", pa.array(numbers))
                 table = table.append_column("owner", pa.repeat(owners[number], len(block)))
                 yield table.append_column("summary", pa.nulls(len(block), pa.binary()))
         yield pa.RecordBatch.from_pylist([{"summary": pickle.dumps(summary)}], _SCHEMA)
 
-    numbers = cluster.numbers(len(every), tasks.partitions(sum(source.size for _, source in owned)))
-    cache = cluster.keep(cluster.apply(numbers, read, _SPARK_SCHEMA))
+    cache = cluster.keep(cluster.apply(reader.numbers(cluster), read, _SPARK_SCHEMA))
     summaries = cluster.collect("Reading events", cache.select("summary").dropna())
     each = math.ceil(rows / TASK_EVENTS)  # partitions a group
     partition = sql.col("owner") * each + sql.pmod(sql.xxhash64("user"), sql.lit(each))
@@ -110,4 +107,4 @@ def group(
     for saved in sorted(found, key=lambda saved: saved.partition):
         source = Source(saved.path, sum(saved.rows), sum(saved.sizes), "", list(_pieces(saved, recipe)))
         result[saved.partition // each].append(source)
-    return result, reduce(Summary.add, map(pickle.loads, summaries), Summary())
+    return result, Summary.total(summaries)

@@ -7,12 +7,14 @@ takes as long as all the work in Python. Each attempt at a task writes a file of
 import os
 import secrets
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from ctrmill.etl import exchange
 from ctrmill.formats import files
+from ctrmill.formats.codecs.arrays import offsets_of
 
 ROOM = "Scratch files take 1.5 times the unpacked logs: make room, or point TMPDIR at a larger disk"
 
@@ -56,11 +58,14 @@ def withdraw(folder: str, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Reco
 
 
 def _read(folder: str, addresses: np.ndarray) -> pa.BinaryArray:
-    offsets = exchange.offsets(addresses["length"])
+    offsets = offsets_of(addresses["length"])
     content = np.empty(offsets[-1], np.uint8).data
-    for (name, start, length), at in zip(addresses.tolist(), offsets.tolist(), strict=False):
+    names, shifts = addresses["file"], addresses["start"] - offsets[:-1]
+    firsts = np.flatnonzero(np.append(True, (names[1:] != names[:-1]) | (shifts[1:] != shifts[:-1])))
+    bounds = [*offsets[firsts].tolist(), len(content)]  # neighbours in a file are read as one
+    for (name, start, _), (low, high) in zip(addresses[firsts].tolist(), pairwise(bounds), strict=True):
         with open(os.path.join(folder, str(name)), "rb") as file:
             file.seek(start)
-            if file.readinto(content[at : at + length]) != length:
+            if file.readinto(content[low:high]) != high - low:
                 raise OSError(f"{file.name} was cut short while the job ran. Run it again.")
     return exchange.binary(offsets, content)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # executors import this module, and lack what the driver's mo
     from ctrmill.etl.cluster import Cluster
 
 CHUNK_BYTES = 96 << 20
+_FRAGMENT_BYTES = 16 << 10
 _BATCH_ROWS = 1 << 15
 _TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its own
 
@@ -55,15 +56,33 @@ class Plan:
     cuts: Numbers  # each chunk's first position
     keys: Numbers  # each chunk's key
 
-    def scatter(self, batch: Batch, positions: Numbers) -> pa.RecordBatch:
+    def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> tasks.Batches:
+        """Fragments, from rows and their positions. The more chunks there are, the more rows wait to go together."""
+        held, size = [], 0
+        for batch, positions in encoded:
+            held.append(self._rows(batch, positions))
+            size += sum(column.nbytes for column in held[-1])
+            if size >= min(len(self.keys) * _FRAGMENT_BYTES, CHUNK_BYTES):
+                yield self._fragments(held)
+                held, size = [], 0
+        if held:
+            yield self._fragments(held)
+
+    def _rows(self, batch: Batch, positions: Numbers) -> Sequence[Any]:
+        """The records, and then each column of varying width."""
         records = np.empty(len(batch), self.wire.record)
         records["position"], records["sparse"] = positions, batch.sparse
         records["dense"], records["labels"] = batch.dense, batch.labels
         if batch.weight is not None:
             records["weight"][:, 0] = batch.weight
         lists = (exchange.binary(8 * each.offsets.to_numpy(), each.values.to_numpy()) for each in batch.lists)
-        chunks = np.searchsorted(self.cuts, positions, "right") - 1
-        return self.wire.scatter(self.keys, chunks, records, [*lists, *batch.keys])
+        return records, *lists, *batch.keys
+
+    def _fragments(self, held: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+        fixed, *ragged = zip(*held, strict=True)
+        records = np.concatenate(fixed)
+        chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
+        return self.wire.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
 
     def _batches(self, fragments: tasks.Batches) -> Iterator[tuple[int, Batch]]:
         """A task's rows in order, each batch with the number of its part."""
@@ -71,10 +90,10 @@ class Plan:
             records, ragged = self.wire.gather(chunk)
             positions = records["position"].copy()
             order = np.argsort(positions)
-            ends = np.searchsorted(positions[order], self.edges)
-            for part, (start, stop) in enumerate(pairwise([*ends, len(order)])):
-                for first in range(start, stop, _BATCH_ROWS):
-                    rows = order[first : min(first + _BATCH_ROWS, stop)]
+            ends = np.append(np.searchsorted(positions[order], self.edges), len(order))
+            for part in np.flatnonzero(np.diff(ends)).tolist():
+                for first in range(ends[part], ends[part + 1], _BATCH_ROWS):
+                    rows = order[first : min(first + _BATCH_ROWS, ends[part + 1])]
                     yield part, self._batch(records.take(rows), [column.take(rows) for column in ragged])
             del records, ragged  # before the next chunk is gathered
 

@@ -53,7 +53,10 @@ def test_save_modes_and_a_failed_job(session, tmp_path):
         "part-00000.tfrecord.gz",
         "part-00001.tfrecord.gz",
     ]
-    session.range(0, 2, 1, 1).write.format("tfrecord").mode("append").save(str(out), ifExists="ignore")
+    more = session.range(0, 2, 1, 1).write.format("tfrecord")
+    with pytest.raises(Exception, match="UNSUPPORTED_DATA_SOURCE_SAVE_MODE"):
+        more.mode("ignore").save(str(out))
+    more.mode("append").save(str(out), ifExists="ignore")
     assert listing(tmp_path) == ["out"] and len(listing(out)) == 2
 
 
@@ -88,6 +91,6 @@ def test_failed_and_twin_attempts_leave_nothing(tmp_path):
 
 
 def test_no_rows_give_a_folder_that_reads_as_none(tmp_path):
-    job = writer(tmp_path / "out")
+    job = writer(tmp_path / "out", ifExists="ignore")  # which writes where there is nothing yet
     job.commit([job.write(iter([]))])
     assert len(ctrmill.read_batches(tmp_path / "out").read_all()) == 0

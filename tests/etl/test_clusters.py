@@ -107,6 +107,7 @@ def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usua
     python = python_with(tmp_path / "bare", "numpy", "pyarrow", "google-crc32c")
     outcome = submit("local-cluster[2,1,1024]", python, *flags(folder, "s3://clicks/store", "s3://clicks/logs/day*"))
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
+    assert "Warning:" not in outcome.stdout + outcome.stderr
     assert len(list(tmp_path.glob("spark-home/work/*/*/stderr"))) == 2
 
     version = store.open_version("s3://clicks/store")
@@ -172,6 +173,7 @@ from ctrmill.etl import ids
 from pyspark.sql import SparkSession
 address, logs, recipe, out = sys.argv[1:]
 first = ctrmill.prepare(logs, out=out, recipe=recipe, parts=2, master=address)
+print("prepared", file=sys.stderr)
 ids.MEMORY_BYTES = 0
 spark = SparkSession.builder.remote(address).getOrCreate()
 frame = spark.range(50).selectExpr("id as row", "id % 2 as y", "id as n", "'new' as c", "array('1') as tags", "1 as w")
@@ -188,5 +190,5 @@ def test_spark_connect_gives_the_same_bytes_and_takes_dataframes(usual, folder, 
         assert server.stdout.readline()
         arguments = f"sc://127.0.0.1:{port}", folder / "logs", folder / "recipe.toml", tmp_path / "store"
         outcome = run(sys.executable, "-c", CLIENT, *arguments, cwd=tmp_path)
-    assert outcome.returncode == 0, outcome.stderr[-3000:]
+    assert (outcome.returncode, outcome.stderr.partition("prepared")[0]) == (0, ""), outcome.stderr[-3000:]
     assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)

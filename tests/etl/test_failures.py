@@ -134,7 +134,7 @@ def test_a_log_replaced_under_its_name_gives_a_new_version(tmp_path):
     assert store.tags(str(tmp_path / "store")) == {"latest": new.manifest.id}
 
 
-@pytest.mark.parametrize("content", [lines(5), [line(2, c="b")]])
+@pytest.mark.parametrize("content", [[*map(line, range(5))], [line(2, c="b")]])
 def test_a_log_that_changes_during_the_job_is_a_clear_error(tmp_path, monkeypatch, cli, content):
     log, parse = save(tmp_path / "log.tsv", [line(1)]), parsing.parse
     monkeypatch.setattr(parsing, "parse", lambda *arguments: save(log, content) and parse(*arguments))

@@ -11,6 +11,8 @@ from scipy import stats
 
 from ctrmill.etl import counts, exchange, spool, writing
 from ctrmill.etl.order import Order, cut_by_file, cut_by_ratio, permute
+from ctrmill.formats.batch import Batch
+from ctrmill.formats.errors import DataError
 from ctrmill.formats.schema import Schema
 
 
@@ -63,6 +65,25 @@ def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
     assert np.diff(plan.cuts, append=rows).max() * plan.wire.record.itemsize <= writing.CHUNK_BYTES
 
 
+def test_where_chunks_are_many_blocks_share_their_fragments(monkeypatch):
+    monkeypatch.setattr(writing, "CHUNK_BYTES", 20_000)
+    order = Order(5000, (5000, 5000), (0, 0), False, True, 1, 0)
+    plan = writing.plan("", Schema(sparse=("c",), keys=("row",)), "parquet", 5000, order, (None,) * 3, 50)
+    rows, none = np.arange(5000), np.zeros((5000, 0), np.int32)
+    batch, positions = Batch(none, none, rows[:, None], (), (pa.array(map(str, rows)),), None), order.positions(rows)
+    blocks = [(batch.slice(at, at + 100), positions[at : at + 100]) for at in range(0, 5000, 100)]
+    fragments = pa.Table.from_batches(plan.scatter(blocks))
+    assert len(fragments) < len(blocks) * len(plan.keys) / 5
+    records, (keys,) = plan.wire.gather(fragments.to_batches())
+    arrived = zip(records["sparse"][:, 0], records["position"], map(int, keys.to_pylist()), strict=True)
+    assert sorted(arrived) == list(zip(rows, positions, rows, strict=True))
+
+
+def test_offsets_beyond_32_bits_are_refused_and_do_not_wrap_round():
+    with pytest.raises(DataError, match="over 2 GB"):
+        exchange.binary(np.array([0, 2**32 + 1]), b"x")
+
+
 @pytest.mark.parametrize(
     ("rows", "shares", "cuts"),
     [
@@ -90,6 +111,15 @@ def test_rows_arrive_whole_under_their_keys_through_the_spool(tmp_path_factory, 
         got, (column,) = wire.gather(fragments)
         arrived |= {number: (key // 10, text) for number, text in zip(got["number"], column.to_pylist(), strict=True)}
     assert arrived == dict(enumerate(rows))
+
+
+def test_the_spool_reads_any_choice_of_cells_from_several_files(tmp_path):
+    cells = [b"ab", b"", b"c", b"def", b"AB", b"", b"C", b"DEF"]
+    sent = (spool.deposit(str(tmp_path), [pa.record_batch({"records": half})]) for half in (cells[:4], cells[4:]))
+    addresses = pa.concat_batches([batch for batches in sent for batch in batches])
+    for chosen in ([0, 1, 2, 3, 4], [0, 6, 3], [3, 0, 1, 3, 3]):
+        (found,) = spool.withdraw(str(tmp_path), [addresses.take(chosen)])
+        assert found["records"].to_pylist() == [cells[at] for at in chosen]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.text("ab\0é", max_size=10))), st.sampled_from([0, 1, 2**64 - 1]))

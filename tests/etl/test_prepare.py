@@ -1,6 +1,8 @@
 """`prepare` from end to end, on a real Spark."""
 
+import gc
 import gzip
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import ctrmill
 from ctrmill.etl import counts as counting
 from ctrmill.etl import ids, inputs, tasks, writing
 from ctrmill.etl.cluster import Cluster
+from ctrmill.etl.mapping import Mapping
 from ctrmill.formats.manifest import SPLITS
 from tests.etl.rig import RECIPE, counts, digests, line, lines, numbers, prepare, read, save, summary, vocabulary
 from tests.spark import spark  # noqa: F401
@@ -89,7 +92,7 @@ def test_small_tasks_chunks_and_a_joined_vocabulary_give_the_same_bytes(usual, l
     monkeypatch.setattr(writing, "CHUNK_BYTES", 20_000)
     monkeypatch.setattr(ids, "MEMORY_BYTES", 0)
     monkeypatch.setattr(ids, "_SORT_ROWS", 60)
-    monkeypatch.setattr(ids.Mapping, "in_memory", None)
+    monkeypatch.setattr(Mapping, "in_memory", None)
     version = prepare(tmp_path, log, parts=3)
     assert len(counting.stored(version)) > 1
     assert stored(version) == stored(usual)
@@ -229,6 +232,14 @@ def test_rows_with_no_label_or_no_vocabulary_flow_through(log, tmp_path, fields)
     version = prepare(tmp_path, log, recipe=save(tmp_path / "own.toml", [RECIPE.splitlines(True)[1], fields]))
     assert read(version, "train").labels.shape == (1600, 0)
     ctrmill.verify_version(version.path)
+
+
+def test_workers_start_with_their_modules_loaded_and_out_of_the_collectors_way(spark):  # noqa: F811
+    def walked(_):
+        tracked = set(map(id, gc.get_objects()))
+        return [name for name in ("pandas", "ctrmill.etl.writing") if id(vars(sys.modules[name])) in tracked]
+
+    assert spark.sparkContext.parallelize([0], 1).flatMap(walked).collect() == []
 
 
 def test_an_empty_train_split_is_warned_of(log, tmp_path, caplog):
