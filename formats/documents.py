@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import Any, ClassVar, TypeVar
 
 from ctrmill.formats import files
@@ -44,7 +45,9 @@ def _describe(fault: Mapping[str, Any], known: set[str]) -> str:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "unexpected_keyword_argument":
         near = difflib.get_close_matches(str(fault["loc"][-1]), known - {fault["loc"][-1]}, n=1)
-        return f"unknown key '{place}'" + (f" (did you mean '{near[0]}'?)" if near else "")
+        return f"unknown key '{place}'" + (
+            f" (did you mean '{near[0]}'?)" if near else f" (the keys are {', '.join(sorted(known))})"
+        )
     if fault["type"] == "missing":
         return f"'{place}' is missing"
     if fault["type"] == "value_error":
@@ -58,15 +61,20 @@ def _read(path: str, error: type[CtrmillError]) -> bytes:
     return files.read_bytes(path)
 
 
-def read_toml(name: files.Location, presets: str) -> dict[str, Any]:
-    """A preset, by name, from the folder `presets` of the `ctrmill.jobs` package; or else the user's own file."""
-    folder = resources.files("ctrmill") / "jobs" / presets
-    known = {entry.name.removesuffix(".toml"): entry for entry in folder.iterdir() if entry.name.endswith(".toml")}
+def presets(folder: str) -> dict[str, Traversable]:
+    """Those in a folder of the `ctrmill.jobs` package, by name."""
+    entries = (resources.files("ctrmill") / "jobs" / folder).iterdir()
+    return dict(sorted((entry.name.removesuffix(".toml"), entry) for entry in entries if entry.name.endswith(".toml")))
+
+
+def read_toml(name: files.Location, folder: str) -> dict[str, Any]:
+    """One of the `presets` in `folder`, or else the user's own file."""
+    known = presets(folder)
     if isinstance(name, str) and name in known:
         return tomllib.loads(known[name].read_text(encoding="utf-8"))
     path = files.absolute(name)
     if not files.info(path).is_file:
-        raise UsageError(f"'{name}' is neither a file nor a preset. The presets are: {', '.join(sorted(known))}.")
+        raise UsageError(f"'{name}' is neither a file nor a preset. The presets are: {', '.join(known)}.")
     try:
         return tomllib.loads(_read(path, UsageError).decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:

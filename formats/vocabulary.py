@@ -60,6 +60,17 @@ def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
         return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
 
 
+def known_values(vocabulary: pa.Table, name: str) -> pa.Table:
+    """The field's values that have an id of their own."""
+    return vocabulary.filter((pc.field("field") == name) & (pc.field("value") != ""))
+
+
+def counted_values(path: str, name: str) -> pa.Table:
+    """The `known_values` of a stored vocabulary, commonest first."""
+    own = known_values(read_vocabulary(path, pc.field("field") == name), name)
+    return own.sort_by([("count", "descending"), ("id", "ascending")]).combine_chunks()
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """What a manifest says of the ids."""

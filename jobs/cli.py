@@ -15,7 +15,7 @@ from typer.core import TyperArgument, TyperCommand
 
 import ctrmill
 from ctrmill.formats import terminal
-from ctrmill.formats.errors import CtrmillError, GateError, UsageError
+from ctrmill.formats.errors import CtrmillError, GateError, UsageError, explain
 from ctrmill.jobs import flags
 from ctrmill.jobs.flags import Flag, Location, Locations
 
@@ -141,7 +141,7 @@ def run_guarded(work: Callable[[], object]) -> None:
     try:
         work()
     except (CtrmillError, OSError) as error:
-        terminal.stderr.print(terminal.plain(f"error: {error}"), style="red", soft_wrap=True)
+        terminal.stderr.print(terminal.plain(f"error: {explain(error)}"), style="red", soft_wrap=True)
         sys.exit(getattr(error, "exit_code", UsageError.exit_code))
     except MemoryError:
         terminal.stderr.print("error: Out of memory. Allow this job more, or give it less at once.", style="red")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from rich.console import Group
 
-from ctrmill.formats import store, terminal
+from ctrmill.formats import files, store, terminal
 from ctrmill.formats.errors import UsageError
-from ctrmill.jobs.flags import Flag, Location, Locations, Towers, each
+from ctrmill.jobs.flags import Flag, Location, Locations, Towers, each, preset
 from ctrmill.train import runtime
 from ctrmill.train.metrics import Metrics
 from ctrmill.train.run import Run, run_folder
@@ -19,7 +19,7 @@ from ctrmill.train.timings import Profile
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
 
-Model = Annotated[Location | None, Flag("A preset or a TOML file of settings. By default, deepfm.", "NAME|FILE")]
+Model = Annotated[Location | None, preset("models", "deepfm")]
 Set = Annotated[
     Sequence[str] | Mapping[str, Any],
     Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),
@@ -127,6 +127,7 @@ def fit(
     if not versions:
         raise UsageError("Name at least one dataset version to train on.")
     older, folder = Run.open(warm_start) if warm_start is not None else None, run_folder(out)
+    files.check_writable(str(folder))
     changes = overrides(
         set,
         batch_size=batch_size,

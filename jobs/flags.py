@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_type_hints
 
+from ctrmill.formats import documents
+
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
 
@@ -30,6 +32,12 @@ def parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
                 yield inspect.Parameter(name, parameter.KEYWORD_ONLY, default=None, annotation=hint)
         else:
             yield parameter
+
+
+def preset(folder: str, default: str) -> Flag:
+    return Flag(
+        f"A TOML file, or a preset: {', '.join(documents.presets(folder))}. By default, {default}.", "NAME|FILE"
+    )
 
 
 def each(locations: Locations | None) -> list[str]:

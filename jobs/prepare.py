@@ -11,7 +11,7 @@ from ctrmill.formats import files, terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.manifest import Format
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Seed, each
+from ctrmill.jobs.flags import Flag, Location, Seed, each, preset
 
 # `Any` stands for locations or a DataFrame, whose class cannot be named without loading Spark.
 Logs = Annotated[Any, Flag("Delimited text or Parquet: files, folders, globs or URIs.", shell=list[str])]
@@ -22,7 +22,7 @@ Split = Annotated[
     Flag("The shares of train, valid and test: 0.8,0.1,0.1, or 1,0,0 with --valid or --test.", "A,B,C", str | None),
 ]
 SplitBy = Annotated[Literal["random", "last-rows", "last-files"], Flag("What is held out. The last two split by time.")]
-RecipeName = Annotated[Location | None, Flag("A preset or a TOML file. By default, criteo.", "NAME|FILE")]
+RecipeName = Annotated[Location | None, preset("recipes", "criteo")]
 MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's threshold.", "N")]
 MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
 PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from rich.console import Group, RenderableType
 
-from ctrmill.formats import store, terminal
+from ctrmill.formats import files, store, terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.recipe import load_recipe
@@ -76,6 +76,7 @@ def run(
     """
     root = run_folder(out)
     folder = root / RUN
+    files.check_writable(str(folder))
     with claim(folder) if folder.exists() else nullcontext():  # refuses other files, and a run that is being trained
         resumed = to_resume(folder, resume, overwrite)
     Reading(**flags)  # a bad flag is refused before TensorFlow loads

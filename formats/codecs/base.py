@@ -7,12 +7,19 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ctrmill.formats.codecs.streams import Readable, Writable
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.errors import DataError, UsageError
 
 # A chunk of this size stays in the processor's cache, and is still large enough to hide NumPy's cost a call.
 CHUNK_BYTES = 2 << 20
 CHUNK_ROWS = 16384
 MAX_RECORD_BYTES = 256 << 20
+MAX_BLANK_LINES = 1_500_000  # more than a spreadsheet has rows
+
+
+def check_blank_lines(path: str, count: int) -> None:
+    """`count` is that of one block of text. A small gzip can hold billions, which would take minutes to skip."""
+    if count > MAX_BLANK_LINES:
+        raise DataError(f"{path} has over {MAX_BLANK_LINES:,} blank lines close together, the limit. Remove them.")
 
 
 @dataclass(frozen=True)

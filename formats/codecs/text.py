@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.codecs import arrays, columns, streams
 from ctrmill.formats.codecs.arrays import Ints
-from ctrmill.formats.codecs.base import CHUNK_BYTES, MAX_RECORD_BYTES, Chunk, Codec
+from ctrmill.formats.codecs.base import CHUNK_BYTES, MAX_RECORD_BYTES, Chunk, Codec, check_blank_lines
 from ctrmill.formats.errors import DataError
 
 THREE_BLOCKS = pa.schema(
@@ -54,9 +54,9 @@ class Text(Codec):
             if newline:
                 lines = pc.split_pattern(pa.array([whole]), "\n").flatten().view(pa.string())
                 lines = pc.ascii_rtrim(lines, "\r")
-                kept = np.flatnonzero(
-                    pc.binary_length(lines).to_numpy() >= (len(schema) > 1)
-                )  # blank lines hold no row
+                # A blank line holds no row, unless there is only one column.
+                kept = np.flatnonzero(pc.binary_length(lines).to_numpy() >= (len(schema) > 1))
+                check_blank_lines(path, len(lines) - len(kept))
                 if len(kept):
                     yield Chunk(len(kept), partial(_decode, lines.take(kept), line + kept, path, schema))
                 line += len(lines)

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.codecs import arrays
@@ -32,13 +33,15 @@ _TIME = "time|timestamp|ts|date|datetime|hour|day"
 _DAY_MONTH = r"\d\d?[-./]\d\d?|\d\d?[-/ ][A-Z][A-Za-z]{2,8}|[A-Z][a-z]{2,8} \d\d?,?"
 _DATE = rf"^(\d{{4}}[-/]\d\d[-/]\d\d|({_DAY_MONTH})[-./ ]\d{{4}})"
 
+_LIST_MARKS = "|", ",", ";"  # each is a role too
+
 # Each role's table, its setting, and its comment.
 _GROUPS = {
     "standard": ("numbers", 'transform = "standard"', "Centred and scaled."),
     "tailed": ("numbers", 'transform = "log-standard"', "Long-tailed, so the log is taken first."),
     "category": ("categories", "", "Text, or numbers that are codes by their name or their leading zeros."),
     "integer": ("categories", "", "Whole numbers, taken as codes. Move any that measure something to [[numbers]]."),
-    "list": ("lists", 'separator = "|"', "Several values a row."),
+    **{mark: ("lists", f'separator = "{mark}"', "Several values a row.") for mark in _LIST_MARKS},
 }
 
 
@@ -88,7 +91,7 @@ def draft(path: str, reading: Reading, labels: Sequence[str] = ()) -> str:
         if reason := _unfit(column, [label for label in columns if label.name in chosen]):
             notes.append(f"Left out: {_quoted(column.name)}, which {reason}.")
             continue
-        lone = column.unique and (column.named(_ID) or not column.numeric) and _role(column) != "list"
+        lone = column.unique and (column.named(_ID) or not column.numeric) and _role(column) not in _LIST_MARKS
         if lone or (column.named(_GROUP) and (column.named(_ID) or fold(column.name) in _GROUP.split("|"))):
             roles["key"].append(column.name)
         if not lone:
@@ -98,6 +101,8 @@ def draft(path: str, reading: Reading, labels: Sequence[str] = ()) -> str:
         text += _comment("The columns in order, as the log does not name them.") + _array(
             "columns", names[reading.skip_columns :]
         )
+    if positional and len(columns) == 40:
+        text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.")
     text += _comment(why) + _array("labels", chosen)
     if roles["key"]:
         text += _comment("Kept as raw text beside each row, to join on and to group metrics by.")
@@ -169,7 +174,7 @@ def _unfit(column: Column, labels: list[Column]) -> str | None:
         return "seems to be another outcome, and so unknown when a row is scored"
     stamps = column.named(_TIME) and column.numeric and np.median(column.present) > 1e6
     if stamps or column.share(_DATE) > 0.5:
-        return "is a date or a time: later logs will not repeat it. Its hour or weekday would make a good field"
+        return "is a date or a time: later logs will not repeat it. To use its hour or weekday, add that as a column"
     for label in labels:
         if _separation(column, cells.labels(label.texts) == 1) > 0.99:
             return f"alone all but gives away {_quoted(label.name)}: a LEAK, unless it is known before the outcome"
@@ -192,7 +197,12 @@ def _separation(column: Column, positive: NDArray[np.bool_]) -> float:
 
 def _role(column: Column) -> str:
     if arrays.is_list(column.kind) or column.share(r"\S\|\S") > 0.1:
-        return "list"
+        return "|"
+    for mark in ",;":  # these occur in plain text too, but its pieces do not recur as a list's items do
+        if column.share(rf"\S{mark}") > 0.1:
+            items = pc.utf8_trim_whitespace(pc.split_pattern(column.texts, mark).flatten())
+            if not column.numeric and 2 * len(items.unique()) < len(column.texts.unique()):
+                return mark
     values = column.present
     if not column.numeric or column.share(r"^0\d") > 0:
         return "category"

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats import files
+from ctrmill.formats.codecs.base import check_blank_lines
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs.cells import matches
 from ctrmill.formats.logs.log import Source
@@ -88,9 +89,10 @@ def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, sto
 def split(source: Source, data: bytes, start: int, stop: int | None, final: bool) -> Lines:
     """The whole rows at the head of `data`, which is the text from offset `start`."""
     ends = _line_ends(data)
-    if np.diff(ends, prepend=0, append=len(data)).max() > MAX_ROW_BYTES:
+    if (lengths := np.diff(ends, prepend=0, append=len(data))).max() > MAX_ROW_BYTES:
+        place = start + lengths[: lengths.argmax()].sum()
         raise DataError(
-            f"{source.path} has a line of over {MAX_ROW_BYTES >> 20} MB, the limit, after byte {start:,}. "
+            f"{source.path} has a line of over {MAX_ROW_BYTES >> 20} MB, the limit, at byte {place:,}. "
             "Check that it is delimited text, with one row a line."
         )
     if final and data and not data.endswith(b"\n"):
@@ -114,6 +116,7 @@ def split(source: Source, data: bytes, start: int, stop: int | None, final: bool
         rows = _single_backslashes(rows)
     count, firsts = int(firsts[-1]), firsts[:-1]
     if (idle := _not_rows(rows, source)).any():
+        check_blank_lines(source.path, int(idle.sum()))
         rows, firsts = rows.filter(~idle), firsts[~idle]
     return Lines(rows, firsts, broken[firsts], count, start, start + int(bounds[count]))
 

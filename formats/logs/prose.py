@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.codecs.base import check_blank_lines
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs.lines import MAX_ROW_BYTES, Lines
 from ctrmill.formats.logs.log import Source
@@ -40,7 +41,9 @@ def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, sto
         if stop is not None and (last := data.find(b"\n", max(stop - position - 1, 0))) >= 0:
             data, final = data[: last + 1], True
         if aligned:
-            yield (lines := _split(data, position, final))
+            lines = _split(data, position, final)
+            check_blank_lines(source.path, lines.count - len(lines.rows))
+            yield lines
             held, position = data[lines.stop - position :], lines.stop
         if len(held) > MAX_ROW_BYTES:
             raise DataError(

@@ -34,6 +34,17 @@ def test_a_draft_finds_roles_and_remarks_on_a_leak(cli, log, tmp_path):
     assert len(prepare(log, recipe, tmp_path).batch) == 300
 
 
+@pytest.mark.parametrize("mark", [",", ", ", ";"])
+def test_a_list_is_told_from_text_that_holds_its_separator(mark, cli, tmp_path):
+    rng = random.Random(0)
+    tags = [mark.join(f"t{rng.randrange(30)}" for _ in range(rng.randrange(5))) for _ in range(300)]
+    rows = (f'{row % 2},"{each}","town{row % 41}{mark}land{row % 41 % 3}"\n' for row, each in enumerate(tags))
+    cli("init", save(tmp_path / "log.csv", "click,tags,place\n" + "".join(rows)), "--out", tmp_path / "recipe.toml")
+    recipe = load_recipe(tmp_path / "recipe.toml")
+    assert (recipe.schema.lists, recipe.schema.sparse) == (("tags",), ("place",))
+    assert recipe.rules["tags"].separator == mark.strip()
+
+
 def test_an_outcome_that_is_not_chosen_is_no_field(cli, log):
     done = cli("init", log, "--label", "click", "--json").json
     assert done["labels"] == ["click"]

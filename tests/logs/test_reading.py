@@ -302,3 +302,14 @@ def test_a_pipe_is_refused_by_name(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UsageError, match="is a pipe"):
         find_logs([str(tmp_path / "pipe")])
+
+
+def test_a_flood_of_blank_lines_is_refused_and_a_spreadsheets_worth_is_not(cli, tmp_path):
+    row = b"1" + b"\t" * 39 + b"\n"
+    assert read(save(tmp_path / "sheet.tsv", row * 3 + b"\n" * (1 << 20) + row), CRITEO).count == 4
+    flood = b"\n" * (8 << 20)
+    for recipe in (CRITEO, load_recipe("text")):
+        with pytest.raises(DataError, match="over 1,500,000 blank lines"):
+            read(save(tmp_path / "flood.gz", gzip.compress(row * 300 + flood)), recipe)
+    part = save(tmp_path / "part.txt", b"0.5\t3\t1\n" + flood)
+    assert "blank lines" in cli("convert", part, tmp_path / "out", "--format", "parquet").err

@@ -16,11 +16,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ctrmill.formats.batch import Batch
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.store import Version
+from ctrmill.formats.vocabulary import counted_values
 from ctrmill.train.models.base import Mode, Model, Tensors
 from ctrmill.train.settings import Settings
 from ctrmill.train.shape import Shape
 from ctrmill.train.tables import Arrays, TableSpec
-from ctrmill.train.vectors.words import counted_values
 
 MAX_SIZE = 1024
 
@@ -77,7 +77,7 @@ class Word2Vec(Model):
         self.reach = (np.maximum(1 - (distance - 1) / settings.window, 0) * (distance > 0)).astype(np.float32)
 
     def study(self, version: Version) -> None:
-        settings, values = self.settings, counted_values(version, self.shape.fields[0])
+        settings, values = self.settings, counted_values(version.vocabulary, self.shape.fields[0])
         if len(values) < 2:
             raise DataError(f"{version.path} has {len(values)} values with ids of their own. Lower --min-count.")
         self.ids, counts = np.asarray(values["id"]), np.maximum(np.asarray(values["count"], np.float64), 1)

@@ -11,11 +11,11 @@ import tensorflow as tf
 from ctrmill.formats import documents, files, terminal
 from ctrmill.formats.errors import UsageError
 from ctrmill.formats.recipe import Lists, Recipe
-from ctrmill.formats.vocabulary import read_vocabulary
+from ctrmill.formats.vocabulary import known_values, read_vocabulary
 from ctrmill.train.predictor import recipe_of
 from ctrmill.train.run import Run
 from ctrmill.train.serving.check import Checked, check
-from ctrmill.train.serving.recipe import columns, known_values
+from ctrmill.train.serving.recipe import columns
 from ctrmill.train.serving.servable import EXAMPLES, RAW, Servable, input_names
 
 LAYOUT = 1

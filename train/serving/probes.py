@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from ctrmill.formats.recipe import Lists, Numbers, Recipe
 from ctrmill.formats.transforms import Floats, Statistics
-from ctrmill.train.serving.recipe import columns, known_values
+from ctrmill.formats.vocabulary import known_values
+from ctrmill.train.serving.recipe import columns
 
 ROWS = 512
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import tensorflow as tf
 
 from ctrmill.formats.logs.cells import LARGEST, SPACES
 from ctrmill.formats.manifest import Manifest
 from ctrmill.formats.recipe import Categories, Cross, Lists, Numbers, Recipe
 from ctrmill.formats.transforms import DECIMALS
-from ctrmill.formats.vocabulary import HASH_PRIME, HASH_WEIGHTS
+from ctrmill.formats.vocabulary import HASH_PRIME, HASH_WEIGHTS, known_values
 from ctrmill.train.models.base import Tensors
 from ctrmill.train.shape import Shape
 from ctrmill.train.tables import CHUNK_ROWS
@@ -26,11 +25,6 @@ Raw = Mapping[str, Any]
 def columns(recipe: Recipe) -> dict[str, Any]:
     """The raw columns that a recipe reads for its fields, each with its rule."""
     return {name: rule for name, rule in recipe.rules.items() if not isinstance(rule, Cross)}
-
-
-def known_values(vocabulary: pa.Table, name: str) -> pa.Table:
-    """The field's values that have an id of their own."""
-    return vocabulary.filter((pc.field("field") == name) & (pc.field("value") != ""))
 
 
 def _trimmed(text: tf.Tensor) -> tf.Tensor:

@@ -5,12 +5,12 @@ import numpy as np
 from ctrmill.formats import terminal
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.store import Version
+from ctrmill.formats.vocabulary import counted_values
 from ctrmill.train.models.click import ClickModel
 from ctrmill.train.network import Network
 from ctrmill.train.run import Run
 from ctrmill.train.tables import chunks
 from ctrmill.train.vectors.trained import Vectors
-from ctrmill.train.vectors.words import counted_values
 
 
 def seed_field(network: Network, version: Version, field: str, run: Run) -> None:
@@ -29,7 +29,7 @@ def seed_field(network: Network, version: Version, field: str, run: Run) -> None
             f"The vectors of {run.folder} are {vectors.width} wide, and this model's for '{field}' are "
             f"{table.spec.width}. Give both the same, with --set width=N."
         )
-    own = counted_values(version, field)
+    own = counted_values(version.vocabulary, field)
     places = vectors.places(own["value"].combine_chunks())
     found = np.flatnonzero(places >= 0)
     if not len(found):

@@ -8,11 +8,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.errors import UsageError
+from ctrmill.formats.vocabulary import counted_values
 from ctrmill.train.checkpoints import Stored
 from ctrmill.train.run import Run
 from ctrmill.train.shape import Ids
 from ctrmill.train.tables import chunks
-from ctrmill.train.vectors.words import counted_values
 
 Matrix = NDArray[np.float32]
 
@@ -28,7 +28,7 @@ class Vectors:
         if (architecture := run.record.settings["architecture"]) != "word2vec":
             raise UsageError(f"{run.folder} is a {architecture} run. Name one from `ctrmill fit --model word2vec`.")
         self._stored = Stored(run, run.best)
-        table = counted_values(run.encoding, run.record.shape.fields[0])
+        table = counted_values(run.encoding.vocabulary, run.record.shape.fields[0])
         self.values: pa.StringArray = table["value"].combine_chunks()
         self.counts: Ids = np.asarray(table["count"])
         self.width: int = run.record.settings["width"]
