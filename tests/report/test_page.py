@@ -69,6 +69,15 @@ def test_the_page_shows_the_evaluation_and_its_charts(trained, run):
     assert {"This data is generated.", "best attainable 0.9000"} <= set(Page(run).texts)
 
 
+def test_coverage_says_how_lists_count_only_where_there_are_some(run, tmp_path):
+    assert "an empty list" not in Page(run).source
+    data = version(tmp_path / "data", [rows(100)])
+    ctrmill.fit(data.path, out=tmp_path / "lists", model="lr", max_steps=1, tensorboard=False)
+    with_lists = Run.open(tmp_path / "lists")
+    report.add(with_lists)
+    assert "an empty list does not count as missing" in Page(with_lists).source
+
+
 def test_users_text_stays_text_and_nothing_is_fetched(run):
     report.add(run, ranking(run, ODD))
     page = Page(run)
