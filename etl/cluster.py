@@ -8,7 +8,7 @@ import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TypeVar
@@ -39,9 +39,10 @@ class Cluster:
 
     @cached_property
     def spark(self) -> SparkSession:
-        spark = self._given or self._stack.enter_context(session.start(self._master))
-        if not spark.conf.get(session.EMBEDDED, None):
-            self._equip(spark)
+        with terminal.progress("Starting Spark", None):
+            spark = self._given or self._stack.enter_context(session.start(self._master))
+            if not spark.conf.get(session.EMBEDDED, None):
+                self._equip(spark)
         return spark
 
     @cached_property
@@ -91,8 +92,14 @@ class Cluster:
             stop = threading.Event()
             with ThreadPoolExecutor(session.cores()) as pool, terminal.progress(title, len(items)) as advance:
                 futures = [pool.submit(work, item, stop) for item in items]
+
+                def done(future: Future[R]) -> None:
+                    advance(1)
+                    if not future.cancelled() and future.exception():  # each failure holds its piece in memory
+                        pool.shutdown(wait=False, cancel_futures=True)
+
                 for future in futures:
-                    future.add_done_callback(lambda _: advance(1))
+                    future.add_done_callback(done)
                 try:
                     if size > _WARM_BYTES:
                         self.apply(self.numbers(session.cores(), session.cores()), iter, "id long").collect()

@@ -9,7 +9,7 @@ from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame
 
 from ctrmill.etl import spool
-from ctrmill.formats.errors import CtrmillError, UsageError
+from ctrmill.formats.errors import CtrmillError, UsageError, explain
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -36,7 +36,7 @@ def run(work: Callable[[Batches], Batches], folder: str | None, batches: Batches
     try:
         yield from spool.deposit(folder, work(spool.withdraw(folder, batches))) if folder else work(batches)
     except (CtrmillError, OSError) as error:
-        report = json.dumps([getattr(error, "exit_code", UsageError.exit_code), str(error)])
+        report = json.dumps([getattr(error, "exit_code", UsageError.exit_code), explain(error)])
         raise RuntimeError(MARK + report.encode().hex()) from error
 
 

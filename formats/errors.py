@@ -50,7 +50,7 @@ class Interrupted(CtrmillError):
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
-        self.exit_code = 128 + signal
+        self.signal, self.exit_code = signal, 128 + signal
 
 
 def explain(error: Exception, path: str | None = None, verb: str = "used", room: str = ROOM) -> str:

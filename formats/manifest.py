@@ -77,7 +77,7 @@ class FieldSummary(Document):
     ranges: tuple[tuple[int, int], ...] = ()  # its ids, as [start, stop): one range, and one more for each growth
     missing_id: int | None = None
     rare_id: int | None = None  # also the id of unseen values
-    values: int = 0  # cells seen, or items for a list; the next three count among them
+    values: int = 0  # cells seen, or a list's items and its empty cells; the next three count among them
     missing: int = 0
     unreadable: int = 0
     rare: int = 0

@@ -55,6 +55,20 @@ def version_ids(store: str) -> list[str]:
     return [name for name in names if ID.fullmatch(name) and files.exists(files.join(store, name, MANIFEST))]
 
 
+def require_versions(store: str) -> list[str]:
+    """`version_ids`, if there are any."""
+    if files.info(store).is_file:
+        raise UsageError(
+            f"{store} is a file, and not a dataset version. `ctrmill prepare` makes one from logs; for a trained "
+            "model to be measured on it, add --vocabulary DATASET."
+        )
+    if ids := version_ids(store):
+        return ids
+    inner = files.join(store, "data")  # as `ctrmill run` lays it out
+    fix = f"Did you mean {inner}?" if files.exists(files.join(inner, "tags")) else "Give `prepare`'s --out."
+    raise UsageError(f"{store} holds no finished dataset version. {fix}")
+
+
 def tags(store: str) -> dict[str, str]:
     """Each tag's version id."""
     folder = files.join(store, "tags")
@@ -85,9 +99,7 @@ def open_version(dataset: files.Location) -> Version:
     if "@" in posixpath.basename(store) and not files.exists(store):
         store, _, name = store.rpartition("@")
         store = store.rstrip("/")
-    ids = version_ids(store)
-    if not ids:
-        raise UsageError(f"{store} holds no finished dataset version. Check the path, or run `ctrmill prepare`.")
+    ids = require_versions(store)
     tagged = tags(store).get(name)
     if tagged is not None and tagged not in ids:
         raise DataError(

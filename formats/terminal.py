@@ -43,7 +43,9 @@ def cell(value: object) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
     """Rows under a header; a column of numbers is set to the right."""
     rows = list(rows)
-    result = Table(box=box.SIMPLE_HEAD, title=title and plain(title), title_justify="left", show_edge=False)
+    result = Table(
+        box=box.SIMPLE_HEAD, title=title and plain(title), title_justify="left", show_edge=False, collapse_padding=True
+    )
     for index, name in enumerate(header):
         numeric = any(isinstance(row[index], int | float) for row in rows)
         result.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")

@@ -155,24 +155,27 @@ class Totals:
     numbers: dict[str, Any] = field(default_factory=dict)  # `Moments` or a `Histogram`
 
     @staticmethod
-    def of(block: Block, recipe: Recipe, mask: Mask = None) -> "Totals":
+    def of(block: Block, recipe: Recipe, mask: Mask = None, *, fitting: bool = True) -> "Totals":
+        """`numbers` is left empty unless they are for `fitting`."""
         totals = Totals()
         mask = np.ones(len(block), bool) if mask is None else mask
         rows = np.flatnonzero(mask)
         for name in recipe.rules:
             if name in recipe.numeric:
-                totals._add_numbers(name, recipe.numeric[name], block.numbers(name)[rows])
-            elif block.offsets(name) is not None:
-                totals.values[name] = len(block.codes(name, mask))
+                numbers = block.numbers(name)[rows]
+                totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(np.isnan(numbers)))
+                totals.unreadable[name] = int(np.count_nonzero(np.isinf(numbers)))
+                if fitting:
+                    totals._add_numbers(name, recipe.numeric[name], numbers)
+            elif (offsets := block.offsets(name)) is not None:
+                empty = int(np.count_nonzero((np.diff(offsets) == 0) & mask))
+                totals.values[name], totals.missing[name] = len(block.codes(name, mask)) + empty, empty
             else:
                 blank = block.codes(name) == pc.index(block.values(name), "").as_py()
                 totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(blank & mask))
         return totals
 
     def _add_numbers(self, name: str, rule: Numbers, numbers: Floats) -> None:
-        self.values[name] = len(numbers)
-        self.missing[name] = int(np.count_nonzero(np.isnan(numbers)))
-        self.unreadable[name] = int(np.count_nonzero(np.isinf(numbers)))
         if not (rule.scale or rule.quantiles):
             return
         values = (numbers[np.isfinite(numbers)] if rule.default is None else filled(numbers, rule)) + 0.0

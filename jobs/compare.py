@@ -28,7 +28,7 @@ class Compared:
 
     def __rich__(self) -> Group:
         rows = [
-            (name, task.rows, metric, found.a, found.b, found.difference, found.low, found.high)
+            (name, task.rows, metric, found.a, found.b, *map(_signed, (found.difference, found.low, found.high)))
             for name, task in self.tasks.items()
             for metric, found in (("AUC", task.auc), ("log loss", task.logloss))
         ]
@@ -36,6 +36,10 @@ class Compared:
         return Group(
             table, terminal.plain("B is worse than A." if self.worse else "B is not shown to be worse than A.")
         )
+
+
+def _signed(change: float | None) -> str | None:
+    return None if change is None else f"{change:+.5f}"
 
 
 def compare(

@@ -26,12 +26,14 @@ class Predicted:
     rejected: int
     unseen: dict[str, float]  # by field with a vocabulary: the share of its values that have no id of their own
     unreadable: dict[str, int]  # by numeric field, where there are any
+    rare_in_training: dict[str, float]  # what `unseen` was for the training rows
 
     def __rich__(self) -> Group:
         summary = terminal.plain(f"Wrote {self.rows:,} rows to {self.path}: {self.scored:,} with a score.")
         highest = sorted(self.unseen.items(), key=lambda item: -item[1])[:_SHOWN_FIELDS]
-        rates = [(name, rate) for name, rate in highest if rate]
-        return Group(summary, terminal.table(("field", "share unseen or rare"), rates)) if rates else Group(summary)
+        rates = [(name, rate, self.rare_in_training[name]) for name, rate in highest if rate]
+        header = ("fields with the most", "share unseen or rare", "in training")
+        return Group(summary, terminal.table(header, rates)) if rates else Group(summary)
 
 
 def predict(
@@ -59,5 +61,6 @@ def predict(
     from ctrmill.train import prediction
 
     tally = prediction.predict(opened, each(logs), path, each(keep), how, towers)
+    unseen, trained = ({name: shares[side] for name, shares in tally.values.unseen.items()} for side in (0, 1))
     rejected = tally.rows - tally.scored
-    return Predicted(path, tally.rows, tally.scored, rejected, tally.unseen_rates, dict(tally.unreadable))
+    return Predicted(path, tally.rows, tally.scored, rejected, unseen, dict(tally.values.unreadable), trained)

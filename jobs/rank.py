@@ -40,11 +40,11 @@ class Ranked:
 
     def _pieces(self) -> Iterator[RenderableType]:
         places = {
-            name: {found.field: f"{terminal.cell(found.score):>9} ({place})" for place, found in enumerate(scores, 1)}
+            name: {found.field: f"{place:>2} {found.score:.3g}" for place, found in enumerate(scores, 1)}
             for name, scores in self.methods.items()
         }
         rows = [(field, *(column[field] for column in places.values())) for field in next(iter(places.values()))]
-        yield f"Each field's score and place, on {self.rows:,} rows of the {self.split} split:"
+        yield f"Each field's place and score, on {self.rows:,} rows of the {self.split} split:"
         yield terminal.table(("field", *places), rows)
         yield ""
         for name, meaning in self.meanings.items():

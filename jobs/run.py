@@ -123,7 +123,10 @@ def run(
     terminal.log.info(f"Training {folder}.")
     fitted = fitting.Fitted.of(train(replace(request, versions=[store.open_version(prepared.path)])))
     if not (schema.labels and (prepared.rows["test"] or prepared.rows["valid"])):
-        terminal.log.warning("No labelled rows are held out, so the model is not measured.")
+        if schema.labels:
+            terminal.log.warning("No rows are held out, so the model is not measured. Give --test, or another --split.")
+        else:
+            terminal.log.info(f"`ctrmill evaluate {folder} FILE` measures the vectors on word pairs or analogies.")
         return Ran(prepared, fitted, None, report.add(Run.open(folder)))
     if not prepared.rows["test"]:
         terminal.log.warning("The test split is empty, so the model is measured on the valid split, which picked it.")

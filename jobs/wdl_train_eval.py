@@ -111,7 +111,7 @@ def _train(flags: argparse.Namespace) -> None:
     towers = Towers(None if in_cluster() else flags.gpu_num, cluster=True)
     train, *valid = _survey(flags, shape)
     with towers.failures():
-        network = Network(partial(models.build, settings, shape), towers, shard=True)
+        network = Network(partial(models.build, settings, shape), towers, shard=True, announce=True)
         towers.agree(settings, shape, flags.max_iter, [part.rows for each in (train, *valid) for part in each.parts])
         network.randomise()
         loop = Loop(network, train.parts, valid[0].parts if valid else (), max_steps=flags.max_iter)

@@ -79,6 +79,7 @@ class Loop:
     state: State = field(default_factory=State)
     max_steps: int | None = None
     watch: str | None = None
+    title: str = "Training"  # of the progress bar
     write: Callable[[Entry], None] = lambda entry: None
     save: Callable[[State], None] | None = None
     after_step: Callable[[Tally], None] = lambda total: None
@@ -99,7 +100,7 @@ class Loop:
     def run(self) -> None:
         """Train to the end. `state` is then validated and saved."""
         try:
-            with _signals() as caught, terminal.progress("Training", 1) as advance, closing(self._slices()) as slices:
+            with _signals() as caught, terminal.progress(self.title, 1) as advance, closing(self._slices()) as slices:
                 self._steps(slices, caught, advance)
                 if not self.state.valid:  # a signal must wait for this too, or the last steps would be lost
                     self._validate()
@@ -150,16 +151,15 @@ class Loop:
                 self._log(recent, before, outcome)
                 recent = Tally()
             if due:
-                advance(0, "validating")
+                advance(0, "validating" if self.valid else "")
                 self._validate()
                 self.state = self.state.judged(settings)
             if due or stop or save:
-                advance(0, "saving")
+                advance(0, "saving" if self.save else "")
                 self._save()
                 saved_at = time.monotonic()
             if stop:
-                advice = " Add --resume to go on from there." if self.save else ""
-                raise Interrupted(f"Stopped at step {self.state.step}.{advice}", (*caught, signal.SIGTERM)[0])
+                raise Interrupted(f"Stopped at step {self.state.step}.", (*caught, signal.SIGTERM)[0])
         if self.state.step >= first and not weight:
             terminal.log.warning("Every row had a weight of 0, so nothing was learned. Check the recipe's `weight`.")
 

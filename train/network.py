@@ -35,7 +35,13 @@ class Network:
     """`build` is called once for each tower of this host, and must give equal models. Tables start at zero."""
 
     def __init__(
-        self, build: Callable[[], Model], towers: Towers, *, shard: bool = False, frozen: bool = False
+        self,
+        build: Callable[[], Model],
+        towers: Towers,
+        *,
+        shard: bool = False,
+        frozen: bool = False,
+        announce: bool = False,
     ) -> None:
         self.towers, self.shards = towers, towers.count if shard else 1
         self.models: dict[int, Model] = {}
@@ -54,7 +60,7 @@ class Network:
             for name, weight in self.model.parameters.items()
             if name in self.trained
         }
-        memory.require(memory.tower_bytes(self.model, rules, slots, self.shards), towers, announce=not frozen)
+        memory.require(memory.tower_bytes(self.model, rules, slots, self.shards), towers, announce=announce)
 
         self.tables = {
             spec.name: Table(spec, towers, self.shards, rules[spec.name], settings.table_l2)

@@ -26,6 +26,7 @@ class Request:
     overrides: dict[str, Any] = field(default_factory=dict)
     resume: bool = False
     overwrite: bool = False  # delete the run in `out`, once the new one is ready for its first step
+    resumable: bool = True  # unless `out` is deleted when training fails
     warm_start: Run | None = None
     vectors: dict[str, Run] = field(default_factory=dict)  # by field: the word2vec run that its rows start from
     drop: Sequence[str] = ()  # fields, besides those that the warm start has dropped

@@ -1,9 +1,8 @@
 """Raw logs to a file of scores, a block at a time. Every row of the logs gets one row there: a score, or a reason."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +18,11 @@ from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.recipe import Recipe, expand
 from ctrmill.train import feed
+from ctrmill.train.intake import Intake
 from ctrmill.train.metrics import sigmoid
 from ctrmill.train.predictor import Predictor, blocks, recipe_of, score_columns
 from ctrmill.train.run import Run
 
-UNSEEN_ALARM = 0.25  # how far a field's share of unseen values may rise over training's before a warning
 OVERFLOW = "the model's arithmetic overflows on this row: look for a huge number in it"
 
 _FORMULA = r"^\s*[-+=@]"
@@ -34,25 +33,11 @@ _HARMLESS = r"^([-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|-\w*)$"  # a number, o
 class Tally:
     """What became of the rows and their values."""
 
+    values: Intake
     rows: int = 0
     scored: int = 0
     first_reason: str | None = None
     defused: int = 0  # cells that a spreadsheet would have run
-    values: Counter[str] = field(default_factory=Counter)
-    unseen: Counter[str] = field(default_factory=Counter)
-    unreadable: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def unseen_rates(self) -> dict[str, float]:
-        return {name: self.unseen[name] / count if count else 0.0 for name, count in self.values.items()}
-
-    def count_values(self, block: Block, predictor: Predictor) -> None:
-        for name in predictor.model.shape.kept(predictor.recipe.counted):
-            self.values[name] += len(block.codes(name))
-            self.unseen[name] += predictor.encoder.unseen(block, name)
-        self.unreadable += Counter(
-            {name: int(np.isinf(block.numbers(name)).sum()) for name in predictor.recipe.numeric}
-        )
 
     def count_rows(self, reasons: pa.StringArray) -> None:
         self.rows += len(reasons)
@@ -109,7 +94,7 @@ def _rows(block: Block, logits: NDArray[np.float32], schema: pa.Schema) -> pa.Re
 
 
 def _write(predictor: Predictor, logs: Sequence[Log], path: str) -> Tally:
-    tally, columns = Tally(), score_columns(predictor.model.tasks)
+    tally, columns = Tally(Intake(predictor)), score_columns(predictor.model.tasks)
     schema, text = _schema(logs[0].recipe.keys, list(columns)), path.lower().endswith(".csv")
     if text:
         schema = pa.schema(zip(tally.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
@@ -121,7 +106,7 @@ def _write(predictor: Predictor, logs: Sequence[Log], path: str) -> Tally:
         for block in feed.ahead(blocks(logs), 1):
             rows = _rows(block, predictor.logits(predictor.encode(block))[:, list(columns.values())], schema)
             writer.write_batch(pa.record_batch(list(map(tally.defuse, rows.columns)), schema) if text else rows)
-            tally.count_values(block, predictor)
+            tally.values.count(block)
             tally.count_rows(rows["reason"])
             advance(len(rows), f"{tally.rows:,} rows")
         if tally.rows and not tally.scored:
@@ -129,19 +114,13 @@ def _write(predictor: Predictor, logs: Sequence[Log], path: str) -> Tally:
     return tally
 
 
-def _warn(tally: Tally, predictor: Predictor) -> None:
+def _warn(tally: Tally) -> None:
     warn = terminal.log.warning
     if not tally.rows:
         warn("The logs hold no rows.")
     if tally.first_reason:
         warn(f"{tally.rows - tally.scored:,} of {tally.rows:,} rows have no score. The first: {tally.first_reason}.")
-    if tally.unreadable:
-        counts = ", ".join(f"{name} ({count:,})" for name, count in tally.unreadable.most_common(8))
-        warn(f"Some numbers cannot be read, and count as missing: {counts}.")
-    trained = {each.name: each.rare / (each.values or 1) for each in predictor.manifest.fields}
-    if risen := [(name, rate) for name, rate in tally.unseen_rates.items() if rate > trained[name] + UNSEEN_ALARM]:
-        rates = ", ".join(f"{name} {rate:.0%} ({trained[name]:.0%} in training)" for name, rate in risen[:8])
-        warn(f"Many values are new to the model: {rates}. Check the columns' order, or train on newer logs.")
+    tally.values.warn()
     if tally.defused:
         warn(f"{tally.defused:,} cells would be formulas in a spreadsheet, so they start with '. Parquet adds nothing.")
 
@@ -154,5 +133,5 @@ def predict(
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
     predictor = Predictor(run, towers)
     tally = _write(predictor, logs, path)
-    _warn(tally, predictor)
+    _warn(tally)
     return tally

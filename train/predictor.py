@@ -36,7 +36,7 @@ def _only(groups: Sequence[G], wanted: Collection[str]) -> tuple[G, ...]:
 def require_click_model(run: Run) -> None:
     architecture = models.check_settings(run.record.settings, str(run.folder)).architecture
     if not issubclass(models.ARCHITECTURES[architecture], ClickModel):
-        raise UsageError(f"{run.folder} is a {architecture} run, which scores no logs. Name a click model's run.")
+        raise UsageError(f"{run.folder} is a run of {architecture}, which scores no logs. Name a click model's run.")
 
 
 def recipe_of(run: Run) -> Recipe:

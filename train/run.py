@@ -96,7 +96,9 @@ class Run:
     def open(location: files.Location) -> "Run":
         folder = run_folder(location)
         if not (folder / RECORD).is_file():
-            raise UsageError(f"{folder} is not a run: it has no {RECORD}. Give the folder that `ctrmill fit` wrote.")
+            inner = folder / "run"  # as `ctrmill run` lays it out
+            fix = f"Did you mean {inner}?" if (inner / RECORD).is_file() else "Give the --out of `ctrmill fit`."
+            raise UsageError(f"{folder} is not a run: it has no {RECORD}. {fix}")
         return Run(folder, documents.read_json(Record, str(folder / RECORD), LAYOUT))
 
     def create(self, newest: Version) -> None:
@@ -163,7 +165,7 @@ class Run:
             fix = (
                 "That version has grown since: warm-start a run on it, or score its raw logs with `ctrmill predict`."
                 if own.encoding in other.encodings
-                else "The same ids stand for other values there. Prepare those logs with this run's vocabulary."
+                else "The same ids stand for other values there. Prepare those logs with --vocabulary and its version."
             )
             raise DataError(
                 f"{self.folder} was trained with vocabulary {own.encoding[:16]} (version {own.id}), but "

@@ -78,7 +78,8 @@ def fine_tune(request: Request) -> Run:
         "plateau_factor": 1.0,
     }
     with files.atomic_folder(str(request.out)) as staged:
-        run = training.train(replace(request, out=Path(staged), overrides=gentle | request.overrides)).run
+        tuning = replace(request, out=Path(staged), resumable=False, overrides=gentle | request.overrides)
+        run = training.train(tuning).run
         run.record = replace(run.record, settings=asdict(settle_settings(request, None)))
         run.commit()
     return Run.open(request.out)

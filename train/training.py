@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ctrmill.formats import leases, terminal
-from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.errors import DataError, Interrupted, UsageError
 from ctrmill.formats.store import Version
 from ctrmill.train import checkpoints, feed, journal, memory, models, profiling, report, transfer
 from ctrmill.train.loop import Loop, Tally
@@ -44,7 +44,7 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
     return State()
 
 
-def _save(run: Run, network: Network, state: State) -> None:
+def _save(run: Run, network: Network, resumable: bool, state: State) -> None:
     last, scheduled = run.record.last, run.record.scheduled
     if last and last.state == state:
         return
@@ -60,6 +60,8 @@ def _save(run: Run, network: Network, state: State) -> None:
         if network.towers.chief:
             run.commit()
     except OSError as error:
+        if not resumable:
+            raise
         kept = f"the checkpoint of step {last.state.step}" if last else "the start"
         raise UsageError(f"Step {state.step} was not saved, and --resume will go on from {kept}. {error}") from None
 
@@ -77,7 +79,10 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
     if len(labels) > len(tasks) and not getattr(network.settings, "label", None):
         terminal.log.info(f"The model predicts '{tasks[0]}' alone. Use --set label=NAME for another, or --model esmm.")
     if not any(version.manifest.splits["valid"].rows for version in versions):
-        terminal.log.warning("There are no validation rows, so the last model is kept, and no plateau is noticed.")
+        terminal.log.warning(
+            "There are no validation rows, so the last model is kept, and no plateau is noticed. "
+            "To have some, prepare with --valid LOGS or with --split 0.9,0.1,0."
+        )
 
 
 def _redraw(folder: Path) -> None:
@@ -98,13 +103,14 @@ def train(request: Request) -> Trained:
         parts = feed.sources(planned.versions, "train", settings.part_count)
         if not (rows := sum(part.rows for part in parts)):
             raise DataError(f"{planned.versions[-1].path} has no training rows. Prepare it with another --split.")
-        network = Network(partial(models.build, settings, run.record.shape), towers, shard=request.shard_tables)
+        build = partial(models.build, settings, run.record.shape)
+        network = Network(build, towers, shard=request.shard_tables, announce=True)
         memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
         network.model.study(planned.versions[-1])
         _warn(network, planned.versions)
         state = _start(network, planned, request.vectors)
         loop = Loop(network, parts, feed.sources(planned.versions, "valid"), state, request.max_steps, request.watch)
-        loop.save = partial(_save, run, network)
+        loop.save = partial(_save, run, network, request.resumable)
         data = [each.id for each in run.record.data]
         origin = state.step, bool(run.record.warm_start), list(request.vectors)
         # This also holds the chief back from the folder until every host has read it.
@@ -120,7 +126,11 @@ def train(request: Request) -> Trained:
         resumed, profiles = run.record.last, list[Profile]()
         if request.profile and towers.chief:
             profiles = stack.enter_context(profiling.profiled(loop, run.folder / "tensorboard"))
-        loop.run()
+        try:
+            loop.run()
+        except Interrupted as stop:
+            advice = "Add --resume to go on from there." if request.resumable else "Nothing was written."
+            raise Interrupted(f"{stop} {advice}", stop.signal) from None
         if resumed and loop.state.step == state.step:
             terminal.log.info("The run had ended. To train on, raise --epochs, --max-steps or `patience`.")
         towers.meet()

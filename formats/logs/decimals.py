@@ -36,7 +36,7 @@ def _thousands(numbers: NDArray[np.float64]) -> NDArray[np.intp]:
     sizes = np.abs(numbers[places])
     if (sizes.round(2) == sizes).all() or (sizes.round(3) != sizes).any() or sizes.min() < 1:
         return places[:0]
-    return places if np.abs(numbers[np.isfinite(numbers)]).max() < 1000 else places[:0]
+    return places[sizes.round(2) != sizes] if np.abs(numbers[np.isfinite(numbers)]).max() < 1000 else places[:0]
 
 
 def check(

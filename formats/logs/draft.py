@@ -33,6 +33,7 @@ _TIME = "time|timestamp|ts|date|datetime|hour|day"
 _DAY_MONTH = r"\d\d?[-./]\d\d?|\d\d?[-/ ][A-Z][A-Za-z]{2,8}|[A-Z][a-z]{2,8} \d\d?,?"
 _DATE = rf"^(\d{{4}}[-/]\d\d[-/]\d\d|({_DAY_MONTH})[-./ ]\d{{4}})"
 
+_AMOUNT = r"^([-+]?\p{Sc} ?-?\d[\d.,]*|[-+]?\d[\d.,]*( ?[%\p{Sc}]| [A-Za-z]{1,3}))$"  # $6.74, 12%, 3 kg
 _LIST_MARKS = "|", ",", ";"  # each is a role too
 
 # Each role's table, its setting, and its comment.
@@ -96,6 +97,8 @@ def draft(path: str, reading: Reading, labels: Sequence[str] = ()) -> str:
             roles["key"].append(column.name)
         if not lone:
             roles[_role(column)].append(column.name)
+        if not column.numeric and column.share(_AMOUNT) > 0.5:
+            notes.append(f"{_quoted(column.name)} looks like numbers with a unit. Remove the unit to use them.")
     text = _comment(f"Drafted by `ctrmill init` from {len(sample.rows):,} rows. These are guesses: check them.") + "\n"
     if positional:
         text += _comment("The columns in order, as the log does not name them.") + _array(

@@ -47,7 +47,9 @@ def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
     offset = start - start % CHUNK_BYTES
     with files.open_input(source.path) as file, files.explaining(source.path, "read"):
         file.seek(min(offset, source.size))
-        stream = pa.CompressedInputStream(file, source.compression) if source.compression else file
+        stream = file
+        if source.compression:  # unbuffered, it would ask an object store for 64 KiB at a time
+            stream = pa.CompressedInputStream(pa.BufferedInputStream(file, 4 * CHUNK_BYTES), source.compression)
         try:
             if source.reading.encoding and source.groups is None:
                 stream = pa.transcoding_input_stream(stream, source.reading.encoding, "utf-8")

@@ -15,6 +15,7 @@ from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.sample import ENOUGH_ROWS, Row, Sample, is_plain
 from ctrmill.formats.recipe import Recipe
 
+_FIT = "Check that the recipe is for these logs (`ctrmill init` drafts one)"
 UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --vocabulary DATASET`"
 
 
@@ -81,7 +82,7 @@ def _by_name(sample: Sample, header: Row, recipe: Recipe) -> list[str]:
         _refuse_partitions(path, absent)
         near = difflib.get_close_matches(absent[0], found - wanted, n=1)
         unlabelled = set(absent) <= {*recipe.labels, recipe.weight}
-        fix = UNLABELLED if unlabelled else "Check --recipe (`ctrmill init` drafts one)"
+        fix = UNLABELLED if unlabelled else f"Its columns are {_some(list(filter(None, names)))}. {_FIT}"
         raise DataError(
             f"{path} has no column {_some(absent)}{f', though it has {near[0]!r}' if near else ''}. "
             f"{fix}. Or name its columns in order with --columns."
@@ -127,7 +128,7 @@ def _by_position(sample: Sample, recipe: Recipe) -> list[str]:
     if not order:
         raise DataError(
             f"{path} has no header that names the recipe's columns ({_some(recipe.inputs)}); it starts with "
-            f"{_some(sample.header or sample.rows[0])}. Check --recipe, or name the columns in order with --columns."
+            f"{_some(sample.header or sample.rows[0])}. {_FIT}, or name the columns in order with --columns."
         )
     index = sample.header is not None and sample.header[0] == "" and sample.width == len(order) + 1  # pandas's
     names = [""] * max(reading.skip_columns, index) + list(order)
@@ -158,10 +159,10 @@ def _advice(sample: Sample, names: list[str], recipe: Recipe) -> str:
         skip = sample.source.reading.skip_columns + extra
         return f"If each starts with a row number or an id, pass --skip-columns {skip}; or name them with --columns."
     if extra < 0 and sample.width > 1 and _label_share(sample, names, recipe) > 0.9 and not sample.types:
-        return "If trailing tabs or separators were trimmed, pass --pad-rows; otherwise check --recipe."
+        return "If trailing tabs or separators were trimmed, pass --pad-rows; otherwise check the recipe."
     if -extra == len(recipe.labels) and sample.width > 1:
         return f"It seems to have no label. {UNLABELLED}."
-    return "Check --recipe (`ctrmill init` drafts one) and --separator, or name the columns with --columns."
+    return f"{_FIT}, and --separator; or name the columns with --columns."
 
 
 def _check_first_row(sample: Sample, names: list[str], recipe: Recipe) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from ctrmill.formats import files, store, terminal
-from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.errors import DataError
 from ctrmill.formats.manifest import SPLITS, FieldSummary, Input, Manifest
 from ctrmill.formats.store import Version
 
@@ -134,9 +134,7 @@ def summarise(version: Version, tags: dict[str, str] | None = None) -> Summary:
 
 
 def listing(root: str) -> Listing:
-    ids, tags = store.version_ids(root), store.tags(root)
-    if not ids:
-        raise UsageError(f"{root} holds no finished dataset version. Give the folder that was `prepare`'s --out.")
+    ids, tags = store.require_versions(root), store.tags(root)
     found, unreadable = [], []
     for name in ids:
         try:

@@ -94,3 +94,12 @@ def test_every_part_format_trains_the_same_weights(log, tmp_path):
         data = ctrmill.prepare(log, out=tmp_path / "data", format=format, min_count=5, parts=2, split="1,0,0")
         found.append(weights(ctrmill.fit(data.path, out=tmp_path / format, batch_size=100, epochs=1).path))
         assert_same(found[0], found[-1])
+
+
+def test_the_wrong_kind_of_path_is_told_the_right_one(cli, log, tmp_path):
+    assert "is a file, and not a dataset version" in cli("fit", log, "--out", tmp_path / "other").err
+    for name in ("run/run.json", "data/tags/latest"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    assert f"Did you mean {tmp_path / 'run'}?" in cli("evaluate", tmp_path).err
+    assert f"Did you mean {tmp_path / 'data'}?" in cli("versions", "list", tmp_path).err

@@ -100,6 +100,14 @@ def test_unseen_and_unreadable_values_are_counted(run, cli, tmp_path):
     assert "item 50% (0% in training)" in done.err
 
 
+def test_columns_that_arrive_empty_are_warned_of(run, cli, tmp_path):
+    rows = shop.table(200)
+    assert "missing" not in cli("predict", run, shop.write(tmp_path / "a.csv", rows), "--out", tmp_path / "1.csv").err
+    log = shop.write(tmp_path / "b.csv", shop.changed(rows, **dict.fromkeys(("item", "tags", "price"), [""] * 200)))
+    warning = cli("predict", run, log, "--out", tmp_path / "2.csv").err.partition("Many values are missing")[2]
+    assert all(f"{name} 100%" in warning for name in ("item", "tags", "price"))
+
+
 def test_a_number_that_overflows_the_model_gives_a_reason(run, tmp_path):
     log = shop.write(tmp_path / "log.csv", shop.changed(shop.table(3), change=[0, 1e38, 1]))
     assert ctrmill.predict(run, log, out=tmp_path / "out.csv").rejected == 1

@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
 
 import pyarrow as pa
 import pytest
@@ -88,3 +89,19 @@ def test_missing_java_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ctrmill.UsageError, match="no `java` on the PATH"), session.start():
         pass
+
+
+def test_no_more_pieces_are_scanned_once_one_has_failed(tmp_path, monkeypatch):
+    """A failure holds its piece in memory, and every piece of a huge line fails."""
+    monkeypatch.setattr(session, "cores", lambda: 2)
+    monkeypatch.setattr(session, "running", lambda: None)
+    tried = []
+
+    def work(item, stop):
+        tried.append(item)
+        stop.wait(0.3 if item == 0 else 0.05)
+        raise ctrmill.DataError(f"piece {item}")
+
+    with ExitStack() as stack, pytest.raises(ctrmill.DataError, match="piece 0"):
+        cluster.Cluster(stack, None, None, (), str(tmp_path)).map("Scanning", work, range(50), 0)
+    assert len(tried) < 4

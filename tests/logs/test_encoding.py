@@ -260,3 +260,10 @@ def test_the_encoding_follows_ids_and_scaling_but_not_counts(tmp_path):
 def test_a_recipe_that_cannot_work_is_refused(toml, cause):
     with pytest.raises(UsageError, match=cause):
         recipe_of(toml)
+
+
+def test_an_empty_list_counts_as_one_missing_item(tmp_path):
+    recipe = recipe_of('labels = ["click"]\nmin_count = 2\n[[lists]]\nfields = ["tags"]\nseparator = "|"')
+    log = save(tmp_path / "log.csv", "click,tags\n1,a|b\n0,\n0,a\n1,\n")
+    totals = Totals.of(read(log, recipe).blocks[0], recipe, np.array([True, True, True, False]))
+    assert (totals.values["tags"], totals.missing["tags"]) == (4, 1)

@@ -45,6 +45,12 @@ def test_a_list_is_told_from_text_that_holds_its_separator(mark, cli, tmp_path):
     assert recipe.rules["tags"].separator == mark.strip()
 
 
+@pytest.mark.parametrize(("cell", "noted"), [("${}.74", True), ("{} €", True), ("{}%", True), ("{}ab", False)])
+def test_numbers_with_a_unit_are_remarked_on(cell, noted, cli, tmp_path):
+    log = save(tmp_path / "log.csv", "click,price\n" + "".join(f"{n % 2},{cell.format(n % 7)}\n" for n in range(99)))
+    assert ('"price" looks like numbers with a unit' in cli("init", log).out) == noted
+
+
 def test_an_outcome_that_is_not_chosen_is_no_field(cli, log):
     done = cli("init", log, "--label", "click", "--json").json
     assert done["labels"] == ["click"]

@@ -75,7 +75,7 @@ def test_coverage_says_how_lists_count_only_where_there_are_some(run, tmp_path):
     ctrmill.fit(data.path, out=tmp_path / "lists", model="lr", max_steps=1, tensorboard=False)
     with_lists = Run.open(tmp_path / "lists")
     report.add(with_lists)
-    assert "an empty list does not count as missing" in Page(with_lists).source
+    assert "an empty list counts as one that is missing" in Page(with_lists).source
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(run):

@@ -62,6 +62,7 @@ class Model(keras.layers.Layer):  # type: ignore[misc]
 
     def __init__(self, settings: Settings, shape: Shape) -> None:
         super().__init__(name="model", autocast=False)
+        self.built = True  # weights are made here, so Keras need not trace `call` to find them
         self.settings, self.shape = settings, shape
         self.tables: Sequence[TableSpec] = ()
         self.tasks: Sequence[str] = ()  # what the columns of the logits predict; the first is the main one

@@ -90,13 +90,13 @@ def _network(subject: Subject, joint: bool) -> Network:
     return network
 
 
-def _learn(network: Network, parts: Sequence[feed.Source], penalties: Floats, steps: int) -> Floats:
+def _learn(network: Network, parts: Sequence[feed.Source], penalty: float, costs: Floats, steps: int) -> Floats:
     """Each gate's θ, learned from a start at one half."""
     for part in ("weights", *network.rule.slots((1,))):
-        network.assign(f"gates.{part}", np.zeros(len(penalties), np.float32))
-    network.assign("penalties.weights", penalties.astype(np.float32))
+        network.assign(f"gates.{part}", np.zeros(len(costs), np.float32))
+    network.assign("penalties.weights", (penalty * costs).astype(np.float32))
     network.now = np.zeros(2)
-    Loop(network, parts, max_steps=steps).run()
+    Loop(network, parts, max_steps=steps, title=f"Learning gates at λ = {penalty:g}").run()
     return sigmoid(network.model.speed * network.model.gates.numpy())
 
 
@@ -108,7 +108,7 @@ def _separate(subject: Subject, costs: Floats) -> tuple[float, Floats]:
     penalty, sides = FIRST_PENALTY * entropy, set[bool]()
     while len(tried) < TRIES and len(sides) < 2:
         penalty = float(f"{penalty:.1g}")  # so that it can be typed back as --penalty
-        tried[penalty] = _learn(network, source(subject.rows), penalty * costs, subject.choices.steps)
+        tried[penalty] = _learn(network, source(subject.rows), penalty, costs, subject.choices.steps)
         sides.add(too_open := bool(tried[penalty].mean() > 0.5))
         penalty *= PENALTY_FACTOR if too_open else 1 / PENALTY_FACTOR
     return max(tried.items(), key=lambda found: found[1].var())
@@ -121,5 +121,5 @@ def keep_probabilities(subject: Subject, costs: Floats, meaning: str) -> Method:
     if keep is None or choices.joint:
         # Weights that learn would learn held-out rows by heart too, and there are more training rows.
         parts = feed.sources(subject.versions, "train") if choices.joint else source(subject.rows)
-        keep = _learn(_network(subject, choices.joint), parts, penalty * costs, choices.steps)
+        keep = _learn(_network(subject, choices.joint), parts, penalty, costs, choices.steps)
     return Method(meaning=meaning, scores=dict(zip(subject.fields, keep.tolist(), strict=True)), penalty=penalty)

@@ -26,7 +26,7 @@ class Vectors:
 
     def __init__(self, run: Run) -> None:
         if (architecture := run.record.settings["architecture"]) != "word2vec":
-            raise UsageError(f"{run.folder} is a {architecture} run. Name one from `ctrmill fit --model word2vec`.")
+            raise UsageError(f"{run.folder} is a run of {architecture}. Name one from `ctrmill fit --model word2vec`.")
         self._stored = Stored(run, run.best)
         table = counted_values(run.encoding.vocabulary, run.record.shape.fields[0])
         self.values: pa.StringArray = table["value"].combine_chunks()
