@@ -106,9 +106,10 @@ def test_a_dear_field_loses_its_place(cli, run):
 
 @pytest.mark.parametrize("joint", [False, True])
 def test_only_joint_gates_move_the_copy_of_the_model(data, run, joint):
-    subject = Subject(Run.open(run), [data], Towers(), Choices(steps=30))
+    subject = Subject(Run.open(run), [data], Towers(), Choices(steps=100))
     network, before = gates._network(subject, joint), weights(run, "best")
-    keep = gates._learn(network, source(subject.rows), 0.005, np.ones(6), 30)
+    unseen = source(rows(30_000, 9))  # on a few rows, used again and again, a joint model learns the noise by heart
+    keep = gates._learn(network, unseen, 0.005, np.ones(6), 100)
     assert [name for name, chance in zip(SCHEMA.fields, keep, strict=True) if chance > 0.5] == ["x", "a"]
     after = {name: variable.numpy() for name, variable in network.model.parameters.items()}
     after |= {name: table.variables[0]["weights"].numpy() for name, table in network.tables.items()}

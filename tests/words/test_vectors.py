@@ -76,7 +76,7 @@ def test_commands_for_click_models_say_that_this_is_not_one(cli, run, command, t
     monkeypatch.chdir(tmp_path)
     name, *rest = command.split()
     done = cli(name, run, *(run if word == "RUN" else word for word in rest))
-    assert done.code == 2 and "is a word2vec run" in done.err
+    assert done.code == 2 and "is a run of word2vec" in done.err
 
 
 def test_similar_finds_a_words_own_topic(cli, run, peer):
@@ -140,6 +140,6 @@ def test_a_click_models_field_starts_from_the_vectors_of_its_raw_values(cli, run
         ((f"b={run}", "--set", "width=4"), "are 8 wide"),
         ((f"x={run}",), "'x' is not one of"),
         ((f"a={run}",), "No value of 'a'"),
-        ((f"b={tmp_path / 'plain'}",), "is a deepfm run"),
+        ((f"b={tmp_path / 'plain'}",), "is a run of deepfm"),
     ):
         assert message in " ".join(fit("refused", "--vectors", *flags).err.split())
