@@ -15,7 +15,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About 45 minutes on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
+# About 80 minutes on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java
 	$(BIN)/python -m benchmarks
 
