@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 CPU_DEVICES = 8  # made at the start, as TensorFlow cannot add any later. They share one thread pool and cost nothing
 MAX_TOWERS = 256
-PEER_TIMEOUT_SECONDS = 3600  # a host that dies is noticed at once; this is for one that hangs
 
 
 def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
@@ -73,9 +72,9 @@ def _cluster_strategy() -> Any:
     """A process joins its cluster once."""
     _require_member(os.environ["TF_CONFIG"])
     terminal.log.info("Waiting for the hosts in TF_CONFIG.")
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=PEER_TIMEOUT_SECONDS)
     try:
-        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+        # No `timeout_seconds`: TensorFlow would keep a sleeping thread for each collective until that time is up.
+        return tf.distribute.MultiWorkerMirroredStrategy()
     except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
         raise UsageError(f"Cannot join the cluster in TF_CONFIG: {error}. Mend it, or unset it for one host.") from None
 
