@@ -1,9 +1,7 @@
 """From logs to a committed version: scan, parse, count, rank, encode, shuffle, write."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from pyspark.sql import DataFrame, SparkSession
@@ -17,6 +15,7 @@ from ctrmill.etl.reader import Reader, Summary
 from ctrmill.etl.request import Settings
 from ctrmill.etl.review import review
 from ctrmill.formats import files, leases, store
+from ctrmill.formats.digests import canonical, digest
 from ctrmill.formats.errors import DataError, UsageError
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
@@ -110,12 +109,12 @@ class Build:
         request = [
             LAYOUT,
             [[source.digest for source in group] for group in groups],
-            asdict(self.recipe),
-            asdict(self.reading),
-            asdict(self.settings),
+            canonical(self.recipe, "recipe"),
+            canonical(self.reading, "reading"),
+            canonical(self.settings, "prepare"),
             self.parent and self.parent.manifest.id,
         ]
-        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[: store.ID_DIGITS]
+        return digest(request)[: store.ID_DIGITS]
 
     def _order(self, groups: Sequence[Sequence[Source]]) -> Order:
         settings = self.settings
@@ -201,9 +200,9 @@ class Build:
             ids=vocabulary.ids,
             encoding=vocabulary.encoding,
             negative_rate=settings.negative_rate,
-            recipe=asdict(recipe),
+            recipe=canonical(recipe, "recipe"),
             statistics=statistics,
-            settings=asdict(settings) | {"reading": asdict(self.reading)},
+            settings=canonical(settings, "prepare") | {"reading": canonical(self.reading, "reading")},
             fields=tuple(replace(each, distinct=distinct.get(each.name, 0)) for each in vocabulary.fields),
             inputs=read,
             lineage=self._lineage,

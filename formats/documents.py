@@ -4,7 +4,6 @@ The dataclasses travel to executors, which have no pydantic, so it is imported o
 """
 
 import difflib
-import hashlib
 import json
 import tomllib
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from importlib.resources.abc import Traversable
 from typing import Any, ClassVar, TypeVar
 
 from ctrmill.formats import files
+from ctrmill.formats.digests import digest
 from ctrmill.formats.errors import CtrmillError, DataError, UsageError
 
 MAX_BYTES = 256 << 20
@@ -94,20 +94,15 @@ def read_json(kind: type[T], path: str, layout: int) -> T:
         raise DataError(f"{path} has layout {found}, and this ctrmill reads up to {layout}. Upgrade ctrmill.")
     promised = content.pop("checksum", None) if isinstance(content, dict) else None
     document = check(kind, content, f"{path} is damaged", DataError)
-    if promised is not None and promised != _checksum(content):
+    if promised is not None and promised != digest(content):
         raise DataError(f"{path} is damaged: its checksum differs. Restore it from a copy, or build it again.")
     return document
-
-
-def _checksum(content: object) -> str:
-    """Of the content and not of its spelling, so that other indents or line ends do no harm."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def write_json(path: str, document: Any, *, sealed: bool = False) -> None:
     """A `sealed` document carries a checksum, so that `read_json` notices a changed number."""
     content = asdict(document)
     if sealed:
-        content["checksum"] = _checksum(content)
+        content["checksum"] = digest(content)
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
     files.write_bytes(path, text.encode() + b"\n")

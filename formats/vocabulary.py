@@ -7,10 +7,9 @@ In the file, the value "" is the missing id, and a null value is the rare id or 
 """
 
 import hashlib
-import json
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats import files
 from ctrmill.formats.codecs import parquet
+from ctrmill.formats.digests import canonical, digest
 from ctrmill.formats.errors import DataError
 from ctrmill.formats.logs.lines import offsets
 from ctrmill.formats.manifest import FieldSummary, Part
@@ -29,6 +29,9 @@ from ctrmill.formats.transforms import Statistics, Totals
 
 SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
 GROUP_ROWS = 1 << 18
+
+# How each section of a recipe is named in an encoding's digest. Released runs depend on these words and their order.
+_SECTION_TAGS = {"numbers": "Numbers", "categories": "Categories", "crosses": "Cross", "lists": "Lists"}
 
 HASH_PRIME = 2**31 - 1
 HASH_WEIGHTS = np.array([pow(950_706_376, place + 1, HASH_PRIME) for place in range(256)])
@@ -93,12 +96,14 @@ def write_vocabulary(
             writer.write_table(group)
             count += len(group)
     part = Part.of(*posixpath.split(path), count)
-    rules = [(type(group).__name__, asdict(replace(group, min_count=None, max_values=None))) for group in recipe.groups]
+    rules = [
+        (tag, canonical(replace(group, min_count=None, max_values=None), section))
+        for section, tag in _SECTION_TAGS.items()
+        for group in getattr(recipe, section)
+    ]
     layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in builder.fields]
-    meaning = json.dumps(
-        [rules, statistics, layout, [running.hexdigest() for running in builder.digests]], sort_keys=True
-    )
-    return Vocabulary(builder.ids, hashlib.sha256(meaning.encode()).hexdigest(), tuple(builder.fields), part)
+    encoding = digest([rules, statistics, layout, [running.hexdigest() for running in builder.digests]])
+    return Vocabulary(builder.ids, encoding, tuple(builder.fields), part)
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """What earlier releases stored, each in a folder that `keep.py` wrote, opens whole in this one."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -40,7 +41,8 @@ def test_a_day_can_be_added(kept):
 def test_a_run_scores_as_it_did_and_resumes(kept):
     folder, expected = kept
     assert ctrmill.evaluate(folder / "run").logloss == pytest.approx(expected["logloss"], abs=1e-5)
-    assert "weight" in (folder / "run" / "report.html").read_text()
+    stored = json.loads((folder / "run" / "report" / "ranking.json").read_text())["methods"]["weight"]
+    assert stored["meaning"] in html.unescape((folder / "run" / "report.html").read_text())
     ctrmill.predict(folder / "run", folder / "days" / "day_002.tsv", out=folder / "now.csv")
     then, now = (pyarrow.csv.read_csv(folder / name)["score"].to_pylist() for name in ("scores.csv", "now.csv"))
     assert now == pytest.approx(then, abs=1e-5)
