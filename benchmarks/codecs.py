@@ -20,10 +20,10 @@ import pyarrow.parquet as pq
 
 import ctrmill
 from benchmarks.harness import SCRATCH, measure, print_table
-from ctrmill.formats import parts
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.manifest import Format
-from ctrmill.formats.schema import Schema
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.records import parts
+from ctrmill.formats.records.codecs import Format
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import tensorflow as tf

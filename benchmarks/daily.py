@@ -8,8 +8,8 @@ import time
 
 import ctrmill
 from benchmarks import harness
-from ctrmill.etl import session
-from ctrmill.jobs.fit import Fitted
+from ctrmill.etl.engines import session
+from ctrmill.jobs.commands.fit import Fitted
 
 FOLDER = harness.SCRATCH / "daily"
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import ctrmill
 from benchmarks.harness import SCRATCH, print_table
-from ctrmill.train.run import Run
+from ctrmill.train.runs.run import Run
 
 SHARES = (10 / 13, 15 / 26)
 DRAWS = 3  # random removals a seed
@@ -24,8 +24,8 @@ def one_seed(dataset, folder, seed, settings):
     ctrmill.fit(dataset, out=folder / "full", seed=seed, set=["patience=3", *settings], tensorboard=False)
     ranked = ctrmill.rank(folder / "full", seed=seed)
 
-    from ctrmill.train import slimming  # TensorFlow has been started quietly by now
-    from ctrmill.train.plan import Request
+    from ctrmill.train.importance import slimming  # TensorFlow has been started quietly by now
+    from ctrmill.train.runs.plan import Request
 
     run, random = Run.open(folder / "full"), np.random.default_rng(seed)
     quotas = slimming.quotas(run, None, SHARES)

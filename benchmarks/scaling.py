@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import ctrmill
 from benchmarks.harness import SCRATCH, print_table
 from benchmarks.steps import Case
-from ctrmill.train import journal
+from ctrmill.train.runs import journal
 
 IDS = 1_600_000
 

@@ -9,11 +9,12 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import SCRATCH, measure
-from ctrmill.formats import parts, store
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.manifest import Manifest, Split
-from ctrmill.formats.schema import Schema
-from ctrmill.train import runtime
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.records import parts
+from ctrmill.formats.store.manifest import Manifest, Split
+from ctrmill.formats.store.versions import MANIFEST, Version, commit
+from ctrmill.train.engine import runtime
 
 SCHEMA = Schema(labels=("label",), dense=tuple(f"I{n}" for n in range(13)), sparse=tuple(f"C{n}" for n in range(26)))
 PARTS, PART_ROWS = 4, 250_000
@@ -35,11 +36,11 @@ class Case:
         return json.loads(usage.output) | {"peak_bytes": usage.peak_bytes}
 
 
-def dataset(ids: int) -> store.Version:
+def dataset(ids: int) -> Version:
     """Criteo-shaped rows. Fields' sizes are spread evenly in log, and each field follows Zipf's law."""
     root, name = SCRATCH.absolute() / "steps", f"{ids:016x}"
-    if (root / name / store.MANIFEST).exists():
-        return store.Version.at(str(root / name))
+    if (root / name / MANIFEST).exists():
+        return Version.at(str(root / name))
     shares = np.geomspace(4, ids, 26)
     sizes = np.maximum(shares * (ids - 26 * 3) // shares.sum(), 3).astype(np.int64)
     random, written = np.random.default_rng(0), []
@@ -50,19 +51,18 @@ def dataset(ids: int) -> store.Version:
         part = parts.part_name("train", index, SCHEMA, "tfrecord")
         written.append(parts.write_part(str(root / name), part, [batch], SCHEMA, "tfrecord"))
     splits = {"train": Split(tuple(written)), "valid": Split(), "test": Split()}
-    return store.commit(
-        str(root), Manifest(id=name, format="tfrecord", schema=SCHEMA, ids=ids, encoding=name, splits=splits)
-    )
+    return commit(str(root), Manifest(id=name, format="tfrecord", schema=SCHEMA, ids=ids, encoding=name, splits=splits))
 
 
 def ours(case: Case) -> dict:
     import tensorflow as tf
 
-    from ctrmill.train import feed, models
-    from ctrmill.train.loop import Loop
-    from ctrmill.train.network import Network
-    from ctrmill.train.shape import Shape
-    from ctrmill.train.towers import Towers
+    from ctrmill.train import models
+    from ctrmill.train.data import feed
+    from ctrmill.train.data.shape import Shape
+    from ctrmill.train.engine.loop import Loop
+    from ctrmill.train.engine.network import Network
+    from ctrmill.train.engine.towers import Towers
 
     version, towers = dataset(case.ids), Towers(case.towers)
     settings = models.check_settings({"architecture": "deepfm"} | case.settings)

@@ -19,8 +19,8 @@ from gensim.models import KeyedVectors
 
 import ctrmill
 from benchmarks.harness import SCRATCH, measure, print_table
-from ctrmill.formats import store
-from ctrmill.train import runtime
+from ctrmill.formats.store.versions import open_version
+from ctrmill.train.engine import runtime
 
 FOLDER = SCRATCH / "word2vec"
 CTRMILL = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()"
@@ -64,7 +64,7 @@ def quality(path, options):
 
 def beside_gensim(corpus, options):
     run, epochs = FOLDER / "run", options.epochs
-    words = store.open_version(FOLDER / "data").manifest.fields[0].values * epochs
+    words = open_version(FOLDER / "data").manifest.fields[0].values * epochs
     fit = "fit", FOLDER / "data", "--out", run, "--model", "word2vec", "--epochs", epochs, "--set", "negatives=5"
     ours, our_cpu = with_cpu_seconds([*CTRMILL, *fit, "--json"])
     fitted, batch = json.loads(ours.output), json.loads((run / "run.json").read_text())["settings"]["batch_size"]
@@ -85,7 +85,7 @@ def beside_gensim(corpus, options):
 
 def densely(sliced, model):
     """The same batch, but naming every row of the tables: each tower's gradient is then as large as they are."""
-    from ctrmill.train.slicing import lookup_key
+    from ctrmill.train.embeddings.slicing import lookup_key
 
     for arrays in sliced.towers.values():
         for spec in model.tables:
@@ -97,10 +97,11 @@ def densely(sliced, model):
 
 def step_times(version, towers, batch_size, steps):
     """Milliseconds a step, sparse and dense. Both must reach the same loss."""
-    from ctrmill.train import feed, models
-    from ctrmill.train.network import Network
-    from ctrmill.train.shape import Shape
-    from ctrmill.train.towers import Towers
+    from ctrmill.train import models
+    from ctrmill.train.data import feed
+    from ctrmill.train.data.shape import Shape
+    from ctrmill.train.engine.network import Network
+    from ctrmill.train.engine.towers import Towers
 
     settings = models.check_settings({"architecture": "word2vec", "batch_size": batch_size})
     shape = Shape(schema=version.manifest.schema, ranges=((0, max(version.manifest.ids, TABLE_WORDS)),))
@@ -139,12 +140,12 @@ def main():
     prepared = measure([*CTRMILL, "prepare", corpus, "--out", FOLDER / "data", "--recipe", "text"])
     print(f"prepare took {prepared.seconds:.0f} s, and at most {prepared.peak_bytes / 2**30:.1f} GiB.")
     runtime.start()
-    from ctrmill.train.towers import reserve_cpu_devices
+    from ctrmill.train.engine.towers import reserve_cpu_devices
 
     reserve_cpu_devices()
     beside_gensim(corpus, options)
     if options.steps:
-        version = store.open_version(FOLDER / "data")
+        version = open_version(FOLDER / "data")
         rows = [
             (towers, *(each for size in (128, 16_384) for each in step_times(version, towers, size, options.steps)))
             for towers in (1, 2, 4, 8)

@@ -6,24 +6,26 @@ from itertools import accumulate, pairwise
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ctrmill.etl import counts, ids, inputs, parsing, sequences, writing
-from ctrmill.etl.cluster import Cluster, connect
-from ctrmill.etl.inputs import Source
-from ctrmill.etl.mapping import Mapping
-from ctrmill.etl.order import Order, cut_by_file, cut_by_ratio
-from ctrmill.etl.reader import Reader, Summary
+from ctrmill.etl.engines.cluster import Cluster, connect
 from ctrmill.etl.request import Settings
 from ctrmill.etl.review import review
-from ctrmill.formats import files, leases, store
-from ctrmill.formats.digests import canonical, digest
-from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.etl.stages import counts, ids, inputs, parsing, sequences, writing
+from ctrmill.etl.stages.inputs import Source
+from ctrmill.etl.stages.mapping import Mapping
+from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio
+from ctrmill.etl.stages.reader import Reader, Summary
+from ctrmill.formats.core import files
+from ctrmill.formats.core.digests import canonical, digest
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.terminal import log
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.vocabulary import Ranked, write_vocabulary
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.manifest import LAYOUT, SPLITS, Ancestor, Input, Manifest, Part
-from ctrmill.formats.recipe import Recipe
-from ctrmill.formats.store import Version
-from ctrmill.formats.terminal import log
-from ctrmill.formats.vocabulary import Ranked, write_vocabulary
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store import leases
+from ctrmill.formats.store.manifest import LAYOUT, SPLITS, Ancestor, Input, Manifest
+from ctrmill.formats.store.versions import ID_DIGITS, MANIFEST, VOCABULARY, Version, commit
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Build:
         """The version, and whether it had to be built. `groups` are the logs to share out, then valid's and test's."""
         if groups[0] == []:
             raise UsageError("No logs were given.")
-        if files.info(self.store).is_file or files.exists(files.join(self.store, store.MANIFEST)):
+        if files.info(self.store).is_file or files.exists(files.join(self.store, MANIFEST)):
             raise UsageError(f"{self.store} is a file or a version. --out names a store: a folder that holds versions.")
         files.check_writable(self.store)
         opened = [
@@ -70,10 +72,10 @@ class Build:
         version_id = self._id(groups)
         folder = files.join(self.store, version_id)
         with leases.in_use(folder):
-            built = not files.exists(files.join(folder, store.MANIFEST))
+            built = not files.exists(files.join(folder, MANIFEST))
             manifest = self._manifest(cluster, version_id, folder, groups) if built else Version.at(folder).manifest
             self._check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), folder)
-            store.commit(self.store, manifest)
+            commit(self.store, manifest)
             return Version.at(folder), built
 
     @property
@@ -114,7 +116,7 @@ class Build:
             canonical(self.settings, "prepare"),
             self.parent and self.parent.manifest.id,
         ]
-        return digest(request)[: store.ID_DIGITS]
+        return digest(request)[:ID_DIGITS]
 
     def _order(self, groups: Sequence[Sequence[Source]]) -> Order:
         settings = self.settings
@@ -180,8 +182,10 @@ class Build:
             )
             ranked = ids.ranked(cluster, recipe, buckets, candidates)
         statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)
-        path = files.join(folder, store.VOCABULARY)
-        vocabulary = write_vocabulary(path, recipe, statistics, summary.totals, ranked, parent=parent)
+        path = files.join(folder, VOCABULARY)
+        vocabulary = write_vocabulary(
+            path, recipe, statistics, summary.totals, ranked, parent.as_parent if parent else None
+        )
         distinct = {name: sum(int(each.distinct[i]) for each in buckets) for i, name in enumerate(recipe.counted)}
 
         schema = recipe.schema

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from ctrmill.etl.order import SplitBy
-from ctrmill.formats import documents, files, store
-from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.formats.manifest import Format
-from ctrmill.formats.recipe import Recipe, load_recipe
-from ctrmill.formats.store import Version
+from ctrmill.etl.stages.order import SplitBy
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features.recipe import Recipe, load_recipe
+from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.store.versions import Version, open_version
 
 MAX_PARTS = 100_000
 
@@ -74,7 +74,7 @@ def open_parent(parent: files.Location | None, vocabulary: files.Location | None
         raise UsageError("Give --parent to let the vocabulary grow, or --vocabulary to keep it as it is, not both.")
     if (dataset := vocabulary if parent is None else parent) is None:
         return None
-    version = store.open_version(dataset)
+    version = open_version(dataset)
     if version.manifest.settings.get("frozen"):
         raise UsageError(f"{version.path} only borrows the vocabulary of {version.manifest.parent}. Name that version.")
     return version
@@ -85,7 +85,7 @@ def settle_recipe(
 ) -> Recipe:
     if not parent:
         return load_recipe(name or "criteo", min_count, max_values)
-    inherited = documents.check(Recipe, parent.manifest.recipe, f"{parent.path} has a damaged recipe", DataError)
+    inherited = parent.recipe
     count, most = inherited.min_count, inherited.max_values
     other = name and load_recipe(name, count, most) != inherited
     if other or min_count not in (None, count) or max_values not in (None, most):

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ctrmill.formats.manifest import Manifest
-from ctrmill.formats.terminal import log
+from ctrmill.formats.core.terminal import log
+from ctrmill.formats.store.manifest import Manifest
 
 
 def _some(names: Sequence[str]) -> str:

@@ -17,10 +17,11 @@ from pyspark.sql.datasource import (
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
-from ctrmill.etl import shipping
-from ctrmill.formats import files, loose
-from ctrmill.formats.errors import UsageError
-from ctrmill.formats.output import Output
+from ctrmill.etl.engines import shipping
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.records import loose
+from ctrmill.formats.records.output import Output
 
 
 def _paths(options: Mapping[str, str]) -> list[str]:

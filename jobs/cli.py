@@ -14,8 +14,8 @@ from rich.console import Console
 from typer.core import TyperArgument, TyperCommand
 
 import ctrmill
-from ctrmill.formats import terminal
-from ctrmill.formats.errors import CtrmillError, GateError, UsageError, explain
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import CtrmillError, GateError, UsageError, explain
 from ctrmill.jobs import flags
 from ctrmill.jobs.flags import Flag, Location, Locations
 

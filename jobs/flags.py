@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_type_hints
 
-from ctrmill.formats import documents
+from ctrmill.formats.core import documents
 
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]

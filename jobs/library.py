@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import pyarrow as pa
 
-from ctrmill.formats import datasets, files, store
-from ctrmill.formats.errors import UsageError
-from ctrmill.formats.manifest import Format
-from ctrmill.formats.output import Output
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.records.output import Output
+from ctrmill.formats.store import datasets
+from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs.flags import Flag, Location
 
 if TYPE_CHECKING:
@@ -82,7 +84,7 @@ def tf_dataset(dataset: Location, *, split: str = "train", batch_size: int = 102
     """
     if batch_size < 1:
         raise UsageError(f"batch_size must be 1 or more, not {batch_size}.")
-    version = store.open_version(dataset)
-    from ctrmill.train.dataset import split_dataset
+    version = open_version(dataset)
+    from ctrmill.train.data.tf_dataset import split_dataset
 
     return split_dataset(version, split, batch_size)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Unpack
 
 from rich.console import Group
 
-from ctrmill.formats import files, terminal
-from ctrmill.formats.errors import UsageError
-from ctrmill.formats.manifest import Format
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Seed, each, preset
 

@@ -8,12 +8,13 @@ from datetime import datetime
 from functools import partial
 from typing import TextIO
 
-from ctrmill.formats import terminal
-from ctrmill.formats.errors import DataError, UsageError
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.jobs.cli import run_guarded
-from ctrmill.train import oneflow_parts, runtime
-from ctrmill.train.journal import Entry
-from ctrmill.train.shape import Shape
+from ctrmill.train.data import oneflow_parts
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.engine import runtime
+from ctrmill.train.runs.journal import Entry
 
 _DEFAULTS = {
     "train_part_name_suffix_length": -1,
@@ -86,9 +87,9 @@ def _survey(flags: argparse.Namespace, shape: Shape) -> list[oneflow_parts.Folde
 def _train(flags: argparse.Namespace) -> None:
     runtime.start()
     from ctrmill.train import models
-    from ctrmill.train.loop import Loop
-    from ctrmill.train.network import Network
-    from ctrmill.train.towers import Towers, in_cluster
+    from ctrmill.train.engine.loop import Loop
+    from ctrmill.train.engine.network import Network
+    from ctrmill.train.engine.towers import Towers, in_cluster
 
     settings = models.check_settings(
         {

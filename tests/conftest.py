@@ -12,6 +12,8 @@ from hypothesis import settings
 
 from ctrmill.jobs.cli import main
 
+pytest_plugins = ["tests.support.spark", "tests.support.world"]
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 
@@ -59,6 +61,6 @@ def cli(capsys):
 def pytest_collection_finish():
     """TensorFlow fixes its devices at first use, which may be another test's before any tower is made."""
     if "tensorflow" in sys.modules:
-        from ctrmill.train.towers import reserve_cpu_devices
+        from ctrmill.train.engine.towers import reserve_cpu_devices
 
         reserve_cpu_devices()

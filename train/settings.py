@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ctrmill.formats.documents import Document
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.errors import UsageError
 
 DEFAULT_EPOCHS = 5
 

@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ctrmill.formats import leases, terminal
-from ctrmill.formats.errors import DataError, Interrupted, UsageError
-from ctrmill.formats.store import Version
-from ctrmill.train import checkpoints, feed, journal, memory, models, profiling, report, transfer
-from ctrmill.train.loop import Loop, Tally
-from ctrmill.train.network import Network
-from ctrmill.train.plan import Plan, Request, plan
-from ctrmill.train.run import Run, claim
-from ctrmill.train.state import State
-from ctrmill.train.timings import Profile
-from ctrmill.train.towers import Towers
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
+from ctrmill.formats.store import leases
+from ctrmill.formats.store.versions import Version
+from ctrmill.train import models, report
+from ctrmill.train.data import feed
+from ctrmill.train.engine import memory, profiling
+from ctrmill.train.engine.loop import Loop, Tally
+from ctrmill.train.engine.network import Network
+from ctrmill.train.engine.state import State
+from ctrmill.train.engine.timings import Profile
+from ctrmill.train.engine.towers import Towers
+from ctrmill.train.runs import checkpoints, journal, warm_start
+from ctrmill.train.runs.plan import Plan, Request, plan
+from ctrmill.train.runs.run import Run, claim
 from ctrmill.train.vectors.seeding import seed_field
 
 
@@ -36,7 +40,7 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
         terminal.log.info("Resuming from step %d.", record.last.state.step)
         return record.last.state
     if record.warm_start:
-        transfer.warm_start(network, Run.open(record.warm_start), planned.versions[-1].manifest)
+        warm_start.warm_start(network, Run.open(record.warm_start), planned.versions[-1].manifest)
     else:
         network.randomise()
     for field, run in vectors.items():

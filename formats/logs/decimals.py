@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells
-from ctrmill.formats.logs.block import Block
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.block import Block
 from ctrmill.formats.logs.log import Log
 
 ADVICE = "Pass --decimal comma if the log's numbers are like 1.234,5, or --decimal point if like 1,234.5."

@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.codecs import arrays
-from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.formats.logs import cells, decimals
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features import cells
+from ctrmill.formats.logs import decimals
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.logs.matching import fold, numbered
 from ctrmill.formats.logs.sample import Row, Sample, is_plain, take_sample
+from ctrmill.formats.records.codecs import arrays
 
 SAMPLE_ROWS = 20_000
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.logs import cells
+from ctrmill.formats.features import cells
 from ctrmill.formats.logs.log import Log
 
 if TYPE_CHECKING:

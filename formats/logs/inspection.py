@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctrmill.formats import terminal
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells, decimals
-from ctrmill.formats.logs.find import find_logs
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.find import find_logs
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs import decimals
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import UNLABELLED, fold, match, numbered
 from ctrmill.formats.logs.sample import ENOUGH_ROWS, Row, Sample, take_sample
-from ctrmill.formats.recipe import Recipe
 
 SAMPLE_ROWS = 200
 

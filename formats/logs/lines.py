@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats import files
-from ctrmill.formats.codecs.base import check_blank_lines
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs.cells import matches
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.cells import matches
 from ctrmill.formats.logs.log import Source
+from ctrmill.formats.records.codecs.arrays import string_offsets
+from ctrmill.formats.records.codecs.base import check_blank_lines
 
 CHUNK_BYTES = 1 << 20
 BLOCK_BYTES = 16 << 20
@@ -36,10 +37,6 @@ class Lines:
 
 def escaped(mark: str) -> str:
     return f"\\x{ord(mark):02x}"
-
-
-def offsets(rows: pa.Array) -> NDArray[np.int32]:
-    return np.frombuffer(rows.buffers()[1], np.int32)[rows.offset : rows.offset + len(rows) + 1]
 
 
 def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
@@ -111,7 +108,7 @@ def split(source: Source, data: bytes, start: int, stop: int | None, final: bool
         firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
     if stop is not None:
         firsts = firsts[: np.searchsorted(bounds[firsts], stop - start) + 1]
-    rows = _cut(lines.buffers()[2], offsets(lines)[firsts])
+    rows = _cut(lines.buffers()[2], string_offsets(lines)[firsts])
     if source.quoted and source.separator != " " and b' "' in data:  # Arrow would take such a quote for text
         rows = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}) *({QUOTED})", r"\1\2")
     if backslashed:
@@ -144,13 +141,13 @@ def _cut(data: bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
 
 def _first_bytes(rows: pa.BinaryArray) -> NDArray[np.uint8]:
     data = np.frombuffer(rows.buffers()[2], np.uint8)
-    return data.take(offsets(rows)[:-1], mode="clip") if len(data) else np.zeros(len(rows), np.uint8)
+    return data.take(string_offsets(rows)[:-1], mode="clip") if len(data) else np.zeros(len(rows), np.uint8)
 
 
 def _not_rows(rows: pa.BinaryArray, source: Source) -> NDArray[np.bool_]:
     blank = source.separator + ' \t\r\n\x1a"'
     first = _first_bytes(rows)
-    suspects = np.isin(first, list(blank.encode() + source.header[:1])) | (np.diff(offsets(rows)) == 0)
+    suspects = np.isin(first, list(blank.encode() + source.header[:1])) | (np.diff(string_offsets(rows)) == 0)
     if suspects.any():
         found = rows.filter(suspects)
         idle = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')

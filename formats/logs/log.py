@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ctrmill.formats.errors import UsageError
-from ctrmill.formats.recipe import MAX_COLUMNS, Recipe, expand
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features.recipe import MAX_COLUMNS, Recipe, expand
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ctrmill.formats.codecs import arrays
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.sample import ENOUGH_ROWS, Row, Sample, is_plain
-from ctrmill.formats.recipe import Recipe
+from ctrmill.formats.records.codecs import arrays
 
 _FIT = "Check that the recipe is for these logs (`ctrmill init` drafts one)"
 UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --vocabulary DATASET`"

@@ -14,13 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats import files
-from ctrmill.formats.codecs import parquet
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells, decimals, lines, prose, text
-from ctrmill.formats.logs.block import REJECTED, Block
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.block import REJECTED, Block
+from ctrmill.formats.logs import decimals, lines, prose, text
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.rows import Verdicts, convert
+from ctrmill.formats.records.codecs import parquet
 
 PIECE_BYTES = 64 << 20
 BLOCK_CELLS = 1 << 22  # of Parquet

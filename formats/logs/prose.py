@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.codecs.base import check_blank_lines
-from ctrmill.formats.errors import DataError
+from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.logs.lines import MAX_ROW_BYTES, Lines
 from ctrmill.formats.logs.log import Source
+from ctrmill.formats.records.codecs.base import check_blank_lines
 
 MAX_ITEMS = 1000  # in a stored sequence
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats import transforms
-from ctrmill.formats.logs import cells, events
+from ctrmill.formats.features import cells, transforms
+from ctrmill.formats.logs import events
 from ctrmill.formats.logs.log import Log
 
 

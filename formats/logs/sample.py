@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from ctrmill.formats import files
-from ctrmill.formats.codecs import arrays, parquet
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.logs import cells, lines, text
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.recipe import MAX_COLUMNS
+from ctrmill.formats.logs import lines, text
 from ctrmill.formats.logs.log import Reading, Source
-from ctrmill.formats.recipe import MAX_COLUMNS
+from ctrmill.formats.records.codecs import arrays, parquet
 
 SEPARATORS = "\t,;|\x01 "
 MAX_TITLE_LINES = 30

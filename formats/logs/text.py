@@ -9,10 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from ctrmill.formats.logs import cells
-from ctrmill.formats.logs.lines import QUOTED, Lines, escaped, offsets
+from ctrmill.formats.features import cells
+from ctrmill.formats.logs.lines import QUOTED, Lines, escaped
 from ctrmill.formats.logs.log import Log, Source
 from ctrmill.formats.logs.rows import Verdicts
+from ctrmill.formats.records.codecs.arrays import string_offsets
 
 _PARSE_BYTES = 512 << 10  # Arrow walks what it has parsed once for each column, so that should fit the cache
 _BROKEN = 'a quote is not closed at the end of its value (pass --quotes backslash if \\" means one, or --quotes no)'
@@ -50,7 +51,7 @@ def readable(rows: pa.BinaryArray) -> pa.StringArray:
 
 
 def _content(rows: pa.BinaryArray) -> pa.Buffer:
-    bounds = offsets(rows)
+    bounds = string_offsets(rows)
     return rows.buffers()[2][int(bounds[0]) : int(bounds[-1])]
 
 
@@ -66,7 +67,7 @@ def not_utf8(rows: pa.BinaryArray) -> NDArray[np.bool_]:
 def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict[str, cells.Column]:
     if not len(rows):
         return {name: pa.array([], kind) for name, kind in types.items()}
-    source, block_size = log.source, max(_PARSE_BYTES, 2 * int(np.diff(offsets(rows)).max()))
+    source, block_size = log.source, max(_PARSE_BYTES, 2 * int(np.diff(string_offsets(rows)).max()))
     table = csv.read_csv(
         pa.BufferReader(_content(rows)),
         csv.ReadOptions(use_threads=False, block_size=block_size, column_names=log.columns),
@@ -104,6 +105,6 @@ def _well_formed(rows: pa.BinaryArray, source: Source, width: int, verdicts: Ver
 
 
 def _widths(rows: pa.BinaryArray, separator: str) -> NDArray[np.int32]:
-    bounds = offsets(rows)
+    bounds = string_offsets(rows)
     marks = np.frombuffer(_content(rows), np.uint8) == ord(separator)
     return np.asarray(np.add.reduceat(marks.view(np.uint8), bounds[:-1] - bounds[0], dtype=np.int32) + 1)

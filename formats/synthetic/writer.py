@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from ctrmill.formats import files
-from ctrmill.formats.codecs.streams import in_order
+from ctrmill.formats.core import files
+from ctrmill.formats.records.codecs.streams import in_order
 from ctrmill.formats.synthetic import criteo, funnel
 from ctrmill.formats.synthetic.fields import Floats, Rows
 

@@ -16,9 +16,8 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import ctrmill
-from ctrmill.formats import store
-from tests.etl.rig import digests, lines, prepare, save
-from tests.spark import spark  # noqa: F401
+from ctrmill.formats.store.versions import open_version
+from tests.support.prepare_rig import digests, lines, prepare, save
 
 COMMAND = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()", "prepare"
 JOB = Path(__file__).parents[2] / "jobs/prepare.py"
@@ -36,7 +35,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def usual(spark, folder):  # noqa: F811
+def usual(spark, folder):
     return prepare(folder, folder / "logs", parts=2)
 
 
@@ -110,7 +109,7 @@ def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usua
     assert "Warning:" not in outcome.stdout + outcome.stderr
     assert len(list(tmp_path.glob("spark-home/work/*/*/stderr"))) == 2
 
-    version = store.open_version("s3://clicks/store")
+    version = open_version("s3://clicks/store")
     assert version.manifest.id == usual.manifest.id
     assert (version.manifest.splits, version.manifest.files) == (usual.manifest.splits, usual.manifest.files)
     ctrmill.verify_version("s3://clicks/store")
@@ -144,7 +143,7 @@ def test_a_killed_driver_publishes_nothing_and_one_core_then_builds_the_same_byt
     driver.wait()
     assert not psutil.wait_procs(others, 120)[1]
     with pytest.raises(ctrmill.UsageError, match="no finished dataset version"):
-        store.open_version(out)
+        open_version(out)
 
     outcome = run(*COMMAND, *flags(folder, out), "--master", "local[1]", cwd=empty)
     assert (outcome.returncode, outcome.stderr) == (0, "")
@@ -154,7 +153,7 @@ def test_a_killed_driver_publishes_nothing_and_one_core_then_builds_the_same_byt
 
 SERVER = """
 import sys
-from ctrmill.etl import session
+from ctrmill.etl.engines import session
 settings = {
     "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
     "spark.connect.grpc.binding.address": "127.0.0.1",
@@ -169,7 +168,7 @@ with session.start("local[2]", settings):
 
 CLIENT = """
 import sys, ctrmill
-from ctrmill.etl import ids
+from ctrmill.etl.stages import ids
 from pyspark.sql import SparkSession
 address, logs, recipe, out = sys.argv[1:]
 first = ctrmill.prepare(logs, out=out, recipe=recipe, parts=2, master=address)

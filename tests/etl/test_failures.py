@@ -11,10 +11,12 @@ import pytest
 from pyspark import TaskContext
 
 import ctrmill
-from ctrmill.etl import cluster, parsing, session, writing
-from ctrmill.formats import files, leases, store
-from tests.etl.rig import RECIPE, digests, line, lines, numbers, prepare, save, summary
-from tests.spark import spark  # noqa: F401
+from ctrmill.etl.engines import cluster, session
+from ctrmill.etl.stages import parsing, writing
+from ctrmill.formats.core import files
+from ctrmill.formats.store import leases
+from ctrmill.formats.store.versions import read_tags, version_ids
+from tests.support.prepare_rig import RECIPE, digests, line, lines, numbers, prepare, save, summary
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -47,8 +49,8 @@ def test_over_the_budget_nothing_is_published(tmp_path, cli):
     assert outcome.code == 3
     for words in ("3 of 1,103 rows", "0.1%", f"{log}:601", f"{log}:1102", "--max-rejected"):
         assert words in outcome.err
-    assert not store.version_ids(str(tmp_path / "store"))
-    assert not store.tags(str(tmp_path / "store"))
+    assert not version_ids(str(tmp_path / "store"))
+    assert not read_tags(str(tmp_path / "store"))
     assert cli("prepare", log, *flags, "--max-rejected", 0.01, "--json").json["rejected"] == 3
     assert cli("prepare", log, *flags).code == 3
 
@@ -131,7 +133,7 @@ def test_a_log_replaced_under_its_name_gives_a_new_version(tmp_path):
     os.utime(save(tmp_path / "log.tsv", [line(2)]), ns=(times.st_atime_ns, times.st_mtime_ns))
     new = prepare(tmp_path, tmp_path / "log.tsv")
     assert (numbers(old, "train"), numbers(new, "train")) == ([1], [2])
-    assert store.tags(str(tmp_path / "store")) == {"latest": new.manifest.id}
+    assert read_tags(str(tmp_path / "store")) == {"latest": new.manifest.id}
 
 
 @pytest.mark.parametrize("content", [[*map(line, range(5))], [line(2, c="b")]])
@@ -141,7 +143,7 @@ def test_a_log_that_changes_during_the_job_is_a_clear_error(tmp_path, monkeypatc
     outcome = cli("prepare", log, "--out", tmp_path / "store", "--recipe", save(tmp_path / "recipe.toml", RECIPE))
     assert outcome.code == 3
     assert outcome.err.startswith(f"error: {log} changed while it was being read.")
-    assert not store.version_ids(str(tmp_path / "store"))
+    assert not version_ids(str(tmp_path / "store"))
 
 
 def test_parts_that_the_driver_cannot_see_are_not_published(log, tmp_path, monkeypatch):
@@ -155,10 +157,10 @@ def test_parts_that_the_driver_cannot_see_are_not_published(log, tmp_path, monke
     monkeypatch.setattr(writing, "write", write_elsewhere)
     with pytest.raises(ctrmill.UsageError, match="the driver does not find it"):
         prepare(tmp_path, log)
-    assert not store.version_ids(str(tmp_path / "store"))
+    assert not version_ids(str(tmp_path / "store"))
 
 
-def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, monkeypatch):  # noqa: F811
+def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, monkeypatch):
     monkeypatch.setattr(session, "EMBEDDED", "spark.ctrmill.unset")
     paths = [str(tmp_path / "on the driver.tsv")]
     with (

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 import ctrmill
-from ctrmill.etl import counts as counting
-from ctrmill.etl import ids
-from ctrmill.formats.store import open_version
-from tests.etl.rig import RECIPE, counts, digests, line, numbers, prepare, read, save, summary, vocabulary
-from tests.spark import spark  # noqa: F401
+from ctrmill.etl.stages import counts as counting
+from ctrmill.etl.stages import ids
+from ctrmill.formats.store.versions import open_version
+from tests.support.prepare_rig import RECIPE, counts, digests, line, numbers, prepare, read, save, summary, vocabulary
 
 pytestmark = pytest.mark.usefixtures("spark")
 

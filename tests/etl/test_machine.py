@@ -11,12 +11,13 @@ import pytest
 from pyspark import SparkContext
 
 import ctrmill
-from ctrmill.etl import cluster, session
-from ctrmill.formats import files, loose
-from ctrmill.formats.codecs.streams import in_order
+from ctrmill.etl.engines import cluster, session
+from ctrmill.formats.core import files
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
-from tests.logs.rig import SMALL, save
+from ctrmill.formats.records import loose
+from ctrmill.formats.records.codecs.streams import in_order
+from tests.support.logs_rig import SMALL, save
 
 
 @pytest.fixture

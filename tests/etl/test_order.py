@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from ctrmill.etl import counts, exchange, spool, writing
-from ctrmill.etl.order import Order, cut_by_file, cut_by_ratio, permute
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.schema import Schema
+from ctrmill.etl.engines import exchange, spool
+from ctrmill.etl.stages import counts, writing
+from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio, permute
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.schema import Schema
 
 
 @given(st.integers(0, 3000), st.integers())

@@ -11,13 +11,25 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
-from ctrmill.etl import counts as counting
-from ctrmill.etl import ids, inputs, tasks, writing
-from ctrmill.etl.cluster import Cluster
-from ctrmill.etl.mapping import Mapping
-from ctrmill.formats.manifest import SPLITS
-from tests.etl.rig import RECIPE, counts, digests, line, lines, numbers, prepare, read, save, summary, vocabulary
-from tests.spark import spark  # noqa: F401
+from ctrmill.etl.engines import tasks
+from ctrmill.etl.engines.cluster import Cluster
+from ctrmill.etl.stages import counts as counting
+from ctrmill.etl.stages import ids, inputs, writing
+from ctrmill.etl.stages.mapping import Mapping
+from ctrmill.formats.store.manifest import SPLITS
+from tests.support.prepare_rig import (
+    RECIPE,
+    counts,
+    digests,
+    line,
+    lines,
+    numbers,
+    prepare,
+    read,
+    save,
+    summary,
+    vocabulary,
+)
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -110,7 +122,7 @@ def test_respelled_logs_give_the_same_rows_in_the_same_order(usual, tmp_path):
     assert stored(prepare(tmp_path, tmp_path / "logs", parts=3)) == stored(usual)
 
 
-def test_a_dataframe_gives_the_logs_rows_whatever_its_partitions_or_ansi_mode(usual, spark, tmp_path, monkeypatch):  # noqa: F811
+def test_a_dataframe_gives_the_logs_rows_whatever_its_partitions_or_ansi_mode(usual, spark, tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "FRAME_ROWS", 900)
     rows = [
         ({1: 2}, int(row), y == "1", float(n) if n else None, c or None, tags.split("|") if tags else [], float(w))
@@ -129,7 +141,7 @@ def test_a_dataframe_gives_the_logs_rows_whatever_its_partitions_or_ansi_mode(us
 
 
 @pytest.mark.parametrize("ansi", ["false", "true"])
-def test_unreadable_numbers_and_bad_labels_fare_the_same_in_either_ansi_mode(spark, tmp_path, caplog, ansi):  # noqa: F811
+def test_unreadable_numbers_and_bad_labels_fare_the_same_in_either_ansi_mode(spark, tmp_path, caplog, ansi):
     spark.conf.set("spark.sql.ansi.enabled", ansi)
     cells = [("abc", "0"), ("1.0", "1"), ("", "0"), ("99999999999", "0"), ("1", "2"), ("1", "")]
     rows = [(str(row), y, n, "a", "", "1") for row, (n, y) in enumerate(cells)]
@@ -234,10 +246,10 @@ def test_rows_with_no_label_or_no_vocabulary_flow_through(log, tmp_path, fields)
     ctrmill.verify_version(version.path)
 
 
-def test_workers_start_with_their_modules_loaded_and_out_of_the_collectors_way(spark):  # noqa: F811
+def test_workers_start_with_their_modules_loaded_and_out_of_the_collectors_way(spark):
     def walked(_):
         tracked = set(map(id, gc.get_objects()))
-        return [name for name in ("pandas", "ctrmill.etl.writing") if id(vars(sys.modules[name])) in tracked]
+        return [name for name in ("pandas", "ctrmill.etl.stages.writing") if id(vars(sys.modules[name])) in tracked]
 
     assert spark.sparkContext.parallelize([0], 1).flatMap(walked).collect() == []
 

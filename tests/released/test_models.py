@@ -11,7 +11,6 @@ import pytest
 
 import ctrmill
 from tests.released.keep_models import MODELS, prepare_all
-from tests.spark import spark  # noqa: F401
 
 RUNS = [*MODELS, "slim-deepfm", "slim-wide-deep"]
 

@@ -9,7 +9,6 @@ import pyarrow.csv
 import pytest
 
 import ctrmill
-from tests.spark import spark  # noqa: F401
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("layout-*")), ids=lambda path: path.name)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.train.rows import rows, version
+from tests.support.rows import rows, version
 
 
 @pytest.fixture(scope="session")

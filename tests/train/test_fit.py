@@ -10,9 +10,12 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ctrmill
-from ctrmill.train import checkpoints, feed, journal, memory, scoring
-from ctrmill.train.run import Run
-from tests.train.rows import assert_same, rows, version, weights
+from ctrmill.train.data import feed
+from ctrmill.train.engine import memory
+from ctrmill.train.inference import scoring
+from ctrmill.train.runs import checkpoints, journal
+from ctrmill.train.runs.run import Run
+from tests.support.rows import assert_same, rows, version, weights
 
 
 def column(folder, key):

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ctrmill.formats import documents
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.core import documents
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.shape import Shape
 from ctrmill.train.models.base import Model
 from ctrmill.train.models.dcnv2 import DcnV2
 from ctrmill.train.models.deepfm import DeepFm
@@ -13,7 +14,6 @@ from ctrmill.train.models.linear import FactorisationMachine, LogisticRegression
 from ctrmill.train.models.wide_deep import WideDeep
 from ctrmill.train.models.word2vec import Word2Vec
 from ctrmill.train.settings import Settings
-from ctrmill.train.shape import Shape
 
 ARCHITECTURES: dict[str, type[Model]] = {
     "dcnv2": DcnV2,

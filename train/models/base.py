@@ -16,12 +16,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.errors import UsageError
-from ctrmill.formats.store import Version
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.embeddings.tables import Arrays, TableSpec
 from ctrmill.train.settings import Settings
-from ctrmill.train.shape import Shape
-from ctrmill.train.tables import Arrays, TableSpec
 
 MAX_DENSE_WEIGHTS = 250_000_000
 

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.embeddings.tables import Arrays, TableSpec
+from ctrmill.train.engine.towers import Towers
 from ctrmill.train.models.base import Mode, Model, Owners, Tensors
 from ctrmill.train.settings import Settings
-from ctrmill.train.shape import Shape
-from ctrmill.train.tables import Arrays, TableSpec
-from ctrmill.train.towers import Towers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from ctrmill.train.data.shape import Shape
 from ctrmill.train.models.base import Mode, Tensors
 from ctrmill.train.models.click import ClickModel
 from ctrmill.train.models.layers import DeepSettings, Hidden, Linear
-from ctrmill.train.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,13 +12,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctrmill.formats import terminal
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.errors import UsageError
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.shape import Shape
 from ctrmill.train.models.base import Mode, Tensors
 from ctrmill.train.models.click import ClickModel
 from ctrmill.train.models.layers import DeepSettings, Hidden, Linear
-from ctrmill.train.shape import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
+from ctrmill.train.data.shape import Shape
 from ctrmill.train.models.base import Mode, Tensors
 from ctrmill.train.models.click import ClickModel, ClickSettings
 from ctrmill.train.models.layers import VectorSettings, second_order
-from ctrmill.train.shape import Shape
 
 
 class LogisticRegression(ClickModel):

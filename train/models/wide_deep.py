@@ -6,10 +6,10 @@ Cheng et al., Wide & Deep Learning for Recommender Systems, 2016.
 
 import tensorflow as tf
 
+from ctrmill.train.data.shape import Shape
 from ctrmill.train.models.base import Mode, Tensors
 from ctrmill.train.models.click import ClickModel
 from ctrmill.train.models.layers import DeepSettings, Hidden, Linear
-from ctrmill.train.shape import Shape
 
 
 class WideDeep(ClickModel):

@@ -13,14 +13,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ctrmill.formats.batch import Batch
-from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.formats.store import Version
-from ctrmill.formats.vocabulary import counted_values
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features.vocabulary import counted_values
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.embeddings.tables import Arrays, TableSpec
 from ctrmill.train.models.base import Mode, Model, Tensors
 from ctrmill.train.settings import Settings
-from ctrmill.train.shape import Shape
-from ctrmill.train.tables import Arrays, TableSpec
 
 MAX_SIZE = 1024
 

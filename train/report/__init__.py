@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from ctrmill.formats import documents, files, terminal
-from ctrmill.formats.errors import DataError
-from ctrmill.formats.manifest import SPLITS
+from ctrmill.formats.core import documents, files, terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.train.report import page
 from ctrmill.train.report.findings import LAYOUT, Evaluation, Origin, Ranking
-from ctrmill.train.run import Run
+from ctrmill.train.runs.run import Run
 
 PAGE = "report.html"
 

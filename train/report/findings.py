@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ctrmill.formats.documents import Document
-from ctrmill.train.metrics import CalibrationBin
+from ctrmill.formats.core.documents import Document
+from ctrmill.train.tasks.metrics import CalibrationBin
 
 LAYOUT = 1
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from ctrmill.formats import terminal
-from ctrmill.train import journal
+from ctrmill.formats.core import terminal
 from ctrmill.train.report import charts, tables
 from ctrmill.train.report.charts import Chart, Line, chart
 from ctrmill.train.report.findings import Evaluation, Origin, Ranking
-from ctrmill.train.run import Run
+from ctrmill.train.runs import journal
+from ctrmill.train.runs.run import Run
 
 SEGMENTS = 100
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats import files, terminal
-from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.train.run import Run
-from ctrmill.train.shape import Ids
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.train.data.shape import Ids
+from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.scores import Section, VectorScores
 from ctrmill.train.vectors.trained import Vectors, unit
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats import files, terminal
-from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.train.run import Run
-from ctrmill.train.tables import chunks
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.train.embeddings.tables import chunks
+from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.exported import ExportedVectors
 from ctrmill.train.vectors.trained import Matrix, Vectors
 

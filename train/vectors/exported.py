@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from ctrmill.formats import terminal
+from ctrmill.formats.core import terminal
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from rich.console import Group
 
-from ctrmill.formats import terminal
+from ctrmill.formats.core import terminal
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ctrmill.formats import terminal
-from ctrmill.formats.errors import DataError, UsageError
-from ctrmill.formats.store import Version
-from ctrmill.formats.vocabulary import counted_values
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features.vocabulary import counted_values
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.embeddings.tables import chunks
+from ctrmill.train.engine.network import Network
 from ctrmill.train.models.click import ClickModel
-from ctrmill.train.network import Network
-from ctrmill.train.run import Run
-from ctrmill.train.tables import chunks
+from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.trained import Vectors
 
 

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.errors import UsageError
-from ctrmill.formats.vocabulary import counted_values
-from ctrmill.train.checkpoints import Stored
-from ctrmill.train.run import Run
-from ctrmill.train.shape import Ids
-from ctrmill.train.tables import chunks
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features.vocabulary import counted_values
+from ctrmill.train.data.shape import Ids
+from ctrmill.train.embeddings.tables import chunks
+from ctrmill.train.runs.checkpoints import Stored
+from ctrmill.train.runs.run import Run
 
 Matrix = NDArray[np.float32]
 

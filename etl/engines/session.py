@@ -1,0 +1,163 @@
+"""The Spark session of a job: the caller's, spark-submit's, a Connect server's, or an embedded one of our own."""
+
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pyspark
+from py4j.protocol import Py4JError
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
+from pyspark.sql import SparkSession
+
+import ctrmill
+from ctrmill.formats.core import machine, terminal
+from ctrmill.formats.core.errors import UsageError
+
+EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python, and so need nothing sent
+
+_TASK_BYTES = 1 << 30  # a Python worker at its peak, and its share of the JVM
+
+# The JVM only moves blocks, and lives briefly: optimising and verifying Spark's code cost more than they gain.
+_JAVA_OPTIONS = (
+    "-XX:TieredStopAtLevel=1 -XX:Tier3InvocationThreshold=1000 -XX:Tier3MinInvocationThreshold=500 "
+    "-XX:Tier3CompileThreshold=8000 -XX:ReservedCodeCacheSize=128m -Xverify:none "
+    "-XX:+UseParallelGC -XX:-UsePerfData -XX:+ExitOnOutOfMemoryError"
+)
+
+_SETTINGS = {
+    EMBEDDED: "true",
+    "spark.driver.extraJavaOptions": _JAVA_OPTIONS,
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.driver.maxResultSize": "0",
+    "spark.ui.enabled": "false",
+    "spark.sql.catalogImplementation": "in-memory",
+    "spark.sql.adaptive.enabled": "false",  # every shuffle names its own partitions
+    "spark.sql.codegen.wholeStage": "false",  # rows are few and large, so generated code only delays a job
+    "spark.sql.artifact.isolation.enabled": "false",
+    "spark.shuffle.compress": "false",
+    "spark.shuffle.spill.compress": "false",
+    "spark.shuffle.checksum.enabled": "false",
+    # Workers reuse their memory. By default each large array is a new mapping, with page faults of its own.
+    "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
+    "spark.executorEnv.GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x20000000",
+    "spark.python.daemon.module": "ctrmill.etl.engines.daemon",
+    "spark.python.unix.domain.socket.enabled": "true",
+    "spark.python.unix.domain.socket.dir": "/tmp",  # a socket's path has about 100 characters at most
+}
+
+
+def cores() -> int:
+    """How many tasks this machine can run at once, by its processors and its memory."""
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(processors, machine.available_bytes() // _TASK_BYTES))
+
+
+def is_submitted() -> bool:
+    return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
+def is_local(master: str) -> bool:
+    """Whether tasks run in the driver's JVM, and so see what the driver sees."""
+    return master.partition("[")[0] == "local"
+
+
+def running() -> SparkSession | None:
+    """The session that this process already has, if any."""
+    try:
+        return SparkSession.active()
+    except PySparkRuntimeError:
+        return SparkSession.builder.getOrCreate() if SparkContext._active_spark_context else None
+
+
+@contextmanager
+def start(master: str | None = None, settings: dict[str, str] | None = None) -> Iterator[SparkSession]:
+    """A new session, which ends with the block."""
+    with ExitStack() as stack:
+        logging.root.addFilter(_not_py4js)
+        stack.callback(logging.root.removeFilter, _not_py4js)
+        on_interrupt = signal.getsignal(signal.SIGINT) or signal.SIG_DFL
+        builder = SparkSession.builder.appName("ctrmill")
+        try:
+            if master and master.startswith("sc://"):
+                builder = builder.remote(master)
+            elif not is_submitted():
+                builder = builder.config(map=stack.enter_context(_jvm(master or f"local[{cores()},2]", settings or {})))
+            spark = builder.getOrCreate()
+        except ImportError as error:
+            raise UsageError(f"Spark lacks a package: {error}. For Spark Connect, install ctrmill[connect].") from None
+        except (PySparkException, Py4JError) as error:
+            raise UsageError(
+                f"Spark did not start: {' '.join(str(error).splitlines()[:2]).rstrip('.')}. It needs Java 17 or later, "
+                "and a --master such as local[4], spark://HOST:7077, yarn or sc://HOST. --verbose shows its own log."
+            ) from error
+        finally:
+            # Spark's own handler of Ctrl-C talks to the JVM on the connection that it has just interrupted, and fails.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGINT, on_interrupt)
+        stack.callback(spark.stop)
+        yield spark
+
+
+def _not_py4js(record: logging.LogRecord) -> bool:
+    """Py4J logs a traceback of each call that Ctrl-C ends, and then raises it anyway."""
+    return terminal.verbose() or Path(record.pathname).parent.name != "py4j"
+
+
+@contextmanager
+def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """Launches a JVM, and gives its settings. It ends with the block, and so gives its memory back to training."""
+    with ExitStack() as stack:
+        own = {
+            "spark.master": master,
+            "spark.ui.showConsoleProgress": "false",
+            "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), f"ctrmill-{os.getpid()}"),
+        }
+        if is_local(master):
+            roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
+            own |= _SETTINGS | {
+                "spark.driver.memory": f"{768 + 128 * cores()}m",
+                "spark.local.dir": tempfile.gettempdir(),
+                "spark.executorEnv.PYTHONPATH": os.pathsep.join(roots),
+            }
+            stack.enter_context(mock.patch.dict(os.environ, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable))
+        own |= settings
+        if SparkContext._gateway is None:
+            _check_java()
+            output = 2 if terminal.verbose() else subprocess.DEVNULL  # stdout is for results alone
+            conf = SparkConf().setAll(list(own.items()))
+            gateway = launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
+            SparkContext._ensure_initialized(gateway=gateway)
+            stack.callback(_end_jvm)
+        yield own
+
+
+def _check_java() -> None:
+    """Spark's launcher looks in these two places, and then says only that its gateway exited."""
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
+        cause = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no `java` on the PATH"
+        raise UsageError(
+            f"Spark needs Java 17 or later, and {cause}. Install it (`apt install default-jre-headless`, "
+            "`brew install openjdk@17` or `conda install openjdk`), or set JAVA_HOME to it."
+        )
+
+
+def _end_jvm() -> None:
+    gateway: Any = SparkContext._gateway
+    SparkContext._gateway = SparkContext._jvm = None
+    gateway.shutdown()
+    gateway.proc.stdin.close()  # its sign to exit
+    gateway.proc.wait()

@@ -1,0 +1,66 @@
+"""What executors need: the package, which the driver sends, and a few libraries, which a first task looks for."""
+
+import hashlib
+import io
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+import pyarrow as pa
+
+import ctrmill
+
+NEEDS = (
+    "They need the driver's version of Python, with numpy, pyarrow and google-crc32c. "
+    "Install those, or name another Python with PYSPARK_PYTHON."
+)
+
+
+@cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, as executors that join later fetch the package from it."""
+    return tempfile.TemporaryDirectory(prefix="ctrmill-")
+
+
+@cache
+def package() -> str:
+    """A zip file of the code that tasks run. Its name follows its content, so a session takes it only once."""
+    root, content = Path(ctrmill.__file__).parent, io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path in (root / "__init__.py", *sorted((*(root / "formats").rglob("*.py"), *(root / "etl").rglob("*.py")))):
+            archive.writestr(zipfile.ZipInfo(path.relative_to(root.parent).as_posix()), path.read_bytes())
+    path = Path(_folder().name, f"ctrmill-{hashlib.sha256(content.getvalue()).hexdigest()[:16]}.zip")
+    path.write_bytes(content.getvalue())
+    return str(path)
+
+
+def probe(paths: dict[str, str]) -> Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]:
+    """A task that yields what is wrong where it runs. `paths` maps each file to look for to its name in a message."""
+
+    def task(_: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        import platform
+        import sys
+        from importlib.util import find_spec
+
+        place = f"{sys.executable} on {platform.node()}"
+        if lacking := [name for name in ("numpy", "google_crc32c") if not find_spec(name)]:
+            yield pa.record_batch({"fault": [f"Spark's executors lack {', '.join(lacking)} ({place}). {NEEDS}"]})
+            return
+        from ctrmill.formats.core import files
+
+        for path, name in paths.items():
+            try:
+                cause = None if files.exists(path) else "it is not there"
+            except OSError as error:
+                cause = str(error)
+            if cause:
+                fault = (
+                    f"The driver sees {name}, but an executor on {platform.node()} does not: {cause}. Put logs and "
+                    "stores where all machines reach them, such as S3 or a shared mount, and give executors the keys."
+                )
+                yield pa.record_batch({"fault": [fault]})
+                return
+
+    return task

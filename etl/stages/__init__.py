@@ -1,0 +1,1 @@
+"""The passes of `prepare`: scan, parse, count, number and write."""

@@ -1,0 +1,228 @@
+"""Counting values in bounded memory.
+
+Each block's counts go to ranges of their values' hashes, so a value that is in most rows costs one entry a block, and
+unique values spread evenly. A task merges some ranges with the same ranges of the parent's counts, and stores them
+as counts/part-N.parquet, in the order of the hashes. The number of files is a power of two that follows the data and
+never falls along a lineage, so a task needs just one of the parent's.
+"""
+
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from ctrmill.etl.engines import exchange, tasks
+from ctrmill.etl.stages.order import Numbers
+from ctrmill.formats.core import files
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store.versions import VOCABULARY, Version
+
+if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
+    from ctrmill.etl.engines.cluster import Cluster
+
+TASK_ENTRIES = 1 << 21
+MAX_RANGES = 1 << 14
+
+# `number` is a count; or, for a value that has an id, -1 minus that id. `field` is an index of `Recipe.counted`.
+WIRE = exchange.Wire([("number", "<i8"), ("field", "<u2")], 1)
+
+Fields = NDArray[np.uint16]
+Hashes = NDArray[np.uint64]
+Partial = Sequence[tuple[pa.Array, Numbers]]  # a block's values and their counts, for each counted field
+
+_MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
+_HASHED_BYTES = 1024
+
+
+def hashes(fields: Fields, values: pa.Array) -> Hashes:
+    """Stored counts are laid out by these, so they can never change. Different values may share one."""
+    offsets, content = exchange.unwrap(values)
+    padded = np.concatenate([content, np.zeros(8, np.uint8)])
+    words = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))  # the 8 bytes from each offset
+    lengths = np.diff(offsets)
+    result = (lengths.astype(np.uint64) << np.uint64(16) | fields) * np.uint64(0x9E3779B97F4A7C15)
+    rows: slice | NDArray[np.intp] = slice(None)
+    for at in range(0, _HASHED_BYTES, 8):
+        mixed = result[rows] ^ words[offsets[:-1][rows] + at] & _MASKS[np.minimum(lengths[rows] - at, 8)]
+        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            mixed ^= mixed >> np.uint64(31)
+            mixed *= np.uint64(factor)
+        result[rows] = mixed
+        rows = np.flatnonzero(lengths > at + 8)
+        if not len(rows):
+            break
+    return result
+
+
+def range_of(hashed: Hashes, ranges: int) -> NDArray[np.intp]:
+    return (hashed >> np.uint64(32) >> np.uint64(33 - ranges.bit_length())).astype(np.intp)
+
+
+def ranges_for(entries: int) -> int:
+    return min(1 << max(0, math.ceil(entries / TASK_ENTRIES) - 1).bit_length(), MAX_RANGES)
+
+
+def stored(version: Version | None) -> list[Part]:
+    return [part for part in (version.manifest.files if version else ()) if part.path.startswith("counts/")]
+
+
+def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """An order by hash that puts equal entries together, and where in it each different entry starts."""
+
+    def changes(order: NDArray[np.intp]) -> NDArray[np.bool_]:
+        ordered = values.take(order)
+        return np.asarray(pc.not_equal(ordered[1:], ordered[:-1]).to_numpy(False) | (np.diff(fields[order]) != 0))
+
+    order = np.argsort(hashed)
+    new = changes(order)
+    if np.count_nonzero(new) != np.count_nonzero(np.diff(hashed[order])):  # different entries share a hash
+        table = pa.table({"hash": hashed, "field": fields, "value": values})
+        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.intp)
+        new = changes(order)
+    return order, np.flatnonzero(np.concatenate([[True], new])[: len(order)])
+
+
+def send(wire: exchange.Wire, records: NDArray[np.void], values: pa.Array, ranges: int) -> pa.RecordBatch:
+    return wire.scatter(np.arange(ranges), range_of(hashes(records["field"], values), ranges), records, [values])
+
+
+def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
+    """The values of all counted fields end to end, and the field of each."""
+    return np.repeat(np.arange(len(values), dtype=np.uint16), [len(each) for each in values]), pa.concat_arrays(values)
+
+
+def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
+    fields, values = zip(*(flatten([each for each, _ in block]) for block in blocks), strict=True)
+    records = np.empty(sum(map(len, values)), WIRE.record)
+    records["number"] = np.concatenate([numbers for block in blocks for _, numbers in block])
+    records["field"] = np.concatenate(fields)
+    return send(WIRE, records, pa.concat_arrays(values), ranges)
+
+
+def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.Array, Numbers]:
+    """The fields, values and numbers of stored rows."""
+    names = table["field"].combine_chunks()
+    fields = pc.index_in(names.dictionary, pa.array(recipe.counted)).take(names.indices).to_numpy().astype(np.uint16)
+    return fields, table["value"].combine_chunks().view(pa.binary()), table[number].to_numpy()
+
+
+def known(cluster: "Cluster", folder: str, recipe: Recipe, wire: exchange.Wire, ranges: int) -> DataFrame:
+    """A stored vocabulary, as fragments whose `number` is -1 minus the id."""
+    path = files.join(folder, VOCABULARY)
+    groups = pq.read_metadata(files.open_input(path))
+
+    def read(batches: tasks.Batches) -> tasks.Batches:
+        file = pq.ParquetFile(files.open_input(path), read_dictionary=["field"])
+        for rows in file.iter_batches(1 << 18, [*tasks.numbers(batches)], ["field", "value", "id"], use_threads=False):
+            valued = pc.not_equal(rows["value"], "")  # the other rows are reserved ids and buckets
+            fields, values, ids = _columns(pa.table(rows.filter(valued)), recipe, "id")
+            records = np.zeros(len(ids), wire.record)
+            records["number"], records["field"] = -1 - ids, fields
+            yield send(wire, records, values, ranges)
+
+    numbers = cluster.numbers(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES))
+    return cluster.apply(numbers, read, wire.spark_schema)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """What a merging task reports."""
+
+    file: Part | None
+    distinct: Numbers  # for each counted field
+    candidates: int
+    candidate_bytes: int
+
+
+@dataclass(frozen=True)
+class _Merge:
+    recipe: Recipe
+    folder: str
+    buckets: int
+    parent: Version | None
+    frozen: bool
+
+    def _inherited(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes]]:
+        if self.parent and (parts := stored(self.parent)):
+            content = files.open_input(parts[bucket * len(parts) // self.buckets].check(self.parent.path))
+            table = pq.ParquetFile(content, read_dictionary=["field"]).read(use_threads=False)
+            fields, values, numbers = _columns(table, self.recipe, "count")
+            hashed = hashes(fields, values)
+            mine = slice(*np.searchsorted(range_of(hashed, self.buckets), [bucket, bucket + 1]))
+            yield fields[mine], values[mine], numbers[mine], hashed[mine]
+
+    def __call__(self, batches: tasks.Batches) -> tasks.Batches:
+        bucket = tasks.partition()
+        records, (values,) = WIRE.gather(batches)
+        sides = [(records["field"], values, records["number"], hashes(records["field"], values))]
+        all_fields, all_values, all_numbers, all_hashes = zip(*sides, *self._inherited(bucket), strict=True)
+        fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
+        order, starts = group(fields, values, np.concatenate(all_hashes))
+        numbers, firsts = np.concatenate(all_numbers)[order], order[starts]
+        fields, values = fields[firsts], values.take(firsts).view(pa.string())
+        if self.parent:
+            ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
+            numbers = np.maximum(numbers, 0)
+            fresh = np.add.reduceat(numbers * (order < len(records)), starts)
+            total: Numbers = np.asarray(np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0), np.int64)
+        else:
+            ids = np.full(len(starts), -1)
+            fresh = total = np.add.reduceat(numbers, starts)
+        thresholds = np.array([self.recipe.threshold(name) for name in self.recipe.counted])
+        chosen = ids >= 0 if self.frozen else (ids >= 0) | (total >= thresholds[fields])
+        columns = {"value": values, "count": total, "fresh": fresh, "id": pa.array(ids, mask=ids < 0)}
+        candidates = pa.table({"field": fields.astype(np.int32), **columns}).filter(chosen)
+        file = None if self.frozen else self._store(bucket, fields, values, total)
+        distinct = np.bincount(fields[total > 0], minlength=len(thresholds))
+        report = Bucket(file, distinct, len(candidates), candidates.nbytes)
+        yield pa.record_batch({"report": [pickle.dumps(report)], "candidates": [bytes(exchange.pack(candidates))]})
+
+    def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers) -> Part:
+        names = pa.DictionaryArray.from_arrays(fields.astype(np.int32), self.recipe.counted)
+        table, name = pa.table({"field": names, "value": values, "count": counts}), f"counts/part-{bucket:05d}.parquet"
+        with files.atomic_output(files.join(self.folder, name)) as stream:
+            pq.write_table(
+                table,
+                stream,
+                use_dictionary=["field", "count"],
+                compression="none",
+                write_statistics=False,
+                store_schema=False,
+            )
+        return Part.of(self.folder, name, len(table))
+
+
+def merge(
+    cluster: "Cluster",
+    fragments: DataFrame,
+    entries: int,
+    ranges: int,
+    recipe: Recipe,
+    folder: str,
+    parent: Version | None,
+    frozen: bool,
+) -> tuple[list[Bucket], DataFrame]:
+    """Add `entries` partial counts to the parent's, and store the sums, unless the vocabulary is `frozen`.
+
+    The DataFrame holds packed tables of the candidates: the values that have an id, or have reached their threshold.
+    """
+    inherited = stored(parent)
+    buckets = min(ranges, max(len(inherited), ranges_for(entries + sum(part.rows for part in inherited))))
+    if parent:
+        fragments = fragments.union(known(cluster, parent.path, recipe, WIRE, ranges))
+    moved = tasks.shuffle(fragments, buckets, sql.expr(f"key div {ranges // buckets}"), ordered=False)
+    task = _Merge(recipe, folder, buckets, parent, frozen)
+    merged = cluster.keep(cluster.apply(moved, task, "report binary, candidates binary"))
+    return [pickle.loads(each) for each in cluster.collect("Counting", merged.select("report"))], merged.select(
+        "candidates"
+    )

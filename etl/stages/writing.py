@@ -1,0 +1,164 @@
+"""The global shuffle, and the parts.
+
+A task writes a run of parts. It receives their rows in chunks, each a range of positions that fits in memory, so a
+huge part arrives as many chunks in order, and many tiny parts arrive as one.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, pairwise
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from ctrmill.etl.engines import exchange, tasks
+from ctrmill.etl.stages.order import Numbers, Order
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.records import parts
+from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store.manifest import SPLITS, Split
+
+if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
+    from ctrmill.etl.engines.cluster import Cluster
+
+CHUNK_BYTES = 96 << 20
+_FRAGMENT_BYTES = 16 << 10
+_BATCH_ROWS = 1 << 15
+_TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its own
+
+
+def wire(schema: Schema, ids: int) -> exchange.Wire:
+    return exchange.Wire(
+        [
+            ("position", "<i8"),
+            ("sparse", np.min_scalar_type(max(ids, 1 << 8)), (len(schema.sparse),)),
+            ("dense", "<f4", (len(schema.dense),)),
+            ("labels", "<i4", (len(schema.labels),)),
+            ("weight", "<f4", (int(schema.weight is not None),)),
+        ],
+        len(schema.lists) + len(schema.keys),
+    )
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: str
+    schema: Schema
+    format: Format
+    wire: exchange.Wire
+    names: Sequence[tuple[int, str]]  # each part's split and path
+    edges: Numbers  # each part's first position
+    cuts: Numbers  # each chunk's first position
+    keys: Numbers  # each chunk's key
+
+    def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> tasks.Batches:
+        """Fragments, from rows and their positions. The more chunks there are, the more rows wait to go together."""
+        held, size = [], 0
+        for batch, positions in encoded:
+            held.append(self._rows(batch, positions))
+            size += sum(column.nbytes for column in held[-1])
+            if size >= min(len(self.keys) * _FRAGMENT_BYTES, CHUNK_BYTES):
+                yield self._fragments(held)
+                held, size = [], 0
+        if held:
+            yield self._fragments(held)
+
+    def _rows(self, batch: Batch, positions: Numbers) -> Sequence[Any]:
+        """The records, and then each column of varying width."""
+        records = np.empty(len(batch), self.wire.record)
+        records["position"], records["sparse"] = positions, batch.sparse
+        records["dense"], records["labels"] = batch.dense, batch.labels
+        if batch.weight is not None:
+            records["weight"][:, 0] = batch.weight
+        lists = (exchange.binary(8 * each.offsets.to_numpy(), each.values.to_numpy()) for each in batch.lists)
+        return records, *lists, *batch.keys
+
+    def _fragments(self, held: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+        fixed, *ragged = zip(*held, strict=True)
+        records = np.concatenate(fixed)
+        chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
+        return self.wire.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
+
+    def _batches(self, fragments: tasks.Batches) -> Iterator[tuple[int, Batch]]:
+        """A task's rows in order, each batch with the number of its part."""
+        for _, chunk in exchange.by_key(fragments):
+            records, ragged = self.wire.gather(chunk)
+            positions = records["position"].copy()
+            order = np.argsort(positions)
+            ends = np.append(np.searchsorted(positions[order], self.edges), len(order))
+            for part in np.flatnonzero(np.diff(ends)).tolist():
+                for first in range(ends[part], ends[part + 1], _BATCH_ROWS):
+                    rows = order[first : min(first + _BATCH_ROWS, ends[part + 1])]
+                    yield part, self._batch(records.take(rows), [column.take(rows) for column in ragged])
+            del records, ragged  # before the next chunk is gathered
+
+    def _batch(self, records: np.ndarray, ragged: Sequence[pa.BinaryArray]) -> Batch:
+        lists = map(exchange.unwrap, ragged[: len(self.schema.lists)])
+        return Batch(
+            records["labels"].copy(),
+            records["dense"].copy(),
+            records["sparse"].astype(np.int64),
+            tuple(pa.ListArray.from_arrays(offsets // 8, content.view(np.int64)) for offsets, content in lists),
+            tuple(column.view(pa.string()) for column in ragged[len(self.schema.lists) :]),
+            None if self.schema.weight is None else records["weight"][:, 0].copy(),
+        )
+
+    def write_part(self, number: int, batches: Iterable[Batch]) -> tuple[Part, Numbers]:
+        """The part, and its positives."""
+        positives = np.zeros(len(self.schema.labels), np.int64)
+
+        def counted() -> Iterator[Batch]:
+            for batch in batches:
+                positives[:] += batch.labels.sum(axis=0)
+                yield batch
+
+        return parts.write_part(self.folder, self.names[number][1], counted(), self.schema, self.format), positives
+
+    def write_parts(self, fragments: tasks.Batches) -> Iterator[tuple[int, tuple[Part, Numbers]]]:
+        for number, group in groupby(self._batches(fragments), key=itemgetter(0)):
+            yield number, self.write_part(number, (batch for _, batch in group))
+
+
+def plan(
+    folder: str, schema: Schema, format: Format, ids: int, order: Order, counts: Sequence[int | None], ragged_bytes: int
+) -> Plan:
+    """`counts` are each split's parts, where the user chose. `ragged_bytes` estimates a row's lists and keys."""
+    rows = wire(schema, ids)
+    chunk_rows = max(1, CHUNK_BYTES // (rows.record.itemsize + ragged_bytes))
+    usual = counts[0] or math.ceil((order.sizes[0] * order.negative_rate or max(order.sizes)) / chunk_rows)
+    names: list[tuple[int, str]] = []
+    edges: list[int] = []
+    runs: list[range] = []  # for each task, its chunks' first positions
+    for split, (size, span) in enumerate(zip(order.sizes, order.spans, strict=True)):
+        if not size:
+            continue
+        start, count = sum(order.spans[:split]), counts[split] or usual
+        bounds = [start - (-span * index // count) for index in range(count + 1)]  # the empty parts come late
+        names += [(split, parts.part_name(SPLITS[split], index, schema, format)) for index in range(count)]
+        edges += bounds[:-1]
+        step = math.ceil(chunk_rows * span / size)
+        together = max(1, step // math.ceil(span / count))
+        runs += (range(a, b, step) for a, b in pairwise([*bounds[:-1:together], bounds[-1]]) if a < b)
+    keys = [task << _TASK_BITS | chunk for task, run in enumerate(runs) for chunk in range(len(run))]
+    return Plan(folder, schema, format, rows, names, np.array(edges), np.array([*chain(*runs)]), np.array(keys))
+
+
+def write(cluster: "Cluster", plan: Plan, fragments: DataFrame) -> dict[str, Split]:
+    """Shuffle what `plan.scatter` made, and write every part."""
+    count = int(plan.keys[-1] >> _TASK_BITS) + 1
+    moved = tasks.shuffle(fragments, count, sql.shiftright("key", _TASK_BITS), ordered=count < len(plan.keys))
+    written = dict(cluster.results("Encoding and writing", moved, plan.write_parts))
+    splits = {}
+    for split, name in enumerate(SPLITS):
+        numbers = (number for number, (owner, _) in enumerate(plan.names) if owner == split)
+        found = [written.get(number) or plan.write_part(number, ()) for number in numbers]
+        positives = sum((positives for _, positives in found), np.zeros(len(plan.schema.labels), np.int64))
+        splits[name] = Split(tuple(part for part, _ in found), tuple(positives.tolist()))
+    return splits

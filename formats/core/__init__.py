@@ -1,0 +1,1 @@
+"""What every other folder builds on: errors, schemas, batches, files, stored documents and the terminal."""

@@ -1,0 +1,108 @@
+"""Typed documents: users' TOML and our own JSON, checked against plain dataclasses.
+
+The dataclasses travel to executors, which have no pydantic, so it is imported only where a document is checked.
+"""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib import resources
+from importlib.resources.abc import Traversable
+from typing import Any, ClassVar, TypeVar
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.digests import digest
+from ctrmill.formats.core.errors import CtrmillError, DataError, UsageError
+
+MAX_BYTES = 256 << 20
+
+T = TypeVar("T")
+
+
+class Document:
+    """Base of the dataclasses that are read from files: unknown keys and loose types are errors."""
+
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "strict": True, "allow_inf_nan": False}
+
+
+def check(kind: type[T], content: object, source: str, error: type[CtrmillError] = UsageError) -> T:
+    """`content`, as parsed from TOML or JSON, as a `kind`. A `ValueError` from `__post_init__` is reported too."""
+    import pydantic
+
+    adapter = pydantic.TypeAdapter(kind)
+    try:
+        return adapter.validate_json(json.dumps(content, default=str))
+    except pydantic.ValidationError as invalid:
+        schema = adapter.json_schema()
+        known = {key for part in (schema, *schema.get("$defs", {}).values()) for key in part.get("properties", ())}
+        faults = "; ".join(_describe(fault, known) for fault in invalid.errors()[:5])
+        raise error(f"{source}: {faults}") from None
+
+
+def _describe(fault: Mapping[str, Any], known: set[str]) -> str:
+    place = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "unexpected_keyword_argument":
+        near = difflib.get_close_matches(str(fault["loc"][-1]), known - {fault["loc"][-1]}, n=1)
+        return f"unknown key '{place}'" + (
+            f" (did you mean '{near[0]}'?)" if near else f" (the keys are {', '.join(sorted(known))})"
+        )
+    if fault["type"] == "missing":
+        return f"'{place}' is missing"
+    if fault["type"] == "value_error":
+        return (f"{place}: " if place else "") + str(fault["ctx"]["error"])
+    return f"{place}: {fault['msg']}, not {fault['input']!r:.60}"
+
+
+def _read(path: str, error: type[CtrmillError]) -> bytes:
+    if (files.info(path).size or 0) > MAX_BYTES:
+        raise error(f"{path} is over {MAX_BYTES >> 20} MB, the limit for settings and manifests. Check the path.")
+    return files.read_bytes(path)
+
+
+def presets(folder: str) -> dict[str, Traversable]:
+    """The TOML files in a folder of `jobs/presets`, by name."""
+    entries = (resources.files("ctrmill") / "jobs" / "presets" / folder).iterdir()
+    return dict(sorted((entry.name.removesuffix(".toml"), entry) for entry in entries if entry.name.endswith(".toml")))
+
+
+def read_toml(name: files.Location, folder: str) -> dict[str, Any]:
+    """One of the `presets` in `folder`, or else the user's own file."""
+    known = presets(folder)
+    if isinstance(name, str) and name in known:
+        return tomllib.loads(known[name].read_text(encoding="utf-8"))
+    path = files.absolute(name)
+    if not files.info(path).is_file:
+        raise UsageError(f"'{name}' is neither a file nor a preset. The presets are: {', '.join(known)}.")
+    try:
+        return tomllib.loads(_read(path, UsageError).decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid TOML in UTF-8: {error}") from None
+
+
+def read_json(kind: type[T], path: str, layout: int) -> T:
+    """A stored document, whose `layout` key must be one that this release knows."""
+    try:
+        content = json.loads(_read(path, DataError))
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. Restore it from a copy, or build it again.") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is damaged: {error}. Restore it from a copy, or build it again.") from None
+    found = content.get("layout") if isinstance(content, dict) else None
+    if isinstance(found, int) and found > layout:
+        raise DataError(f"{path} has layout {found}, and this ctrmill reads up to {layout}. Upgrade ctrmill.")
+    promised = content.pop("checksum", None) if isinstance(content, dict) else None
+    document = check(kind, content, f"{path} is damaged", DataError)
+    if promised is not None and promised != digest(content):
+        raise DataError(f"{path} is damaged: its checksum differs. Restore it from a copy, or build it again.")
+    return document
+
+
+def write_json(path: str, document: Any, *, sealed: bool = False) -> None:
+    """A `sealed` document carries a checksum, so that `read_json` notices a changed number."""
+    content = asdict(document)
+    if sealed:
+        content["checksum"] = digest(content)
+    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
+    files.write_bytes(path, text.encode() + b"\n")

@@ -1,0 +1,103 @@
+"""From files, folders and globs to a list of files."""
+
+import fnmatch
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from pyarrow import fs
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import UsageError
+
+MAX_DEPTH = 32
+
+_MAGIC = re.compile(r"[*?\[]")
+_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)+$")
+_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+
+
+def find_logs(patterns: Sequence[str]) -> list[str]:
+    """The files, in the order given. Within a folder or a glob, day_2 comes before day_10."""
+    found: list[str] = []
+    for pattern in patterns:
+        path = files.absolute(pattern)
+        matches = sorted(set(_expand(path)), key=_natural)
+        if not matches:
+            cause = "holds no logs" if files.exists(path) else "matches no file"
+            raise UsageError(f"{pattern} {cause}. Check the path. Names that start with . or _ are passed over.")
+        if matches != [path]:
+            _check_folders(matches)
+        found += matches
+    if not found:
+        raise UsageError("No logs were given. Name a file, a folder or a glob.")
+    return found
+
+
+def _check_folders(found: Sequence[str]) -> None:
+    """The files of some folders are not their rows, and reading them all would give wrong ones."""
+    for top in sorted({_PARTITIONS.sub("", posixpath.dirname(path)) for path in found}):
+        for mark, kind in _TABLES.items():
+            if files.exists(files.join(top, mark)):
+                raise UsageError(
+                    f"{top} is a {kind} table, whose folder also holds deleted and replaced rows. "
+                    "Read it with Spark, and use the DataFrame."
+                )
+        if files.exists(files.join(top, "_temporary")):
+            warning = f"{top} holds _temporary: a Spark job is writing there or has died, so rows may be missing."
+            logging.getLogger("ctrmill").warning(warning)
+
+
+def _natural(path: str) -> tuple[list[str | int], str]:
+    return [int(run) if index % 2 else run for index, run in enumerate(re.split("([0-9]+)", path))], path
+
+
+def _children(folder: str, pattern: str = "*") -> Iterator[tuple[str, bool]]:
+    """The paths in a folder whose names match, and whether each is a file."""
+    entries = {entry.base_name: entry for entry in files.children(folder)}
+    # Arrow passes over a link that leads nowhere, and a day's rows would go missing with it.
+    for name in os.listdir(folder) if os.path.isdir(folder) else entries:
+        # Spark's own rule: _SUCCESS is a marker, but _day=3 is a partition.
+        hidden = name.startswith(".") or name.endswith(".crc") or (name.startswith("_") and "=" not in name)
+        if not hidden and fnmatch.fnmatchcase(name, pattern):
+            path = files.join(folder, name)
+            yield path, _is_file(path, entries.get(name) or files.info(path))
+
+
+def _is_file(path: str, info: fs.FileInfo) -> bool:
+    if info.type == fs.FileType.Unknown:
+        raise UsageError(f"{path} is a pipe or a device, and it has to be read more than once. Save it to a file.")
+    if info.type == fs.FileType.NotFound and os.path.islink(path):
+        raise UsageError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend the link, or delete it.")
+    return bool(info.is_file)
+
+
+def _walk(folder: str, depth: int = 0) -> Iterator[str]:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{folder} is over {MAX_DEPTH} folders deep. Look for a link that loops.")
+    for path, is_file in _children(folder):
+        yield from [path] if is_file else _walk(path, depth + 1)
+
+
+def _expand(path: str) -> Iterator[str]:
+    steps = path.split("/")
+    first = next((index for index, step in enumerate(steps) if _MAGIC.search(step)), None)
+    if first is None or (not files.is_uri(path) and files.exists(path)):
+        yield from [path] if _is_file(path, files.info(path)) else _walk(path)
+    else:
+        yield from _glob("/".join(steps[:first]) or "/", steps[first:])
+
+
+def _glob(folder: str, steps: list[str]) -> Iterator[str]:
+    if not steps or steps == ["**"]:
+        yield from _walk(folder)
+        return
+    if steps[0] == "**":
+        yield from _glob(folder, steps[1:])
+    for path, is_file in _children(folder, steps[0]):
+        if not is_file:
+            yield from _glob(path, steps if steps[0] == "**" else steps[1:])
+        elif len(steps) == 1:
+            yield path

@@ -1,0 +1,61 @@
+"""What the rows of a dataset version hold."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ctrmill.formats.core.documents import Document
+
+
+@dataclass(frozen=True)
+class Features(Document):
+    """How TFRecord and OFRecord parts group the fields. Lists, keys and the weight go under their own names."""
+
+    label: str = "label"
+    dense: str = "dense"
+    sparse: str = "sparse"
+    crosses: str | None = None  # a feature of their own; otherwise they end `sparse`
+    int32: bool = False  # OFRecord stores labels and ids as int32 lists, as OneFlow's scripts expect
+    part_digits: int = 5  # part numbers are padded to this width
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.part_digits <= 20:
+            raise ValueError(f"part_digits must be from 0 to 20, not {self.part_digits}")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.label, self.dense, self.sparse, *([self.crosses] if self.crosses else []))
+
+
+@dataclass(frozen=True)
+class Schema(Document):
+    """Field names by role, each in the recipe's order, which is also the order of a `Batch`'s columns."""
+
+    labels: tuple[str, ...] = ()  # none in unlabelled logs and in sequences
+    dense: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = ()  # one id a row
+    crosses: tuple[str, ...] = ()  # the last fields of `sparse` that are crosses of others
+    lists: tuple[str, ...] = ()  # any number of ids a row
+    keys: tuple[str, ...] = ()  # raw text, carried through; a key may share its name with a field
+    weight: str | None = None
+    features: Features = field(default_factory=Features)
+
+    def __post_init__(self) -> None:
+        if self.crosses and self.sparse[-len(self.crosses) :] != self.crosses:
+            raise ValueError(f"the crosses {self.crosses} must be the last sparse fields")
+        beside = (*self.lists, *self.key_columns, *([self.weight] if self.weight else []))
+        # Any version can be converted to any format, so its names must suit both Parquet and the record formats.
+        for names in (self.labels + self.dense + self.sparse, self.features.names):
+            for name, count in Counter(names + beside).items():
+                if count > 1:
+                    raise ValueError(f"two columns or features would be stored as '{name}'. Rename one of them")
+
+    @property
+    def key_columns(self) -> tuple[str, ...]:
+        """The names that keys are stored under: their own, with `_key` added where that is taken."""
+        taken = {*self.labels, *self.fields, *self.features.names, self.weight}
+        return tuple(f"{key}_key" if key in taken else key for key in self.keys)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """Everything that a model may take as input."""
+        return self.dense + self.sparse + self.lists

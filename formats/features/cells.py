@@ -1,0 +1,129 @@
+"""What a cell means. Typed columns give what their text would, so a Parquet file and its CSV copy agree."""
+
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats.features.recipe import Lists
+from ctrmill.formats.records.codecs.arrays import is_list
+
+SPACES = " \t\r\n"
+LARGEST = float(np.finfo(np.float32).max)
+NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
+FALSE, TRUE = ["0", "false", "no"], ["1", "true", "yes"]
+
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan(\(\w*\))?)$"
+
+Column: TypeAlias = pa.Array | pa.ChunkedArray
+
+
+def whole(column: Column) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def flags(column: Column) -> NDArray[np.bool_]:
+    return np.array(whole(column).to_numpy(zero_copy_only=False), bool)
+
+
+def matches(column: Column, pattern: str) -> NDArray[np.bool_]:
+    return flags(pc.match_substring_regex(column, pattern))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Whether numbers in a column of this type are as someone spelled them."""
+    return not (pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def text(column: Column) -> Column:
+    """A column of any plain type as text, with "" for a null."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return text(column.cast(kind.value_type))
+    if pa.types.is_floating(kind):
+        # Data frames turn a column of integers into floats as soon as one is missing.
+        wide = column.cast(pa.float64())
+        integral = pc.and_(pc.equal(wide, pc.floor(wide)), pc.less(pc.abs(wide), 2.0**63))
+        digits = pc.if_else(integral, wide, 0.0).cast(pa.int64(), safe=False).cast(pa.string())
+        column = pc.if_else(pc.is_nan(wide), "", pc.if_else(integral, digits, column.cast(pa.string())))
+    elif pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        utc = column.cast(pa.timestamp(kind.unit)) if pa.types.is_timestamp(kind) else column
+        column = pc.utf8_rtrim(pc.replace_substring_regex(utc.cast(pa.string()), r"(\.\d*?)0*$", r"\1"), ".")
+    column = column.cast(pa.string())
+    return column.fill_null("") if column.null_count else column
+
+
+def trimmed(column: Column) -> pa.StringArray:
+    return whole(pc.ascii_trim(text(column), SPACES))
+
+
+def categories(column: Column, default: str = "") -> pa.DictionaryArray:
+    """Distinct values and codes. Only the distinct values are trimmed and filled."""
+    coded = whole(text(column).dictionary_encode())
+    values = trimmed(coded.dictionary)
+    if default:
+        values = pc.if_else(pc.equal(values, ""), default, values)
+    return coded if values.equals(coded.dictionary) else values.dictionary_encode().take(coded.indices)
+
+
+def numbers(column: Column, decimal: str | None = None) -> NDArray[np.float64]:
+    """NaN where missing, and infinity where unreadable or beyond a 32-bit float."""
+    if column.type == pa.float64() or pa.types.is_integer(column.type):
+        values = np.asarray(whole(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    else:
+        coded = categories(column)
+        values = _parse(coded.dictionary, decimal if is_text(column.type) else None).take(np.asarray(coded.indices))
+    beyond = np.abs(values) > LARGEST
+    return np.where(beyond, np.inf, values) if beyond.any() else values
+
+
+def _parse(values: pa.StringArray, decimal: str | None) -> NDArray[np.float64]:
+    values = pc.if_else(pc.is_in(values, pa.array(NO_NUMBER)), "nan", values)
+    if decimal:
+        mark, groups = (".", "[, '\u00a0\u202f’]") if decimal == "point" else (",", "[. '\u00a0\u202f’]")
+        grouped = pc.match_substring_regex(
+            values, rf"^[+-]?[1-9]\d{{0,2}}({groups}\d{{2,3}})*{groups}\d{{3}}(\{mark}\d*)?$"
+        )
+        values = pc.if_else(grouped, pc.replace_substring_regex(values, groups, ""), values)
+        if decimal == "comma":  # a point that is left cannot be read
+            values = pc.replace_substring(pc.replace_substring(values, ".", "?"), ",", ".")
+    try:
+        return np.asarray(values.cast(pa.float64()))
+    except pa.ArrowInvalid:
+        values = pc.ascii_lower(pc.replace_substring(values, "−", "-"))
+        for word, digit in (("false", "0"), ("true", "1")):
+            values = pc.if_else(pc.equal(values, word), digit, values)
+        return np.asarray(pc.if_else(pc.match_substring_regex(values, _NUMBER), values, "inf").cast(pa.float64()))
+
+
+def labels(column: Column) -> NDArray[np.int8]:
+    """0 or 1, and -1 for anything else."""
+    coded = categories(column)
+    words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])([.,]0+)?(e[+-]?0+)?$", r"\1")
+    known = [flags(pc.is_in(words, pa.array(spellings))) for spellings in (FALSE, TRUE)]
+    return np.select(known, [0, 1], -1).astype(np.int8).take(np.asarray(coded.indices))
+
+
+def lists(column: Column, rule: Lists) -> pa.ListArray:
+    """Each row's items, without the empty ones."""
+    column = whole(column)
+    if not is_list(column.type):
+        column = pc.split_pattern(text(column), rule.separator)
+    items = trimmed(column.flatten())
+    owners = np.repeat(np.arange(len(column)), np.asarray(pc.list_value_length(column).fill_null(0)))
+    kept = np.flatnonzero(np.asarray(pc.binary_length(items)))
+    if rule.max_items:
+        ends = np.cumsum(np.bincount(owners[kept], minlength=len(column)))
+        kept = kept[ends[owners[kept]] - np.arange(len(kept)) <= rule.max_items]
+    offsets = np.searchsorted(owners[kept], np.arange(len(column) + 1)).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, items.take(kept).dictionary_encode())
+
+
+def shown(column: Column) -> pa.StringArray:
+    """A column as text, even if it holds lists."""
+    if not is_list(column.type):
+        return whole(text(column))
+    items = lists(column, Lists(fields=()))
+    return pc.binary_join(pa.ListArray.from_arrays(items.offsets, text(items.values)), "|")

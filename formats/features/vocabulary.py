@@ -1,0 +1,227 @@
+"""From counts to ids, and the file that holds them.
+
+A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
+its buckets. A child version keeps all of these, and appends its new values after the last id of any field.
+
+In the file, the value "" is the missing id, and a null value is the rare id or a bucket.
+"""
+
+import hashlib
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.digests import canonical, digest
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.transforms import Statistics, Totals
+from ctrmill.formats.records.codecs import parquet
+from ctrmill.formats.records.codecs.arrays import string_offsets
+from ctrmill.formats.records.parts import Part
+
+SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
+GROUP_ROWS = 1 << 18
+
+# How each section of a recipe is named in an encoding's digest. Released runs depend on these words and their order.
+_SECTION_TAGS = {"numbers": "Numbers", "categories": "Categories", "crosses": "Cross", "lists": "Lists"}
+
+HASH_PRIME = 2**31 - 1
+HASH_WEIGHTS = np.array([pow(950_706_376, place + 1, HASH_PRIME) for place in range(256)])
+
+# A field's counted values, in batches of `value` and `count`, by falling count and then by text. For a child, `count`
+# is the lineage's, `fresh` is that of the new logs, and all the values that have an `id` come first, in its order.
+Ranked = Callable[[str], Iterable[pa.RecordBatch]]
+
+
+def hash_values(values: pa.StringArray) -> NDArray[np.int64]:
+    """Σ byte[i] × HASH_WEIGHTS[i mod 256], mod HASH_PRIME, over UTF-8. Nothing overflows, so TensorFlow agrees."""
+    step = 1 << 14  # each byte takes several words of scratch space
+    return np.concatenate(
+        [np.zeros(0, np.int64), *(_hash(values[at : at + step]) for at in range(0, len(values), step))]
+    )
+
+
+def _hash(values: pa.StringArray) -> NDArray[np.int64]:
+    bounds = string_offsets(values)
+    data = np.frombuffer(values.buffers()[2], np.uint8)[bounds[0] : bounds[-1]]
+    bounds = bounds - bounds[0]
+    places = np.arange(len(data), dtype=np.int32) - np.repeat(bounds[:-1], np.diff(bounds))
+    running = np.concatenate([[0], np.cumsum(HASH_WEIGHTS.take(places & 255) * data)])
+    return np.asarray(np.diff(running[bounds]) % HASH_PRIME)
+
+
+def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
+    with files.open_input(path) as file, parquet.blamed(path):
+        return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
+
+
+def known_values(vocabulary: pa.Table, name: str) -> pa.Table:
+    """The field's values that have an id of their own."""
+    return vocabulary.filter((pc.field("field") == name) & (pc.field("value") != ""))
+
+
+def counted_values(path: str, name: str) -> pa.Table:
+    """The `known_values` of a stored vocabulary, commonest first."""
+    own = known_values(read_vocabulary(path, pc.field("field") == name), name)
+    return own.sort_by([("count", "descending"), ("id", "ascending")]).combine_chunks()
+
+
+@dataclass(frozen=True)
+class FieldSummary(Document):
+    """A field's ids, and what became of its values in this version's training rows."""
+
+    name: str
+    ranges: tuple[tuple[int, int], ...] = ()  # its ids, as [start, stop): one range, and one more for each growth
+    missing_id: int | None = None
+    rare_id: int | None = None  # also the id of unseen values
+    values: int = 0  # cells seen, or a list's items and its empty cells; the next three count among them
+    missing: int = 0
+    unreadable: int = 0
+    rare: int = 0
+    distinct: int = 0  # different values counted, rare ones included
+
+    @property
+    def ids(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+    @property
+    def coverage(self) -> float | None:
+        """The share of values that were neither missing, unreadable nor rare."""
+        return 1 - (self.missing + self.unreadable + self.rare) / self.values if self.values else None
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The vocabulary that a child version grows from."""
+
+    path: str
+    ids: int
+    fields: tuple[FieldSummary, ...]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a manifest says of the ids."""
+
+    ids: int
+    encoding: str
+    fields: tuple[FieldSummary, ...]
+    file: Part
+
+
+def write_vocabulary(
+    path: str, recipe: Recipe, statistics: Statistics, totals: Totals, ranked: Ranked, parent: Parent | None = None
+) -> Vocabulary:
+    """Give ids to the values that the recipe admits, and write them to `path`, in bounded memory."""
+    builder = _Builder(recipe, totals, parent)
+    rows = (batch for name in recipe.schema.fields for batch in builder.rows(name, ranked))
+    count = 0
+    with files.atomic_output(path) as stream, pq.ParquetWriter(stream, SCHEMA, use_dictionary=["field"]) as writer:
+        for group in _regrouped(rows):
+            writer.write_table(group)
+            count += len(group)
+    part = Part.of(*posixpath.split(path), count)
+    rules = [
+        (tag, canonical(replace(group, min_count=None, max_values=None), section))
+        for section, tag in _SECTION_TAGS.items()
+        for group in getattr(recipe, section)
+    ]
+    layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in builder.fields]
+    encoding = digest([rules, statistics, layout, [running.hexdigest() for running in builder.digests]])
+    return Vocabulary(builder.ids, encoding, tuple(builder.fields), part)
+
+
+def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Row groups of one size, so that the file's bytes do not depend on how the values arrived."""
+    held = SCHEMA.empty_table()
+    for batch in batches:
+        held = pa.concat_tables([held, pa.table(batch)])
+        while len(held) >= GROUP_ROWS:
+            yield held[:GROUP_ROWS].combine_chunks()
+            held = held[GROUP_ROWS:]
+    if len(held):
+        yield held.combine_chunks()
+
+
+def _batch(name: str, values: pa.Array, ids: object, counts: object) -> pa.RecordBatch:
+    return pa.record_batch([pa.repeat(name, len(values)), values, ids, counts], schema=SCHEMA)
+
+
+class _Builder:
+    """Hands out ids, field by field."""
+
+    def __init__(self, recipe: Recipe, totals: Totals, parent: Parent | None) -> None:
+        self.recipe, self.totals = recipe, totals
+        self.ids = parent.ids if parent else recipe.first_id
+        self.fields: list[FieldSummary] = []
+        self.digests = hashlib.sha256(), hashlib.sha256()  # of the values' lengths, and of their bytes
+        self.before = {summary.name: summary for summary in parent.fields} if parent else {}
+        self.earlier: dict[int, int] = {}  # the parent's counts of missing and rare values
+        if parent:
+            reserved = [id for old in self.before.values() for id in (old.missing_id, old.rare_id) if id is not None]
+            found = read_vocabulary(parent.path, pc.field("id").isin(pa.array(reserved, pa.int64())))
+            self.earlier = dict(zip(found["id"].to_pylist(), found["count"].to_pylist(), strict=True))
+
+    def rows(self, name: str, ranked: Ranked) -> Iterator[pa.RecordBatch]:
+        totals, rule, start = self.totals, self.recipe.rules[name], self.ids
+        values, missing, unreadable = totals.values[name], totals.missing[name], totals.unreadable[name]
+        summary = FieldSummary(name, values=values, missing=missing, unreadable=unreadable)
+        number = self.recipe.numeric.get(name)
+        if number and number.dense:
+            self.fields.append(summary)
+            return
+        if old := self.before.get(name):
+            missing_id, rare_id = old.ranges[0][0], old.rare_id
+        else:
+            missing_id, rare_id = start, None if rule.buckets else start + (not self.recipe.rare_is_missing)
+            self.ids = (missing_id + (rule.buckets or 0) if rare_id is None else rare_id) + 1
+        absent = 0 if number and number.default is not None else missing + unreadable
+        reserved = {missing_id: absent}
+        if rare_id is None:
+            for first in range(0, rule.buckets or 0, GROUP_ROWS):
+                ids = np.arange(first, min(first + GROUP_ROWS, rule.buckets or 0)) + missing_id + 1
+                yield _batch(name, pa.nulls(len(ids), pa.string()), ids, np.zeros_like(ids))
+        else:
+            rare, promoted = values - absent, 0
+            for batch, fresh, earlier in self._admitted(name, ranked(name), old):
+                rare, promoted = rare - fresh, promoted + earlier
+                yield batch
+            reserved[rare_id] = reserved.get(rare_id, 0) + rare - promoted
+            summary = replace(summary, rare=rare)
+        counts = [count + self.earlier.get(id, 0) for id, count in reserved.items()]
+        yield _batch(name, pa.array(["", None][: len(counts)], pa.string()), list(reserved), counts)
+        ranges = (old.ranges if old else ()) + (((start, self.ids),) if self.ids > start else ())
+        self.fields.append(replace(summary, ranges=ranges, missing_id=missing_id, rare_id=rare_id))
+
+    def _admitted(
+        self, name: str, batches: Iterable[pa.RecordBatch], old: FieldSummary | None
+    ) -> Iterator[tuple[pa.RecordBatch, int, int]]:
+        """Rows of the file; how often these logs hold their values; and how often the parent counted them as rare."""
+        room = self.recipe.rules[name].max_values or self.recipe.max_values or 2**62
+        owed = old.ids - len({old.missing_id, old.rare_id}) if old else 0
+        for batch in batches:
+            known = len(batch) - batch["id"].null_count if old else 0
+            frequent = int(np.count_nonzero(np.asarray(batch["count"])[known:] >= self.recipe.threshold(name)))
+            new = max(min(frequent, room - known), 0)
+            room, owed, batch = room - known - new, owed - known, batch[: known + new]
+            if not len(batch):
+                continue
+            ids = np.arange(self.ids - known, self.ids + new)
+            if known:
+                ids[:known] = np.asarray(batch["id"][:known])
+            self.ids += new
+            values, counts = batch["value"].cast(pa.string()), np.asarray(batch["count"])
+            fresh, bounds = np.asarray(batch["fresh"]) if old else counts, string_offsets(values)
+            self.digests[0].update(np.diff(bounds).tobytes())
+            self.digests[1].update(values.buffers()[2][int(bounds[0]) : int(bounds[-1])])
+            yield _batch(name, values, ids, counts), int(fresh.sum()), int((counts - fresh)[known:].sum())
+        if owed:
+            raise DataError(f"The parent's counts and vocabulary disagree on '{name}'. Run `ctrmill versions verify`.")

@@ -1,0 +1,70 @@
+"""Arrow's lists and byte strings as NumPy sees them: flat values, and offsets that start at 0."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+
+
+def is_list(kind: pa.DataType) -> bool:
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def item_type(kind: pa.DataType) -> pa.DataType:
+    """The type of a column's single values."""
+    item = kind.value_type if is_list(kind) else kind
+    return item.value_type if pa.types.is_dictionary(item) else item
+
+
+def offsets_of(counts: NDArray[Any]) -> Ints:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def absent_rows(column: pa.Array) -> NDArray[np.bool_] | None:
+    return column.is_null().to_numpy(zero_copy_only=False) if column.null_count else None
+
+
+def split_lists(column: pa.Array) -> tuple[pa.Array, Ints]:
+    """A column's values and each row's offset in them. A single value counts as a list of one, and a null as empty."""
+    if is_list(column.type):
+        return column.flatten(), offsets_of(column.value_lengths().fill_null(0).to_numpy())
+    absent = absent_rows(column)
+    return (column, np.arange(len(column) + 1)) if absent is None else (column.drop_null(), offsets_of(~absent))
+
+
+def join_lists(values: pa.Array, offsets: Ints, absent: NDArray[np.bool_] | None = None) -> pa.ListArray:
+    mask = None if absent is None else pa.array(absent)
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=mask)
+
+
+def matrix_lists(matrix: NDArray[Any]) -> pa.ListArray:
+    return join_lists(pa.array(matrix.ravel()), np.arange(len(matrix) + 1) * matrix.shape[1])
+
+
+def split_bytes(strings: pa.Array) -> tuple[Bytes, Ints]:
+    strings = strings.cast(pa.large_binary())
+    _, index, content = strings.buffers()
+    offsets = np.frombuffer(index, np.int64)[strings.offset : strings.offset + len(strings) + 1]
+    return np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def join_bytes(content: Bytes | bytes, offsets: Ints) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def batch_of(columns: list[pa.Array], names: list[str], rows: int) -> pa.RecordBatch:
+    """A batch that keeps its number of rows even with no columns."""
+    return pa.record_batch(columns, names=names) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
+
+
+def string_offsets(rows: pa.Array) -> NDArray[np.int32]:
+    """Where each string starts in the array's data buffer, and where the last one ends. Nothing is copied."""
+    return np.frombuffer(rows.buffers()[1], np.int32)[rows.offset : rows.offset + len(rows) + 1]

@@ -1,0 +1,70 @@
+"""What a format has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.records.codecs.streams import Readable, Writable
+
+# A chunk of this size stays in the processor's cache, and is still large enough to hide NumPy's cost a call.
+CHUNK_BYTES = 2 << 20
+CHUNK_ROWS = 16384
+MAX_RECORD_BYTES = 256 << 20
+MAX_BLANK_LINES = 1_500_000  # more than a spreadsheet has rows
+
+
+def check_blank_lines(path: str, count: int) -> None:
+    """`count` is that of one block of text. A small gzip can hold billions, which would take minutes to skip."""
+    if count > MAX_BLANK_LINES:
+        raise DataError(f"{path} has over {MAX_BLANK_LINES:,} blank lines close together, the limit. Remove them.")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows that are counted but not yet decoded, so that they can be skipped, or decoded on another thread."""
+
+    rows: int
+    decode: Callable[[], pa.RecordBatch]
+
+
+class Codec(ABC):
+    name: str
+    ending: str
+    compressions: tuple[str, ...] = ()
+
+    @abstractmethod
+    def recognises(self, head: bytes) -> bool:
+        """Whether a file that starts with `head` is of this format."""
+
+    @abstractmethod
+    def stored(self, column: pa.Field) -> pa.DataType:
+        """The type that `column` must be given before it is written."""
+
+    @abstractmethod
+    def read(self, stream: Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
+        """The rows, in the types that the file holds. Only a format that holds no types looks at `schema`."""
+
+    @abstractmethod
+    def write(
+        self,
+        sink: Writable,
+        schema: pa.Schema,
+        batches: Iterable[pa.RecordBatch],
+        compression: str | None,
+        threads: int,
+    ) -> None:
+        """Write a whole file, from batches of stored types."""
+
+    def compression(self, asked: str | None) -> str | None:
+        if asked in (None, "none"):
+            return None
+        if asked not in self.compressions:
+            known = ", ".join(("none", *self.compressions))
+            raise UsageError(f"{self.name} parts cannot have the compression '{asked}'. Choose from: {known}.")
+        return asked
+
+    def file_name(self, index: int, digits: int, compression: str | None) -> str:
+        return f"part-{index:0{digits}d}{self.ending}" + {"gzip": ".gz", "zlib": ".zz"}.get(compression or "", "")

@@ -1,0 +1,134 @@
+"""Columns' types: how they are spelled, and casts that lose nothing unless they are allowed to."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.records.codecs import arrays
+
+TYPES = {
+    "int32": pa.int32(),
+    "int64": pa.int64(),
+    "float32": pa.float32(),
+    "float64": pa.float64(),
+    "string": pa.string(),
+    "bytes": pa.binary(),
+}
+LOSSY = "or allow the loss with --lossy (in Python and Spark, the option lossy)"
+
+_NAMES = {kind: name for name, kind in TYPES.items()}
+_TYPE = re.compile(rf"({'|'.join(TYPES)})(\[([1-9]\d{{0,7}})?\])?")
+_PLAIN = {
+    **{kind: kind for kind in TYPES.values()},
+    **dict.fromkeys([pa.bool_(), pa.int8(), pa.int16(), pa.uint8(), pa.uint16()], pa.int32()),
+    **dict.fromkeys([pa.uint32(), pa.uint64()], pa.int64()),
+    **dict.fromkeys([pa.large_string(), pa.string_view(), pa.null()], pa.string()),
+    **dict.fromkeys([pa.large_binary(), pa.binary_view()], pa.binary()),
+    pa.float16(): pa.float32(),
+}
+
+
+def type_name(kind: pa.DataType) -> str:
+    if arrays.is_list(kind):
+        return f"{type_name(kind.value_type)}[{getattr(kind, 'list_size', '')}]"
+    return _NAMES.get(kind, str(kind))
+
+
+def parse_type(name: str) -> pa.DataType:
+    match = _TYPE.fullmatch(name.strip())
+    if not match:
+        raise UsageError(f"'{name}' is not a type. Use {', '.join(TYPES)}; add [] for a list, or [N] for one of N.")
+    return pa.list_(TYPES[match[1]], int(match[3] or -1)) if match[2] else TYPES[match[1]]
+
+
+def parse_schema(text: str) -> pa.Schema:
+    """A schema from its spelling, such as `label:int64,dense:float32[13],tags:string[]`."""
+    pairs = [column.rpartition(":") for column in text.split(",")]
+    if not all(name.strip() for name, _, _ in pairs):
+        raise UsageError(f"The schema '{text}' must be NAME:TYPE pairs, such as label:int64,dense:float32[13].")
+    return pa.schema([(name.strip(), parse_type(kind)) for name, _, kind in pairs])
+
+
+def distinct(schema: pa.Schema, source: str) -> pa.Schema:
+    for name, count in Counter(schema.names).items():
+        if count > 1:
+            raise DataError(f"{source}: {count} columns are named '{name}'. Give each a name of its own.")
+    return schema
+
+
+def refuse_others(batch: pa.RecordBatch, schema: pa.Schema, source: str) -> None:
+    if others := sorted(set(batch.schema.names) - set(schema.names)):
+        raise DataError(f"{source}: '{others[0]}' is not in the schema, and would be dropped. Add it, {LOSSY}.")
+
+
+def plain_item(column: pa.Field, format: str) -> pa.DataType:
+    """The one of `TYPES` that holds the column's values."""
+    item = arrays.item_type(column.type)
+    if pa.types.is_fixed_size_binary(item):
+        return pa.binary()
+    if item not in _PLAIN:
+        cause = (
+            f"'{column.name}' is {type_name(column.type)}, and {format} holds only numbers, strings and lists of them"
+        )
+        raise DataError(f"{cause}. Cast or flatten the column first, or give a schema with another type for it.")
+    return _PLAIN[item]
+
+
+def _cast_values(values: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if values.type == pa.float16():  # Arrow can widen it, but not compare it
+        values = values.cast(pa.float32())
+    if values.type == kind or values.null_count == len(values):
+        return values if values.type == kind else pa.nulls(len(values), kind)
+    numbers = [pa.types.is_primitive(each) or pa.types.is_decimal(each) for each in (values.type, kind)]
+    cast = values.cast(kind, safe=not all(numbers))
+    if any(numbers) and not lossy:
+        back = cast.cast(values.type, safe=False)
+        changed = pc.not_equal(back, values)
+        if pa.types.is_floating(values.type):
+            changed = pc.and_not(changed, pc.and_(pc.is_nan(values), pc.is_nan(back)))
+        if pa.types.is_integer(values.type) and pa.types.is_integer(kind):  # a change of sign survives the way back
+            changed = pc.or_(changed, pc.not_equal(pc.sign(cast), pc.sign(values)))
+        if pc.any(changed).as_py():
+            raise ValueError(f"{values.filter(changed)[0]} would become {cast.filter(changed)[0]}")
+    return cast
+
+
+def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
+    """`column` as `kind`. A single value and a list of one are the same thing."""
+    if column.type == kind:
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    if not arrays.is_list(column.type) and not arrays.is_list(kind):
+        return _cast_values(column, kind, lossy)
+    (values, offsets), absent = arrays.split_lists(column), arrays.absent_rows(column)
+    values = _cast_values(values, kind.value_type if arrays.is_list(kind) else kind, lossy)
+    wanted = getattr(kind, "list_size", None) if arrays.is_list(kind) else 1
+    counts = np.diff(offsets) if absent is None else np.diff(offsets)[~absent]
+    if wanted is not None and (counts != wanted).any():
+        raise TypeError(f"a row has {counts[counts != wanted][0]} values")
+    if arrays.is_list(kind):
+        return arrays.join_lists(values, offsets, absent).cast(kind)
+    return values if absent is None else values.take(pa.array(offsets[:-1], mask=absent))
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema, source: str, lossy: bool = False) -> pa.RecordBatch:
+    """The columns of `schema`, null where `batch` has none. Columns of one name hold different rows, and are merged."""
+    found: dict[str, list[pa.Array]] = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        found.setdefault(name, []).append(column)
+    result = []
+    for field in schema:
+        try:
+            versions = [cast(column, field.type, lossy) for column in found.get(field.name, [pa.nulls(len(batch))])]
+        except (ValueError, TypeError, pa.ArrowNotImplementedError) as error:
+            fix = "Choose a type or a format that holds it" + (f", {LOSSY}" if type(error) is ValueError else "")
+            raise DataError(f"{source}: '{field.name}' cannot be {type_name(field.type)}: {error}. {fix}.") from None
+        result.append(pc.coalesce(*versions) if len(versions) > 1 else versions[0])
+    return pa.record_batch(result, schema=schema) if result else batch.select([])

@@ -1,0 +1,54 @@
+"""The narrowest schema that holds all the records seen."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.records.codecs import arrays, columns
+from ctrmill.formats.records.codecs.decode import MAX_FEATURES
+
+_TEXT, _BYTES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
+
+
+def observe(batch: pa.RecordBatch) -> pa.Schema:
+    """The types of decoded lists: single values where every list has one, and strings where all bytes are UTF-8."""
+    return pa.schema(zip(batch.schema.names, map(_narrowest, batch.columns), strict=True))
+
+
+def _narrowest(column: pa.Array) -> pa.DataType:
+    if not arrays.is_list(column.type):
+        return column.type
+    item = column.type.value_type
+    if item == pa.binary():
+        try:
+            item = column.flatten().cast(pa.string()).type
+        except pa.ArrowInvalid:
+            item = pa.binary()
+    return item if pc.all(pc.equal(column.value_lengths(), 1), min_count=0).as_py() else pa.list_(item)
+
+
+def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if first == second or pa.null() in (first, second):
+        return second if first == pa.null() else first
+    items = [arrays.item_type(first), arrays.item_type(second)]
+    families = (pa.types.is_integer, pa.types.is_floating, (_TEXT + _BYTES).__contains__, items[0].equals)
+    if not any(all(map(family, items)) for family in families):
+        return None
+    item = pa.unify_schemas([pa.schema({"": each}) for each in items], promote_options="permissive").types[0]
+    return pa.list_(item) if arrays.is_list(first) or arrays.is_list(second) else item
+
+
+def merge(known: pa.Schema, seen: pa.Schema, source: str) -> pa.Schema:
+    """The schema that holds both, with columns in the order in which they were first met."""
+    kinds = dict(zip(known.names, known.types, strict=True))
+    for name, kind in zip(seen.names, seen.types, strict=True):
+        common = _common(kinds.setdefault(name, kind), kind)
+        if common is None:
+            both = f"{columns.type_name(kinds[name])} in some rows and {columns.type_name(kind)} in others"
+            raise DataError(f"{source}: '{name}' is {both}. Give a schema with the type that it should have.")
+        kinds[name] = common
+    if len(kinds) > MAX_FEATURES:
+        raise DataError(
+            f"{source}: there are over {MAX_FEATURES:,} feature names, the limit. Give a schema with fewer."
+        )
+    return pa.schema(kinds)

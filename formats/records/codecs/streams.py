@@ -1,0 +1,92 @@
+"""Streams of bytes: gzip and zlib over a whole file, and work in order on several threads."""
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
+from typing import Any, Protocol, TypeVar
+
+from ctrmill.formats.core.errors import DataError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WINDOWS = {"gzip": 31, "zlib": 15}
+_LEVEL = 3
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Writable(Protocol):
+    def write(self, content: Any, /) -> object: ...
+
+
+def compression_of(head: bytes) -> str | None:
+    if head.startswith(b"\x1f\x8b\x08"):
+        return "gzip"
+    return "zlib" if head[:1] == b"\x78" and int.from_bytes(head[:2]) % 31 == 0 else None
+
+
+class Inflated:
+    """What a gzip or zlib file holds. Arrow has no zlib stream, so both go through the standard library."""
+
+    def __init__(self, source: Readable, path: str, compression: str) -> None:
+        self._source, self._path, self._compression = source, path, compression
+        self._inflater = zlib.decompressobj(_WINDOWS[compression])
+        self._offset = 0
+
+    def read(self, size: int) -> bytes:
+        content = b""
+        while len(content) < size:
+            inflater = self._inflater
+            packed = (inflater.unused_data if inflater.eof else inflater.unconsumed_tail) or self._source.read(1 << 20)
+            if inflater.eof:
+                if not packed:
+                    break
+                inflater = self._inflater = zlib.decompressobj(_WINDOWS[self._compression])  # files joined by `cat`
+            try:
+                piece = inflater.decompress(packed, size - len(content))
+            except zlib.error as error:
+                raise self._damaged(f"is damaged ({error})") from None
+            if not (packed or piece or inflater.eof):
+                raise self._damaged("is cut short")
+            content += piece
+            self._offset += len(piece)
+        return content
+
+    def _damaged(self, cause: str) -> DataError:
+        place = f"{self._path}, after offset {self._offset} of its content"
+        return DataError(f"{place}: the {self._compression} stream {cause}. Copy or write the file again.")
+
+
+def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None) -> None:
+    deflater = zlib.compressobj(_LEVEL, wbits=_WINDOWS[compression]) if compression else None
+    for block in blocks:
+        sink.write(deflater.compress(block) if deflater else block)
+    if deflater:
+        sink.write(deflater.flush())
+
+
+def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, stop: Event | None = None) -> Iterator[R]:
+    """`map` on threads. Unlike an executor's own, it takes items only as fast as results are used.
+
+    `stop` is set when no more results are wanted, as after Ctrl-C, so that long `work` can give up.
+    """
+    if threads <= 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            if stop:
+                stop.set()

@@ -1,0 +1,113 @@
+"""Rows from one set of parts to another, in order, on all cores."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from functools import partial
+from itertools import accumulate
+from threading import Event
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.records import loose
+from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.records.output import Output
+
+MAX_PARTS = 100_000
+
+R = TypeVar("R")
+Rows = Iterator[Any]  # of `Batch`es or of Arrow's
+Source = tuple[int, Callable[[int, int], Rows]]  # a part's rows, and its reader, given threads and rows to skip
+
+
+def _cut(batch: Any, start: int, stop: int) -> Any:
+    return batch.slice(start, stop) if isinstance(batch, Batch) else batch[start:stop]
+
+
+class _Cursor:
+    """All sources as one run of rows, from row `start` on."""
+
+    def __init__(self, sources: Sequence[Source], start: int, threads: int) -> None:
+        def batches(skip: int) -> Rows:
+            for rows, read in sources:
+                if skip < rows:
+                    yield from read(threads, max(skip, 0))
+                skip -= rows
+
+        self._batches = batches(start)
+        self._held: Any = ()
+
+    def take(self, rows: int, tick: Callable[[int], None]) -> Rows:
+        while rows:
+            batch = self._held if len(self._held) else next(self._batches, None)
+            if batch is None:
+                raise DataError("The source lost rows while it was being read. Convert it when nothing is writing it.")
+            count = min(rows, len(batch))
+            self._held, rows = _cut(batch, count, len(batch)), rows - count
+            yield _cut(batch, 0, count)
+            tick(count)
+
+
+def reshard(sources: Sequence[Source], count: int | None, write: Callable[[int, Rows, int], R], title: str) -> list[R]:
+    """Write `count` even parts, or one for each source. Each lane takes a run of parts, and a share of the cores."""
+    sizes = [rows for rows, _ in sources]
+    total = sum(sizes)
+    if count:
+        sizes = [total // count + (index < total % count) for index in range(count)]
+    starts, lanes, stop = [0, *accumulate(sizes)], max(1, min(pa.cpu_count(), len(sizes))), Event()
+    threads = pa.cpu_count() // lanes
+
+    def tick(rows: int) -> None:
+        if stop.is_set():
+            raise CancelledError
+        advance(rows)
+
+    def run(lane: int) -> list[R]:
+        own = range(len(sizes) * lane // lanes, len(sizes) * (lane + 1) // lanes)
+        cursor = _Cursor(sources, starts[own.start], threads)
+        return [write(index, cursor.take(sizes[index], tick), threads) for index in own]
+
+    with terminal.progress(title, total) as advance, ThreadPoolExecutor(lanes) as pool:
+        futures = [pool.submit(run, lane) for lane in range(lanes)]
+        try:
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            stop.set()
+    return [written for future in futures for written in future.result()]
+
+
+def warn_of_empty(format: str, rows: int, count: int, path: str) -> None:
+    if format == "ofrecord" and 0 < rows < count:
+        terminal.log.warning(
+            f"{path} has {rows} rows in {count} parts. OneFlow cannot read empty parts: ask for fewer."
+        )
+
+
+def convert_loose(
+    source: str,
+    destination: str,
+    format: Format,
+    count: int | None,
+    compression: str | None,
+    schema: pa.Schema | None,
+    lossy: bool,
+    overwrite: bool,
+) -> tuple[int, list[str]]:
+    """Returns the number of rows, and the new parts."""
+    # Before the long look at the source.
+    Output(destination, pa.schema([]), format, compression, lossy).check(overwrite)
+    files.warn_of_leftovers(destination)
+    found = loose.open_files([source], schema)
+    with terminal.progress("Surveying", None):
+        schema, rows = loose.survey(found, schema)
+    output = Output(destination, schema, format, compression, lossy)
+    sources = [(size, partial(file.read, schema, lossy)) for file, size in zip(found, rows, strict=True)]
+    with output.staged(overwrite):
+        staged = reshard(sources, count, lambda _, batches, threads: output.write(batches, threads), "Converting")
+        paths = output.publish(staged, overwrite)
+    warn_of_empty(format, sum(rows), len(paths), destination)
+    return sum(rows), paths

@@ -1,0 +1,150 @@
+"""Loose parts: files with no manifest, from any writer. Their first bytes tell their format and compression."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import Event
+
+import pyarrow as pa
+
+from ctrmill.formats.core import documents, files
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.find import find_logs
+from ctrmill.formats.records.codecs import CODECS, columns, inference, parquet, streams
+from ctrmill.formats.records.codecs.base import Chunk, Codec
+
+TEXT_SCHEMA = "_schema.json"
+_HEAD_BYTES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSchema(documents.Document):
+    """The names and types of the blocks of the text parts beside it, which hold neither."""
+
+    layout: int = 1
+    columns: dict[str, str]
+
+
+def find(path: str) -> list[str]:
+    """A file, a folder's files, or those that a pattern matches; but no markers, such as _SUCCESS and .crc files."""
+    found = find_logs([path])
+    own = {files.join(path, entry.base_name) for entry in ([] if found == [path] else files.children(path))}
+    if own and (deeper := [name for name in found if name not in own]):  # splits, or partitions that stand for a column
+        raise UsageError(f"{path} has folders in it, with files such as {deeper[0]}. Name one, or give a pattern.")
+    return found
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    codec: Codec | None  # None where it is empty
+    compression: str | None
+    blocks: pa.Schema | None = None  # of text
+
+    @staticmethod
+    def at(path: str, schema: pa.Schema | None = None) -> "File":
+        with files.open_input(path) as file:
+            head, compression = file.read(_HEAD_BYTES), None
+            codec = _recognise(head)
+            if not codec and (compression := streams.compression_of(head)):
+                file.seek(0)
+                head = streams.Inflated(file, path, compression).read(_HEAD_BYTES)
+                codec = _recognise(head)
+        if head and (not codec or (compression and codec.name == "parquet")):
+            raise DataError(
+                f"{path}, offset 0: this is not how TFRecord, OFRecord, Parquet or text starts. The file is damaged, "
+                "or is something else. To leave it out, give a pattern such as part-*."
+            )
+        beside = files.join(posixpath.dirname(path), TEXT_SCHEMA)
+        if (not codec or codec.name == "text") and files.exists(beside):
+            spelled = documents.read_json(TextSchema, beside, TextSchema.layout).columns
+            codec, schema = (
+                CODECS["text"],
+                pa.schema({name: columns.parse_type(each) for name, each in spelled.items()}),
+            )
+        return File(path, codec, compression, schema if codec and codec.name == "text" else None)
+
+    @contextmanager
+    def _opened(self) -> Iterator[streams.Readable]:
+        with files.open_input(self.path) as file:
+            yield streams.Inflated(file, self.path, self.compression) if self.compression else file
+
+    def chunks(self) -> Iterator[Chunk]:
+        if self.codec:
+            with self._opened() as stream:
+                yield from self.codec.read(stream, self.path, self.blocks)
+
+    def declared(self) -> tuple[pa.Schema | None, int | None]:
+        """Its schema and its number of rows, where they are known without reading the rows."""
+        if self.codec and self.codec.name == "parquet":
+            with self._opened() as stream, parquet.opened(stream, self.path) as file:
+                return columns.distinct(file.schema_arrow, self.path), file.metadata.num_rows
+        return self.blocks, None
+
+    def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:
+        """Its schema and its number of rows. Every record is looked at, as any may bring a new feature."""
+        schema, rows = self.declared()
+        if schema is not None and rows is not None:
+            return schema, rows
+
+        def look(chunk: Chunk) -> tuple[pa.Schema, int]:
+            return inference.observe(chunk.decode()) if infer and schema is None else pa.schema([]), chunk.rows
+
+        merged, rows = schema or pa.schema([]), 0
+        for seen, count in streams.in_order(look, self.chunks(), threads):
+            if stop.is_set():
+                raise CancelledError
+            merged, rows = inference.merge(merged, seen, self.path) if infer else merged, rows + count
+        return merged, rows
+
+    def read(
+        self, schema: pa.Schema, lossy: bool = False, threads: int = 1, skip: int = 0, select: bool = False
+    ) -> Iterator[pa.RecordBatch]:
+        """Its rows after the first `skip`. Columns beyond the schema's are a loss, unless it is to `select`."""
+
+        def wanted(skip: int) -> Iterator[tuple[Chunk, int]]:
+            for chunk in self.chunks():
+                if skip < chunk.rows:
+                    yield chunk, max(skip, 0)
+                skip -= chunk.rows
+
+        def decode(item: tuple[Chunk, int]) -> pa.RecordBatch:
+            batch = item[0].decode()[item[1] :]
+            if not (lossy or select):
+                columns.refuse_others(batch, schema, self.path)
+            return columns.conform(batch, schema, self.path, lossy)
+
+        return streams.in_order(decode, wanted(skip), threads)
+
+
+def _recognise(head: bytes) -> Codec | None:
+    return next((codec for codec in CODECS.values() if head and codec.recognises(head)), None)
+
+
+def open_files(paths: Iterable[str], schema: pa.Schema | None = None, format: str | None = None) -> list[File]:
+    """The parts at `paths`, which must all have one format: `format`, if that is given."""
+    found = (name for path in paths for name in find(path))
+    opened = list(streams.in_order(lambda name: File.at(name, schema), found, pa.io_thread_count()))
+    format = format or format_of(opened)
+    for file in opened:
+        if file.codec and file.codec.name != format:
+            fix = "To leave it out, give a pattern such as part-*"
+            raise DataError(f"{file.path} is {file.codec.name}, where {format} parts are being read. {fix}.")
+    return opened
+
+
+def format_of(parts: list[File]) -> str | None:
+    return next((file.codec.name for file in parts if file.codec), None)
+
+
+def survey(parts: list[File], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
+    """The schema of all `parts`, unless it is given, and the rows of each."""
+    lanes, stop = min(pa.cpu_count(), len(parts)), Event()
+    surveys = streams.in_order(lambda f: f.survey(schema is None, pa.cpu_count() // lanes, stop), parts, lanes, stop)
+    merged, rows = pa.schema([]), []
+    for file, (seen, count) in zip(parts, surveys, strict=True):
+        merged = inference.merge(merged, seen, file.path) if schema is None else schema
+        rows.append(count)
+    return merged, rows

@@ -1,0 +1,163 @@
+"""Writing loose parts. They are made in a hidden folder beside their destination, and appear there only when whole."""
+
+import logging
+import os
+import posixpath
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from ctrmill.formats.core import documents, files
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.records import loose
+from ctrmill.formats.records.codecs import CODECS, arrays, columns, text
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
+from ctrmill.formats.records.codecs.records import Records
+
+_DIGITS = 5
+_PART = re.compile(r"part-(\d+)")
+
+
+class Output:
+    """One job's writing. It is made on the driver; `write` may then run anywhere, any number of times."""
+
+    def __init__(self, path: str, schema: pa.Schema, format: str, compression: str | None, lossy: bool) -> None:
+        if format not in CODECS:
+            raise UsageError(f"'{format}' is not a format. Choose from: {', '.join(CODECS)}.")
+        self.path = path if files.is_uri(path) else os.path.realpath(path)
+        self._codec, self._lossy = CODECS[format], lossy
+        self._compression = self._codec.compression(compression)
+        fields = list(columns.distinct(schema, path))
+        if format == "text" and set(schema.names) == set(text.THREE_BLOCKS.names):
+            fields = [schema.field(name) for name in text.THREE_BLOCKS.names]
+        self._schema = pa.schema([(field.name, self._codec.stored(field)) for field in fields])
+        self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
+        self._stage = files.hidden_sibling(self.path)
+        self._sign = files.join(self._stage, "open")  # it is there from `begin` to `end`
+
+    def check(self, overwrite: bool, append: bool = False) -> None:
+        """Refuse a destination that may not be written. Only a folder of nothing but parts is ever replaced."""
+        if files.info(self.path).is_file:
+            raise UsageError(f"{self.path} is a file, and the output is a folder of parts. Choose another path.")
+        files.check_writable(posixpath.dirname(self.path))  # parts are staged beside the destination
+        held = files.children(self.path)
+        if held and not (overwrite or append):
+            raise UsageError(f"{self.path} is not empty. Choose another path, or replace it with --overwrite.")
+        for entry in held if overwrite else ():
+            if not (
+                entry.is_file and re.fullmatch(r"\.?(part-.*|_SUCCESS.*|_schema\.json|\.DS_Store)", entry.base_name)
+            ):
+                raise UsageError(f"{self.path} holds '{entry.base_name}', which is not a part. Choose another path.")
+
+    def begin(self) -> None:
+        files.write_bytes(self._sign, b"")
+
+    def end(self) -> None:
+        """Remove all that was not published."""
+        files.delete(self._sign)  # first, so that a task that is still writing knows to clear up after itself
+        files.remove_folder(self._stage)
+
+    @contextmanager
+    def staged(self, overwrite: bool) -> Iterator[None]:
+        self.check(overwrite)
+        self.begin()
+        try:
+            yield
+        finally:
+            self.end()
+        for name, has_values in self._has_values.items():
+            if not has_values and isinstance(self._codec, Records):
+                warning = f"'{name}' is null in every row, so no record names it. Give a schema to read it back."
+                logging.getLogger("ctrmill").warning(warning)
+
+    def write(self, batches: Iterable[pa.RecordBatch], threads: int = 1) -> str:
+        """Stage a part, under a name of its own that `publish` takes."""
+        path = files.join(self._stage, uuid.uuid4().hex)
+        if not files.exists(self._sign):
+            cause = "the job has ended, or this machine does not see the driver's files"
+            raise UsageError(f"{self.path} cannot be written: {cause}. On a cluster, use a shared mount or a URI.")
+        try:
+            with files.atomic_output(path) as sink:
+                self._codec.write(sink, self._schema, self._stored(batches), self._compression, threads)
+        finally:
+            if not files.exists(self._sign):  # a slow twin must not leave its part behind a job that has ended
+                self.end()
+        return path
+
+    def _stored(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for whole in batches:
+            if len(whole) and not self._schema:
+                raise DataError(f"{self.path}: the rows have no columns, so there is nothing to write.")
+            if not self._lossy:
+                columns.refuse_others(whole, self._schema, self.path)
+            step = min(CHUNK_ROWS, 1 + 2 * CHUNK_BYTES * len(whole) // max(whole.nbytes, 1))
+            for start in range(0, len(whole), step):
+                batch = columns.conform(whole[start : start + step], self._schema, self.path, self._lossy)
+                for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                    self._has_values.setdefault(name, False)
+                    if column.null_count < len(column):
+                        self._has_values[name] = True
+                if self._codec.name != "parquet":
+                    batch = pa.record_batch(list(map(self._filled, batch.schema.names, batch.columns)), batch.schema)
+                yield batch
+
+    def _filled(self, name: str, column: pa.Array) -> pa.Array:
+        """Only Parquet can hold a null inside a list."""
+        if not (arrays.is_list(column.type) and column.flatten().null_count):
+            return column
+        if not self._lossy:
+            cause = f"'{name}' has a null inside a list, which {self._codec.name} cannot hold"
+            raise DataError(f"{self.path}: {cause}. Fill it, {columns.LOSSY}.")
+        values, offsets = arrays.split_lists(column)
+        kept = arrays.offsets_of(values.is_valid().to_numpy(zero_copy_only=False))
+        return arrays.join_lists(values.drop_null(), kept[offsets], arrays.absent_rows(column))
+
+    def publish(self, staged: list[str], overwrite: bool, append: bool = False) -> list[str]:
+        """Give staged parts their names, in order, and return their paths."""
+        self.check(overwrite, append)
+        held = [entry.base_name for entry in files.children(self.path)]
+        numbers = [match[1] for match in map(_PART.match, held) if match and append]
+        first, digits = max(map(int, numbers), default=-1) + 1, min(map(len, numbers), default=_DIGITS)
+        moves = {self._codec.file_name(at, digits, self._compression): path for at, path in enumerate(staged, first)}
+        paths = [files.join(self.path, name) for name in moves]
+        if self._codec.name == "text":
+            moves[loose.TEXT_SCHEMA] = files.join(self._stage, loose.TEXT_SCHEMA)
+            spelled = {field.name: columns.type_name(field.type) for field in self._schema}
+            documents.write_json(moves[loose.TEXT_SCHEMA], loose.TextSchema(columns=spelled))
+        with files.writing(self.path):
+            if append or files.is_uri(self.path):
+                self._move_each(moves, stale=[] if append else held)
+            else:
+                self._move_folder(moves)
+        return paths
+
+    def _move_each(self, moves: dict[str, str], stale: list[str]) -> None:
+        """Object stores cannot rename a folder, so a marker says when all parts are in place."""
+        system, folder = files.locate(self.path)
+        if "_SUCCESS" in stale:
+            files.delete(files.join(self.path, "_SUCCESS"))
+        if not files.is_uri(self.path):
+            system.create_dir(folder)
+        for name, path in moves.items():
+            system.move(files.locate(path)[1], files.join(folder, name))
+        for name in set(stale) - {*moves, "_SUCCESS"}:
+            files.delete(files.join(self.path, name))
+        if files.is_uri(self.path):
+            files.write_bytes(files.join(self.path, "_SUCCESS"), b"")
+
+    def _move_folder(self, moves: dict[str, str]) -> None:
+        new, old = files.join(self._stage, "new"), files.join(self._stage, "old")
+        os.mkdir(new)
+        for name, path in moves.items():
+            os.rename(path, files.join(new, name))
+        if files.children(self.path):
+            os.rename(self.path, old)
+        try:
+            os.rename(new, self.path)
+        except BaseException:
+            if os.path.exists(old):
+                os.rename(old, self.path)
+            raise

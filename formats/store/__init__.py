@@ -1,0 +1,1 @@
+"""Dataset versions: their manifests, tags and leases, and what `ctrmill versions` does with them."""

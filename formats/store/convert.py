@@ -1,0 +1,75 @@
+"""A dataset version in another format, as a new version with the same rows."""
+
+import hashlib
+import json
+from dataclasses import replace
+from functools import partial
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.records import parts
+from ctrmill.formats.records.codecs import CODECS, Format
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES
+from ctrmill.formats.records.conversion import Rows, reshard, warn_of_empty
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store import leases
+from ctrmill.formats.store.manifest import LAYOUT, Split
+from ctrmill.formats.store.versions import ID, ID_DIGITS, Version, commit, version_ids
+
+
+def _copy(source: str, destination: str, file: Part) -> None:
+    path, digest = files.join(source, file.path), hashlib.sha256()
+    with files.open_input(path) as old, files.atomic_output(files.join(destination, file.path)) as new:
+        while content := old.read(CHUNK_BYTES):
+            digest.update(content)
+            new.write(content)
+        if digest.hexdigest() != file.digest:
+            raise DataError(f"{path} is damaged: its digest is not the one in the manifest. Restore it from a copy.")
+
+
+def convert_version(
+    version: Version, destination: str, format: Format, count: int | None, compression: str | None
+) -> Version:
+    """A new version in the store `destination`, with the same rows, vocabulary, encoding and lineage."""
+    old, compression = version.manifest, CODECS[format].compression(compression)
+    names = [] if files.info(destination).is_file else [entry.base_name for entry in files.children(destination)]
+    others = [name for name in names if not (ID.fullmatch(name) or name == "tags" or name.startswith("."))]
+    if files.info(destination).is_file or (others and not version_ids(destination)):
+        raise UsageError(f"{destination} exists and is not a store. A version converts into a store, or a new folder.")
+    files.check_writable(destination)
+    request = {"converted_from": old.id, "format": format, "compression": compression, "parts": count}
+    new_id = hashlib.sha256(json.dumps([LAYOUT, request]).encode()).hexdigest()[:ID_DIGITS]
+    folder = files.join(destination, new_id)
+    with leases.in_use(version.path, folder):
+        if new_id in version_ids(destination):
+            return commit(destination, Version.at(folder).manifest)
+        splits = _convert_splits(version, folder, format, count, compression)
+        for file in old.files:
+            _copy(version.path, folder, file)
+        settings = old.settings | {"converted_from": old.id, "format": format} | ({"parts": count} if count else {})
+        new = replace(old, id=new_id, format=format, compression=compression, settings=settings, splits=splits)
+        return commit(destination, new)
+
+
+def _convert_splits(
+    version: Version, folder: str, format: Format, count: int | None, compression: str | None
+) -> dict[str, Split]:
+    old = version.manifest
+
+    def read(part: Part, threads: int, skip: int) -> Rows:
+        for batch in parts.read_part(version.path, part, old.schema, old.format, old.compression, threads):
+            if skip < len(batch):
+                yield batch.slice(max(skip, 0), len(batch))
+            skip -= len(batch)
+
+    def write(split: str, index: int, batches: Rows, threads: int) -> Part:
+        name = parts.part_name(split, index, old.schema, format, compression)
+        return parts.write_part(folder, name, batches, old.schema, format, compression, threads)
+
+    splits = {}
+    for name, split in old.splits.items():
+        sources = [(part.rows, partial(read, part)) for part in split.parts]
+        written = reshard(sources, count if split.parts else None, partial(write, name), f"Converting {name}")
+        splits[name] = replace(split, parts=tuple(written))
+        warn_of_empty(format, split.rows, len(written), files.join(folder, name))
+    return splits

@@ -1,0 +1,104 @@
+"""Whatever a user names, a dataset version or loose parts, as Arrow batches."""
+
+import posixpath
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features import vocabulary
+from ctrmill.formats.records import loose, parts
+from ctrmill.formats.records.codecs import arrays, columns, inference
+from ctrmill.formats.store.manifest import Split
+from ctrmill.formats.store.versions import MANIFEST, Version, open_version, version_ids
+
+
+def version_at(path: str) -> Version | None:
+    """The version that `path` names, or None if it names loose parts."""
+    if files.info(path).is_file:
+        return None
+    named = "@" in posixpath.basename(path) and not files.exists(path) and "*" not in path
+    if named or files.exists(files.join(path, MANIFEST)) or version_ids(path):
+        return open_version(path)
+    return None
+
+
+def given_schema(schema: pa.Schema | str | None, version: Version | None) -> pa.Schema | None:
+    if version and schema is not None:
+        raise UsageError(f"{version.path} is a dataset version, and has a schema of its own. Give none.")
+    if isinstance(schema, str):
+        schema = columns.parse_schema(schema)
+    return None if schema is None else columns.distinct(schema, "The schema")
+
+
+def split_of(version: Version, split: str) -> Split:
+    splits = version.manifest.splits
+    if split not in splits:
+        raise UsageError(f"'{split}' is not a split. Choose from: {', '.join(splits)}.")
+    return splits[split]
+
+
+def split_rows(version: Version, split: str) -> Iterator[Batch]:
+    return (batch for part in split_of(version, split).parts for batch in version.read(part))
+
+
+def read_version(version: Version, split: str) -> pa.RecordBatchReader:
+    """A split with one column a field, whatever its format."""
+    layout = parts.Layout(version.manifest.schema, "parquet")
+    return pa.RecordBatchReader.from_batches(layout.columns, map(layout.to_arrow, split_rows(version, split)))
+
+
+def read_loose(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBatchReader:
+    found = loose.open_files([path], schema)
+    whole = loose.survey(found)[0] if schema is None else schema
+    batches = (batch for file in found for batch in file.read(whole, lossy, pa.cpu_count()))
+    return pa.RecordBatchReader.from_batches(whole, batches)
+
+
+def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
+    reader, kept = read_version(version, split), []
+    while rows and (batch := next(reader, None)) is not None:
+        kept.append(batch[:rows])
+        rows -= len(kept[-1])
+    return pa.Table.from_batches(kept, reader.schema)
+
+
+def first_of_files(found: list[loose.File], rows: int, schema: pa.Schema | None) -> pa.Table:
+    """Unless it is given, the schema is that of the chunks that hold these rows, so any size costs the same."""
+
+    def chunks() -> Iterator[tuple[str, pa.Schema, pa.RecordBatch]]:
+        for file in found:
+            declared = file.declared()[0]
+            yield file.path, declared or pa.schema([]), arrays.batch_of([], [], 0)
+            for chunk in file.chunks():
+                batch = chunk.decode()
+                yield file.path, declared or inference.observe(batch), batch
+
+    merged, kept = pa.schema([]), []
+    for path, seen, batch in chunks():
+        merged = inference.merge(merged, seen, path) if schema is None else schema
+        kept.append((path, batch[:rows]))
+        rows -= len(kept[-1][1])
+        if len(batch) and not rows:
+            break
+    return pa.Table.from_batches([columns.conform(batch, merged, path) for path, batch in kept], merged)
+
+
+def decoded(table: pa.Table, version: Version) -> pa.Table:
+    """`table` with values in place of ids: "" where a value was missing, and null where it was rare or hashed."""
+    schema = version.manifest.schema
+    names = schema.sparse + schema.lists
+    lists = {name: arrays.split_lists(table[name].combine_chunks()) for name in names}
+    ids = pa.concat_arrays([pa.array([], pa.int64()), *(values for values, _ in lists.values())])
+    # An id that stands for both missing and rare values has no one value to show.
+    shared = [field.missing_id for field in version.manifest.fields if field.missing_id == field.rare_id]
+    wanted = pc.field("id").isin(ids) & ~pc.field("id").isin(pa.array(shared, pa.int64()))
+    known = vocabulary.read_vocabulary(version.vocabulary).filter(wanted)
+    for name, (values, offsets) in lists.items():
+        raw = known["value"].take(pc.index_in(values, known["id"])).combine_chunks()
+        column = arrays.join_lists(raw, offsets) if name in schema.lists else raw
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table

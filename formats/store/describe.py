@@ -1,0 +1,180 @@
+"""What a store and a version hold, from manifests alone."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.vocabulary import FieldSummary
+from ctrmill.formats.store.manifest import SPLITS, Input, Manifest
+from ctrmill.formats.store.versions import MANIFEST, Version, read_tags, require_versions
+
+
+@dataclass(frozen=True)
+class Summary:
+    version: str
+    path: str
+    created: str  # when its manifest was written, in UTC
+    tags: tuple[str, ...]
+    parent: str | None
+    format: str
+    rows: dict[str, int]
+    rejected: int
+    click_rate: float | None
+    ids: int
+    bytes: int
+
+    def facts(self) -> dict[str, object]:
+        return {
+            "version": self.version,
+            "created (UTC)": self.created[:19],
+            "tags": " ".join(self.tags),
+            "parent": self.parent or "",
+            "format": self.format,
+            **{f"{split} rows": rows for split, rows in self.rows.items()},
+            "rejected": self.rejected,
+            "click rate": self.click_rate,
+            "ids": self.ids,
+            "bytes": self.bytes,
+        }
+
+
+@dataclass(frozen=True)
+class Listing:
+    versions: tuple[Summary, ...]  # newest first
+    unreadable: tuple[str, ...]
+
+    def __rich__(self) -> RenderableType:
+        rows = [
+            (v.version, v.created[:16], " ".join(v.tags), (v.parent or "")[:6], sum(v.rows.values()), v.click_rate)
+            for v in self.versions
+        ]
+        return terminal.table(("version", "created (UTC)", "tags", "parent", "rows", "clicks"), rows)
+
+
+@dataclass(frozen=True)
+class FieldRates:
+    """Shares of a field's values in the version's own training rows."""
+
+    field: str
+    ids: int
+    missing: float | None
+    unreadable: float | None
+    rare: float | None
+    coverage: float | None
+
+    @staticmethod
+    def of(field: FieldSummary) -> "FieldRates":
+        missing, unreadable, rare = (
+            count / field.values if field.values else None for count in (field.missing, field.unreadable, field.rare)
+        )
+        return FieldRates(field.name, field.ids, missing, unreadable, rare, field.coverage)
+
+
+@dataclass(frozen=True)
+class Description(Summary):
+    lineage: tuple[str, ...]  # the parent first
+    settings: dict[str, Any]
+    inputs: tuple[Input, ...]
+    fields: tuple[FieldRates, ...]
+
+    def __rich__(self) -> RenderableType:
+        facts = self.facts() | {"lineage": " < ".join((self.version, *self.lineage)) if self.lineage else ""}
+        settings = [(key, spell(value)) for key, value in self.settings.items()]
+        return Group(
+            terminal.table(("path", self.path), [(key, terminal.cell(v)) for key, v in facts.items() if v != ""]),
+            "",
+            terminal.table(("setting", "value"), settings),
+            "",
+            terminal.table(("log", "split", "rows"), [(log.path, log.split or "all", log.rows) for log in self.inputs]),
+            "",
+            terminal.table(
+                ("field", "ids", "missing", "unreadable", "rare", "coverage"),
+                [tuple(vars(field).values()) for field in self.fields],
+            ),
+        )
+
+
+def written(folder: str) -> float:
+    """A version's date, in seconds. Manifests hold no clock, so it is the date of the manifest's file."""
+    return float(files.info(files.join(folder, MANIFEST)).mtime.timestamp())
+
+
+def click_rate(manifest: Manifest) -> float | None:
+    """The first label's rate over all splits, as it was before negative sampling."""
+    clicks, others = 0, 0.0
+    for name, split in manifest.splits.items():
+        if split.positives:
+            clicks += split.positives[0]
+            others += (split.rows - split.positives[0]) / (manifest.negative_rate if name == "train" else 1)
+    return clicks / (clicks + others) if clicks + others else None
+
+
+def summarise(version: Version, tags: dict[str, str] | None = None) -> Summary:
+    manifest = version.manifest
+    tags = read_tags(posixpath.dirname(version.path)) if tags is None else tags
+    return Summary(
+        version=manifest.id,
+        path=version.path,
+        created=datetime.fromtimestamp(written(version.path), UTC).isoformat(timespec="microseconds"),
+        tags=tuple(tag for tag, target in tags.items() if target == manifest.id),
+        parent=manifest.parent,
+        format=manifest.format,
+        rows={name: manifest.splits[name].rows for name in SPLITS},
+        rejected=manifest.rejected,
+        click_rate=click_rate(manifest),
+        ids=manifest.ids,
+        bytes=sum(part.bytes for part in version.parts),
+    )
+
+
+def listing(root: str) -> Listing:
+    ids, tags = require_versions(root), read_tags(root)
+    found, unreadable = [], []
+    for name in ids:
+        try:
+            found.append(summarise(Version.at(files.join(root, name)), tags))
+        except DataError as error:
+            terminal.log.warning(str(error))
+            unreadable.append(name)
+    for tag, target in tags.items():
+        if target not in ids:
+            terminal.log.warning(f"The tag '{tag}' names {target!r:.40}, which is not in the store.")
+    return Listing(tuple(sorted(found, key=lambda summary: summary.created, reverse=True)), tuple(unreadable))
+
+
+def describe(version: Version) -> Description:
+    manifest = version.manifest
+    return Description(
+        **vars(summarise(version)),
+        lineage=tuple(ancestor.id for ancestor in manifest.lineage),
+        settings=settings(manifest),
+        inputs=manifest.inputs,
+        fields=tuple(map(FieldRates.of, manifest.fields)),
+    )
+
+
+def settings(manifest: Manifest) -> dict[str, Any]:
+    """All that was asked of `prepare`, under dotted keys. What is unset is left out."""
+    stored = {"format": manifest.format, "compression": manifest.compression, "negative_rate": manifest.negative_rate}
+    return dict(_flatten("", stored | manifest.settings | {"recipe": manifest.recipe}))
+
+
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flatten(f"{key}.{name}" if key else name, inner)
+    elif value not in (None, []):
+        yield key, value
+
+
+def spell(setting: object) -> str:
+    return "" if setting is None else json.dumps(setting, ensure_ascii=False)

@@ -1,0 +1,128 @@
+"""How far a field's training values differ between two versions, from 0 (alike) to 1 (nothing in common)."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats.core import documents
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import vocabulary
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.transforms import DECIMALS
+from ctrmill.formats.store.versions import Version
+
+SAMPLE_ROWS = 100_000
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A field's rows of the vocabulary."""
+
+    values: pa.Array  # those that have an id of their own
+    counts: Floats
+    missing: float | None  # None where they count as rare
+    rare: float
+
+    @staticmethod
+    def read(version: Version, field: str) -> "Counts":
+        rows = vocabulary.read_vocabulary(version.vocabulary, pc.field("field") == field)
+        value = pc.field("value")
+        named = rows.filter(value != "")
+        missing, rare = (float(rows.filter(kind)["count"].to_numpy().sum()) for kind in (value == "", value.is_null()))
+        reserved = (missing, rare) if rows["value"].null_count else (None, missing)
+        return Counts(named["value"].combine_chunks(), named["count"].to_numpy().astype(np.float64), *reserved)
+
+    @property
+    def total(self) -> float:
+        return float(self.counts.sum()) + (self.missing or 0) + self.rare
+
+    def places(self, other: "Counts") -> NDArray[np.int64]:
+        """Where each of our values stands among the other's, or -1."""
+        return np.asarray(pc.index_in(self.values, other.values).fill_null(-1), np.int64)
+
+    def spread(self, counts: Floats) -> Floats:
+        """`counts` of some values, then that of missing ones, then that of all others."""
+        return np.append(counts, [self.missing or 0, self.total - counts.sum() - (self.missing or 0)])
+
+
+def since(ancestor: Counts, heir: Counts) -> float | None:
+    """Total variation distance between an ancestor's rows and those counted after it, on the ancestor's ids.
+
+    Counts accumulate, and the values that the heir admitted were rare before, so the subtraction is exact.
+    """
+    before = ancestor.spread(ancestor.counts)
+    return _distance(before, heir.spread(np.append(heir.counts, 0)[ancestor.places(heir)]) - before)
+
+
+def between(a: Counts, b: Counts) -> float | None:
+    """Total variation distance between two vocabularies' rows.
+
+    A value that one side lacks may hide among that side's rare values. It is given the benefit of that doubt, or else
+    a change of size or threshold would pass for drift.
+    """
+    if not (a.total and b.total):
+        return None
+    if a.missing is None or b.missing is None:
+        a, b = (replace(side, missing=None, rare=side.rare + (side.missing or 0)) for side in (a, b))
+    in_b = a.places(b)
+    only_a, only_b = a.counts[in_b < 0], b.counts[b.places(a) < 0]
+    left = np.concatenate([a.counts[in_b >= 0], only_a, _hidden(only_b / b.total, a)])
+    right = np.concatenate([b.counts[in_b[in_b >= 0]], _hidden(only_a / a.total, b), only_b])
+    return _distance(a.spread(left), b.spread(right))
+
+
+def _hidden(shares: Floats, side: Counts) -> Floats:
+    """Counts as near to `shares` as `side` could hold unseen: none above its least, nor in all above its rare count."""
+    counts: Floats = np.minimum(shares * side.total, side.counts.min(initial=np.inf))
+    return counts * (side.rare / counts.sum()) if counts.sum() > side.rare else counts
+
+
+def _distance(a: Floats, b: Floats) -> float | None:
+    return float(np.abs(a / a.sum() - b / b.sum()).sum() / 2) if a.sum() > 0 and b.sum() > 0 else None
+
+
+class Numbers:
+    """A version's dense fields in its first training rows."""
+
+    def __init__(self, version: Version) -> None:
+        manifest, chunks, rows = version.manifest, [], 0
+        for batch in (batch for part in manifest.splits["train"].parts for batch in version.read(part)):
+            chunks.append(batch.dense[: SAMPLE_ROWS - rows].astype(np.float64))
+            rows += len(chunks[-1])
+            if rows == SAMPLE_ROWS:
+                break
+        self.stored = dict(zip(manifest.schema.dense, np.concatenate(chunks).T, strict=True)) if rows else {}
+        self.rules = documents.check(Recipe, manifest.recipe, version.path, DataError).numeric
+        fitted = {name: manifest.statistics.get(name, {}) for name in self.stored}
+        self.scaling = {name: (each.get("shift", 0), each.get("scale", 1)) for name, each in fitted.items()}
+        absent = {field.name for field in manifest.fields if field.missing or field.unreadable}
+        # Clamped numbers, and missing ones that are stored as 0, cannot be put back on their own scale.
+        self.lossy = {
+            name for name, rule in self.rules.items() if rule.clamp or (name in absent and rule.default is None)
+        }
+
+    def gap(self, other: "Numbers", name: str) -> float | None:
+        """The Kolmogorov-Smirnov statistic: the largest gap between the two samples' cumulative shares."""
+        if name not in self.stored or name not in other.stored:
+            return None
+        meanings = {(side.rules[name].log, side.rules[name].default, side.rules[name].clamp) for side in (self, other)}
+        if len(meanings) > 1 or (name in self.lossy | other.lossy and self.scaling[name] != other.scaling[name]):
+            return None
+        (low, high), (other_low, other_high) = self._bounds(name), other._bounds(name)
+        return max(_lead(high, other_low), _lead(other_high, low))
+
+    def _bounds(self, name: str) -> tuple[Floats, Floats]:
+        """The least and the most that each number was before it was scaled and rounded, in order."""
+        stored, (shift, scale) = np.sort(self.stored[name]), self.scaling[name]
+        rounding = 10.0**-DECIMALS + np.abs(stored) * 2.0**-23
+        return (stored - rounding) * scale + shift, (stored + rounding) * scale + shift
+
+
+def _lead(a: Floats, b: Floats) -> float:
+    """How far the cumulative share of `a` gets ahead of that of `b`."""
+    return float((np.arange(1, len(a) + 1) / len(a) - np.searchsorted(b, a, "right") / len(b)).max())

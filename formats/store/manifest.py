@@ -1,0 +1,73 @@
+"""A dataset version's manifest. It is written last, and is the commit.
+
+It holds no clock and nothing that depends on Spark's parallelism, so the same request gives the same bytes.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.features.vocabulary import FieldSummary
+from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.records.parts import Part
+
+LAYOUT = 1
+SPLITS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class Split(Document):
+    parts: tuple[Part, ...] = ()
+    positives: tuple[int, ...] = ()  # stored rows with a 1, for each label
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Input(Document):
+    """A log that was read."""
+
+    path: str
+    split: str | None  # None where its rows were shared among several
+    rows: int  # kept and rejected
+    digest: str  # of its content
+
+
+@dataclass(frozen=True)
+class Ancestor(Document):
+    id: str
+    encoding: str
+    inputs: tuple[Input, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Document):
+    layout: int = LAYOUT
+    id: str
+    format: Format
+    compression: str | None = None
+    schema: Schema
+    ids: int  # every id is below this, so it is the number of rows that a table needs
+    encoding: str  # digest of all that turns raw values into stored ones: field rules, scaling and ids, but no counts
+    negative_rate: float = 1.0  # the share of the train split's negatives that was kept; other splits keep all
+    recipe: dict[str, Any] = field(default_factory=dict)  # a `Recipe`, with flags applied
+    statistics: dict[str, Any] = field(default_factory=dict)  # what was fitted, by numeric field
+    settings: dict[str, Any] = field(default_factory=dict)  # the rest of the request: seed, split, parts and so on
+    fields: tuple[FieldSummary, ...] = ()  # in the order of `schema.fields`
+    inputs: tuple[Input, ...] = ()
+    lineage: tuple[Ancestor, ...] = ()  # the parent first. Their ids and scaling all hold in this version
+    rejected: int = 0
+    splits: dict[str, Split]  # all of SPLITS
+    files: tuple[Part, ...] = ()  # all other files: the vocabulary, counts and rejected lines
+
+    @property
+    def parent(self) -> str | None:
+        return self.lineage[0].id if self.lineage else None
+
+    @property
+    def encodings(self) -> set[str]:
+        """The encodings whose rows a model of this version reads right."""
+        return {self.encoding, *(ancestor.encoding for ancestor in self.lineage)}

@@ -1,0 +1,102 @@
+"""Checking every file of a version against its manifest."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from rich.console import RenderableType
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.records.codecs.streams import in_order
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store.versions import ID, MANIFEST, Version
+
+
+@dataclass(frozen=True)
+class Verified:
+    version: str
+    files: int
+    rows: int
+    bytes: int
+
+    def __rich__(self) -> RenderableType:
+        return terminal.plain(
+            f"{self.version} is whole: {self.files:,} files, {self.rows:,} rows, {self.bytes:,} bytes."
+        )
+
+
+def verify(version: Version) -> Verified:
+    """Raises a `DataError` that names every fault."""
+    manifest, size = version.manifest, sum(part.bytes for part in version.parts)
+    faults = list(_layout_faults(version))
+    with terminal.progress("Verifying", size) as advance:
+        for name, split in manifest.splits.items():
+            found = []
+            for part, outcome in in_order(lambda part: (part, _scan(version, part)), split.parts, pa.cpu_count()):
+                if isinstance(outcome, str):
+                    faults.append(f"{part.path}: {outcome}")
+                else:
+                    found.append(outcome)
+                advance(part.bytes)
+            positives = tuple(np.sum(found, axis=0).tolist()) if found else (0,) * len(split.positives)
+            if len(found) == len(split.parts) and positives != split.positives:
+                faults.append(f"{name}: has {list(positives)} positive rows, not {list(split.positives)}")
+        for part in manifest.files:
+            if fault := _file_fault(version, part):
+                faults.append(f"{part.path}: {fault}")
+            advance(part.bytes)
+    if faults:
+        advice = "Restore it from a copy, or delete its folder and run `prepare` again."
+        raise DataError("\n  ".join([f"{version.path} does not match its manifest:", *faults]) + f"\n{advice}")
+    return Verified(manifest.id, len(version.parts), sum(split.rows for split in manifest.splits.values()), size)
+
+
+def _file_fault(version: Version, part: Part) -> str | None:
+    """What is wrong with a file's size, its digest or, in Parquet, its count of rows."""
+    path = files.join(version.path, part.path)
+    info = files.info(path)
+    if not info.is_file:
+        return "is missing"
+    if info.size != part.bytes:
+        return f"has {info.size:,} bytes, not {part.bytes:,}"
+    if Part.of(version.path, part.path, part.rows) != part:
+        return "its content has changed: the SHA-256 digest differs"
+    if path.endswith(".parquet"):
+        with files.open_input(path) as file:
+            if (rows := pq.read_metadata(file).num_rows) != part.rows:
+                return f"has {rows:,} rows, not {part.rows:,}"
+    return None
+
+
+def _scan(version: Version, part: Part) -> NDArray[np.int64] | str:
+    """A part's positive rows for each label, or its fault. `read` checks the digest and the count of rows."""
+    positives, limit = np.zeros(len(version.manifest.schema.labels), np.int64), version.manifest.ids
+    try:
+        for batch in version.read(part):
+            positives += batch.labels.sum(axis=0)
+            for ids in (batch.sparse, *(column.flatten().to_numpy() for column in batch.lists)):
+                if ids.size and not 0 <= ids.min() <= ids.max() < limit:
+                    raise DataError(f"has ids from {ids.min():,} to {ids.max():,}, and the version has {limit:,}")
+    except (DataError, OSError, pa.ArrowException) as error:
+        return _file_fault(version, part) or str(error)
+    return positives
+
+
+def _layout_faults(version: Version) -> Iterator[str]:
+    manifest, name = version.manifest, posixpath.basename(version.path)
+    if ID.fullmatch(name) and name != manifest.id:
+        yield f"{MANIFEST}: belongs to version {manifest.id}"
+    rejected = sum(part.rows for part in manifest.files if part.path.startswith("rejected/"))
+    if rejected != manifest.rejected:
+        yield f"rejected: lists {rejected:,} lines, not {manifest.rejected:,}"
+    known = {part.path for part in version.parts}
+    for split in manifest.splits:
+        for entry in files.children(files.join(version.path, split)):
+            path = f"{split}/{entry.base_name}"
+            if path not in known and not entry.base_name.startswith((".", "_")):
+                yield f"{path}: is not in the manifest, but programs that read the folder would take it for a part"

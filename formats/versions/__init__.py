@@ -1,1 +1,0 @@
-"""Looking after a store: what `ctrmill versions` does. Nothing here needs Java."""

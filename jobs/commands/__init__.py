@@ -1,0 +1,1 @@
+"""One file for each command. Its function is also the Python API's."""

@@ -1,0 +1,66 @@
+"""`ctrmill convert`."""
+
+from dataclasses import dataclass
+from typing import Annotated, get_args
+
+from rich.text import Text
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.records.codecs import Format
+from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.library import GivenSchema, Parts
+
+
+@dataclass(frozen=True)
+class Converted:
+    path: str
+    format: str
+    rows: int
+    parts: int
+    version: str | None  # the new version's id, where a version was converted
+
+    def __rich__(self) -> Text:
+        parts = f"{self.parts:,} {self.format} part{'s' * (self.parts != 1)}"
+        return terminal.plain(f"{self.rows:,} row{'s' * (self.rows != 1)} in {parts}: {self.path}")
+
+
+def convert(
+    source: Parts,
+    destination: Annotated[Location, Flag("A new folder of parts; for a version, a store.", "DST")],
+    *,
+    format: Annotated[Format, Flag("The format to write.")],
+    parts: Annotated[
+        int | None, Flag("How many parts, of even size. By default one for each that is read.", "N")
+    ] = None,
+    compression: Annotated[
+        str | None, Flag("gzip or zlib for tfrecord; snappy, zstd or gzip for parquet; gzip for text.", "C")
+    ] = None,
+    schema: GivenSchema = None,
+    lossy: Annotated[
+        bool, Flag("Allow rounding, and dropping what the schema or the format has no place for.")
+    ] = False,
+    overwrite: Annotated[bool, Flag("Replace the parts that the destination holds.")] = False,
+) -> Converted:
+    """Convert parts or a dataset version between TFRecord, OFRecord, Parquet and text.
+
+    Rows keep their order. The output appears only when it is whole. It needs neither Java nor TensorFlow.
+    """
+    from ctrmill.formats.core import files
+    from ctrmill.formats.records import conversion
+    from ctrmill.formats.store import datasets
+    from ctrmill.formats.store.convert import convert_version
+
+    if format not in get_args(Format):
+        raise UsageError(f"'{format}' is not a format. Choose from: {', '.join(get_args(Format))}.")
+    if parts is not None and not 1 <= parts <= conversion.MAX_PARTS:
+        raise UsageError(f"--parts must be from 1 to {conversion.MAX_PARTS:,}, not {parts}.")
+    source, destination = files.absolute(source), files.absolute(destination)
+    version = datasets.version_at(source)
+    given = datasets.given_schema(schema, version)
+    if version:
+        new = convert_version(version, destination, format, parts, compression)
+        written = [part for split in new.manifest.splits.values() for part in split.parts]
+        return Converted(new.path, format, sum(part.rows for part in written), len(written), new.manifest.id)
+    rows, paths = conversion.convert_loose(source, destination, format, parts, compression, given, lossy, overwrite)
+    return Converted(destination, format, rows, len(paths), None)

@@ -1,0 +1,162 @@
+"""`ctrmill fit`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from rich.console import Group
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.store.versions import open_version
+from ctrmill.jobs.flags import Flag, Location, Locations, Towers, each, preset
+from ctrmill.train.engine import runtime
+from ctrmill.train.engine.timings import Profile
+from ctrmill.train.runs.run import Run, run_folder
+from ctrmill.train.settings import parse_assignments
+from ctrmill.train.tasks.metrics import Metrics
+
+if TYPE_CHECKING:
+    from ctrmill.train.training import Trained
+
+Model = Annotated[Location | None, preset("models", "deepfm")]
+Set = Annotated[
+    Sequence[str] | Mapping[str, Any],
+    Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),
+]
+BatchSize = Annotated[int | None, Flag("Rows a step, over all towers.", "N")]
+Epochs = Annotated[int | None, Flag("Passes over the training rows.", "N")]
+MaxSteps = Annotated[int | None, Flag("Stop at this step, counted from the run's start.", "N")]
+ShardTables = Annotated[bool, Flag("Give each tower only its share of the tables' rows.")]
+FitSeed = Annotated[int | None, Flag("The seed of everything random. By default 0.", "S")]
+Resume = Annotated[bool, Flag("Go on from the run's last checkpoint, if it has one.")]
+Overwrite = Annotated[bool, Flag("Replace the run that is there, once the new one is ready to train.")]
+
+_UNDEFINED = Metrics(0, None, None, None)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    path: str
+    steps: int
+    epochs: float
+    towers: int
+    rows_per_second: float
+    valid: Metrics  # at the last step
+    best: Metrics  # of the model that is kept
+    best_step: int
+    profile: Profile | None
+
+    @staticmethod
+    def of(trained: "Trained") -> "Fitted":
+        run = trained.run
+        last, best = (run.record.last or run.best).state, run.best.state
+        return Fitted(
+            path=str(run.folder),
+            steps=last.step,
+            epochs=last.position.progress,
+            towers=trained.network.towers.count,
+            rows_per_second=trained.total.rows_per_second,
+            valid=next(iter(last.valid.values()), _UNDEFINED),
+            best=next(iter(best.valid.values()), _UNDEFINED),
+            best_step=best.step,
+            profile=trained.profile,
+        )
+
+    def __rich__(self) -> Group:
+        speed = f" at {self.rows_per_second:,.0f} rows/s" if self.rows_per_second else ""
+        summary = terminal.plain(f"Trained {self.path}: {self.steps:,} steps ({self.epochs:.3g} epochs){speed}.")
+        models = (("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best))
+        rows = [(name, step, found.auc, found.logloss, found.calibration) for name, step, found in models]
+        header = ("validation", "step", "AUC", "log loss", "calibration")
+        validation = [terminal.table(header, rows)] if self.best.rows else []
+        return Group(summary, *validation, *([self.profile] if self.profile else []))
+
+
+def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:
+    """The settings that --set and the flags that were given change."""
+    values = dict(assignments) if isinstance(assignments, Mapping) else parse_assignments(each(assignments))
+    values |= {key: value for key, value in flags.items() if value is not None}
+    return {
+        key: value.tolist() if isinstance(value, np.generic | np.ndarray) else value for key, value in values.items()
+    }
+
+
+def _vector_runs(vectors: Sequence[str] | Mapping[str, Location]) -> dict[str, Run]:
+    pairs = (
+        list(vectors.items()) if isinstance(vectors, Mapping) else [text.partition("=")[::2] for text in each(vectors)]
+    )
+    if not all(run for _, run in pairs) or len(dict(pairs)) < len(pairs):
+        raise UsageError("--vectors takes FIELD=RUN, such as item=runs/items, once for each field.")
+    return {field: Run.open(run) for field, run in pairs}
+
+
+def fit(
+    datasets: Annotated[
+        Locations, Flag("A version's folder, STORE@tag or STORE; or several of one lineage.", "DATASET...")
+    ],
+    *,
+    out: Annotated[Location, Flag("The run's folder.", "RUN")],
+    model: Model = None,
+    set: Set = (),
+    towers: Towers = None,
+    shard_tables: ShardTables = False,
+    batch_size: BatchSize = None,
+    epochs: Epochs = None,
+    max_steps: MaxSteps = None,
+    part_count: Annotated[int | None, Flag("Train on each version's first N parts only.", "N")] = None,
+    shuffle: Annotated[bool, Flag("Take the rows in a new order each epoch.")] = True,
+    shuffle_buffer: Annotated[int | None, Flag("Rows that are shuffled together. By default 262,144.", "N")] = None,
+    seed: FitSeed = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    warm_start: Annotated[Location | None, Flag("Start from the weights of this run that fit.", "RUN")] = None,
+    vectors: Annotated[
+        Sequence[str] | Mapping[str, Location],
+        Flag("Start a field from a word2vec run. May be repeated.", "FIELD=RUN", list[str]),
+    ] = (),
+    trainable: Annotated[str | None, Flag("Freeze the weights that this regular expression misses.", "PATTERN")] = None,
+    tensorboard: Annotated[bool, Flag("Write TensorBoard logs beside metrics.jsonl.")] = True,
+    profile: Annotated[bool, Flag("Trace some steps, and print where their time goes.")] = False,
+    watch: Annotated[
+        str | None, Flag("Log statistics of the tensors that this regular expression finds.", "PATTERN")
+    ] = None,
+) -> Fitted:
+    """Train a model on prepared data."""
+    versions = [open_version(dataset) for dataset in each(datasets)]
+    if not versions:
+        raise UsageError("Name at least one dataset version to train on.")
+    older, folder = Run.open(warm_start) if warm_start is not None else None, run_folder(out)
+    files.check_writable(str(folder))
+    changes = overrides(
+        set,
+        batch_size=batch_size,
+        epochs=epochs,
+        part_count=part_count,
+        shuffle=None if shuffle else False,
+        shuffle_buffer=shuffle_buffer,
+        seed=seed,
+        trainable=trainable,
+        tensorboard=None if tensorboard else False,
+    )
+    runtime.start()
+    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.training import train
+
+    request = Request(
+        versions=versions,
+        out=folder,
+        model=model,
+        overrides=changes,
+        resume=resume,
+        overwrite=overwrite,
+        warm_start=older,
+        vectors=_vector_runs(vectors),
+        towers=towers,
+        shard_tables=shard_tables,
+        max_steps=max_steps,
+        watch=watch,
+        profile=profile,
+    )
+    return Fitted.of(train(request))

@@ -1,0 +1,84 @@
+"""`ctrmill head`."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+from rich.table import Table
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.records import loose
+from ctrmill.formats.records.codecs import arrays, columns
+from ctrmill.formats.store import datasets
+from ctrmill.jobs.flags import Flag
+from ctrmill.jobs.library import GivenSchema, Parts
+
+_CELL = 60  # characters
+
+
+@dataclass(frozen=True)
+class Head:
+    format: str | None  # None where all files are empty
+    parts: int
+    schema: dict[str, str]
+    rows: list[dict[str, Any]]  # bytes are in hex; NaN, the infinities and other types than JSON's are strings
+
+    def __rich__(self) -> Table:
+        """A column is a line, as click logs have many columns and `head` shows few rows."""
+        header = ["column", "type", *(f"row {number + 1}" for number in range(len(self.rows)))]
+        lines = ([name, kind, *(_cell(row[name]) for row in self.rows)] for name, kind in self.schema.items())
+        return terminal.table(header, lines, f"{self.format or 'empty'}, {self.parts:,} part{'s' * (self.parts != 1)}")
+
+
+def _cell(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _CELL else text[:_CELL] + "…" + (f" ({len(value)} values)" * isinstance(value, list))
+
+
+def _plain(value: Any, narrow: bool) -> Any:
+    """`value` as JSON holds it. A float32 is `narrow`: it gets its own digits, 0.1 and not 0.10000000149."""
+    if isinstance(value, list):
+        return [_plain(item, narrow) for item in value]
+    if isinstance(value, float) and math.isfinite(value):
+        return float(str(np.float32(value))) if narrow else value
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if value is None or isinstance(value, int) else str(value)
+
+
+def head(
+    path: Parts,
+    *,
+    rows: Annotated[int, Flag("How many rows.", "N")] = 3,
+    decode: Annotated[bool, Flag("Show a version's raw values in place of ids; null is a rare or hashed one.")] = False,
+    split: Annotated[str | None, Flag("A version's split: train by default, valid or test.", "NAME")] = None,
+    schema: GivenSchema = None,
+) -> Head:
+    """Show the schema and the first rows of parts or of a dataset version.
+
+    For record files with no manifest, the schema is that of the first records. `convert` looks at all of them.
+    """
+    if rows < 0:
+        raise UsageError(f"--rows must be 0 or more, not {rows}.")
+    path = files.absolute(path)
+    version = datasets.version_at(path)
+    given = datasets.given_schema(schema, version)
+    format: str | None
+    if version:
+        table = datasets.first_of_split(version, split or "train", rows)
+        table = datasets.decoded(table, version) if decode else table
+        format, count = version.manifest.format, len(version.manifest.splits[split or "train"].parts)
+    else:
+        found = loose.open_files([path], given)
+        if decode or split:
+            raise UsageError(
+                f"--decode and --split need a dataset version, and {path} has no manifest. Name the store."
+            )
+        table, format, count = datasets.first_of_files(found, rows, given), loose.format_of(found), len(found)
+    narrow = {field.name: arrays.item_type(field.type) == pa.float32() for field in table.schema}
+    shown = [{name: _plain(value, narrow[name]) for name, value in row.items()} for row in table.to_pylist()]
+    return Head(format, count, {field.name: columns.type_name(field.type) for field in table.schema}, shown)

@@ -1,0 +1,66 @@
+"""`ctrmill predict`."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Unpack
+
+from rich.console import Group
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.logs.log import Reading
+from ctrmill.jobs import reading
+from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers, each
+from ctrmill.train.engine import runtime
+from ctrmill.train.runs.run import Run
+
+_SHOWN_FIELDS = 10
+
+
+@dataclass(frozen=True)
+class Predicted:
+    path: str
+    rows: int  # in the logs, and so in the file
+    scored: int
+    rejected: int
+    unseen: dict[str, float]  # by field with a vocabulary: the share of its values that have no id of their own
+    unreadable: dict[str, int]  # by numeric field, where there are any
+    rare_in_training: dict[str, float]  # what `unseen` was for the training rows
+
+    def __rich__(self) -> Group:
+        summary = terminal.plain(f"Wrote {self.rows:,} rows to {self.path}: {self.scored:,} with a score.")
+        highest = sorted(self.unseen.items(), key=lambda item: -item[1])[:_SHOWN_FIELDS]
+        rates = [(name, rate, self.rare_in_training[name]) for name, rate in highest if rate]
+        header = ("fields with the most", "share unseen or rare", "in training")
+        return Group(summary, terminal.table(header, rates)) if rates else Group(summary)
+
+
+def predict(
+    run: RunFolder,
+    logs: reading.Logs,
+    *,
+    out: Annotated[Location, Flag("The file to write. It ends in .csv or .parquet.", "FILE")],
+    keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
+    overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
+    towers: Towers = None,
+    **flags: Unpack[reading.Flags],
+) -> Predicted:
+    """Score raw logs, labelled or not, in their order. A row that cannot be read gets a reason in place of a score."""
+    path, opened = files.absolute(out), Run.open(run)
+    how = Reading(**flags)
+    if not path.lower().endswith((".csv", ".parquet")):
+        raise UsageError(f"--out must end in .csv or .parquet, which picks the format, not be '{out}'.")
+    if files.exists(path) and not files.info(path).is_file:
+        raise UsageError(f"{path} is a folder. Give --out a file's name.")
+    if files.exists(path) and not overwrite:
+        raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
+    files.check_writable(posixpath.dirname(path))
+    files.warn_of_leftovers(path)
+    runtime.start()
+    from ctrmill.train.inference import prediction
+
+    tally = prediction.predict(opened, each(logs), path, each(keep), how, towers)
+    unseen, trained = ({name: shares[side] for name, shares in tally.values.unseen.items()} for side in (0, 1))
+    rejected = tally.rows - tally.scored
+    return Predicted(path, tally.rows, tally.scored, rejected, unseen, dict(tally.values.unreadable), trained)

@@ -1,0 +1,150 @@
+"""`ctrmill run`."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Unpack
+
+from rich.console import Group, RenderableType
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.features.recipe import load_recipe
+from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.store.versions import open_version
+from ctrmill.jobs import prepare as preparing
+from ctrmill.jobs import reading
+from ctrmill.jobs.commands import evaluate as evaluating
+from ctrmill.jobs.commands import fit as fitting
+from ctrmill.jobs.flags import Flag, Location, Towers
+from ctrmill.train import report
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.engine import runtime
+from ctrmill.train.report.findings import Split
+from ctrmill.train.runs.run import Run, claim, run_folder, to_resume
+from ctrmill.train.settings import matching
+
+if TYPE_CHECKING:
+    from ctrmill.train.runs.plan import Request
+
+DATA, RUN = "data", "run"
+
+
+@dataclass(frozen=True)
+class Ran:
+    prepare: preparing.Prepared
+    fit: fitting.Fitted
+    evaluate: evaluating.Evaluated | None  # None where no labelled rows are held out
+    report: str | None
+
+    def __rich__(self) -> Group:
+        last: RenderableType = self.evaluate or terminal.plain(f"Report: {self.report}")
+        return Group(self.prepare, "", self.fit, "", last)
+
+
+def run(
+    logs: preparing.Logs,
+    *,
+    out: Annotated[Location, Flag("A folder for the store (DIR/data) and the run (DIR/run).", "DIR")],
+    valid: preparing.Valid = None,
+    test: preparing.Test = None,
+    split: preparing.Split = None,
+    split_by: preparing.SplitBy = "random",
+    recipe: preparing.RecipeName = None,
+    min_count: preparing.MinCount = None,
+    max_values: preparing.MaxValues = None,
+    format: preparing.PartFormat = None,
+    parts: preparing.Parts = None,
+    negative_rate: preparing.NegativeRate = None,
+    max_rejected: preparing.MaxRejected = 0.001,
+    model: fitting.Model = None,
+    set: fitting.Set = (),
+    towers: Towers = None,
+    shard_tables: fitting.ShardTables = False,
+    batch_size: fitting.BatchSize = None,
+    epochs: fitting.Epochs = None,
+    max_steps: fitting.MaxSteps = None,
+    seed: fitting.FitSeed = None,
+    by: evaluating.By = None,
+    gauc: evaluating.Gauc = None,
+    resume: fitting.Resume = False,
+    overwrite: fitting.Overwrite = False,
+    master: preparing.Master = None,
+    **flags: Unpack[reading.Flags],
+) -> Ran:
+    """Prepare logs, train a model, evaluate it and draw DIR/run/report.html.
+
+    For more control, use `prepare`, `fit` and `evaluate` one by one.
+    """
+    root = run_folder(out)
+    folder = root / RUN
+    files.check_writable(str(folder))
+    with claim(folder) if folder.exists() else nullcontext():  # refuses other files, and a run that is being trained
+        resumed = to_resume(folder, resume, overwrite)
+    Reading(**flags)  # a bad flag is refused before TensorFlow loads
+    changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
+    schema = load_recipe(recipe or "criteo", min_count).schema
+    if unknown := {by, gauc} - {None, *schema.keys}:
+        raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
+    runtime.start()
+    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.training import train
+
+    request = Request(
+        versions=(),
+        out=folder,
+        model=model,
+        overrides=changes,
+        resume=resume,
+        overwrite=overwrite,
+        towers=towers,
+        shard_tables=shard_tables,
+        max_steps=max_steps,
+    )
+    _rehearse(request, resumed, schema)
+
+    terminal.log.info(f"Preparing {root / DATA}.")
+    prepared = preparing.prepare(
+        logs,
+        out=root / DATA,
+        valid=valid,
+        test=test,
+        split=split,
+        split_by=split_by,
+        recipe=recipe,
+        min_count=min_count,
+        max_values=max_values,
+        format=format,
+        parts=parts,
+        seed=seed or 0,
+        negative_rate=negative_rate,
+        max_rejected=max_rejected,
+        master=master,
+        **flags,
+    )
+    terminal.log.info(f"Training {folder}.")
+    fitted = fitting.Fitted.of(train(replace(request, versions=[open_version(prepared.path)])))
+    if not (schema.labels and (prepared.rows["test"] or prepared.rows["valid"])):
+        if schema.labels:
+            terminal.log.warning("No rows are held out, so the model is not measured. Give --test, or another --split.")
+        else:
+            terminal.log.info(f"`ctrmill evaluate {folder} FILE` measures the vectors on word pairs or analogies.")
+        return Ran(prepared, fitted, None, report.add(Run.open(folder)))
+    if not prepared.rows["test"]:
+        terminal.log.warning("The test split is empty, so the model is measured on the valid split, which picked it.")
+    held_out: Split = "test" if prepared.rows["test"] else "valid"
+    evaluated = evaluating.measure(Run.open(folder), None, held_out, by, gauc, towers)
+    return Ran(prepared, fitted, evaluated, evaluated.report)
+
+
+def _rehearse(request: "Request", resumed: Run | None, schema: Schema) -> None:
+    """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
+    from ctrmill.train import models
+    from ctrmill.train.engine.towers import Towers, in_cluster
+    from ctrmill.train.runs import plan
+
+    if in_cluster():
+        raise UsageError("TF_CONFIG is set, but `run` uses one host. Unset it, or `prepare` once and `fit` on each.")
+    Towers(request.towers)
+    model = models.build(plan.settle_settings(request, resumed), Shape(schema=schema, ranges=((0, 1),)))
+    matching(model.settings.trainable or "", (each.name for each in (*model.tables, *model.trainable_weights)))

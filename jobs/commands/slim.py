@@ -1,0 +1,89 @@
+"""`ctrmill slim`."""
+
+from dataclasses import astuple, dataclass, replace
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Group
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, overrides
+from ctrmill.jobs.commands.rank import OwnDataset
+from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers
+from ctrmill.train.engine import runtime
+from ctrmill.train.runs.run import Run, run_folder
+
+if TYPE_CHECKING:
+    from ctrmill.train.importance.slimming import Figures
+
+_FIGURES = ("fields", "parameters", "bytes of weights", "rows/s, scoring", "validation AUC", "test AUC")
+
+
+@dataclass(frozen=True)
+class Slimmed:
+    path: str
+    method: str
+    kept: list[str]  # the most important first, as is the next
+    removed: list[str]
+    before: "Figures"
+    after: "Figures"
+
+    def __rich__(self) -> Group:
+        rows = [
+            (name, old, new, _change(old, new))
+            for name, old, new in zip(_FIGURES, astuple(self.before), astuple(self.after), strict=True)
+        ]
+        return Group(
+            terminal.plain(f"Wrote {self.path}. By {self.method}, it drops: {', '.join(self.removed)}."),
+            terminal.table(("", "before", "after", "change"), rows),
+        )
+
+
+def _change(old: float | None, new: float | None) -> str:
+    if old is None or new is None:
+        return ""
+    return f"{new - old:+.4f}" if isinstance(old, float) else f"{new / old - 1:+.0%}"
+
+
+def slim(
+    run: RunFolder,
+    dataset: OwnDataset = None,
+    *,
+    out: Annotated[Location, Flag("The smaller run's folder.", "RUN2")],
+    keep: Annotated[int | None, Flag("Keep this many fields.", "N")] = None,
+    keep_numeric: Annotated[float | None, Flag("Or keep this share of the numeric fields.", "SHARE")] = None,
+    keep_categorical: Annotated[float | None, Flag("And this share of the categorical ones.", "SHARE")] = None,
+    method: Annotated[str, Flag("The method of `rank` to go by. It is run now, if it was not.", "NAME")] = "dropout",
+    set: Set = (),
+    epochs: Annotated[int | None, Flag("Passes of fine-tuning. By default 1.", "N")] = None,
+    max_steps: MaxSteps = None,
+    seed: FitSeed = None,
+    towers: Towers = None,
+) -> Slimmed:
+    """Remove a run's least important fields, with their table rows, and fine-tune what is left into a new run."""
+    opened, folder = Run.open(run), run_folder(out).resolve()
+    versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
+    if folder.is_file() or files.children(str(folder)):
+        raise UsageError(f"{folder} is a file, or is not empty. Choose a new or empty folder for --out.")
+    files.check_writable(str(folder.parent))
+    files.warn_of_leftovers(str(folder))
+    runtime.start()
+    from ctrmill.train.importance import methods, slimming
+    from ctrmill.train.runs.plan import Request, settle_settings
+
+    quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
+    request = Request(
+        versions=versions,
+        out=folder,
+        overrides=changes,
+        warm_start=opened,
+        towers=towers,
+        shard_tables=opened.best.shards > 1,
+        max_steps=max_steps,
+    )
+    settle_settings(request, None)  # ranking may take minutes, so bad settings are refused first
+    order = methods.order(opened, versions, method, towers, named=dataset is not None)
+    removed = slimming.losers(order, quotas)
+    smaller = slimming.fine_tune(replace(request, drop=removed))
+    before, after = slimming.compare((opened, smaller), versions, towers)
+    return Slimmed(str(folder), method, [name for name in order if name not in removed], removed, before, after)

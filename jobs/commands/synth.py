@@ -1,0 +1,113 @@
+"""`ctrmill synth`."""
+
+import posixpath
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from rich.console import RenderableType
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
+from ctrmill.formats.synthetic.writer import WORLDS, Kind, Log
+from ctrmill.jobs.flags import Flag, Location
+from ctrmill.train.tasks import metrics
+
+
+@dataclass(frozen=True)
+class Generated:
+    path: str
+    files: tuple[str, ...]
+    rows: int
+    bytes: int
+    click_rate: float | None
+    best_auc: float | None  # of the true probabilities, on these rows
+    conversion_rate: float | None  # this and the next are among clicked rows, in funnel logs
+    best_conversion_auc: float | None
+    strong: tuple[str, ...]
+    pair: tuple[str, ...]
+    weak: tuple[str, ...]
+    noise: tuple[str, ...]
+
+    def __rich__(self) -> RenderableType:
+        facts = {
+            "rows": self.rows,
+            "files": len(self.files),
+            "bytes": self.bytes,
+            "click rate": self.click_rate,
+            "best attainable AUC": self.best_auc,
+            "conversions per click": self.conversion_rate,
+            "best conversion AUC": self.best_conversion_auc,
+            "strong fields": " ".join(self.strong),
+            "strong only as a pair": " ".join(self.pair),
+            "weak fields": " ".join(self.weak),
+            "noise fields": " ".join(self.noise),
+        }
+        shown = [(name, terminal.cell(value)) for name, value in facts.items() if value not in (None, "")]
+        return terminal.table(("generated", self.path), shown)
+
+
+def synth(
+    *,
+    rows: Annotated[int, Flag("How many rows; with --days, in each day.", "N")],
+    out: Annotated[Location, Flag("The file to write, gzipped if it ends in .gz; with --days, a new folder.", "PATH")],
+    kind: Annotated[Kind, Flag("Criteo's shape, or a shop's users, items, clicks and conversions.")] = "criteo",
+    days: Annotated[int | None, Flag("Write one file a day, with drift and new values.", "N")] = None,
+    seed: Annotated[int, Flag("Picks the rows. The planted signal is the same for every seed.", "S")] = 0,
+    overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
+) -> Generated:
+    """Generate tab-separated click logs with a planted signal, and report the best AUC that a model could reach."""
+    path = files.absolute(out)
+    _check_request(rows, kind, days, seed)
+    _check_free(path, days is not None, overwrite)
+    files.check_writable(posixpath.dirname(path))
+    files.warn_of_leftovers(path)
+    ending = ".tsv.gz" if path.lower().endswith(".gz") else ".tsv"
+    names = [f"day_{day:03d}{ending}" for day in range(days or 0)]
+    size, outcomes = 0, np.zeros(())
+    with (
+        files.atomic_folder(path) if days and not files.is_uri(path) else nullcontext(path) as folder,
+        terminal.progress("Generating", rows * (days or 1)) as advance,
+    ):
+        for day, file in enumerate([files.join(folder, name) for name in names] or [path]):
+            with closing(Log(kind, rows, seed, day).write(file)) as blocks:
+                for block in blocks:
+                    size, outcomes = size + len(block.content), outcomes + block.outcomes
+                    advance(block.rows)
+    written = tuple(files.join(path, name) for name in names) or (path,)
+    click, conversion = _rate_and_auc(outcomes[0]), _rate_and_auc(outcomes[1]) if len(outcomes) > 1 else (None, None)
+    return Generated(path, written, rows * len(written), size, *click, *conversion, **vars(WORLDS[kind].roles))
+
+
+def _check_request(rows: int, kind: str, days: int | None, seed: int) -> None:
+    if rows < 1:
+        raise UsageError(f"--rows must be 1 or more, not {rows}.")
+    if kind not in WORLDS:
+        raise UsageError(f"--kind must be {' or '.join(WORLDS)}, not '{kind}'.")
+    if days is not None and not 1 <= days <= MAX_DAYS:
+        raise UsageError(f"--days must be from 1 to {MAX_DAYS}, not {days}.")
+    if seed < 0:
+        raise UsageError(f"--seed must be 0 or more, not {seed}.")
+
+
+def _check_free(path: str, folder: bool, overwrite: bool) -> None:
+    if not files.exists(path):
+        return
+    is_file = files.info(path).is_file
+    if folder and (is_file or files.children(path)):
+        raise UsageError(
+            f"{path} is taken, and --days needs a new or empty folder. Delete it, or choose another --out."
+        )
+    if not folder and not is_file:
+        raise UsageError(f"{path} is not a file. Give --out a file's name, such as logs.tsv.")
+    if not folder and not overwrite:
+        raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
+
+
+def _rate_and_auc(counts: Floats) -> tuple[float | None, float | None]:
+    """From rows counted by label and by rising bin of the true logit."""
+    labels, bins = np.indices(counts.shape).reshape(2, -1)
+    rate = float(counts[1].sum() / counts.sum()) if counts.any() else None
+    return rate, metrics.measure(labels, bins, counts.ravel()).auc

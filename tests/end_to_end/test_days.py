@@ -1,0 +1,43 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ctrmill
+from ctrmill.formats.store.versions import open_version
+from tests.support import shop
+from tests.support.pages import run_page
+
+
+@pytest.mark.parametrize(
+    "model, settings",
+    [("deepfm", {"dropout": 0.5}), ("dcnv2", {"batch_norm": True, "towers": 2, "table_l2": 0.01})],
+)
+def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_before(world, model, settings, tmp_path):
+    rows = shop.table(3000, seed=6, items=40)  # new items, in another order of counts, and at other prices
+    log = shop.write(tmp_path / "day.csv", shop.changed(rows, price=rows["price"].to_numpy() * 9))
+    child, before = world.prepare(log, parent=world.data), world.run(model, **settings)
+    assert open_version(child).manifest.ids > open_version(world.data).manifest.ids + 20
+    ctrmill.fit([world.data, child], out=tmp_path / "after", warm_start=before, max_steps=0)
+
+    old = ctrmill.predict(before, [world.log, log], out=tmp_path / "before.csv")
+    new = ctrmill.predict(tmp_path / "after", [world.log, log], out=tmp_path / "after.csv")
+    assert old.unseen["item"] > 0.2 and new.unseen["item"] == 0
+    np.testing.assert_allclose(shop.scores(tmp_path / "after.csv"), shop.scores(tmp_path / "before.csv"), atol=1e-6)
+
+
+def test_the_guide_runs_as_written(spark, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcomes, _ = run_page("daily.md", cli)
+    assert not any("trained or validated on" in outcome.err for outcome in outcomes)
+
+    versions = {tag: open_version(f"out/store@{tag}").manifest for tag in ("day1", "day2", "latest")}
+    assert versions["latest"].parent == versions["day1"].id and versions["latest"].id != versions["day2"].id
+    assert sorted(path.name for path in Path("out/serving").iterdir()) == ["1", "2"]
+    assert len(shop.scores(Path("out/scores.csv"))) == 20_000
+
+    typo = cli("predict", "out/run2", "out/days/day_003.tsv", "--out", "typo.csv", "--keep", "c27")
+    assert typo.code == 3 and "--keep 'c27'" in typo.err
+
+    _, names = run_page("serving.md", cli)
+    np.testing.assert_allclose(names["from_examples"], names["scores"][:1], rtol=0, atol=1e-5)

@@ -1,0 +1,91 @@
+"""`ctrmill init`, and the recipes that the manual shows."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from ctrmill.formats.features.recipe import load_recipe
+from tests.support.logs_rig import prepare, read, recipe_of, save
+
+
+@pytest.fixture
+def log(tmp_path):
+    rng = random.Random(0)
+    text = "id,userId,mobile,stars,timestamp,price,zip,tags,f1,f2,f3,click,converted\n"
+    for row in range(300):
+        stars = rng.randint(1, 5)
+        cells = [row, rng.randrange(40), rng.randrange(2), stars, 1_700_000_000 + row, rng.lognormvariate(0, 2)]
+        cells += [f"0{rng.randrange(9)}", "a|b", *rng.choices("xyz", k=3), int(stars > 3), int(rng.random() < 0.1)]
+        text += ",".join(map(str, cells)) + "\n"
+    return save(tmp_path / "log.csv", text)
+
+
+def test_a_draft_finds_roles_and_remarks_on_a_leak(cli, log, tmp_path):
+    done = cli("init", log, "--out", tmp_path / "recipe.toml")
+    assert done.out.strip() == (tmp_path / "recipe.toml").read_text().strip()
+    assert re.search(r'Left out: "stars", .* "click": a LEAK', done.out)
+    recipe = load_recipe(tmp_path / "recipe.toml")
+    schema = recipe.schema
+    assert (schema.labels, schema.keys) == (("click", "converted"), ("id", "userId"))
+    assert (schema.dense, schema.lists) == (("price",), ("tags",))
+    assert set(schema.sparse) == {"userId", "mobile", "zip", "f1", "f2", "f3"}
+    assert len(prepare(log, recipe, tmp_path).batch) == 300
+
+
+@pytest.mark.parametrize("mark", [",", ", ", ";"])
+def test_a_list_is_told_from_text_that_holds_its_separator(mark, cli, tmp_path):
+    rng = random.Random(0)
+    tags = [mark.join(f"t{rng.randrange(30)}" for _ in range(rng.randrange(5))) for _ in range(300)]
+    rows = (f'{row % 2},"{each}","town{row % 41}{mark}land{row % 41 % 3}"\n' for row, each in enumerate(tags))
+    cli("init", save(tmp_path / "log.csv", "click,tags,place\n" + "".join(rows)), "--out", tmp_path / "recipe.toml")
+    recipe = load_recipe(tmp_path / "recipe.toml")
+    assert (recipe.schema.lists, recipe.schema.sparse) == (("tags",), ("place",))
+    assert recipe.rules["tags"].separator == mark.strip()
+
+
+@pytest.mark.parametrize(("cell", "noted"), [("${}.74", True), ("{} €", True), ("{}%", True), ("{}ab", False)])
+def test_numbers_with_a_unit_are_remarked_on(cell, noted, cli, tmp_path):
+    log = save(tmp_path / "log.csv", "click,price\n" + "".join(f"{n % 2},{cell.format(n % 7)}\n" for n in range(99)))
+    assert ('"price" looks like numbers with a unit' in cli("init", log).out) == noted
+
+
+def test_an_outcome_that_is_not_chosen_is_no_field(cli, log):
+    done = cli("init", log, "--label", "click", "--json").json
+    assert done["labels"] == ["click"]
+    assert "converted" not in done["fields"]
+    assert cli("init", log, "--label", "price").code == 2
+
+
+@pytest.mark.parametrize("day", ["2024-02-01", "1.2.2024", "1 Feb 2024", "01/Feb/2024:09:30:00", "February 1, 2024"])
+def test_a_date_is_no_field(day, cli, tmp_path):
+    log = save(tmp_path / "log", "click\tseen\tsite\n" + f"1\t{day}\ta\n0\t{day}\tb\n")
+    assert cli("init", log, "--json").json["fields"] == ["site"]
+
+
+def test_a_recipe_is_never_overwritten(cli, log, tmp_path):
+    assert cli("init", log, "--out", save(tmp_path / "mine", "edits")).code == 2
+    assert (tmp_path / "mine").read_text() == "edits"
+
+
+@pytest.mark.parametrize("header", ["", "_c0\t_c1\t_c2\t_c3\n", 'y\ta "b"\\\t[[x]] #\x1b\t価格\n'])
+def test_a_draft_reads_its_own_log(header, cli, tmp_path):
+    log = save(tmp_path / "log", header + "1\ta\t2.5\tb\n0\tc\t\td\n")
+    recipe = recipe_of(cli("init", log).out)
+    assert (len(recipe.schema.dense), len(recipe.schema.sparse), len(read(log, recipe).rows)) == (1, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("", "no rows"), ("a,b\n5,x\n", "no column of 0s and 1s"), ("y;n\n1;2,5\n", "--decimal")]
+)
+def test_a_log_that_gives_no_recipe_says_why(content, cause, cli, tmp_path):
+    done = cli("init", save(tmp_path / "log", content))
+    assert (done.code, cause in done.err) == (3, True)
+
+
+def test_the_recipes_in_the_manual_are_valid():
+    page = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+    (example,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert recipe_of(example).schema.crosses == ("site_x_device",)
+    assert load_recipe("funnel").labels == ("click", "conversion")

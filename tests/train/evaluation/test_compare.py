@@ -1,0 +1,121 @@
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+import ctrmill
+from ctrmill.train.evaluation import paired
+from ctrmill.train.tasks.metrics import sigmoid
+from tests.support import shop
+
+Z = 1.959963984540054
+
+
+def sample(count, seed=0):
+    random = np.random.default_rng(seed)
+    truth = random.normal(size=count)
+    clicked = random.random(count) < sigmoid(truth - 1)
+    return clicked, *((truth - 1 + random.normal(0, noise, count)).round(1) for noise in (0.5, 0.8))
+
+
+def test_the_auc_interval_is_delongs_as_computed_over_all_pairs():
+    clicked, a, b = sample(300)
+    wins = np.array([np.heaviside(logits[clicked, None] - logits[None, ~clicked], 0.5) for logits in (a, b)])
+    covariance = np.cov(wins.mean(2)) / clicked.sum() + np.cov(wins.mean(1)) / (~clicked).sum()
+    change, reach = wins[1].mean() - wins[0].mean(), Z * np.sqrt([-1, 1] @ covariance @ [-1, 1])
+    found = paired.task(clicked, a, b, np.ones(300)).auc
+    assert (found.difference, found.low, found.high) == pytest.approx((change, change - reach, change + reach))
+
+
+def test_weighted_figures_are_scikit_learns_and_their_intervals_match_a_bootstrap():
+    clicked, a, b = sample(600)
+    random = np.random.default_rng(1)
+    weights = random.lognormal(0, 0.7, 600)
+    found = paired.task(clicked, a, b, weights)
+    for own, metric in ((found.auc, roc_auc_score), (found.logloss, log_loss)):
+
+        def both(weights, metric=metric):
+            return [metric(clicked, sigmoid(logits), sample_weight=weights) for logits in (a, b)]
+
+        assert [own.a, own.b] == pytest.approx(both(weights))
+        draws = [np.diff(both(weights * random.poisson(1, 600))) for _ in range(200)]
+        assert own.high - own.difference == pytest.approx(Z * np.std(draws), rel=0.15)
+
+
+def test_too_few_rows_leave_figures_undefined():
+    one_class = paired.task(np.array([True, True]), np.zeros(2), np.ones(2), np.ones(2))
+    assert one_class.auc == paired.Difference() and one_class.logloss.difference < 0
+    one_each = paired.task(np.array([True, False]), np.array([1.0, 0]), np.array([0.0, 1]), np.ones(2))
+    assert (one_each.auc.difference, one_each.auc.low) == (-1, None)
+
+
+@pytest.fixture(scope="module")
+def good(world):
+    return world.run(dropout=0.5)
+
+
+@pytest.fixture(scope="module")
+def poor(world, tmp_path_factory):
+    """Of another recipe and vocabulary, which lack the item."""
+    folder = tmp_path_factory.mktemp("poor")
+    recipe = 'labels = ["click"]\nmin_count = 1\nnumbers = [{fields = ["price"]}]\ncategories = [{fields = ["Item"]}]'
+    (folder / "recipe.toml").write_text(recipe)
+    data = ctrmill.prepare(world.log, test=world.later, out=folder / "store", recipe=folder / "recipe.toml").path
+    return ctrmill.fit(data, out=folder / "run", model="lr", set={"rate": 0.1, "batch_size": 128}, epochs=1).path
+
+
+def test_the_gate_fails_only_a_worse_model_and_still_prints_the_figures(world, good, poor, cli):
+    failed = cli("compare", good, poor, world.later, "--gate")
+    assert failed.code == 4 and "B is worse" in failed.out and "AUC of 'click'" in failed.err
+    assert cli("compare", good, poor, world.later, "--json").json["worse"]
+    better = cli("compare", poor, good, world.later, "--gate", "--json")
+    assert better.json["auc"]["low"] > 0 and not better.err
+    same = cli("compare", good, good, world.later, "--gate", "--json").json
+    assert same["auc"]["low"] == same["logloss"]["high"] == 0
+
+
+def test_a_row_that_one_model_cannot_read_is_left_out_for_both(good, poor, cli, tmp_path):
+    rows = shop.table(300, seed=5)
+    log = shop.write(tmp_path / "log.csv", shop.changed(rows, conversion=[7] + [0] * 299))
+    done = cli("compare", poor, good, log, "--json")
+    assert (done.json["rows"], done.json["rejected"]) == (299, 1) and "line 2: the label 'conversion'" in done.err
+    for side, run in (("a", poor), ("b", good)):
+        ctrmill.predict(run, log, out=tmp_path / f"{side}.csv")
+        scores = shop.scores(tmp_path / f"{side}.csv")[1:]
+        assert done.json["auc"][side] == pytest.approx(roc_auc_score(rows["click"][1:], scores), abs=1e-4)
+        assert done.json["logloss"][side] == pytest.approx(log_loss(rows["click"][1:], scores), abs=1e-5)
+
+
+def test_tasks_are_matched_by_their_labels(world, good, cli):
+    esmm, buys = world.run("esmm", precision="bfloat16"), world.run("lr", label="conversion")
+    assert list(ctrmill.compare(esmm, good, world.later).tasks) == ["ctr"]
+    assert list(ctrmill.compare(esmm, buys, world.later).tasks) == ["pay"]
+    tasks = ctrmill.compare(esmm, esmm, world.later).tasks
+    assert [task.rows for task in tasks.values()] == [1500, np.sum(shop.table(1500, seed=1)["click"]), 1500]
+    refused = cli("compare", good, buys, world.later)
+    assert refused.code == 2 and "labels differ" in refused.err
+
+
+def test_the_gate_does_not_pass_what_it_cannot_judge(good, cli, tmp_path):
+    log = shop.write(tmp_path / "log.csv", shop.changed(shop.table(20), click=[0] * 20))
+    assert cli("compare", good, good, log, "--gate").code == 3
+
+
+def test_logs_that_a_model_or_its_warm_start_trained_on_are_named(world, good, cli, tmp_path):
+    child = world.prepare(world.later, parent=world.data)
+    copy = shutil.copy(world.log, tmp_path / "renamed.csv")
+
+    def seen(*datasets, **flags):
+        out = tmp_path / f"run-{len(list(tmp_path.iterdir()))}"
+        ctrmill.fit(datasets, out=out, set=shop.SMALL, max_steps=0, **flags)
+        if start := flags.get("warm_start"):
+            shutil.rmtree(start)
+        done = cli("compare", good, out, copy, world.later, "--json")
+        assert done.json["seen_by_a"] == [str(copy)] and f"{out} was trained or validated on" in done.err
+        return out, done.json["seen_by_b"]
+
+    alone, logs = seen(child)
+    assert logs == [str(world.later)]  # the parent's log gave it only a vocabulary
+    assert seen(world.data, child)[1] == [str(copy), str(world.later)]
+    assert seen(world.data, warm_start=alone)[1] == [str(copy), str(world.later)]

@@ -1,0 +1,150 @@
+"""Each architecture against its formula, written out row by row in NumPy."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+from importlib import resources
+
+import numpy as np
+import pytest
+
+from ctrmill.formats.core import documents
+from ctrmill.train import models
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.engine.network import Network
+from ctrmill.train.engine.towers import Towers
+from tests.support.rows import SCHEMA, rows
+
+BATCH = rows(12, 5)
+
+
+def network(schema=SCHEMA, **settings):
+    shape = Shape(schema=schema, ranges=((0, 80),))
+    made = Network(partial(models.build, models.check_settings(settings), shape), Towers(1))
+    made.randomise()
+    return made
+
+
+def scrambled(made):
+    """Give every weight random values, and return them."""
+    random = np.random.default_rng(0)
+    values = {name: random.normal(0, 0.4, weight.shape) for name, weight in made.model.parameters.items()}
+    for name, value in values.items():
+        made.assign(f"{name}.weights", np.float32(value))
+    for name, table in made.tables.items():
+        values[name] = random.normal(0, 0.4, (80, table.spec.width))
+        table.write(np.arange(80), {"weights": np.float32(values[name])})
+    return values
+
+
+def look(table, row):
+    """A vector for each categorical field: a list's is the mean of its items', or zeros."""
+    items = BATCH.lists[0][row].as_py()
+    return [*table[BATCH.sparse[row]], table[items].mean(0) if items else np.zeros(table.shape[1])]
+
+
+def hidden(w, values):
+    for layer in range(2):
+        values = np.maximum(values @ w[f"deep.{layer}.kernel"] + w[f"deep.{layer}.bias"], 0)
+    return values
+
+
+def first_order(w, row):
+    return np.concatenate([BATCH.dense[row] * w["numeric.linear"], *look(w["linear"], row)])
+
+
+def field_vectors(w, row):
+    return [*(BATCH.dense[row][:, None] * w["numeric.vectors"]), *look(w["vectors"], row)]
+
+
+def pairwise(w, row):
+    return sum(a * b for a, b in itertools.combinations(field_vectors(w, row), 2))
+
+
+def lr(w, row):
+    return first_order(w, row).sum() + w["output.bias"]
+
+
+def fm(w, row):
+    return lr(w, row) + pairwise(w, row).sum()
+
+
+def deepfm(w, row):
+    joined = np.concatenate([first_order(w, row), pairwise(w, row), hidden(w, np.concatenate(field_vectors(w, row)))])
+    return (
+        joined @ np.vstack([w["output.first_order"], w["output.second_order"], w["output.kernel"]]) + w["output.bias"]
+    )
+
+
+def wide_deep(w, row):
+    a, b, _, tags = look(w["vectors"], row)
+    deep = hidden(w, np.concatenate([BATCH.dense[row], a, b, tags])) @ w["output.kernel"] + w["output.bias"]
+    return w["wide"][BATCH.sparse[row, 2]] + deep
+
+
+def dcnv2(w, row):
+    first = crossed = np.concatenate([BATCH.dense[row], *look(w["vectors"], row)])
+    for layer in range(3):
+        crossed = first * (crossed @ w[f"cross.{layer}.kernel"] + w[f"cross.{layer}.bias"]) + crossed
+    return np.concatenate([crossed, hidden(w, first)]) @ w["output.kernel"] + w["output.bias"]
+
+
+DEEP = {"width": 3, "hidden": [5, 4], "dropout": 0.5}  # dropout must be off when scoring
+
+
+@pytest.mark.parametrize(
+    ("formula", "settings"), [(lr, {}), (fm, {"width": 3}), (deepfm, DEEP), (wide_deep, DEEP), (dcnv2, DEEP)]
+)
+def test_logits_follow_the_formula_and_a_weight_counts_as_repeats(formula, settings):
+    settings = settings | {"architecture": formula.__name__.replace("_", "-")}
+    made = network(replace(SCHEMA, crosses=("c",)), **settings)
+    values = scrambled(made)
+    assert min(map(len, BATCH.lists[0])) == 0
+    expected = [formula(values, row) for row in range(len(BATCH))]
+    np.testing.assert_allclose(made.logits(made.slice(BATCH)), expected, rtol=1e-4, atol=1e-5)
+
+    repeats = replace(BATCH.take(np.repeat(np.arange(len(BATCH)), BATCH.weight.astype(int))), weight=None)
+    weighted, repeated = (made.gradients(made.slice(batch)) for batch in (BATCH, repeats))
+    for name in weighted:
+        np.testing.assert_allclose(weighted[name], repeated[name], rtol=1e-4, atol=1e-5)
+
+
+def test_dropout_varies_by_step_and_repeats_by_seed():
+    def losses():
+        made = network(architecture="deepfm", rate=1e-12, first_order_dropout=0.5, **DEEP)
+        scrambled(made)
+        return [made.step(made.slice(BATCH)).loss for _ in range(3)]
+
+    first = losses()
+    assert len(set(first)) == 3
+    assert first == losses()
+
+
+def test_bfloat16_trains_to_nearly_the_loss_of_float32():
+    def losses(precision):
+        made = network(architecture="dcnv2", width=4, hidden=[8], rate=0.02, precision=precision)
+        return [made.step(made.slice(rows(64, step))).loss for step in range(30)]
+
+    exact, mixed = losses("float32"), losses("bfloat16")
+    assert mixed != exact
+    assert np.mean(exact[-5:]) < exact[0] - 0.05
+    np.testing.assert_allclose(mixed, exact, atol=0.02)
+
+
+@pytest.mark.parametrize("schema", [replace(SCHEMA, sparse=(), lists=()), replace(SCHEMA, dense=(), lists=())])
+def test_only_numbers_or_only_ids_train(schema):
+    made = network(schema, architecture="deepfm", rate=0.01, width=2, hidden=[4])
+    batch = replace(
+        BATCH, lists=(), dense=BATCH.dense[:, : len(schema.dense)], sparse=BATCH.sparse[:, : len(schema.sparse)]
+    )
+    losses = [made.step(made.slice(batch)).loss for _ in range(10)]
+    assert losses[-1] < losses[0]
+
+
+def test_every_preset_is_valid():
+    names = {
+        entry.name.removesuffix(".toml") for entry in (resources.files("ctrmill") / "jobs/presets/models").iterdir()
+    }
+    assert names >= {"deepfm", "deepfm-bars", "deepfm-small-data", "wide-deep", "dcnv2", "fm", "lr"}
+    for name in names:
+        assert models.check_settings(documents.read_toml(name, "models")).architecture in name

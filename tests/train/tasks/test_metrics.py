@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score, roc_curve
+
+from ctrmill import DataError
+from ctrmill.train.tasks.metrics import GroupedAuc, Metrics, calibration_bins, grouped_auc_segments, measure, roc_points
+
+
+def grouped_auc(labels, logits, groups, weights=None):
+    return grouped_auc_segments(labels, logits, groups, np.zeros(len(groups), np.int64), 1, weights)[0]
+
+
+def sample(seed, rows=2000):
+    """Labels, logits with many ties, and weights of which some are zero (or none, for an even seed)."""
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(-1, 1.5, rows).round(seed % 3).astype(np.float32)
+    labels = (rng.random(rows) < scores(logits)).astype(np.int32)
+    return labels, logits, rng.exponential(size=rows).round(1) if seed % 2 else None
+
+
+def scores(logits):
+    return 1 / (1 + np.exp(-logits.astype(np.float64)))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_metrics_equal_scikit_learns_with_ties_and_weights(seed):
+    labels, logits, weights = sample(seed)
+    found, p = measure(labels, logits, weights), scores(logits)
+    assert found.rows == len(labels)
+    assert found.auc == pytest.approx(roc_auc_score(labels, p, sample_weight=weights), abs=1e-12)
+    assert found.logloss == pytest.approx(log_loss(labels, p, sample_weight=weights), abs=1e-12)
+    assert found.calibration == pytest.approx(np.average(p, weights=weights) / np.average(labels, weights=weights))
+
+
+def test_tiny_and_saturated_scores_are_told_apart():
+    p = np.array([0.001, 0.002, 0.003, 0.004])
+    assert measure([0, 0, 1, 1], np.log(p / (1 - p))).auc == 1
+    assert measure([0, 1], [800, 900]) == Metrics(2, 1.0, 400.0, 2.0)
+
+
+def test_one_class_or_no_rows_is_undefined():
+    assert measure([], []) == Metrics(0, None, None, None)
+    assert measure([0, 1], [1, 2], [0, 0]) == Metrics(2, None, None, None)
+    assert measure([0, 0], [0, 0]) == Metrics(2, None, pytest.approx(np.log(2)), None)
+    assert measure([1, 0], [0, 0], [1, 0]) == Metrics(2, None, pytest.approx(np.log(2)), 0.5)
+    assert grouped_auc([], [], []) == GroupedAuc(None, 0, 0)
+    assert grouped_auc([0, 1], [1, 2], [5, 6]) == GroupedAuc(None, 0, 2)
+    assert [len(side) for side in roc_points([1, 1], [1, 2])] == [0, 0]
+    assert calibration_bins([], []) == []
+
+
+def test_scores_that_are_not_finite_and_shapes_that_would_broadcast_are_refused():
+    with pytest.raises(DataError, match="1 of 2 scores"):
+        measure([0, 1], [0, np.nan])
+    with pytest.raises(ValueError, match="1-D"):
+        measure([[0], [1]], [0, 1])
+
+
+def test_gauc_weighs_groups_by_rows_and_skips_those_with_one_class():
+    labels, logits = [0, 1, 1, 1, 0, 0, 0, 0], [1, 2, 1, 2, 3, 4, 1, 2]
+    assert grouped_auc(labels, logits, [7, 7, 3, 3, 3, 3, -1, -1]) == GroupedAuc(pytest.approx(1 / 3), 2, 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_gauc_equals_a_loop_over_groups(seed):
+    labels, logits, weights = sample(seed, 200)
+    groups = np.random.default_rng(seed).zipf(1.5, 200) << 33
+    w = np.ones(200) if weights is None else weights * 1e6 ** (groups == groups.min())
+    every = [groups == group for group in np.unique(groups)]
+    used = [rows for rows in every if len(set(labels[rows & (w > 0)])) == 2]
+    aucs = [roc_auc_score(labels[rows], logits[rows], sample_weight=w[rows]) for rows in used]
+    expected = pytest.approx(np.average(aucs, weights=[rows.sum() for rows in used]), abs=1e-12)
+    assert grouped_auc(labels, logits, groups, w) == GroupedAuc(expected, len(used), len(every) - len(used))
+
+
+def test_roc_points_are_a_thin_part_of_the_whole_curve():
+    labels, logits, weights = sample(5)
+    false, true = roc_points(labels, logits, weights, points=50)
+    whole = np.column_stack(roc_curve(labels, logits, sample_weight=weights, drop_intermediate=False)[:2])
+    assert 40 < len(false) <= 50
+    assert (false[0], true[0], false[-1], true[-1]) == (0, 0, 1, 1)
+    assert all(np.abs(whole - point).sum(axis=1).min() < 1e-12 for point in zip(false, true, strict=True))
+
+
+def test_calibration_bins_keep_ties_together():
+    bins = calibration_bins([0, 1, 0, 1, 1, 0], [0, 0, 0, 0, 50, 50], [1, 1, 1, 1, 3, 1], bins=3)
+    assert [(found.rows, found.score, found.rate) for found in bins] == [(4, 0.5, 0.5), (2, 1.0, 0.75)]

@@ -1,0 +1,1 @@
+"""What trains a model: its devices, the step and the loop."""

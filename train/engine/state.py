@@ -1,0 +1,40 @@
+"""Where training stands between two steps, besides the weights; and the rate that follows from it."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from ctrmill.formats.core.documents import Document
+from ctrmill.train.data.feed import Position
+from ctrmill.train.settings import DEFAULT_EPOCHS, Settings
+from ctrmill.train.tasks.metrics import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class State(Document):
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    valid: dict[str, Metrics] = field(default_factory=dict)  # by task, the main one first, if validated at this step
+    plateau: float = 1.0  # what plateaus have multiplied the rate by
+    record: float | None = None  # the best `merit` of the scheduled validations
+    stale: int = 0  # scheduled validations since that one
+
+    def merit(self, settings: Settings) -> float | None:
+        """Higher is better. Where AUC is undefined, as with one class, log loss stands in."""
+        main = next(iter(self.valid.values()), None)
+        if main is None or main.logloss is None:
+            return None
+        return main.auc if settings.monitor == "auc" and main.auc is not None else -main.logloss
+
+    def judged(self, settings: Settings) -> "State":
+        """The state once this step's validation has counted toward plateaus and early stopping."""
+        merit = self.merit(settings)
+        if merit is None or self.record is None or merit > self.record:
+            return replace(self, record=merit, stale=0)
+        drop = settings.plateau_factor if (self.stale + 1) % settings.plateau_patience == 0 else 1
+        return replace(self, stale=self.stale + 1, plateau=self.plateau * drop)
+
+    def pace(self, settings: Settings) -> float:
+        """What the next step multiplies the settings' rates by. --max-steps has no part in it, so a run can be cut."""
+        done = self.position.progress / (settings.epochs or DEFAULT_EPOCHS)
+        decay = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.decay]
+        return self.plateau * decay * min(1, (self.step + 1) / (settings.warmup_steps or 1))

@@ -1,0 +1,78 @@
+"""How much one model beats another on the same rows, with a 95% interval.
+
+Each metric is close to a sum of independent terms, one a row. The two models' terms are subtracted row by row, which
+cancels the noise that they share. For AUC with equal weights, that is the test of DeLong et al., 1988.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctrmill.train.tasks.metrics import Floats
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One metric of models A and B. `None` stands for "undefined"."""
+
+    a: float | None = None
+    b: float | None = None
+    difference: float | None = None  # b − a
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    rows: int
+    auc: Difference
+    logloss: Difference
+
+    @property
+    def worse(self) -> list[str]:
+        """The metrics whose whole interval is on the side where B is worse."""
+        return ["AUC"] * ((self.auc.high or 0) < 0) + ["log loss"] * ((self.logloss.low or 0) > 0)
+
+
+def _variance(values: Floats, weights: Floats) -> float:
+    """Of the weighted mean of `values`. Not a number if there is only one."""
+    terms = (values - np.average(values, weights=weights)) * weights / weights.sum()
+    return float(np.square(terms).sum()) * len(terms) / (len(terms) - 1) if len(terms) > 1 else math.nan
+
+
+def _difference(a: Floats, b: Floats, weights: Floats, more_variance: float = 0.0) -> Difference:
+    first, second = (float(np.average(values, weights=weights)) for values in (a, b))
+    change, reach = second - first, _Z * math.sqrt(_variance(b - a, weights) + more_variance)
+    return Difference(first, second, change, *(() if math.isnan(reach) else (change - reach, change + reach)))
+
+
+def _shares_beaten(clicked: NDArray[np.bool_], logits: Floats, weights: Floats) -> Floats:
+    """For each row, the share of the other class that scores lower. A tie counts half."""
+    _, level = np.unique(logits, return_inverse=True)
+    at = np.stack([np.bincount(level, weights * side) for side in (clicked, ~clicked)])
+    below = (at.cumsum(1) - at / 2) / at.sum(1, keepdims=True)
+    return np.asarray(below[clicked.astype(np.intp), level])
+
+
+def _auc(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
+    if clicked.all() or not clicked.any():
+        return Difference()
+    a, b = (_shares_beaten(clicked, logits, weights) for logits in (a, b))
+    return _difference(a[clicked], b[clicked], weights[clicked], _variance((b - a)[~clicked], weights[~clicked]))
+
+
+def _logloss(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
+    if not len(clicked):
+        return Difference()
+    a, b = (np.logaddexp(0, np.where(clicked, -logits, logits)) for logits in (a, b))
+    return _difference(a, b, weights)
+
+
+def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Task:
+    """From each model's logits, which are finite, and weights above 0."""
+    return Task(len(clicked), _auc(clicked, a, b, weights), _logloss(clicked, a, b, weights))

@@ -1,0 +1,98 @@
+"""The methods of ranking. A new one is a file here and a line in `METHODS`. Its higher scores must mean more."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.store import leases
+from ctrmill.formats.store.versions import Version
+from ctrmill.train import report
+from ctrmill.train.engine.towers import Towers
+from ctrmill.train.evaluation import splits
+from ctrmill.train.importance import cost, dropout, gradient, permutation, weight
+from ctrmill.train.importance.subject import Choices, Subject
+from ctrmill.train.inference.predictor import require_click_model
+from ctrmill.train.report.findings import Agreement, Method, Ranking
+from ctrmill.train.runs.run import Run
+
+METHODS: dict[str, Callable[[Subject], Method]] = {
+    "dropout": dropout.score,
+    "cost": cost.score,
+    "permutation": permutation.score,
+    "weight": weight.score,
+    "gradient": gradient.score,
+}
+
+
+def _check(run: Run, version: Version, names: Sequence[str], choices: Choices) -> None:
+    require_click_model(run)
+    splits.require_labels(run, version)
+    if unknown := [name for name in names if name not in METHODS]:
+        raise UsageError(f"There is no method '{unknown[0]}'. The methods are: {', '.join(METHODS)}.")
+    fields = run.record.shape.fields
+    if unknown := [name for name in choices.costs if name not in fields]:
+        raise UsageError(f"--cost names '{unknown[0]}', and the model's fields are: {', '.join(fields)}.")
+    if choices.costs and "cost" not in names:
+        raise UsageError("Only the method `cost` uses --cost. Add --method cost.")
+    if (choices.joint or choices.penalty) and not {"dropout", "cost"} & set(names):
+        raise UsageError("Only the methods `dropout` and `cost` use --joint and --penalty. Add one of them.")
+
+
+def correlation(first: Method, second: Method) -> float | None:
+    """Spearman's, with ties given their mean place. It is undefined where a method ties all fields."""
+    places = []
+    for method in (first, second):
+        values = [method.scores[name] for name in first.scores]
+        _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
+        if len(sizes) < 2:
+            return None
+        places.append((np.cumsum(sizes) - sizes / 2)[group].tolist())
+    return statistics.correlation(*places)
+
+
+def _scored(name: str, subject: Subject) -> Method:
+    terminal.log.info("Ranking by %s.", name)
+    method = METHODS[name](subject)
+    if not np.isfinite(list(method.scores.values())).all():
+        raise DataError(
+            f"The model overflows on the {subject.split} rows, so {name} has no scores. Look for huge numbers."
+        )
+    scores = dict(sorted(method.scores.items(), key=lambda item: -item[1]))
+    return replace(method, scores=scores, meaning=f"{method.meaning} Higher matters more.")
+
+
+def rank(run: Run, versions: Sequence[Version], names: Sequence[str], choices: Choices, towers: int | None) -> Ranking:
+    """What these methods find, with what others have found before on the same rows."""
+    _check(run, versions[-1], names, choices)
+    devices = Towers(towers)
+    with leases.in_use(*(version.path for version in versions)), devices.failures():
+        subject = Subject(run, versions, devices, choices)
+        methods = {name: _scored(name, subject) for name in names}
+    ids, split, rows = tuple(version.manifest.id for version in versions), subject.split, len(subject.rows)
+    if (earlier := report.ranking(run)) and (earlier.versions, earlier.split, earlier.rows) == (ids, split, rows):
+        methods = earlier.methods | methods
+    agreement = tuple(
+        Agreement(first, second, correlation(methods[first], methods[second]))
+        for first, second in itertools.combinations(methods, 2)
+    )
+    return Ranking(step=run.best.state.step, versions=ids, split=split, rows=rows, methods=methods, agreement=agreement)
+
+
+def order(run: Run, versions: Sequence[Version], name: str, towers: int | None, *, named: bool) -> list[str]:
+    """The fields by one method, the most important first: as the run has them stored, or else as it will from now.
+
+    If the user `named` the versions, a ranking that was made on others will not do.
+    """
+    _check(run, versions[-1], [name], Choices())
+    ranking = report.ranking(run)
+    ids = tuple(version.manifest.id for version in versions)
+    if ranking is None or name not in ranking.methods or (named and ranking.versions != ids):
+        report.add(run, ranking := rank(run, versions, [name], Choices(), towers))
+    else:
+        terminal.log.info("Going by the run's stored ranking, made on %s rows.", f"{ranking.rows:,} {ranking.split}")
+    return list(ranking.methods[name].scores)

@@ -1,0 +1,116 @@
+"""A smaller run from a larger one: which fields go, the fine-tuning, and what each model then costs and scores."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.store.versions import Version
+from ctrmill.train import training
+from ctrmill.train.data import feed
+from ctrmill.train.engine.network import Network
+from ctrmill.train.importance.subject import sample
+from ctrmill.train.inference import scoring
+from ctrmill.train.inference.predictor import require_click_model
+from ctrmill.train.runs import checkpoints
+from ctrmill.train.runs.plan import Request, settle_settings
+from ctrmill.train.runs.run import Run
+
+PACE = 0.1  # of the run's rates
+TIMINGS = 7
+
+Quota = tuple[list[str], int]  # some fields, and how many of them stay
+
+
+@dataclass(frozen=True)
+class Figures:
+    fields: int
+    parameters: int
+    bytes: int  # of the weights
+    rows_per_second: int  # scored, from memory
+    valid_auc: float | None  # of the main task, as is the next
+    auc: float | None  # on the test split
+
+
+def _kinds(run: Run) -> tuple[list[str], list[str]]:
+    """The model's numeric fields, which include numbers that the recipe puts in buckets, and its categorical ones."""
+    shape, groups = run.record.shape, run.encoding.manifest.recipe.get("numbers", ())
+    numbers = {*shape.schema.dense, *(name for group in groups for name in group["fields"])}
+    return [name for name in shape.fields if name in numbers], [name for name in shape.fields if name not in numbers]
+
+
+def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
+    """`keep` of all the fields, or else shares of the numeric and the categorical."""
+    require_click_model(run)
+    fields = run.record.shape.fields
+    if (keep is None) == (shares == (None, None)):
+        raise UsageError("Give either --keep N, or one or both of --keep-numeric and --keep-categorical.")
+    if strays := [share for share in shares if share is not None and not 0 <= share <= 1]:
+        raise UsageError(f"A share of the fields is from 0 to 1, not {strays[0]}.")
+    by_kind = [
+        (group, len(group) if share is None else math.floor(share * len(group) + 0.5))
+        for group, share in zip(_kinds(run), shares, strict=True)
+    ]
+    found = by_kind if keep is None else [(list(fields), keep)]
+    if not 0 < (kept := sum(count for _, count in found)) < len(fields):
+        raise UsageError(f"That keeps {kept} of the model's {len(fields)} fields. Keep at least one, and not all.")
+    return found
+
+
+def losers(order: Sequence[str], groups: Sequence[Quota]) -> list[str]:
+    """The fields that miss their group's quota. `order` has the most important first."""
+    return [name for group, count in groups for name in [name for name in order if name in group][count:]]
+
+
+def fine_tune(request: Request) -> Run:
+    """The older model is at its peak, and its own rate would only overfit it, so this goes slowly and looks often.
+
+    That pace is for this pass alone. The new run gets the older one's back, as a warm start takes a run's settings.
+    """
+    assert request.warm_start
+    settings, pace = request.warm_start.record.settings, min(PACE, request.warm_start.best.state.plateau)
+    gentle = {key: settings[key] * pace for key in ("rate", "table_rate") if settings[key]}
+    gentle |= {
+        "epochs": 1,
+        "validations_per_epoch": 10,
+        "validate_every": None,
+        "patience": None,
+        "plateau_factor": 1.0,
+    }
+    with files.atomic_folder(str(request.out)) as staged:
+        tuning = replace(request, out=Path(staged), resumable=False, overrides=gentle | request.overrides)
+        run = training.train(tuning).run
+        run.record = replace(run.record, settings=asdict(settle_settings(request, None)))
+        run.commit()
+    return Run.open(request.out)
+
+
+def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[int]:
+    """The models take turns on one batch, and each has its best time, so that other load matters little."""
+    batch = sample(versions, "train", scoring.BATCH_ROWS)
+    assert batch is not None
+    seconds = [math.inf] * len(networks)
+    for _ in range(TIMINGS):
+        for index, network in enumerate(networks):
+            began = time.perf_counter()
+            network.logits(network.slice(batch))
+            seconds[index] = min(seconds[index], time.perf_counter() - began)
+    return [round(len(batch) / each) for each in seconds]
+
+
+def compare(runs: Sequence[Run], versions: Sequence[Version], towers: int | None) -> list[Figures]:
+    def auc(network: Network, split: str) -> float | None:
+        scores = scoring.score(network, feed.sources(versions, split))
+        return scores[network.model.tasks[0]].metrics().auc if scores else None
+
+    networks, found = [checkpoints.load(run, towers) for run in runs], []
+    for network, speed in zip(networks, _speeds(networks, versions), strict=True):
+        model = network.model
+        size = sum(spec.rows * spec.width for spec in model.tables) + sum(math.prod(w.shape) for w in model.weights)
+        found.append(
+            Figures(len(model.shape.fields), size, 4 * size, speed, auc(network, "valid"), auc(network, "test"))
+        )
+    return found

@@ -1,0 +1,97 @@
+"""What a method is given: a run's model, some held-out rows, and the user's choices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.records.parts import rebatch
+from ctrmill.formats.store.versions import Version
+from ctrmill.train import models
+from ctrmill.train.data import feed
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.engine.network import Network
+from ctrmill.train.engine.towers import Towers
+from ctrmill.train.models.click import ClickModel
+from ctrmill.train.runs.checkpoints import Stored
+from ctrmill.train.runs.run import Run
+
+BATCH_ROWS = 2048
+FEW = 100  # rows of one class
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    rows: int = 100_000
+    steps: int = 200
+    joint: bool = False
+    penalty: float | None = None
+    costs: Mapping[str, float] = field(default_factory=dict)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for flag, value, low, high in (
+            ("rows", self.rows, 2, 2**31),
+            ("steps", self.steps, 1, 2**31),
+            ("seed", self.seed, 0, 2**31 - 1),
+            ("penalty", self.penalty, 1e-12, 1),
+        ):
+            if value is not None and not low <= value <= high:
+                raise UsageError(f"--{flag} must be from {low:,} to {high:,}, not {value}.")
+
+
+def sample(versions: Sequence[Version], split: str, rows: int) -> Batch | None:
+    """Up to `rows` rows. Every part gives its share, as versions differ, and parts do if they were not shuffled."""
+    parts = [part for part in feed.sources(versions, split) if part.rows]
+    total = sum(part.rows for part in parts)
+    heads = [next(rebatch(part.read(), -(-part.rows * rows // total))) for part in parts]
+    return Batch.concat(heads).slice(0, rows) if heads else None
+
+
+def source(batch: Batch) -> list[feed.Source]:
+    return [feed.Source(len(batch), lambda: iter([batch]))]
+
+
+class Subject:
+    def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, choices: Choices) -> None:
+        self.run, self.versions, self.towers, self.choices = run, versions, towers, choices
+        self.stored = Stored(run, run.best)
+        self.fields, self.shard = self.stored.shape.fields, run.best.shards > 1
+        # On its training rows, a model needs every field that it has learned by heart.
+        self.split = "valid" if any(version.manifest.splits["valid"].rows for version in versions) else "train"
+        rows = sample(versions, self.split, choices.rows)
+        if rows is None:
+            raise DataError(f"{versions[-1].path} has neither validation nor training rows to rank fields on.")
+        if self.split == "train":
+            terminal.log.warning("There are no validation rows. On training rows, fields of many ids rank too high.")
+        self.rows = rows
+        positives = int(rows.labels[:, self.model.label].sum())
+        if not (rarer := min(positives, len(rows) - positives)):
+            raise DataError(
+                f"All {len(rows):,} {self.split} rows that were read are of one class, so no field can tell them "
+                "apart. Raise --rows, or name a dataset that has both."
+            )
+        if rarer < FEW:
+            terminal.log.warning(f"Only {rarer} of {len(rows):,} rows are of the rarer class: expect a noisy ranking.")
+
+    def shape(self, split: str) -> Shape:
+        """The run's, but that its loss allows for sampled negatives only where the split has them."""
+        rate = self.versions[-1].manifest.negative_rate if split == "train" else 1.0
+        return replace(self.stored.shape, negative_rate=rate)
+
+    @cached_property
+    def network(self) -> Network:
+        """The run's model, frozen."""
+        build = partial(models.build, self.stored.settings, self.shape(self.split))
+        network = Network(build, self.towers, shard=self.shard, frozen=True)
+        self.stored.restore(network)
+        return network
+
+    @cached_property
+    def model(self) -> ClickModel:
+        """The model's layout alone: its weights are not the run's."""
+        model = models.build(self.stored.settings, self.shape(self.split))
+        assert isinstance(model, ClickModel)
+        return model

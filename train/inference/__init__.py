@@ -1,0 +1,1 @@
+"""Using a trained run: loading it, scoring rows, `predict` and the export."""

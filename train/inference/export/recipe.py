@@ -1,0 +1,127 @@
+"""A fitted recipe in standard TensorFlow ops. It repeats `formats.logs.cells`, `formats.transforms` and the encoder.
+
+Raw values come by column: a number as float64 [B], a category as string [B], and a list as a ragged string [B, items].
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from ctrmill.formats.features.cells import LARGEST, SPACES
+from ctrmill.formats.features.recipe import Categories, Cross, Lists, Numbers, Recipe
+from ctrmill.formats.features.transforms import DECIMALS
+from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS, known_values
+from ctrmill.formats.store.manifest import Manifest
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.embeddings.tables import CHUNK_ROWS
+from ctrmill.train.models.base import Tensors
+
+Raw = Mapping[str, Any]
+
+
+def columns(recipe: Recipe) -> dict[str, Any]:
+    """The raw columns that a recipe reads for its fields, each with its rule."""
+    return {name: rule for name, rule in recipe.rules.items() if not isinstance(rule, Cross)}
+
+
+def _trimmed(text: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(text, f"^[{SPACES}]+|[{SPACES}]+$", "")  # `strip` would also take \v and \f
+
+
+def _filled(numbers: tf.Tensor, rule: Numbers) -> tuple[tf.Tensor, tf.Tensor]:
+    """The numbers with their default, or else 0, where there is none; and which rows now have one."""
+    present = tf.abs(numbers) <= LARGEST
+    return tf.where(present, numbers, np.float64(rule.default or 0)), present | (rule.default is not None)
+
+
+def _dense(numbers: tf.Tensor, rule: Numbers, fitted: dict[str, Any]) -> tf.Tensor:
+    values, present = _filled(numbers, rule)
+    if rule.log:
+        values = tf.sign(values) * tf.math.log1p(tf.abs(values))
+    if rule.scale:
+        values = (values - fitted["shift"]) / fitted["scale"]
+    values = tf.clip_by_value(values, *np.array([0.0, 1.0] if rule.clamp else [-LARGEST, LARGEST]))
+    return tf.where(present, tf.cast(tf.round(values * 10**DECIMALS) / 10**DECIMALS, tf.float32), 0.0)
+
+
+def _log_squared(numbers: tf.Tensor, rule: Numbers) -> tf.Tensor:
+    values, present = _filled(numbers, rule)
+    buckets = tf.where(values > 2, tf.square(tf.math.log(tf.maximum(values, 2))), tf.maximum(values, np.float64(-1e18)))
+    return tf.where(present, tf.strings.as_string(tf.cast(buckets, tf.int64)), "")
+
+
+def _quantile(numbers: tf.Tensor, rule: Numbers, fitted: dict[str, Any]) -> tf.Tensor:
+    values, present = _filled(numbers, rule)
+    edges = np.array([*fitted["edges"], np.inf])  # never empty
+    return tf.where(present, tf.searchsorted(edges, values, "right", tf.int64), np.int64(-1))
+
+
+def _items(lists: tf.RaggedTensor, rule: Lists) -> tuple[tf.Tensor, tf.Tensor]:
+    """The items that count, end to end, and the row of each."""
+    items = _trimmed(lists.values)
+    kept = tf.where(items != "")[:, 0]
+    owners = tf.gather(lists.value_rowids(), kept)
+    if rule.max_items:
+        to_end = tf.searchsorted(owners, owners, "right", tf.int64) - tf.range(tf.size(owners, tf.int64))
+        kept, owners = kept[to_end <= rule.max_items], owners[to_end <= rule.max_items]
+    return tf.gather(items, kept), owners
+
+
+def _hash(text: tf.Tensor) -> tf.Tensor:
+    data = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(text), tf.uint8), tf.int64)
+    places = tf.ragged.range(tf.strings.length(text))
+    terms = data * tf.gather(HASH_WEIGHTS, places.values % len(HASH_WEIGHTS))
+    return tf.math.unsorted_segment_sum(terms, places.value_rowids(), tf.size(text)) % HASH_PRIME
+
+
+class Encoder:
+    """From raw values to dense numbers and table rows."""
+
+    def __init__(self, recipe: Recipe, manifest: Manifest, vocabulary: pa.Table, shape: Shape) -> None:
+        self._recipe, self._statistics = recipe, manifest.statistics
+        self._missing: dict[str, np.int64] = {}  # a field's buckets follow this row
+        # Unlike a static table, a mutable one is saved with the variables, and so outside the graph's 2 GB.
+        self.vocabularies: dict[str, Any] = {}
+        for field in (field for field in manifest.fields if field.ranges and field.name not in shape.dropped):
+            self._missing[field.name] = shape.rows_of(np.array([field.ranges[0][0]]))[0]
+            if field.name in recipe.counted:
+                rare = shape.rows_of(np.array([field.rare_id]))[0]
+                table = self.vocabularies[field.name] = tf.lookup.experimental.MutableHashTable(
+                    tf.string, tf.int64, rare
+                )
+                for batch in known_values(vocabulary, field.name).to_batches(CHUNK_ROWS):
+                    table.insert(np.asarray(batch["value"]), shape.rows_of(np.asarray(batch["id"])))
+
+    def dense(self, raw: Raw, name: str) -> tf.Tensor:
+        return _dense(raw[name], self._recipe.numeric[name], self._statistics.get(name, {}))
+
+    def single(self, raw: Raw, name: str) -> tf.Tensor:
+        """The table row of a field that has one value a row."""
+        rule = self._recipe.rules[name]
+        if isinstance(rule, Numbers) and rule.quantiles:
+            return _quantile(raw[name], rule, self._statistics[name]) + (self._missing[name] + 1)
+        return self._rows(self._text(raw, name), name)
+
+    def listed(self, raw: Raw, name: str, array: str) -> Tensors:
+        """A list field's table rows, and whose they are, as the model's `array`."""
+        items, owners = _items(raw[name], columns(self._recipe)[name])
+        return {array: self._rows(items, name), f"{array}.row": owners}
+
+    def _text(self, raw: Raw, name: str) -> tf.Tensor:
+        rule = self._recipe.rules[name]
+        if isinstance(rule, Numbers):
+            return _log_squared(raw[name], rule)
+        if isinstance(rule, Categories):
+            text = _trimmed(raw[name])
+            return tf.where(text == "", rule.default, text) if rule.default else text
+        parts = [tf.strings.regex_replace(self._text(raw, part), r"[\\|]", r"\\\0") for part in rule.fields]
+        joined = tf.strings.join(parts, "|")
+        return tf.where(joined == "|" * (len(parts) - 1), "", joined)
+
+    def _rows(self, text: tf.Tensor, name: str) -> tf.Tensor:
+        missing, buckets = self._missing[name], self._recipe.rules[name].buckets
+        rows = _hash(text) % buckets + (missing + 1) if buckets else self.vocabularies[name].lookup(text)
+        return tf.where(text == "", missing, tf.ensure_shape(rows, [None]))

@@ -1,0 +1,142 @@
+"""From a request to train to the run that it means: which data, which settings, and whether it goes on an older run."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from ctrmill.formats.core import documents, files, terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.schema import Features
+from ctrmill.formats.store.versions import Version
+from ctrmill.train import models
+from ctrmill.train.data.shape import Shape
+from ctrmill.train.runs.run import Data, Record, Run, to_resume
+from ctrmill.train.settings import FREE_ON_RESUME, Settings
+
+DEFAULT_MODEL = "deepfm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    versions: Sequence[Version]
+    out: Path
+    model: files.Location | None = None  # unset: the settings of the run that is resumed or warm-started
+    overrides: dict[str, Any] = field(default_factory=dict)
+    resume: bool = False
+    overwrite: bool = False  # delete the run in `out`, once the new one is ready for its first step
+    resumable: bool = True  # unless `out` is deleted when training fails
+    warm_start: Run | None = None
+    vectors: dict[str, Run] = field(default_factory=dict)  # by field: the word2vec run that its rows start from
+    drop: Sequence[str] = ()  # fields, besides those that the warm start has dropped
+    towers: int | None = None
+    shard_tables: bool = False
+    max_steps: int | None = None
+    watch: str | None = None
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
+            raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
+        starts = filter(None, (self.warm_start, *self.vectors.values()))
+        if self.overwrite and self.out.resolve() in (run.folder.resolve() for run in starts):
+            raise UsageError(f"--overwrite would delete {self.out}, which this run starts from. Choose another --out.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run  # not yet on disk, unless it has a checkpoint
+    settings: Settings
+    versions: list[Version]  # the newest last
+
+
+def _window(versions: Sequence[Version]) -> list[Version]:
+    """The versions, oldest first, if one model can read them all."""
+    ordered = sorted(
+        versions, key=lambda version: (version.manifest.ids, len(version.manifest.lineage), version.manifest.id)
+    )
+    newest = ordered[-1].manifest
+    if len({version.manifest.id for version in ordered}) < len(ordered):
+        raise UsageError("A version is named twice, so its rows would count double. Name each once.")
+    for manifest in (version.manifest for version in ordered):
+        if manifest.encoding not in newest.encodings:
+            raise DataError(
+                f"Versions {manifest.id} and {newest.id} are not of one lineage: their vocabularies are "
+                f"{manifest.encoding[:16]} and {newest.encoding[:16]}. Prepare later days with --parent."
+            )
+        if replace(manifest.schema, features=Features()) != replace(newest.schema, features=Features()):
+            raise DataError(f"Versions {manifest.id} and {newest.id} hold different columns. Train on one of them.")
+        if manifest.negative_rate != newest.negative_rate:
+            raise DataError(
+                f"Versions {manifest.id} and {newest.id} kept {manifest.negative_rate} and {newest.negative_rate} of "
+                "their negatives, and one correction cannot serve both. Prepare them at one rate."
+            )
+    return ordered
+
+
+def settle_settings(request: Request, resumed: Run | None) -> Settings:
+    if request.model is None and resumed:
+        values = resumed.record.settings
+    elif request.model is None and request.warm_start:
+        values = request.warm_start.record.settings | {"trainable": None, "part_count": None}
+    else:
+        values = documents.read_toml(request.model or DEFAULT_MODEL, "models")
+    return models.check_settings(values | request.overrides, f"Settings of {request.model or 'the model'}")
+
+
+def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
+    before, after = ([each.id for each in versions] for versions in (run.record.data, data))
+    if before != after:
+        raise DataError(
+            f"{run.folder} was training on version {', '.join(before)}, and cannot resume on {', '.join(after)}. "
+            "Name the same data, or use --warm-start with a new --out."
+        )
+    old = asdict(models.check_settings(run.record.settings, str(run.folder)))
+    free = FREE_ON_RESUME - ({"epochs"} if settings.decay != "none" else set())
+    changed = [
+        f"{key} was {old.get(key)}, not {value}"
+        for key, value in asdict(settings).items()
+        if key not in free and old.get(key) != value
+    ]
+    if changed:
+        raise UsageError(
+            f"{run.folder} cannot resume with other settings: {'; '.join(changed)}. "
+            "Leave them out, or use --warm-start with a new --out."
+        )
+
+
+def _require_kin(run: Run, newest: Version) -> None:
+    """A warm start may go either way along a lineage: ids mean the same in both."""
+    if run.encoding.manifest.encoding not in newest.manifest.encodings:
+        run.require_encoding(newest)
+
+
+def plan(request: Request) -> Plan:
+    versions = _window(request.versions)
+    data = tuple(Data(version.manifest.id, version.path) for version in versions)
+    resumed = to_resume(request.out, request.resume, request.overwrite)
+    settings = settle_settings(request, resumed)
+    if resumed and resumed.record.last:
+        _require_same(resumed, settings, data)
+        return Plan(Run(request.out, replace(resumed.record, settings=asdict(settings), data=data)), settings, versions)
+
+    if request.resume:
+        terminal.log.info("%s has no checkpoint yet, so training starts from the beginning.", request.out)
+    dropped = set(request.drop) | set(resumed.record.shape.dropped if resumed else ())
+    older = request.warm_start or (
+        Run.open(resumed.record.warm_start) if resumed and resumed.record.warm_start else None
+    )
+    if older:
+        _require_kin(older, versions[-1])
+        dropped |= set(older.record.shape.dropped)
+    shape = Shape.of(versions[-1].manifest, dropped)
+    seen = (*(older.record.seen if older else ()), *(log for version in versions for log in version.manifest.inputs))
+    record = Record(
+        seen=tuple(dict.fromkeys(seen)),
+        settings=asdict(settings),
+        shape=shape,
+        data=data,
+        warm_start=str(older.folder) if older else None,
+    )
+    return Plan(Run(request.out, record), settings, versions)

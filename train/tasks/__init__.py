@@ -1,0 +1,1 @@
+"""What a model predicts: each task's label, loss and metrics."""
