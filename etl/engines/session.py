@@ -61,8 +61,7 @@ _SETTINGS = {
 
 def cores() -> int:
     """How many tasks this machine can run at once, by its processors and its memory."""
-    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(processors, machine.available_bytes() // _TASK_BYTES))
+    return max(1, min(machine.available_cores(), machine.available_bytes() // _TASK_BYTES))
 
 
 def is_submitted() -> bool:
