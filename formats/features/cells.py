@@ -1,4 +1,4 @@
-"""What a cell means. Typed columns give what their text would, so a Parquet file and its CSV copy agree."""
+"""Reads a column as text, categories, numbers, labels or lists. A Parquet file and its CSV copy give the same."""
 
 from typing import TypeAlias
 
@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.features.recipe import Lists
 from ctrmill.formats.records.codecs.arrays import is_list
 
 SPACES = " \t\r\n"
@@ -33,7 +32,7 @@ def matches(column: Column, pattern: str) -> NDArray[np.bool_]:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    """Whether numbers in a column of this type are as someone spelled them."""
+    """Whether a column of this type may spell its numbers with a decimal comma or with marks between thousands."""
     return not (pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
@@ -106,17 +105,17 @@ def labels(column: Column) -> NDArray[np.int8]:
     return np.select(known, [0, 1], -1).astype(np.int8).take(np.asarray(coded.indices))
 
 
-def lists(column: Column, rule: Lists) -> pa.ListArray:
-    """Each row's items, without the empty ones."""
+def lists(column: Column, separator: str = "|", max_items: int | None = None) -> pa.ListArray:
+    """Each row's items, without the empty ones, and at most the last `max_items`."""
     column = whole(column)
     if not is_list(column.type):
-        column = pc.split_pattern(text(column), rule.separator)
+        column = pc.split_pattern(text(column), separator)
     items = trimmed(column.flatten())
     owners = np.repeat(np.arange(len(column)), np.asarray(pc.list_value_length(column).fill_null(0)))
     kept = np.flatnonzero(np.asarray(pc.binary_length(items)))
-    if rule.max_items:
+    if max_items:
         ends = np.cumsum(np.bincount(owners[kept], minlength=len(column)))
-        kept = kept[ends[owners[kept]] - np.arange(len(kept)) <= rule.max_items]
+        kept = kept[ends[owners[kept]] - np.arange(len(kept)) <= max_items]
     offsets = np.searchsorted(owners[kept], np.arange(len(column) + 1)).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, items.take(kept).dictionary_encode())
 
@@ -125,5 +124,5 @@ def shown(column: Column) -> pa.StringArray:
     """A column as text, even if it holds lists."""
     if not is_list(column.type):
         return whole(text(column))
-    items = lists(column, Lists(fields=()))
+    items = lists(column)
     return pc.binary_join(pa.ListArray.from_arrays(items.offsets, text(items.values)), "|")

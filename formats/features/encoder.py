@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.features import cells, transforms
+from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, hash_values
 
 
@@ -38,7 +39,7 @@ class _Lookup:
 
 class Encoder:
     def __init__(
-        self, recipe: Recipe, statistics: transforms.Statistics, fields: Sequence[FieldSummary], vocabulary: pa.Table
+        self, recipe: Recipe, statistics: Statistics, fields: Sequence[FieldSummary], vocabulary: pa.Table
     ) -> None:
         """`vocabulary` has the columns `field`, `value` and `id`. It need hold only the values that will be met."""
         self.recipe, self.statistics = recipe, statistics
@@ -48,10 +49,10 @@ class Encoder:
 
     def encode(self, block: Block) -> Batch:
         """The block's kept rows. Labels, keys and the weight are those that it was read with."""
-        schema, numeric = self.recipe.schema, self.recipe.numeric
+        schema = self.recipe.schema
         dense = np.empty((len(schema.dense), len(block)), np.float32)
         for column, name in zip(dense, schema.dense, strict=True):
-            column[:] = transforms.dense(block.numbers(name), numeric[name], self.statistics.get(name, {}))
+            column[:] = self.recipe.transforms[name].apply(block.numbers(name), self.statistics.get(name, {}))
         sparse = np.empty((len(schema.sparse), len(block)), np.int64)
         for ids, name in zip(sparse, schema.sparse, strict=True):
             ids[:] = self._ids(block, name)
@@ -64,10 +65,11 @@ class Encoder:
         return int(counts[self._known[name].ids(values) < 0].sum())
 
     def _ids(self, block: Block, name: str) -> NDArray[np.int64]:
-        summary, rule = self.fields[name], self.recipe.numeric.get(name)
+        summary = self.fields[name]
         missing_id = summary.ranges[0][0]
-        if rule and rule.quantiles:
-            return transforms.quantile(block.numbers(name), rule, self.statistics[name]) + missing_id + 1
+        if name not in self.recipe.coded:
+            bucket = self.recipe.transforms[name].apply(block.numbers(name), self.statistics[name])
+            return np.asarray(bucket + missing_id + 1)
         values = block.values(name)
         if buckets := self.recipe.rules[name].buckets:
             ids = hash_values(values) % buckets + missing_id + 1

@@ -3,19 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.schema import Features, Schema
+from ctrmill.formats.features.transforms import TRANSFORMS, Transform
 
 MAX_COLUMNS = 10_000
 MAX_BUCKETS = 1 << 30
-MAX_QUANTILES = 1024
-
-Transform = Literal["none", "log", "standard", "log-standard", "min-max", "log-min-max", "log-squared", "quantiles"]
 
 _RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1(\d{1,9})")
 
@@ -70,7 +68,7 @@ class Group(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Numbers(Group):
-    transform: Transform = "log-standard"
+    transform: str = "log-standard"  # a key of `TRANSFORMS`
     default: float | None = None  # stands in for a missing or unreadable number, before the transform
     quantiles: int | None = None  # how many buckets
     fit_max: tuple[float, ...] = ()  # one a field: a larger number counts as this when the scale is fitted
@@ -78,28 +76,22 @@ class Numbers(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        counted = self.min_count or self.max_values or self.hash_buckets
-        _require(not counted or self.transform == "log-squared", f"'{self.transform}' numbers have no vocabulary")
-        _require(self.quantiles is None or self.transform == "quantiles", "quantiles needs transform = 'quantiles'")
-        if self.transform == "quantiles":
-            _require(2 <= (self.quantiles or 0) <= MAX_QUANTILES, f"set quantiles to between 2 and {MAX_QUANTILES}")
-        _require(not self.clamp or self.scale == "min-max", "clamp needs a min-max transform")
-        _require(not self.fit_max or self.scale, "fit_max needs a standard or min-max transform")
+        kind = TRANSFORMS.get(self.transform)
+        _require(kind, f"transform must be one of {', '.join(TRANSFORMS)}, not {self.transform!r:.40}")
         _require(len(self.fit_max) in (0, len(self.fields)), "fit_max must hold one number for each field")
         _require(abs(self.default or 0) < 3.4e38, "default must fit a 32-bit float")
+        counted = self.min_count or self.max_values or self.hash_buckets
+        _require(self.build(0).makes == "category" or not counted, f"'{self.transform}' numbers have no vocabulary")
 
-    @property
-    def dense(self) -> bool:
-        return self.transform not in ("log-squared", "quantiles")
-
-    @property
-    def log(self) -> bool:
-        return self.transform in ("log", "log-standard", "log-min-max")
-
-    @property
-    def scale(self) -> str | None:
-        last = self.transform.removeprefix("log-")
-        return last if last in ("standard", "min-max") else None
+    def build(self, index: int) -> Transform:
+        """The transform of the group's field at `index`. A setting that it has no use for is refused."""
+        given: dict[str, Any] = {"default": self.default, "quantiles": self.quantiles, "clamp": self.clamp or None}
+        given["fit_max"] = self.fit_max[index] if self.fit_max else None
+        settings = {key: value for key, value in given.items() if value is not None}
+        for key in settings:
+            takers = [name for name, kind in TRANSFORMS.items() if key in (each.name for each in fields(kind))]
+            _require(self.transform in takers, f"{key} needs transform = {' or '.join(map(repr, takers))}")
+        return TRANSFORMS[self.transform](**settings)
 
     @property
     def buckets(self) -> int | None:
@@ -165,12 +157,12 @@ class Recipe(Document):
         _require(self.min_count >= 1, "min_count must be 1 or more")
         _require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
         _require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
-        fields = [name for group in self.groups for name in group.names]
-        _require(fields, "a recipe needs a field: add [[numbers]], [[categories]] or [[lists]]")
-        _require(len(fields) <= MAX_COLUMNS, f"a recipe may have at most {MAX_COLUMNS:,} fields")
+        made = [name for group in self.groups for name in group.names]
+        _require(made, "a recipe needs a field: add [[numbers]], [[categories]] or [[lists]]")
+        _require(len(made) <= MAX_COLUMNS, f"a recipe may have at most {MAX_COLUMNS:,} fields")
         for label in self.labels:
-            _require(label not in fields, f"the label '{label}' is also a field, so a model would read its own answer")
-        stored = [*fields, *self.labels, *([] if self.weight is None else [self.weight])]
+            _require(label not in made, f"the label '{label}' is also a field, so a model would read its own answer")
+        stored = [*made, *self.labels, *([] if self.weight is None else [self.weight])]
         _require(all(name.strip() for name in (*stored, *self.keys)), "a name must not be empty")
         for names in (stored, self.keys, [name for name in self.columns if name != "_"]):
             for name, times in Counter(names).items():
@@ -209,10 +201,14 @@ class Recipe(Document):
         return {name: group for group in self.numbers for name in group.fields}
 
     @cached_property
+    def transforms(self) -> dict[str, Transform]:
+        return {name: group.build(index) for group in self.numbers for index, name in enumerate(group.fields)}
+
+    @cached_property
     def coded(self) -> tuple[str, ...]:
-        """The fields that a parsed block holds as text: all that get ids, but for quantile buckets."""
-        numeric = self.numeric
-        return tuple(name for name in self.rules if name not in numeric or numeric[name].transform == "log-squared")
+        """The fields that a parsed block holds as text: categories, crosses, lists, and numbers made categories."""
+        numeric = self.transforms
+        return tuple(name for name in self.rules if name not in numeric or numeric[name].makes == "category")
 
     @cached_property
     def counted(self) -> tuple[str, ...]:
@@ -222,13 +218,13 @@ class Recipe(Document):
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The columns that are read from a log."""
-        fields = (name for group in self.groups for name in group.fields)
+        read = (name for group in self.groups for name in group.fields)
         others = (self.sequences.by, self.sequences.order) if self.sequences else (self.weight,) if self.weight else ()
-        return tuple(dict.fromkeys((*self.labels, *fields, *self.keys, *others)))
+        return tuple(dict.fromkeys((*self.labels, *read, *self.keys, *others)))
 
     @cached_property
     def schema(self) -> Schema:
-        dense = tuple(name for name, rule in self.numeric.items() if rule.dense)
+        dense = tuple(name for name, transform in self.transforms.items() if transform.makes == "number")
         lists = tuple(name for group in self.lists for name in group.names)
         others = {*dense, *lists}
         sparse = tuple(name for name in self.rules if name not in others)

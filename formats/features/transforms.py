@@ -1,13 +1,12 @@
-"""What is fitted to numbers, and how they become dense values or buckets.
+"""The transforms of numeric fields, one class each, and the totals of training rows that they are fitted to.
 
-Totals are exact, so what is fitted has the same bits however the rows were shared among tasks.
+To add one, list its class in `TRANSFORMS`, and write its TensorFlow twin in `train/inference/export/transforms.py`.
 """
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -16,157 +15,198 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block, Mask
-from ctrmill.formats.features.recipe import Numbers, Recipe
+from ctrmill.formats.features.summaries import Floats, Histogram, Moments, exact_squares, exact_sum
+
+if TYPE_CHECKING:
+    from ctrmill.formats.features.recipe import Recipe
 
 DECIMALS = 6  # all that the text format holds
-MAX_BINS = 1 << 14
+MAX_QUANTILES = 1024
 
-Floats = NDArray[np.float64]
-Statistics = dict[str, dict[str, Any]]  # by field: `shift` and `scale`, or `edges`
-
-
-def filled(numbers: Floats, rule: Numbers) -> Floats:
-    """Numbers with the default in place of missing and unreadable ones, or NaN if there is no default."""
-    return np.where(np.isfinite(numbers), numbers, np.nan if rule.default is None else rule.default)
+Fitted = dict[str, Any]  # `shift` and `scale`, or `edges`
+Statistics = dict[str, Fitted]  # by field
 
 
-def _logged(numbers: Floats, rule: Numbers) -> Floats:
-    return np.copysign(np.log1p(np.abs(numbers)), numbers) if rule.log else numbers
+@dataclass(frozen=True)
+class Transform:
+    """Turns a column of numbers into a model's input. Its attributes are the recipe keys that it accepts."""
+
+    makes: ClassVar[Literal["number", "category", "bucket"]] = "number"  # only a category has a vocabulary
+    log: ClassVar[bool] = False  # sign(x) ln(1 + |x|) is taken first
+
+    default: float | None = None
+
+    def summarize(self, numbers: Floats) -> Any:
+        """What `fit` needs to know of some training rows, or None. Summaries add."""
+
+    def fit(self, summary: Any) -> Fitted:
+        """What the manifest stores. `summary` is None if no training row had a number."""
+        return {}
+
+    def apply(self, numbers: Floats, fitted: Fitted) -> Any:
+        """The model's input for each number. NaN is a missing number, and infinity an unreadable one."""
+        raise NotImplementedError
+
+    def examples(self, fitted: Fitted, random: np.random.Generator, count: int) -> Floats:
+        """Numbers like those that it was fitted to."""
+        return random.choice(fitted.get("edges") or random.lognormal(2, 2, count), count)
+
+    def _filled(self, numbers: Floats) -> Floats:
+        return np.where(np.isfinite(numbers), numbers, np.nan if self.default is None else self.default)
+
+    def _present(self, numbers: Floats) -> Floats:
+        return (numbers[np.isfinite(numbers)] if self.default is None else self._filled(numbers)) + 0.0
 
 
-def dense(numbers: Floats, rule: Numbers, fitted: dict[str, Any]) -> NDArray[np.float32]:
-    """(x − shift) / scale, after the default and the log, to 6 decimals. 0 where there is no number."""
-    values = _logged(filled(numbers, rule), rule)
-    if rule.scale:
+@dataclass(frozen=True)
+class Unscaled(Transform):
+    """The number itself as a float32, to 6 decimals, and 0 where there is none."""
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return -cells.LARGEST, cells.LARGEST
+
+    def apply(self, numbers: Floats, fitted: Fitted) -> NDArray[np.float32]:
         with np.errstate(over="ignore"):
-            values = (values - fitted["shift"]) / fitted["scale"]
-    values = values.clip(0, 1) if rule.clamp else values.clip(-cells.LARGEST, cells.LARGEST)
-    if rule.default is None:
+            values = (self._logged(self._filled(numbers)) - fitted.get("shift", 0.0)) / fitted.get("scale", 1.0)
+        values = values.clip(*self.limits)
         values[np.isnan(values)] = 0
-    return (values.round(DECIMALS) + 0.0).astype(np.float32)  # adding 0 turns −0 into 0
+        return np.asarray(values.round(DECIMALS) + 0.0, np.float32)  # adding 0 turns −0 into 0
 
+    def examples(self, fitted: Fitted, random: np.random.Generator, count: int) -> Floats:
+        usual = random.normal(fitted.get("shift", 0), fitted.get("scale", 1), count)
+        return np.sign(usual) * np.expm1(np.minimum(np.abs(usual), 80)) if self.log else usual
 
-def log_squared(numbers: Floats, rule: Numbers) -> pa.DictionaryArray:
-    """floor((ln x)²) for x > 2, and otherwise x without its fraction, as text."""
-    values = filled(numbers, rule)
-    buckets = np.where(values > 2, np.log(np.maximum(values, 2)) ** 2, np.maximum(values, -1e18))
-    coded = pa.array(np.trunc(buckets) + 0.0).dictionary_encode()
-    return pa.DictionaryArray.from_arrays(coded.indices, cells.text(coded.dictionary))
-
-
-def quantile(numbers: Floats, rule: Numbers, fitted: dict[str, Any]) -> NDArray[np.int64]:
-    """How many edges are at or below each number; -1 where there is none."""
-    values = filled(numbers, rule)
-    return np.where(np.isnan(values), -1, np.searchsorted(fitted["edges"], values, "right"))
-
-
-def _exact_sum(values: Floats) -> Fraction:
-    """Each round takes from every value the leading bits that add up with no rounding (Rump, Ogita and Oishi)."""
-    total = Fraction(0)
-    while largest := max(values.max(initial=0), -values.min(initial=0)):
-        pivot = math.ldexp(1, math.frexp(largest)[1] + len(values).bit_length() + 1)
-        leading = values + pivot - pivot
-        total += Fraction(leading.sum())
-        values = values - leading
-    return total
+    def _logged(self, numbers: Floats) -> Floats:
+        return np.copysign(np.log1p(np.abs(numbers)), numbers) if self.log else numbers
 
 
 @dataclass(frozen=True)
-class Moments:
-    count: int
-    least: float
-    most: float
-    total: Fraction = Fraction(0)
-    squares: Fraction = Fraction(0)
+class Scaled(Unscaled):
+    """(x − shift) / scale. The shift is the least training number, and the scale their range, unless overridden."""
 
-    @staticmethod
-    def of(values: Floats, rule: Numbers) -> "Moments":
-        ends = len(values), float(values.min()), float(values.max())
-        if rule.scale == "min-max":
-            return Moments(*ends)
-        if rule.log:
-            return Moments(*ends, _exact_sum(values), _exact_sum(values * values))
-        # The spread of timestamps, say, would be lost in the rounding of their squares; halves multiply exactly.
-        spread = values * (2.0**27 + 1)
-        high = spread - (spread - values)
-        low = values - high
-        squares = _exact_sum(high * high) + 2 * _exact_sum(high * low) + _exact_sum(low * low)
-        return Moments(*ends, _exact_sum(values), squares)
+    fit_max: float = math.inf
 
-    def __add__(self, other: "Moments") -> "Moments":
-        ends = min(self.least, other.least), max(self.most, other.most)
-        return Moments(self.count + other.count, *ends, self.total + other.total, self.squares + other.squares)
+    def summarize(self, numbers: Floats) -> Moments | None:
+        values = self._logged(np.minimum(self._present(numbers), self.fit_max))
+        return (
+            Moments(len(values), float(values.min()), float(values.max()), *self._sums(values)) if len(values) else None
+        )
 
-    def fit(self, rule: Numbers) -> dict[str, Any]:
-        if rule.scale == "min-max" or self.least == self.most:
-            return {"shift": self.least, "scale": self.most - self.least or 1.0}
-        mean = self.total / self.count
-        return {"shift": float(mean), "scale": math.sqrt(max(float(self.squares / self.count - mean**2), 0)) or 1.0}
+    def _sums(self, values: Floats) -> tuple[Any, ...]:
+        return ()
+
+    def fit(self, summary: Moments | None) -> Fitted:
+        least, most = (summary.least, summary.most) if summary else (0.0, 0.0)
+        return {"shift": least, "scale": most - least or 1.0}
 
 
 @dataclass(frozen=True)
-class Histogram:
-    """Counts of numbers, less as few of their last bits as leave `MAX_BINS` bins.
+class MinMax(Scaled):
+    """Training numbers span 0 to 1. With `clamp`, so do all others."""
 
-    That depends on the set of numbers alone, and not on the order in which histograms merge.
-    """
+    clamp: bool = False
 
-    bins: NDArray[np.int64]
-    counts: NDArray[np.int64]
-    dropped: int = 0
-
-    @staticmethod
-    def of(values: Floats) -> "Histogram":
-        return Histogram(*np.unique(_ordered(values.view(np.int64)), return_counts=True))._coarse()
-
-    def __add__(self, other: "Histogram") -> "Histogram":
-        dropped = max(self.dropped, other.dropped)
-        bins = np.concatenate([part.bins >> (dropped - part.dropped) for part in (self, other)])
-        order = np.argsort(bins, kind="stable")
-        return Histogram(bins[order], np.concatenate([self.counts, other.counts])[order], dropped)._coarse()
-
-    def _coarse(self) -> "Histogram":
-        changes, bits = self.bins[1:] ^ self.bins[:-1], 0
-        while np.count_nonzero(changes >> bits) >= MAX_BINS:
-            bits += 1
-        firsts = np.flatnonzero(np.append(True, changes >> bits))
-        return Histogram(self.bins[firsts] >> bits, np.add.reduceat(self.counts, firsts), self.dropped + bits)
-
-    def fit(self, rule: Numbers) -> dict[str, Any]:
-        buckets, below = rule.quantiles or 1, np.cumsum(self.counts)
-        # An edge follows the bin that fills a share, so a value that fills several has a bucket to itself.
-        places = np.unique(np.searchsorted(below * buckets, np.arange(1, buckets) * below[-1]) + 1)
-        edges = _ordered(self.bins[places[places < len(self.bins)]] << self.dropped)
-        return {"edges": edges.view(np.float64).tolist()}
+    @property
+    def limits(self) -> tuple[float, float]:
+        return (0.0, 1.0) if self.clamp else super().limits
 
 
-def _ordered(bits: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The bits of floats as integers in the same order, and back."""
-    return bits ^ ((bits >> 63) & np.int64(2**63 - 1))
+class Standard(Scaled):
+    """Training numbers have mean 0 and standard deviation 1."""
+
+    def _sums(self, values: Floats) -> tuple[Any, ...]:
+        # The spread of timestamps, say, would be lost in the rounding of their squares. That of logs is not.
+        return exact_sum(values), exact_sum(values * values) if self.log else exact_squares(values)
+
+    def fit(self, summary: Moments | None) -> Fitted:
+        if not summary or summary.least == summary.most:
+            return super().fit(summary)
+        mean = summary.total / summary.count
+        variance = float(summary.squares / summary.count - mean**2)
+        return {"shift": float(mean), "scale": math.sqrt(max(variance, 0)) or 1.0}
+
+
+class Log(Unscaled):
+    log = True
+
+
+class LogMinMax(MinMax):
+    log = True
+
+
+class LogStandard(Standard):
+    log = True
+
+
+class LogSquared(Transform):
+    """A category: floor((ln x)²) for x > 2, and otherwise x without its fraction, as text."""
+
+    makes = "category"
+
+    def apply(self, numbers: Floats, fitted: Fitted) -> pa.DictionaryArray:
+        values = self._filled(numbers)
+        buckets = np.where(values > 2, np.log(np.maximum(values, 2)) ** 2, np.maximum(values, -1e18))
+        coded = pa.array(np.trunc(buckets) + 0.0).dictionary_encode()
+        return pa.DictionaryArray.from_arrays(coded.indices, cells.text(coded.dictionary))
+
+
+@dataclass(frozen=True)
+class Quantiles(Transform):
+    """A bucket, of `quantiles` that hold as many training rows each: from 0, or −1 where there is no number."""
+
+    makes = "bucket"
+    quantiles: int = 0
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.quantiles <= MAX_QUANTILES:
+            raise ValueError(f"set quantiles to between 2 and {MAX_QUANTILES}")
+
+    def summarize(self, numbers: Floats) -> Histogram | None:
+        return Histogram.of(values) if len(values := self._present(numbers)) else None
+
+    def fit(self, summary: Histogram | None) -> Fitted:
+        return {"edges": summary.edges(self.quantiles).tolist() if summary else []}
+
+    def apply(self, numbers: Floats, fitted: Fitted) -> NDArray[np.int64]:
+        values = self._filled(numbers)
+        return np.where(np.isnan(values), -1, np.searchsorted(fitted["edges"], values, "right"))
+
+
+TRANSFORMS: dict[str, type[Transform]] = {
+    "none": Unscaled,
+    "log": Log,
+    "standard": Standard,
+    "log-standard": LogStandard,
+    "min-max": MinMax,
+    "log-min-max": LogMinMax,
+    "log-squared": LogSquared,
+    "quantiles": Quantiles,
+}
 
 
 @dataclass(frozen=True)
 class Totals:
-    """What training rows add up to, but for the counts of values. `Totals()` is zero, and totals add."""
+    """Tallies and summaries of training rows, by field. `Totals()` is zero, and totals add."""
 
-    values: Counter[str] = field(default_factory=Counter)  # by field, as in a `FieldSummary`
+    values: Counter[str] = field(default_factory=Counter)  # these three as in a `FieldSummary`
     missing: Counter[str] = field(default_factory=Counter)
     unreadable: Counter[str] = field(default_factory=Counter)
-    numbers: dict[str, Any] = field(default_factory=dict)  # `Moments` or a `Histogram`
+    numbers: dict[str, Any] = field(default_factory=dict)  # from `Transform.summarize`
 
     @staticmethod
-    def of(block: Block, recipe: Recipe, mask: Mask = None, *, fitting: bool = True) -> "Totals":
-        """`numbers` is left empty unless they are for `fitting`."""
+    def of(block: Block, recipe: "Recipe", mask: Mask = None, *, fitting: bool = True) -> "Totals":
+        """The totals of the rows of `mask`. `numbers` is left empty unless they are for `fitting`."""
         totals = Totals()
         mask = np.ones(len(block), bool) if mask is None else mask
         rows = np.flatnonzero(mask)
         for name in recipe.rules:
-            if name in recipe.numeric:
+            if transform := recipe.transforms.get(name):
                 numbers = block.numbers(name)[rows]
                 totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(np.isnan(numbers)))
                 totals.unreadable[name] = int(np.count_nonzero(np.isinf(numbers)))
-                if fitting:
-                    totals._add_numbers(name, recipe.numeric[name], numbers)
+                if fitting and (summary := transform.summarize(numbers)):
+                    totals.numbers[name] = summary
             elif (offsets := block.offsets(name)) is not None:
                 empty = int(np.count_nonzero((np.diff(offsets) == 0) & mask))
                 totals.values[name], totals.missing[name] = len(block.codes(name, mask)) + empty, empty
@@ -175,26 +215,12 @@ class Totals:
                 totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(blank & mask))
         return totals
 
-    def _add_numbers(self, name: str, rule: Numbers, numbers: Floats) -> None:
-        if not (rule.scale or rule.quantiles):
-            return
-        values = (numbers[np.isfinite(numbers)] if rule.default is None else filled(numbers, rule)) + 0.0
-        if rule.fit_max:
-            values = np.minimum(values, rule.fit_max[rule.fields.index(name)])
-        if len(values):
-            self.numbers[name] = Histogram.of(values) if rule.quantiles else Moments.of(_logged(values, rule), rule)
-
     def __add__(self, other: "Totals") -> "Totals":
         both = {name: self.numbers[name] + other.numbers[name] for name in self.numbers.keys() & other.numbers.keys()}
         tallies = self.values + other.values, self.missing + other.missing, self.unreadable + other.unreadable
         return Totals(*tallies, self.numbers | other.numbers | both)
 
-    def fit(self, recipe: Recipe) -> Statistics:
-        """The statistics of a manifest. A field with no numbers is left unscaled."""
-        fitted: Statistics = {}
-        for name, rule in recipe.numeric.items():
-            if name in self.numbers:
-                fitted[name] = self.numbers[name].fit(rule)
-            elif rule.scale or rule.quantiles:
-                fitted[name] = {"edges": []} if rule.quantiles else {"shift": 0.0, "scale": 1.0}
-        return fitted
+    def fit(self, recipe: "Recipe") -> Statistics:
+        """The statistics of a manifest."""
+        fits = ((name, transform.fit(self.numbers.get(name))) for name, transform in recipe.transforms.items())
+        return {name: fitted for name, fitted in fits if fitted}

@@ -174,8 +174,8 @@ class _Builder:
         totals, rule, start = self.totals, self.recipe.rules[name], self.ids
         values, missing, unreadable = totals.values[name], totals.missing[name], totals.unreadable[name]
         summary = FieldSummary(name, values=values, missing=missing, unreadable=unreadable)
-        number = self.recipe.numeric.get(name)
-        if number and number.dense:
+        number = self.recipe.transforms.get(name)
+        if number and number.makes == "number":
             self.fields.append(summary)
             return
         if old := self.before.get(name):

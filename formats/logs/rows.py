@@ -1,4 +1,4 @@
-"""From a log's columns, however they were stored, to the columns of a `Block`."""
+"""Applies a recipe to a log's raw columns, which gives the columns of a `Block`, and rejects bad rows."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.features import cells, transforms
+from ctrmill.formats.features import cells
 from ctrmill.formats.logs import events
 from ctrmill.formats.logs.log import Log
 
 
 class Verdicts:
-    """Why each row of a stretch is rejected, if it is. The first reason found stands."""
+    """Tracks which rows of a block are kept, and why each other was rejected. The first reason found stands."""
 
     def __init__(self, count: int) -> None:
         self.kept = np.arange(count)
@@ -50,17 +50,18 @@ def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, f
         good &= ~bad
 
     result: dict[str, pa.Array] = {name: pa.array(values) for name, values in checked.items()}
-    for name, rule in recipe.numeric.items():
+    for name, transform in recipe.transforms.items():
         numbers = cells.numbers(columns[name], decimal)
         result[f"number:{name}"] = pa.array(numbers)
-        if rule.transform == "log-squared":
-            result[f"field:{name}"] = transforms.log_squared(numbers, rule)
+        if transform.makes == "category":
+            result[f"field:{name}"] = transform.apply(numbers, {})
     for group in recipe.categories:
         result |= {f"field:{name}": cells.categories(columns[name], group.default) for name in group.fields}
     for cross in recipe.crosses:
         result[f"field:{cross.names[0]}"] = _cross([result[f"field:{name}"] for name in cross.fields])
     for listed in recipe.lists:
-        result |= {f"field:{name}": cells.lists(columns[name], listed) for name in listed.fields}
+        for name in listed.fields:
+            result[f"field:{name}"] = cells.lists(columns[name], listed.separator, listed.max_items)
     result |= {f"key:{name}": cells.trimmed(cells.shown(columns[name])) for name in recipe.keys}
     table = pa.record_batch(result)
     return (table if good.all() else table.filter(good)).append_column("row", pa.array(verdicts.kept + first_row))

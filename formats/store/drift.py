@@ -7,16 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import documents
-from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import vocabulary
-from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.summaries import Floats
 from ctrmill.formats.features.transforms import DECIMALS
 from ctrmill.formats.store.versions import Version
 
 SAMPLE_ROWS = 100_000
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -50,13 +46,13 @@ class Counts:
         return np.append(counts, [self.missing or 0, self.total - counts.sum() - (self.missing or 0)])
 
 
-def since(ancestor: Counts, heir: Counts) -> float | None:
+def since(ancestor: Counts, child: Counts) -> float | None:
     """Total variation distance between an ancestor's rows and those counted after it, on the ancestor's ids.
 
-    Counts accumulate, and the values that the heir admitted were rare before, so the subtraction is exact.
+    Counts accumulate, and the values that the child admitted were rare before, so the subtraction is exact.
     """
     before = ancestor.spread(ancestor.counts)
-    return _distance(before, heir.spread(np.append(heir.counts, 0)[ancestor.places(heir)]) - before)
+    return _distance(before, child.spread(np.append(child.counts, 0)[ancestor.places(child)]) - before)
 
 
 def between(a: Counts, b: Counts) -> float | None:
@@ -97,21 +93,21 @@ class Numbers:
             if rows == SAMPLE_ROWS:
                 break
         self.stored = dict(zip(manifest.schema.dense, np.concatenate(chunks).T, strict=True)) if rows else {}
-        self.rules = documents.check(Recipe, manifest.recipe, version.path, DataError).numeric
+        rules = version.recipe.numeric
+        # Two versions' numbers can be compared only if all that comes before and after the scaling is the same.
+        self.meanings = {name: (rule.build(0).log, rule.default, rule.clamp) for name, rule in rules.items()}
         fitted = {name: manifest.statistics.get(name, {}) for name in self.stored}
         self.scaling = {name: (each.get("shift", 0), each.get("scale", 1)) for name, each in fitted.items()}
         absent = {field.name for field in manifest.fields if field.missing or field.unreadable}
         # Clamped numbers, and missing ones that are stored as 0, cannot be put back on their own scale.
-        self.lossy = {
-            name for name, rule in self.rules.items() if rule.clamp or (name in absent and rule.default is None)
-        }
+        self.lossy = {name for name, rule in rules.items() if rule.clamp or (name in absent and rule.default is None)}
 
     def gap(self, other: "Numbers", name: str) -> float | None:
         """The Kolmogorov-Smirnov statistic: the largest gap between the two samples' cumulative shares."""
         if name not in self.stored or name not in other.stored:
             return None
-        meanings = {(side.rules[name].log, side.rules[name].default, side.rules[name].clamp) for side in (self, other)}
-        if len(meanings) > 1 or (name in self.lossy | other.lossy and self.scaling[name] != other.scaling[name]):
+        rescaled = name in self.lossy | other.lossy and self.scaling[name] != other.scaling[name]
+        if rescaled or self.meanings[name] != other.meanings[name]:
             return None
         (low, high), (other_low, other_high) = self._bounds(name), other._bounds(name)
         return max(_lead(high, other_low), _lead(other_high, low))

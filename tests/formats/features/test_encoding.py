@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.features import transforms
+from ctrmill.formats.features import summaries
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.features.transforms import Totals
@@ -167,12 +167,12 @@ def test_a_small_spread_of_large_numbers_is_kept():
 
 
 def test_quantiles_are_even_and_bounded_and_ignore_the_cuts(monkeypatch):
-    monkeypatch.setattr(transforms, "MAX_BINS", 512)
+    monkeypatch.setattr(summaries, "MAX_BINS", 512)
     values = np.append(np.random.default_rng(0).normal(1.7e9, 1e4, 20_000), [-5, 0])
     edges = fitted(QUARTILES, values)["edges"]
     assert edges == fitted(QUARTILES, *np.array_split(np.sort(values), 70))["edges"]
     assert [np.mean(values < edge) for edge in edges] == pytest.approx([0.25, 0.5, 0.75], abs=0.01)
-    assert len(transforms.Histogram.of(values).bins) <= 512
+    assert len(summaries.Histogram.of(values).bins) <= 512
 
 
 def test_lists_buckets_defaults_and_limits(tmp_path):

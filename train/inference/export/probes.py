@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
-from ctrmill.formats.features.transforms import Floats, Statistics
+from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import known_values
 from ctrmill.train.inference.export.recipe import columns
 
@@ -15,15 +15,6 @@ ROWS = 512
 
 _ODD_TEXT = ["", " ", "\v", "never seen", "-7", "Größe", "价格🙂", "a|b\\", "x" * 300]
 _ODD_NUMBERS = [np.nan, np.inf, 1e39, -3, -0.5, 0, 2, 2.5]
-
-
-def _numbers(rule: Numbers, fitted: dict[str, Any], random: np.random.Generator) -> Floats:
-    if rule.dense:
-        usual = random.normal(fitted.get("shift", 0), fitted.get("scale", 1), ROWS)
-        usual = np.sign(usual) * np.expm1(np.minimum(np.abs(usual), 80)) if rule.log else usual
-    else:
-        usual = random.choice(fitted.get("edges") or random.lognormal(2, 2, ROWS), ROWS)
-    return np.where(random.random(ROWS) < 0.2, random.choice(_ODD_NUMBERS, ROWS), usual)
 
 
 def _known(vocabulary: pa.Table, name: str, random: np.random.Generator) -> list[str]:
@@ -42,7 +33,9 @@ def draw(recipe: Recipe, statistics: Statistics, vocabulary: pa.Table) -> dict[s
     raw: dict[str, list[Any]] = {}
     for name, rule in columns(recipe).items():
         if isinstance(rule, Numbers):
-            raw[name] = [np.nan, *_numbers(rule, statistics.get(name, {}), random).tolist()]
+            usual = recipe.transforms[name].examples(statistics.get(name, {}), random, ROWS)
+            numbers = np.where(random.random(ROWS) < 0.2, random.choice(_ODD_NUMBERS, ROWS), usual)
+            raw[name] = [np.nan, *numbers.tolist()]
         elif isinstance(rule, Lists):
             items = _texts(_known(vocabulary, name, random), random)
             lengths = random.integers(min(rule.max_items or 3, ROWS) + 3, size=ROWS)

@@ -1,4 +1,4 @@
-"""A fitted recipe in standard TensorFlow ops. It repeats `formats.logs.cells`, `formats.transforms` and the encoder.
+"""A fitted recipe in standard TensorFlow ops. It repeats `cells` and `encoder` of `formats.features`.
 
 Raw values come by column: a number as float64 [B], a category as string [B], and a list as a ragged string [B, items].
 """
@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from ctrmill.formats.features.cells import LARGEST, SPACES
+from ctrmill.formats.features.cells import SPACES
 from ctrmill.formats.features.recipe import Categories, Cross, Lists, Numbers, Recipe
-from ctrmill.formats.features.transforms import DECIMALS
 from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS, known_values
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.data.shape import Shape
 from ctrmill.train.embeddings.tables import CHUNK_ROWS
+from ctrmill.train.inference.export.transforms import TWINS
 from ctrmill.train.models.base import Tensors
 
 Raw = Mapping[str, Any]
@@ -29,34 +29,6 @@ def columns(recipe: Recipe) -> dict[str, Any]:
 
 def _trimmed(text: tf.Tensor) -> tf.Tensor:
     return tf.strings.regex_replace(text, f"^[{SPACES}]+|[{SPACES}]+$", "")  # `strip` would also take \v and \f
-
-
-def _filled(numbers: tf.Tensor, rule: Numbers) -> tuple[tf.Tensor, tf.Tensor]:
-    """The numbers with their default, or else 0, where there is none; and which rows now have one."""
-    present = tf.abs(numbers) <= LARGEST
-    return tf.where(present, numbers, np.float64(rule.default or 0)), present | (rule.default is not None)
-
-
-def _dense(numbers: tf.Tensor, rule: Numbers, fitted: dict[str, Any]) -> tf.Tensor:
-    values, present = _filled(numbers, rule)
-    if rule.log:
-        values = tf.sign(values) * tf.math.log1p(tf.abs(values))
-    if rule.scale:
-        values = (values - fitted["shift"]) / fitted["scale"]
-    values = tf.clip_by_value(values, *np.array([0.0, 1.0] if rule.clamp else [-LARGEST, LARGEST]))
-    return tf.where(present, tf.cast(tf.round(values * 10**DECIMALS) / 10**DECIMALS, tf.float32), 0.0)
-
-
-def _log_squared(numbers: tf.Tensor, rule: Numbers) -> tf.Tensor:
-    values, present = _filled(numbers, rule)
-    buckets = tf.where(values > 2, tf.square(tf.math.log(tf.maximum(values, 2))), tf.maximum(values, np.float64(-1e18)))
-    return tf.where(present, tf.strings.as_string(tf.cast(buckets, tf.int64)), "")
-
-
-def _quantile(numbers: tf.Tensor, rule: Numbers, fitted: dict[str, Any]) -> tf.Tensor:
-    values, present = _filled(numbers, rule)
-    edges = np.array([*fitted["edges"], np.inf])  # never empty
-    return tf.where(present, tf.searchsorted(edges, values, "right", tf.int64), np.int64(-1))
 
 
 def _items(lists: tf.RaggedTensor, rule: Lists) -> tuple[tf.Tensor, tf.Tensor]:
@@ -96,13 +68,12 @@ class Encoder:
                     table.insert(np.asarray(batch["value"]), shape.rows_of(np.asarray(batch["id"])))
 
     def dense(self, raw: Raw, name: str) -> tf.Tensor:
-        return _dense(raw[name], self._recipe.numeric[name], self._statistics.get(name, {}))
+        return self._transformed(raw, name)
 
     def single(self, raw: Raw, name: str) -> tf.Tensor:
         """The table row of a field that has one value a row."""
-        rule = self._recipe.rules[name]
-        if isinstance(rule, Numbers) and rule.quantiles:
-            return _quantile(raw[name], rule, self._statistics[name]) + (self._missing[name] + 1)
+        if name not in self._recipe.coded:
+            return self._transformed(raw, name) + (self._missing[name] + 1)
         return self._rows(self._text(raw, name), name)
 
     def listed(self, raw: Raw, name: str, array: str) -> Tensors:
@@ -110,10 +81,14 @@ class Encoder:
         items, owners = _items(raw[name], columns(self._recipe)[name])
         return {array: self._rows(items, name), f"{array}.row": owners}
 
+    def _transformed(self, raw: Raw, name: str) -> tf.Tensor:
+        twin = TWINS[self._recipe.numeric[name].transform]
+        return twin(self._recipe.transforms[name], raw[name], self._statistics.get(name, {}))
+
     def _text(self, raw: Raw, name: str) -> tf.Tensor:
         rule = self._recipe.rules[name]
         if isinstance(rule, Numbers):
-            return _log_squared(raw[name], rule)
+            return self._transformed(raw, name)
         if isinstance(rule, Categories):
             text = _trimmed(raw[name])
             return tf.where(text == "", rule.default, text) if rule.default else text

@@ -1,0 +1,87 @@
+"""Summaries of a column of numbers, which transforms are fitted to.
+
+Summaries of two sets of rows add up exactly, so a fit has the same bits however the rows were shared among tasks.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_BINS = 1 << 14
+
+Floats = NDArray[np.float64]
+
+
+def exact_sum(values: Floats) -> Fraction:
+    """The sum, with no rounding. Each round takes the leading bits of every value (Rump, Ogita and Oishi)."""
+    total = Fraction(0)
+    while largest := max(values.max(initial=0), -values.min(initial=0)):
+        pivot = math.ldexp(1, math.frexp(largest)[1] + len(values).bit_length() + 1)
+        leading = values + pivot - pivot
+        total += Fraction(leading.sum())
+        values = values - leading
+    return total
+
+
+def exact_squares(values: Floats) -> Fraction:
+    """The sum of squares, with no rounding: each value is split in halves, which multiply exactly."""
+    spread = values * (2.0**27 + 1)
+    high = spread - (spread - values)
+    low = values - high
+    return exact_sum(high * high) + 2 * exact_sum(high * low) + exact_sum(low * low)
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    least: float
+    most: float
+    total: Fraction = Fraction(0)
+    squares: Fraction = Fraction(0)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        ends = min(self.least, other.least), max(self.most, other.most)
+        return Moments(self.count + other.count, *ends, self.total + other.total, self.squares + other.squares)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Counts of numbers, rounded down by as few bits as leave at most `MAX_BINS` bins.
+
+    The rounding depends on the set of numbers alone, and not on the order in which histograms are added.
+    """
+
+    bins: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    dropped: int = 0
+
+    @staticmethod
+    def of(values: Floats) -> "Histogram":
+        return Histogram(*np.unique(_ordered(values.view(np.int64)), return_counts=True))._coarse()
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        dropped = max(self.dropped, other.dropped)
+        bins = np.concatenate([part.bins >> (dropped - part.dropped) for part in (self, other)])
+        order = np.argsort(bins, kind="stable")
+        return Histogram(bins[order], np.concatenate([self.counts, other.counts])[order], dropped)._coarse()
+
+    def _coarse(self) -> "Histogram":
+        changes, bits = self.bins[1:] ^ self.bins[:-1], 0
+        while np.count_nonzero(changes >> bits) >= MAX_BINS:
+            bits += 1
+        firsts = np.flatnonzero(np.append(True, changes >> bits))
+        return Histogram(self.bins[firsts] >> bits, np.add.reduceat(self.counts, firsts), self.dropped + bits)
+
+    def edges(self, buckets: int) -> Floats:
+        """The edges between buckets of equal counts. A value that would fill several gets one to itself."""
+        below = np.cumsum(self.counts)
+        places = np.unique(np.searchsorted(below * buckets, np.arange(1, buckets) * below[-1]) + 1)
+        return _ordered(self.bins[places[places < len(self.bins)]] << self.dropped).view(np.float64)
+
+
+def _ordered(bits: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The bits of floats as integers in the same order, and back."""
+    return bits ^ ((bits >> 63) & np.int64(2**63 - 1))

@@ -1,0 +1,46 @@
+"""The TensorFlow twin of each transform in `formats.features.transforms`. Each takes float64 [B]."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ctrmill.formats.features.cells import LARGEST
+from ctrmill.formats.features.transforms import DECIMALS, Fitted, Transform, Unscaled
+
+
+def _filled(transform: Transform, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The numbers with their default, or else 0, where there is none; and which rows now have one."""
+    present = tf.abs(numbers) <= LARGEST
+    return tf.where(present, numbers, np.float64(transform.default or 0)), present | (transform.default is not None)
+
+
+def _dense(transform: Unscaled, numbers: tf.Tensor, fitted: Fitted) -> tf.Tensor:
+    values, present = _filled(transform, numbers)
+    if transform.log:
+        values = tf.sign(values) * tf.math.log1p(tf.abs(values))
+    if fitted:
+        values = (values - fitted["shift"]) / fitted["scale"]
+    values = tf.clip_by_value(values, *np.array(transform.limits))
+    return tf.where(present, tf.cast(tf.round(values * 10**DECIMALS) / 10**DECIMALS, tf.float32), 0.0)
+
+
+def _log_squared(transform: Transform, numbers: tf.Tensor, fitted: Fitted) -> tf.Tensor:
+    values, present = _filled(transform, numbers)
+    buckets = tf.where(values > 2, tf.square(tf.math.log(tf.maximum(values, 2))), tf.maximum(values, np.float64(-1e18)))
+    return tf.where(present, tf.strings.as_string(tf.cast(buckets, tf.int64)), "")
+
+
+def _quantiles(transform: Transform, numbers: tf.Tensor, fitted: Fitted) -> tf.Tensor:
+    values, present = _filled(transform, numbers)
+    edges = np.array([*fitted["edges"], np.inf])  # never empty
+    return tf.where(present, tf.searchsorted(edges, values, "right", tf.int64), np.int64(-1))
+
+
+# By the name that a recipe gives the transform.
+TWINS: dict[str, Callable[[Any, tf.Tensor, Fitted], tf.Tensor]] = {
+    **dict.fromkeys(("none", "log", "standard", "log-standard", "min-max", "log-min-max"), _dense),
+    "log-squared": _log_squared,
+    "quantiles": _quantiles,
+}
