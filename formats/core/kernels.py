@@ -4,6 +4,7 @@ Numba checks no bounds, so a kernel checks them itself, and its tests also run w
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -11,6 +12,31 @@ import numba
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _cached(function: F, **options: Any) -> F:
+    compiled = numba.njit(function, nogil=True, **options)
+    if not numba.config.BOUNDSCHECK:  # the cache does not tell code with bounds checks from code without
+        with suppress(RuntimeError):  # no folder takes writes, as on some executors, so each process compiles
+            compiled.enable_caching()
+    return cast(F, compiled)
+
+
 def kernel(function: F) -> F:
     """Compile `function` at its first call, and cache the code on disk. It runs without the GIL."""
-    return cast(F, numba.njit(function, nogil=True, cache=True))
+    return _cached(function)
+
+
+def in_place_kernel(function: F) -> F:
+    """A `kernel` that makes no array and only works on those it is given.
+
+    It counts no references, which would cost two atomic instructions each time an array is passed to a function.
+    """
+    return _cached(function, _nrt=False)
+
+
+def inlined(function: F) -> F:
+    """A function that only in-place kernels call, and that is compiled into them.
+
+    Numba's cache watches only the kernel's own file. After editing another file's function, delete `__pycache__`.
+    """
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(F, numba.njit(function, forceinline=True, _nrt=False, **options))

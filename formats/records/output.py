@@ -15,7 +15,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.records import loose
 from ctrmill.formats.records.codecs import CODECS, arrays, columns, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
-from ctrmill.formats.records.codecs.records import Records
+from ctrmill.formats.records.codecs.records import RecordCodec
 
 _DIGITS = 5
 _PART = re.compile(r"part-(\d+)")
@@ -69,7 +69,7 @@ class Output:
         finally:
             self.end()
         for name, has_values in self._has_values.items():
-            if not has_values and isinstance(self._codec, Records):
+            if not has_values and isinstance(self._codec, RecordCodec):
                 warning = f"'{name}' is null in every row, so no record names it. Give a schema to read it back."
                 logging.getLogger("ctrmill").warning(warning)
 
@@ -105,7 +105,10 @@ class Output:
                 yield batch
 
     def _filled(self, name: str, column: pa.Array) -> pa.Array:
-        """Only Parquet can hold a null inside a list."""
+        """Only Parquet can hold a null inside a list. A sequence's step may be null, but not a value within one."""
+        if arrays.is_sequence(column.type):
+            steps, offsets = arrays.split_lists(column)
+            return arrays.join_lists(self._filled(name, steps), offsets, arrays.absent_rows(column))
         if not (arrays.is_list(column.type) and column.flatten().null_count):
             return column
         if not self._lossy:

@@ -127,7 +127,11 @@ class Layout:
 
 
 def _values(column: pa.Array) -> pa.Array:
-    return column.flatten() if arrays.is_list(column.type) else column
+    """The values of a column with no nulls. Unlike `flatten`, it never has to wait to get the GIL back."""
+    if not arrays.is_list(column.type):
+        return column
+    offsets = arrays.string_offsets(column)
+    return column.values[offsets[0] : offsets[-1]]
 
 
 class _Digested(io.RawIOBase):
@@ -140,6 +144,11 @@ class _Digested(io.RawIOBase):
         content: bytes = self._file.read(size)
         self.digest.update(content)
         return content
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = int(self._file.readinto(buffer))
+        self.digest.update(buffer[:count])
+        return count
 
     def write(self, content: Any, /) -> int:
         self.digest.update(content)

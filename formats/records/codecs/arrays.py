@@ -15,6 +15,11 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+def is_sequence(kind: pa.DataType) -> bool:
+    """Whether it is a list of lists, as the feature lists of a `SequenceExample` are."""
+    return is_list(kind) and is_list(kind.value_type)
+
+
 def item_type(kind: pa.DataType) -> pa.DataType:
     """The type of a column's single values."""
     item = kind.value_type if is_list(kind) else kind

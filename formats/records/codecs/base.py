@@ -9,10 +9,11 @@ import pyarrow as pa
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.records.codecs.streams import Readable, Writable
 
-# A chunk of this size stays in the processor's cache, and is still large enough to hide NumPy's cost a call.
+# A chunk of this size stays in the processor's cache, and is still large enough to hide Python's cost a call.
 CHUNK_BYTES = 2 << 20
 CHUNK_ROWS = 16384
 MAX_RECORD_BYTES = 256 << 20
+MAX_FEATURES = 10_000
 MAX_BLANK_LINES = 1_500_000  # more than a spreadsheet has rows
 
 

@@ -21,7 +21,7 @@ TYPES = {
 LOSSY = "or allow the loss with --lossy (in Python and Spark, the option lossy)"
 
 _NAMES = {kind: name for name, kind in TYPES.items()}
-_TYPE = re.compile(rf"({'|'.join(TYPES)})(\[([1-9]\d{{0,7}})?\])?")
+_TYPE = re.compile(rf"({'|'.join(TYPES)})(\[([1-9]\d{{0,7}})?\](\[\])?)?")
 _PLAIN = {
     **{kind: kind for kind in TYPES.values()},
     **dict.fromkeys([pa.bool_(), pa.int8(), pa.int16(), pa.uint8(), pa.uint16()], pa.int32()),
@@ -41,8 +41,10 @@ def type_name(kind: pa.DataType) -> str:
 def parse_type(name: str) -> pa.DataType:
     match = _TYPE.fullmatch(name.strip())
     if not match:
-        raise UsageError(f"'{name}' is not a type. Use {', '.join(TYPES)}; add [] for a list, or [N] for one of N.")
-    return pa.list_(TYPES[match[1]], int(match[3] or -1)) if match[2] else TYPES[match[1]]
+        shapes = "add [] for a list, [N] for one of N, or [][] for a list of lists"
+        raise UsageError(f"'{name}' is not a type. Use {', '.join(TYPES)}; {shapes}.")
+    kind = pa.list_(TYPES[match[1]], int(match[3] or -1)) if match[2] else TYPES[match[1]]
+    return pa.list_(kind) if match[4] else kind
 
 
 def parse_schema(text: str) -> pa.Schema:
@@ -108,7 +110,7 @@ def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
     if not arrays.is_list(column.type) and not arrays.is_list(kind):
         return _cast_values(column, kind, lossy)
     (values, offsets), absent = arrays.split_lists(column), arrays.absent_rows(column)
-    values = _cast_values(values, kind.value_type if arrays.is_list(kind) else kind, lossy)
+    values = cast(values, kind.value_type if arrays.is_list(kind) else kind, lossy)
     wanted = getattr(kind, "list_size", None) if arrays.is_list(kind) else 1
     counts = np.diff(offsets) if absent is None else np.diff(offsets)[~absent]
     if wanted is not None and (counts != wanted).any():

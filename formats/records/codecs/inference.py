@@ -1,11 +1,13 @@
 """The narrowest schema that holds all the records seen."""
 
+from contextlib import suppress
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.records.codecs import arrays, columns
-from ctrmill.formats.records.codecs.decode import MAX_FEATURES
+from ctrmill.formats.records.codecs.base import MAX_FEATURES
 
 _TEXT, _BYTES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
 
@@ -18,18 +20,25 @@ def observe(batch: pa.RecordBatch) -> pa.Schema:
 def _narrowest(column: pa.Array) -> pa.DataType:
     if not arrays.is_list(column.type):
         return column.type
-    item = column.type.value_type
-    if item == pa.binary():
-        try:
-            item = column.flatten().cast(pa.string()).type
-        except pa.ArrowInvalid:
-            item = pa.binary()
+    if arrays.is_sequence(column.type):  # it stays one, so that it is written back as a feature list
+        return pa.list_(pa.list_(_item(column.flatten())))
+    item = _item(column)
     return item if pc.all(pc.equal(column.value_lengths(), 1), min_count=0).as_py() else pa.list_(item)
+
+
+def _item(lists: pa.Array) -> pa.DataType:
+    if lists.type.value_type == pa.binary():
+        with suppress(pa.ArrowInvalid):
+            return lists.flatten().cast(pa.string()).type
+    return lists.type.value_type
 
 
 def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if first == second or pa.null() in (first, second):
         return second if first == pa.null() else first
+    if arrays.is_sequence(first) and arrays.is_sequence(second):
+        item = _common(first.value_type.value_type, second.value_type.value_type)
+        return None if item is None else pa.list_(pa.list_(item))
     items = [arrays.item_type(first), arrays.item_type(second)]
     families = (pa.types.is_integer, pa.types.is_floating, (_TEXT + _BYTES).__contains__, items[0].equals)
     if not any(all(map(family, items)) for family in families):

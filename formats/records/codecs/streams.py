@@ -19,6 +19,8 @@ _LEVEL = 3
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
+    def readinto(self, buffer: Any, /) -> int: ...
+
 
 class Writable(Protocol):
     def write(self, content: Any, /) -> object: ...
@@ -27,7 +29,8 @@ class Writable(Protocol):
 def compression_of(head: bytes) -> str | None:
     if head.startswith(b"\x1f\x8b\x08"):
         return "gzip"
-    return "zlib" if head[:1] == b"\x78" and int.from_bytes(head[:2]) % 31 == 0 else None
+    deflated = len(head) > 1 and head[0] & 0x8F == 0x08  # with a window of any size
+    return "zlib" if deflated and int.from_bytes(head[:2]) % 31 == 0 else None
 
 
 class Inflated:
@@ -56,6 +59,11 @@ class Inflated:
             content += piece
             self._offset += len(piece)
         return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
     def _damaged(self, cause: str) -> DataError:
         place = f"{self._path}, after offset {self._offset} of its content"

@@ -103,7 +103,7 @@ def test_other_arrow_types_are_widened_or_refused_by_name(tmp_path, format):
     }
     ctrmill.write_batches(pa.table(columns), tmp_path / "plain", format=format)
     assert read(tmp_path / "plain").to_pydict() == pa.table(columns).to_pydict()
-    for odd in ([{"a": 1}], [[[1]]], [datetime.date(2020, 1, 1)]):
+    for odd in ([{"a": 1}], [[[[1]]]], [datetime.date(2020, 1, 1)]):
         with pytest.raises(DataError, match=r"'odd' is .*holds only numbers"):
             ctrmill.write_batches(pa.table({"odd": odd}), tmp_path / "odd", format=format)
     with pytest.raises(DataError, match="2 columns are named 'a'"):

@@ -173,13 +173,6 @@ def test_too_many_names_are_refused(tmp_path):
         read(path)
 
 
-def test_a_sequence_example_is_refused_by_name(tmp_path):
-    content = oracle.payload("tfrecord", numbered(1)[0]) + b"\x12\x07\n\x05\n\x01s\x12\x00"
-    (tmp_path / "data").write_bytes(oracle.frame("tfrecord", content))
-    with pytest.raises(DataError, match="SequenceExample"):
-        read(tmp_path / "data")
-
-
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 def test_three_block_text_as_people_save_it(tmp_path, monkeypatch, chunk):
     monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
@@ -234,5 +227,3 @@ def test_real_tfrecord_files_read_as_protobuf_reads_them(shared_data):
         rows = read(folder / name).to_pylist()
         assert len(rows) == count
         assert oracle.values(rows) == oracle.values(oracle.read(folder / name.removesuffix(".gz"), "tfrecord"))
-    with pytest.raises(DataError, match="SequenceExample"):
-        read(folder / "tft_sequence_example.tfrecord.gz")

@@ -1,0 +1,61 @@
+"""Machine instructions that Numba has no spelling for: unaligned loads and stores, and `memcpy`.
+
+Each takes a contiguous uint8 array and a position in it. With `NUMBA_BOUNDSCHECK=1` they check bounds as indexing does.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I64 = ir.IntType(64)
+
+
+def _address(context: Any, builder: Any, kind: Any, buffer: Any, at: Any, size: Any) -> Any:
+    array = context.make_array(kind)(context, builder, buffer)
+    if context.enable_boundscheck:
+        for position in (at, builder.add(at, size)):
+            cgutils.do_boundscheck(context, builder, position, builder.add(array.nitems, _I64(1)))
+    return builder.gep(array.data, [at])
+
+
+def _load_and_store(size: int) -> tuple[Any, Any]:
+    """Functions that read and write a little-endian integer of `size` bytes. Fewer than 8 are read as unsigned."""
+    word = ir.IntType(8 * size)
+
+    def pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature.args[0], arguments[0], arguments[1], _I64(size))
+        return builder.bitcast(address, word.as_pointer())
+
+    def load(_: Any, buffer: Any, at: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.zext(builder.load(pointer(context, builder, signature, arguments), align=1), _I64)
+
+        return types.int64(buffer, types.int64), emit
+
+    def store(_: Any, buffer: Any, at: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            builder.store(builder.trunc(arguments[2], word), pointer(context, builder, signature, arguments), align=1)
+
+        return types.void(buffer, types.int64, types.int64), emit
+
+    return intrinsic(load), intrinsic(store)
+
+
+load8, store8 = _load_and_store(1)
+load32, store32 = _load_and_store(4)
+load64, store64 = _load_and_store(8)
+
+
+def _copy(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        into, at, out_of, start, size = arguments
+        to = _address(context, builder, target, into, at, size)
+        cgutils.raw_memcpy(builder, to, _address(context, builder, source, out_of, start, size), size, 1)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+copy = intrinsic(_copy)  # target[at : at + size] = source[start : start + size]
