@@ -20,7 +20,7 @@ from pyspark.sql.types import StructType
 from ctrmill.etl.engines import shipping
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.records import loose
+from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.output import Output
 
 
@@ -37,7 +37,7 @@ def _lossy(options: Mapping[str, str]) -> bool:
 
 @dataclass
 class _Reader(DataSourceReader):
-    found: list[loose.File]
+    found: list[datafiles.DataFile]
     schema: pa.Schema
     lossy: bool
 
@@ -45,7 +45,7 @@ class _Reader(DataSourceReader):
         return [InputPartition(file) for file in self.found]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        file: loose.File = partition.value
+        file: datafiles.DataFile = partition.value
         return file.read(self.schema, self.lossy, select=True)  # in Spark, a given schema picks columns
 
 
@@ -83,12 +83,12 @@ class _Ignorer(DataSourceArrowWriter):
         return _Staged(None)
 
 
-class _Source(DataSource):
-    def _files(self) -> list[loose.File]:
-        return loose.open_files(_paths(self.options), format=self.name())
+class _RecordSource(DataSource):
+    def _files(self) -> list[datafiles.DataFile]:
+        return datafiles.open_files(_paths(self.options), format=self.name())
 
     def schema(self) -> StructType:
-        return from_arrow_schema(loose.survey(self._files())[0])
+        return from_arrow_schema(datafiles.survey(self._files())[0])
 
     def reader(self, schema: StructType) -> _Reader:
         return _Reader(self._files(), to_arrow_schema(schema, timezone="UTC"), _lossy(self.options))
@@ -109,13 +109,13 @@ class _Source(DataSource):
         return _Writer(output, overwrite)
 
 
-class TFRecordSource(_Source):
+class TFRecordSource(_RecordSource):
     @classmethod
     def name(cls) -> str:
         return "tfrecord"
 
 
-class OFRecordSource(_Source):
+class OFRecordSource(_RecordSource):
     @classmethod
     def name(cls) -> str:
         return "ofrecord"

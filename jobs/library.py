@@ -42,7 +42,7 @@ def read_batches(
         return datasets.read_version(version, split or "train")
     if split:
         raise UsageError(f"Only a dataset version has splits, and {path} has no manifest. Name the store.")
-    return datasets.read_loose(path, given, lossy)
+    return datasets.read_files(path, given, lossy)
 
 
 def write_batches(

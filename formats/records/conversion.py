@@ -12,7 +12,7 @@ import pyarrow as pa
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.records import loose
+from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.output import Output
 
@@ -20,7 +20,7 @@ MAX_PARTS = 100_000
 
 R = TypeVar("R")
 Rows = Iterator[Any]  # of `Batch`es or of Arrow's
-Source = tuple[int, Callable[[int, int], Rows]]  # a part's rows, and its reader, given threads and rows to skip
+InputPart = tuple[int, Callable[[int, int], Rows]]  # a part's rows, and its reader, given threads and rows to skip
 
 
 def _cut(batch: Any, start: int, stop: int) -> Any:
@@ -30,7 +30,7 @@ def _cut(batch: Any, start: int, stop: int) -> Any:
 class _Cursor:
     """All sources as one run of rows, from row `start` on."""
 
-    def __init__(self, sources: Sequence[Source], start: int, threads: int) -> None:
+    def __init__(self, sources: Sequence[InputPart], start: int, threads: int) -> None:
         def batches(skip: int) -> Rows:
             for rows, read in sources:
                 if skip < rows:
@@ -51,7 +51,9 @@ class _Cursor:
             tick(count)
 
 
-def reshard(sources: Sequence[Source], count: int | None, write: Callable[[int, Rows, int], R], title: str) -> list[R]:
+def reshard(
+    sources: Sequence[InputPart], count: int | None, write: Callable[[int, Rows, int], R], title: str
+) -> list[R]:
     """Write `count` even parts, or one for each source. Each lane takes a run of parts, and a share of the cores."""
     sizes = [rows for rows, _ in sources]
     total = sum(sizes)
@@ -87,7 +89,7 @@ def warn_of_empty(format: str, rows: int, count: int, path: str) -> None:
         )
 
 
-def convert_loose(
+def convert_files(
     source: str,
     destination: str,
     format: Format,
@@ -101,9 +103,9 @@ def convert_loose(
     # Before the long look at the source.
     Output(destination, pa.schema([]), format, compression, lossy).check(overwrite)
     files.warn_of_leftovers(destination)
-    found = loose.open_files([source], schema)
+    found = datafiles.open_files([source], schema)
     with terminal.progress("Surveying", None):
-        schema, rows = loose.survey(found, schema)
+        schema, rows = datafiles.survey(found, schema)
     output = Output(destination, schema, format, compression, lossy)
     sources = [(size, partial(file.read, schema, lossy)) for file, size in zip(found, rows, strict=True)]
     with output.staged(overwrite):

@@ -1,4 +1,4 @@
-"""Writing loose parts. They are made in a hidden folder beside their destination, and appear there only when whole."""
+"""Writing a folder of parts with no manifest. They appear at their destination only when whole."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.records import loose
+from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.codecs import CODECS, arrays, columns, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
 from ctrmill.formats.records.codecs.records import RecordCodec
@@ -127,9 +127,9 @@ class Output:
         moves = {self._codec.file_name(at, digits, self._compression): path for at, path in enumerate(staged, first)}
         paths = [files.join(self.path, name) for name in moves]
         if self._codec.name == "text":
-            moves[loose.TEXT_SCHEMA] = files.join(self._stage, loose.TEXT_SCHEMA)
+            moves[datafiles.TEXT_SCHEMA] = files.join(self._stage, datafiles.TEXT_SCHEMA)
             spelled = {field.name: columns.type_name(field.type) for field in self._schema}
-            documents.write_json(moves[loose.TEXT_SCHEMA], loose.TextSchema(columns=spelled))
+            documents.write_json(moves[datafiles.TEXT_SCHEMA], datafiles.TextSchema(columns=spelled))
         with files.writing(self.path):
             if append or files.is_uri(self.path):
                 self._move_each(moves, stale=[] if append else held)

@@ -1,4 +1,4 @@
-"""Whatever a user names, a dataset version or loose parts, as Arrow batches."""
+"""Whatever a user names, a dataset version or plain data files, as Arrow batches."""
 
 import posixpath
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import vocabulary
-from ctrmill.formats.records import loose, parts
+from ctrmill.formats.records import datafiles, parts
 from ctrmill.formats.records.codecs import arrays, columns, inference
 from ctrmill.formats.store.manifest import Split
 from ctrmill.formats.store.versions import MANIFEST, Version, open_version, version_ids
 
 
 def version_at(path: str) -> Version | None:
-    """The version that `path` names, or None if it names loose parts."""
+    """The version that `path` names, or None if it names plain data files."""
     if files.info(path).is_file:
         return None
     named = "@" in posixpath.basename(path) and not files.exists(path) and "*" not in path
@@ -51,9 +51,9 @@ def read_version(version: Version, split: str) -> pa.RecordBatchReader:
     return pa.RecordBatchReader.from_batches(layout.columns, map(layout.to_arrow, split_rows(version, split)))
 
 
-def read_loose(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBatchReader:
-    found = loose.open_files([path], schema)
-    whole = loose.survey(found)[0] if schema is None else schema
+def read_files(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBatchReader:
+    found = datafiles.open_files([path], schema)
+    whole = datafiles.survey(found)[0] if schema is None else schema
     batches = (batch for file in found for batch in file.read(whole, lossy, pa.cpu_count()))
     return pa.RecordBatchReader.from_batches(whole, batches)
 
@@ -66,7 +66,7 @@ def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
     return pa.Table.from_batches(kept, reader.schema)
 
 
-def first_of_files(found: list[loose.File], rows: int, schema: pa.Schema | None) -> pa.Table:
+def first_of_files(found: list[datafiles.DataFile], rows: int, schema: pa.Schema | None) -> pa.Table:
     """Unless it is given, the schema is that of the chunks that hold these rows, so any size costs the same."""
 
     def chunks() -> Iterator[tuple[str, pa.Schema, pa.RecordBatch]]:

@@ -62,5 +62,5 @@ def convert(
         new = convert_version(version, destination, format, parts, compression)
         written = [part for split in new.manifest.splits.values() for part in split.parts]
         return Converted(new.path, format, sum(part.rows for part in written), len(written), new.manifest.id)
-    rows, paths = conversion.convert_loose(source, destination, format, parts, compression, given, lossy, overwrite)
+    rows, paths = conversion.convert_files(source, destination, format, parts, compression, given, lossy, overwrite)
     return Converted(destination, format, rows, len(paths), None)

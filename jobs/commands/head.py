@@ -11,7 +11,7 @@ from rich.table import Table
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.records import loose
+from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.codecs import arrays, columns
 from ctrmill.formats.store import datasets
 from ctrmill.jobs.flags import Flag
@@ -73,12 +73,12 @@ def head(
         table = datasets.decoded(table, version) if decode else table
         format, count = version.manifest.format, len(version.manifest.splits[split or "train"].parts)
     else:
-        found = loose.open_files([path], given)
+        found = datafiles.open_files([path], given)
         if decode or split:
             raise UsageError(
                 f"--decode and --split need a dataset version, and {path} has no manifest. Name the store."
             )
-        table, format, count = datasets.first_of_files(found, rows, given), loose.format_of(found), len(found)
+        table, format, count = datasets.first_of_files(found, rows, given), datafiles.format_of(found), len(found)
     narrow = {field.name: arrays.item_type(field.type) == pa.float32() for field in table.schema}
     shown = [{name: _plain(value, narrow[name]) for name, value in row.items()} for row in table.to_pylist()]
     return Head(format, count, {field.name: columns.type_name(field.type) for field in table.schema}, shown)

@@ -15,7 +15,7 @@ from ctrmill.etl.engines import cluster, session
 from ctrmill.formats.core import files
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.records import loose
+from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.codecs.streams import in_order
 from tests.support.logs_rig import SMALL, save
 
@@ -73,7 +73,7 @@ def test_after_an_interrupt_threads_do_not_read_their_files_to_the_end(parts, tm
     with pytest.raises(CancelledError):
         pieces.scan(pieces.Piece(log), stop)
     with pytest.raises(CancelledError):
-        loose.File.at(parts).survey(True, 1, stop)
+        datafiles.DataFile.at(parts).survey(True, 1, stop)
 
 
 def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up(tmp_path):

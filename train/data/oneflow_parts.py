@@ -11,7 +11,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.schema import Features, Schema
-from ctrmill.formats.records import loose
+from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.parts import Layout
 from ctrmill.train.data.feed import Source
 
@@ -27,7 +27,7 @@ def schema(dense: int, wide: int, deep: int) -> Schema:
     )
 
 
-def _read(file: loose.File, layout: Layout, limit: int | None = None) -> Iterator[Batch]:
+def _read(file: datafiles.DataFile, layout: Layout, limit: int | None = None) -> Iterator[Batch]:
     done = 0
 
     def require(holds: np.ndarray | np.bool_, fault: str) -> None:
@@ -63,7 +63,7 @@ def survey(folder: str, count: int, digits: int, schema: Schema, limit: int | No
         raise UsageError(f"{absent} does not exist. Check the folder, the number of parts and the suffix length.")
     parts, largest = [], np.full(len(schema.sparse), -1)
     with terminal.progress(f"Checking {folder}", count) as advance:
-        for file in loose.open_files(paths, format="ofrecord"):
+        for file in datafiles.open_files(paths, format="ofrecord"):
             rows = 0
             for batch in _read(file, layout, limit):
                 rows, largest = rows + len(batch), np.maximum(largest, batch.sparse.max(0, initial=-1))

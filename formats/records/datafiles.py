@@ -1,4 +1,4 @@
-"""Loose parts: files with no manifest, from any writer. Their first bytes tell their format and compression."""
+"""Data files with no manifest, from any writer. Their first bytes tell their format and compression."""
 
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -37,14 +37,14 @@ def find(path: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class File:
+class DataFile:
     path: str
     codec: Codec | None  # None where it is empty
     compression: str | None
     blocks: pa.Schema | None = None  # of text
 
     @staticmethod
-    def at(path: str, schema: pa.Schema | None = None) -> "File":
+    def at(path: str, schema: pa.Schema | None = None) -> "DataFile":
         with files.open_input(path) as file:
             head, compression = file.read(_HEAD_BYTES), None
             codec = _recognise(head)
@@ -64,7 +64,7 @@ class File:
                 CODECS["text"],
                 pa.schema({name: columns.parse_type(each) for name, each in spelled.items()}),
             )
-        return File(path, codec, compression, schema if codec and codec.name == "text" else None)
+        return DataFile(path, codec, compression, schema if codec and codec.name == "text" else None)
 
     @contextmanager
     def _opened(self) -> Iterator[streams.Readable]:
@@ -123,10 +123,10 @@ def _recognise(head: bytes) -> Codec | None:
     return next((codec for codec in CODECS.values() if head and codec.recognises(head)), None)
 
 
-def open_files(paths: Iterable[str], schema: pa.Schema | None = None, format: str | None = None) -> list[File]:
+def open_files(paths: Iterable[str], schema: pa.Schema | None = None, format: str | None = None) -> list[DataFile]:
     """The parts at `paths`, which must all have one format: `format`, if that is given."""
     found = (name for path in paths for name in find(path))
-    opened = list(streams.in_order(lambda name: File.at(name, schema), found, pa.io_thread_count()))
+    opened = list(streams.in_order(lambda name: DataFile.at(name, schema), found, pa.io_thread_count()))
     format = format or format_of(opened)
     for file in opened:
         if file.codec and file.codec.name != format:
@@ -135,11 +135,11 @@ def open_files(paths: Iterable[str], schema: pa.Schema | None = None, format: st
     return opened
 
 
-def format_of(parts: list[File]) -> str | None:
+def format_of(parts: list[DataFile]) -> str | None:
     return next((file.codec.name for file in parts if file.codec), None)
 
 
-def survey(parts: list[File], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
+def survey(parts: list[DataFile], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
     """The schema of all `parts`, unless it is given, and the rows of each."""
     lanes, stop = min(pa.cpu_count(), len(parts)), Event()
     surveys = streams.in_order(lambda f: f.survey(schema is None, pa.cpu_count() // lanes, stop), parts, lanes, stop)
