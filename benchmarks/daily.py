@@ -8,7 +8,6 @@ import time
 
 import ctrmill
 from benchmarks import harness
-from ctrmill.etl.engines import session
 from ctrmill.jobs.commands.fit import Fitted
 
 FOLDER = harness.SCRATCH / "daily"
@@ -16,10 +15,9 @@ FOLDER = harness.SCRATCH / "daily"
 
 def prepare_days(logs: list[str], min_count: int) -> list[str]:
     versions: list[str] = []
-    with session.start(None, {}):
-        for log in logs:
-            start = {"parent": versions[-1]} if versions else {"min_count": min_count}
-            versions.append(ctrmill.prepare(log, out=FOLDER / "store", split="0.9,0.1,0", **start).path)
+    for log in logs:
+        start = {"parent": versions[-1]} if versions else {"min_count": min_count}
+        versions.append(ctrmill.prepare(log, out=FOLDER / "store", split="0.9,0.1,0", **start).path)
     return versions
 
 

@@ -1,1 +1,1 @@
-"""Spark jobs that turn logs into dataset versions. Never imports TensorFlow."""
+"""`prepare`, which turns logs into dataset versions, and the Spark data sources. Never imports TensorFlow."""

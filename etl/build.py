@@ -1,20 +1,19 @@
-"""From logs to a committed version: scan, parse, count, rank, encode, shuffle, write."""
+"""From logs to a committed version: scan, parse, count, number, encode, write."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
+from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
-
-from ctrmill.etl.engines.cluster import Cluster, connect
+from ctrmill.etl.engines.base import Engine
+from ctrmill.etl.engines.choice import open_engine
 from ctrmill.etl.request import Settings
 from ctrmill.etl.review import review
-from ctrmill.etl.stages import counts, ids, inputs, parsing, sequences, writing
-from ctrmill.etl.stages.inputs import Source
-from ctrmill.etl.stages.mapping import Mapping
+from ctrmill.etl.stages import count, encode, number, parse, scan, sequences, write
 from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio
 from ctrmill.etl.stages.reader import Reader, Summary
-from ctrmill.formats.core import files
+from ctrmill.etl.stages.scan import ScannedLog
+from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.terminal import log
@@ -37,30 +36,38 @@ class Build:
     parent: Version | None
     max_rejected: float
 
-    def run(
-        self, groups: Sequence[DataFrame | list[str]], spark: SparkSession | None, master: str | None
-    ) -> tuple[Version, bool]:
-        """The version, and whether it had to be built. `groups` are the logs to share out, then valid's and test's."""
+    def run(self, groups: Sequence[Any], spark: Any, master: str | None) -> tuple[Version, bool]:
+        """The version, and whether it had to be built.
+
+        `groups` are the logs to share out, then valid's and test's. Each is a list of patterns or a Spark DataFrame.
+        """
         if groups[0] == []:
             raise UsageError("No logs were given.")
         if files.info(self.store).is_file or files.exists(files.join(self.store, MANIFEST)):
             raise UsageError(f"{self.store} is a file or a version. --out names a store: a folder that holds versions.")
         files.check_writable(self.store)
-        opened = [
-            group if isinstance(group, DataFrame) else open_logs(group, self.recipe, self.reading) if group else []
-            for group in groups
-        ]
         job = replace(self, recipe=self.recipe.unlabelled()) if self.reading.unlabelled else self
         self.settings.check(job.recipe)
-        paths = [each.path for group in opened if not isinstance(group, DataFrame) for each in group]
-        spark = spark or next((group.sparkSession for group in groups if isinstance(group, DataFrame)), None)
+        spark = spark or next((group.sparkSession for group in groups if not isinstance(group, list)), None)
         held = [self.parent.path] if self.parent else []
-        with leases.in_use(*held), connect(spark, master, paths, self.store) as cluster:
-            version, built = job._publish(cluster, inputs.scan(cluster, opened, self.recipe, self.reading))
+        with leases.in_use(*held), open_engine(spark, master, self.store) as engine:
+            version, built = job._publish(engine, self._scan(engine, groups))
         review(version.manifest)
         return version, built
 
-    def _publish(self, cluster: Cluster, given: Sequence[Sequence[Source]]) -> tuple[Version, bool]:
+    def _scan(self, engine: Engine, groups: Sequence[Any]) -> list[list[ScannedLog]]:
+        patterns = (group if isinstance(group, list) else [] for group in groups)
+        opened = [open_logs(each, self.recipe, self.reading) if each else [] for each in patterns]
+        scanned = iter(scan.scan_logs(engine, [log for logs in opened for log in logs]))
+        result = [list(islice(scanned, len(logs))) for logs in opened]
+        for found, group in zip(result, groups, strict=True):
+            if not isinstance(group, list):
+                from ctrmill.etl.dataframes import scan_frame
+
+                found.append(scan_frame(engine, group, self.recipe, self.reading))
+        return result
+
+    def _publish(self, engine: Engine, given: Sequence[Sequence[ScannedLog]]) -> tuple[Version, bool]:
         groups = self._fresh(given)
         if self.parent and not groups[0]:
             log.warning(f"No log is new, so the result is {self.parent.manifest.id} itself.")
@@ -72,11 +79,14 @@ class Build:
         version_id = self._id(groups)
         folder = files.join(self.store, version_id)
         with leases.in_use(folder):
-            built = not files.exists(files.join(folder, MANIFEST))
-            manifest = self._manifest(cluster, version_id, folder, groups) if built else Version.at(folder).manifest
+            published = files.exists(files.join(folder, MANIFEST))
+            whole = _if_whole(engine, folder) if published else None
+            manifest = whole or self._manifest(engine, version_id, folder, groups)
             self._check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), folder)
+            if published and not whole:
+                documents.write_json(files.join(folder, MANIFEST), manifest, sealed=True)
             commit(self.store, manifest)
-            return Version.at(folder), built
+            return Version.at(folder), not whole
 
     @property
     def _lineage(self) -> tuple[Ancestor, ...]:
@@ -85,7 +95,7 @@ class Build:
         manifest = self.parent.manifest
         return Ancestor(manifest.id, manifest.encoding, manifest.inputs), *manifest.lineage
 
-    def _fresh(self, groups: Sequence[Sequence[Source]]) -> list[list[Source]]:
+    def _fresh(self, groups: Sequence[Sequence[ScannedLog]]) -> list[list[ScannedLog]]:
         """Leaves out each log whose content was given already, or was counted by an ancestor."""
         counted = {
             each.digest: f"{each.path}, which version {ancestor.id} counted"
@@ -93,7 +103,7 @@ class Build:
             for each in ancestor.inputs
             if each.split in (None, "train")
         }
-        result: list[list[Source]] = []
+        result: list[list[ScannedLog]] = []
         for index, group in enumerate(groups):
             seen = {} if index else counted
             result.append([])
@@ -107,7 +117,7 @@ class Build:
                 result[-1].append(source)
         return result
 
-    def _id(self, groups: Sequence[Sequence[Source]]) -> str:
+    def _id(self, groups: Sequence[Sequence[ScannedLog]]) -> str:
         request = [
             LAYOUT,
             [[source.digest for source in group] for group in groups],
@@ -118,7 +128,7 @@ class Build:
         ]
         return digest(request)[:ID_DIGITS]
 
-    def _order(self, groups: Sequence[Sequence[Source]]) -> Order:
+    def _order(self, groups: Sequence[Sequence[ScannedLog]]) -> Order:
         settings = self.settings
         pooled, valid, test = (sum(source.rows for source in group) for group in groups)
         if settings.split_by == "last-files":
@@ -150,13 +160,15 @@ class Build:
             log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
         return summary.rejected
 
-    def _manifest(self, cluster: Cluster, version_id: str, folder: str, groups: Sequence[Sequence[Source]]) -> Manifest:
+    def _manifest(
+        self, engine: Engine, version_id: str, folder: str, groups: Sequence[Sequence[ScannedLog]]
+    ) -> Manifest:
         """Writes all of the version's files but the manifest."""
         recipe, settings, parent = self.recipe, self.settings, self.parent
         read, rejected = tuple(_inputs(groups, self._order(groups))), []
         given = [source for group in groups for source in group]
         if recipe.sequences:
-            groups, summary = sequences.group(cluster, groups, recipe, folder)
+            groups, summary = sequences.group(engine, groups, recipe, folder)
             rejected += self._judge(summary, sum(each.rows for each in read), folder)
             if not any(source.rows for group in groups for source in group):
                 raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
@@ -164,23 +176,23 @@ class Build:
         rows = sum(order.sizes)
         if parent:
             _ = parent.vocabulary  # a damaged one stops the job before the long passes
-        inherited = counts.stored(parent)
+        inherited = count.stored(parent)
         cells = max(rows * len(recipe.counted), sum(source.size for source in sources) // 4 * len(recipe.lists[:1]))
-        ranges = max(len(inherited), counts.ranges_for(cells + sum(part.rows for part in inherited)))
+        ranges = max(len(inherited), count.ranges_for(cells + sum(part.rows for part in inherited)))
 
-        parsed = parsing.parse(cluster, Reader.of(sources, folder), recipe, order, ranges)
+        parsed = parse.parse_logs(engine, Reader.of(sources, folder), recipe, order, ranges)
         for source in given:
             source.check_unchanged()
         summary = parsed.summary
         rejected += self._judge(summary, rows, folder)
 
-        buckets: list[counts.Bucket] = []
+        buckets: list[count.Bucket] = []
         ranked: Ranked = lambda _: ()  # noqa: E731
         if recipe.counted:
-            buckets, candidates = counts.merge(
-                cluster, parsed.counts, summary.counted, ranges, recipe, folder, parent, settings.frozen
+            buckets, candidates = count.merge(
+                engine, parsed.counts, summary.counted, ranges, recipe, folder, parent, settings.frozen
             )
-            ranked = ids.ranked(cluster, recipe, buckets, candidates)
+            ranked = number.ranked(engine, recipe, buckets, candidates)
         statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)
         path = files.join(folder, VOCABULARY)
         vocabulary = write_vocabulary(
@@ -191,12 +203,12 @@ class Build:
         schema = recipe.schema
         ragged_bytes = 2 * summary.block_bytes // rows if schema.lists or schema.keys else 0
         parts = settings.parts, settings.eval_parts, settings.eval_parts
-        plan = writing.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
-        mapping = Mapping(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
-        if ids.fits_memory(buckets):
-            fragments = mapping.in_memory(cluster, parsed.blocks)
+        plan = write.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
+        encoding = encode.Encoding(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
+        if number.fits_memory(buckets):
+            splits = encoding.write_from_memory(engine, parsed)
         else:
-            fragments = mapping.by_join(cluster, parsed, vocabulary.ids, rows)
+            splits = encoding.write_by_join(engine, parsed, vocabulary.ids, rows)
         manifest = Manifest(
             id=version_id,
             format=settings.format,
@@ -211,14 +223,14 @@ class Build:
             inputs=read,
             lineage=self._lineage,
             rejected=sum(part.rows for part in rejected),
-            splits=writing.write(cluster, plan, fragments),
+            splits=splits,
             files=(vocabulary.file, *(each.file for each in buckets if each.file), *rejected),
         )
         _check_present(folder, manifest)
         return manifest
 
 
-def _inputs(groups: Sequence[Sequence[Source]], order: Order) -> Iterator[Input]:
+def _inputs(groups: Sequence[Sequence[ScannedLog]], order: Order) -> Iterator[Input]:
     limits = list(pairwise([0, *order.cuts, order.pooled]))
     spans = pairwise(accumulate((source.rows for source in groups[0]), initial=0))
     for source, (start, stop) in zip(groups[0], spans, strict=True):
@@ -226,6 +238,19 @@ def _inputs(groups: Sequence[Sequence[Source]], order: Order) -> Iterator[Input]
         yield Input(source.name, None if order.random else next(within, None), source.rows, source.digest)
     for split, group in zip(SPLITS[1:], groups[1:], strict=True):
         yield from (Input(source.name, split, source.rows, source.digest) for source in group)
+
+
+def _if_whole(engine: Engine, folder: str) -> Manifest | None:
+    """The manifest of a published version, unless it or one of its files is damaged."""
+    try:
+        version = Version.at(folder)
+    except DataError:
+        damaged = [MANIFEST]
+    else:
+        damaged = scan.damaged_files(engine, version)
+    if damaged:
+        log.warning(f"{folder}/{damaged[0]} is missing or damaged, so the version is built again.")
+    return None if damaged else version.manifest
 
 
 def _check_present(folder: str, manifest: Manifest) -> None:

@@ -17,7 +17,6 @@ from pyspark.sql.datasource import (
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
-from ctrmill.etl.engines import shipping
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.records import datafiles
@@ -122,6 +121,5 @@ class OFRecordSource(_RecordSource):
 
 
 def register(spark: SparkSession) -> None:
-    spark.addArtifacts(shipping.package(), pyfile=True)
     for source in (TFRecordSource, OFRecordSource):
         spark.dataSource.register(source)

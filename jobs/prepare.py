@@ -29,7 +29,9 @@ PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrec
 Parts = Annotated[int | None, Flag("How many parts each split gets. By default, size decides.", "N")]
 NegativeRate = Annotated[float | None, Flag("Keep this share of the train split's negatives.", "R")]
 MaxRejected = Annotated[float, Flag("Publish nothing if a larger share of the rows is bad.", "SHARE")]
-Master = Annotated[str | None, Flag("A Spark master, or sc://HOST for Spark Connect. By default, this machine.", "URL")]
+Master = Annotated[
+    str | None, Flag("Run on Spark: a master, or sc://HOST for Spark Connect. By default, no Spark.", "URL")
+]
 
 
 @dataclass(frozen=True)
@@ -83,16 +85,15 @@ def prepare(
     \f
     In Python, `logs`, `valid` and `test` may be Spark DataFrames, and `spark` is the session to run on.
     """
-    from pyspark.sql import DataFrame
-
     from ctrmill.etl import build, request
+    from ctrmill.etl.engines.choice import is_dataframe
     from ctrmill.formats.logs.log import Reading
 
     if unlabelled and vocabulary is None:
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
     if not 0 <= max_rejected <= 1:
         raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {max_rejected}.")
-    groups = [given if isinstance(given, DataFrame) else each(given) for given in (logs, valid, test)]
+    groups = [given if is_dataframe(given) else each(given) for given in (logs, valid, test)]
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0

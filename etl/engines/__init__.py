@@ -1,1 +1,1 @@
-"""Where the stages run."""
+"""Where tasks run: on this machine's cores (`local`) or on Spark (`spark`). `base.Engine` is all that stages see."""

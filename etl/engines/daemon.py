@@ -12,7 +12,7 @@ if __name__ == "__main__":
     import pyarrow as pa
     from pyspark import daemon, worker  # noqa: F401
 
-    from ctrmill.etl.stages import mapping  # noqa: F401
+    from ctrmill.etl.stages import encode  # noqa: F401
 
     pa.array([])  # the first call loads pandas
     gc.freeze()  # a worker collects garbage after each task, and would walk all these modules

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,12 +23,12 @@ from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 import ctrmill
+from ctrmill.etl.engines import shipping
+from ctrmill.etl.engines.choice import is_submitted
 from ctrmill.formats.core import machine, terminal
 from ctrmill.formats.core.errors import UsageError
 
 EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python, and so need nothing sent
-
-_TASK_BYTES = 1 << 30  # a Python worker at its peak, and its share of the JVM
 
 # The JVM only moves blocks, and lives briefly: optimising and verifying Spark's code cost more than they gain.
 _JAVA_OPTIONS = (
@@ -59,13 +60,24 @@ _SETTINGS = {
 }
 
 
-def cores() -> int:
-    """How many tasks this machine can run at once, by its processors and its memory."""
-    return max(1, min(machine.available_cores(), machine.available_bytes() // _TASK_BYTES))
+def is_classic(spark: SparkSession) -> bool:
+    """Whether the session has a JVM of its own, unlike one of Spark Connect."""
+    return not type(spark).__module__.startswith("pyspark.sql.connect")
 
 
-def is_submitted() -> bool:
-    return "PYSPARK_GATEWAY_PORT" in os.environ
+def require(spark: SparkSession | None, least: tuple[int, int], user: str) -> None:
+    """Refuses a PySpark, or a session's Spark, that is older than `user` needs."""
+    for version in (pyspark.__version__, *([spark.version] if spark else [])):
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+            raise UsageError(f"{user} needs Spark {least[0]}.{least[1]} or later, and this is {version}. Upgrade it.")
+
+
+def send_package(spark: SparkSession) -> None:
+    """Gives executors the code that tasks run."""
+    if is_classic(spark):
+        spark.sparkContext.addPyFile(shipping.package())
+    else:
+        spark.addArtifacts(shipping.package(), pyfile=True)
 
 
 def is_local(master: str) -> bool:
@@ -84,6 +96,7 @@ def running() -> SparkSession | None:
 @contextmanager
 def start(master: str | None = None, settings: dict[str, str] | None = None) -> Iterator[SparkSession]:
     """A new session, which ends with the block."""
+    require(None, (3, 5), "ctrmill")
     with ExitStack() as stack:
         logging.root.addFilter(_not_py4js)
         stack.callback(logging.root.removeFilter, _not_py4js)
@@ -93,7 +106,7 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
             if master and master.startswith("sc://"):
                 builder = builder.remote(master)
             elif not is_submitted():
-                builder = builder.config(map=stack.enter_context(_jvm(master or f"local[{cores()},2]", settings or {})))
+                builder = builder.config(map=stack.enter_context(_jvm(master or "local[*]", settings or {})))
             spark = builder.getOrCreate()
         except ImportError as error:
             raise UsageError(f"Spark lacks a package: {error}. For Spark Connect, install ctrmill[connect].") from None
@@ -127,7 +140,7 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
         if is_local(master):
             roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
             own |= _SETTINGS | {
-                "spark.driver.memory": f"{768 + 128 * cores()}m",
+                "spark.driver.memory": f"{768 + 128 * machine.available_cores()}m",
                 "spark.local.dir": tempfile.gettempdir(),
                 "spark.executorEnv.PYTHONPATH": os.pathsep.join(roots),
             }

@@ -6,14 +6,14 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import pyarrow as pa
 
-import ctrmill
-
 NEEDS = (
-    "They need the driver's version of Python, with numpy, pyarrow and google-crc32c. "
+    "They need the driver's version of Python, with numpy, numba, pyarrow and google-crc32c. "
     "Install those, or name another Python with PYSPARK_PYTHON."
 )
 
@@ -24,13 +24,23 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="ctrmill-")
 
 
+def _modules(entry: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
+    """The Python files at or below `entry`, which may itself be in a zip file that spark-submit was given."""
+    if entry.is_dir():
+        for child in sorted(entry.iterdir(), key=lambda child: child.name):
+            yield from _modules(child, f"{path}/{child.name}")
+    elif path.endswith(".py"):
+        yield path, entry.read_bytes()
+
+
 @cache
 def package() -> str:
     """A zip file of the code that tasks run. Its name follows its content, so a session takes it only once."""
-    root, content = Path(ctrmill.__file__).parent, io.BytesIO()
+    root, content = resources.files("ctrmill"), io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        for path in (root / "__init__.py", *sorted((*(root / "formats").rglob("*.py"), *(root / "etl").rglob("*.py")))):
-            archive.writestr(zipfile.ZipInfo(path.relative_to(root.parent).as_posix()), path.read_bytes())
+        for name in ("__init__.py", "formats", "etl"):
+            for module, source in _modules(root / name, f"ctrmill/{name}"):
+                archive.writestr(zipfile.ZipInfo(module), source)
     path = Path(_folder().name, f"ctrmill-{hashlib.sha256(content.getvalue()).hexdigest()[:16]}.zip")
     path.write_bytes(content.getvalue())
     return str(path)
@@ -45,7 +55,7 @@ def probe(paths: dict[str, str]) -> Callable[[Iterable[pa.RecordBatch]], Iterato
         from importlib.util import find_spec
 
         place = f"{sys.executable} on {platform.node()}"
-        if lacking := [name for name in ("numpy", "google_crc32c") if not find_spec(name)]:
+        if lacking := [name for name in ("numpy", "numba", "google_crc32c") if not find_spec(name)]:
             yield pa.record_batch({"fault": [f"Spark's executors lack {', '.join(lacking)} ({place}). {NEEDS}"]})
             return
         from ctrmill.formats.core import files

@@ -1,30 +1,24 @@
 """How a task reads pieces of the logs, and what it reports to the driver."""
 
 import hashlib
-import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
 
-from ctrmill.etl.engines import tasks
+from ctrmill.etl.engines.base import Dataset, Engine
 from ctrmill.etl.stages.order import Numbers
+from ctrmill.etl.stages.scan import ScannedLog, partitions
 from ctrmill.formats.core import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.transforms import Totals
 from ctrmill.formats.logs.pieces import Piece, read
 from ctrmill.formats.records.parts import Part
-
-if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
-    from ctrmill.etl.engines.cluster import Cluster
-    from ctrmill.etl.stages.inputs import Source
 
 _REASONS = 20
 
@@ -55,8 +49,8 @@ class Summary:
         return self
 
     @staticmethod
-    def total(pickled: Iterable[bytes]) -> "Summary":
-        return reduce(Summary.add, map(pickle.loads, pickled), Summary())
+    def total(summaries: Iterable["Summary"]) -> "Summary":
+        return reduce(Summary.add, summaries, Summary())
 
 
 @dataclass(frozen=True)
@@ -68,14 +62,15 @@ class Reader:
     size: int
 
     @staticmethod
-    def of(sources: Sequence["Source"], folder: str) -> "Reader":
+    def of(sources: Sequence[ScannedLog], folder: str) -> "Reader":
         """`sources` come in the order of their rows' numbers."""
         starts = accumulate((source.rows for source in sources), initial=0)
         every = [(each, source.name, at) for source, at in zip(sources, starts, strict=False) for each in source.pieces]
         return Reader(folder, every, sum(source.size for source in sources))
 
-    def numbers(self, cluster: "Cluster") -> DataFrame:
-        return cluster.numbers(len(self.pieces), tasks.partitions(self.size))
+    def numbers(self, engine: Engine) -> Dataset:
+        """The pieces' numbers, shared among tasks."""
+        return engine.numbers(len(self.pieces), partitions(self.size))
 
     def blocks(self, number: int, summary: Summary) -> Iterator[tuple[Block, Numbers]]:
         """Each with its rows' numbers among all the logs. Rejected lines go to a file of the piece's own."""

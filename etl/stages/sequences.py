@@ -1,51 +1,48 @@
 """Groups events into sequences. These are saved as Parquet logs, which the rest of `prepare` reads like any others.
 
-Spark sorts the events by user and time, spilling to disk as it must, and a task streams through them. So one user may
-have any number. Equal times keep the logs' order, and nothing depends on Spark's parallelism.
+Events are shuffled by user. A task sorts its own by user and time, on disk if need be, and streams through them, so one
+user may have any number. Equal times keep the logs' order, and nothing depends on the engine or its parallelism.
 """
 
 import math
-import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyspark.sql import functions as sql
 
-from ctrmill.etl.engines import tasks
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.base import Batches, Engine, Outputs, keys
+from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.reader import Reader, Summary
+from ctrmill.etl.stages.scan import ScannedLog
+from ctrmill.etl.stages.xxhash import xxhash64
 from ctrmill.formats.core import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import events, log
+from ctrmill.formats.logs import log
 from ctrmill.formats.logs.pieces import Piece
 from ctrmill.formats.logs.prose import row_starts
 
-if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
-    from ctrmill.etl.engines.cluster import Cluster
-    from ctrmill.etl.stages.inputs import Source
-
 TASK_EVENTS = 1 << 20
 
-# A task's last row holds its summary, and nothing else. `owner` is the number of the event's group of logs.
-_SCHEMA = pa.schema([*events.SCHEMA, ("row", pa.int64()), ("owner", pa.int64()), ("summary", pa.binary())])
-_SPARK_SCHEMA = "user string, item string, time double, spelled string, row long, owner long, summary binary"
+_TEXTS = "user", "item", "spelled"
+_FORMAT = fragments.RowFormat([("time", "<f8"), ("row", "<i8")], len(_TEXTS))
+_ORDER = [(name, "ascending") for name in ("user", "time", "spelled", "row")]
 
 
 @dataclass(frozen=True)
 class _Saved:
-    partition: int
     path: str
     rows: list[int]  # of each row group
     sizes: tuple[int, ...]
 
 
-def _sequences(batches: tasks.Batches) -> Iterator[pa.RecordBatch]:
+def _sequences(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """From sorted events, `TASK_EVENTS` at a time: rows of a user and their items."""
     held = pa.table({"user": pa.array([], pa.string()), "item": pa.array([], pa.string())})
     for batch in chain(batches, [None]):
@@ -59,15 +56,23 @@ def _sequences(batches: tasks.Batches) -> Iterator[pa.RecordBatch]:
             held = held[int(bounds[-1]) :]
 
 
-def _save(folder: str, batches: tasks.Batches) -> Iterator[_Saved]:
-    path, rows, sizes = files.join(folder, f"sequences-{tasks.partition():05d}.parquet"), [], []
+def _events(batch: pa.RecordBatch) -> pa.Table:
+    records, strings = _FORMAT.gather([batch])
+    firsts = np.arange(len(records)) * len(_TEXTS)
+    texts = {name: strings.take(firsts + at).view(pa.string()) for at, name in enumerate(_TEXTS)}
+    return pa.table({**texts, "time": records["time"].copy(), "row": records["row"].copy()})
+
+
+def _save(folder: str, partition: int, batches: Batches) -> _Saved:
+    ordered = (table.select(["user", "item"]) for table in sorting.sort(map(_events, batches), _ORDER))
+    path, rows, sizes = files.join(folder, f"sequences-{partition:05d}.parquet"), [], []
     schema = pa.schema([("user", pa.string()), ("items", pa.list_(pa.string()))])
     with files.atomic_output(path) as stream, pq.ParquetWriter(stream, schema) as writer:
-        for batch in _sequences(batches):
+        for batch in _sequences(batch for table in ordered for batch in table.to_batches()):
             writer.write_batch(batch, len(batch))
             rows.append(len(batch))
             sizes.append(batch.nbytes)
-    yield _Saved(tasks.partition(), path, rows, tuple(sizes))
+    return _Saved(path, rows, tuple(sizes))
 
 
 def _pieces(saved: _Saved, recipe: Recipe) -> Iterator[Piece]:
@@ -79,33 +84,30 @@ def _pieces(saved: _Saved, recipe: Recipe) -> Iterator[Piece]:
 
 
 def group(
-    cluster: "Cluster", groups: Sequence[Sequence["Source"]], recipe: Recipe, folder: str
-) -> tuple[list[list["Source"]], Summary]:
+    engine: Engine, groups: Sequence[Sequence[ScannedLog]], recipe: Recipe, folder: str
+) -> tuple[list[list[ScannedLog]], Summary]:
     """Each group of logs as logs of sequences, and what was rejected. A user's events meet only within a group."""
-    from ctrmill.etl.stages.inputs import Source
-
     sources = [source for each in groups for source in each]
-    reader, rows = Reader.of(sources, folder), sum(source.rows for source in sources)
+    reader = Reader.of(sources, folder)
     owners = [index for index, each in enumerate(groups) for source in each for _ in source.pieces]
+    each = math.ceil(sum(source.rows for source in sources) / TASK_EVENTS)  # partitions a group
 
-    def read(batches: tasks.Batches) -> tasks.Batches:
+    def read(_: int, batches: Batches) -> Outputs[Summary]:
         summary = Summary()
-        for number in tasks.numbers(batches):
+        for number in keys(batches):
             for block, numbers in reader.blocks(number, summary):
-                table = block.table.drop_columns("row").append_column("row", pa.array(numbers))
-                table = table.append_column("owner", pa.repeat(owners[number], len(block)))
-                yield table.append_column("summary", pa.nulls(len(block), pa.binary()))
-        yield pa.RecordBatch.from_pylist([{"summary": pickle.dumps(summary)}], _SCHEMA)
+                records = np.empty(len(block), _FORMAT.record)
+                records["time"], records["row"] = block.table["time"], numbers
+                chosen, texts = xxhash64(block.table["user"]) % each, block.table.select(_TEXTS).columns
+                yield 0, _FORMAT.scatter(owners[number] * each + np.arange(each), chosen, records, texts)
+        return summary
 
-    cache = cluster.keep(cluster.apply(reader.numbers(cluster), read, _SPARK_SCHEMA))
-    summaries = cluster.collect("Reading events", cache.select("summary").dropna())
-    each = math.ceil(rows / TASK_EVENTS)  # partitions a group
-    partition = sql.col("owner") * each + sql.pmod(sql.xxhash64("user"), sql.lit(each))
-    moved = tasks.shuffle(cache.where("summary is null"), each * (owners[-1] + 1), partition, ordered=False)
-    ordered, scratch = moved.sortWithinPartitions("user", "time", "spelled", "row"), cluster.scratch()
-    found = cluster.results("Grouping", ordered.select("user", "item"), lambda batches: _save(scratch, batches))
-    result: list[list[Source]] = [[] for _ in groups]
-    for saved in sorted(found, key=lambda saved: saved.partition):
-        source = Source(saved.path, sum(saved.rows), sum(saved.sizes), "", list(_pieces(saved, recipe)))
-        result[saved.partition // each].append(source)
+    summaries, (events,) = engine.keep("Reading events", reader.numbers(engine), read, 1)
+    moved = engine.shuffle("Sharing out events", [events], each * (owners[-1] + 1))
+    engine.release(events)
+    result: list[list[ScannedLog]] = [[] for _ in groups]
+    for partition, saved in enumerate(engine.run("Grouping", moved, partial(_save, engine.scratch()))):
+        pieces = list(_pieces(saved, recipe))
+        result[partition // each].append(ScannedLog(saved.path, sum(saved.rows), sum(saved.sizes), "", pieces))
+    engine.release(moved)
     return result, Summary.total(summaries)

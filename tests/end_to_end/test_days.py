@@ -26,7 +26,7 @@ def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_befor
     np.testing.assert_allclose(shop.scores(tmp_path / "after.csv"), shop.scores(tmp_path / "before.csv"), atol=1e-6)
 
 
-def test_the_guide_runs_as_written(spark, cli, tmp_path, monkeypatch):
+def test_the_guide_runs_as_written(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcomes, _ = run_page("daily.md", cli)
     assert not any("trained or validated on" in outcome.err for outcome in outcomes)

@@ -1,4 +1,4 @@
-"""`run` and `demo`, from generated logs to the report, on real Spark and TensorFlow."""
+"""`run` and `demo`, from generated logs to the report, on real TensorFlow."""
 
 from pathlib import Path
 
@@ -7,8 +7,6 @@ import pytest
 import ctrmill
 from ctrmill.jobs.commands import demo
 from tests.support.rows import assert_same, weights
-
-pytestmark = pytest.mark.usefixtures("spark")
 
 QUICK = ("--model", "lr", "--min-count", 5, "--batch-size", 100)
 

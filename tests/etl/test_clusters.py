@@ -1,4 +1,4 @@
-"""Sparks of other kinds, each in a process of its own. All must give the bytes that the tests' session gives."""
+"""Sparks of other kinds, each in a process of its own. All must give the bytes that the local engine gives."""
 
 import json
 import socket
@@ -24,6 +24,8 @@ JOB = Path(__file__).parents[2] / "jobs/prepare.py"
 SPARK_HOME = Path(pyspark.__file__).parent
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -35,7 +37,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def usual(spark, folder):
+def usual(folder):
     return prepare(folder, folder / "logs", parts=2)
 
 
@@ -103,7 +105,7 @@ def s3(monkeypatch):
 def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usual, folder, submit, s3, tmp_path):
     for log in (folder / "logs").iterdir():
         s3.upload_file(log, "clicks", f"logs/{log.name}")
-    python = python_with(tmp_path / "bare", "numpy", "pyarrow", "google-crc32c")
+    python = python_with(tmp_path / "bare", "numpy", "numba", "llvmlite", "pyarrow", "google-crc32c")
     outcome = submit("local-cluster[2,1,1024]", python, *flags(folder, "s3://clicks/store", "s3://clicks/logs/day*"))
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
     assert "Warning:" not in outcome.stdout + outcome.stderr
@@ -122,7 +124,11 @@ def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usua
 
 @pytest.mark.usefixtures("usual")
 def test_a_first_task_names_what_executors_lack(folder, submit, tmp_path):
-    outcome = submit("local[1]", python_with(tmp_path / "bare", "numpy", "pyarrow"), *flags(folder, tmp_path / "store"))
+    outcome = submit(
+        "local[1]",
+        python_with(tmp_path / "bare", "numpy", "numba", "llvmlite", "pyarrow"),
+        *flags(folder, tmp_path / "store"),
+    )
     assert outcome.returncode == 2
     assert "error: Spark's executors lack google_crc32c" in outcome.stdout + outcome.stderr
     assert not list((tmp_path / "store").iterdir())
@@ -134,7 +140,7 @@ def test_a_killed_driver_publishes_nothing_and_one_core_then_builds_the_same_byt
     out, scratch, empty = (tmp_path / name for name in ("store", "scratch", "empty"))
     scratch.mkdir(), empty.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
-    driver = psutil.Popen([*COMMAND, *flags(folder, out)])
+    driver = psutil.Popen([*COMMAND, *flags(folder, out), "--master", "local[2]"])
     while not list(out.glob("*/counts/part-*")):
         assert driver.poll() is None
         time.sleep(0.01)
@@ -168,12 +174,12 @@ with session.start("local[2]", settings):
 
 CLIENT = """
 import sys, ctrmill
-from ctrmill.etl.stages import ids
+from ctrmill.etl.stages import number
 from pyspark.sql import SparkSession
 address, logs, recipe, out = sys.argv[1:]
 first = ctrmill.prepare(logs, out=out, recipe=recipe, parts=2, master=address)
 print("prepared", file=sys.stderr)
-ids.MEMORY_BYTES = 0
+number.MEMORY_BYTES = 0
 spark = SparkSession.builder.remote(address).getOrCreate()
 frame = spark.range(50).selectExpr("id as row", "id % 2 as y", "id as n", "'new' as c", "array('1') as tags", "1 as w")
 child = ctrmill.prepare(frame, out=out, parent=first.path)

@@ -3,28 +3,24 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from pyspark import TaskContext
 
 import ctrmill
-from ctrmill.etl.engines import cluster, session
-from ctrmill.etl.stages import parsing, writing
-from ctrmill.formats.core import files
+from ctrmill.etl.stages import encode, parse, write
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import read_tags, version_ids
 from tests.support.prepare_rig import RECIPE, digests, line, lines, numbers, prepare, save, summary
 
-pytestmark = pytest.mark.usefixtures("spark")
+pytestmark = pytest.mark.usefixtures("engine")
 
 LINES = [*lines(600), "600\t1\ttoo few\n", *lines(500, 601)]
 
 
 @pytest.fixture(scope="module")
-def log(tmp_path_factory):
+def log(engine, tmp_path_factory):
     return save(tmp_path_factory.mktemp("log") / "log.tsv", LINES)
 
 
@@ -55,65 +51,16 @@ def test_over_the_budget_nothing_is_published(tmp_path, cli):
     assert cli("prepare", log, *flags).code == 3
 
 
-def test_tasks_that_fail_once_or_die_inside_a_file_leave_the_same_bytes(usual, log, tmp_path, monkeypatch):
-    apply, marks = cluster.Cluster.apply, tmp_path / "failures"
-    marks.mkdir()
-
-    def apply_badly(self, frame, work, schema):
-        def badly(batches):
-            context, whole = TaskContext.get(), files.atomic_output
-            if context.attemptNumber() or context.partitionId():
-                yield from work(batches)
-                return
-
-            @contextmanager
-            def dying(path):
-                with whole(path) as stream:
-                    stream.write(b"half of a file")
-                    (marks / Path(path).parent.name).touch()
-                    os._exit(1)
-                    yield stream
-
-            files.atomic_output = dying
-            try:
-                yield from work(batches)
-            finally:
-                files.atomic_output = whole
-
-        return apply(self, frame, badly, schema)
-
-    monkeypatch.setattr(cluster.Cluster, "apply", apply_badly)
-    version = prepare(tmp_path, log)
-    assert {mark.name for mark in marks.iterdir()} == {"rejected", "counts", "train"}
-    assert digests(version.path) == digests(usual.path)
-
-
-def test_a_task_that_fails_after_its_output_sends_no_row_twice(usual, log, tmp_path, monkeypatch):
-    apply = cluster.Cluster.apply
-
-    def apply_badly(self, frame, work, schema):
-        def badly(batches):
-            yield from work(batches)
-            if schema.startswith("key long, records binary, ragged0 binary, ragged1"):  # the encoding
-                assert TaskContext.get().attemptNumber() or (tmp_path / "failed").touch()
-
-        return apply(self, frame, badly, schema)
-
-    monkeypatch.setattr(cluster.Cluster, "apply", apply_badly)
-    assert digests(prepare(tmp_path, log).path) == digests(usual.path)
-    assert (tmp_path / "failed").exists()
-
-
 def test_a_slow_twin_that_ends_after_the_commit_leaves_the_version_whole(usual, log, tmp_path, monkeypatch):
-    parse, started, committed = parsing.parse, threading.Event(), threading.Event()
+    parse_logs, started, committed = parse.parse_logs, threading.Event(), threading.Event()
 
     def parse_late(*arguments):
         if not started.is_set():
             started.set()
             assert committed.wait(300)
-        return parse(*arguments)
+        return parse_logs(*arguments)
 
-    monkeypatch.setattr(parsing, "parse", parse_late)
+    monkeypatch.setattr(parse, "parse_logs", parse_late)
     with ThreadPoolExecutor(1) as pool:
         twin = pool.submit(prepare, tmp_path, save(tmp_path / "a copy.tsv", LINES))
         assert started.wait(300)
@@ -127,6 +74,23 @@ def test_a_slow_twin_that_ends_after_the_commit_leaves_the_version_whole(usual, 
     ctrmill.verify_version(version.path)
 
 
+@pytest.mark.parametrize("name", ["vocabulary.parquet", "valid/part-00000.tfrecord", "manifest.json"])
+def test_a_damaged_version_is_built_again(usual, log, tmp_path, caplog, name):
+    for damage in (flip_a_byte, *([] if name == "manifest.json" else [Path.unlink])):
+        damage(Path(prepare(tmp_path, log).path, name))
+        caplog.clear()
+        done = ctrmill.prepare(log, out=tmp_path / "store", recipe=tmp_path / "recipe.toml")
+        assert done.built
+        assert f"{name} is missing or damaged, so the version is built again" in caplog.text
+        assert digests(done.path) == digests(usual.path)
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
 def test_a_log_replaced_under_its_name_gives_a_new_version(tmp_path):
     old = prepare(tmp_path, save(tmp_path / "log.tsv", [line(1)]))
     times = os.stat(tmp_path / "log.tsv")
@@ -138,8 +102,8 @@ def test_a_log_replaced_under_its_name_gives_a_new_version(tmp_path):
 
 @pytest.mark.parametrize("content", [[*map(line, range(5))], [line(2, c="b")]])
 def test_a_log_that_changes_during_the_job_is_a_clear_error(tmp_path, monkeypatch, cli, content):
-    log, parse = save(tmp_path / "log.tsv", [line(1)]), parsing.parse
-    monkeypatch.setattr(parsing, "parse", lambda *arguments: save(log, content) and parse(*arguments))
+    log, parse_logs = save(tmp_path / "log.tsv", [line(1)]), parse.parse_logs
+    monkeypatch.setattr(parse, "parse_logs", lambda *arguments: save(log, content) and parse_logs(*arguments))
     outcome = cli("prepare", log, "--out", tmp_path / "store", "--recipe", save(tmp_path / "recipe.toml", RECIPE))
     assert outcome.code == 3
     assert outcome.err.startswith(f"error: {log} changed while it was being read.")
@@ -147,28 +111,15 @@ def test_a_log_that_changes_during_the_job_is_a_clear_error(tmp_path, monkeypatc
 
 
 def test_parts_that_the_driver_cannot_see_are_not_published(log, tmp_path, monkeypatch):
-    write = writing.write
-
     def write_elsewhere(*arguments):
-        splits = write(*arguments)
+        splits = write.write_splits(*arguments)
         next(tmp_path.glob("store/*/valid/part-*")).unlink()
         return splits
 
-    monkeypatch.setattr(writing, "write", write_elsewhere)
+    monkeypatch.setattr(encode, "write_splits", write_elsewhere)
     with pytest.raises(ctrmill.UsageError, match="the driver does not find it"):
         prepare(tmp_path, log)
     assert not version_ids(str(tmp_path / "store"))
-
-
-def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "EMBEDDED", "spark.ctrmill.unset")
-    paths = [str(tmp_path / "on the driver.tsv")]
-    with (
-        pytest.raises(ctrmill.UsageError, match=r"on the driver\.tsv, but an executor on .* does not"),
-        cluster.connect(spark, None, paths, str(tmp_path)) as connected,
-    ):
-        connected.numbers(1, 1)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -187,8 +138,8 @@ def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, mo
         (["--out", "log.tsv"], "log.tsv"),
     ],
 )
-def test_a_bad_request_is_refused_before_spark_is_used(log, tmp_path, monkeypatch, cli, flags, words):
-    monkeypatch.setattr(cluster.Cluster, "apply", None)
+def test_a_bad_request_is_refused_before_the_parse(log, tmp_path, monkeypatch, cli, flags, words):
+    monkeypatch.setattr(parse, "parse_logs", None)
     monkeypatch.chdir(log.parent)
     outcome = cli("prepare", log, "--out", tmp_path / "store", "--recipe", save(tmp_path / "r.toml", RECIPE), *flags)
     assert outcome.code == 2

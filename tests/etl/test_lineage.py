@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import ctrmill
-from ctrmill.etl.stages import counts as counting
-from ctrmill.etl.stages import ids
+from ctrmill.etl.stages import count as counting
+from ctrmill.etl.stages import number
 from ctrmill.formats.store.versions import open_version
 from tests.support.prepare_rig import RECIPE, counts, digests, line, numbers, prepare, read, save, summary, vocabulary
 
-pytestmark = pytest.mark.usefixtures("spark")
+pytestmark = pytest.mark.usefixtures("engine")
 
 DAYS = [
     Counter({"first": 400, "second": 200, "slow": 120, "gone": 250, **{f"once{n}": 1 for n in range(300)}}),
@@ -26,7 +26,7 @@ def day(folder, index):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(engine, tmp_path_factory):
     return tmp_path_factory.mktemp("days")
 
 
@@ -67,7 +67,7 @@ def test_counts_accumulate_and_values_that_cross_the_threshold_are_appended(firs
 
 def test_a_day_given_twice_is_noticed_and_not_counted(first, second, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(counting, "TASK_ENTRIES", 300)
-    monkeypatch.setattr(ids, "MEMORY_BYTES", 0)  # and a child's join gives what memory does
+    monkeypatch.setattr(number, "MEMORY_BYTES", 0)  # and a child's join gives what memory does
     logs = [day(tmp_path, 0), day(tmp_path, 1), shutil.copy(tmp_path / "day1.tsv", tmp_path / "copy.tsv")]
     again = prepare(tmp_path, logs, parent=first.path, split="1,0,0", shuffle=False)
     assert f"day0.tsv, which version {first.manifest.id} counted" in caplog.text

@@ -11,7 +11,8 @@ import pytest
 from pyspark import SparkContext
 
 import ctrmill
-from ctrmill.etl.engines import cluster, session
+from ctrmill.etl.engines import local, session, spark
+from ctrmill.etl.engines.base import STOP
 from ctrmill.formats.core import files
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
@@ -77,7 +78,7 @@ def test_after_an_interrupt_threads_do_not_read_their_files_to_the_end(parts, tm
 
 
 def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up(tmp_path):
-    with pytest.raises(KeyboardInterrupt), cluster.connect(None, None, [], str(tmp_path)):
+    with pytest.raises(KeyboardInterrupt), spark.connect(None, None, str(tmp_path)):
         try:
             raise KeyboardInterrupt
         finally:
@@ -94,15 +95,14 @@ def test_missing_java_is_named(tmp_path, monkeypatch):
 
 def test_no_more_pieces_are_scanned_once_one_has_failed(tmp_path, monkeypatch):
     """A failure holds its piece in memory, and every piece of a huge line fails."""
-    monkeypatch.setattr(session, "cores", lambda: 2)
-    monkeypatch.setattr(session, "running", lambda: None)
+    monkeypatch.setattr(local, "cores", lambda: 2)
     tried = []
 
-    def work(item, stop):
+    def work(item):
         tried.append(item)
-        stop.wait(0.3 if item == 0 else 0.05)
+        STOP.get().wait(0.3 if item == 0 else 0.05)
         raise ctrmill.DataError(f"piece {item}")
 
     with ExitStack() as stack, pytest.raises(ctrmill.DataError, match="piece 0"):
-        cluster.Cluster(stack, None, None, (), str(tmp_path)).map("Scanning", work, range(50), 0)
+        local.LocalEngine(stack, str(tmp_path)).map("Scanning", work, range(50), 50)
     assert len(tried) < 4

@@ -1,37 +1,33 @@
-"""`prepare` from end to end, on a real Spark."""
+"""`prepare` from end to end, on each engine."""
 
-import gc
 import gzip
-import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
+import pyarrow as pa
 import pytest
 
 import ctrmill
-from ctrmill.etl.engines import tasks
-from ctrmill.etl.engines.cluster import Cluster
-from ctrmill.etl.stages import counts as counting
-from ctrmill.etl.stages import ids, inputs, writing
-from ctrmill.etl.stages.mapping import Mapping
+from ctrmill.etl.stages import count as counting
+from ctrmill.etl.stages import number, parse, scan, sorting, write
+from ctrmill.etl.stages.encode import Encoding
 from ctrmill.formats.store.manifest import SPLITS
 from tests.support.prepare_rig import (
     RECIPE,
     counts,
-    digests,
     line,
     lines,
     numbers,
     prepare,
     read,
     save,
+    stored,
     summary,
     vocabulary,
 )
 
-pytestmark = pytest.mark.usefixtures("spark")
+pytestmark = pytest.mark.usefixtures("engine")
 
 LINES = lines(2000)
 CELLS = [text.rstrip("\n").split("\t") for text in LINES]
@@ -39,18 +35,13 @@ CLIPS = [20, 600, 100, 50, 64000, 500, 100, 50, 500, 10, 10, 10, 50]
 
 
 @pytest.fixture(scope="module")
-def log(tmp_path_factory):
+def log(engine, tmp_path_factory):
     return save(tmp_path_factory.mktemp("log") / "log.tsv", LINES)
 
 
 @pytest.fixture(scope="module")
 def usual(log):
     return prepare(log.parent, log, parts=3)
-
-
-def stored(version):
-    """The digests of the parts and the vocabulary."""
-    return {name: each for name, each in digests(version.path).items() if name.startswith((*SPLITS, "vocabulary"))}
 
 
 def test_splits_have_their_shares_and_every_row_once(usual):
@@ -89,7 +80,7 @@ def test_a_rows_cells_stay_together_through_the_shuffle(usual, split):
 
 
 def test_the_same_request_again_does_no_work(usual, log, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(Cluster, "apply", None)
+    monkeypatch.setattr(parse, "parse_logs", None)
     copy = save(tmp_path / "another name.tsv", LINES)
     flags = "--out", log.parent / "store", "--recipe", log.parent / "recipe.toml", "--parts", 3
     result = cli("prepare", copy, *flags, "--json").json
@@ -99,12 +90,12 @@ def test_the_same_request_again_does_no_work(usual, log, cli, tmp_path, monkeypa
 
 
 def test_small_tasks_chunks_and_a_joined_vocabulary_give_the_same_bytes(usual, log, tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "_PIECE_BYTES", (8000, 8000))
+    monkeypatch.setattr(scan, "_PIECE_BYTES", (8000, 8000))
     monkeypatch.setattr(counting, "TASK_ENTRIES", 700)
-    monkeypatch.setattr(writing, "CHUNK_BYTES", 20_000)
-    monkeypatch.setattr(ids, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(ids, "_SORT_ROWS", 60)
-    monkeypatch.setattr(Mapping, "in_memory", None)
+    monkeypatch.setattr(write, "CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(number, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(sorting, "RUN_BYTES", 1000)
+    monkeypatch.setattr(Encoding, "write_from_memory", None)
     version = prepare(tmp_path, log, parts=3)
     assert len(counting.stored(version)) > 1
     assert stored(version) == stored(usual)
@@ -120,39 +111,6 @@ def test_respelled_logs_give_the_same_rows_in_the_same_order(usual, tmp_path):
     save(tmp_path / "logs/_SUCCESS", "")
     save(tmp_path / "logs/.day_2.gz.crc", "crc")
     assert stored(prepare(tmp_path, tmp_path / "logs", parts=3)) == stored(usual)
-
-
-def test_a_dataframe_gives_the_logs_rows_whatever_its_partitions_or_ansi_mode(usual, spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "FRAME_ROWS", 900)
-    rows = [
-        ({1: 2}, int(row), y == "1", float(n) if n else None, c or None, tags.split("|") if tags else [], float(w))
-        for row, y, n, c, tags, w in CELLS
-    ]
-    schema = "`un.used` map<int, int>, row long, y boolean, n double, c string, tags array<string>, w float"
-    versions = []
-    for partitions, ansi in ((1, "false"), (7, "true")):
-        spark.conf.set("spark.sql.ansi.enabled", ansi)
-        frame = spark.createDataFrame(spark.sparkContext.parallelize(rows, partitions), schema)
-        versions.append(prepare(tmp_path, frame, parts=3))
-    assert versions[0].manifest.id == versions[1].manifest.id
-    assert stored(versions[0]) == stored(usual)
-    assert [(each.path, each.rows) for each in versions[0].manifest.inputs] == [("DataFrame", 2000)]
-    assert not list(tmp_path.glob("store/.scratch*"))
-
-
-@pytest.mark.parametrize("ansi", ["false", "true"])
-def test_unreadable_numbers_and_bad_labels_fare_the_same_in_either_ansi_mode(spark, tmp_path, caplog, ansi):
-    spark.conf.set("spark.sql.ansi.enabled", ansi)
-    cells = [("abc", "0"), ("1.0", "1"), ("", "0"), ("99999999999", "0"), ("1", "2"), ("1", "")]
-    rows = [(str(row), y, n, "a", "", "1") for row, (n, y) in enumerate(cells)]
-    frame = spark.createDataFrame(rows, ["row", "y", "n", "c", "tags", "w"])
-    version = prepare(tmp_path, frame, split="1,0,0", max_rejected=0.5)
-    about = summary(version, "n")
-    assert (about.values, about.missing, about.unreadable, version.manifest.rejected) == (4, 1, 1, 2)
-    rejected = pq.read_table(Path(version.path, "rejected")).to_pydict()
-    assert (rejected["file"], rejected["line"]) == (["DataFrame"] * 2, [5, 6])
-    assert "count as missing: n (1)" in caplog.text
-    assert "No training row has a value for tags" in caplog.text
 
 
 def test_criteo_deepfm_agrees_with_plain_python_as_tensorflow_reads_it(tmp_path):
@@ -223,13 +181,13 @@ def test_the_last_files_are_held_out_and_order_can_be_kept(tmp_path):
 def test_a_hot_value_and_unique_values_stay_off_the_driver(tmp_path, monkeypatch, caplog):
     content = [line(row, row % 2, c="hot" if row % 10 else f"c{row}", tags=f"only{row}") for row in range(40_000)]
     monkeypatch.setattr(counting, "TASK_ENTRIES", 12_000)
-    collect, fetched = Cluster.collect, []
-    monkeypatch.setattr(Cluster, "collect", lambda *given: fetched.append(collect(*given)) or fetched[-1])
+    sort, fetched = sorting.sort, []
+    monkeypatch.setattr(sorting, "sort", lambda tables, keys: fetched.extend(tables) or sort(fetched, keys))
     version = prepare(tmp_path, save(tmp_path / "log.tsv", content), split=(1, 0, 0))
     assert vocabulary(version) == {"hot": (2, 36_000)}
     assert summary(version, "tags").distinct == 40_000
     assert max(part.rows for part in counting.stored(version)) < 12_000
-    assert sum(len(each) for job in fetched for each in job) < 20_000
+    assert pa.concat_tables(fetched)["value"].to_pylist() == ["hot"]
     assert "No value of tags is common enough" in caplog.text
 
 
@@ -244,14 +202,6 @@ def test_rows_with_no_label_or_no_vocabulary_flow_through(log, tmp_path, fields)
     version = prepare(tmp_path, log, recipe=save(tmp_path / "own.toml", [RECIPE.splitlines(True)[1], fields]))
     assert read(version, "train").labels.shape == (1600, 0)
     ctrmill.verify_version(version.path)
-
-
-def test_workers_start_with_their_modules_loaded_and_out_of_the_collectors_way(spark):
-    def walked(_):
-        tracked = set(map(id, gc.get_objects()))
-        return [name for name in ("pandas", "ctrmill.etl.stages.writing") if id(vars(sys.modules[name])) in tracked]
-
-    assert spark.sparkContext.parallelize([0], 1).flatMap(walked).collect() == []
 
 
 def test_an_empty_train_split_is_warned_of(log, tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""`prepare --recipe text` and `--recipe sequences`, on real Spark."""
+"""`prepare --recipe text` and `--recipe sequences`, on each engine."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
-from ctrmill.etl.stages import sequences
+from ctrmill.etl.stages import sequences, sorting
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import load_recipe
@@ -16,6 +16,8 @@ from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.store.versions import VOCABULARY, open_version, version_ids
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 def stored(path, split="train"):
@@ -31,7 +33,6 @@ def stored(path, split="train"):
     ]
 
 
-@pytest.mark.usefixtures("spark")
 @pytest.mark.parametrize("format", ["tfrecord", "ofrecord", "parquet", "text"])
 def test_text_is_all_for_training_and_keeps_its_commonest_words(cli, tmp_path, format):
     (tmp_path / "text").write_text("the cat sat\n\nthe dog\n" + "the cat " * 600)
@@ -42,9 +43,9 @@ def test_text_is_all_for_training_and_keeps_its_commonest_words(cli, tmp_path, f
     assert [items for (items,) in stored(done["path"])] == expected
 
 
-@pytest.mark.usefixtures("spark")
 def test_events_are_grouped_and_ordered_with_ties_a_huge_user_and_bad_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "TASK_EVENTS", 2000)  # on the driver, where it sets the partitions
+    monkeypatch.setattr(sorting, "RUN_BYTES", 10_000)  # local tasks then sort on disk
     random = np.random.default_rng(0)
     users = random.permutation(["huge"] * 2500 + [f"u{number % 70}" for number in range(700)])
     events = [(user, f"i|{random.integers(40)}", int(random.integers(-20, 200))) for user in users]
@@ -67,18 +68,6 @@ def test_events_are_grouped_and_ordered_with_ties_a_huge_user_and_bad_rows(tmp_p
     assert not list((tmp_path / "store").glob(".scratch*"))
 
 
-def test_a_dataframes_partitions_do_not_change_its_sequences(spark, tmp_path):
-    """The times differ by a nanosecond, which a float cannot tell."""
-    columns = "id % 7 as user", "id % 11 as item", "1700000000000000999 - id as time"
-    done = [
-        ctrmill.prepare(spark.range(0, 200, 1, count).selectExpr(*columns), out=tmp_path / name, recipe="sequences")
-        for name, count in (("one", 1), ("three", 3))
-    ]
-    assert open_version(done[0].path).manifest == open_version(done[1].path).manifest
-    assert dict(stored(done[0].path))["3"] == [str(id % 11) for id in range(199, 0, -7)]
-
-
-@pytest.mark.usefixtures("spark")
 def test_a_later_day_adds_words_to_a_warm_start(tmp_path):
     (tmp_path / "first").write_text("cat dog\nred blue\n" * 100)
     (tmp_path / "second").write_text("cat dog\nfox dog\nred blue\n" * 100)
@@ -91,7 +80,6 @@ def test_a_later_day_adds_words_to_a_warm_start(tmp_path):
     assert (nearest.token, nearest.count) == ("cat", 200)
 
 
-@pytest.mark.usefixtures("spark")
 def test_events_with_unreadable_times_publish_nothing(tmp_path):
     (tmp_path / "events.csv").write_text("user,item,time\n" + "u,i,1/2/2024\n" * 3)
     with pytest.raises(DataError, match=r"3 × 'time' is neither a number nor a time .*events.csv:2"):

@@ -34,8 +34,11 @@ def test_every_version_verifies(kept):
     assert {name: ctrmill.verify_version(kept.folder / name).version for name in kept.versions} == kept.versions
 
 
-@pytest.mark.usefixtures("spark")
-def test_the_same_request_gives_the_same_id_encoding_and_bytes(kept):
+@pytest.mark.parametrize("on_spark", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_same_request_gives_the_same_id_encoding_and_bytes(kept, on_spark, request, monkeypatch):
+    if on_spark:
+        spark = request.getfixturevalue("spark")
+        monkeypatch.setattr("ctrmill.etl.engines.choice.running_session", lambda: spark)
     for name, made in prepare_all(kept.folder, kept.folder / "again").items():
         assert made.version == kept.versions[name]
         paths = kept.folder / name / made.version, Path(made.path)

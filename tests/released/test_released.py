@@ -30,7 +30,6 @@ def test_versions_verify_and_hold_the_same_rows_in_every_format(kept):
     )
 
 
-@pytest.mark.usefixtures("spark")
 def test_a_day_can_be_added(kept):
     folder, expected = kept
     added = ctrmill.prepare(folder / "days" / "day_002.tsv", out=folder / "data", parent=folder / "data")

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 import ctrmill
 from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import open_version
 
 RECIPE = """
@@ -89,3 +90,8 @@ def digests(folder):
     """Every file that is not hidden, by its path from `folder`."""
     found = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in found}
+
+
+def stored(version):
+    """The digests of the parts and the vocabulary."""
+    return {name: each for name, each in digests(version.path).items() if name.startswith((*SPLITS, "vocabulary"))}

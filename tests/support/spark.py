@@ -1,14 +1,37 @@
-"""The one Spark session of a test process.
+"""The one Spark session of a test process, and the choice of engine.
 
-While it runs, `ctrmill.prepare` and the `cli` fixture use it, and leave it running.
+`ctrmill.prepare` would take any running session. Here it finds one only through the `engine` fixture, so that no test
+depends on those that ran before it.
 """
 
+from unittest import mock
+
 import pytest
+
+from ctrmill.etl.engines import choice
 
 
 @pytest.fixture(scope="session")
 def spark():
     from ctrmill.etl.engines import session
 
-    with session.start("local[2,2]", {"spark.sql.shuffle.partitions": "2"}) as started:
+    with (
+        session.start("local[2,2]", {"spark.sql.shuffle.partitions": "2"}) as started,
+        mock.patch.object(choice, "running_session", lambda: None),
+    ):
         yield started
+
+
+@pytest.fixture(scope="module", params=["local", pytest.param("spark", marks=pytest.mark.slow)])
+def engine(request):
+    """Runs a test on each engine in turn, and gives its name. All tests of a module use it, or none."""
+    found = request.getfixturevalue("spark") if request.param == "spark" else None
+    with mock.patch.object(choice, "running_session", lambda: found):
+        yield request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "spark" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

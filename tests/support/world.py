@@ -43,5 +43,5 @@ UNUSED = {"lr": ("width", "hidden"), "fm": ("hidden",)}
 
 
 @pytest.fixture(scope="session")
-def world(spark, tmp_path_factory):
+def world(tmp_path_factory):
     return World(tmp_path_factory.mktemp("shop"))

@@ -9,14 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
-from ctrmill.etl.engines import exchange, tasks
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.base import Batches, Dataset, Engine
 from ctrmill.etl.stages.order import Numbers, Order
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Schema
@@ -25,17 +24,14 @@ from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.manifest import SPLITS, Split
 
-if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
-    from ctrmill.etl.engines.cluster import Cluster
-
 CHUNK_BYTES = 96 << 20
 _FRAGMENT_BYTES = 16 << 10
 _BATCH_ROWS = 1 << 15
 _TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its own
 
 
-def wire(schema: Schema, ids: int) -> exchange.Wire:
-    return exchange.Wire(
+def wire(schema: Schema, ids: int) -> fragments.RowFormat:
+    return fragments.RowFormat(
         [
             ("position", "<i8"),
             ("sparse", np.min_scalar_type(max(ids, 1 << 8)), (len(schema.sparse),)),
@@ -52,13 +48,13 @@ class Plan:
     folder: str
     schema: Schema
     format: Format
-    wire: exchange.Wire
+    wire: fragments.RowFormat
     names: Sequence[tuple[int, str]]  # each part's split and path
     edges: Numbers  # each part's first position
     cuts: Numbers  # each chunk's first position
     keys: Numbers  # each chunk's key
 
-    def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> tasks.Batches:
+    def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> Batches:
         """Fragments, from rows and their positions. The more chunks there are, the more rows wait to go together."""
         held, size = [], 0
         for batch, positions in encoded:
@@ -77,7 +73,7 @@ class Plan:
         records["dense"], records["labels"] = batch.dense, batch.labels
         if batch.weight is not None:
             records["weight"][:, 0] = batch.weight
-        lists = (exchange.binary(8 * each.offsets.to_numpy(), each.values.to_numpy()) for each in batch.lists)
+        lists = (fragments.binary(8 * each.offsets.to_numpy(), each.values.to_numpy()) for each in batch.lists)
         return records, *lists, *batch.keys
 
     def _fragments(self, held: Sequence[Sequence[Any]]) -> pa.RecordBatch:
@@ -86,9 +82,9 @@ class Plan:
         chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
         return self.wire.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
 
-    def _batches(self, fragments: tasks.Batches) -> Iterator[tuple[int, Batch]]:
+    def _batches(self, shuffled: Batches) -> Iterator[tuple[int, Batch]]:
         """A task's rows in order, each batch with the number of its part."""
-        for _, chunk in exchange.by_key(fragments):
+        for _, chunk in fragments.by_key(shuffled):
             records, ragged = self.wire.gather(chunk)
             positions = records["position"].copy()
             order = np.argsort(positions)
@@ -96,11 +92,17 @@ class Plan:
             for part in np.flatnonzero(np.diff(ends)).tolist():
                 for first in range(ends[part], ends[part + 1], _BATCH_ROWS):
                     rows = order[first : min(first + _BATCH_ROWS, ends[part + 1])]
-                    yield part, self._batch(records.take(rows), [column.take(rows) for column in ragged])
+                    yield (
+                        part,
+                        self._batch(
+                            records.take(rows),
+                            [ragged.take(rows * self.wire.strings + at) for at in range(self.wire.strings)],
+                        ),
+                    )
             del records, ragged  # before the next chunk is gathered
 
     def _batch(self, records: np.ndarray, ragged: Sequence[pa.BinaryArray]) -> Batch:
-        lists = map(exchange.unwrap, ragged[: len(self.schema.lists)])
+        lists = map(fragments.unwrap, ragged[: len(self.schema.lists)])
         return Batch(
             records["labels"].copy(),
             records["dense"].copy(),
@@ -121,9 +123,9 @@ class Plan:
 
         return parts.write_part(self.folder, self.names[number][1], counted(), self.schema, self.format), positives
 
-    def write_parts(self, fragments: tasks.Batches) -> Iterator[tuple[int, tuple[Part, Numbers]]]:
-        for number, group in groupby(self._batches(fragments), key=itemgetter(0)):
-            yield number, self.write_part(number, (batch for _, batch in group))
+    def write_parts(self, _: int, shuffled: Batches) -> dict[int, tuple[Part, Numbers]]:
+        groups = groupby(self._batches(shuffled), key=itemgetter(0))
+        return {number: self.write_part(number, (batch for _, batch in group)) for number, group in groups}
 
 
 def plan(
@@ -150,11 +152,12 @@ def plan(
     return Plan(folder, schema, format, rows, names, np.array(edges), np.array([*chain(*runs)]), np.array(keys))
 
 
-def write(cluster: "Cluster", plan: Plan, fragments: DataFrame) -> dict[str, Split]:
-    """Shuffle what `plan.scatter` made, and write every part."""
+def write_splits(engine: Engine, plan: Plan, encoded: Dataset, spent: Dataset) -> dict[str, Split]:
+    """Shuffle what `plan.scatter` made, and write every part. `spent` is released in between."""
     count = int(plan.keys[-1] >> _TASK_BITS) + 1
-    moved = tasks.shuffle(fragments, count, sql.shiftright("key", _TASK_BITS), ordered=count < len(plan.keys))
-    written = dict(cluster.results("Encoding and writing", moved, plan.write_parts))
+    moved = engine.shuffle("Encoding", [encoded], count, 1 << _TASK_BITS, ordered=count < len(plan.keys))
+    engine.release(spent)
+    written = dict(item for found in engine.run("Writing", moved, plan.write_parts) for item in found.items())
     splits = {}
     for split, name in enumerate(SPLITS):
         numbers = (number for number, (owner, _) in enumerate(plan.names) if owner == split)

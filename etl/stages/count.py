@@ -7,34 +7,28 @@ never falls along a lineage, so a task needs just one of the parent's.
 """
 
 import math
-import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
-from ctrmill.etl.engines import exchange, tasks
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.formats.core import files
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import VOCABULARY, Version
 
-if TYPE_CHECKING:  # executors import this module, and lack what the driver's modules need
-    from ctrmill.etl.engines.cluster import Cluster
-
 TASK_ENTRIES = 1 << 21
 MAX_RANGES = 1 << 14
 
 # `number` is a count; or, for a value that has an id, -1 minus that id. `field` is an index of `Recipe.counted`.
-WIRE = exchange.Wire([("number", "<i8"), ("field", "<u2")], 1)
+FORMAT = fragments.RowFormat([("number", "<i8"), ("field", "<u2")], 1)
 
 Fields = NDArray[np.uint16]
 Hashes = NDArray[np.uint64]
@@ -46,7 +40,7 @@ _HASHED_BYTES = 1024
 
 def hashes(fields: Fields, values: pa.Array) -> Hashes:
     """Stored counts are laid out by these, so they can never change. Different values may share one."""
-    offsets, content = exchange.unwrap(values)
+    offsets, content = fragments.unwrap(values)
     padded = np.concatenate([content, np.zeros(8, np.uint8)])
     words = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))  # the 8 bytes from each offset
     lengths = np.diff(offsets)
@@ -92,8 +86,8 @@ def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.
     return order, np.flatnonzero(np.concatenate([[True], new])[: len(order)])
 
 
-def send(wire: exchange.Wire, records: NDArray[np.void], values: pa.Array, ranges: int) -> pa.RecordBatch:
-    return wire.scatter(np.arange(ranges), range_of(hashes(records["field"], values), ranges), records, [values])
+def send(rows: fragments.RowFormat, records: NDArray[np.void], values: pa.Array, ranges: int) -> pa.RecordBatch:
+    return rows.scatter(np.arange(ranges), range_of(hashes(records["field"], values), ranges), records, [values])
 
 
 def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
@@ -103,10 +97,10 @@ def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
 
 def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
     fields, values = zip(*(flatten([each for each, _ in block]) for block in blocks), strict=True)
-    records = np.empty(sum(map(len, values)), WIRE.record)
+    records = np.empty(sum(map(len, values)), FORMAT.record)
     records["number"] = np.concatenate([numbers for block in blocks for _, numbers in block])
     records["field"] = np.concatenate(fields)
-    return send(WIRE, records, pa.concat_arrays(values), ranges)
+    return send(FORMAT, records, pa.concat_arrays(values), ranges)
 
 
 def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.Array, Numbers]:
@@ -116,22 +110,21 @@ def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.A
     return fields, table["value"].combine_chunks().view(pa.binary()), table[number].to_numpy()
 
 
-def known(cluster: "Cluster", folder: str, recipe: Recipe, wire: exchange.Wire, ranges: int) -> DataFrame:
+def known(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat, ranges: int) -> Dataset:
     """A stored vocabulary, as fragments whose `number` is -1 minus the id."""
     path = files.join(folder, VOCABULARY)
     groups = pq.read_metadata(files.open_input(path))
 
-    def read(batches: tasks.Batches) -> tasks.Batches:
+    def read(_: int, batches: Batches) -> Batches:
         file = pq.ParquetFile(files.open_input(path), read_dictionary=["field"])
-        for rows in file.iter_batches(1 << 18, [*tasks.numbers(batches)], ["field", "value", "id"], use_threads=False):
-            valued = pc.not_equal(rows["value"], "")  # the other rows are reserved ids and buckets
-            fields, values, ids = _columns(pa.table(rows.filter(valued)), recipe, "id")
-            records = np.zeros(len(ids), wire.record)
+        for batch in file.iter_batches(1 << 18, [*keys(batches)], ["field", "value", "id"], use_threads=False):
+            valued = pc.not_equal(batch["value"], "")  # the other rows are reserved ids and buckets
+            fields, values, ids = _columns(pa.table(batch.filter(valued)), recipe, "id")
+            records = np.zeros(len(ids), rows.record)
             records["number"], records["field"] = -1 - ids, fields
-            yield send(wire, records, values, ranges)
+            yield send(rows, records, values, ranges)
 
-    numbers = cluster.numbers(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES))
-    return cluster.apply(numbers, read, wire.spark_schema)
+    return engine.apply(engine.numbers(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES)), read)
 
 
 @dataclass(frozen=True)
@@ -161,9 +154,8 @@ class _Merge:
             mine = slice(*np.searchsorted(range_of(hashed, self.buckets), [bucket, bucket + 1]))
             yield fields[mine], values[mine], numbers[mine], hashed[mine]
 
-    def __call__(self, batches: tasks.Batches) -> tasks.Batches:
-        bucket = tasks.partition()
-        records, (values,) = WIRE.gather(batches)
+    def __call__(self, bucket: int, batches: Batches) -> Outputs[Bucket]:
+        records, values = FORMAT.gather(batches)
         sides = [(records["field"], values, records["number"], hashes(records["field"], values))]
         all_fields, all_values, all_numbers, all_hashes = zip(*sides, *self._inherited(bucket), strict=True)
         fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
@@ -184,8 +176,8 @@ class _Merge:
         candidates = pa.table({"field": fields.astype(np.int32), **columns}).filter(chosen)
         file = None if self.frozen else self._store(bucket, fields, values, total)
         distinct = np.bincount(fields[total > 0], minlength=len(thresholds))
-        report = Bucket(file, distinct, len(candidates), candidates.nbytes)
-        yield pa.record_batch({"report": [pickle.dumps(report)], "candidates": [bytes(exchange.pack(candidates))]})
+        yield 0, fragments.single(bucket, fragments.pack(candidates))
+        return Bucket(file, distinct, len(candidates), candidates.nbytes)
 
     def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers) -> Part:
         names = pa.DictionaryArray.from_arrays(fields.astype(np.int32), self.recipe.counted)
@@ -203,26 +195,24 @@ class _Merge:
 
 
 def merge(
-    cluster: "Cluster",
-    fragments: DataFrame,
+    engine: Engine,
+    partials: Dataset,
     entries: int,
     ranges: int,
     recipe: Recipe,
     folder: str,
     parent: Version | None,
     frozen: bool,
-) -> tuple[list[Bucket], DataFrame]:
+) -> tuple[list[Bucket], Dataset]:
     """Add `entries` partial counts to the parent's, and store the sums, unless the vocabulary is `frozen`.
 
-    The DataFrame holds packed tables of the candidates: the values that have an id, or have reached their threshold.
+    The dataset holds packed tables of the candidates: the values that have an id, or have reached their threshold.
     """
     inherited = stored(parent)
     buckets = min(ranges, max(len(inherited), ranges_for(entries + sum(part.rows for part in inherited))))
-    if parent:
-        fragments = fragments.union(known(cluster, parent.path, recipe, WIRE, ranges))
-    moved = tasks.shuffle(fragments, buckets, sql.expr(f"key div {ranges // buckets}"), ordered=False)
-    task = _Merge(recipe, folder, buckets, parent, frozen)
-    merged = cluster.keep(cluster.apply(moved, task, "report binary, candidates binary"))
-    return [pickle.loads(each) for each in cluster.collect("Counting", merged.select("report"))], merged.select(
-        "candidates"
-    )
+    sources = [partials, *([known(engine, parent.path, recipe, FORMAT, ranges)] if parent else [])]
+    moved = engine.shuffle("Sharing out counts", sources, buckets, ranges // buckets)
+    engine.release(partials)
+    reports, (candidates,) = engine.keep("Counting", moved, _Merge(recipe, folder, buckets, parent, frozen), 1)
+    engine.release(moved)
+    return reports, candidates

@@ -1,0 +1,189 @@
+"""The engine for clusters: Spark schedules, retries, caches and shuffles, through the DataFrame API of Spark 3.5.
+
+It takes the same route on one machine as on many. Executors get the package from the driver.
+"""
+
+import json
+import pickle
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial, reduce
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.storagelevel import StorageLevel
+
+from ctrmill.etl.engines import session, shipping, spark_tasks
+from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
+from ctrmill.etl.engines.choice import is_submitted
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+
+_SCHEMA = "key long, records binary, strings binary"
+
+# Spark batches 10,000 rows at a time. A fragment may hold megabytes, and a batch may not pass 2 GB.
+_SMALL_BATCHES = {
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "64",
+    "spark.sql.inMemoryColumnarStorage.batchSize": "64",
+}
+
+
+def repartition(frame: DataFrame, partitions: int, keys_each: int, *, ordered: bool) -> DataFrame:
+    """Each row to partition `key // keys_each`, where they come by key if `ordered`."""
+    routes = ",".join(map(str, spark_tasks.routes(partitions)))
+    routed = frame.selectExpr("*", f"array({routes})[int(key div {keys_each})] as route")
+    moved = routed.repartition(partitions, "route").drop("route")
+    return moved.sortWithinPartitions("key") if ordered else moved
+
+
+class SparkEngine(Engine):
+    def __init__(self, stack: ExitStack, spark: SparkSession | None, master: str | None, store: str) -> None:
+        super().__init__(stack, store)
+        self._given, self._master = spark, master
+        self._paths: Sequence[str] = ()
+        if master and (spark or is_submitted()):
+            terminal.log.warning(f"--master {master} is ignored, as Spark is already running.")
+        if spark or is_submitted():  # in cluster mode, YARN fails a driver that has no session after 100 seconds
+            _ = self._session
+
+    @cached_property
+    def _session(self) -> SparkSession:
+        with terminal.progress("Starting Spark", None):
+            spark = self._given or self._stack.enter_context(session.start(self._master))
+        session.require(spark, (3, 5), "`prepare`")
+        return spark
+
+    @cached_property
+    def spark(self) -> SparkSession:
+        """The session, once its executors have the package and have shown that they see the logs and the store."""
+        spark = self._session
+        if not spark.conf.get(session.EMBEDDED, None):
+            session.send_package(spark)
+            token = files.join(self.scratch(), "probe")
+            files.write_bytes(token, b"")
+            probe = shipping.probe({**{path: path for path in self._paths}, token: self._store})
+            if faults := spark.range(0, 2, 1, 2).mapInArrow(probe, "fault string").collect():
+                raise UsageError(faults[0].fault)
+        return spark
+
+    def will_read(self, paths: Sequence[str]) -> None:
+        self._paths = paths
+
+    def numbers(self, count: int, partitions: int) -> DataFrame:
+        return self.spark.range(0, count, 1, max(1, min(count, partitions))).toDF("key")
+
+    def apply(self, dataset: DataFrame, task: Callable[[int, Batches], Batches]) -> DataFrame:
+        _ = self.spark
+        return dataset.mapInArrow(partial(spark_tasks.run, task), _SCHEMA)
+
+    def shuffle(
+        self, title: str, sources: Sequence[DataFrame], partitions: int, keys_each: int = 1, *, ordered: bool = False
+    ) -> DataFrame:
+        # Adaptive execution would run no task at all after an empty shuffle. So one row is added, which tasks drop.
+        filler = self.numbers(1, 1).selectExpr("key", "binary(null)", "binary(null)")
+        return repartition(reduce(lambda a, b: a.union(b), [*sources, filler]), partitions, keys_each, ordered=ordered)
+
+    def run(self, title: str, dataset: DataFrame, task: Callable[[int, Batches], R]) -> list[R]:
+        with self._small_batches(dataset.columns[1:] == ["records", "strings"]):
+            return self._reports(title, self.apply(dataset, partial(spark_tasks.reporting, task)))
+
+    def keep(
+        self, title: str, dataset: DataFrame, task: Callable[[int, Batches], Outputs[R]], outputs: int
+    ) -> tuple[list[R], list[DataFrame]]:
+        with self._small_batches(True):
+            cache = self.cache(self.apply(dataset, partial(spark_tasks.keeping, task)))
+            reports: list[R] = self._reports(title, cache.where(f"key = {spark_tasks.REPORT}"))
+        size = 1 << spark_tasks.OUTPUT_BITS
+        kept = (cache.where(f"key >= {at * size} and key < {(at + 1) * size}") for at in range(outputs))
+        return reports, [each.selectExpr(f"key % {size} as key", "records", "strings") for each in kept]
+
+    def fetch(self, dataset: DataFrame, *, at_once: bool) -> Iterator[bytes]:
+        column = dataset.select("records")
+        return (content for (content,) in (column.collect() if at_once else column.toLocalIterator()))
+
+    def cache(self, frame: DataFrame) -> DataFrame:
+        """`frame`, computed once and held on executors' disks until the job ends."""
+        self._stack.callback(frame.unpersist)
+        return frame.persist(StorageLevel.DISK_ONLY)
+
+    def _reports(self, title: str, frame: DataFrame) -> list[R]:
+        with self._progress(title):
+            found = dict(map(pickle.loads, self.fetch(frame, at_once=True)))
+        return [found[partition] for partition in sorted(found)]
+
+    @contextmanager
+    def _small_batches(self, wanted: bool) -> Iterator[None]:
+        """The session may be the caller's, so its settings are put back."""
+        settings = self.spark.conf
+        with ExitStack() as stack:
+            for key, value in _SMALL_BATCHES.items() if wanted else ():
+                if (before := settings.get(key)) != value:  # or else a twin job has set it, and will put it back
+                    stack.callback(settings.set, key, str(before))
+                    settings.set(key, value)
+            yield
+
+    @contextmanager
+    def _progress(self, title: str) -> Iterator[None]:
+        if not (terminal.stderr.is_terminal and session.is_classic(self.spark)):
+            with terminal.progress(title, None):
+                yield
+            return
+        tracker, done = self.spark.sparkContext.statusTracker(), threading.Event()
+
+        def watch() -> None:
+            with terminal.progress(title, 1) as advance:
+                shown = 0.0
+                while not done.wait(0.5):
+                    jobs = filter(None, map(tracker.getJobInfo, tracker.getActiveJobsIds()))
+                    stages = [stage for job in jobs for stage in map(tracker.getStageInfo, job.stageIds) if stage]
+                    share = sum(stage.numCompletedTasks / stage.numTasks / len(stages) for stage in stages)
+                    advance(max(share - shown, 0))
+                    shown = max(share, shown)
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(watch)
+            try:
+                yield
+            finally:
+                done.set()
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C breaks the connection to the JVM, so the calls that tidy up after it may fail, and would hide it."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause := cause and cause.__context__:
+            if isinstance(cause, KeyboardInterrupt):
+                raise cause from None
+        raise
+
+
+@contextmanager
+def connect(spark: SparkSession | None, master: str | None, store: str) -> Iterator[SparkEngine]:
+    """The engine for one job. An expected failure in a task comes out as itself, not as a Java trace."""
+    with _interruptible(), ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # no task uses pandas
+        try:
+            yield SparkEngine(stack, spark, master, store)
+        except Exception as error:
+            if found := re.search(f"{spark_tasks.MARK}([0-9a-f]+)", str(error)):
+                code, message = json.loads(bytes.fromhex(found[1]))
+                raise (DataError if code == DataError.exit_code else UsageError)(message) from None
+            if isinstance(error, ImportError):
+                raise UsageError(f"PySpark lacks a package on the driver: {error}") from None
+            if found := re.search(
+                r"(No module named '[\w.]+'|\[PACKAGE_NOT_INSTALLED].*|Python in worker has.*)", str(error)
+            ):
+                raise UsageError(f"Spark's executors cannot run tasks: {found[1]}. {shipping.NEEDS}") from None
+            if "java.io.IOException: No space left on device" in str(error):
+                raise UsageError(
+                    "Spark's disk is full. Its cache and shuffles take about as much as the unpacked logs: make room, "
+                    "or point spark.local.dir (with --master local, TMPDIR) at a larger disk."
+                ) from None
+            raise

@@ -1,0 +1,115 @@
+"""From parsed blocks to encoded rows: by a vocabulary in each process's memory if it fits, and by a join if not."""
+
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.base import Batches, Engine
+from ctrmill.etl.stages import count, parse
+from ctrmill.etl.stages.order import Numbers
+from ctrmill.etl.stages.write import Plan, write_splits
+from ctrmill.formats.core import files
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.features.block import Block
+from ctrmill.formats.features.encoder import Encoder
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.transforms import Statistics
+from ctrmill.formats.features.vocabulary import FieldSummary, read_vocabulary
+from ctrmill.formats.store.manifest import Split
+from ctrmill.formats.store.versions import VOCABULARY
+
+# A block asks for the id of the value in its `slot`, under its own key as `number`. The vocabulary comes the same way.
+_QUESTIONS = fragments.RowFormat([("number", "<i8"), ("field", "<u2"), ("slot", "<i4")], 1)
+# Answers are shuffled together with blocks. They have no strings, where a block has its positions.
+_ANSWERS = fragments.RowFormat([("id", "<i8"), ("slot", "<i4")], 0)
+
+_LOADING = threading.Lock()
+
+
+@lru_cache(maxsize=1)
+def _loaded(encoding: "Encoding") -> Encoder:
+    return encoding.encoder(read_vocabulary(files.join(encoding.plan.folder, VOCABULARY)))
+
+
+def _shared_encoder(encoding: "Encoding") -> Encoder:
+    """A process reads the vocabulary once for all its tasks."""
+    with _LOADING:
+        return _loaded(encoding)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Encodes parsed blocks, and hands their rows to the stage that writes parts."""
+
+    digest: str  # stands for all the rest
+    recipe: Recipe = field(compare=False)
+    statistics: Statistics = field(compare=False)
+    fields: tuple[FieldSummary, ...] = field(compare=False)
+    plan: Plan = field(compare=False)
+
+    def encoder(self, vocabulary: pa.Table) -> Encoder:
+        return Encoder(self.recipe, self.statistics, self.fields, vocabulary)
+
+    def write_from_memory(self, engine: Engine, parsed: parse.Parsed) -> dict[str, Split]:
+        def encode(_: int, batches: Batches) -> Batches:
+            encoder = _shared_encoder(self)
+            return self.plan.scatter((encoder.encode(block), places) for _, block, places in parse.load(batches))
+
+        try:
+            return write_splits(engine, self.plan, engine.apply(parsed.blocks, encode), parsed.blocks)
+        finally:
+            _loaded.cache_clear()  # this process may go on to train
+
+    def _values(self, block: Block) -> tuple[count.Fields, pa.Array]:
+        return count.flatten([block.values(name) for name in self.recipe.counted])
+
+    def write_by_join(self, engine: Engine, parsed: parse.Parsed, ids: int, rows: int) -> dict[str, Split]:
+        """Each block's distinct values meet the vocabulary in ranges of hashes, and their ids come back to it."""
+        blocks, ranges = parsed.blocks, count.ranges_for(parsed.summary.values + ids)
+        homes = len(self.plan.keys)  # tasks that encode, each with about a chunk's rows
+
+        def ask(_: int, batches: Batches) -> Batches:
+            for key, block, _positions in parse.load(batches):
+                fields, values = self._values(block)
+                records = np.empty(len(values), _QUESTIONS.record)
+                records["number"], records["field"], records["slot"] = key, fields, np.arange(len(values))
+                yield count.send(_QUESTIONS, records, values, ranges)
+
+        def encode(batches: Batches) -> Iterator[tuple[Batch, Numbers]]:
+            for _, runs in fragments.by_key(batches):
+                both = pa.Table.from_batches(runs)
+                answered = pc.equal(pc.binary_length(both["strings"]), 0)
+                answers, _ = _ANSWERS.gather(both.filter(answered).to_batches())
+                ((_, block, positions),) = parse.load(both.filter(pc.invert(answered)).to_batches())
+                fields, values = self._values(block)
+                names = pa.array(self.recipe.counted).take(fields[answers["slot"]])
+                known = pa.table({"field": names, "value": values.take(answers["slot"]), "id": answers["id"]})
+                yield self.encoder(known).encode(block), positions
+
+        known = count.known(engine, self.plan.folder, self.recipe, _QUESTIONS, ranges)
+        met = engine.shuffle("Sharing out values", [engine.apply(blocks, ask), known], ranges)
+        answered = [blocks, engine.apply(met, _answer)]
+        back = engine.shuffle("Looking up ids", answered, homes, math.ceil(rows / homes), ordered=True)
+        engine.release(met)
+        engine.release(blocks)
+        encoded = engine.apply(back, lambda _, batches: self.plan.scatter(encode(batches)))
+        return write_splits(engine, self.plan, encoded, back)
+
+
+def _answer(_: int, batches: Batches) -> Batches:
+    records, values = _QUESTIONS.gather(batches)
+    order, starts = count.group(records["field"], values, count.hashes(records["field"], values))
+    records = records.take(order)
+    least = np.repeat(np.minimum.reduceat(records["number"], starts), np.diff(starts, append=len(order)))
+    found = (least < 0) & (records["number"] >= 0)
+    answers = np.empty(np.count_nonzero(found), _ANSWERS.record)
+    answers["id"], answers["slot"] = -1 - least[found], records["slot"][found]
+    keys, chosen = np.unique(records["number"][found], return_inverse=True)
+    yield _ANSWERS.scatter(keys, chosen, answers, [])

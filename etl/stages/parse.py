@@ -1,0 +1,79 @@
+"""The one parse of the logs. It keeps blocks, with their rows' positions, and each block's counts of values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
+from ctrmill.etl.stages import count
+from ctrmill.etl.stages.order import Numbers, Order
+from ctrmill.etl.stages.reader import Reader, Summary
+from ctrmill.formats.features.block import Block
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.transforms import Totals
+
+_BLOCKS, _COUNTS = range(2)  # a task's outputs
+
+_HELD_ENTRIES = 1 << 19
+
+
+@dataclass(frozen=True)
+class Parsed:
+    summary: Summary
+    blocks: Dataset  # for `load`. A key is the number of a block's first row
+    counts: Dataset  # rows of `count.FORMAT`
+
+
+def load(batches: Batches) -> Iterator[tuple[int, Block, Numbers]]:
+    """For each fragment of `Parsed.blocks`: its key, its block, and the positions of the block's rows."""
+    for batch in batches:
+        for key, content, positions in zip(*batch.columns, strict=True):
+            yield key.as_py(), Block.from_bytes(content.as_buffer()), np.frombuffer(positions.as_buffer(), np.int64)
+
+
+@dataclass(frozen=True)
+class _Task:
+    recipe: Recipe
+    order: Order
+    ranges: int  # of hashes, for counts
+    reader: Reader
+
+    def __call__(self, _: int, batches: Batches) -> Outputs[Summary]:
+        summary = Summary()
+        held: list[count.Partial] = []  # sent several blocks at a time, so that fragments are few
+        for number in keys(batches):
+            for block, rows in self.reader.blocks(number, summary):
+                yield from self._place(block, rows, summary, held)
+                if sum(len(values) for each in held for values, _ in each) >= _HELD_ENTRIES:
+                    yield from self._counts(held, summary)
+        yield from self._counts(held, summary)
+        return summary
+
+    def _place(self, block: Block, rows: Numbers, summary: Summary, held: list[count.Partial]) -> Outputs[None]:
+        positions = self.order.positions(rows)
+        train = positions < self.order.spans[0]
+        if self.order.negative_rate < 1:
+            kept = ~train | (block.labels[:, 0] == 1) | self.order.sampled(rows)
+            block, positions, train = block.filter(kept), positions[kept], train[kept]
+        if not len(block):
+            return
+        summary.totals += Totals.of(block, self.recipe, train)
+        if self.recipe.counted and train.any():
+            held.append([block.counts(name, train) for name in self.recipe.counted])
+        summary.values += sum(len(block.values(name)) for name in self.recipe.counted)
+        content = block.to_bytes()
+        summary.block_bytes += len(content)
+        yield _BLOCKS, fragments.single(int(rows[0]), content, positions)
+
+    def _counts(self, held: list[count.Partial], summary: Summary) -> Outputs[None]:
+        if held:
+            summary.counted += sum(len(values) for each in held for values, _ in each)
+            yield _COUNTS, count.scatter(held, self.ranges)
+            held.clear()
+
+
+def parse_logs(engine: Engine, reader: Reader, recipe: Recipe, order: Order, ranges: int) -> Parsed:
+    summaries, outputs = engine.keep("Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader), 2)
+    return Parsed(Summary.total(summaries), outputs[_BLOCKS], outputs[_COUNTS])

@@ -1,0 +1,73 @@
+"""The first pass over the logs: it counts their rows, digests their content, and cuts them into pieces for tasks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from ctrmill.etl.engines.base import STOP, Engine
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.logs import pieces
+from ctrmill.formats.logs.log import Log
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store.versions import Version
+
+_PIECES = 64  # small logs are cut finely, so that all cores have work
+_PIECE_BYTES = 8 << 20, 128 << 20
+_LEAST_TASKS = 16  # small logs may be many, or compressed
+
+
+def piece_bytes(size: int) -> int:
+    """How to cut logs of this many bytes in all. It does not depend on the machine, so neither does any file."""
+    return min(max(math.ceil(size / _PIECES), _PIECE_BYTES[0]), _PIECE_BYTES[1])
+
+
+def partitions(size: int) -> int:
+    """How many tasks should share them, if they have as many pieces."""
+    return max(_LEAST_TASKS, math.ceil(size / piece_bytes(size)))
+
+
+@dataclass(frozen=True)
+class ScannedLog:
+    """A log or a DataFrame, after the first pass."""
+
+    name: str
+    rows: int  # kept and rejected
+    size: int  # in bytes, as stored
+    digest: str
+    pieces: Sequence[pieces.Piece]
+    modified: int | None = None  # of a file, as it was before the pass
+
+    def check_unchanged(self) -> None:
+        """The version's id promises the content that was digested."""
+        if self.modified is None:
+            return
+        now = files.info(self.name)
+        if (now.size, now.mtime_ns) != (self.size, self.modified):
+            raise DataError(f"{self.name} changed while it was being read. Wait until it is whole, and run again.")
+
+
+def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
+    engine.will_read([log.path for log in logs])
+    size = sum(log.size for log in logs)
+    cuts = [pieces.cut(log, piece_bytes(size)) for log in logs]
+    every = [piece for cut in cuts for piece in cut]
+    times = [files.info(log.path).mtime_ns for log in logs]
+    scans = iter(engine.map("Scanning", lambda piece: pieces.scan(piece, STOP.get()), every, partitions(size)))
+    scanned = []
+    for log, cut, modified in zip(logs, cuts, times, strict=True):
+        settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))
+        scanned.append(ScannedLog(log.path, rows, log.size, digest, settled, modified))
+    return scanned
+
+
+def damaged_files(engine: Engine, version: Version) -> list[str]:
+    """The files of a version that do not hold what its manifest says."""
+    folder, parts = version.path, version.parts
+
+    def is_whole(part: Part) -> bool:
+        return files.exists(files.join(folder, part.path)) and Part.of(folder, part.path, part.rows) == part
+
+    verdicts = engine.map("Checking", is_whole, parts, partitions(sum(part.bytes for part in parts)))
+    return [part.path for part, whole in zip(parts, verdicts, strict=True) if not whole]
