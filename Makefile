@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench java
 
-demo: .venv/installed java
+demo: .venv/installed
 	$(BIN)/ctrmill demo
 
 test: .venv/installed-dev java
@@ -35,7 +35,7 @@ java:
 ONEFLOW_PYTHON ?= python3.10
 
 .PHONY: oneflow
-oneflow: .venv/installed java out/oneflow/env/installed
+oneflow: .venv/installed out/oneflow/env/installed
 	rm -rf out/oneflow/data
 	$(BIN)/ctrmill synth --rows 100000 --out out/oneflow/data/logs.tsv
 	for format in ofrecord text; do \

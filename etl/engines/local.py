@@ -90,7 +90,7 @@ def _whole(saved: Sequence[_Saved]) -> Batches:
 
 def _between(saved: Sequence[_Saved], low: int, high: int, ordered: bool) -> Batches:
     """The fragments whose keys are in a range."""
-    runs: list[tuple[_Saved, int, int]] = [(each, *each.keys.searchsorted([low, high]).tolist()) for each in saved]
+    runs = [(each, int(each.keys.searchsorted(low)), int(each.keys.searchsorted(high))) for each in saved]
     if ordered:
         runs = [(each, at, at + 1) for each, start, stop in runs for at in range(start, stop)]
         runs.sort(key=lambda run: run[0].keys[run[1]])

@@ -48,13 +48,17 @@ class ScannedLog:
             raise DataError(f"{self.name} changed while it was being read. Wait until it is whole, and run again.")
 
 
+def _scan(piece: pieces.Piece) -> pieces.Scan:
+    return pieces.scan(piece, STOP.get())
+
+
 def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
     engine.will_read([log.path for log in logs])
     size = sum(log.size for log in logs)
     cuts = [pieces.cut(log, piece_bytes(size)) for log in logs]
     every = [piece for cut in cuts for piece in cut]
     times = [files.info(log.path).mtime_ns for log in logs]
-    scans = iter(engine.map("Scanning", lambda piece: pieces.scan(piece, STOP.get()), every, partitions(size)))
+    scans = iter(engine.map("Scanning", _scan, every, partitions(size)))
     scanned = []
     for log, cut, modified in zip(logs, cuts, times, strict=True):
         settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))

@@ -7,7 +7,6 @@ import pytest
 from tests.support.pages import DOCS, run_page
 
 
-@pytest.mark.usefixtures("spark")
 @pytest.mark.parametrize(
     "page", ["esmm", "evaluation", "formats", "prepare", "profiling", "python", "ranking", "synth", "versions"]
 )

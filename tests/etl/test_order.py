@@ -1,6 +1,8 @@
 """Splits, positions, fragments and grouping, on bare arrays."""
 
 from collections import Counter
+from contextlib import ExitStack
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from ctrmill.etl.engines import exchange, spool
-from ctrmill.etl.stages import counts, writing
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.local import LocalEngine
+from ctrmill.etl.stages import count, write
 from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio, permute
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError
@@ -50,8 +53,8 @@ def test_every_row_has_one_place_in_one_part_and_one_chunk(pooled, held, random,
     for split in () if shuffle else range(3):
         assert (np.diff(positions[splits == split]) > 0).all()
 
-    row_bytes = writing.CHUNK_BYTES // data.draw(st.integers(2, 500))
-    plan = writing.plan("", Schema(sparse=("c",)), "parquet", 9, order, (parts, None, None), row_bytes)
+    row_bytes = write.CHUNK_BYTES // data.draw(st.integers(2, 500))
+    plan = write.plan("", Schema(sparse=("c",)), "parquet", 9, order, (parts, None, None), row_bytes)
     owners = np.searchsorted(plan.edges, positions, "right") - 1
     assert [plan.names[part][0] for part in owners] == splits.tolist()
     tasks = plan.keys[np.searchsorted(plan.cuts, positions, "right") - 1] >> 32
@@ -61,28 +64,28 @@ def test_every_row_has_one_place_in_one_part_and_one_chunk(pooled, held, random,
 def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
     rows = 4 * 10**9
     order = Order(rows, (rows, rows), (0, 0), False, True, 1, 0)
-    plan = writing.plan("", Schema(sparse=tuple("abcdefgh")), "parquet", 10**9, order, (1, None, None), 0)
+    plan = write.plan("", Schema(sparse=tuple("abcdefgh")), "parquet", 10**9, order, (1, None, None), 0)
     assert len(plan.names) == 1
-    assert np.diff(plan.cuts, append=rows).max() * plan.wire.record.itemsize <= writing.CHUNK_BYTES
+    assert np.diff(plan.cuts, append=rows).max() * plan.wire.record.itemsize <= write.CHUNK_BYTES
 
 
 def test_where_chunks_are_many_blocks_share_their_fragments(monkeypatch):
-    monkeypatch.setattr(writing, "CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(write, "CHUNK_BYTES", 20_000)
     order = Order(5000, (5000, 5000), (0, 0), False, True, 1, 0)
-    plan = writing.plan("", Schema(sparse=("c",), keys=("row",)), "parquet", 5000, order, (None,) * 3, 50)
+    plan = write.plan("", Schema(sparse=("c",), keys=("row",)), "parquet", 5000, order, (None,) * 3, 50)
     rows, none = np.arange(5000), np.zeros((5000, 0), np.int32)
     batch, positions = Batch(none, none, rows[:, None], (), (pa.array(map(str, rows)),), None), order.positions(rows)
     blocks = [(batch.slice(at, at + 100), positions[at : at + 100]) for at in range(0, 5000, 100)]
-    fragments = pa.Table.from_batches(plan.scatter(blocks))
-    assert len(fragments) < len(blocks) * len(plan.keys) / 5
-    records, (keys,) = plan.wire.gather(fragments.to_batches())
+    sent = pa.Table.from_batches(plan.scatter(blocks))
+    assert len(sent) < len(blocks) * len(plan.keys) / 5
+    records, keys = plan.wire.gather(sent.to_batches())
     arrived = zip(records["sparse"][:, 0], records["position"], map(int, keys.to_pylist()), strict=True)
     assert sorted(arrived) == list(zip(rows, positions, rows, strict=True))
 
 
 def test_offsets_beyond_32_bits_are_refused_and_do_not_wrap_round():
     with pytest.raises(DataError, match="over 2 GB"):
-        exchange.binary(np.array([0, 2**32 + 1]), b"x")
+        fragments.binary(np.array([0, 2**32 + 1]), b"x")
 
 
 @pytest.mark.parametrize(
@@ -101,40 +104,47 @@ def test_a_split_by_file_gives_each_share_whole_files(rows, shares, cuts):
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.binary(max_size=20))))
-def test_rows_arrive_whole_under_their_keys_through_the_spool(tmp_path_factory, rows):
-    folder, wire = str(tmp_path_factory.mktemp("spool")), exchange.Wire([("number", "<i8")], 1)
-    records = np.zeros(len(rows), wire.record)
+def test_rows_arrive_whole_under_their_keys_through_a_shuffle(rows):
+    layout = fragments.RowFormat([("number", "<i8")], 1)
+    records = np.zeros(len(rows), layout.record)
     records["number"] = range(len(rows))
     chosen, texts = np.array([key for key, _ in rows], int), pa.array([text for _, text in rows], pa.binary())
-    sent = spool.deposit(folder, [wire.scatter(np.arange(4) * 10, chosen, records, [texts])])
-    arrived = {}
-    for key, fragments in exchange.by_key(spool.withdraw(folder, sent)):
-        got, (column,) = wire.gather(fragments)
-        arrived |= {number: (key // 10, text) for number, text in zip(got["number"], column.to_pylist(), strict=True)}
-    assert arrived == dict(enumerate(rows))
 
+    def send(partition, _):
+        yield layout.scatter(
+            np.arange(4) * 10,
+            chosen[partition::2],
+            records[partition::2],
+            [texts.take(np.arange(partition, len(rows), 2))],
+        )
 
-def test_the_spool_reads_any_choice_of_cells_from_several_files(tmp_path):
-    cells = [b"ab", b"", b"c", b"def", b"AB", b"", b"C", b"DEF"]
-    sent = (spool.deposit(str(tmp_path), [pa.record_batch({"records": half})]) for half in (cells[:4], cells[4:]))
-    addresses = pa.concat_batches([batch for batches in sent for batch in batches])
-    for chosen in ([0, 1, 2, 3, 4], [0, 6, 3], [3, 0, 1, 3, 3]):
-        (found,) = spool.withdraw(str(tmp_path), [addresses.take(chosen)])
-        assert found["records"].to_pylist() == [cells[at] for at in chosen]
+    def receive(partition, batches):
+        found = ((key, *layout.gather(run)) for key, run in fragments.by_key(batches))
+        return [
+            (number, (partition, key // 10, text))
+            for key, got, column in found
+            for number, text in zip(got["number"], column.to_pylist(), strict=True)
+        ]
+
+    with ExitStack() as stack:
+        engine = LocalEngine(stack, "")
+        moved = engine.shuffle("", [engine.apply(engine.numbers(2, 2), send)], 2, 20, ordered=True)
+        arrived = sorted(chain(*engine.run("", moved, receive)))
+    assert arrived == [(number, (key // 2, key, text)) for number, (key, text) in enumerate(rows)]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.text("ab\0é", max_size=10))), st.sampled_from([0, 1, 2**64 - 1]))
 def test_values_that_share_a_hash_are_still_counted_apart(entries, mask):
     fields = np.array([field for field, _ in entries], np.uint16)
     values = pa.array([value for _, value in entries], pa.string())
-    order, starts = counts.group(fields, values, counts.hashes(fields, values) & np.uint64(mask))
+    order, starts = count.group(fields, values, count.hashes(fields, values) & np.uint64(mask))
     sizes = np.diff(starts, append=len(order))
     assert sorted(zip((entries[at] for at in order[starts]), sizes, strict=True)) == sorted(Counter(entries).items())
 
 
 def test_the_hash_that_lays_out_stored_counts_never_changes():
     values = pa.array(["a", "68fd1e64", "a longer value, with é"])
-    assert counts.hashes(np.array([0, 1, 25], np.uint16), values).tolist() == [
+    assert count.hashes(np.array([0, 1, 25], np.uint16), values).tolist() == [
         16641577771327858428,
         17578777203284428564,
         16546557271033614946,
@@ -144,5 +154,5 @@ def test_the_hash_that_lays_out_stored_counts_never_changes():
 @pytest.mark.parametrize("pattern", ["{:08x}", "{}", "https://example.org/a/long/common/prefix/{}.html"])
 def test_unique_values_spread_evenly_over_tasks(pattern):
     values = pa.array([pattern.format(number) for number in range(64_000)])
-    sizes = np.bincount(counts.range_of(counts.hashes(np.zeros(len(values), np.uint16), values), 64))
+    sizes = np.bincount(count.range_of(count.hashes(np.zeros(len(values), np.uint16), values), 64))
     assert 850 < sizes.min() <= sizes.max() < 1150
