@@ -9,12 +9,17 @@ import shutil
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import google_crc32c
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -32,8 +37,11 @@ FOLDER = SCRATCH / "codecs"
 FORMATS: tuple[Format, ...] = ("tfrecord", "ofrecord", "parquet", "text")
 SCHEMA = Schema(("label",), tuple(f"I{n}" for n in range(1, 14)), tuple(f"C{n}" for n in range(1, 27)))
 PEER_SHARE = 10  # a loop over single rows is given a tenth of them; all results are rates
+RUNS = 5
+HEADER = ["ctrmill, rows/s", "peer, rows/s", "times as fast"]
 
 Example = dict[str, Any]
+Work = tuple[int, Callable[[], object]]  # rows, and what handles them once
 
 
 def generate(rows: int) -> Batch:
@@ -45,14 +53,33 @@ def generate(rows: int) -> Batch:
     )
 
 
-def rate(rows: int, work: Callable[[], object]) -> float:
-    """Rows a second, at the best of three runs."""
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return rows / min(seconds)
+@contextmanager
+def cores(count: int) -> Iterator[None]:
+    """Keep every thread of this process, TensorFlow's too, on so many cores."""
+
+    def pin(allowed: Iterable[int]) -> None:
+        pa.set_cpu_count(len(set(allowed)))
+        for thread in psutil.Process().threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, allowed)
+
+    before = os.sched_getaffinity(0)
+    pin(sorted(before)[:count])
+    try:
+        yield
+    finally:
+        pin(before)
+
+
+def rates(works: dict[str, Work]) -> dict[str, float]:
+    """Rows a second, as the median of runs that take turns. A first turn warms up, and is not counted."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(1 + RUNS):
+        for name, (_, work) in works.items():
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: rows / median(seconds[name][1:]) for name, (rows, _) in works.items()}
 
 
 def ints(values: list[int]) -> tf.train.Feature:
@@ -82,12 +109,27 @@ def write_examples(path: Path, batch: Batch, shape: Callable[..., Example]) -> N
             writer.write(tf.train.Example(features=tf.train.Features(feature=shape(*row))).SerializeToString())
 
 
-def parse_examples(path: Path) -> None:
-    shapes = {"label": (1, tf.int64), "dense": (13, tf.float32), "sparse": (26, tf.int64)}
-    features = {name: tf.io.FixedLenFeature([size], kind) for name, (size, kind) in shapes.items()}
+GROUPED = {
+    name: tf.io.FixedLenFeature([size], kind)
+    for name, size, kind in (("label", 1, tf.int64), ("dense", 13, tf.float32), ("sparse", 26, tf.int64))
+}
+BY_FIELD = {
+    name: tf.io.FixedLenFeature([], tf.float32 if name in SCHEMA.dense else tf.int64)
+    for name in (*SCHEMA.labels, *SCHEMA.dense, *SCHEMA.sparse)
+}
+RAGGED = GROUPED | {"dense": tf.io.RaggedFeature(tf.float32), "sparse": tf.io.RaggedFeature(tf.int64)}
+# Each kind of record: how it is written, and its features as TensorFlow and as ctrmill are told them.
+SHAPES = {
+    "3 features": (grouped, GROUPED, "label:int64,dense:float32[13],sparse:int64[26]"),
+    "40 features": (by_field, BY_FIELD, ",".join(f"{name}:{each.dtype.name}" for name, each in BY_FIELD.items())),
+    "lists of varying length": (ragged, RAGGED, "label:int64,dense:float32[],sparse:int64[]"),
+}
+
+
+def parse_examples(path: Path, features: dict[str, Any]) -> Callable[[], object]:
     records = tf.data.TFRecordDataset(str(path), buffer_size=8 << 20).batch(8192)
-    for _ in records.map(lambda each: tf.io.parse_example(each, features), tf.data.AUTOTUNE).prefetch(2):
-        pass
+    batches = records.map(lambda each: tf.io.parse_example(each, features), tf.data.AUTOTUNE).prefetch(2)
+    return lambda: deque(batches, 0)
 
 
 def payloads(path: Path) -> Iterator[bytes]:
@@ -112,30 +154,50 @@ def line(name: str, ours: float, peer: float) -> list[str]:
 
 
 def compare_parts(batch: Batch) -> None:
-    rows, few = len(batch), batch.slice(0, len(batch) // PEER_SHARE)
-    peer_write = rate(len(few), lambda: write_examples(FOLDER / "peer", few, grouped))
-    ours = {format: time_part(batch, format) for format in FORMATS}
-    peer_read = rate(rows, lambda: parse_examples(FOLDER / "tfrecord"))
-    header = ["format", "ctrmill, rows/s", "peer, rows/s", "times as fast"]
-    writes = (line(format, write, peer_write) for format, (write, _) in ours.items())
-    print_table(f"Writing {rows:,} rows on one core; the peer is tf.train.Example for each row", header, writes)
-    reads = (line(format, read, peer_read) for format, (_, read) in ours.items())
-    print_table("Reading on one core, checksums and digest verified; the peer is tf.io.parse_example", header, reads)
+    rows, few, folder = len(batch), batch.slice(0, len(batch) // PEER_SHARE), str(FOLDER)
+
+    def write(format: Format) -> parts.Part:
+        return parts.write_part(folder, format, [batch], SCHEMA, format)
+
+    def read(format: Format, part: parts.Part) -> None:
+        deque(parts.read_part(folder, part, SCHEMA, format), 0)
+
+    with cores(1):
+        peer = len(few), partial(write_examples, FOLDER / "peer", few, grouped)
+        writes = rates({"peer": peer, **{format: (rows, partial(write, format)) for format in FORMATS}})
+        peer = rows, parse_examples(FOLDER / "tfrecord", GROUPED)
+        reads = rates({"peer": peer, **{format: (rows, partial(read, format, write(format))) for format in FORMATS}})
+    for found, title in (
+        (writes, f"Writing {rows:,} rows on one core, with the digest; the peer is tf.train.Example for each row"),
+        (reads, "Reading them on one core, checksums and digest verified; the peer is batched tf.io.parse_example"),
+    ):
+        print_table(title, ["format", *HEADER], (line(format, found[format], found["peer"]) for format in FORMATS))
 
 
-def time_part(batch: Batch, format: Format) -> tuple[float, float]:
-    folder = str(FOLDER)
-    part = parts.write_part(folder, format, [batch], SCHEMA, format)
-    write = rate(len(batch), lambda: parts.write_part(folder, format, [batch], SCHEMA, format))
-    return write, rate(len(batch), lambda: sum(map(len, parts.read_part(folder, part, SCHEMA, format))))
-
-
-def compare_conversion(few: Batch, name: str, shape: Callable[..., Example]) -> list[str]:
-    small, large = FOLDER / "small", FOLDER / "large"
+def compare_foreign(few: Batch, name: str) -> tuple[list[str], list[str]]:
+    """Lines for reading, and for converting, records that TensorFlow wrote."""
+    (shape, features, schema), small, large = SHAPES[name], FOLDER / "small", FOLDER / "large"
     write_examples(small, few, shape)
     large.write_bytes(small.read_bytes() * PEER_SHARE)
-    ours = rate(len(few) * PEER_SHARE, lambda: ctrmill.convert(large, FOLDER / "out", format="parquet", overwrite=True))
-    return line(name, ours, rate(len(few), lambda: protobuf_to_parquet(small, FOLDER / "peer")))
+    rows = len(few) * PEER_SHARE
+    with cores(1):
+        ours = rows, lambda: deque(ctrmill.read_batches(large, schema=schema), 0)
+        reads = rates({"ours": ours, "peer": (rows, parse_examples(large, features))})
+    ours = rows, partial(ctrmill.convert, large, FOLDER / "out", format="parquet", overwrite=True)
+    converts = rates({"ours": ours, "peer": (len(few), partial(protobuf_to_parquet, small, FOLDER / "peer"))})
+    return line(name, *reads.values()), line(name, *converts.values())
+
+
+def compare_cores(batch: Batch, source: Format, target: Format, compression: str | None) -> list[str]:
+    """One file to one file, which is the hardest to share out."""
+    parts.write_part(str(FOLDER), "large", [batch] * 2, SCHEMA, source)
+
+    def convert(count: int) -> None:
+        with cores(count):
+            ctrmill.convert(FOLDER / "large", FOLDER / "out", format=target, compression=compression, overwrite=True)
+
+    found = rates({str(at): (2 * len(batch), partial(convert, count)) for at, count in enumerate((pa.cpu_count(), 1))})
+    return line(f"{source} to {target}" + f", {compression}" * bool(compression), *found.values())
 
 
 def memory(batch: Batch, source: Format, target: Format) -> list[str]:
@@ -154,11 +216,17 @@ def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     try:
         compare_parts(batch)
-        shapes = {"3 features": grouped, "40 features": by_field, "lists of varying length": ragged}
+        few = batch.slice(0, len(batch) // PEER_SHARE)
+        reads, converts = zip(*(compare_foreign(few, name) for name in SHAPES), strict=True)
+        title = "Reading TensorFlow's own records on one core; the peer is batched tf.io.parse_example"
+        print_table(title, ["records", *HEADER], reads)
+        title = "Converting them to Parquet, schema inferred; the peer is a protobuf loop"
+        print_table(title, ["records", *HEADER], converts)
+        pairs = (("tfrecord", "parquet", None), ("parquet", "tfrecord", None), ("parquet", "tfrecord", "gzip"))
         print_table(
-            "Converting TensorFlow's records to Parquet, schema inferred; the peer is a protobuf loop",
-            ["records", "ctrmill, rows/s", "peer, rows/s", "times as fast"],
-            [compare_conversion(batch.slice(0, len(batch) // PEER_SHARE), *shape) for shape in shapes.items()],
+            "Converting one file to one part",
+            ["conversion", "all cores, rows/s", "one core, rows/s", "times as fast"],
+            [compare_cores(batch, *each) for each in pairs],
         )
         print_table(
             "Peak memory of `ctrmill convert`, MB",
