@@ -20,7 +20,10 @@ from pyspark.sql.types import StructType
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.records import datafiles
+from ctrmill.formats.records.codecs import arrays
 from ctrmill.formats.records.output import Output
+
+_HADOOP_CODECS = {"GzipCodec": "gzip", "DefaultCodec": "zlib", "DeflateCodec": "zlib"}
 
 
 def _paths(options: Mapping[str, str]) -> list[str]:
@@ -28,6 +31,25 @@ def _paths(options: Mapping[str, str]) -> list[str]:
     if not paths:
         raise UsageError("No path was given. Pass one to load() or save().")
     return [files.absolute(path) for path in paths]
+
+
+def _compression(options: Mapping[str, str]) -> str | None:
+    """`codec`, with a Hadoop class's name, is how the TFRecord jars spell it."""
+    codec = options.get("codec")
+    return options.get("compression", codec and _HADOOP_CODECS.get(codec.rpartition(".")[2], codec))
+
+
+def _check_options(options: Mapping[str, str], known: Sequence[str]) -> None:
+    for name in options:
+        if name.lower() not in ("path", "paths", *map(str.lower, known)):
+            raise UsageError(f"'{name}' is not an option here. The options are: {', '.join(known)}.")
+
+
+def _check_record_type(asked: str | None, schema: pa.Schema) -> None:
+    """The columns decide the type of the records. The TFRecord jars' option for it must not ask for another."""
+    if asked not in (None, "SequenceExample" if any(map(arrays.is_sequence, schema.types)) else "Example"):
+        rule = "a SequenceExample's feature lists are the columns that are arrays of arrays"
+        raise UsageError(f"The option recordType cannot be '{asked}' for these columns: {rule}. Drop it, or cast them.")
 
 
 def _lossy(options: Mapping[str, str]) -> bool:
@@ -94,7 +116,9 @@ class _RecordSource(DataSource):
 
     def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:
         options, columns = self.options, to_arrow_schema(schema, timezone="UTC")
-        output = Output(_paths(options)[0], columns, self.name(), options.get("compression"), _lossy(options))
+        _check_options(options, ("compression", "codec", "lossy", "ifExists", "recordType"))
+        _check_record_type(options.get("recordType"), columns)
+        output = Output(_paths(options)[0], columns, self.name(), _compression(options), _lossy(options))
         # Spark refuses its modes "error" and "ignore" for every Python source, so an option stands in for them.
         existing = options.get("ifExists")
         if existing not in (None, "error", "ignore"):

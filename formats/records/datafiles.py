@@ -71,16 +71,18 @@ class DataFile:
         with files.open_input(self.path) as file:
             yield streams.Inflated(file, self.path, self.compression) if self.compression else file
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
         if self.codec:
             with self._opened() as stream:
-                yield from self.codec.read(stream, self.path, self.blocks)
+                yield from self.codec.read_from(stream, self.path, self.blocks, skip, threads)
 
     def declared(self) -> tuple[pa.Schema | None, int | None]:
         """Its schema and its number of rows, where they are known without reading the rows."""
         if self.codec and self.codec.name == "parquet":
             with self._opened() as stream, parquet.opened(stream, self.path) as file:
-                return columns.distinct(file.schema_arrow, self.path), file.metadata.num_rows
+                # Some writers leave the footer's own total at 0.
+                rows = sum(file.metadata.row_group(index).num_rows for index in range(file.num_row_groups))
+                return columns.distinct(file.schema_arrow, self.path), rows
         return self.blocks, None
 
     def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:
@@ -104,19 +106,13 @@ class DataFile:
     ) -> Iterator[pa.RecordBatch]:
         """Its rows after the first `skip`. Columns beyond the schema's are a loss, unless it is to `select`."""
 
-        def wanted(skip: int) -> Iterator[tuple[Chunk, int]]:
-            for chunk in self.chunks():
-                if skip < chunk.rows:
-                    yield chunk, max(skip, 0)
-                skip -= chunk.rows
-
-        def decode(item: tuple[Chunk, int]) -> pa.RecordBatch:
-            batch = item[0].decode()[item[1] :]
+        def decode(chunk: Chunk) -> pa.RecordBatch:
+            batch = chunk.decode()
             if not (lossy or select):
                 columns.refuse_others(batch, schema, self.path)
             return columns.conform(batch, schema, self.path, lossy)
 
-        return streams.in_order(decode, wanted(skip), threads)
+        return streams.in_order(decode, self.chunks(skip, threads), threads)
 
 
 def _recognise(head: bytes) -> Codec | None:

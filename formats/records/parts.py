@@ -190,6 +190,8 @@ def write_part(
 ) -> Part:
     """Write `folder`/`name`, whole or not at all. The bytes depend on the rows, not on how they came in batches."""
     layout, rows = Layout(schema, format), 0
+    if compression and format != "parquet":
+        threads = 1  # several would deflate it to other bytes
 
     def blocks() -> Iterator[pa.RecordBatch]:
         nonlocal rows
@@ -204,9 +206,15 @@ def write_part(
 
 
 def read_part(
-    folder: str, part: Part, schema: Schema, format: Format, compression: str | None = None, threads: int = 1
+    folder: str,
+    part: Part,
+    schema: Schema,
+    format: Format,
+    compression: str | None = None,
+    threads: int = 1,
+    skip: int = 0,
 ) -> Iterator[Batch]:
-    """A part's rows in order, in batches of bounded size. Its digest is checked before the last batch is given."""
+    """A part's rows from row `skip` on, in batches of bounded size. Its digest is checked before the last batch."""
     path, layout = files.join(folder, part.path), Layout(schema, format)
 
     def damaged(cause: str) -> DataError:
@@ -229,10 +237,8 @@ def read_part(
             stream = file
         elif compression:
             stream = streams.Inflated(digested, path, compression)
-        rows = 0
-        for columns in streams.in_order(
-            lambda c: c.decode(), CODECS[format].read(stream, path, layout.columns), threads
-        ):
+        rows, chunks = min(skip, part.rows), CODECS[format].read_from(stream, path, layout.columns, skip, threads)
+        for columns in streams.in_order(lambda chunk: chunk.decode(), chunks, threads):
             try:
                 batch = layout.from_arrow(columns)
             except (KeyError, ValueError, TypeError) as error:

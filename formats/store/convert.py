@@ -57,10 +57,7 @@ def _convert_splits(
     old = version.manifest
 
     def read(part: Part, threads: int, skip: int) -> Rows:
-        for batch in parts.read_part(version.path, part, old.schema, old.format, old.compression, threads):
-            if skip < len(batch):
-                yield batch.slice(max(skip, 0), len(batch))
-            skip -= len(batch)
+        return parts.read_part(version.path, part, old.schema, old.format, old.compression, threads, skip)
 
     def write(split: str, index: int, batches: Rows, threads: int) -> Part:
         name = parts.part_name(split, index, old.schema, format, compression)

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-import pyarrow as pa
 from rich.table import Table
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.records import datafiles
-from ctrmill.formats.records.codecs import arrays, columns
+from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.store import datasets
 from ctrmill.jobs.flags import Flag
 from ctrmill.jobs.library import GivenSchema, Parts
@@ -79,6 +78,6 @@ def head(
                 f"--decode and --split need a dataset version, and {path} has no manifest. Name the store."
             )
         table, format, count = datasets.first_of_files(found, rows, given), datafiles.format_of(found), len(found)
-    narrow = {field.name: arrays.item_type(field.type) == pa.float32() for field in table.schema}
+    narrow = {field.name: columns.type_name(field.type).startswith("float32") for field in table.schema}
     shown = [{name: _plain(value, narrow[name]) for name, value in row.items()} for row in table.to_pylist()]
     return Head(format, count, {field.name: columns.type_name(field.type) for field in table.schema}, shown)

@@ -22,6 +22,7 @@ def numbers(folder):
     return ctrmill.read_batches(folder).read_all()["id"].to_pylist()
 
 
+@pytest.mark.slow
 def test_each_format_is_read_and_written(session, tmp_path):
     rows = [{"id": ("int64", [-row]), "x": ("float", [0.5] * row), "s": ("bytes", ["é".encode()])} for row in range(5)]
     rows.append({"late": ("bytes", [b"\xff", b""])})
@@ -38,6 +39,16 @@ def test_each_format_is_read_and_written(session, tmp_path):
     assert [row.id for row in picked.collect()] == [0, -1, -2, -3, -4, None] * 2
 
 
+@pytest.mark.slow
+def test_arrays_of_arrays_are_feature_lists(session, tmp_path):
+    frame = session.createDataFrame([(7, [[1, 2], [3]])], "user long, items array<array<long>>")
+    codec = "org.apache.hadoop.io.compress.GzipCodec"
+    frame.write.format("tfrecord").mode("append").save(str(tmp_path / "out"), recordType="SequenceExample", codec=codec)
+    assert listing(tmp_path / "out") == ["part-00000.tfrecord.gz"]
+    assert session.read.format("tfrecord").load(str(tmp_path / "out")).collect() == frame.collect()
+
+
+@pytest.mark.slow
 def test_save_modes_and_a_failed_job(session, tmp_path):
     out = tmp_path / "out"
     ctrmill.write_batches(pa.table({"id": [9]}), out, format="tfrecord")
@@ -87,6 +98,14 @@ def test_failed_and_twin_attempts_leave_nothing(tmp_path):
     assert numbers(tmp_path / "out") == [1, 2]
     with pytest.raises(UsageError, match="is not empty"):
         writer(tmp_path / "out", ifExists="error")
+
+
+def test_an_option_that_would_have_no_effect_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"'compresion' is not an option here\. The options are: compression"):
+        writer(tmp_path / "out", compresion="gzip")
+    with pytest.raises(UsageError, match="recordType cannot be 'SequenceExample'"):
+        writer(tmp_path / "out", recordType="SequenceExample")
+    assert listing(tmp_path) == []
 
 
 def test_no_rows_give_a_folder_that_reads_as_none(tmp_path):

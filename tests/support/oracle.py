@@ -1,5 +1,9 @@
-"""Records written and read by the protobuf library, one at a time. A row maps a name to (kind, values)."""
+"""Records written and read by the protobuf library, one at a time.
 
+A row maps a name to (kind, values). A feature list is ("steps", [(kind, values) or None, ...]).
+"""
+
+import random
 import struct
 from functools import cache
 
@@ -29,17 +33,38 @@ def message(format, packed=True):
         if kind != "bytes":
             values.options.packed = packed
         feature.field.add(name=kind, number=number, type_name=kind + "List", oneof_index=0)
-    features = file.message_type.add(name="Features")
-    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    entry.field.add(name="key", number=1, type=Field.TYPE_STRING)
-    entry.field.add(name="value", number=2, type_name="Feature")
-    features.field.add(name="feature", number=1, type_name="FeatureEntry", label=Field.LABEL_REPEATED)
-    file.message_type.add(name="Example").field.add(name="features", number=1, type_name="Features")
+    steps = file.message_type.add(name="FeatureList")
+    steps.field.add(name="feature", number=1, type_name="Feature", label=Field.LABEL_REPEATED)
+    example = file.message_type.add(name="Example")  # with both maps, as a SequenceExample has
+    for number, (name, value) in enumerate({"features": "Feature", "lists": "FeatureList"}.items(), 1):
+        features = file.message_type.add(name=value + "s")
+        entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
+        entry.field.add(name="key", number=1, type=Field.TYPE_STRING)
+        entry.field.add(name="value", number=2, type_name=value)
+        features.field.add(name="feature", number=1, type_name="FeatureEntry", label=Field.LABEL_REPEATED)
+        example.field.add(name=name, number=number, type_name=value + "s")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(
         pool.FindMessageTypeByName("Example" if format == "tfrecord" else "Features")
     )
+
+
+def fill(feature, kind, values):
+    getattr(feature, kind).SetInParent()
+    getattr(feature, kind).value.extend(values)
+
+
+def sequence_payload(row):
+    record = message("tfrecord")()
+    for name, (kind, values) in row.items():
+        if kind != "steps":
+            fill(record.features.feature[name], kind, values)
+            continue
+        steps = record.lists.feature[name].feature
+        for step in values:
+            fill(steps.add(), *step) if step else steps.add()
+    return record.SerializeToString(deterministic=True)
 
 
 def payload(format, row, packed=True):
@@ -48,8 +73,7 @@ def payload(format, row, packed=True):
     for name, (kind, values) in row.items():
         record = message("ofrecord" if format == "ofrecord" else "tfrecord", packed)()
         features = record.features if format == "tfrecord" else record
-        getattr(features.feature[name], kind).SetInParent()
-        getattr(features.feature[name], kind).value.extend(values)
+        fill(features.feature[name], kind, values)
         pieces.append(features.SerializeToString())
     content = b"".join(pieces)
     return b"\n" + varint(len(content)) + content if format == "tfrecord" else content
@@ -78,8 +102,13 @@ def write(path, format, rows, packed=True):
 def parse(format, content):
     record = message(format).FromString(content)
     features = (record.features if format == "tfrecord" else record).feature
-    kinds = {name: feature.WhichOneof("kind") for name, feature in features.items()}
-    return {name: (kind, list(getattr(features[name], kind).value)) for name, kind in kinds.items() if kind}
+    lists = record.lists.feature if format == "tfrecord" else {}
+
+    def held(feature):
+        return (kind := feature.WhichOneof("kind")) and (kind, list(getattr(feature, kind).value))
+
+    row = {name: held(feature) for name, feature in features.items() if held(feature)}
+    return row | {name + "#steps" * (name in row): ("steps", [*map(held, lists[name].feature)]) for name in lists}
 
 
 def read(path, format):
@@ -99,6 +128,36 @@ def values(rows):
 
     def spell(cell):
         items = cell[1] if isinstance(cell, tuple) else cell if isinstance(cell, list) else [cell]
-        return [repr(item.encode() if isinstance(item, str) else item) for item in items]
+        return [
+            spell(item) if isinstance(item, tuple | list) else repr(item.encode() if isinstance(item, str) else item)
+            for item in items
+        ]
 
     return [{name: spell(cell) for name, cell in row.items() if cell is not None} for row in rows]
+
+
+def varied(format, count, seed):
+    """Rows with features of every kind, of any lengths and in any order."""
+    draw = random.Random(seed)
+    items = {
+        "bytes": lambda: draw.randbytes(draw.choice([0, 2, 130])),
+        "float": lambda: draw.randrange(-99, 99) / 8,
+        "double": draw.random,
+        "int32": lambda: draw.randrange(-(2**31), 2**31) >> draw.randrange(32),
+        "int64": lambda: draw.randrange(-(2**63), 2**63) >> draw.randrange(64),
+    }
+    kinds = KINDS[format]
+    return [
+        {f"{kind}é": (kind, [items[kind]() for _ in range(draw.randrange(4))]) for kind in draw.sample(kinds, size)}
+        for size in (draw.randint(1, len(kinds)) for _ in range(count))
+    ]
+
+
+def varied_sequences(count, seed):
+    """`varied` rows with feature lists too. Some have no steps, and some steps have no kind."""
+    draw, rows = random.Random(seed), varied("tfrecord", count, seed)
+    for row in rows:
+        steps = varied("tfrecord", draw.randrange(4), draw.random())
+        for kind in draw.sample(KINDS["tfrecord"], draw.randrange(4)):
+            row[f"{kind} steps"] = ("steps", [step.get(f"{kind}é") for step in steps])
+    return rows

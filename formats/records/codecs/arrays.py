@@ -38,6 +38,9 @@ def absent_rows(column: pa.Array) -> NDArray[np.bool_] | None:
 
 def split_lists(column: pa.Array) -> tuple[pa.Array, Ints]:
     """A column's values and each row's offset in them. A single value counts as a list of one, and a null as empty."""
+    if pa.types.is_list(column.type) and len(column) and not column.null_count:
+        offsets = string_offsets(column).astype(np.int64)
+        return column.values[offsets[0] : offsets[-1]], offsets - offsets[0] if offsets[0] else offsets
     if is_list(column.type):
         return column.flatten(), offsets_of(column.value_lengths().fill_null(0).to_numpy())
     absent = absent_rows(column)
@@ -50,7 +53,8 @@ def join_lists(values: pa.Array, offsets: Ints, absent: NDArray[np.bool_] | None
 
 
 def matrix_lists(matrix: NDArray[Any]) -> pa.ListArray:
-    return join_lists(pa.array(matrix.ravel()), np.arange(len(matrix) + 1) * matrix.shape[1])
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, pa.array(matrix.ravel()))
 
 
 def split_bytes(strings: pa.Array) -> tuple[Bytes, Ints]:
@@ -71,5 +75,5 @@ def batch_of(columns: list[pa.Array], names: list[str], rows: int) -> pa.RecordB
 
 
 def string_offsets(rows: pa.Array) -> NDArray[np.int32]:
-    """Where each string starts in the array's data buffer, and where the last one ends. Nothing is copied."""
+    """Where each string or list starts among the array's values, and where the last one ends. Nothing is copied."""
     return np.frombuffer(rows.buffers()[1], np.int32)[rows.offset : rows.offset + len(rows) + 1]

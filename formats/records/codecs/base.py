@@ -31,6 +31,18 @@ class Chunk:
     decode: Callable[[], pa.RecordBatch]
 
 
+def skip_rows(chunks: Iterable[Chunk], skip: int) -> Iterator[Chunk]:
+    """The same chunks less their first `skip` rows, which are mostly not decoded."""
+
+    def rest(chunk: Chunk, start: int) -> Chunk:
+        return Chunk(chunk.rows - start, lambda: chunk.decode()[start:])
+
+    for chunk in chunks:
+        if skip < chunk.rows:
+            yield rest(chunk, skip) if skip > 0 else chunk
+        skip -= chunk.rows
+
+
 class Codec(ABC):
     name: str
     ending: str
@@ -47,6 +59,12 @@ class Codec(ABC):
     @abstractmethod
     def read(self, stream: Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
         """The rows, in the types that the file holds. Only a format that holds no types looks at `schema`."""
+
+    def read_from(
+        self, stream: Readable, path: str, schema: pa.Schema | None, skip: int, threads: int
+    ) -> Iterator[Chunk]:
+        """`read` from row `skip` on. A format whose chunks come already decoded may use `threads` for that."""
+        return skip_rows(self.read(stream, path, schema), skip)
 
     @abstractmethod
     def write(

@@ -19,6 +19,7 @@ TYPES = {
     "bytes": pa.binary(),
 }
 LOSSY = "or allow the loss with --lossy (in Python and Spark, the option lossy)"
+STEPS = "#steps"  # ends the column name of a feature list that shares its name with a context feature
 
 _NAMES = {kind: name for name, kind in TYPES.items()}
 _TYPE = re.compile(rf"({'|'.join(TYPES)})(\[([1-9]\d{{0,7}})?\](\[\])?)?")
@@ -62,8 +63,21 @@ def distinct(schema: pa.Schema, source: str) -> pa.Schema:
     return schema
 
 
+def column_names(found: pa.Schema, wanted: pa.Schema) -> list[str]:
+    """The names that decoded columns go by. Only a feature list may get another, to tell it from a context feature."""
+    names: list[str] = found.names
+    sequences = list(map(arrays.is_sequence, found.types))
+    if not any(sequences):
+        return names
+    context = {field.name for field in found if not (arrays.is_sequence(field.type) or field.type == pa.null())}
+    taken = context | {name.removesuffix(STEPS) for name in wanted.names if name.endswith(STEPS)}
+    return [name + STEPS * (sequence and name in taken) for name, sequence in zip(names, sequences, strict=True)]
+
+
 def refuse_others(batch: pa.RecordBatch, schema: pa.Schema, source: str) -> None:
-    if others := sorted(set(batch.schema.names) - set(schema.names)):
+    if batch.schema.names == schema.names:
+        return
+    if others := sorted(set(column_names(batch.schema, schema)) - set(schema.names)):
         raise DataError(f"{source}: '{others[0]}' is not in the schema, and would be dropped. Add it, {LOSSY}.")
 
 
@@ -122,13 +136,15 @@ def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, source: str, lossy: bool = False) -> pa.RecordBatch:
     """The columns of `schema`, null where `batch` has none. Columns of one name hold different rows, and are merged."""
+    if batch.schema.equals(schema):
+        return batch
     found: dict[str, list[pa.Array]] = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+    for name, column in zip(column_names(batch.schema, schema), batch.columns, strict=True):
         found.setdefault(name, []).append(column)
     result = []
     for field in schema:
         try:
-            versions = [cast(column, field.type, lossy) for column in found.get(field.name, [pa.nulls(len(batch))])]
+            versions = [cast(column, field.type, lossy) for column in found.get(field.name) or [pa.nulls(len(batch))]]
         except (ValueError, TypeError, pa.ArrowNotImplementedError) as error:
             fix = "Choose a type or a format that holds it" + (f", {LOSSY}" if type(error) is ValueError else "")
             raise DataError(f"{source}: '{field.name}' cannot be {type_name(field.type)}: {error}. {fix}.") from None

@@ -49,12 +49,15 @@ def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 def merge(known: pa.Schema, seen: pa.Schema, source: str) -> pa.Schema:
     """The schema that holds both, with columns in the order in which they were first met."""
-    kinds = dict(zip(known.names, known.types, strict=True))
-    for name, kind in zip(seen.names, seen.types, strict=True):
+    if known.equals(seen):
+        return known
+    kinds: dict[str, pa.DataType] = {}
+    both = pa.schema([*known, *seen])
+    for name, kind in zip(columns.column_names(both, both), both.types, strict=True):
         common = _common(kinds.setdefault(name, kind), kind)
         if common is None:
-            both = f"{columns.type_name(kinds[name])} in some rows and {columns.type_name(kind)} in others"
-            raise DataError(f"{source}: '{name}' is {both}. Give a schema with the type that it should have.")
+            mixed = f"{columns.type_name(kinds[name])} in some rows and {columns.type_name(kind)} in others"
+            raise DataError(f"{source}: '{name}' is {mixed}. Give a schema with the type that it should have.")
         kinds[name] = common
     if len(kinds) > MAX_FEATURES:
         raise DataError(

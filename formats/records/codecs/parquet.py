@@ -1,15 +1,15 @@
 """Parquet, through Arrow's own reader and writer."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.records.codecs import arrays
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Chunk, Codec
-from ctrmill.formats.records.codecs.streams import Readable, Writable
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Chunk, Codec, skip_rows
+from ctrmill.formats.records.codecs.streams import Readable, Writable, ahead
 
 _GROUP_BYTES = 16 << 20
 
@@ -43,12 +43,19 @@ class Parquet(Codec):
         return column.type
 
     def read(self, stream: Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
+        return self.read_from(stream, path, schema, 0, 1)
+
+    def read_from(
+        self, stream: Readable, path: str, schema: pa.Schema | None, skip: int, threads: int
+    ) -> Iterator[Chunk]:
         with opened(stream, path) as file:
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
-                rows = min(CHUNK_ROWS, 1 + CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1))
-                for batch in file.iter_batches(rows, [index], use_threads=False):
-                    yield Chunk(len(batch), batch.slice)
+                if skip < group.num_rows:
+                    rows = min(CHUNK_ROWS, 1 + CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1))
+                    batches = file.iter_batches(rows, [index], use_threads=threads > 1)
+                    yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
+                skip -= group.num_rows
 
     def write(
         self,
@@ -69,12 +76,20 @@ class Parquet(Codec):
         coded += [column.name for column in schema if pa.types.is_dictionary(column.type)]
         options = {"use_dictionary": coded, "column_encoding": packed}
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
+            # Arrow encodes a file on one thread. Another can meanwhile gather the next row group.
+            groups = _row_groups(batches, schema)
+            with closing(ahead(groups) if threads > 1 else groups) as ready:
+                for group in ready:
+                    writer.write_table(group)
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Generator[pa.Table, None, None]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.nbytes
+        if size >= _GROUP_BYTES:
+            yield pa.Table.from_batches(group, schema)
             group, size = [], 0
-            for batch in batches:
-                group.append(batch)
-                size += batch.nbytes
-                if size >= _GROUP_BYTES:
-                    writer.write_table(pa.Table.from_batches(group, schema))
-                    group, size = [], 0
-            if group:
-                writer.write_table(pa.Table.from_batches(group, schema))
+    if group:
+        yield pa.Table.from_batches(group, schema)

@@ -48,7 +48,7 @@ class RecordCodec(Codec):
         compression: str | None,
         threads: int,
     ) -> None:
-        streams.write_blocks(sink, streams.in_order(self._encode, batches, threads), compression)
+        streams.write_blocks(sink, streams.in_order(self._encode, batches, threads), compression, threads)
 
     def _encode(self, batch: pa.RecordBatch) -> Bytes:
         from ctrmill.formats.records.codecs.protobuf.frames import write_frames

@@ -1,8 +1,9 @@
 """Streams of bytes: gzip and zlib over a whole file, and work in order on several threads."""
 
+import struct
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Event
 from typing import Any, Protocol, TypeVar
@@ -14,6 +15,7 @@ R = TypeVar("R")
 
 _WINDOWS = {"gzip": 31, "zlib": 15}
 _LEVEL = 3
+_LAST_BLOCK = b"\x03\x00"  # an empty one, which ends a deflate stream
 
 
 class Readable(Protocol):
@@ -70,12 +72,43 @@ class Inflated:
         return DataError(f"{place}: the {self._compression} stream {cause}. Copy or write the file again.")
 
 
-def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None) -> None:
+def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None, threads: int) -> None:
+    """Write them as one stream. With several threads, a compressed stream has other bytes than with one."""
+    if compression and threads > 1:
+        _deflate_in_parallel(sink, blocks, compression, threads)
+        return
     deflater = zlib.compressobj(_LEVEL, wbits=_WINDOWS[compression]) if compression else None
     for block in blocks:
         sink.write(deflater.compress(block) if deflater else block)
     if deflater:
         sink.write(deflater.flush())
+
+
+def _deflate_in_parallel(sink: Writable, blocks: Iterable[Any], compression: str, threads: int) -> None:
+    """As pigz does: each block is deflated by itself to a whole byte, and all share one header and one checksum."""
+
+    def deflate(block: Any) -> tuple[Any, bytes]:
+        deflater = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS)
+        return block, deflater.compress(block) + deflater.flush(zlib.Z_SYNC_FLUSH)
+
+    gzip = compression == "gzip"
+    extend = zlib.crc32 if gzip else zlib.adler32
+    checksum, size = extend(b""), 0
+    sink.write(zlib.compress(b"", _LEVEL, _WINDOWS[compression])[: 10 if gzip else 2])
+    for block, packed in in_order(deflate, blocks, threads):
+        checksum, size = extend(block, checksum), size + len(block)
+        sink.write(packed)
+    sink.write(_LAST_BLOCK + (struct.pack("<II", checksum, size % 2**32) if gzip else struct.pack(">I", checksum)))
+
+
+def ahead(items: Iterable[T]) -> Generator[T, None, None]:
+    """The same items, none of them None, each made on another thread while the one before it is in use."""
+    source = iter(items)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, source, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, source, None)
+            yield item
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, stop: Event | None = None) -> Iterator[R]:

@@ -43,7 +43,7 @@ class Text(Codec):
         compression: str | None,
         threads: int,
     ) -> None:
-        streams.write_blocks(sink, streams.in_order(_lines, batches, threads), compression)
+        streams.write_blocks(sink, streams.in_order(_lines, batches, threads), compression, threads)
 
     def read(self, stream: streams.Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
         schema, line = THREE_BLOCKS if schema is None else schema, 1

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import google_crc32c
 import pyarrow as pa
 
-from ctrmill.formats.records.codecs import arrays
+from ctrmill.formats.records.codecs import arrays, columns
 from ctrmill.formats.records.codecs.records import RecordCodec
 
 if TYPE_CHECKING:
@@ -36,4 +36,6 @@ class TFRecord(RecordCodec):
         if not sequences:
             return feature_map(batch, self.items).as_field(1)
         context = feature_map(batch.drop_columns(sequences), self.items).as_field(1)
-        return Piece(len(batch), inner=(context, feature_map(batch.select(sequences), self.items).as_field(2)))
+        names = [name.removesuffix(columns.STEPS) for name in sequences]
+        lists = batch.select(sequences).rename_columns(names if len(set(names)) == len(names) else sequences)
+        return Piece(len(batch), inner=(context, feature_map(lists, self.items).as_field(2)))

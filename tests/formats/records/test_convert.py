@@ -116,6 +116,7 @@ def test_a_column_of_nulls_does_not_vanish_from_records_unannounced(tmp_path, cl
     assert outcome.code == 0 and "'nothing' is null in every row" in outcome.err and "'n'" not in outcome.err
 
 
+@pytest.mark.slow
 def test_parts_convert_and_are_replaced_on_s3(bucket):  # noqa: F811
     ctrmill.write_batches(pa.table({"n": range(9)}), f"{bucket}/in", format="tfrecord", compression="gzip")
     ctrmill.convert(f"{bucket}/in", f"{bucket}/out", format="text", parts=3)
@@ -125,6 +126,14 @@ def test_parts_convert_and_are_replaced_on_s3(bucket):  # noqa: F811
     assert read(f"{bucket}/out")["n"].to_pylist() == [*range(9)]
     assert [entry.base_name for entry in files.children(bucket)] == ["in", "out"]
     assert [entry.base_name for entry in files.children(f"{bucket}/out")] == ["_SUCCESS", "part-00000.parquet"]
+
+
+def test_rows_are_not_lost_where_a_parquet_footer_counts_none(tmp_path):
+    pq.write_table(pa.table({"n": range(60)}), tmp_path / "in", row_group_size=30)
+    content = (tmp_path / "in").read_bytes()
+    (tmp_path / "in").write_bytes(content.replace(b"\x16\x78\x19", b"\x16\x00\x19"))  # the total, in Thrift
+    assert pq.read_metadata(tmp_path / "in").num_rows == 0
+    assert ctrmill.convert(tmp_path / "in", tmp_path / "out", format="tfrecord").rows == 60
 
 
 def test_a_given_schema_sets_the_stored_types(tmp_path, cli):
@@ -196,6 +205,7 @@ def test_a_text_split_converts_as_three_blocks(tmp_path):
     assert (tmp_path / "text/part-00000.txt").read_text() == Path(version.path, "train/part-00000.txt").read_text()
 
 
+@pytest.mark.slow
 def test_converting_loads_neither_engine(tmp_path):
     oracle.write(tmp_path / "in", "tfrecord", [{"n": ("int64", [1])}])
     program = (

@@ -8,6 +8,7 @@ from ctrmill import DataError
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Features, Schema
 from ctrmill.formats.records import parts
+from ctrmill.formats.records.codecs import parquet
 from tests.support import oracle
 from tests.support.samples import FORMATS, PLAIN, RICH, assert_same, rows
 
@@ -39,12 +40,24 @@ def test_every_kind_of_column_comes_back_equal(tmp_path, schema, format):
     ("format", "compression"),
     [*((format, None) for format in FORMATS), ("tfrecord", "gzip"), ("tfrecord", "zlib"), ("parquet", "zstd")],
 )
-def test_bytes_do_not_depend_on_batching(tmp_path, format, compression):
+def test_bytes_do_not_depend_on_batching_or_threads(tmp_path, format, compression):
     batch = Batch.concat([rows(PLAIN, 9000, ids=100), rows(PLAIN, 9000, ids=2**27), rows(PLAIN, 9000, ids=2**40)])
     pieces = [batch.slice(start, start + 777) for start in range(0, len(batch), 777)]
     part = write(tmp_path, [batch], PLAIN, format, compression)
     assert write(tmp_path, [batch.slice(0, 0), *pieces], PLAIN, format, compression) == part
+    assert parts.write_part(str(tmp_path), part.path, [batch], PLAIN, format, compression, threads=3) == part
     assert_same(read(tmp_path, part, PLAIN, format, compression), batch)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_part_is_read_from_any_row(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 1)  # a row group for each block of 8,192 rows
+    batch = rows(PLAIN, 20_000)
+    part = write(tmp_path, [batch], PLAIN, format)
+    for skip in (1, 8192, 16_385, 19_999):
+        found = parts.read_part(str(tmp_path), part, PLAIN, format, threads=2, skip=skip)
+        assert_same(found, batch.slice(skip, len(batch)))
+    assert not list(parts.read_part(str(tmp_path), part, PLAIN, format, skip=len(batch)))
 
 
 @pytest.mark.parametrize(("format", "ids"), [("tfrecord", "int64"), ("ofrecord", "int32")])

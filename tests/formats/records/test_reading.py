@@ -2,10 +2,10 @@
 
 import gzip
 import json
-import random
 import struct
 import tracemalloc
 import zlib
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,28 +27,12 @@ def numbered(count, start=0):
     return [{"n": ("int64", [number])} for number in range(start, start + count)]
 
 
-def varied(format, count, seed):
-    draw = random.Random(seed)
-    items = {
-        "bytes": lambda: draw.randbytes(draw.choice([0, 2, 130])),
-        "float": lambda: draw.randrange(-99, 99) / 8,
-        "double": draw.random,
-        "int32": lambda: draw.randrange(-(2**31), 2**31) >> draw.randrange(32),
-        "int64": lambda: draw.randrange(-(2**63), 2**63) >> draw.randrange(64),
-    }
-    kinds = oracle.KINDS[format]
-    return [
-        {f"{kind}é": (kind, [items[kind]() for _ in range(draw.randrange(4))]) for kind in draw.sample(kinds, size)}
-        for size in (draw.randint(1, len(kinds)) for _ in range(count))
-    ]
-
-
 @pytest.mark.parametrize("format", RECORDS)
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("chunk", [101, 1 << 20])
 def test_any_types_lengths_and_order_read_as_protobuf_wrote_them(tmp_path, monkeypatch, format, packed, chunk):
     monkeypatch.setattr(records, "CHUNK_BYTES", chunk)
-    rows = varied(format, 150, seed=1)
+    rows = oracle.varied(format, 150, seed=1)
     table = read(oracle.write(tmp_path / "data", format, rows, packed))
     assert oracle.values(table.to_pylist()) == oracle.values(rows)
 
@@ -67,7 +51,7 @@ def test_a_name_given_twice_keeps_its_last_value(tmp_path):
     assert read(tmp_path / "data").to_pydict() == {"n": [7] * 30}
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, zlib.compress])
+@pytest.mark.parametrize("pack", [gzip.compress, zlib.compress, partial(zlib.compress, wbits=9)])
 def test_compression_is_found_without_an_ending(tmp_path, pack):
     packed = pack(oracle.write(tmp_path / "plain", "tfrecord", numbered(500)).read_bytes())
     (tmp_path / "twice").write_bytes(packed * 2)
@@ -134,37 +118,6 @@ def test_damage_is_reported_with_the_offset_of_its_record(tmp_path, format):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
-
-
-def mutated(content, draw):
-    content = bytearray(content)
-    for _ in range(draw.randint(1, 2)):
-        at = draw.randrange(len(content) + 1)
-        insert = draw.choice([draw.randbytes(1), bytes([draw.randrange(48)]), b"\xff" * draw.choice([1, 9, 12]), b""])
-        content[at : at + draw.choice([0, 1, 1, 1, 1, 4])] = insert
-    return bytes(content)
-
-
-@pytest.mark.parametrize("format", RECORDS)
-@pytest.mark.parametrize("shape", ["few", "many", "strided"])
-def test_fuzzed_records_give_a_clear_error_or_what_protobuf_gives(tmp_path, format, shape):
-    draw, path, answers = random.Random(shape), tmp_path / "data", 0
-    alike = [{"a": ("int64", [200 + row, 300]), "b": ("float", [row])} for row in range(3)]
-    rows = alike if shape == "strided" else varied(format, 3 if shape == "few" else 30, seed=2)
-    for _ in range(200):
-        payloads = [oracle.payload(format, row, shape == "strided" or draw.random() < 0.7) for row in rows]
-        target = draw.randrange(len(rows))
-        payloads[target] = mutated(payloads[target], draw)
-        content = b"".join(oracle.frame(format, payload) for payload in payloads)
-        path.write_bytes(mutated(content, draw) if draw.random() < 0.2 else content)
-        try:
-            table = read(path)
-        except DataError as error:
-            assert str(path) in str(error)
-        else:
-            answers += 1
-            assert oracle.values(table.to_pylist()) == oracle.values(oracle.read(path, format))
-    assert 5 < answers < 190
 
 
 def test_too_many_names_are_refused(tmp_path):

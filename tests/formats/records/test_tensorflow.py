@@ -15,6 +15,7 @@ from tests.support.samples import FORMATS, PLAIN, RICH, tables
 DTYPES = {pa.int32(): tf.int64, pa.int64(): tf.int64, pa.float32(): tf.float32}
 
 
+@pytest.mark.slow
 @given(table=tables().filter(len), compression=st.sampled_from([None, "gzip", "zlib"]))
 def test_tensorflow_parses_any_table_that_we_write(tmp_path_factory, table, compression):
     path = ctrmill.write_batches(table, tmp_path_factory.mktemp("tf"), format="tfrecord", compression=compression)
@@ -38,6 +39,28 @@ def test_tensorflow_parses_padded_records_as_fixed_length_features(tmp_path):
     }
     for name, values in tf.io.parse_example(records, wanted).items():
         np.testing.assert_array_equal(values, expected[name])
+
+
+def test_tensorflow_parses_the_sequences_that_we_write(tmp_path):
+    table = pa.table({"user": [7, 8], "items": [[[1, 2], [], [300]], []], "tags": [[["a"]], [["b", "c"], ["d"]]]})
+    path = ctrmill.write_batches(table, tmp_path, format="tfrecord")
+    context, lists, _ = tf.io.parse_sequence_example(
+        next(iter(tf.data.TFRecordDataset(path).batch(2))),
+        {"user": tf.io.FixedLenFeature([], tf.int64)},
+        {"items": tf.io.RaggedFeature(tf.int64), "tags": tf.io.RaggedFeature(tf.string)},
+    )
+    assert context["user"].numpy().tolist() == [7, 8]
+    assert lists["items"].to_list() == table["items"].to_pylist()
+    assert lists["tags"].to_list() == [[[b"a"]], [[b"b", b"c"], [b"d"]]]
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zlib"])
+def test_tensorflow_reads_a_file_that_several_threads_compressed(tmp_path, monkeypatch, compression):
+    monkeypatch.setattr(pa, "cpu_count", lambda: 3)
+    path = ctrmill.write_batches(pa.table({"n": range(40_000)}), tmp_path, format="tfrecord", compression=compression)
+    records = next(iter(tf.data.TFRecordDataset(path, compression.upper()).batch(50_000)))
+    numbers = tf.io.parse_example(records, {"n": tf.io.FixedLenFeature([], tf.int64)})["n"]
+    assert numbers.numpy().tolist() == ctrmill.read_batches(path).read_all()["n"].to_pylist() == [*range(40_000)]
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
@@ -79,6 +102,7 @@ def test_only_the_last_batch_of_a_long_split_is_short(tmp_path):
     assert [len(element["sparse"]) for element in ctrmill.tf_dataset(tmp_path, batch_size=5000)] == [5000] * 8 + [1]
 
 
+@pytest.mark.slow
 def test_fit_gives_the_same_weights_from_every_format(tmp_path):
     for format in FORMATS:
         data = rows.version(tmp_path / "data", [rows.rows(70), rows.rows(50, seed=1)], format=format)

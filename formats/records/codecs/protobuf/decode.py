@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
 from ctrmill.formats.records.codecs import arrays
 from ctrmill.formats.records.codecs.arrays import Bytes, Ints
-from ctrmill.formats.records.codecs.protobuf import scan, wire
+from ctrmill.formats.records.codecs.protobuf import scan, uniform, wire
 from ctrmill.formats.records.codecs.protobuf.memory import copy, store32
 
 _TYPES = {kind: item for item, kind in wire.KINDS.items()} | {wire.STEPS: pa.binary()}
@@ -30,12 +30,8 @@ class BadRecord(Exception):
 def decode(buffer: Bytes, starts: Ints, ends: Ints, message: int, items: Mapping[int, pa.DataType]) -> pa.RecordBatch:
     """The records at those spans of a padded buffer. `items` has the type of each field number of `Feature`."""
     rows = len(starts)
-    columns, runs = _scan(buffer, starts, ends, message, items)
-    block = wire.allocate(_lay_out(columns), np.uint8)
-    offsets = wire.allocate(len(columns) * (rows + 1), np.int32).reshape(len(columns), rows + 1)
+    columns, block, offsets = _extract(buffer, starts, ends, message, items)
     valid = np.zeros((len(columns), (rows + 7) // 8), np.uint8)
-    if (row := _fill(buffer, runs, columns, block, offsets)) >= 0:
-        raise BadRecord(row, scan.CAUSES[scan.TOO_LONG])
     names, decoded, memory = [], [], pa.py_buffer(block)
     found = columns[["name_start", "name_end", "kind", "values", "content", "nulls"]].tolist()
     for index, (start, end, kind, values, content, nulls) in enumerate(found):
@@ -56,6 +52,27 @@ def decode(buffer: Bytes, starts: Ints, ends: Ints, message: int, items: Mapping
         names.append(name)
         decoded.append(_decode_steps(name, column, block[content:], items) if kind == wire.STEPS else column)
     return arrays.batch_of(decoded, names, rows)
+
+
+def _extract(
+    buffer: Bytes, starts: Ints, ends: Ints, message: int, items: Mapping[int, pa.DataType]
+) -> tuple[scan.Structs, Bytes, NDArray[np.int32]]:
+    """The columns, the block that holds their values, and their rows' offsets in those, [columns, rows + 1]."""
+    rows, alike = len(starts), False
+    if rows > 1 and ends[0] - starts[0] == ends[-1] - starts[-1]:
+        columns, runs = _scan(buffer, starts[:1], ends[:1], message, items)
+        mask = np.zeros(ends[0] - starts[0] + 8, np.uint8)
+        alike = uniform.matches(buffer, starts, ends, runs, columns, mask, np.empty(wire.PADDING, np.uint8))
+        columns["count"] *= rows
+    if not alike:
+        columns, runs = _scan(buffer, starts, ends, message, items)
+    block = wire.allocate(_lay_out(columns), np.uint8)
+    offsets = wire.allocate(len(columns) * (rows + 1), np.int32).reshape(len(columns), rows + 1)
+    if alike:
+        uniform.fill(buffer, starts, runs, columns, block, offsets)
+    elif (row := _fill(buffer, runs, columns, block, offsets)) >= 0:
+        raise BadRecord(row, scan.CAUSES[scan.TOO_LONG])
+    return columns, block, offsets
 
 
 def _scan(
@@ -107,7 +124,7 @@ def _copy_run(buffer: Bytes, run: Any, column: Any, block: Bytes) -> bool:
     to = column.values + column.used * step
     column.used += count
     if column.kind >= wire.INT32:
-        if size != count * column.width and size <= 4 * count:
+        if size != count * column.width and size <= wire.MAX_PADDED * count:
             column.width = np.uint32(size) // np.uint32(count)
         if size == count * column.width and wire.unpack_padded(buffer, start, count, column.width, block, to, step):
             return True

@@ -18,7 +18,6 @@ from ctrmill.formats.records.codecs.arrays import Bytes, Ints
 from ctrmill.formats.records.codecs.protobuf import wire
 from ctrmill.formats.records.codecs.protobuf.memory import copy, load32, load64, store8, store32
 
-_MAX_PADDED = 4  # wider varints are hashes or negative numbers, and would swell their small neighbours
 _NOTHING = np.zeros(1, np.int64)
 
 
@@ -58,7 +57,7 @@ class _Values:
             content = numbers.view(np.uint8)
             if kind >= wire.INT32:
                 width = _width(int(np.bitwise_or.reduce(numbers)))
-                width = width if width <= _MAX_PADDED else 0
+                width = width if width <= wire.MAX_PADDED else 0
         return _Values(kind, _read_only(content), offsets, strings, width)
 
     def sizes(self) -> Ints:
@@ -99,7 +98,8 @@ class Piece:
         return self
 
     def sizes(self) -> Ints:
-        return np.where(self._absent, 0, self._body + len(self._header))
+        sizes = self._body + len(self._header)
+        return np.where(self._absent, 0, sizes) if self._absent.any() else sizes
 
     def write(self, out: Bytes, cursors: Ints) -> None:
         """Write each row's bytes at its cursor, and move the cursor past them."""
@@ -172,7 +172,7 @@ def _measure_integers(content: Bytes, kind: int, offsets: Ints, sizes: Ints) -> 
 def _write_integers(out: Bytes, at: int, content: Bytes, kind: int, first: int, last: int, width: int) -> int:
     if width:
         # A word at a time, for as long as the bytes beyond a value still belong to this list.
-        more, step = 0x808080 >> 8 * (_MAX_PADDED - width), wire.ITEM_BYTES[kind]
+        more, step = 0x808080 >> 8 * (wire.MAX_PADDED - width), wire.ITEM_BYTES[kind]
         stop = last - (3 if width == 1 else 1)
         while first < stop:
             word = load32(content, step * first)

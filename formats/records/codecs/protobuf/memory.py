@@ -1,4 +1,4 @@
-"""Machine instructions that Numba has no spelling for: unaligned loads and stores, and `memcpy`.
+"""Machine instructions that Numba has no spelling for: unaligned loads and stores, `memcpy`, and vectors.
 
 Each takes a contiguous uint8 array and a position in it. With `NUMBA_BOUNDSCHECK=1` they check bounds as indexing does.
 """
@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_I64 = ir.IntType(64)
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 def _address(context: Any, builder: Any, kind: Any, buffer: Any, at: Any, size: Any) -> Any:
@@ -59,3 +59,25 @@ def _copy(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> A
 
 
 copy = intrinsic(_copy)  # target[at : at + size] = source[start : start + size]
+
+
+def _unpack_four(_: Any, source: Any, at: Any, width: Any, target: Any, to: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out_of, at, width, into, to = arguments
+        lanes, wide = ir.VectorType(_I32, 4), ir.VectorType(_I64, 4)
+        words, values = lanes(None), lanes(None)
+        for lane in range(4):
+            address = _address(context, builder, source, out_of, at, _I64(4))
+            word = builder.load(builder.bitcast(address, _I32.as_pointer()), align=1)
+            words, at = builder.insert_element(words, word, _I32(lane)), builder.add(at, width)
+        for byte in range(4):
+            inside = builder.icmp_signed(">", width, _I64(byte))
+            bits = builder.select(inside, lanes([0x7F << 7 * byte] * 4), lanes(None))
+            values = builder.or_(values, builder.and_(builder.lshr(words, lanes([byte] * 4)), bits))
+        address = _address(context, builder, target, into, to, _I64(32))
+        builder.store(builder.zext(values, wide), builder.bitcast(address, wide.as_pointer()), align=1)
+
+    return types.void(source, types.int64, types.int64, target, types.int64), emit
+
+
+unpack_four = intrinsic(_unpack_four)  # four varints of `width` bytes each, 4 at most, to four int64s

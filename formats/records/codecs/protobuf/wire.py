@@ -16,6 +16,7 @@ from ctrmill.formats.records.codecs.arrays import Bytes
 from ctrmill.formats.records.codecs.protobuf.memory import load8, load32, load64, store8, store64
 
 PADDING = 32
+MAX_PADDED = 4  # bytes. Wider varints are hashes or negative numbers, and padding would swell their small neighbours
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5  # the low 3 bits of a tag
 FIRST, SECOND = 1 << 3 | DELIMITED, 2 << 3 | DELIMITED  # the tags of fields 1 and 2, as messages or strings
 NOWHERE = 1 << 40  # the end of a malformed field, which is past the end of any message
