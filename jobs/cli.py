@@ -4,8 +4,11 @@ import dataclasses
 import inspect
 import json
 import logging
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Annotated, Any, get_args, get_origin
 
@@ -134,12 +137,31 @@ def _group(commands: dict[str, str], chosen: Sequence[str], top: Callable[..., N
     return group
 
 
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Unwind as after Ctrl-C, so that temporary files and leases are removed. A second SIGTERM kills at once."""
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        sys.exit(128 + number)
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def run_guarded(work: Callable[[], object]) -> None:
     """Do a program's `work`, with logs on stderr, and turn expected failures into a message and an exit code."""
     terminal.log.handlers = [_Handler()]
     terminal.log.propagate = False
     try:
-        work()
+        with _exit_on_sigterm():
+            work()
     except (CtrmillError, OSError) as error:
         terminal.stderr.print(terminal.plain(f"error: {explain(error)}"), style="red", soft_wrap=True)
         sys.exit(getattr(error, "exit_code", UsageError.exit_code))

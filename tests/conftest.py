@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from ctrmill.jobs.cli import main
 
-pytest_plugins = ["tests.support.spark", "tests.support.world"]
+pytest_plugins = ["tests.support.remote", "tests.support.spark", "tests.support.world"]
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"

@@ -8,57 +8,31 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import fs
 
+from ctrmill.formats.core import filesystems, transfers
 from ctrmill.formats.core.errors import ROOM, UsageError, explain
+from ctrmill.formats.core.filesystems import StoreError, retrying
+from ctrmill.formats.core.filesystems import absolute as absolute
+from ctrmill.formats.core.filesystems import is_object_store as is_object_store
+from ctrmill.formats.core.filesystems import is_uri as is_uri
+from ctrmill.formats.core.filesystems import locate as locate
 
 Location = str | os.PathLike[str]
 
-_S3_SETTINGS = "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_PROFILE"
 _HIDDEN = re.compile(r"(?<![^/])\.([^/]+)\.[0-9a-f]{32}\.tmp(/.*)?")  # a `hidden_sibling`, and all within it
-
-
-def is_uri(path: str) -> bool:
-    return "://" in path
-
-
-def absolute(path: Location) -> str:
-    """The same place, spelled so that another process in another folder finds it."""
-    text = os.fspath(path).removeprefix("file://")
-    return text.rstrip("/") if is_uri(text) else os.path.abspath(os.path.expanduser(text))
+_UPLOAD_ROOM = "A file waits under TMPDIR until it is uploaded: make room there, or point TMPDIR at a larger disk"
+_DESCRIPTORS = "/proc/self/fd"
+_COPY_BYTES = 8 << 20
+_MAX_STORE_COPY = 5 << 30  # the most that S3 copies by itself. A larger file passes through this machine
 
 
 def join(path: str, *names: str) -> str:
     return posixpath.join(path, *names)
-
-
-def locate(path: str) -> tuple[fs.FileSystem, str]:
-    """The file system that holds `path`, and its name there."""
-    path = absolute(path)
-    if not is_uri(path):
-        return fs.LocalFileSystem(), path
-    scheme, _, inner = path.partition("://")
-    if re.search(r"\?\w+=", inner):  # names are joined to a URI's end, and would become part of an option
-        raise UsageError("A URI takes no options. Set them in the environment: AWS_ENDPOINT_URL and AWS_REGION for S3.")
-    try:
-        if scheme in ("s3", "s3a"):
-            return _s3(inner.partition("/")[0], *map(os.environ.get, _S3_SETTINGS)), inner
-        system, inner = fs.FileSystem.from_uri(path)
-    except pa.ArrowInvalid as error:
-        raise UsageError(f"{path}: {error}. Give a local path, or an s3://, gs:// or hdfs:// URI.") from error
-    return system, inner
-
-
-@cache
-def _s3(bucket: str, endpoint: str | None, region: str | None, *_: str | None) -> fs.FileSystem:
-    """One client a bucket, as each new one asks for the region and the keys again."""
-    if endpoint or region:
-        return fs.S3FileSystem(endpoint_override=endpoint, region=region)
-    return fs.FileSystem.from_uri(f"s3://{bucket}")[0]
 
 
 @contextmanager
@@ -66,8 +40,10 @@ def explaining(path: str, verb: str, room: str = ROOM) -> Iterator[None]:
     """Gives the system's errors a fix, and the name that the user knows: Arrow's have none, or a hidden sibling's."""
     try:
         yield
+    except StoreError:
+        raise
     except OSError as error:
-        place = _HIDDEN.sub(r"\1", str(error.filename or path))
+        place = _HIDDEN.sub(r"\1", str(path if error.filename2 else error.filename or path))
         if error.errno:
             raise type(error)(explain(error, place, verb, room)) from error
         if is_uri(path) and not error.__cause__:  # one with a cause was explained further in
@@ -81,9 +57,16 @@ def writing(path: str, room: str = ROOM) -> AbstractContextManager[None]:
 
 
 def info(path: str) -> fs.FileInfo:
-    with explaining(path, "reached"):
+    def ask() -> fs.FileInfo:
         system, inner = locate(path)
-        return system.get_file_info(inner)
+        found = system.get_file_info(inner)
+        if found.type == fs.FileType.NotFound and filesystems.is_hadoop(path):
+            filesystems.confirm_absent(system, inner)
+            found = system.get_file_info(inner)
+        return found
+
+    with explaining(path, "reached"):
+        return retrying(path, "reached", ask)
 
 
 def exists(path: str) -> bool:
@@ -92,17 +75,28 @@ def exists(path: str) -> bool:
 
 def children(path: str, recursive: bool = False) -> list[fs.FileInfo]:
     """What a folder holds, by name; nothing if there is no such folder."""
+
+    def ask() -> list[fs.FileInfo]:
+        (system, inner), trusted = locate(path), not filesystems.is_hadoop(path)
+        try:
+            return list(system.get_file_info(fs.FileSelector(inner, allow_not_found=trusted, recursive=recursive)))
+        except OSError as error:
+            if trusted:
+                raise
+            if exists(path):
+                raise OSError(str(error)) from error
+            return []
+
     with explaining(path, "listed"):
-        system, inner = locate(path)
-        found = system.get_file_info(fs.FileSelector(inner, allow_not_found=True, recursive=recursive))
-    return sorted(found, key=lambda entry: entry.base_name)
+        return sorted(retrying(path, "listed", ask), key=lambda entry: entry.base_name)
 
 
-def open_input(path: str) -> pa.NativeFile:
-    """A seekable file of the raw bytes."""
+def open_input(path: str, whole: bool = False) -> pa.NativeFile:
+    """A seekable file of the raw bytes. A remote one reads ahead: at once, if it will be read `whole`."""
     with explaining(path, "read"):
-        system, inner = locate(path)
-        return system.open_input_file(inner)
+        if is_uri(path := absolute(path)):
+            return pa.PythonFile(transfers.Download(path, whole), "r")
+        return fs.LocalFileSystem().open_input_file(path)
 
 
 def read_bytes(path: str) -> bytes:
@@ -110,18 +104,51 @@ def read_bytes(path: str) -> bytes:
         return bytes(file.read())
 
 
+def _remove(path: str, method: str) -> None:
+    def remove() -> None:
+        system, inner = locate(path)
+        try:
+            getattr(system, method)(inner)
+        except OSError:
+            # Each store has its own error for what is not there. On some, a folder goes with its last file.
+            if not is_uri(path) or exists(path):
+                raise
+
+    with explaining(path, "deleted"), suppress(FileNotFoundError):
+        retrying(path, "deleted", remove)
+
+
 def delete(path: str) -> None:
     """Deletes a file, if it is there."""
-    with explaining(path, "deleted"), suppress(FileNotFoundError):
-        system, inner = locate(path)
-        system.delete_file(inner)
+    _remove(path, "delete_file")
 
 
 def remove_folder(path: str) -> None:
     """Removes it with all that it holds, if it is there."""
-    with explaining(path, "deleted"), suppress(FileNotFoundError):
-        system, inner = locate(path)
-        system.delete_dir(inner)
+    _remove(path, "delete_dir")
+
+
+def copy(source: str, destination: str) -> None:
+    """Copy a file between any two places. It appears whole, or not at all."""
+    with open_input(source, whole=True) as old, atomic_output(destination) as new:
+        shutil.copyfileobj(old, new, _COPY_BYTES)
+
+
+def move(source: str, destination: str) -> None:
+    """Rename a file within one file system. An object store has to copy it."""
+    (system, old), new = locate(source), locate(destination)[1]
+    if not is_object_store(source):
+        system.create_dir(posixpath.dirname(new))
+        system.move(old, new)
+        return
+    copied = False
+    if (info(source).size or 0) <= _MAX_STORE_COPY:
+        with suppress(StoreError, NotImplementedError):  # other stores have lower limits
+            retrying(destination, "written", partial(system.copy_file, old, new))
+            copied = True
+    if not copied:
+        copy(source, destination)
+    delete(source)
 
 
 def hidden_sibling(path: str) -> str:
@@ -132,26 +159,26 @@ def hidden_sibling(path: str) -> str:
     return join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
 
 
+def is_temporary(name: str) -> bool:
+    return bool(_HIDDEN.fullmatch(name))
+
+
+def hidden_siblings(path: str) -> list[str]:
+    """Those of `path` that exist, as far as its folder can be listed."""
+    folder, name = posixpath.split(path)
+    with suppress(OSError):  # a folder may be writable and not readable
+        found = (_HIDDEN.fullmatch(entry.base_name) for entry in children(folder))
+        return [join(folder, hidden[0]) for hidden in found if hidden and hidden[1] == name]
+    return []
+
+
 def warn_of_leftovers(path: str) -> None:
     """A killed job cannot clear its hidden sibling, and nor can we.
 
     It may be a running job's, on any machine that shares the disk, or hold the parts that `Output` was replacing.
     """
-    folder, name = posixpath.split(path)
-    with suppress(OSError):  # a folder may be writable and not readable
-        for entry in children(folder):
-            if (hidden := _HIDDEN.fullmatch(entry.base_name)) and hidden[1] == name:
-                logging.getLogger("ctrmill").warning(
-                    f"{join(folder, entry.base_name)} is another job's unfinished output. Delete it if that died."
-                )
-
-
-def _flush(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    for sibling in hidden_siblings(path):
+        logging.getLogger("ctrmill").warning(f"{sibling} is another job's unfinished output. Delete it if that died.")
 
 
 def check_writable(folder: str) -> None:
@@ -168,21 +195,41 @@ def check_writable(folder: str) -> None:
 @contextmanager
 def atomic_output(path: str) -> Iterator[pa.NativeFile]:
     """A stream whose bytes appear at `path` whole when the block ends, or not at all."""
+    if is_object_store(path := absolute(path)):
+        with writing(path, _UPLOAD_ROOM), transfers.upload(path) as stream:
+            yield stream
+        return
     with writing(path):
         system, inner = locate(path)
-        local, temporary = not is_uri(absolute(path)), hidden_sibling(inner)
+        temporary = hidden_sibling(inner)
         try:
-            if local:
-                system.create_dir(posixpath.dirname(inner))
-            with system.open_output_stream(temporary, compression=None) as stream:
+            retrying(path, "written", partial(system.create_dir, posixpath.dirname(inner)))
+            with system.open_output_stream(temporary, None) if is_uri(path) else _local_output(temporary) as stream:
                 yield stream
-            if local:
-                _flush(temporary)
             system.move(temporary, inner)
         except BaseException:
             with suppress(OSError):
                 system.delete_file(temporary)
             raise
+
+
+@contextmanager
+def _local_output(path: str) -> Iterator[pa.NativeFile]:
+    """A new file, flushed to the disk at the end. On Linux it has no name till then, so a kill leaves nothing."""
+    try:
+        os.stat(_DESCRIPTORS)
+        descriptor = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
+        opened = f"{_DESCRIPTORS}/{descriptor}"
+    except (OSError, AttributeError):
+        descriptor, opened = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666), path
+    try:
+        with pa.OSFile(opened, "wb") as stream:
+            yield stream
+        os.fsync(descriptor)
+        if opened != path:
+            os.link(opened, path, src_dir_fd=descriptor)  # given a descriptor, Python has the link followed
+    finally:
+        os.close(descriptor)
 
 
 def write_bytes(path: str, content: bytes) -> None:

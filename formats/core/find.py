@@ -13,6 +13,7 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
 
 MAX_DEPTH = 32
+UNFINISHED = "_UNFINISHED"  # marks a remote folder whose parts are being put in place
 
 _MAGIC = re.compile(r"[*?\[]")
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)+$")
@@ -45,6 +46,8 @@ def _check_folders(found: Sequence[str]) -> None:
                     f"{top} is a {kind} table, whose folder also holds deleted and replaced rows. "
                     "Read it with Spark, and use the DataFrame."
                 )
+        if files.is_uri(top) and files.exists(files.join(top, UNFINISHED)):
+            raise UsageError(f"{top} holds {UNFINISHED}: a job is writing it, or died. Wait, or run that job again.")
         if files.exists(files.join(top, "_temporary")):
             warning = f"{top} holds _temporary: a Spark job is writing there or has died, so rows may be missing."
             logging.getLogger("ctrmill").warning(warning)

@@ -109,7 +109,7 @@ def convert_files(
     output = Output(destination, schema, format, compression, lossy)
     sources = [(size, partial(file.read, schema, lossy)) for file, size in zip(found, rows, strict=True)]
     with output.staged(overwrite):
-        staged = reshard(sources, count, lambda _, batches, threads: output.write(batches, threads), "Converting")
+        staged = reshard(sources, count, lambda at, rows, threads: output.write(rows, threads, at), "Converting")
         paths = output.publish(staged, overwrite)
     warn_of_empty(format, sum(rows), len(paths), destination)
     return sum(rows), paths

@@ -6,19 +6,21 @@ import posixpath
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.find import UNFINISHED
 from ctrmill.formats.records import datafiles
-from ctrmill.formats.records.codecs import CODECS, arrays, columns, text
+from ctrmill.formats.records.codecs import CODECS, arrays, columns, streams, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
 from ctrmill.formats.records.codecs.records import RecordCodec
 
 _DIGITS = 5
 _PART = re.compile(r"part-(\d+)")
+_REPLACEABLE = re.compile(rf"\.?(part-.*|_SUCCESS.*|{UNFINISHED}|_schema\.json|\.DS_Store)")
 
 
 class Output:
@@ -37,19 +39,21 @@ class Output:
         self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
         self._stage = files.hidden_sibling(self.path)
         self._sign = files.join(self._stage, "open")  # it is there from `begin` to `end`
+        self._unfinished = files.join(self.path, UNFINISHED)
+        self._uploads: list[str] | None = None  # the parts that went straight to their names, if they may
 
     def check(self, overwrite: bool, append: bool = False) -> None:
         """Refuse a destination that may not be written. Only a folder of nothing but parts is ever replaced."""
         if files.info(self.path).is_file:
             raise UsageError(f"{self.path} is a file, and the output is a folder of parts. Choose another path.")
         files.check_writable(posixpath.dirname(self.path))  # parts are staged beside the destination
-        held = files.children(self.path)
+        held = files.children(self.path) if self._uploads is None else []
         if held and not (overwrite or append):
             raise UsageError(f"{self.path} is not empty. Choose another path, or replace it with --overwrite.")
+        if append and any(entry.base_name == UNFINISHED for entry in held):
+            raise UsageError(f"{self.path} holds an unfinished job's parts. Replace them with the mode overwrite.")
         for entry in held if overwrite else ():
-            if not (
-                entry.is_file and re.fullmatch(r"\.?(part-.*|_SUCCESS.*|_schema\.json|\.DS_Store)", entry.base_name)
-            ):
+            if not (entry.is_file and _REPLACEABLE.fullmatch(entry.base_name)):
                 raise UsageError(f"{self.path} holds '{entry.base_name}', which is not a part. Choose another path.")
 
     def begin(self) -> None:
@@ -63,9 +67,16 @@ class Output:
     @contextmanager
     def staged(self, overwrite: bool) -> Iterator[None]:
         self.check(overwrite)
-        self.begin()
         try:
+            self.begin()
+            self._allow_uploads()
             yield
+        except BaseException:
+            if self._uploads is not None:
+                with suppress(OSError):  # the marker then stays, and tells readers
+                    for path in (*self._uploads, files.join(self.path, datafiles.TEXT_SCHEMA), self._unfinished):
+                        files.delete(path)
+            raise
         finally:
             self.end()
         for name, has_values in self._has_values.items():
@@ -73,9 +84,25 @@ class Output:
                 warning = f"'{name}' is null in every row, so no record names it. Give a schema to read it back."
                 logging.getLogger("ctrmill").warning(warning)
 
-    def write(self, batches: Iterable[pa.RecordBatch], threads: int = 1) -> str:
-        """Stage a part, under a name of its own that `publish` takes."""
+    def _allow_uploads(self) -> None:
+        """An empty folder of an object store takes parts under their own names, as moving one there would copy it.
+
+        Each job makes its stage before it looks for another's, so no two do this in one folder.
+        """
+        if (
+            files.is_object_store(self.path)
+            and files.hidden_siblings(self.path) == [self._stage]
+            and not files.children(self.path)
+        ):
+            self._uploads = []
+            files.write_bytes(self._unfinished, b"")
+
+    def write(self, batches: Iterable[pa.RecordBatch], threads: int = 1, index: int = 0) -> str:
+        """Write part `index`, and return a path for `publish`. Outside `staged`, the order there sets its number."""
         path = files.join(self._stage, uuid.uuid4().hex)
+        if self._uploads is not None:
+            path = files.join(self.path, self._codec.file_name(index, _DIGITS, self._compression))
+            self._uploads.append(path)
         if not files.exists(self._sign):
             cause = "the job has ended, or this machine does not see the driver's files"
             raise UsageError(f"{self.path} cannot be written: {cause}. On a cluster, use a shared mount or a URI.")
@@ -121,7 +148,7 @@ class Output:
     def publish(self, staged: list[str], overwrite: bool, append: bool = False) -> list[str]:
         """Give staged parts their names, in order, and return their paths."""
         self.check(overwrite, append)
-        held = [entry.base_name for entry in files.children(self.path)]
+        held = [entry.base_name for entry in files.children(self.path) if self._uploads is None]
         numbers = [match[1] for match in map(_PART.match, held) if match and append]
         first, digits = max(map(int, numbers), default=-1) + 1, min(map(len, numbers), default=_DIGITS)
         moves = {self._codec.file_name(at, digits, self._compression): path for at, path in enumerate(staged, first)}
@@ -138,18 +165,23 @@ class Output:
         return paths
 
     def _move_each(self, moves: dict[str, str], stale: list[str]) -> None:
-        """Object stores cannot rename a folder, so a marker says when all parts are in place."""
-        system, folder = files.locate(self.path)
-        if "_SUCCESS" in stale:
-            files.delete(files.join(self.path, "_SUCCESS"))
-        if not files.is_uri(self.path):
-            system.create_dir(folder)
-        for name, path in moves.items():
-            system.move(files.locate(path)[1], files.join(folder, name))
-        for name in set(stale) - {*moves, "_SUCCESS"}:
+        """Where a folder cannot be renamed, markers say whether all its parts are in place."""
+        marked, success = files.is_uri(self.path), files.join(self.path, "_SUCCESS")
+        if marked:
+            files.write_bytes(self._unfinished, b"")
+            files.delete(success)
+
+        def move(name: str) -> None:
+            if moves[name] != files.join(self.path, name):
+                files.move(moves[name], files.join(self.path, name))
+
+        list(streams.in_order(move, moves, pa.io_thread_count() if marked else 1))
+        for name in set(stale) - {*moves, "_SUCCESS", UNFINISHED}:
             files.delete(files.join(self.path, name))
-        if files.is_uri(self.path):
-            files.write_bytes(files.join(self.path, "_SUCCESS"), b"")
+        self._uploads = None  # they are published, and stay whatever happens next
+        if marked:
+            files.delete(self._unfinished)
+            files.write_bytes(success, b"")
 
     def _move_folder(self, moves: dict[str, str]) -> None:
         new, old = files.join(self._stage, "new"), files.join(self._stage, "old")

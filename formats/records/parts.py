@@ -3,7 +3,10 @@
 import hashlib
 import io
 import posixpath
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +40,15 @@ class Part(Document):
         if self.path != posixpath.normpath(self.path) or self.path.startswith(("/", "..")) or ":" in self.path:
             raise ValueError(f"the path {self.path!r} must stay inside the version's folder")
 
+    def is_intact(self, folder: str) -> bool:
+        """Whether the file is there, and holds what was written."""
+        return files.exists(files.join(folder, self.path)) and Part.of(folder, self.path, self.rows) == self
+
     @staticmethod
     def of(folder: str, path: str, rows: int) -> "Part":
         """The entry of a file as it now is."""
         digest = hashlib.sha256()
-        with files.open_input(files.join(folder, path)) as file:
+        with files.open_input(files.join(folder, path), whole=True) as file:
             while chunk := file.read_buffer(8 << 20):
                 digest.update(chunk)
             return Part(path, rows, file.size(), digest.hexdigest())
@@ -49,7 +56,7 @@ class Part(Document):
     def check(self, folder: str) -> str:
         """The file's whole path, if it holds what was written."""
         path = files.join(folder, self.path)
-        if not files.exists(path) or Part.of(folder, self.path, self.rows) != self:
+        if not self.is_intact(folder):
             raise DataError(f"{path} is missing or damaged. Restore it from a copy, or build the version again.")
         return path
 
@@ -164,6 +171,15 @@ class _Digested(io.RawIOBase):
         return self.digest.hexdigest()
 
 
+@contextmanager
+def _local_copy(source: _Digested) -> Iterator[streams.Readable]:
+    """So that a remote file which is read twice is downloaded once."""
+    with tempfile.TemporaryFile() as copy:
+        with files.writing(tempfile.gettempdir()):
+            shutil.copyfileobj(source, copy, CHUNK_BYTES)
+        yield copy
+
+
 def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     """The same rows in batches of `size`, but for the last."""
     held, rows = [], 0
@@ -229,12 +245,12 @@ def read_part(
         raise damaged(
             "is missing" if size is None else f"ends at offset {size}, but was written with {part.bytes} bytes"
         )
-    with files.open_input(path) as file:
+    with files.open_input(path, whole=True) as file, ExitStack() as stack:
         digested = _Digested(file)
         stream: streams.Readable = digested
         if format == "parquet":  # it is not read from start to end, so its digest takes a pass of its own
+            stream = stack.enter_context(_local_copy(digested)) if files.is_uri(path) else file
             check(digested.drain())
-            stream = file
         elif compression:
             stream = streams.Inflated(digested, path, compression)
         rows, chunks = min(skip, part.rows), CODECS[format].read_from(stream, path, layout.columns, skip, threads)

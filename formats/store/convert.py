@@ -5,21 +5,24 @@ import json
 from dataclasses import replace
 from functools import partial
 
-from ctrmill.formats.core import files
+import pyarrow as pa
+
+from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import CODECS, Format
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES
+from ctrmill.formats.records.codecs.streams import in_order
 from ctrmill.formats.records.conversion import Rows, reshard, warn_of_empty
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.manifest import LAYOUT, Split
-from ctrmill.formats.store.versions import ID, ID_DIGITS, Version, commit, version_ids
+from ctrmill.formats.store.versions import ID, ID_DIGITS, MANIFEST, Version, commit, version_ids
 
 
 def _copy(source: str, destination: str, file: Part) -> None:
     path, digest = files.join(source, file.path), hashlib.sha256()
-    with files.open_input(path) as old, files.atomic_output(files.join(destination, file.path)) as new:
+    with files.open_input(path, whole=True) as old, files.atomic_output(files.join(destination, file.path)) as new:
         while content := old.read(CHUNK_BYTES):
             digest.update(content)
             new.write(content)
@@ -41,14 +44,26 @@ def convert_version(
     new_id = hashlib.sha256(json.dumps([LAYOUT, request]).encode()).hexdigest()[:ID_DIGITS]
     folder = files.join(destination, new_id)
     with leases.in_use(version.path, folder):
-        if new_id in version_ids(destination):
-            return commit(destination, Version.at(folder).manifest)
+        if published := files.exists(files.join(folder, MANIFEST)):
+            if whole := _if_intact(folder):
+                return commit(destination, whole.manifest)
+            terminal.log.warning(f"{folder} is damaged, so it is converted again.")
         splits = _convert_splits(version, folder, format, count, compression)
         for file in old.files:
             _copy(version.path, folder, file)
         settings = old.settings | {"converted_from": old.id, "format": format} | ({"parts": count} if count else {})
         new = replace(old, id=new_id, format=format, compression=compression, settings=settings, splits=splits)
+        if published:
+            documents.write_json(files.join(folder, MANIFEST), new, sealed=True)
         return commit(destination, new)
+
+
+def _if_intact(folder: str) -> Version | None:
+    try:
+        version = Version.at(folder)
+    except DataError:
+        return None
+    return version if all(in_order(lambda part: part.is_intact(folder), version.parts, pa.cpu_count())) else None
 
 
 def _convert_splits(

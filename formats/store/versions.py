@@ -55,10 +55,10 @@ class Version:
     def recipe(self) -> Recipe:
         return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
 
-    def read(self, part: Part) -> Iterator[Batch]:
-        """A part's rows, in order, checked against the manifest."""
+    def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:
+        """A part's rows from row `skip` on, in order, checked against the manifest."""
         manifest = self.manifest
-        return parts.read_part(self.path, part, manifest.schema, manifest.format, manifest.compression)
+        return parts.read_part(self.path, part, manifest.schema, manifest.format, manifest.compression, skip=skip)
 
 
 def version_ids(store: str) -> list[str]:
@@ -92,10 +92,22 @@ def write_tag(store: str, tag: str, version_id: str) -> None:
     files.write_bytes(files.join(store, "tags", tag), f"{version_id}\n".encode())
 
 
+def _clear_temporaries(folder: str) -> None:
+    """Delete the unfinished files of a killed build. They predate every finished one, and a running twin's do not."""
+    if files.is_object_store(folder):
+        return
+    found = [entry for entry in files.children(folder, recursive=True) if entry.is_file]
+    began = min((entry.mtime for entry in found if not files.is_temporary(entry.base_name)), default=None)
+    for entry in found:
+        if began and files.is_temporary(entry.base_name) and entry.mtime <= began:
+            files.delete(files.join(folder, posixpath.relpath(entry.path, files.locate(folder)[1])))
+
+
 def commit(store: str, manifest: Manifest) -> Version:
     """Publish a version whose files are all in place, unless a twin job has, and make it the store's `latest`."""
     path = files.join(store, manifest.id)
     if not files.exists(files.join(path, MANIFEST)):
+        _clear_temporaries(path)
         documents.write_json(files.join(path, MANIFEST), manifest, sealed=True)
     # Rows for scoring must not take the place of the version that `fit STORE` and `--parent STORE` mean.
     if not manifest.settings.get("frozen") or "latest" not in read_tags(store):

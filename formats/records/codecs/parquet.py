@@ -7,11 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.filesystems import StoreError, is_uri
 from ctrmill.formats.records.codecs import arrays
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Chunk, Codec, skip_rows
 from ctrmill.formats.records.codecs.streams import Readable, Writable, ahead
 
 _GROUP_BYTES = 16 << 20
+_REMOTE_BUFFER = 2 << 20
 
 
 @contextmanager
@@ -19,6 +21,8 @@ def blamed(path: str) -> Iterator[None]:
     """Arrow's complaints in a block that reads a Parquet file, with the file's name and the fix."""
     try:
         yield
+    except StoreError:
+        raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = str(error).strip().rstrip(".")
         raise DataError(f"{path} cannot be read as Parquet: {cause}. Copy or write it again.") from None
@@ -26,6 +30,9 @@ def blamed(path: str) -> Iterator[None]:
 
 @contextmanager
 def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[pq.ParquetFile]:
+    """It reads `column_buffer` bytes of a column at a time; or more from a remote file, as each read is a request."""
+    if is_uri(path):
+        column_buffer = max(column_buffer, _REMOTE_BUFFER)
     with blamed(path):
         yield pq.ParquetFile(file, pre_buffer=False, buffer_size=column_buffer, page_checksum_verification=True)
 

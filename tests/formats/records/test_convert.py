@@ -1,9 +1,12 @@
 import datetime
 import itertools
+import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
+from signal import SIGKILL, SIGTERM
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,8 +18,7 @@ import ctrmill
 from ctrmill import DataError, UsageError
 from ctrmill.formats.core import files
 from ctrmill.formats.store.versions import VOCABULARY, open_version, version_ids
-from tests.formats.store.test_s3 import bucket  # noqa: F401
-from tests.support import oracle, samples
+from tests.support import oracle, samples, stores
 from tests.support.samples import FORMATS, PLAIN, RICH, tables
 
 
@@ -116,18 +118,6 @@ def test_a_column_of_nulls_does_not_vanish_from_records_unannounced(tmp_path, cl
     assert outcome.code == 0 and "'nothing' is null in every row" in outcome.err and "'n'" not in outcome.err
 
 
-@pytest.mark.slow
-def test_parts_convert_and_are_replaced_on_s3(bucket):  # noqa: F811
-    ctrmill.write_batches(pa.table({"n": range(9)}), f"{bucket}/in", format="tfrecord", compression="gzip")
-    ctrmill.convert(f"{bucket}/in", f"{bucket}/out", format="text", parts=3)
-    with pytest.raises(UsageError, match="--overwrite"):
-        ctrmill.convert(f"{bucket}/in", f"{bucket}/out", format="parquet")
-    ctrmill.convert(f"{bucket}/out", f"{bucket}/out", format="parquet", parts=1, overwrite=True)
-    assert read(f"{bucket}/out")["n"].to_pylist() == [*range(9)]
-    assert [entry.base_name for entry in files.children(bucket)] == ["in", "out"]
-    assert [entry.base_name for entry in files.children(f"{bucket}/out")] == ["_SUCCESS", "part-00000.parquet"]
-
-
 def test_rows_are_not_lost_where_a_parquet_footer_counts_none(tmp_path):
     pq.write_table(pa.table({"n": range(60)}), tmp_path / "in", row_group_size=30)
     content = (tmp_path / "in").read_bytes()
@@ -196,6 +186,59 @@ def test_a_damaged_version_does_not_convert(tmp_path, name):
     with pytest.raises(DataError, match="digest"):
         ctrmill.convert(tmp_path / "store@latest", tmp_path / "new", format="parquet")
     assert version_ids(str(tmp_path / "new")) == []
+
+
+def test_a_damaged_result_is_converted_again(tmp_path, cli):
+    samples.version(tmp_path / "store", PLAIN, samples.rows(PLAIN, 9, ids=6))
+    command = ("convert", tmp_path / "store", tmp_path / "new", "--format", "text")
+    folder = Path(cli(*command, "--json").json["path"])
+    sound = stores.contents(folder)
+    for name in ("train/part-00000.txt", VOCABULARY, "manifest.json"):
+        (folder / name).write_bytes(sound[name].replace(b"1", b"2", 1))
+        assert "is damaged, so it is converted again" in cli(*command).err
+        assert stores.contents(folder) == sound
+
+
+def test_a_killed_jobs_files_do_not_end_up_in_the_version(tmp_path):
+    samples.version(tmp_path / "store", PLAIN, samples.rows(PLAIN, 9, ids=6))
+    folder = Path(ctrmill.convert(tmp_path / "store", tmp_path / "new", format="text").path)
+    sound = stores.contents(folder)
+    (folder / "manifest.json").unlink()
+    killed, running = (Path(files.hidden_sibling(str(folder / "train" / "part-00000.txt"))) for _ in range(2))
+    for path, when in ((killed, time.time() - 1), (running, time.time() + 60)):
+        path.touch()
+        os.utime(path, (when, when))
+    ctrmill.convert(tmp_path / "store", tmp_path / "new", format="text")
+    assert stores.contents(folder) == sound | {f"train/{running.name}": b""}
+
+
+STOPPED = """
+import os, sys, time
+from ctrmill.formats.records.codecs import streams
+from ctrmill.jobs.cli import main
+
+def write_blocks(sink, *_):
+    sink.write(b"half a part")
+    os.kill(os.getpid(), int(sys.argv[1]))
+    time.sleep(0.5)
+    raise TimeoutError
+
+streams.write_blocks = write_blocks
+main(["convert", sys.argv[2], "new", "--format", "text"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "number"), [("store", SIGTERM), ("store/*/train", SIGTERM), ("store", SIGKILL)])
+def test_a_signal_leaves_no_unfinished_file(tmp_path, source, number):
+    samples.version(tmp_path / "store", PLAIN, samples.rows(PLAIN, 9, ids=6), "parquet")
+    before = stores.contents(tmp_path)
+    code = subprocess.run([sys.executable, "-c", STOPPED, str(int(number)), source], cwd=tmp_path).returncode
+    left = stores.contents(tmp_path).keys() - before.keys()
+    if number == SIGTERM:
+        assert (code, left) == (143, set())
+    elif sys.platform == "linux":
+        assert code == -SIGKILL and all(".leases/" in name for name in left)  # which expire
 
 
 def test_a_text_split_converts_as_three_blocks(tmp_path):

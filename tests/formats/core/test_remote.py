@@ -1,0 +1,173 @@
+"""Files on object stores and HDFS: how they are named, read and written, and what a network fault does."""
+
+import gc
+import os
+import random
+import threading
+
+import pytest
+from pyarrow import fs
+
+from ctrmill import UsageError
+from ctrmill.formats.core import files, filesystems, transfers
+from ctrmill.formats.core.filesystems import StoreError
+
+CONTENT = random.Random(0).randbytes(3 << 20)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(transfers, "BLOCK_BYTES", 100_000)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        *((f"file:{start}/logs/a b", "/logs/a b") for start in ("", "//", "//localhost")),
+        ("hdfs:/logs/", "hdfs:///logs"),
+        ("hdfs:///logs", "hdfs:///logs"),
+        ("S3://bucket/Logs/", "s3://bucket/Logs"),
+        ("./s3:/logs", os.path.abspath("s3:/logs")),
+        ("12:30.tsv", os.path.abspath("12:30.tsv")),
+    ],
+)
+def test_hadoops_spellings_name_the_place_that_they_name_there(given, meant):
+    assert files.absolute(given) == meant
+
+
+@pytest.mark.parametrize(
+    ("given", "fix"),
+    [
+        ("dbfs:/logs", "/dbfs/logs"),
+        ("dbfs:///Volumes/a/b", "form, /Volumes/a/b"),
+        ("s3:/bucket/logs", "Write s3://bucket/logs"),
+        ("gs:/bucket", "Write gs://bucket"),
+    ],
+)
+def test_a_uri_never_becomes_a_local_folder(given, fix):
+    with pytest.raises(UsageError, match=fix):
+        files.absolute(given)
+
+
+def test_a_client_is_made_once_and_names_are_not_parsed():
+    first, second = files.locate("mock://host/a b/%41"), files.locate("mock://host/c")
+    assert first[0] is second[0] and first[1].endswith("a b/%41")
+
+
+def test_a_buckets_region_is_looked_up_and_not_taken_from_the_machine(monkeypatch):
+    def resolve(bucket):
+        if bucket == "private":
+            raise OSError("no answer")
+        return "eu-west-1"
+
+    monkeypatch.setattr(fs, "resolve_s3_region", resolve)
+    monkeypatch.setattr(fs, "S3FileSystem", lambda **options: options["region"])
+    connect = filesystems.connect.__wrapped__
+    assert connect("s3", "far", None, None, "us-east-1") == ("eu-west-1", "far")
+    assert connect("s3", "private", None, None, "us-gov-west-1")[0] == "us-gov-west-1"
+    assert connect("s3", "far", None, "http://127.0.0.1:9", "us-east-1")[0] == "us-east-1"
+
+
+def test_any_reads_and_seeks_give_the_files_bytes(flat_store, small_blocks):
+    (flat_store.folder / "file").write_bytes(CONTENT)
+    draw = random.Random(1)
+    with files.open_input("gs://bucket/file") as file:
+        assert file.size() == len(CONTENT)
+        for _ in range(300):
+            at = draw.choice([file.tell(), file.tell(), file.tell() + 999, draw.randrange(len(CONTENT))])
+            at, size = min(at, len(CONTENT)), draw.choice([0, 1, 5000, 100_000, 777_777])
+            flat_store.faults["read"] += draw.random() < 0.02
+            file.seek(at)
+            assert file.read(size) == CONTENT[at : at + size]
+
+
+def test_a_file_is_fetched_once_and_by_several_requests_at_a_time(flat_store, small_blocks):
+    (flat_store.folder / "file").write_bytes(CONTENT)
+    with files.open_input("gs://bucket/file") as file:
+        assert file.read(8) == CONTENT[:8]
+    assert flat_store.ranges == [(0, 64 << 10)]
+    first, together = iter(range(transfers.REQUESTS)), threading.Barrier(transfers.REQUESTS, timeout=20)
+    flat_store.ranges.clear()
+    flat_store.hook = lambda kind, _: kind == "read" and next(first, None) is not None and together.wait()
+    with files.open_input("gs://bucket/file", whole=True) as file:
+        assert file.read(8) == CONTENT[:8]
+        assert max(start + size for start, size in flat_store.ranges) <= transfers.REQUESTS * transfers.BLOCK_BYTES
+        assert b"".join(iter(lambda: file.read(30_000), b"")) == CONTENT[8:]
+    assert sum(size for _, size in flat_store.ranges) == len(CONTENT)
+
+
+def test_every_call_outlasts_a_fault(flat_store, caplog):
+    assert not files.exists("gs://bucket/a/b")
+    flat_store.faults.update(dict.fromkeys(["write", "list", "open", "read", "delete"], 5))
+    files.write_bytes("gs://bucket/a/b", CONTENT)
+    assert flat_store.published == ["a/b"]
+    assert [entry.base_name for entry in files.children("gs://bucket/a")] == ["b"]
+    assert files.read_bytes("gs://bucket/a/b") == CONTENT
+    files.delete("gs://bucket/a/b")
+    files.delete("gs://bucket/a/b")
+    files.remove_folder("gs://bucket/a")
+    assert flat_store.names() == [] and not +flat_store.faults
+
+
+def test_a_wrong_address_and_a_refusal_are_not_waited_for(flat_store):
+    flat_store.faults["list"] = 100
+    with pytest.raises(StoreError, match=r"^gs://bucket/a cannot be reached: Connection reset by peer\. Check the URI"):
+        files.exists("gs://bucket/a")
+    assert flat_store.faults["list"] == 97
+    calls = []
+
+    def refuse(*call):
+        calls.append(call)
+        raise OSError("AWS Error ACCESS_DENIED during HeadObject operation")
+
+    flat_store.hook = refuse
+    with pytest.raises(StoreError, match="ACCESS_DENIED"):
+        files.read_bytes("gs://bucket/a")
+    assert len(calls) == 1
+
+
+def test_a_failed_upload_leaves_the_old_file(flat_store):
+    files.write_bytes("gs://bucket/file", b"old")
+    with pytest.raises(KeyboardInterrupt), files.atomic_output("gs://bucket/file") as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    flat_store.faults["write"] = 100
+    with pytest.raises(StoreError, match="gs://bucket/file cannot be written"):
+        files.write_bytes("gs://bucket/file", b"new content")
+    gc.collect()
+    assert flat_store.published == ["file"] and files.read_bytes("gs://bucket/file") == b"old"
+
+
+@pytest.mark.slow
+def test_s3_gets_each_file_under_its_own_name_and_copies_none(s3):
+    for name, content in {"empty": b"", "small": b"1", "large": CONTENT * 8}.items():
+        s3.requests.clear()
+        files.write_bytes(f"{s3.uri}/{name}", content)
+        assert {request["PATH_INFO"] for request in s3.requests} == {f"/versions/{name}"}
+        assert not any("HTTP_X_AMZ_COPY_SOURCE" in request for request in s3.requests)
+        assert (len(s3.requests) == 1) == (name != "large")
+        assert files.read_bytes(f"{s3.uri}/{name}") == content
+    s3.failing = 4  # more than the client's own attempts
+    files.write_bytes(f"{s3.uri}/small", b"2")
+    s3.failing = 4
+    assert files.read_bytes(f"{s3.uri}/small") == b"2"
+    with pytest.raises(FileNotFoundError, match="s3://versions/absent cannot be read"):
+        files.read_bytes(f"{s3.uri}/absent")
+    s3.requests.clear()
+    with pytest.raises(StoreError, match="s3://absent/file cannot be written: .*NO_SUCH_BUCKET"):
+        files.write_bytes("s3://absent/file", b"")
+    assert len(s3.requests) == 1
+
+
+def test_hdfs_says_not_found_only_of_what_is_not_there(name_node):
+    files.write_bytes("hdfs://node/a/b", b"content")
+    assert os.listdir(name_node.folder / "a") == ["b"]
+    assert not files.exists("hdfs://node/a/c/d") and files.children("hdfs://node/e") == []
+    for is_down in (lambda path: True, lambda path: path.startswith("/a")):
+        name_node.is_down = is_down
+        for ask, path in ((files.exists, "hdfs://node/a/b"), (files.children, "hdfs://node/a")):
+            with pytest.raises(StoreError, match=path):
+                ask(path)
+    blips = iter([True] * 3)
+    name_node.is_down = lambda path: next(blips, False)
+    assert files.exists("hdfs://node/a/b")

@@ -1,0 +1,125 @@
+"""Versions and folders of parts on object stores and HDFS."""
+
+import gzip
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import ctrmill
+from ctrmill import DataError, UsageError
+from ctrmill.formats.core import files
+from ctrmill.formats.core.filesystems import StoreError
+from ctrmill.formats.records.output import Output
+from ctrmill.formats.store import leases
+from tests.support.samples import FORMATS
+from tests.support.stores import build
+
+TABLE = pa.table({"n": range(9)})
+
+
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "flat_store", "name_node"])
+def uri(request):
+    return request.getfixturevalue(request.param).uri
+
+
+def names(folder):
+    return [entry.base_name for entry in files.children(folder)]
+
+
+def read(path):
+    return ctrmill.read_batches(path).read_all()
+
+
+def test_every_command_works_on_a_remote_store(uri):
+    root = f"{uri}/store"
+    a, b, c = build(root, "a"), build(root, "b", "abbb"), build(root, "c")
+    assert {found.path for found in ctrmill.list_versions(root).versions} == {a.path, b.path, c.path}
+    assert ctrmill.tag_version(f"{root}@c", "prod").version == c.manifest.id
+    assert ctrmill.show_version(f"{root}@prod").tags == ("latest", "prod")
+    assert ctrmill.diff_versions(a.path, b.path).fields[0].drift == 0.5
+    with leases.in_use(b.path):
+        assert [gone.version for gone in ctrmill.gc_versions(root, delete=True).removed] == [a.manifest.id]
+    assert not files.exists(a.path)
+    assert ctrmill.verify_version(ctrmill.convert(b.path, root, format="parquet").path).rows == 4
+
+
+def test_parts_convert_and_are_replaced(uri):
+    ctrmill.write_batches(TABLE, f"{uri}/in", format="tfrecord", compression="gzip")
+    ctrmill.convert(f"{uri}/in", f"{uri}/out", format="text", parts=3)
+    with pytest.raises(UsageError, match="--overwrite"):
+        ctrmill.convert(f"{uri}/in", f"{uri}/out", format="parquet")
+    ctrmill.convert(f"{uri}/out", f"{uri}/out", format="parquet", parts=1, overwrite=True)
+    assert read(f"{uri}/out") == TABLE
+    assert names(uri) == ["in", "out"] and names(f"{uri}/out") == ["_SUCCESS", "part-00000.parquet"]
+
+
+def test_a_new_folder_takes_parts_directly_and_is_not_read_until_it_is_whole(flat_store, tmp_path):
+    source, refusals = ctrmill.write_batches(TABLE, tmp_path / "in", format="parquet"), []
+
+    def look(kind, path):
+        if (kind, path) == ("write", "out/part-00001"):
+            with pytest.raises(UsageError) as refused:
+                read("gs://bucket/out")
+            refusals.append(str(refused.value))
+
+    flat_store.hook = look
+    ctrmill.convert(source, "gs://bucket/out", format="ofrecord", parts=2 * pa.cpu_count())
+    assert "holds _UNFINISHED" in refusals[0] and flat_store.published[-1] == "out/_SUCCESS"
+    assert flat_store.ranges == [] and read("gs://bucket/out") == TABLE
+
+
+def test_a_failed_job_leaves_nothing_or_the_old_parts(flat_store, tmp_path):
+    source = tmp_path / "in"
+    pq.write_table(pa.table({"x": [0.5] * 20 + [0.1]}), source)
+    with pytest.raises(DataError, match="would become"):
+        ctrmill.convert(source, "gs://bucket/out", format="tfrecord", parts=21)
+    assert flat_store.names() == []
+    ctrmill.write_batches(TABLE, "gs://bucket/out", format="tfrecord")
+    with pytest.raises(DataError, match="would become"):
+        ctrmill.convert(source, "gs://bucket/out", format="tfrecord", parts=21, overwrite=True)
+    assert read("gs://bucket/out") == TABLE and len(flat_store.names()) == 2
+
+
+def test_of_two_jobs_that_start_together_one_is_refused(flat_store):
+    first, second = (Output("gs://bucket/out", TABLE.schema, "ofrecord", None, False) for _ in range(2))
+    first.begin()
+    with second.staged(overwrite=False):
+        staged = second.write(TABLE[:1].to_batches())
+        first.publish([first.write(TABLE.to_batches())], overwrite=False)
+        with pytest.raises(UsageError, match="is not empty"):
+            second.publish([staged], overwrite=False)
+    assert read("gs://bucket/out") == TABLE
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_part_is_downloaded_once_through_a_fault(flat_store, format):
+    version = build("gs://bucket/store", "a", format=format)
+    part = version.manifest.splits["train"].parts[0]
+    flat_store.ranges.clear()
+    flat_store.faults["read"] = 3
+    assert sum(map(len, version.read(part))) == part.rows
+    assert flat_store.ranges == [(0, part.bytes)]
+
+
+@pytest.mark.parametrize("name", ["log.tsv.gz", "log.parquet"])
+def test_a_lost_connection_is_not_called_damage(flat_store, name):
+    (flat_store.folder / "log.tsv.gz").write_bytes(gzip.compress(b"1\t2\ta\n" * 9))
+    pq.write_table(TABLE, flat_store.folder / "log.parquet")
+
+    def cut(kind, path):
+        if kind == "read" and flat_store.ranges:  # after a look at the first bytes
+            raise OSError("Connection reset by peer")
+
+    flat_store.hook = cut
+    with pytest.raises(StoreError, match=f"^gs://bucket/{name} cannot be read: Connection reset"):
+        ctrmill.init(f"gs://bucket/{name}")
+
+
+def test_gc_deletes_nothing_while_hdfs_hides_the_tags(name_node):
+    root = f"{name_node.uri}/store"
+    version = build(root, "a")
+    name_node.is_down = lambda path: path.startswith("/store/tags")
+    with pytest.raises(StoreError, match="tags"):
+        ctrmill.gc_versions(root, delete=True)
+    assert ctrmill.verify_version(version.path).rows == 4
