@@ -201,7 +201,7 @@ class Build:
         distinct = {name: sum(int(each.distinct[i]) for each in buckets) for i, name in enumerate(recipe.counted)}
 
         schema = recipe.schema
-        ragged_bytes = 2 * summary.block_bytes // rows if schema.lists or schema.keys else 0
+        ragged_bytes = 2 * summary.ragged_bytes // rows
         parts = settings.parts, settings.eval_parts, settings.eval_parts
         plan = write.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
         encoding = encode.Encoding(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)

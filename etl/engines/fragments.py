@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.records.codecs.arrays import offsets_of
 
 SCHEMA = pa.schema([("key", pa.int64()), ("records", pa.binary()), ("strings", pa.binary())])
@@ -27,14 +28,6 @@ def binary(offsets: NDArray[np.integer], content: Any) -> pa.BinaryArray:
         raise DataError("A task got over 2 GB of one column. Shorten or leave out the longest values, keys or lists.")
     buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
-
-
-def unwrap(column: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-    """The offsets of a column of strings or bytes, from 0, and the bytes that they point into."""
-    column = column.cast(pa.binary())  # a session may be set to send 64-bit offsets
-    _, offsets, content = column.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
-    return bounds - bounds[0], np.frombuffer(content or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
 def single(key: int, records: Any, strings: Any = b"") -> pa.RecordBatch:
@@ -78,12 +71,14 @@ class RowFormat:
 
     def gather(self, fragments: Iterable[pa.RecordBatch]) -> tuple[NDArray[np.void], pa.BinaryArray]:
         """The rows of these fragments, in no set order: their records, and their strings row after row."""
-        fixed, content = bytearray(), bytearray()  # grown in place, so that each batch can be freed at once
-        for batch in fragments:
-            fixed += unwrap(batch["records"])[1].data
-            content += unwrap(batch["strings"])[1].data
-        records = np.frombuffer(fixed, self.record)
+        batches = [*fragments]
+        fixed, content = (_joined([unwrap(batch[name])[1] for batch in batches]) for name in ("records", "strings"))
+        records = fixed.view(self.record)
         return records, binary(offsets_of(records["lengths"].ravel()), content)
+
+
+def _joined(buffers: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    return np.concatenate([np.empty(0, np.uint8), *buffers])
 
 
 def by_key(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import STOP, Batches, Engine, Outputs, R, T, drain
 from ctrmill.formats.core import files, machine, terminal
+from ctrmill.formats.features.strings import unwrap
 
 ROOM = "Scratch files take about as much as the unpacked logs: make room, or point TMPDIR at a larger disk"
 
@@ -65,7 +66,7 @@ class _Scratch:
             if (thread := threading.get_ident()) not in self._files:
                 self._files[thread] = tempfile.TemporaryFile()  # noqa: SIM115
             file, columns = self._files[thread], []
-            for offsets, content in map(fragments.unwrap, batch.columns[1:]):
+            for offsets, content in map(unwrap, batch.columns[1:]):
                 columns.append((file.tell(), offsets))
                 file.write(content.data)
             file.flush()

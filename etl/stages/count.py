@@ -18,9 +18,13 @@ from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
+from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.formats.core import files
+from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.strings import Offsets, hash_at, read_only, same_bytes, unwrap
+from ctrmill.formats.records.codecs.arrays import Bytes
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import VOCABULARY, Version
 
@@ -34,28 +38,20 @@ Fields = NDArray[np.uint16]
 Hashes = NDArray[np.uint64]
 Partial = Sequence[tuple[pa.Array, Numbers]]  # a block's values and their counts, for each counted field
 
-_MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
 _HASHED_BYTES = 1024
 
 
 def hashes(fields: Fields, values: pa.Array) -> Hashes:
     """Stored counts are laid out by these, so they can never change. Different values may share one."""
-    offsets, content = fragments.unwrap(values)
-    padded = np.concatenate([content, np.zeros(8, np.uint8)])
-    words = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))  # the 8 bytes from each offset
-    lengths = np.diff(offsets)
-    result = (lengths.astype(np.uint64) << np.uint64(16) | fields) * np.uint64(0x9E3779B97F4A7C15)
-    rows: slice | NDArray[np.intp] = slice(None)
-    for at in range(0, _HASHED_BYTES, 8):
-        mixed = result[rows] ^ words[offsets[:-1][rows] + at] & _MASKS[np.minimum(lengths[rows] - at, 8)]
-        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-            mixed ^= mixed >> np.uint64(31)
-            mixed *= np.uint64(factor)
-        result[rows] = mixed
-        rows = np.flatnonzero(lengths > at + 8)
-        if not len(rows):
-            break
+    result = np.empty(len(values), np.uint64)
+    _hash(read_only(fields), *unwrap(values), result)
     return result
+
+
+@in_place_kernel
+def _hash(fields: Fields, offsets: Offsets, content: Bytes, result: Hashes) -> None:
+    for at in range(len(result)):
+        result[at] = hash_at(content, offsets[at], offsets[at + 1] - offsets[at], fields[at], _HASHED_BYTES)
 
 
 def range_of(hashed: Hashes, ranges: int) -> NDArray[np.intp]:
@@ -72,18 +68,31 @@ def stored(version: Version | None) -> list[Part]:
 
 def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """An order by hash that puts equal entries together, and where in it each different entry starts."""
-
-    def changes(order: NDArray[np.intp]) -> NDArray[np.bool_]:
-        ordered = values.take(order)
-        return np.asarray(pc.not_equal(ordered[1:], ordered[:-1]).to_numpy(False) | (np.diff(fields[order]) != 0))
-
-    order = np.argsort(hashed)
-    new = changes(order)
-    if np.count_nonzero(new) != np.count_nonzero(np.diff(hashed[order])):  # different entries share a hash
+    order, new = sorting.argsort(hashed), np.empty(len(hashed), bool)
+    entries = hashed, read_only(fields), *unwrap(values)
+    if _mark_changes(order, *entries, new):
         table = pa.table({"hash": hashed, "field": fields, "value": values})
         order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.intp)
-        new = changes(order)
-    return order, np.flatnonzero(np.concatenate([[True], new])[: len(order)])
+        _mark_changes(order, *entries, new)
+    return order, np.flatnonzero(new)
+
+
+@in_place_kernel
+def _mark_changes(
+    order: NDArray[np.intp], hashed: Hashes, fields: Fields, offsets: Offsets, content: Bytes, new: NDArray[np.bool_]
+) -> bool:
+    """Marks the entries that differ from the one before them in `order`. True if different ones share a hash."""
+    collided = False
+    for at in range(len(order)):
+        new[at] = at == 0 or hashed[order[at]] != hashed[order[at - 1]]
+    for at in range(len(order)):
+        if not new[at]:
+            this, last = order[at], order[at - 1]
+            size = offsets[this + 1] - offsets[this]
+            alike = fields[this] == fields[last] and size == offsets[last + 1] - offsets[last]
+            if not (alike and same_bytes(content, offsets[this], content, offsets[last], size)):
+                new[at] = collided = True
+    return collided
 
 
 def send(rows: fragments.RowFormat, records: NDArray[np.void], values: pa.Array, ranges: int) -> pa.RecordBatch:

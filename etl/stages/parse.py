@@ -63,9 +63,9 @@ class _Task:
         if self.recipe.counted and train.any():
             held.append([block.counts(name, train) for name in self.recipe.counted])
         summary.values += sum(len(block.values(name)) for name in self.recipe.counted)
-        content = block.to_bytes()
-        summary.block_bytes += len(content)
-        yield _BLOCKS, fragments.single(int(rows[0]), content, positions)
+        if self.recipe.schema.lists or self.recipe.schema.keys:
+            summary.ragged_bytes += block.plain_size()
+        yield _BLOCKS, fragments.single(int(rows[0]), block.to_bytes(), positions)
 
     def _counts(self, held: list[count.Partial], summary: Summary) -> Outputs[None]:
         if held:

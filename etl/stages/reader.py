@@ -28,7 +28,7 @@ class Summary:
     """What the driver learns from the parse."""
 
     totals: Totals = field(default_factory=Totals)
-    block_bytes: int = 0
+    ragged_bytes: int = 0  # the size of the blocks, if they have lists or keys
     values: int = 0  # each block's distinct values of counted fields, in all splits
     counted: int = 0  # partial counts that were sent
     rejected: list[Part] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Summary:
 
     def add(self, other: "Summary") -> "Summary":
         self.totals += other.totals
-        self.block_bytes += other.block_bytes
+        self.ragged_bytes += other.ragged_bytes
         self.values += other.values
         self.counted += other.counted
         self.rejected += other.rejected

@@ -1,20 +1,54 @@
-"""Sorting more rows than fit in memory: sorted runs go to a scratch file, and are then merged."""
+"""Sorting: of numbers in memory, and of more rows than fit there, whose sorted runs go to a scratch file."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.formats.core import files
+from ctrmill.formats.core.kernels import in_place_kernel
 
 RUN_BYTES = 256 << 20
 _PAGES = 256  # in a run. A merge holds about two pages of each
 
 Keys = Sequence[tuple[str, str]]  # as `Table.sort_by` takes them. Nulls come last
+
+
+def argsort(numbers: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """A stable `np.argsort`, several times as fast for numbers whose high bits mostly differ.
+
+    Each number's place replaces its low bits, so that one vectorised sort of plain numbers does nearly all the work.
+    """
+    if not len(numbers):
+        return np.zeros(0, np.int64)
+    bits, packed = len(numbers).bit_length(), numbers - numbers.min()
+    dropped = max(int(packed.max()).bit_length() + bits - 64, 0)
+    packed >>= np.uint64(dropped)
+    packed <<= np.uint64(bits)
+    packed |= np.arange(len(numbers), dtype=np.uint64)
+    packed.sort()
+    if dropped:
+        _settle_ties(packed, numbers, np.uint64(bits))
+    packed &= np.uint64((1 << bits) - 1)
+    return packed.view(np.int64)
+
+
+@in_place_kernel
+def _settle_ties(packed: NDArray[np.uint64], numbers: NDArray[np.uint64], bits: np.uint64) -> None:
+    """An insertion sort, by whole numbers, within each run of equal high bits."""
+    places = (np.uint64(1) << bits) - np.uint64(1)
+    for index in range(1, len(packed)):
+        moving, at = packed[index], index
+        while at and packed[at - 1] ^ moving <= places and numbers[packed[at - 1] & places] > numbers[moving & places]:
+            packed[at] = packed[at - 1]
+            at -= 1
+        packed[at] = moving
 
 
 def sort(tables: Iterable[pa.Table], keys: Keys) -> Iterator[pa.Table]:

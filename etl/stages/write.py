@@ -9,16 +9,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine
+from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers, Order
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
@@ -26,7 +28,7 @@ from ctrmill.formats.store.manifest import SPLITS, Split
 
 CHUNK_BYTES = 96 << 20
 _FRAGMENT_BYTES = 16 << 10
-_BATCH_ROWS = 1 << 15
+_BATCH_ROWS = 1 << 13  # their records stay in the processor's cache
 _TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its own
 
 
@@ -78,7 +80,7 @@ class Plan:
 
     def _fragments(self, held: Sequence[Sequence[Any]]) -> pa.RecordBatch:
         fixed, *ragged = zip(*held, strict=True)
-        records = np.concatenate(fixed)
+        records = np.concatenate(fixed) if fixed[1:] else fixed[0]
         chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
         return self.wire.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
 
@@ -87,7 +89,7 @@ class Plan:
         for _, chunk in fragments.by_key(shuffled):
             records, ragged = self.wire.gather(chunk)
             positions = records["position"].copy()
-            order = np.argsort(positions)
+            order = sorting.argsort(positions.view(np.uint64))
             ends = np.append(np.searchsorted(positions[order], self.edges), len(order))
             for part in np.flatnonzero(np.diff(ends)).tolist():
                 for first in range(ends[part], ends[part + 1], _BATCH_ROWS):
@@ -102,11 +104,12 @@ class Plan:
             del records, ragged  # before the next chunk is gathered
 
     def _batch(self, records: np.ndarray, ragged: Sequence[pa.BinaryArray]) -> Batch:
-        lists = map(fragments.unwrap, ragged[: len(self.schema.lists)])
+        lists = map(unwrap, ragged[: len(self.schema.lists)])
+        layout: Literal["F", "C"] = "F" if self.format == "parquet" else "C"  # by columns or by rows, as it is written
         return Batch(
             records["labels"].copy(),
-            records["dense"].copy(),
-            records["sparse"].astype(np.int64),
+            records["dense"].copy(layout),
+            records["sparse"].astype(np.int64, layout),
             tuple(pa.ListArray.from_arrays(offsets // 8, content.view(np.int64)) for offsets, content in lists),
             tuple(column.view(pa.string()) for column in ragged[len(self.schema.lists) :]),
             None if self.schema.weight is None else records["weight"][:, 0].copy(),

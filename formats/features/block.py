@@ -8,6 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.strings import read_only
+
 REJECTED = pa.schema(
     [("file", pa.string()), ("line", pa.int64()), ("row", pa.int64()), ("reason", pa.string()), ("text", pa.string())]
 )
@@ -20,7 +24,8 @@ class Block:
     """The kept rows of a stretch of a log, and its rejected ones.
 
     `table` has the columns `row`, `weight`, and `label:`, `number:`, `field:` or `key:` before a name. A number is NaN
-    where missing, and infinite where unreadable. A field is a dictionary of text, or a list of such; "" is missing.
+    where missing, and infinite where unreadable, and its column may be dictionary-encoded. A field is a dictionary of
+    text, or a list of such; "" is missing.
     """
 
     table: pa.RecordBatch
@@ -48,19 +53,22 @@ class Block:
         return np.asarray(self.table["weight"]) if "weight" in self.table.schema.names else None
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        return np.asarray(self.table[f"number:{name}"]).astype(np.float64, copy=False)
+        return np.asarray(cells.plain(self.table[f"number:{name}"]), np.float64)
+
+    def coded_numbers(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.integer]]:
+        """Numbers, and the place among them of each row's. There may be some that no row holds."""
+        column = self.table[f"number:{name}"]
+        if pa.types.is_dictionary(column.type):
+            return np.asarray(column.dictionary), np.asarray(column.indices)
+        return np.asarray(column, np.float64), np.arange(len(column), dtype=np.int32)
 
     def values(self, name: str) -> pa.StringArray:
         """A field's distinct values. There may be some that no row holds."""
         return self._items(name).dictionary
 
-    def codes(self, name: str, mask: Mask = None) -> NDArray[np.integer]:
+    def codes(self, name: str) -> NDArray[np.integer]:
         """The place in `values` of each row's value, or of each item of a list."""
-        codes = np.asarray(self._items(name).indices)
-        if mask is None:
-            return codes
-        offsets = self.offsets(name)
-        return codes[mask if offsets is None else np.repeat(mask, np.diff(offsets))]
+        return np.asarray(self._items(name).indices)
 
     def offsets(self, name: str) -> NDArray[np.int32] | None:
         """Where each row's items start in `codes`, if the field is a list."""
@@ -69,21 +77,27 @@ class Block:
 
     def counts(self, name: str, mask: Mask = None) -> tuple[pa.StringArray, NDArray[np.int64]]:
         """The values that occur in the rows of `mask`, but for the missing one, and how often each does."""
-        values = self.values(name)
-        counts = np.bincount(self.codes(name, mask), minlength=len(values))
+        values, offsets = self.values(name), self.offsets(name)
+        items = mask if mask is None or offsets is None else np.repeat(mask, np.diff(offsets))
+        counts = tally(self.codes(name), len(values), items)
         wanted = (counts > 0) & (np.asarray(pc.binary_length(values)) > 0)
         return values.filter(wanted), counts[wanted]
 
     def filter(self, mask: NDArray[np.bool_]) -> "Block":
         return Block(self.table.filter(mask))
 
-    def to_bytes(self) -> bytes:
-        """The kept rows, in the narrowest types that lose nothing."""
-        table = pa.record_batch([_narrow(column) for column in self.table.columns], self.table.schema.names)
+    def to_bytes(self) -> pa.Buffer:
+        """The kept rows without their numbers, in the narrowest types that lose nothing."""
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_batch(table)
-        return bytes(sink.getvalue())
+        _write(self.table.drop_columns("row"), sink)
+        return sink.getvalue()
+
+    def plain_size(self) -> int:
+        """The size in bytes with no number dictionary-encoded. It must not change: the count of parts follows it."""
+        names = self.table.schema.names
+        columns = [cells.plain(self.table[name]) if name.startswith("number:") else self.table[name] for name in names]
+        _write(pa.record_batch(columns, names), sink := pa.MockOutputStream())
+        return int(sink.size())
 
     @staticmethod
     def from_bytes(content: bytes | memoryview | pa.Buffer) -> "Block":
@@ -92,6 +106,29 @@ class Block:
     def _items(self, name: str) -> pa.DictionaryArray:
         column = self.table[f"field:{name}"]
         return column.values if pa.types.is_list(column.type) else column
+
+
+def tally(codes: NDArray[np.integer], size: int, mask: Mask = None) -> NDArray[np.int64]:
+    """How often each code below `size` occurs where `mask` is true."""
+    counts, mask = np.zeros(size, np.int64), np.ones(len(codes), bool) if mask is None else mask
+    if len(mask) != len(codes) or not _tally(read_only(codes.astype(np.int32, copy=False)), read_only(mask), counts):
+        raise IndexError("the codes do not match their mask or their dictionary")
+    return counts
+
+
+@in_place_kernel
+def _tally(codes: NDArray[np.int32], mask: NDArray[np.bool_], counts: NDArray[np.int64]) -> bool:
+    for row in range(len(codes)):
+        if not 0 <= codes[row] < len(counts):
+            return False
+        counts[codes[row]] += mask[row]
+    return True
+
+
+def _write(table: pa.RecordBatch, sink: pa.NativeFile) -> None:
+    table = pa.record_batch([_narrow(column) for column in table.columns], table.schema.names)
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_batch(table)
 
 
 def _narrow(column: pa.Array) -> pa.Array:

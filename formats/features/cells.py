@@ -15,6 +15,7 @@ NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\
 FALSE, TRUE = ["0", "false", "no"], ["1", "true", "yes"]
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan(\(\w*\))?)$"
+_CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
@@ -60,7 +61,7 @@ def trimmed(column: Column) -> pa.StringArray:
 
 def categories(column: Column, default: str = "") -> pa.DictionaryArray:
     """Distinct values and codes. Only the distinct values are trimmed and filled."""
-    coded = whole(text(column).dictionary_encode())
+    coded = whole(column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode())
     values = trimmed(coded.dictionary)
     if default:
         values = pc.if_else(pc.equal(values, ""), default, values)
@@ -69,13 +70,25 @@ def categories(column: Column, default: str = "") -> pa.DictionaryArray:
 
 def numbers(column: Column, decimal: str | None = None) -> NDArray[np.float64]:
     """NaN where missing, and infinity where unreadable or beyond a 32-bit float."""
+    return np.asarray(plain(coded_numbers(column, decimal)))
+
+
+def coded_numbers(column: Column, decimal: str | None = None) -> pa.Array:
+    """The same `numbers`. Those read from text stay dictionary-encoded, as few of them differ."""
     if column.type == pa.float64() or pa.types.is_integer(column.type):
-        values = np.asarray(whole(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
-    else:
-        coded = categories(column)
-        values = _parse(coded.dictionary, decimal if is_text(column.type) else None).take(np.asarray(coded.indices))
+        return _in_range(np.asarray(whole(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)))
+    coded = categories(column)
+    values = _parse(coded.dictionary, decimal if is_text(column.type) else None)
+    return pa.DictionaryArray.from_arrays(coded.indices, _in_range(values), safe=False)
+
+
+def plain(column: pa.Array) -> pa.Array:
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _in_range(values: NDArray[np.float64]) -> pa.Array:
     beyond = np.abs(values) > LARGEST
-    return np.where(beyond, np.inf, values) if beyond.any() else values
+    return pa.array(np.where(beyond, np.inf, values) if beyond.any() else values)
 
 
 def _parse(values: pa.StringArray, decimal: str | None) -> NDArray[np.float64]:

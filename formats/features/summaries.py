@@ -13,25 +13,26 @@ from numpy.typing import NDArray
 MAX_BINS = 1 << 14
 
 Floats = NDArray[np.float64]
+Counts = NDArray[np.int64]  # how many rows hold each value
 
 
-def exact_sum(values: Floats) -> Fraction:
+def exact_sum(values: Floats, counts: Counts) -> Fraction:
     """The sum, with no rounding. Each round takes the leading bits of every value (Rump, Ogita and Oishi)."""
-    total = Fraction(0)
+    total, spare_bits = Fraction(0), int(counts.sum()).bit_length() + 1
     while largest := max(values.max(initial=0), -values.min(initial=0)):
-        pivot = math.ldexp(1, math.frexp(largest)[1] + len(values).bit_length() + 1)
+        pivot = math.ldexp(1, math.frexp(largest)[1] + spare_bits)
         leading = values + pivot - pivot
-        total += Fraction(leading.sum())
+        total += Fraction((leading * counts).sum())
         values = values - leading
     return total
 
 
-def exact_squares(values: Floats) -> Fraction:
+def exact_squares(values: Floats, counts: Counts) -> Fraction:
     """The sum of squares, with no rounding: each value is split in halves, which multiply exactly."""
     spread = values * (2.0**27 + 1)
     high = spread - (spread - values)
     low = values - high
-    return exact_sum(high * high) + 2 * exact_sum(high * low) + exact_sum(low * low)
+    return exact_sum(high * high, counts) + 2 * exact_sum(high * low, counts) + exact_sum(low * low, counts)
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ class Histogram:
     dropped: int = 0
 
     @staticmethod
-    def of(values: Floats) -> "Histogram":
-        return Histogram(*np.unique(_ordered(values.view(np.int64)), return_counts=True))._coarse()
+    def of(values: Floats, counts: Counts) -> "Histogram":
+        bins = _ordered(values.view(np.int64))
+        order = np.argsort(bins)
+        return Histogram(bins[order], counts[order])._coarse()
 
     def __add__(self, other: "Histogram") -> "Histogram":
         dropped = max(self.dropped, other.dropped)

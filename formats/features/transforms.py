@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.block import Block, Mask
-from ctrmill.formats.features.summaries import Floats, Histogram, Moments, exact_squares, exact_sum
+from ctrmill.formats.features.block import Block, Mask, tally
+from ctrmill.formats.features.summaries import Counts, Floats, Histogram, Moments, exact_squares, exact_sum
 
 if TYPE_CHECKING:
     from ctrmill.formats.features.recipe import Recipe
@@ -36,8 +36,8 @@ class Transform:
 
     default: float | None = None
 
-    def summarize(self, numbers: Floats) -> Any:
-        """What `fit` needs to know of some training rows, or None. Summaries add."""
+    def summarize(self, numbers: Floats, counts: Counts) -> Any:
+        """What `fit` needs to know of training rows that hold each number so many times, or None. Summaries add."""
 
     def fit(self, summary: Any) -> Fitted:
         """What the manifest stores. `summary` is None if no training row had a number."""
@@ -54,8 +54,10 @@ class Transform:
     def _filled(self, numbers: Floats) -> Floats:
         return np.where(np.isfinite(numbers), numbers, np.nan if self.default is None else self.default)
 
-    def _present(self, numbers: Floats) -> Floats:
-        return (numbers[np.isfinite(numbers)] if self.default is None else self._filled(numbers)) + 0.0
+    def _present(self, numbers: Floats, counts: Counts) -> tuple[Floats, Counts]:
+        filled = self._filled(numbers)
+        held = ~np.isnan(filled) & (counts > 0)
+        return filled[held] + 0.0, counts[held]
 
 
 @dataclass(frozen=True)
@@ -87,13 +89,14 @@ class Scaled(Unscaled):
 
     fit_max: float = math.inf
 
-    def summarize(self, numbers: Floats) -> Moments | None:
-        values = self._logged(np.minimum(self._present(numbers), self.fit_max))
-        return (
-            Moments(len(values), float(values.min()), float(values.max()), *self._sums(values)) if len(values) else None
-        )
+    def summarize(self, numbers: Floats, counts: Counts) -> Moments | None:
+        values, counts = self._present(numbers, counts)
+        if not len(values):
+            return None
+        values = self._logged(np.minimum(values, self.fit_max))
+        return Moments(int(counts.sum()), float(values.min()), float(values.max()), *self._sums(values, counts))
 
-    def _sums(self, values: Floats) -> tuple[Any, ...]:
+    def _sums(self, values: Floats, counts: Counts) -> tuple[Any, ...]:
         return ()
 
     def fit(self, summary: Moments | None) -> Fitted:
@@ -115,9 +118,10 @@ class MinMax(Scaled):
 class Standard(Scaled):
     """Training numbers have mean 0 and standard deviation 1."""
 
-    def _sums(self, values: Floats) -> tuple[Any, ...]:
+    def _sums(self, values: Floats, counts: Counts) -> tuple[Any, ...]:
         # The spread of timestamps, say, would be lost in the rounding of their squares. That of logs is not.
-        return exact_sum(values), exact_sum(values * values) if self.log else exact_squares(values)
+        squares = exact_sum(values * values, counts) if self.log else exact_squares(values, counts)
+        return exact_sum(values, counts), squares
 
     def fit(self, summary: Moments | None) -> Fitted:
         if not summary or summary.least == summary.most:
@@ -162,8 +166,9 @@ class Quantiles(Transform):
         if not 2 <= self.quantiles <= MAX_QUANTILES:
             raise ValueError(f"set quantiles to between 2 and {MAX_QUANTILES}")
 
-    def summarize(self, numbers: Floats) -> Histogram | None:
-        return Histogram.of(values) if len(values := self._present(numbers)) else None
+    def summarize(self, numbers: Floats, counts: Counts) -> Histogram | None:
+        values, counts = self._present(numbers, counts)
+        return Histogram.of(values, counts) if len(values) else None
 
     def fit(self, summary: Histogram | None) -> Fitted:
         return {"edges": summary.edges(self.quantiles).tolist() if summary else []}
@@ -199,20 +204,22 @@ class Totals:
         """The totals of the rows of `mask`. `numbers` is left empty unless they are for `fitting`."""
         totals = Totals()
         mask = np.ones(len(block), bool) if mask is None else mask
-        rows = np.flatnonzero(mask)
+        rows = int(np.count_nonzero(mask))
         for name in recipe.rules:
             if transform := recipe.transforms.get(name):
-                numbers = block.numbers(name)[rows]
-                totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(np.isnan(numbers)))
-                totals.unreadable[name] = int(np.count_nonzero(np.isinf(numbers)))
-                if fitting and (summary := transform.summarize(numbers)):
+                numbers, codes = block.coded_numbers(name)
+                counts = tally(codes, len(numbers), mask)
+                totals.values[name], totals.missing[name] = rows, int(counts[np.isnan(numbers)].sum())
+                totals.unreadable[name] = int(counts[np.isinf(numbers)].sum())
+                if fitting and (summary := transform.summarize(numbers, counts)):
                     totals.numbers[name] = summary
             elif (offsets := block.offsets(name)) is not None:
-                empty = int(np.count_nonzero((np.diff(offsets) == 0) & mask))
-                totals.values[name], totals.missing[name] = len(block.codes(name, mask)) + empty, empty
+                sizes = np.diff(offsets)[mask]
+                empty = int(np.count_nonzero(sizes == 0))
+                totals.values[name], totals.missing[name] = int(sizes.sum()) + empty, empty
             else:
                 blank = block.codes(name) == pc.index(block.values(name), "").as_py()
-                totals.values[name], totals.missing[name] = len(rows), int(np.count_nonzero(blank & mask))
+                totals.values[name], totals.missing[name] = rows, int(np.count_nonzero(blank & mask))
         return totals
 
     def __add__(self, other: "Totals") -> "Totals":

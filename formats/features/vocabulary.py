@@ -21,10 +21,12 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.strings import Offsets, unwrap
 from ctrmill.formats.features.transforms import Statistics, Totals
 from ctrmill.formats.records.codecs import parquet
-from ctrmill.formats.records.codecs.arrays import string_offsets
+from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
 from ctrmill.formats.records.parts import Part
 
 SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
@@ -43,19 +45,18 @@ Ranked = Callable[[str], Iterable[pa.RecordBatch]]
 
 def hash_values(values: pa.StringArray) -> NDArray[np.int64]:
     """Σ byte[i] × HASH_WEIGHTS[i mod 256], mod HASH_PRIME, over UTF-8. Nothing overflows, so TensorFlow agrees."""
-    step = 1 << 14  # each byte takes several words of scratch space
-    return np.concatenate(
-        [np.zeros(0, np.int64), *(_hash(values[at : at + step]) for at in range(0, len(values), step))]
-    )
+    hashes = np.empty(len(values), np.int64)
+    _hash(*unwrap(values), hashes)
+    return hashes
 
 
-def _hash(values: pa.StringArray) -> NDArray[np.int64]:
-    bounds = string_offsets(values)
-    data = np.frombuffer(values.buffers()[2], np.uint8)[bounds[0] : bounds[-1]]
-    bounds = bounds - bounds[0]
-    places = np.arange(len(data), dtype=np.int32) - np.repeat(bounds[:-1], np.diff(bounds))
-    running = np.concatenate([[0], np.cumsum(HASH_WEIGHTS.take(places & 255) * data)])
-    return np.asarray(np.diff(running[bounds]) % HASH_PRIME)
+@in_place_kernel
+def _hash(offsets: Offsets, content: Bytes, hashes: NDArray[np.int64]) -> None:
+    for index in range(len(hashes)):
+        total = 0
+        for place in range(offsets[index + 1] - offsets[index]):
+            total += HASH_WEIGHTS[place & 255] * content[offsets[index] + place]
+        hashes[index] = total % HASH_PRIME
 
 
 def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:

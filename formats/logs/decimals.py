@@ -44,6 +44,9 @@ def check(
 ) -> None:
     """Refuse a doubtful number in a block. Its rows stand at `kept` in `columns`, and on these `lines` of the log."""
     for name in () if log.source.reading.decimal else log.recipe.numeric:
+        values = block.coded_numbers(name)[0]
+        if not (np.isinf(values).any() or (name in log.unmarked and (values > np.floor(values)).any())):
+            continue
         numbers, column = block.numbers(name), columns[name]
         places = _thousands(numbers) if name in log.unmarked else kept[:0]
         if not len(places) and cells.is_text(column.type) and len(unread := np.flatnonzero(np.isinf(numbers))):

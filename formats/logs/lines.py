@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.cells import matches
+from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.log import Source
-from ctrmill.formats.records.codecs.arrays import string_offsets
+from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
 from ctrmill.formats.records.codecs.base import check_blank_lines
 
 CHUNK_BYTES = 1 << 20
@@ -65,51 +66,57 @@ def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, sto
     """The rows from the first line that starts at or after `start`, to the last row that starts before `stop`."""
     aligned = start <= source.start
     position = source.start if aligned else start - 1
-    held: list[bytes | memoryview] = []
-    reached, final = position, False
+    data, final = np.empty(0, np.uint8), False
+    most = source.block_bytes or BLOCK_BYTES
     while not final and not (aligned and stop is not None and position >= stop):
-        offset, chunk = next(text, (reached, b""))
-        final = not chunk
-        held.append(memoryview(chunk)[max(position - offset, 0) :])
-        reached = max(reached, offset + len(chunk))
-        room = reached - position < (source.block_bytes or BLOCK_BYTES)
-        if not final and room and (stop is None or reached < stop):
-            continue
-        data = b"".join(held)
+        wanted = most if stop is None else min(most, stop - position)
+        # Arrow's pool reuses its memory. A new `bytes` would cost more in page faults than reading the text does.
+        room = np.frombuffer(pa.allocate_buffer(max(wanted, len(data)) + CHUNK_BYTES), np.uint8)
+        room[: len(data)], size = data, len(data)
+        for offset, chunk in text:
+            new = np.frombuffer(chunk, np.uint8)[max(position - offset, 0) :]
+            room[size : size + len(new)], size = new, size + len(new)
+            if len(new) and size >= wanted:
+                break
+        else:
+            final = True
+        data = room[:size]
         if not aligned:
-            skipped = data.find(b"\n") + 1 or (len(data) if final else 0)
+            ends = delimited.line_ends(data)
+            skipped = int(ends[0]) if len(ends) else len(data) * final
             aligned, position, data = skipped > 0 or final, position + skipped, data[skipped:]
         lines = split(source, data, position, stop, final)
         if aligned:
             yield lines
-        held, position = [data[lines.stop - position :]], lines.stop
+        data, position = data[lines.stop - position :], lines.stop
 
 
-def split(source: Source, data: bytes, start: int, stop: int | None, final: bool) -> Lines:
-    """The whole rows at the head of `data`, which is the text from offset `start`."""
-    ends = _line_ends(data)
+def split(source: Source, content: bytes | Bytes, start: int, stop: int | None, final: bool) -> Lines:
+    """The whole rows at the head of `content`, which is the text from offset `start`."""
+    data = np.frombuffer(content, np.uint8)
+    ends = delimited.line_ends(data)
     if (lengths := np.diff(ends, prepend=0, append=len(data))).max() > MAX_ROW_BYTES:
         place = start + lengths[: lengths.argmax()].sum()
         raise DataError(
             f"{source.path} has a line of over {MAX_ROW_BYTES >> 20} MB, the limit, at byte {place:,}. "
             "Check that it is delimited text, with one row a line."
         )
-    if final and data and not data.endswith(b"\n"):
+    if final and len(data) and data[-1] != ord("\n"):
         ends = np.append(ends, len(data))
     bounds = np.concatenate([[0], ends]).astype(np.int32)
     lines = _cut(data, bounds)
     if np.isin(_first_bytes(lines), (0xEF, 13)).any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
-    backslashed = source.reading.quotes == "backslash" and b"\\" in data
+    backslashed = source.reading.quotes == "backslash" and delimited.holds(data, b"\\")
     if backslashed:
         lines = pc.replace_substring_regex(lines, r'(\\\\)|\\(")', r"\1\2\2")  # \" becomes "", unless it ends \\"
-    if source.quoted and b'"' in data:
+    if quotes := source.quoted and delimited.holds(data, b'"'):
         firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
     if stop is not None:
         firsts = firsts[: np.searchsorted(bounds[firsts], stop - start) + 1]
     rows = _cut(lines.buffers()[2], string_offsets(lines)[firsts])
-    if source.quoted and source.separator != " " and b' "' in data:  # Arrow would take such a quote for text
+    if quotes and source.separator != " " and b' "' in data.tobytes():  # Arrow would take such a quote for text
         rows = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}) *({QUOTED})", r"\1\2")
     if backslashed:
         rows = _single_backslashes(rows)
@@ -129,13 +136,7 @@ def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
     return pc.binary_join(pa.ListArray.from_arrays(starts, stretches), pa.scalar(b'"'))
 
 
-def _line_ends(data: bytes) -> NDArray[np.int64]:
-    view, step = np.frombuffer(data, np.uint8), 1 << 18  # steps that stay in the cache
-    found = [np.flatnonzero(view[at : at + step] == 10) + (at + 1) for at in range(0, len(view) + 1, step)]
-    return np.concatenate(found)
-
-
-def _cut(data: bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
+def _cut(data: Bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
     return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
 
 

@@ -149,6 +149,11 @@ def _text_blocks(piece: Piece) -> Iterator[Block]:
         row, line = row + len(found.rows), line + found.count
 
 
+def _plain(column: pa.Array) -> pa.Array:
+    """A stored dictionary may hold nulls, and all the values of a much larger file."""
+    return cells.text(column) if pa.types.is_dictionary(column.type) else column
+
+
 def _parquet_blocks(piece: Piece) -> Iterator[Block]:
     log, row, line = piece.log, piece.first_row, piece.lines_above + 1
     with files.open_input(log.path) as file, parquet.opened(file, log.path, lines.CHUNK_BYTES) as stored:
@@ -157,7 +162,7 @@ def _parquet_blocks(piece: Piece) -> Iterator[Block]:
         size = min(BLOCK_CELLS // len(names), 1 << 17)
         for batch in stored.iter_batches(size, groups, list(names.values()), use_threads=False):
             verdicts, numbers = Verdicts(len(batch)), np.arange(len(batch)) + line
-            table = _kept(log, {name: batch[own] for name, own in names.items()}, verdicts, row, numbers)
+            table = _kept(log, {name: _plain(batch[own]) for name, own in names.items()}, verdicts, row, numbers)
             bad, reasons = verdicts.rejected()
             shown = pc.binary_join_element_wise(*map(cells.shown, batch.take(bad).columns), "\t")
             yield Block(table, _rejected(log, numbers[bad], bad + row, reasons, shown))

@@ -51,10 +51,9 @@ def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, f
 
     result: dict[str, pa.Array] = {name: pa.array(values) for name, values in checked.items()}
     for name, transform in recipe.transforms.items():
-        numbers = cells.numbers(columns[name], decimal)
-        result[f"number:{name}"] = pa.array(numbers)
+        result[f"number:{name}"] = numbers = cells.coded_numbers(columns[name], decimal)
         if transform.makes == "category":
-            result[f"field:{name}"] = transform.apply(numbers, {})
+            result[f"field:{name}"] = transform.apply(np.asarray(cells.plain(numbers)), {})
     for group in recipe.categories:
         result |= {f"field:{name}": cells.categories(columns[name], group.default) for name in group.fields}
     for cross in recipe.crosses:

@@ -1,4 +1,7 @@
-"""From rows of text to columns. Arrow parses a whole stretch at once; only if that fails are its rows judged."""
+"""From rows of text to columns, by `delimited`'s kernels or, where there are quotes, by Arrow's reader.
+
+Many rows are parsed at once. Only if that fails is each row checked.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +13,8 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from ctrmill.formats.features import cells
+from ctrmill.formats.features.strings import unwrap
+from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.lines import QUOTED, Lines, escaped
 from ctrmill.formats.logs.log import Log, Source
 from ctrmill.formats.logs.rows import Verdicts
@@ -67,7 +72,11 @@ def not_utf8(rows: pa.BinaryArray) -> NDArray[np.bool_]:
 def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict[str, cells.Column]:
     if not len(rows):
         return {name: pa.array([], kind) for name, kind in types.items()}
-    source, block_size = log.source, max(_PARSE_BYTES, 2 * int(np.diff(string_offsets(rows)).max()))
+    source = log.source
+    if not (source.quoted and delimited.holds(unwrap(rows)[1], b'"')):
+        wanted = [log.columns.index(name) for name in types]
+        return dict(zip(types, delimited.columns(rows, source.separator, len(log.columns), wanted), strict=True))
+    block_size = max(_PARSE_BYTES, 2 * int(np.diff(string_offsets(rows)).max()))
     table = csv.read_csv(
         pa.BufferReader(_content(rows)),
         csv.ReadOptions(use_threads=False, block_size=block_size, column_names=log.columns),

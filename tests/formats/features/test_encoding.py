@@ -172,7 +172,7 @@ def test_quantiles_are_even_and_bounded_and_ignore_the_cuts(monkeypatch):
     edges = fitted(QUARTILES, values)["edges"]
     assert edges == fitted(QUARTILES, *np.array_split(np.sort(values), 70))["edges"]
     assert [np.mean(values < edge) for edge in edges] == pytest.approx([0.25, 0.5, 0.75], abs=0.01)
-    assert len(summaries.Histogram.of(values).bins) <= 512
+    assert len(summaries.Histogram.of(values, np.ones(len(values), np.int64)).bins) <= 512
 
 
 def test_lists_buckets_defaults_and_limits(tmp_path):

@@ -26,7 +26,7 @@ def test_every_transform_has_a_twin():
 def test_a_twin_gives_what_its_transform_does(name, keys, trained):
     kind, random = TRANSFORMS[name], np.random.default_rng(0)
     transform = kind(**{each.name: SETTINGS[each.name] for each in fields(kind) if each.name in keys})
-    fitted = transform.fit(transform.summarize(random.lognormal(2, 2, trained) - 3))
+    fitted = transform.fit(transform.summarize(random.lognormal(2, 2, trained) - 3, np.ones(trained, np.int64)))
     raw = np.concatenate([AWKWARD, transform.examples(fitted, random, 200)])
     expected = transform.apply(cells.numbers(pa.array(raw)), fitted)
     found = TWINS[name](transform, tf.constant(raw), fitted).numpy()
