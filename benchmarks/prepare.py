@@ -101,7 +101,70 @@ def with_polars(log: str, out: str) -> None:
         rows[chosen].write_parquet(f"{out}/parts/{split}.parquet", compression="snappy")
 
 
-PEERS = {"usual Spark recipe": with_spark, "Polars in memory": with_polars}
+def with_polars_streaming(log: str, out: str) -> None:
+    """Lazy queries on the streaming engine: one pass for the counts and moments, and one for 26 joins and a sort."""
+    import polars as pl
+
+    schema = {"label": pl.Int32, **dict.fromkeys(NUMBERS, pl.Int64), **dict.fromkeys(CATEGORIES, pl.String)}
+    rows = pl.scan_csv(log, separator="\t", has_header=False, schema=schema, quote_char=None, row_index_name="draw")
+    rows = rows.with_columns(pl.col("draw").hash(0) / 2.0**64)
+    train = rows.filter(pl.col("draw") < SHARES["train"][1])
+    logs = {name: pl.col(name).fill_null(0).sign() * pl.col(name).fill_null(0).abs().log1p() for name in NUMBERS}
+    counts = [train.group_by(name).len().drop_nulls().filter(pl.col("len") >= THRESHOLD) for name in CATEGORIES]
+    fits = [train.select(mean=x.mean(), spread=x.std(0)) for x in logs.values()]
+    found = pl.collect_all([*counts, *fits], engine="streaming")
+    columns, first = [pl.col("label")], 0
+    for x, fit in zip(logs.values(), found[len(counts) :], strict=True):
+        columns.append(((x - fit["mean"][0]) / fit["spread"][0]).cast(pl.Float32))
+    for name, kept in zip(CATEGORIES, found, strict=False):
+        ids = kept.sort("len", name, descending=[True, False]).with_row_index(f"id{name}", first + 2).drop("len")
+        rows = rows.join(ids.lazy(), name, "left")
+        reserved = pl.when(pl.col(name).is_null()).then(first).otherwise(first + 1)
+        columns.append(pl.coalesce(f"id{name}", reserved).cast(pl.Int32).alias(name))
+        first += 2 + len(kept)
+    shuffled = rows.select(*columns, "draw").sort("draw").drop("draw")
+    shuffled.sink_parquet(f"{out}/parts/all.parquet", compression="snappy", mkdir=True, engine="streaming")
+
+
+def with_duckdb(log: str, out: str) -> None:
+    """One parse into a table, a count for each field, 26 joins and a sort."""
+    import duckdb
+
+    os.makedirs(f"{out}/parts")
+    settings = {"memory_limit": "8GB", "temp_directory": f"{out}/spill", "preserve_insertion_order": False}
+    db = duckdb.connect(config=settings)
+    db.sql("SET enable_progress_bar = false")
+    types = {"label": "INT"} | dict.fromkeys(NUMBERS, "BIGINT") | dict.fromkeys(CATEGORIES, "VARCHAR")
+    options = f"delim='\t', header=false, quote='', auto_detect=false, columns={types}"
+    db.sql(f"CREATE TABLE logs AS SELECT *, random() AS draw FROM read_csv('{log}', {options})")
+    train = f"logs WHERE draw < {SHARES['train'][1]}"
+    logs = {name: f"sign(coalesce({name}, 0)) * ln(1 + abs(coalesce({name}, 0)))" for name in NUMBERS}
+    (fits,) = db.sql(f"SELECT {', '.join(f'[avg({x}), stddev_pop({x})]' for x in logs.values())} FROM {train}").fetchall()
+    columns = [
+        f"(({x} - {mean}) / {spread})::FLOAT AS {name}"
+        for (name, x), (mean, spread) in zip(logs.items(), fits, strict=True)
+    ]
+    joins, first = [], 0
+    for name in CATEGORIES:
+        rank = f"{first + 1} + row_number() OVER (ORDER BY count(*) DESC, {name})"
+        db.sql(
+            f"CREATE TABLE ids{name} AS SELECT {name} AS value, {rank} AS id FROM {train} AND {name} IS NOT NULL "
+            f"GROUP BY {name} HAVING count(*) >= {THRESHOLD}"
+        )
+        reserved = f"CASE WHEN {name} IS NULL THEN {first} ELSE {first + 1} END"
+        columns.append(f"coalesce(ids{name}.id, {reserved})::INT AS {name}")
+        joins.append(f"LEFT JOIN ids{name} ON {name} = ids{name}.value")
+        first += 2 + db.sql(f"SELECT count(*) FROM ids{name}").fetchall()[0][0]
+    query = f"SELECT label, {', '.join(columns)} FROM logs {' '.join(joins)} ORDER BY draw"
+    db.sql(f"COPY ({query}) TO '{out}/parts/all.parquet'")
+
+
+PEERS = {
+    "DuckDB": with_duckdb,
+    "Polars, streaming": with_polars_streaming,
+    "Polars, in memory": with_polars,
+    "usual Spark recipe": with_spark,
+}
 
 
 def generate(rows: int) -> str:

@@ -7,6 +7,7 @@ again. Neither side runs Python for a row. Within a batch of fragments, keys nev
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.features.strings import unwrap
+from ctrmill.formats.features.strings import pooled, unwrap
 from ctrmill.formats.records.codecs.arrays import offsets_of
 
 SCHEMA = pa.schema([("key", pa.int64()), ("records", pa.binary()), ("strings", pa.binary())])
@@ -43,7 +44,7 @@ class RowFormat:
     fields: list[tuple[Any, ...]]
     strings: int
 
-    @property
+    @cached_property
     def record(self) -> np.dtype[np.void]:
         return np.dtype([*self.fields, ("lengths", "<i4", (self.strings,))])
 
@@ -59,7 +60,7 @@ class RowFormat:
         sizes = np.bincount(chosen, minlength=len(keys))
         used = np.flatnonzero(sizes)
         bounds = offsets_of(sizes[used])
-        records, joined = records.take(order), binary(0 * bounds, b"")
+        records, joined = records.take(order, out=pooled(len(order), records.dtype), mode="clip"), binary(0 * bounds, b"")
         if strings:
             columns = [column.view(pa.binary()).take(order) for column in strings]
             for index, column in enumerate(columns):
@@ -78,7 +79,12 @@ class RowFormat:
 
 
 def _joined(buffers: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    return np.concatenate([np.empty(0, np.uint8), *buffers])
+    return np.concatenate([np.empty(0, np.uint8), *buffers], out=pooled(sum(map(len, buffers)), np.uint8))
+
+
+def sorted_by_key(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    held = [*batches]
+    return [pa.concat_batches(held).sort_by("key")] if held else []
 
 
 def by_key(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:

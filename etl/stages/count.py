@@ -66,20 +66,20 @@ def stored(version: Version | None) -> list[Part]:
     return [part for part in (version.manifest.files if version else ()) if part.path.startswith("counts/")]
 
 
-def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
     """An order by hash that puts equal entries together, and where in it each different entry starts."""
     order, new = sorting.argsort(hashed), np.empty(len(hashed), bool)
     entries = hashed, read_only(fields), *unwrap(values)
     if _mark_changes(order, *entries, new):
         table = pa.table({"hash": hashed, "field": fields, "value": values})
-        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.intp)
+        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.int32)
         _mark_changes(order, *entries, new)
     return order, np.flatnonzero(new)
 
 
 @in_place_kernel
 def _mark_changes(
-    order: NDArray[np.intp], hashed: Hashes, fields: Fields, offsets: Offsets, content: Bytes, new: NDArray[np.bool_]
+    order: NDArray[np.int32], hashed: Hashes, fields: Fields, offsets: Offsets, content: Bytes, new: NDArray[np.bool_]
 ) -> bool:
     """Marks the entries that differ from the one before them in `order`. True if different ones share a hash."""
     collided = False
@@ -164,13 +164,15 @@ class _Merge:
             yield fields[mine], values[mine], numbers[mine], hashed[mine]
 
     def __call__(self, bucket: int, batches: Batches) -> Outputs[Bucket]:
-        records, values = FORMAT.gather(batches)
-        sides = [(records["field"], values, records["number"], hashes(records["field"], values))]
-        all_fields, all_values, all_numbers, all_hashes = zip(*sides, *self._inherited(bucket), strict=True)
+        # With each range's entries together, sorting them stays within the processor's cache.
+        records, values = FORMAT.gather(fragments.sorted_by_key(batches))
+        fields = records["field"].copy()
+        sides = [(fields, values, records["number"], hashes(fields, values)), *self._inherited(bucket)]
+        all_fields, all_values, all_numbers, all_hashes = zip(*sides, strict=True)
         fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
         order, starts = group(fields, values, np.concatenate(all_hashes))
-        numbers, firsts = np.concatenate(all_numbers)[order], order[starts]
-        fields, values = fields[firsts], values.take(firsts).view(pa.string())
+        numbers, firsts = np.concatenate(all_numbers).take(order), order.take(starts)
+        fields, values = fields.take(firsts), values.take(firsts).view(pa.string())
         if self.parent:
             ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
             numbers = np.maximum(numbers, 0)

@@ -60,7 +60,8 @@ class Encoding:
     def write_from_memory(self, engine: Engine, parsed: parse.Parsed) -> dict[str, Split]:
         def encode(_: int, batches: Batches) -> Batches:
             encoder = _shared_encoder(self)
-            return self.plan.scatter((encoder.encode(block), places) for _, block, places in parse.load(batches))
+            return self.plan.scatter(
+(encoder.encode_by_columns(block, self.plan.id_type), places) for _, block, places in parse.load(batches))
 
         try:
             return write_splits(engine, self.plan, engine.apply(parsed.blocks, encode), parsed.blocks)
@@ -91,7 +92,7 @@ class Encoding:
                 fields, values = self._values(block)
                 names = pa.array(self.recipe.counted).take(fields[answers["slot"]])
                 known = pa.table({"field": names, "value": values.take(answers["slot"]), "id": answers["id"]})
-                yield self.encoder(known).encode(block), positions
+                yield self.encoder(known).encode_by_columns(block, self.plan.id_type), positions
 
         known = count.known(engine, self.plan.folder, self.recipe, _QUESTIONS, ranges)
         met = engine.shuffle("Sharing out values", [engine.apply(blocks, ask), known], ranges)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ctrmill.etl.engines import fragments
 from ctrmill.formats.core import files
 from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.features.strings import pooled
 
 RUN_BYTES = 256 << 20
 _PAGES = 256  # in a run. A merge holds about two pages of each
@@ -20,35 +21,38 @@ _PAGES = 256  # in a run. A merge holds about two pages of each
 Keys = Sequence[tuple[str, str]]  # as `Table.sort_by` takes them. Nulls come last
 
 
-def argsort(numbers: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """A stable `np.argsort`, several times as fast for numbers whose high bits mostly differ.
-
-    Each number's place replaces its low bits, so that one vectorised sort of plain numbers does nearly all the work.
-    """
-    if not len(numbers):
-        return np.zeros(0, np.int64)
-    bits, packed = len(numbers).bit_length(), numbers - numbers.min()
-    dropped = max(int(packed.max()).bit_length() + bits - 64, 0)
-    packed >>= np.uint64(dropped)
-    packed <<= np.uint64(bits)
-    packed |= np.arange(len(numbers), dtype=np.uint64)
-    packed.sort()
-    if dropped:
-        _settle_ties(packed, numbers, np.uint64(bits))
-    packed &= np.uint64((1 << bits) - 1)
-    return packed.view(np.int64)
+def argsort(numbers: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """A stable `np.argsort`, in linear time for numbers that are spread evenly, as hashes and positions are."""
+    order = pooled(len(numbers), np.int32)
+    if len(numbers):
+        least = numbers.min()
+        span = int(numbers.max() - least)
+        shift = max(span.bit_length() - len(numbers).bit_length(), 0)
+        _bucket_sort(numbers, least, np.uint64(shift), pooled((span >> shift) + 2, np.int32), order)
+    return order
 
 
 @in_place_kernel
-def _settle_ties(packed: NDArray[np.uint64], numbers: NDArray[np.uint64], bits: np.uint64) -> None:
-    """An insertion sort, by whole numbers, within each run of equal high bits."""
-    places = (np.uint64(1) << bits) - np.uint64(1)
-    for index in range(1, len(packed)):
-        moving, at = packed[index], index
-        while at and packed[at - 1] ^ moving <= places and numbers[packed[at - 1] & places] > numbers[moving & places]:
-            packed[at] = packed[at - 1]
+def _bucket_sort(
+    numbers: NDArray[np.uint64], least: np.uint64, shift: np.uint64, starts: NDArray[np.int32], order: NDArray[np.int32]
+) -> None:
+    """A counting sort by the high bits, and then an insertion sort, which has only neighbours left to swap."""
+    for bucket in range(len(starts)):
+        starts[bucket] = 0
+    for index in range(len(numbers)):
+        starts[np.int64(numbers[index] - least >> shift) + 1] += 1
+    for bucket in range(1, len(starts)):
+        starts[bucket] += starts[bucket - 1]
+    for index in range(len(numbers)):
+        own = numbers[index] - least >> shift
+        order[starts[own]] = index
+        starts[own] += 1
+    for index in range(1, len(order) if shift else 0):
+        moving, at = order[index], index
+        while at and numbers[order[at - 1]] > numbers[moving]:
+            order[at] = order[at - 1]
             at -= 1
-        packed[at] = moving
+        order[at] = moving
 
 
 def sort(tables: Iterable[pa.Table], keys: Keys) -> Iterator[pa.Table]:

@@ -20,7 +20,7 @@ from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers, Order
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Schema
-from ctrmill.formats.features.strings import unwrap
+from ctrmill.formats.features.strings import pooled, unwrap
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
@@ -56,6 +56,10 @@ class Plan:
     cuts: Numbers  # each chunk's first position
     keys: Numbers  # each chunk's key
 
+    @property
+    def id_type(self) -> np.dtype[Any]:
+        return self.wire.record["sparse"].base
+
     def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> Batches:
         """Fragments, from rows and their positions. The more chunks there are, the more rows wait to go together."""
         held, size = [], 0
@@ -70,7 +74,7 @@ class Plan:
 
     def _rows(self, batch: Batch, positions: Numbers) -> Sequence[Any]:
         """The records, and then each column of varying width."""
-        records = np.empty(len(batch), self.wire.record)
+        records = pooled(len(batch), self.wire.record)
         records["position"], records["sparse"] = positions, batch.sparse
         records["dense"], records["labels"] = batch.dense, batch.labels
         if batch.weight is not None:
@@ -90,7 +94,7 @@ class Plan:
             records, ragged = self.wire.gather(chunk)
             positions = records["position"].copy()
             order = sorting.argsort(positions.view(np.uint64))
-            ends = np.append(np.searchsorted(positions[order], self.edges), len(order))
+            ends = np.append(np.searchsorted(positions, self.edges, sorter=order), len(order))
             for part in np.flatnonzero(np.diff(ends)).tolist():
                 for first in range(ends[part], ends[part + 1], _BATCH_ROWS):
                     rows = order[first : min(first + _BATCH_ROWS, ends[part + 1])]

@@ -87,17 +87,17 @@ class Block:
         return Block(self.table.filter(mask))
 
     def to_bytes(self) -> pa.Buffer:
-        """The kept rows without their numbers, in the narrowest types that lose nothing."""
-        sink = pa.BufferOutputStream()
-        _write(self.table.drop_columns("row"), sink)
-        return sink.getvalue()
+        """The kept rows less the column `row`, in the narrowest types that lose nothing."""
+        table = _narrowed(self.table.drop_columns("row"))
+        content = pa.allocate_buffer(_write(table, pa.MockOutputStream()))  # a stream that grows would copy itself
+        _write(table, pa.FixedSizeBufferWriter(content))
+        return content
 
     def plain_size(self) -> int:
         """The size in bytes with no number dictionary-encoded. It must not change: the count of parts follows it."""
         names = self.table.schema.names
         columns = [cells.plain(self.table[name]) if name.startswith("number:") else self.table[name] for name in names]
-        _write(pa.record_batch(columns, names), sink := pa.MockOutputStream())
-        return int(sink.size())
+        return _write(_narrowed(pa.record_batch(columns, names)), pa.MockOutputStream())
 
     @staticmethod
     def from_bytes(content: bytes | memoryview | pa.Buffer) -> "Block":
@@ -125,10 +125,14 @@ def _tally(codes: NDArray[np.int32], mask: NDArray[np.bool_], counts: NDArray[np
     return True
 
 
-def _write(table: pa.RecordBatch, sink: pa.NativeFile) -> None:
-    table = pa.record_batch([_narrow(column) for column in table.columns], table.schema.names)
+def _write(table: pa.RecordBatch, sink: pa.NativeFile) -> int:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_batch(table)
+    return int(sink.tell())
+
+
+def _narrowed(table: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.record_batch([_narrow(column) for column in table.columns], table.schema.names)
 
 
 def _narrow(column: pa.Array) -> pa.Array:

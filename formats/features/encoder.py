@@ -1,6 +1,7 @@
 """A fitted recipe, applied to parsed rows. `prepare` and `predict` share it, and `export` repeats its steps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,38 +10,22 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.strings import Lookup
+from ctrmill.formats.features.strings import Lookup, pooled
 from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, hash_values
 
 Coded = tuple[NDArray[Any], NDArray[np.integer]]  # a column as values, and the place among them of each row's
 
 
-def _matrix(columns: Sequence[Coded], rows: int, dtype: type[np.generic]) -> NDArray[Any]:
-    """The columns side by side: [rows, columns]."""
-    codes, start = np.empty((len(columns), rows // 32 * 32 + 48), np.int32), 0  # an odd number of cache lines apart
-    for target, (values, own) in zip(codes, columns, strict=True):
-        np.add(own, np.int32(start), out=target[:rows])
-        start += len(values)
-    result = np.empty((rows, len(columns)), dtype)
-    if result.size and not _take(np.concatenate([values for values, _ in columns], dtype=dtype), codes, result):
-        raise IndexError("a code is beyond its dictionary")
-    return result
-
-
-@in_place_kernel
-def _take(values: NDArray[Any], codes: NDArray[np.int32], result: NDArray[Any]) -> bool:
-    for row in range(result.shape[0]):
-        for column in range(result.shape[1]):
-            code = codes[column, row]
-            if not 0 <= code < len(values):
-                return False
-            result[row, column] = values[code]
-    return True
+def _matrix(columns: Sequence[Coded], rows: int, dtype: Any) -> NDArray[Any]:
+    """The columns side by side: [rows, columns], laid out column by column."""
+    result = pooled((len(columns), rows), dtype)
+    for target, (values, codes) in zip(result, columns, strict=True):
+        values.astype(dtype).take(codes, out=target, mode="clip")  # checking would take a copy
+    return result.T
 
 
 def _lookup(rows: pa.Table) -> Lookup:
@@ -59,13 +44,17 @@ class Encoder:
 
     def encode(self, block: Block) -> Batch:
         """The block's kept rows. Labels, keys and the weight are those that it was read with."""
+        batch = self.encode_by_columns(block, np.int64)
+        return replace(batch, dense=np.ascontiguousarray(batch.dense), sparse=np.ascontiguousarray(batch.sparse))
+
+    def encode_by_columns(self, block: Block, id_type: Any) -> Batch:
+        """The same, for a caller that copies it anyway: matrices are column-major, and `sparse` has `id_type`."""
         schema = self.recipe.schema
         dense = _matrix([self._transformed(block, name) for name in schema.dense], len(block), np.float32)
-        sparse = _matrix([self._ids(block, name) for name in schema.sparse], len(block), np.int64)
-        lists = (
-            pa.ListArray.from_arrays(block.offsets(name), np.take(*self._ids(block, name))) for name in schema.lists
-        )
-        return Batch(block.labels, dense, sparse, tuple(lists), block.keys, block.weight)
+        sparse = _matrix([self._ids(block, name) for name in schema.sparse], len(block), id_type)
+        items = {name: np.take(*self._ids(block, name)) for name in schema.lists}
+        lists = tuple(pa.ListArray.from_arrays(block.offsets(name), ids) for name, ids in items.items())
+        return Batch(block.labels, dense, sparse, lists, block.keys, block.weight)
 
     def unseen(self, block: Block, name: str) -> int:
         """How many of a counted field's values in the block are rare or new: present, but with no id of their own."""

@@ -28,6 +28,12 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def pooled(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """`np.empty` from Arrow's pool, which reuses its memory. A large new array costs more in page faults than in work."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, pa.allocate_buffer(size))
+
+
 def unwrap(column: pa.Array) -> tuple[Offsets, Bytes]:
     """The offsets of a column of strings or bytes, from 0, and the bytes that they point into."""
     if column.type not in (pa.string(), pa.binary()):  # Spark may be set to send 64-bit offsets
@@ -72,8 +78,8 @@ def hash_at(content: Bytes, start: int, size: int, seed: int, limit: int) -> np.
 
 
 def table_bits(entries: int) -> int:
-    """The size, as a power of two, of a hash table that this many entries fill to a half at most."""
-    return entries.bit_length() + 1
+    """The size, as a power of two, of a hash table that this many entries fill to two thirds at most."""
+    return (entries * 3 // 2).bit_length() or 1
 
 
 class Lookup:
@@ -81,8 +87,8 @@ class Lookup:
 
     def __init__(self, values: pa.Array, numbers: NDArray[np.int64]) -> None:
         self._known, self._numbers = unwrap(values), np.append(numbers, -1)
-        self._shift = np.uint64(64 - table_bits(len(values)))
-        self._slots = np.full(1 << table_bits(len(values)), -1, np.int32)
+        self._shift = np.uint64(64 - table_bits(2 * len(values)))  # sparse, as most values looked for are absent
+        self._slots = np.full(1 << table_bits(2 * len(values)), -1, np.int32)
         self._places(values, insert=True)
 
     def find(self, values: pa.Array) -> NDArray[np.int64]:

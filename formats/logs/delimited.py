@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, read_only, same_bytes, table_bits, unwrap, word_at
+from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, pooled, read_only, same_bytes, table_bits, unwrap, word_at
 from ctrmill.formats.records.codecs.arrays import Bytes
 from ctrmill.formats.records.codecs.protobuf.memory import copy, load8, store64
 
@@ -97,14 +97,14 @@ def columns(rows: pa.BinaryArray, separator: str, width: int, wanted: Sequence[i
         raise pa.ArrowInvalid("a row is short")
     targets = np.full(width, len(wanted))  # the keys of the other columns go to one spare row
     targets[list(wanted)] = range(len(wanted))
-    keys = np.empty((len(wanted) + 1, len(rows) // 16 * 16 + 24), np.uint64)  # an odd number of cache lines apart
+    keys = pooled((len(wanted) + 1, len(rows) // 16 * 16 + 24), np.uint64)  # an odd number of cache lines apart
     if not _find_keys(offsets, content, ord(separator), targets, keys):
         raise pa.ArrowInvalid("a row is malformed")
     bits, result = table_bits(len(rows)), []
     slots, distinct = np.full(1 << bits, -1, np.int32), np.empty(len(rows), np.uint64)
     used = np.empty(len(rows), np.int32)
     for column in keys[:-1]:
-        codes = np.empty(len(rows), np.int32)
+        codes = pooled(len(rows), np.int32)
         count, size = _encode(column, content, slots, np.uint64(64 - bits), used, distinct, codes)
         bounds, texts = np.empty(count + 1, np.int32), np.empty(size + 8, np.uint8)
         _spell(distinct, content, bounds, texts)
@@ -146,7 +146,7 @@ def _find_keys(offsets: Offsets, content: Bytes, separator: int, targets: NDArra
     """Sets `keys[targets[column], row]` for each cell. False if a row is malformed."""
     last = len(targets) - 1
     for row in range(len(offsets) - 1):
-        start, end, column = np.int64(offsets[row]), np.int64(offsets[row + 1]), 0
+        start, end, column = offsets[row] + 0, offsets[row + 1] + 0, 0  # adding makes them 64 bits wide
         while end > start and load8(content, end - 1) in (_NEWLINE, _RETURN):
             end -= 1
         if end - start > _MAX_SIZE:
@@ -158,7 +158,7 @@ def _find_keys(offsets: Offsets, content: Bytes, separator: int, targets: NDArra
             while bits:
                 if column == last:
                     return False
-                stop = at + np.int64(trailing_zeros(bits))
+                stop: Any = at + np.int64(trailing_zeros(bits))
                 keys[np.uint64(targets[np.uint64(column)]), row] = _key(content, start, stop - start)
                 start, column, bits = stop + 1, column + 1, bits & bits - _ONE
         if column != last:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.cells import matches
+from ctrmill.formats.features.strings import pooled
 from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.log import Source
 from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
@@ -70,8 +71,7 @@ def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, sto
     most = source.block_bytes or BLOCK_BYTES
     while not final and not (aligned and stop is not None and position >= stop):
         wanted = most if stop is None else min(most, stop - position)
-        # Arrow's pool reuses its memory. A new `bytes` would cost more in page faults than reading the text does.
-        room = np.frombuffer(pa.allocate_buffer(max(wanted, len(data)) + CHUNK_BYTES), np.uint8)
+        room = pooled(max(wanted, len(data)) + CHUNK_BYTES, np.uint8)
         room[: len(data)], size = data, len(data)
         for offset, chunk in text:
             new = np.frombuffer(chunk, np.uint8)[max(position - offset, 0) :]
@@ -105,7 +105,7 @@ def split(source: Source, content: bytes | Bytes, start: int, stop: int | None, 
         ends = np.append(ends, len(data))
     bounds = np.concatenate([[0], ends]).astype(np.int32)
     lines = _cut(data, bounds)
-    if np.isin(_first_bytes(lines), (0xEF, 13)).any():  # byte-order marks, also of joined files, and stray returns
+    if _starts_with(lines, b"\xef\r").any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
     backslashed = source.reading.quotes == "backslash" and delimited.holds(data, b"\\")
@@ -140,15 +140,16 @@ def _cut(data: Bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
     return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
 
 
-def _first_bytes(rows: pa.BinaryArray) -> NDArray[np.uint8]:
-    data = np.frombuffer(rows.buffers()[2], np.uint8)
-    return data.take(string_offsets(rows)[:-1], mode="clip") if len(data) else np.zeros(len(rows), np.uint8)
+def _starts_with(rows: pa.BinaryArray, any_of: bytes) -> NDArray[np.bool_]:
+    """Which rows start with one of these bytes. An empty row gets either answer."""
+    data, wanted = np.frombuffer(rows.buffers()[2], np.uint8), np.zeros(256, bool)
+    wanted[list(any_of)] = True
+    return wanted.take(data.take(string_offsets(rows)[:-1], mode="clip")) if len(data) else np.zeros(len(rows), bool)
 
 
 def _not_rows(rows: pa.BinaryArray, source: Source) -> NDArray[np.bool_]:
     blank = source.separator + ' \t\r\n\x1a"'
-    first = _first_bytes(rows)
-    suspects = np.isin(first, list(blank.encode() + source.header[:1])) | (np.diff(string_offsets(rows)) == 0)
+    suspects = _starts_with(rows, blank.encode() + source.header[:1]) | (np.diff(string_offsets(rows)) == 0)
     if suspects.any():
         found = rows.filter(suspects)
         idle = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')

@@ -64,6 +64,12 @@ def _stretches(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[l
     return cutter(piece.log.source, content, piece.start, piece.stop)
 
 
+def _in_small_blocks(piece: Piece) -> Piece:
+    """Counting rows is fastest while their text is still in the processor's cache."""
+    source = replace(piece.log.source, block_bytes=min(lines.BLOCK_BYTES, 2 * lines.CHUNK_BYTES))
+    return replace(piece, log=replace(piece.log, source=source))
+
+
 def scan(piece: Piece, stop: Event | None = None) -> Scan:
     """Count a piece's rows and digest its bytes, without parsing them. A packed log takes minutes, unless `stop`ped."""
     source, digests = piece.log.source, bytearray()
@@ -81,7 +87,7 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
 
     content = digested()
     if source.groups is None:
-        found = [(s.start, s.stop, len(s.rows), s.count) for s in _stretches(piece, content)]
+        found = [(s.start, s.stop, len(s.rows), s.count) for s in _stretches(_in_small_blocks(piece), content)]
         starts, stops, rows, counts = zip(*found or [(source.start, source.start, 0, 0)], strict=True)
         result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
     else:
