@@ -139,7 +139,9 @@ def with_duckdb(log: str, out: str) -> None:
     db.sql(f"CREATE TABLE logs AS SELECT *, random() AS draw FROM read_csv('{log}', {options})")
     train = f"logs WHERE draw < {SHARES['train'][1]}"
     logs = {name: f"sign(coalesce({name}, 0)) * ln(1 + abs(coalesce({name}, 0)))" for name in NUMBERS}
-    (fits,) = db.sql(f"SELECT {', '.join(f'[avg({x}), stddev_pop({x})]' for x in logs.values())} FROM {train}").fetchall()
+    (fits,) = db.sql(
+        f"SELECT {', '.join(f'[avg({x}), stddev_pop({x})]' for x in logs.values())} FROM {train}"
+    ).fetchall()
     columns = [
         f"(({x} - {mean}) / {spread})::FLOAT AS {name}"
         for (name, x), (mean, spread) in zip(logs.items(), fits, strict=True)

@@ -17,8 +17,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.features.strings import pooled, unwrap
-from ctrmill.formats.records.codecs.arrays import offsets_of
+from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.features.strings import Offsets, pooled, unwrap
+from ctrmill.formats.records.codecs.arrays import Bytes, offsets_of
+from ctrmill.formats.records.codecs.protobuf.memory import copy
 
 SCHEMA = pa.schema([("key", pa.int64()), ("records", pa.binary()), ("strings", pa.binary())])
 
@@ -56,19 +58,25 @@ class RowFormat:
         strings: Sequence[pa.Array],
     ) -> pa.RecordBatch:
         """The fragments that send each row to `keys[chosen[row]]`. `strings` are columns of text or bytes."""
-        order = np.argsort(chosen.astype(np.min_scalar_type(len(keys))), kind="stable")  # narrow keys sort by radix
-        sizes = np.bincount(chosen, minlength=len(keys))
-        used = np.flatnonzero(sizes)
-        bounds = offsets_of(sizes[used])
-        records, joined = records.take(order, out=pooled(len(order), records.dtype), mode="clip"), binary(0 * bounds, b"")
-        if strings:
-            columns = [column.view(pa.binary()).take(order) for column in strings]
-            for index, column in enumerate(columns):
-                records["lengths"][:, index] = pc.binary_length(column)
-            starts, content = unwrap(pc.binary_join_element_wise(*columns, b"") if columns[1:] else columns[0])
-            joined = binary(starts[bounds], content)
-        packed = binary(bounds * records.itemsize, records.view(np.uint8))
-        return pa.record_batch([pa.array(keys[used]), packed, joined], schema=SCHEMA)
+        for index, column in enumerate(strings):
+            records["lengths"][:, index] = pc.binary_length(column)
+        columns = [column.view(pa.binary()) for column in strings] or [
+            binary(np.zeros(len(records) + 1, np.int32), b"")
+        ]
+        offsets, content = unwrap(pc.binary_join_element_wise(*columns, b"") if columns[1:] else columns[0])
+        packed, joined, ends = (
+            pooled(records.nbytes, np.uint8),
+            pooled(len(content), np.uint8),
+            np.zeros((2, len(keys)), np.int64),
+        )
+        rows = np.ascontiguousarray(records).view(np.uint8)
+        if not _deal(
+            chosen.astype(np.int64, copy=False), rows, records.itemsize, offsets, content, packed, joined, ends
+        ):
+            raise IndexError("a row was sent to a key that does not exist")
+        used = np.flatnonzero(np.diff(ends[0], prepend=0))
+        cells = (binary(np.append(0, own[used]), buffer) for own, buffer in zip(ends, (packed, joined), strict=True))
+        return pa.record_batch([pa.array(keys[used]), *cells], schema=SCHEMA)
 
     def gather(self, fragments: Iterable[pa.RecordBatch]) -> tuple[NDArray[np.void], pa.BinaryArray]:
         """The rows of these fragments, in no set order: their records, and their strings row after row."""
@@ -76,6 +84,39 @@ class RowFormat:
         fixed, content = (_joined([unwrap(batch[name])[1] for batch in batches]) for name in ("records", "strings"))
         records = fixed.view(self.record)
         return records, binary(offsets_of(records["lengths"].ravel()), content)
+
+
+@in_place_kernel
+def _deal(
+    chosen: NDArray[np.int64],
+    records: Bytes,
+    size: int,
+    offsets: Offsets,
+    content: Bytes,
+    packed: Bytes,
+    joined: Bytes,
+    ends: NDArray[np.int64],
+) -> bool:
+    """A counting sort of records, each of `size` bytes, into `packed`, and of their strings into `joined`.
+
+    `ends` [2, keys] comes as zeros, and is left with the place in each of the two where each key's rows end.
+    """
+    for row in range(len(chosen)):
+        if not 0 <= chosen[row] < ends.shape[1]:
+            return False
+        ends[0, chosen[row]] += size
+        ends[1, chosen[row]] += offsets[row + 1] - offsets[row]
+    for side in range(2):
+        total = 0
+        for key in range(ends.shape[1]):
+            ends[side, key], total = total, total + ends[side, key]
+    for row in range(len(chosen)):
+        key, length = chosen[row], offsets[row + 1] - offsets[row]
+        copy(packed, ends[0, key], records, row * size, size)
+        copy(joined, ends[1, key], content, offsets[row], length)
+        ends[0, key] += size
+        ends[1, key] += length
+    return True
 
 
 def _joined(buffers: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:

@@ -23,7 +23,7 @@ from ctrmill.etl.stages.order import Numbers
 from ctrmill.formats.core import files
 from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.strings import Offsets, hash_at, read_only, same_bytes, unwrap
+from ctrmill.formats.features.strings import Offsets, hash_at, pooled, read_only, same_bytes, unwrap
 from ctrmill.formats.records.codecs.arrays import Bytes
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import VOCABULARY, Version
@@ -43,7 +43,7 @@ _HASHED_BYTES = 1024
 
 def hashes(fields: Fields, values: pa.Array) -> Hashes:
     """Stored counts are laid out by these, so they can never change. Different values may share one."""
-    result = np.empty(len(values), np.uint64)
+    result = pooled(len(values), np.uint64)
     _hash(read_only(fields), *unwrap(values), result)
     return result
 
@@ -54,8 +54,8 @@ def _hash(fields: Fields, offsets: Offsets, content: Bytes, result: Hashes) -> N
         result[at] = hash_at(content, offsets[at], offsets[at + 1] - offsets[at], fields[at], _HASHED_BYTES)
 
 
-def range_of(hashed: Hashes, ranges: int) -> NDArray[np.intp]:
-    return (hashed >> np.uint64(32) >> np.uint64(33 - ranges.bit_length())).astype(np.intp)
+def range_of(hashed: Hashes, ranges: int) -> Numbers:
+    return (hashed >> np.uint64(65 - ranges.bit_length())).view(np.int64)  # NumPy's shift by 64 gives 0
 
 
 def ranges_for(entries: int) -> int:
@@ -105,11 +105,12 @@ def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
 
 
 def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
-    fields, values = zip(*(flatten([each for each, _ in block]) for block in blocks), strict=True)
-    records = np.empty(sum(map(len, values)), FORMAT.record)
-    records["number"] = np.concatenate([numbers for block in blocks for _, numbers in block])
-    records["field"] = np.concatenate(fields)
-    return send(FORMAT, records, pa.concat_arrays(values), ranges)
+    records, start = pooled(sum(len(values) for block in blocks for values, _ in block), FORMAT.record), 0
+    for block in blocks:
+        for field, (_, counts) in enumerate(block):
+            own, start = records[start : start + len(counts)], start + len(counts)
+            own["number"], own["field"] = counts, field
+    return send(FORMAT, records, pa.concat_arrays([values for block in blocks for values, _ in block]), ranges)
 
 
 def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.Array, Numbers]:

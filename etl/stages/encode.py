@@ -61,7 +61,9 @@ class Encoding:
         def encode(_: int, batches: Batches) -> Batches:
             encoder = _shared_encoder(self)
             return self.plan.scatter(
-(encoder.encode_by_columns(block, self.plan.id_type), places) for _, block, places in parse.load(batches))
+                (encoder.encode_by_columns(block, self.plan.id_type), places)
+                for _, block, places in parse.load(batches)
+            )
 
         try:
             return write_splits(engine, self.plan, engine.apply(parsed.blocks, encode), parsed.blocks)

@@ -16,7 +16,8 @@ from ctrmill.formats.features.transforms import Totals
 
 _BLOCKS, _COUNTS = range(2)  # a task's outputs
 
-_HELD_ENTRIES = 1 << 19
+_HELD_ENTRIES = 1 << 17  # counts are sent once there are this many, and this many for each range:
+_RANGE_ENTRIES = 1 << 5
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class _Task:
         for number in keys(batches):
             for block, rows in self.reader.blocks(number, summary):
                 yield from self._place(block, rows, summary, held)
-                if sum(len(values) for each in held for values, _ in each) >= _HELD_ENTRIES:
+                if sum(len(values) for each in held for values, _ in each) >= max(
+                    _HELD_ENTRIES, _RANGE_ENTRIES * self.ranges
+                ):
                     yield from self._counts(held, summary)
         yield from self._counts(held, summary)
         return summary

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.records.codecs.arrays import is_list
 
 SPACES = " \t\r\n"
@@ -62,10 +63,15 @@ def trimmed(column: Column) -> pa.StringArray:
 def categories(column: Column, default: str = "") -> pa.DictionaryArray:
     """Distinct values and codes. Only the distinct values are trimmed and filled."""
     coded = whole(column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode())
-    values = trimmed(coded.dictionary)
+    padded = unwrap(coded.dictionary)[1].min(initial=255) <= ord(" ")
+    values = trimmed(coded.dictionary) if padded else coded.dictionary
     if default:
         values = pc.if_else(pc.equal(values, ""), default, values)
-    return coded if values.equals(coded.dictionary) else values.dictionary_encode().take(coded.indices)
+    return (
+        coded
+        if not (padded or default) or values.equals(coded.dictionary)
+        else values.dictionary_encode().take(coded.indices)
+    )
 
 
 def numbers(column: Column, decimal: str | None = None) -> NDArray[np.float64]:

@@ -11,12 +11,22 @@ import pyarrow as pa
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, pooled, read_only, same_bytes, table_bits, unwrap, word_at
+from ctrmill.formats.features.strings import (
+    WHOLE,
+    Offsets,
+    hash_at,
+    pooled,
+    read_only,
+    same_bytes,
+    table_bits,
+    unwrap,
+    word_at,
+)
 from ctrmill.formats.records.codecs.arrays import Bytes
 from ctrmill.formats.records.codecs.protobuf.memory import copy, load8, store64
 
@@ -100,7 +110,7 @@ def columns(rows: pa.BinaryArray, separator: str, width: int, wanted: Sequence[i
     keys = pooled((len(wanted) + 1, len(rows) // 16 * 16 + 24), np.uint64)  # an odd number of cache lines apart
     if not _find_keys(offsets, content, ord(separator), targets, keys):
         raise pa.ArrowInvalid("a row is malformed")
-    bits, result = table_bits(len(rows)), []
+    bits, result = table_bits(2 * len(rows)), []
     slots, distinct = np.full(1 << bits, -1, np.int32), np.empty(len(rows), np.uint64)
     used = np.empty(len(rows), np.int32)
     for column in keys[:-1]:
@@ -135,10 +145,7 @@ def _is_long(key: np.uint64) -> bool:
 def _size(key: np.uint64) -> Any:
     if _is_long(key):
         return np.int64(key) >> _SIZE_SHIFT & _MAX_SIZE
-    size = 8
-    while size and key >> np.uint64(8 * size - 8) & _BYTE == np.uint64(_NEWLINE):
-        size -= 1
-    return size
+    return 8 - np.int64(leading_zeros(key ^ _FILLS[0])) // 8
 
 
 @in_place_kernel

@@ -135,7 +135,8 @@ def _kept(
     """The table of a `Block`, from the columns of the rows that `verdicts` has kept so far."""
     parsed = verdicts.kept
     table = convert(columns, log, verdicts, row)
-    decimals.check(Block(table), log, columns, np.searchsorted(parsed, verdicts.kept), line_numbers[verdicts.kept])
+    kept = np.arange(len(parsed)) if len(table) == len(parsed) else np.searchsorted(parsed, verdicts.kept)
+    decimals.check(Block(table), log, columns, kept, line_numbers[verdicts.kept])
     return table
 
 
