@@ -29,7 +29,7 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def pooled(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """`np.empty` from Arrow's pool, which reuses its memory. A large new array costs more in page faults than in work."""
+    """`np.empty` from Arrow's pool, which reuses memory. A large new array costs more in page faults than in work."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, pa.allocate_buffer(size))
 

@@ -3,7 +3,8 @@
 A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
 its buckets. A child version keeps all of these, and appends its new values after the last id of any field.
 
-In the file, the value "" is the missing id, and a null value is the rare id or a bucket.
+In the file, the value "" is the missing id, and a null value is the rare id or a bucket. A field with more than
+`MAX_LISTED_BUCKETS` buckets has no rows for them: they would hold nothing but their ids.
 """
 
 import hashlib
@@ -31,6 +32,7 @@ from ctrmill.formats.records.parts import Part
 
 SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
 GROUP_ROWS = 1 << 18
+MAX_LISTED_BUCKETS = 1 << 24
 
 # How each section of a recipe is named in an encoding's digest. Released runs depend on these words and their order.
 _SECTION_TAGS = {"numbers": "Numbers", "categories": "Categories", "crosses": "Cross", "lists": "Lists"}
@@ -187,8 +189,9 @@ class _Builder:
         absent = 0 if number and number.default is not None else missing + unreadable
         reserved = {missing_id: absent}
         if rare_id is None:
-            for first in range(0, rule.buckets or 0, GROUP_ROWS):
-                ids = np.arange(first, min(first + GROUP_ROWS, rule.buckets or 0)) + missing_id + 1
+            buckets = rule.buckets or 0
+            for first in range(0, buckets if buckets <= MAX_LISTED_BUCKETS else 0, GROUP_ROWS):
+                ids = np.arange(first, min(first + GROUP_ROWS, buckets)) + missing_id + 1
                 yield _batch(name, pa.nulls(len(ids), pa.string()), ids, np.zeros_like(ids))
         else:
             rare, promoted = values - absent, 0

@@ -208,3 +208,18 @@ def test_an_empty_train_split_is_warned_of(log, tmp_path, caplog):
     version = prepare(tmp_path, log, split="0,0,1")
     assert version.manifest.splits["test"].rows == 2000
     assert "The train split is empty" in caplog.text
+
+
+def test_400_million_buckets_take_no_rows_in_the_vocabulary(log, tmp_path):
+    hashed = RECIPE.replace('["c"]}', '["c"], hash_buckets = 400_000_000}')
+    version = prepare(tmp_path, log, recipe=save(tmp_path / "own.toml", hashed), split="1,0,0", shuffle=False)
+    assert summary(version).ranges == ((0, 400_000_001),)
+    assert version.manifest.files[0].rows == version.manifest.ids - 400_000_000
+
+    def bucket(value):
+        return sum(byte * 950706376 ** (at + 1) for at, byte in enumerate(value.encode())) % (2**31 - 1) % 400_000_000
+
+    assert read(version, "train").sparse[:, 0].tolist() == [1 + bucket(row[3]) if row[3] else 0 for row in CELLS]
+    child = prepare(tmp_path, save(tmp_path / "next.tsv", lines(100, 5000)), parent=version.path)
+    assert summary(child).ranges == summary(version).ranges
+    ctrmill.verify_version(child.path)
