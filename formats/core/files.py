@@ -130,6 +130,10 @@ def remove_folder(path: str) -> None:
 
 def copy(source: str, destination: str) -> None:
     """Copy a file between any two places. It appears whole, or not at all."""
+    if is_object_store(destination) and not is_uri(source):
+        with writing(destination), open(source, "rb") as file:
+            transfers.send(file, destination)
+        return
     with open_input(source, whole=True) as old, atomic_output(destination) as new:
         shutil.copyfileobj(old, new, _COPY_BYTES)
 

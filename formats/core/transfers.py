@@ -2,21 +2,23 @@
 
 import ctypes
 import io
-import mmap
 import os
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from threading import Event
+from typing import IO
 
 import pyarrow as pa
+from pyarrow import fs
 
 from ctrmill.formats.core.filesystems import locate, retrying
 
 BLOCK_BYTES = 4 << 20  # the most that one request asks for
+UPLOAD_BYTES = 10 << 20  # the size of the pieces that Arrow sends to S3
 REQUESTS = 4  # at once, for one file
 _LEAST_BYTES = 64 << 10
 
@@ -95,20 +97,30 @@ def upload(path: str) -> Iterator[pa.NativeFile]:
     with tempfile.TemporaryFile() as spool:
         with pa.PythonFile(open(os.dup(spool.fileno()), "wb"), "w") as stream:
             yield stream
-        content = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ) if spool.seek(0, os.SEEK_END) else b""
+        send(spool, path)
+
+
+def send(file: IO[bytes], path: str) -> None:
+    """Upload an open local file to an object store, from its start. After a fault, it is sent again."""
     stop = Event()
     with ThreadPoolExecutor(1, "ctrmill-upload") as pool:  # only the main thread can be interrupted halfway
         try:
-            pool.submit(retrying, path, "written", partial(_send, path, pa.py_buffer(content)), stop).result()
+            pool.submit(retrying, path, "written", partial(_send, file, path, stop), stop).result()
         finally:
             stop.set()
 
 
-def _send(path: str, content: pa.Buffer) -> None:
+def _send(file: IO[bytes], path: str, stop: Event) -> None:
     system, inner = locate(path)
+    file.seek(0)
     stream = system.open_output_stream(inner, compression=None)
     try:
-        stream.write(content)
+        for count, block in enumerate(iter(partial(file.read, UPLOAD_BYTES), b""), 1):
+            if stop.is_set():
+                raise CancelledError
+            stream.write(block)
+            if count % REQUESTS == 0 and isinstance(system, fs.S3FileSystem):
+                stream.flush()  # it queues what it cannot send yet, in memory and without limit
     except BaseException:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))  # it must never be freed, as that closes it too
         raise

@@ -7,14 +7,14 @@ Each side writes its own lease first and looks for the other's second, so at lea
 
 import posixpath
 import re
-import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core import files, locks
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.store.versions import ID
 
@@ -69,23 +69,11 @@ def in_use(*folders: str) -> Iterator[None]:
 @contextmanager
 def lease(root: str, version: str, purpose: str) -> Iterator[None]:
     path = files.join(root, FOLDER, f"{version}.{uuid.uuid4().hex}.{purpose}")
-    done = threading.Event()
-
-    def renew() -> None:
-        files.write_bytes(path, b'{"layout": 1}\n')
-
-    def beat() -> None:
-        while not done.wait(HEARTBEAT):
-            with suppress(OSError):  # the next beat tries again, long before the lease expires
-                renew()
-
-    renew()
-    heart = threading.Thread(target=beat, name="ctrmill-lease", daemon=True)
-    heart.start()
+    renew = partial(files.write_bytes, path, b'{"layout": 1}\n')
     try:
-        yield
+        renew()
+        with locks.heartbeat(renew, HEARTBEAT):
+            yield
     finally:
-        done.set()
-        heart.join()
         with suppress(OSError):
             files.delete(path)

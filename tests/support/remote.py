@@ -19,6 +19,7 @@ class Server:
     uri: str = "s3://versions"
     requests: list = field(default_factory=list)  # the WSGI environment of each
     failing: int = 0  # how many of the next requests get a 503
+    client: object = None  # boto3's, for a view that does not pass through Arrow
 
 
 @pytest.fixture
@@ -53,7 +54,8 @@ def s3(monkeypatch, quick_retries):
     settings = {"ENDPOINT_URL": endpoint, "REGION": "us-east-1", "ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x"}
     for name, value in (settings | {"EC2_METADATA_DISABLED": "true"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    boto3.Session().client("s3", "us-east-1", endpoint_url=endpoint).create_bucket(Bucket="versions")
+    state.client = boto3.Session().client("s3", "us-east-1", endpoint_url=endpoint)
+    state.client.create_bucket(Bucket="versions")
     yield state
     server.shutdown()
     BackendDict.reset()
@@ -186,6 +188,12 @@ def _mounted(monkeypatch, kind, folder, top):
     store = kind(folder)
     monkeypatch.setattr(filesystems, "connect", lambda *_: (store, top))
     return store
+
+
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "flat_store", "name_node"])
+def uri(request):
+    """The root of each kind of remote store in turn."""
+    return request.getfixturevalue(request.param).uri
 
 
 @pytest.fixture

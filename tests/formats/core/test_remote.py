@@ -154,7 +154,7 @@ def test_s3_gets_each_file_under_its_own_name_and_copies_none(s3):
     with pytest.raises(FileNotFoundError, match="s3://versions/absent cannot be read"):
         files.read_bytes(f"{s3.uri}/absent")
     s3.requests.clear()
-    with pytest.raises(StoreError, match="s3://absent/file cannot be written: .*NO_SUCH_BUCKET"):
+    with pytest.raises(StoreError, match=r"s3://absent/file cannot be written: .*NO_SUCH_BUCKET"):
         files.write_bytes("s3://absent/file", b"")
     assert len(s3.requests) == 1
 

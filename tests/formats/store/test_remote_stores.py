@@ -18,11 +18,6 @@ from tests.support.stores import build
 TABLE = pa.table({"n": range(9)})
 
 
-@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "flat_store", "name_node"])
-def uri(request):
-    return request.getfixturevalue(request.param).uri
-
-
 def names(folder):
     return [entry.base_name for entry in files.children(folder)]
 
