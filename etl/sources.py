@@ -1,5 +1,6 @@
 """TFRecord and OFRecord as Spark data sources, in Python, on Arrow batches."""
 
+import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ def _check_record_type(asked: str | None, schema: pa.Schema) -> None:
     if asked not in (None, "SequenceExample" if any(map(arrays.is_sequence, schema.types)) else "Example"):
         rule = "a SequenceExample's feature lists are the columns that are arrays of arrays"
         raise UsageError(f"The option recordType cannot be '{asked}' for these columns: {rule}. Drop it, or cast them.")
+
+
+def _to_arrow(schema: StructType) -> pa.Schema:
+    """Newer Sparks must be told the zone of timestamps. Spark 4.0 has no such argument, and takes UTC."""
+    zoned = "timezone" in inspect.signature(to_arrow_schema).parameters
+    return to_arrow_schema(schema, timezone="UTC") if zoned else to_arrow_schema(schema)
 
 
 def _lossy(options: Mapping[str, str]) -> bool:
@@ -112,10 +119,10 @@ class _RecordSource(DataSource):
         return from_arrow_schema(datafiles.survey(self._files())[0])
 
     def reader(self, schema: StructType) -> _Reader:
-        return _Reader(self._files(), to_arrow_schema(schema, timezone="UTC"), _lossy(self.options))
+        return _Reader(self._files(), _to_arrow(schema), _lossy(self.options))
 
     def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:
-        options, columns = self.options, to_arrow_schema(schema, timezone="UTC")
+        options, columns = self.options, _to_arrow(schema)
         _check_options(options, ("compression", "codec", "lossy", "ifExists", "recordType"))
         _check_record_type(options.get("recordType"), columns)
         output = Output(_paths(options)[0], columns, self.name(), _compression(options), _lossy(options))

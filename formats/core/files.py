@@ -40,7 +40,9 @@ def explaining(path: str, verb: str, room: str = ROOM) -> Iterator[None]:
     """Gives the system's errors a fix, and the name that the user knows: Arrow's have none, or a hidden sibling's."""
     try:
         yield
-    except StoreError:
+    except StoreError as error:
+        if _HIDDEN.search(path):
+            raise StoreError(str(error).replace(path, _HIDDEN.sub(r"\1", path))) from error
         raise
     except OSError as error:
         place = _HIDDEN.sub(r"\1", str(path if error.filename2 else error.filename or path))

@@ -47,7 +47,8 @@ def _check_folders(found: Sequence[str]) -> None:
                     "Read it with Spark, and use the DataFrame."
                 )
         if files.is_uri(top) and files.exists(files.join(top, UNFINISHED)):
-            raise UsageError(f"{top} holds {UNFINISHED}: a job is writing it, or died. Wait, or run that job again.")
+            fix = "Wait, or run that job again with --overwrite"
+            raise UsageError(f"{top} holds {UNFINISHED}: a job is writing it, or died. {fix}.")
         if files.exists(files.join(top, "_temporary")):
             warning = f"{top} holds _temporary: a Spark job is writing there or has died, so rows may be missing."
             logging.getLogger("ctrmill").warning(warning)

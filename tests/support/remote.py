@@ -134,6 +134,7 @@ class FlatStore:
             return _File(self, path)
 
     def open_output_stream(self, path, compression):
+        self.call("create", path)
         return _Upload(self, path)
 
     def copy_file(self, source, destination):

@@ -119,7 +119,7 @@ def test_a_second_job_is_refused_while_the_first_is_alive(uri, quick_locks):
 
 def test_two_jobs_that_start_together_never_both_hold_the_lock(flat_store):
     together, holders = threading.Barrier(2, timeout=20), []
-    flat_store.hook = lambda kind, _: kind == "write" and together.wait()
+    flat_store.hook = lambda kind, _: kind == "create" and together.wait()
     ended = threading.Barrier(2, timeout=20)
 
     def job():

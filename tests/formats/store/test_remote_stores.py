@@ -76,6 +76,21 @@ def test_a_failed_job_leaves_nothing_or_the_old_parts(flat_store, tmp_path):
     assert read("gs://bucket/out") == TABLE and len(flat_store.names()) == 2
 
 
+def test_a_refusal_names_the_destination_and_not_its_stage(flat_store):
+    flat_store.faults["create"] = 100
+    with pytest.raises(StoreError, match=r"^gs://bucket/out cannot be written: Connection reset"):
+        ctrmill.write_batches(TABLE, "gs://bucket/out", format="text")
+
+
+def test_a_killed_jobs_folder_is_not_read_and_can_be_replaced(flat_store):
+    for left in ("out/_UNFINISHED", "out/part-00007", f".out.{'0' * 32}.tmp/open"):
+        files.write_bytes(f"gs://bucket/{left}", b"")
+    with pytest.raises(UsageError, match="run that job again with --overwrite"):
+        read("gs://bucket/out")
+    ctrmill.write_batches(TABLE, "gs://bucket/out", format="ofrecord", overwrite=True)
+    assert read("gs://bucket/out") == TABLE and names("gs://bucket/out") == ["_SUCCESS", "part-00000"]
+
+
 def test_of_two_jobs_that_start_together_one_is_refused(flat_store):
     first, second = (Output("gs://bucket/out", TABLE.schema, "ofrecord", None, False) for _ in range(2))
     first.begin()
