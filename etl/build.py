@@ -148,9 +148,9 @@ class Build:
                 f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
             )
 
-    def _judge(self, summary: Summary, rows: int, folder: str) -> list[Part]:
-        """The files of rejected lines, if those are within the budget."""
-        rejected = sum(part.rows for part in summary.rejected)
+    def _report_rejected(self, summary: Summary, rows: int, folder: str) -> None:
+        """Warns of rejected lines, or fails if they are over the budget."""
+        rejected = sum(summary.rejected.values())
         reasons = "".join(
             f"\n  {times:,} × {reason} (first at {summary.examples[reason][1]})"
             for reason, times in summary.reasons.most_common(3)
@@ -158,18 +158,18 @@ class Build:
         self._check_budget(rejected, rows, folder, reasons)
         if rejected:
             log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
-        return summary.rejected
 
     def _manifest(
         self, engine: Engine, version_id: str, folder: str, groups: Sequence[Sequence[ScannedLog]]
     ) -> Manifest:
         """Writes all of the version's files but the manifest."""
         recipe, settings, parent = self.recipe, self.settings, self.parent
-        read, rejected = tuple(_inputs(groups, self._order(groups))), []
+        read = tuple(_inputs(groups, self._order(groups)))
+        rejected: list[Part] = []
         given = [source for group in groups for source in group]
         if recipe.sequences:
-            groups, summary = sequences.group(engine, groups, recipe, folder)
-            rejected += self._judge(summary, sum(each.rows for each in read), folder)
+            groups, summary, rejected = sequences.group(engine, groups, recipe, folder)
+            self._report_rejected(summary, sum(each.rows for each in read), folder)
             if not any(source.rows for group in groups for source in group):
                 raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
         order, sources = self._order(groups), [source for group in groups for source in group]
@@ -184,7 +184,8 @@ class Build:
         for source in given:
             source.check_unchanged()
         summary = parsed.summary
-        rejected += self._judge(summary, rows, folder)
+        self._report_rejected(summary, rows, folder)
+        rejected += parsed.rejected
 
         buckets: list[count.Bucket] = []
         ranked: Ranked = lambda _: ()  # noqa: E731

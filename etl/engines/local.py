@@ -128,7 +128,7 @@ class LocalEngine(Engine):
         self, title: str, sources: Sequence[_Dataset], partitions: int, keys_each: int = 1, *, ordered: bool = False
     ) -> _Dataset:
         """Only the sources that are not on disk yet are written. A partition then reads its share of each batch."""
-        scratch = self._scratch()
+        scratch = self._new_files()
         pending = _Dataset([each for source in sources if source.saved is None for each in source.partitions])
         found = self.run(title, pending, lambda _, batches: [scratch.save(batch) for batch in batches])
         saved = [*chain(*found, *(source.saved or () for source in sources))]
@@ -162,7 +162,7 @@ class LocalEngine(Engine):
     def keep(
         self, title: str, dataset: _Dataset, task: Callable[[int, Batches], Outputs[R]], outputs: int
     ) -> tuple[list[R], list[_Dataset]]:
-        scratches = [self._scratch() for _ in range(outputs)]
+        scratches = [self._new_files() for _ in range(outputs)]
 
         def saving(index: int, batches: Batches) -> tuple[R, list[list[_Saved]]]:
             reports: list[R] = []
@@ -189,6 +189,12 @@ class LocalEngine(Engine):
             if not scratch.users:
                 scratch.close()
 
-    def _scratch(self) -> _Scratch:
+    def scratch(self) -> str:
+        """Under TMPDIR, if the store is not on this machine."""
+        if files.is_uri(self._store):
+            return self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrmill-"))
+        return super().scratch()
+
+    def _new_files(self) -> _Scratch:
         self._stack.callback((scratch := _Scratch()).close)
         return scratch

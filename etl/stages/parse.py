@@ -13,6 +13,7 @@ from ctrmill.etl.stages.reader import Reader, Summary
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Totals
+from ctrmill.formats.records.parts import Part
 
 _BLOCKS, _COUNTS = range(2)  # a task's outputs
 
@@ -23,6 +24,7 @@ _RANGE_ENTRIES = 1 << 5
 @dataclass(frozen=True)
 class Parsed:
     summary: Summary
+    rejected: list[Part]
     blocks: Dataset  # for `load`. A key is the number of a block's first row
     counts: Dataset  # rows of `count.FORMAT`
 
@@ -79,4 +81,5 @@ class _Task:
 
 def parse_logs(engine: Engine, reader: Reader, recipe: Recipe, order: Order, ranges: int) -> Parsed:
     summaries, outputs = engine.keep("Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader), 2)
-    return Parsed(Summary.total(summaries), outputs[_BLOCKS], outputs[_COUNTS])
+    summary = Summary.total(summaries)
+    return Parsed(summary, reader.rejected_files(engine, summary), outputs[_BLOCKS], outputs[_COUNTS])

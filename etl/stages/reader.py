@@ -3,10 +3,10 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
-from itertools import accumulate
+from functools import partial, reduce
+from itertools import accumulate, groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +15,7 @@ from ctrmill.etl.engines.base import Dataset, Engine
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.etl.stages.scan import ScannedLog, partitions
 from ctrmill.formats.core import files
-from ctrmill.formats.features.block import Block
+from ctrmill.formats.features.block import REJECTED, Block
 from ctrmill.formats.features.transforms import Totals
 from ctrmill.formats.logs.pieces import Piece, read
 from ctrmill.formats.records.parts import Part
@@ -31,7 +31,7 @@ class Summary:
     ragged_bytes: int = 0  # the size of the blocks, if they have lists or keys
     values: int = 0  # each block's distinct values of counted fields, in all splits
     counted: int = 0  # partial counts that were sent
-    rejected: list[Part] = field(default_factory=list)
+    rejected: dict[int, int] = field(default_factory=dict)  # lines, by the number of their piece
     reasons: Counter[str] = field(default_factory=Counter)
     examples: dict[str, tuple[int, str]] = field(default_factory=dict)  # each reason's first row, and its place
 
@@ -40,7 +40,7 @@ class Summary:
         self.ragged_bytes += other.ragged_bytes
         self.values += other.values
         self.counted += other.counted
-        self.rejected += other.rejected
+        self.rejected |= other.rejected
         self.reasons = Counter(dict((self.reasons + other.reasons).most_common(_REASONS)))
         self.examples = {
             reason: min(each[reason] for each in (self.examples, other.examples) if reason in each)
@@ -54,45 +54,86 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class _Entry:
+    piece: Piece
+    log: str  # its log's name
+    first_row: int  # of that log, among all the logs
+    rejected: str  # the version's file for its rejected lines. All pieces of an unpacked log share one
+
+
+@dataclass(frozen=True)
 class Reader:
     """Reads any piece of the logs by its number, and sets its rejected lines aside."""
 
     folder: str
-    pieces: Sequence[tuple[Piece, str, int]]  # each with its log's name, and the number of that log's first row
+    pieces: Sequence[_Entry]
     size: int
 
     @staticmethod
-    def of(sources: Sequence[ScannedLog], folder: str) -> "Reader":
-        """`sources` come in the order of their rows' numbers."""
-        starts = accumulate((source.rows for source in sources), initial=0)
-        every = [(each, source.name, at) for source, at in zip(sources, starts, strict=False) for each in source.pieces]
-        return Reader(folder, every, sum(source.size for source in sources))
+    def of(logs: Sequence[ScannedLog], folder: str) -> "Reader":
+        """`logs` come in the order of their rows' numbers."""
+        entries, number = [], -1
+        for log, first_row in zip(logs, accumulate((log.rows for log in logs), initial=0), strict=False):
+            # The lines name their log, so a twin job that reads a copy under another name must write another file.
+            suffix = hashlib.sha256(ascii(log.name).encode()).hexdigest()[:8]
+            for index, piece in enumerate(log.pieces):
+                number += not (index and piece.unpacked)
+                entries.append(_Entry(piece, log.name, first_row, f"rejected/part-{number:05d}-{suffix}.parquet"))
+        return Reader(folder, entries, sum(log.size for log in logs))
 
     def numbers(self, engine: Engine) -> Dataset:
         """The pieces' numbers, shared among tasks."""
-        return engine.numbers(len(self.pieces), partitions(self.size))
+        unpacked = sum(entry.piece.unpacked is not None for entry in self.pieces)
+        return engine.numbers(len(self.pieces), max(partitions(self.size), unpacked))
 
     def blocks(self, number: int, summary: Summary) -> Iterator[tuple[Block, Numbers]]:
         """Each with its rows' numbers among all the logs. Rejected lines go to a file of the piece's own."""
-        piece, log, first_row = self.pieces[number]
-        # The lines name their log, so a twin job that reads a copy under another name must not write the same file.
-        name = f"rejected/part-{number:05d}-{hashlib.sha256(ascii(log).encode()).hexdigest()[:8]}.parquet"
-        writer, lines = None, 0
+        entry = self.pieces[number]
+        piece, writer, lines = entry.piece, None, 0
         with ExitStack() as stack:
             for block in read(piece):
                 if rejected := block.rejected:
-                    rejected = rejected.set_column(0, "file", pa.repeat(log, len(rejected)))
-                    if writer is None:
-                        stream = stack.enter_context(files.atomic_output(files.join(self.folder, name)))
-                        writer = stack.enter_context(pq.ParquetWriter(stream, rejected.schema))
+                    rejected = rejected.set_column(0, "file", pa.repeat(entry.log, len(rejected)))
+                    writer = writer or stack.enter_context(_rejected_writer(self._own_file(entry)))
                     writer.write_batch(rejected)
                     lines += len(rejected)
-                    summary.add(_reasons(rejected, first_row))
+                    summary.add(_reasons(rejected, entry.first_row))
                 # A log that has grown has rows with no position. `read` says so when the piece ends.
                 if len(block) and block.rows[-1] < piece.first_row + (piece.rows or 0):
-                    yield block, block.rows + first_row
+                    yield block, block.rows + entry.first_row
         if lines:
-            summary.rejected.append(Part.of(self.folder, name, lines))
+            summary.rejected[number] = lines
+
+    def rejected_files(self, engine: Engine, summary: Summary) -> list[Part]:
+        """The version's files of rejected lines. Those of an unpacked log are joined here."""
+        found = [(self.pieces[number], lines) for number, lines in sorted(summary.rejected.items())]
+        requests = []
+        for name, group in groupby(found, lambda each: each[0].rejected):
+            entries, lines = zip(*group, strict=True)
+            requests.append((name, sum(lines), [self._own_file(each) for each in entries if each.piece.unpacked]))
+        return engine.map("Saving rejected lines", partial(_finish, self.folder), requests, partitions(self.size))
+
+    def _own_file(self, entry: _Entry) -> str:
+        return f"{entry.piece.unpacked}.rejected" if entry.piece.unpacked else files.join(self.folder, entry.rejected)
+
+
+@contextmanager
+def _rejected_writer(path: str) -> Iterator[pq.ParquetWriter]:
+    with files.atomic_output(path) as stream, pq.ParquetWriter(stream, REJECTED) as writer:
+        yield writer
+
+
+def _finish(folder: str, request: tuple[str, int, Sequence[str]]) -> Part:
+    """The manifest's entry for a file of so many rejected lines, after joining it from any scratch files."""
+    name, lines, paths = request
+    if paths:
+        with _rejected_writer(files.join(folder, name)) as writer:
+            for path in paths:
+                with files.open_input(path) as file:
+                    saved = pq.ParquetFile(file)
+                    for group in range(saved.num_row_groups):
+                        writer.write_table(saved.read_row_group(group, use_threads=False).combine_chunks())
+    return Part.of(folder, name, lines)
 
 
 def _reasons(rejected: pa.RecordBatch, first_row: int) -> Summary:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from ctrmill.etl.engines.base import STOP, Engine
@@ -48,17 +49,24 @@ class ScannedLog:
             raise DataError(f"{self.name} changed while it was being read. Wait until it is whole, and run again.")
 
 
-def _scan(piece: pieces.Piece) -> pieces.Scan:
-    return pieces.scan(piece, STOP.get())
+def _scan(size: int, request: tuple[pieces.Piece, str | None]) -> pieces.Scan:
+    piece, folder = request
+    return pieces.unpack(piece.log, folder, size, STOP.get()) if folder else pieces.scan(piece, STOP.get())
 
 
 def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
+    """A compressed log that is larger than a piece is unpacked into scratch files, which all tasks then share."""
     engine.will_read([log.path for log in logs])
-    size = sum(log.size for log in logs)
-    cuts = [pieces.cut(log, piece_bytes(size)) for log in logs]
-    every = [piece for cut in cuts for piece in cut]
+    total = sum(log.size for log in logs)
+    size = piece_bytes(total)
+    cuts = [pieces.cut(log, size) for log in logs]
+    requests = [
+        (piece, engine.scratch() if log.source.is_stream and log.size > size else None)
+        for log, cut in zip(logs, cuts, strict=True)
+        for piece in cut
+    ]
     times = [files.info(log.path).mtime_ns for log in logs]
-    scans = iter(engine.map("Scanning", _scan, every, partitions(size)))
+    scans = iter(engine.map("Scanning", partial(_scan, size), requests, partitions(total)))
     scanned = []
     for log, cut, modified in zip(logs, cuts, times, strict=True):
         settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))

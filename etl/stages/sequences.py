@@ -27,6 +27,7 @@ from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import log
 from ctrmill.formats.logs.pieces import Piece
 from ctrmill.formats.logs.prose import row_starts
+from ctrmill.formats.records.parts import Part
 
 TASK_EVENTS = 1 << 20
 
@@ -85,7 +86,7 @@ def _pieces(saved: _Saved, recipe: Recipe) -> Iterator[Piece]:
 
 def group(
     engine: Engine, groups: Sequence[Sequence[ScannedLog]], recipe: Recipe, folder: str
-) -> tuple[list[list[ScannedLog]], Summary]:
+) -> tuple[list[list[ScannedLog]], Summary, list[Part]]:
     """Each group of logs as logs of sequences, and what was rejected. A user's events meet only within a group."""
     sources = [source for each in groups for source in each]
     reader = Reader.of(sources, folder)
@@ -110,4 +111,5 @@ def group(
         pieces = list(_pieces(saved, recipe))
         result[partition // each].append(ScannedLog(saved.path, sum(saved.rows), sum(saved.sizes), "", pieces))
     engine.release(moved)
-    return result, Summary.total(summaries)
+    summary = Summary.total(summaries)
+    return result, summary, reader.rejected_files(engine, summary)

@@ -64,8 +64,9 @@ class Source:
     block_bytes: int | None = None  # of text, parsed at once; by default, `lines.BLOCK_BYTES`
 
     @property
-    def seekable(self) -> bool:
-        return not (self.compression or self.reading.encoding)
+    def is_stream(self) -> bool:
+        """Whether it is text that can only be read from its start."""
+        return self.groups is None and bool(self.compression or self.reading.encoding)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ Rows, their numbers and the log's digest are the same wherever it is cut.
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from threading import Event
 
 import numpy as np
@@ -18,13 +20,15 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import REJECTED, Block
-from ctrmill.formats.logs import decimals, lines, prose, text
+from ctrmill.formats.logs import decimals, lines, prose, text, unpacked
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.rows import Verdicts, convert
 from ctrmill.formats.records.codecs import parquet
+from ctrmill.formats.records.codecs.streams import ahead
 
 PIECE_BYTES = 64 << 20
 BLOCK_CELLS = 1 << 22  # of Parquet
+_CHUNKS_AHEAD = 32  # enough to keep inflating while a file is flushed or uploaded
 
 
 @dataclass(frozen=True)
@@ -37,25 +41,29 @@ class Piece:
     first_row: int = 0
     lines_above: int = 0  # below the header
     rows: int | None = None  # kept and rejected, once scanned
+    unpacked: str | None = None  # a file that `unpack` wrote. The rows are read from there, and not from the log
 
 
 @dataclass(frozen=True)
 class Scan:
+    """What the first pass found in a piece."""
+
     start: int  # where the piece's rows really start and stop
     stop: int
     rows: int
     lines: int
     digests: bytes  # of each chunk of the log that starts in the piece
+    files: tuple[unpacked.UnpackedFile, ...] = ()  # if it was unpacked
 
 
 def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
-    """Pieces of about this size. A compressed or transcoded log is one piece."""
+    """Pieces of about this size. A compressed or transcoded log is one piece, until `unpack` has read it."""
     source = log.source
     if source.groups is not None:
         before = np.cumsum((0, *source.groups[:-1])) // piece_bytes
         starts = np.flatnonzero(np.diff(before, prepend=-1)).tolist()
     else:
-        starts = list(range(0, source.size, piece_bytes)) if source.seekable and source.size else [0]
+        starts = list(range(0, source.size, piece_bytes)) if source.size and not source.is_stream else [0]
     return [Piece(log, start, stop) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
 
 
@@ -70,22 +78,34 @@ def _in_small_blocks(piece: Piece) -> Piece:
     return replace(piece, log=replace(piece.log, source=source))
 
 
+def _digested(
+    content: Iterator[tuple[int, bytes]], digests: bytearray, low: int, high: int | None, stop: Event | None
+) -> Iterator[tuple[int, bytes]]:
+    """The same chunks. The digests of those that start from `low` to before `high` are added to `digests`."""
+    for offset, chunk in content:
+        if stop and stop.is_set():
+            raise CancelledError
+        if low <= offset and (high is None or offset < high):
+            digests.extend(hashlib.sha256(chunk).digest())
+        yield offset, chunk
+
+
+def unpack(log: Log, folder: str, piece_bytes: int, stop: Event | None = None) -> Scan:
+    """`scan` for a whole log that cannot be cut. It also saves the rows in `folder`, as pieces of about this size."""
+    digests, chunks = bytearray(), lines.chunks(log.source)
+    with closing(ahead(iter(lambda: list(islice(chunks, _CHUNKS_AHEAD)), []))) as inflated:  # on a thread of its own
+        blocks = _stretches(Piece(log), _digested(chain.from_iterable(inflated), digests, 0, None, stop))
+        saved = tuple(unpacked.save(blocks, folder, piece_bytes))
+    return Scan(0, 0, sum(file.rows for file in saved), sum(file.lines for file in saved), bytes(digests), saved)
+
+
 def scan(piece: Piece, stop: Event | None = None) -> Scan:
-    """Count a piece's rows and digest its bytes, without parsing them. A packed log takes minutes, unless `stop`ped."""
+    """Count a piece's rows and digest its bytes, without parsing them. Setting `stop` makes it give up."""
     source, digests = piece.log.source, bytearray()
     low, high = piece.start, piece.stop
     if source.groups:  # any share of the bytes will do, so long as each has one owner
         low, high = source.size * low // len(source.groups), high and source.size * high // len(source.groups)
-
-    def digested() -> Iterator[tuple[int, bytes]]:
-        for offset, chunk in lines.chunks(source, max(low - 1, 0)):
-            if stop and stop.is_set():
-                raise CancelledError
-            if low <= offset and (high is None or offset < high):
-                digests.extend(hashlib.sha256(chunk).digest())
-            yield offset, chunk
-
-    content = digested()
+    content = _digested(lines.chunks(source, max(low - 1, 0)), digests, low, high, stop)
     if source.groups is None:
         found = [(s.start, s.stop, len(s.rows), s.count) for s in _stretches(_in_small_blocks(piece), content)]
         starts, stops, rows, counts = zip(*found or [(source.start, source.start, 0, 0)], strict=True)
@@ -113,8 +133,12 @@ def settle(pieces: Sequence[Piece], scans: Sequence[Scan], first_row: int = 0) -
     settled, rows, above = [], 0, 0
     for piece, found in zip(pieces, exact, strict=True):
         start = found.start if piece.start else 0
-        settled.append(Piece(piece.log, start, piece.stop and found.stop, first_row + rows, above, found.rows))
-        rows, above = rows + found.rows, above + found.lines
+        for file in found.files:
+            settled.append(Piece(piece.log, 0, None, first_row + rows, above, file.rows, file.path))
+            rows, above = rows + file.rows, above + file.lines
+        if not found.files:
+            settled.append(Piece(piece.log, start, piece.stop and found.stop, first_row + rows, above, found.rows))
+            rows, above = rows + found.rows, above + found.lines
     return settled, rows, hashlib.sha256(b"".join(found.digests for found in scans)).hexdigest()
 
 
@@ -147,7 +171,8 @@ def _rejected(log: Log, *columns: pa.Array) -> pa.RecordBatch:
 def _text_blocks(piece: Piece) -> Iterator[Block]:
     log, source = piece.log, piece.log.source
     row, line = piece.first_row, source.first_line + piece.lines_above
-    for found in _stretches(piece, lines.chunks(source, max(piece.start - 1, 0))):
+    chunks = lines.chunks(source, max(piece.start - 1, 0))
+    for found in unpacked.load(piece.unpacked) if piece.unpacked else _stretches(piece, chunks):
         if len(found.rows):
             verdicts, numbers = Verdicts(len(found.rows)), found.numbers + line
             table = _kept(log, text.parse(found, log, verdicts), verdicts, row, numbers)
