@@ -72,10 +72,8 @@ class Build:
         if self.parent and not groups[0]:
             log.warning(f"No log is new, so the result is {self.parent.manifest.id} itself.")
             return self.parent, False
-        if not any(source.rows for group in groups for source in group):
-            raise DataError(
-                f"There are no rows in {', '.join(source.name for source in given[0][:3])}. Check the logs."
-            )
+        if not any(each.rows for group in groups for each in group):
+            raise DataError(f"There are no rows in {', '.join(each.name for each in given[0][:3])}. Check the logs.")
         version_id = self._id(groups)
         folder = files.join(self.store, version_id)
         with leases.in_use(folder):
@@ -107,20 +105,20 @@ class Build:
         for index, group in enumerate(groups):
             seen = {} if index else counted
             result.append([])
-            for source in group:
-                if source.rows and source.digest in seen:
-                    log.warning(f"{source.name} is left out: it has the same content as {seen[source.digest]}.")
+            for each in group:
+                if each.rows and each.digest in seen:
+                    log.warning(f"{each.name} is left out: it has the same content as {seen[each.digest]}.")
                     continue
-                if source.rows and source.digest in counted:
-                    log.warning(f"{source.name} is not held out: it has the same content as {counted[source.digest]}.")
-                seen[source.digest] = source.name
-                result[-1].append(source)
+                if each.rows and each.digest in counted:
+                    log.warning(f"{each.name} is not held out: it has the same content as {counted[each.digest]}.")
+                seen[each.digest] = each.name
+                result[-1].append(each)
         return result
 
     def _id(self, groups: Sequence[Sequence[ScannedLog]]) -> str:
         request = [
             LAYOUT,
-            [[source.digest for source in group] for group in groups],
+            [[each.digest for each in group] for group in groups],
             canonical(self.recipe, "recipe"),
             canonical(self.reading, "reading"),
             canonical(self.settings, "prepare"),
@@ -130,12 +128,12 @@ class Build:
 
     def _order(self, groups: Sequence[Sequence[ScannedLog]]) -> Order:
         settings = self.settings
-        pooled, valid, test = (sum(source.rows for source in group) for group in groups)
+        pooled, valid, test = (sum(each.rows for each in group) for group in groups)
         if settings.split_by == "last-files":
-            found, needed = sum(source.rows > 0 for source in groups[0]), sum(share > 0 for share in settings.split)
+            found, needed = sum(each.rows > 0 for each in groups[0]), sum(share > 0 for share in settings.split)
             if found < needed:
                 raise UsageError(f"--split-by last-files needs {needed} logs, not {found}. Try --split-by last-rows.")
-            cuts = cut_by_file([source.rows for source in groups[0]], settings.split)
+            cuts = cut_by_file([each.rows for each in groups[0]], settings.split)
         else:
             cuts = cut_by_ratio(pooled, settings.split)
         random = settings.split_by == "random" and max(settings.split) < 1
@@ -166,28 +164,28 @@ class Build:
         recipe, settings, parent = self.recipe, self.settings, self.parent
         read = tuple(_inputs(groups, self._order(groups)))
         rejected: list[Part] = []
-        given = [source for group in groups for source in group]
+        given = [each for group in groups for each in group]
         if recipe.sequences:
             groups, summary, rejected = sequences.group(engine, groups, recipe, folder)
             self._report_rejected(summary, sum(each.rows for each in read), folder)
-            if not any(source.rows for group in groups for source in group):
+            if not any(each.rows for group in groups for each in group):
                 raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
-        order, sources = self._order(groups), [source for group in groups for source in group]
+        order, scanned = self._order(groups), [each for group in groups for each in group]
         rows = sum(order.sizes)
         if parent:
             _ = parent.vocabulary  # a damaged one stops the job before the long passes
         inherited = count.stored(parent)
-        cells = max(rows * len(recipe.counted), sum(source.size for source in sources) // 4 * len(recipe.lists[:1]))
+        cells = max(rows * len(recipe.counted), sum(each.size for each in scanned) // 4 * len(recipe.lists[:1]))
         ranges = max(len(inherited), count.ranges_for(cells + sum(part.rows for part in inherited)))
 
-        parsed = parse.parse_logs(engine, Reader.of(sources, folder), recipe, order, ranges)
-        for source in given:
-            source.check_unchanged()
+        parsed = parse.parse_logs(engine, Reader.of(scanned, folder), recipe, order, ranges)
+        for each in given:
+            each.check_unchanged()
         summary = parsed.summary
         self._report_rejected(summary, rows, folder)
         rejected += parsed.rejected
 
-        buckets: list[count.Bucket] = []
+        buckets: list[count.MergeReport] = []
         ranked: Ranked = lambda _: ()  # noqa: E731
         if recipe.counted:
             buckets, candidates = count.merge(
@@ -233,12 +231,12 @@ class Build:
 
 def _inputs(groups: Sequence[Sequence[ScannedLog]], order: Order) -> Iterator[Input]:
     limits = list(pairwise([0, *order.cuts, order.pooled]))
-    spans = pairwise(accumulate((source.rows for source in groups[0]), initial=0))
-    for source, (start, stop) in zip(groups[0], spans, strict=True):
+    spans = pairwise(accumulate((each.rows for each in groups[0]), initial=0))
+    for each, (start, stop) in zip(groups[0], spans, strict=True):
         within = (name for name, (low, high) in zip(SPLITS, limits, strict=True) if low <= start and stop <= high)
-        yield Input(source.name, None if order.random else next(within, None), source.rows, source.digest)
+        yield Input(each.name, None if order.random else next(within, None), each.rows, each.digest)
     for split, group in zip(SPLITS[1:], groups[1:], strict=True):
-        yield from (Input(source.name, split, source.rows, source.digest) for source in group)
+        yield from (Input(each.name, split, each.rows, each.digest) for each in group)
 
 
 def _if_whole(engine: Engine, folder: str) -> Manifest | None:

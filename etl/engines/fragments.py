@@ -70,7 +70,7 @@ class RowFormat:
             np.zeros((2, len(keys)), np.int64),
         )
         rows = np.ascontiguousarray(records).view(np.uint8)
-        if not _deal(
+        if not _partition(
             chosen.astype(np.int64, copy=False), rows, records.itemsize, offsets, content, packed, joined, ends
         ):
             raise IndexError("a row was sent to a key that does not exist")
@@ -87,7 +87,7 @@ class RowFormat:
 
 
 @in_place_kernel
-def _deal(
+def _partition(
     chosen: NDArray[np.int64],
     records: Bytes,
     size: int,

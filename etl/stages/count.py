@@ -138,7 +138,7 @@ def known(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat
 
 
 @dataclass(frozen=True)
-class Bucket:
+class MergeReport:
     """What a merging task reports."""
 
     file: Part | None
@@ -164,7 +164,7 @@ class _Merge:
             mine = slice(*np.searchsorted(range_of(hashed, self.buckets), [bucket, bucket + 1]))
             yield fields[mine], values[mine], numbers[mine], hashed[mine]
 
-    def __call__(self, bucket: int, batches: Batches) -> Outputs[Bucket]:
+    def __call__(self, bucket: int, batches: Batches) -> Outputs[MergeReport]:
         # With each range's entries together, sorting them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
         fields = records["field"].copy()
@@ -189,7 +189,7 @@ class _Merge:
         file = None if self.frozen else self._store(bucket, fields, values, total)
         distinct = np.bincount(fields[total > 0], minlength=len(thresholds))
         yield 0, fragments.single(bucket, fragments.pack(candidates))
-        return Bucket(file, distinct, len(candidates), candidates.nbytes)
+        return MergeReport(file, distinct, len(candidates), candidates.nbytes)
 
     def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers) -> Part:
         names = pa.DictionaryArray.from_arrays(fields.astype(np.int32), self.recipe.counted)
@@ -215,7 +215,7 @@ def merge(
     folder: str,
     parent: Version | None,
     frozen: bool,
-) -> tuple[list[Bucket], Dataset]:
+) -> tuple[list[MergeReport], Dataset]:
     """Add `entries` partial counts to the parent's, and store the sums, unless the vocabulary is `frozen`.
 
     The dataset holds packed tables of the candidates: the values that have an id, or have reached their threshold.

@@ -16,11 +16,11 @@ MEMORY_BYTES = 256 << 20  # of candidates; a larger vocabulary is never held by 
 _ORDER = [("field", "ascending"), ("id", "ascending"), ("count", "descending"), ("value", "ascending")]
 
 
-def fits_memory(buckets: Sequence[count.Bucket]) -> bool:
+def fits_memory(buckets: Sequence[count.MergeReport]) -> bool:
     return sum(bucket.candidate_bytes for bucket in buckets) <= MEMORY_BYTES
 
 
-def ranked(engine: Engine, recipe: Recipe, buckets: Sequence[count.Bucket], candidates: Dataset) -> Ranked:
+def ranked(engine: Engine, recipe: Recipe, buckets: Sequence[count.MergeReport], candidates: Dataset) -> Ranked:
     """Gives a field's candidates: those with an id by that id, then the others by falling count and by text.
 
     Fields must be asked for in the recipe's order.

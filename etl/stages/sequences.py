@@ -26,7 +26,7 @@ from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import log
 from ctrmill.formats.logs.pieces import Piece
-from ctrmill.formats.logs.prose import row_starts
+from ctrmill.formats.logs.plain_text import row_starts
 from ctrmill.formats.records.parts import Part
 
 TASK_EVENTS = 1 << 20
@@ -78,7 +78,7 @@ def _save(folder: str, partition: int, batches: Batches) -> _Saved:
 
 def _pieces(saved: _Saved, recipe: Recipe) -> Iterator[Piece]:
     """One for each row group, as rows alone do not say how much memory a block of them takes."""
-    source = log.Source(saved.path, sum(saved.sizes), log.Reading(), saved.sizes)
+    source = log.LogFile(saved.path, sum(saved.sizes), log.Reading(), saved.sizes)
     grouped = log.Log(source, replace(recipe, sequences=None), (*(recipe.keys or [""]), *recipe.schema.lists))
     for index, (first, rows) in enumerate(zip(accumulate(saved.rows, initial=0), saved.rows, strict=False)):
         yield Piece(grouped, index, index + 1, first, first, rows)

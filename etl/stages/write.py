@@ -32,7 +32,7 @@ _BATCH_ROWS = 1 << 13  # their records stay in the processor's cache
 _TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its own
 
 
-def wire(schema: Schema, ids: int) -> fragments.RowFormat:
+def row_format(schema: Schema, ids: int) -> fragments.RowFormat:
     return fragments.RowFormat(
         [
             ("position", "<i8"),
@@ -50,7 +50,7 @@ class Plan:
     folder: str
     schema: Schema
     format: Format
-    wire: fragments.RowFormat
+    row_format: fragments.RowFormat
     names: Sequence[tuple[int, str]]  # each part's split and path
     edges: Numbers  # each part's first position
     cuts: Numbers  # each chunk's first position
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def id_type(self) -> np.dtype[Any]:
-        return self.wire.record["sparse"].base
+        return self.row_format.record["sparse"].base
 
     def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> Batches:
         """Fragments, from rows and their positions. The more chunks there are, the more rows wait to go together."""
@@ -74,7 +74,7 @@ class Plan:
 
     def _rows(self, batch: Batch, positions: Numbers) -> Sequence[Any]:
         """The records, and then each column of varying width."""
-        records = pooled(len(batch), self.wire.record)
+        records = pooled(len(batch), self.row_format.record)
         records["position"], records["sparse"] = positions, batch.sparse
         records["dense"], records["labels"] = batch.dense, batch.labels
         if batch.weight is not None:
@@ -86,12 +86,12 @@ class Plan:
         fixed, *ragged = zip(*held, strict=True)
         records = np.concatenate(fixed) if fixed[1:] else fixed[0]
         chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
-        return self.wire.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
+        return self.row_format.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
 
     def _batches(self, shuffled: Batches) -> Iterator[tuple[int, Batch]]:
         """A task's rows in order, each batch with the number of its part."""
         for _, chunk in fragments.by_key(shuffled):
-            records, ragged = self.wire.gather(chunk)
+            records, ragged = self.row_format.gather(chunk)
             positions = records["position"].copy()
             order = sorting.argsort(positions.view(np.uint64))
             ends = np.append(np.searchsorted(positions, self.edges, sorter=order), len(order))
@@ -102,7 +102,7 @@ class Plan:
                         part,
                         self._batch(
                             records.take(rows),
-                            [ragged.take(rows * self.wire.strings + at) for at in range(self.wire.strings)],
+                            [ragged.take(rows * self.row_format.strings + at) for at in range(self.row_format.strings)],
                         ),
                     )
             del records, ragged  # before the next chunk is gathered
@@ -139,7 +139,7 @@ def plan(
     folder: str, schema: Schema, format: Format, ids: int, order: Order, counts: Sequence[int | None], ragged_bytes: int
 ) -> Plan:
     """`counts` are each split's parts, where the user chose. `ragged_bytes` estimates a row's lists and keys."""
-    rows = wire(schema, ids)
+    rows = row_format(schema, ids)
     chunk_rows = max(1, CHUNK_BYTES // (rows.record.itemsize + ragged_bytes))
     usual = counts[0] or math.ceil((order.sizes[0] * order.negative_rate or max(order.sizes)) / chunk_rows)
     names: list[tuple[int, str]] = []

@@ -21,7 +21,7 @@ Mask = NDArray[np.bool_] | None
 
 @dataclass(frozen=True)
 class Block:
-    """The kept rows of a stretch of a log, and its rejected ones.
+    """The kept rows of a run of lines, and its rejected ones.
 
     `table` has the columns `row`, `weight`, and `label:`, `number:`, `field:` or `key:` before a name. A number is NaN
     where missing, and infinite where unreadable, and its column may be dictionary-encoded. A field is a dictionary of

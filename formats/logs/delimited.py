@@ -71,7 +71,7 @@ def _places_of(byte: int, content: Bytes, at: int, end: int) -> np.uint64:
     return bits
 
 
-def holds(text: Bytes, byte: bytes) -> bool:
+def contains(text: Bytes, byte: bytes) -> bool:
     return _find_all(ord(byte), read_only(text), np.empty(0, np.int32)) > 0
 
 
@@ -117,7 +117,7 @@ def columns(rows: pa.BinaryArray, separator: str, width: int, wanted: Sequence[i
         codes = pooled(len(rows), np.int32)
         count, size = _encode(column, content, slots, np.uint64(64 - bits), used, distinct, codes)
         bounds, texts = np.empty(count + 1, np.int32), np.empty(size + 8, np.uint8)
-        _spell(distinct, content, bounds, texts)
+        _write_values(distinct, content, bounds, texts)
         values = pa.StringArray.from_buffers(count, pa.py_buffer(bounds), pa.py_buffer(texts[:size]))
         result.append(pa.DictionaryArray.from_arrays(codes, values, safe=False))
     return result
@@ -207,7 +207,7 @@ def _encode(
 
 
 @in_place_kernel
-def _spell(distinct: Keys, content: Bytes, bounds: Offsets, texts: Bytes) -> None:
+def _write_values(distinct: Keys, content: Bytes, bounds: Offsets, texts: Bytes) -> None:
     """Writes the values of keys as a column of strings. `texts` has 8 bytes to spare."""
     at = bounds[0] = 0
     for index in range(len(bounds) - 1):

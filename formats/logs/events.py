@@ -1,4 +1,4 @@
-"""From a log's columns to events, which Spark then groups into sequences: who met which item, and when."""
+"""From a log's columns to events, which `prepare` then groups into sequences: who met which item, and when."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

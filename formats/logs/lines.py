@@ -16,7 +16,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.cells import matches
 from ctrmill.formats.features.strings import pooled
 from ctrmill.formats.logs import delimited
-from ctrmill.formats.logs.log import Source
+from ctrmill.formats.logs.log import LogFile
 from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
 from ctrmill.formats.records.codecs.base import check_blank_lines
 
@@ -41,7 +41,7 @@ def escaped(mark: str) -> str:
     return f"\\x{ord(mark):02x}"
 
 
-def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
+def chunks(source: LogFile, start: int = 0) -> Iterator[tuple[int, bytes]]:
     """The unpacked UTF-8 text, from the chunk that holds `start`. Each chunk comes with its offset."""
     offset = start - start % CHUNK_BYTES
     with files.open_input(source.path) as file, files.explaining(source.path, "read"):
@@ -63,7 +63,7 @@ def chunks(source: Source, start: int = 0) -> Iterator[tuple[int, bytes]]:
             raise DataError(f"{source.path} is damaged or cut short: {error}. Fetch it again.") from None
 
 
-def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, stop: int | None) -> Iterator[Lines]:
+def blocks(source: LogFile, text: Iterator[tuple[int, bytes]], start: int, stop: int | None) -> Iterator[Lines]:
     """The rows from the first line that starts at or after `start`, to the last row that starts before `stop`."""
     aligned = start <= source.start
     position = source.start if aligned else start - 1
@@ -91,7 +91,7 @@ def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, sto
         data, position = data[lines.stop - position :], lines.stop
 
 
-def split(source: Source, content: bytes | Bytes, start: int, stop: int | None, final: bool) -> Lines:
+def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None, final: bool) -> Lines:
     """The whole rows at the head of `content`, which is the text from offset `start`."""
     data = np.frombuffer(content, np.uint8)
     ends = delimited.line_ends(data)
@@ -108,10 +108,10 @@ def split(source: Source, content: bytes | Bytes, start: int, stop: int | None, 
     if _starts_with(lines, b"\xef\r").any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
-    backslashed = source.reading.quotes == "backslash" and delimited.holds(data, b"\\")
+    backslashed = source.reading.quotes == "backslash" and delimited.contains(data, b"\\")
     if backslashed:
         lines = pc.replace_substring_regex(lines, r'(\\\\)|\\(")', r"\1\2\2")  # \" becomes "", unless it ends \\"
-    if quotes := source.quoted and delimited.holds(data, b'"'):
+    if quotes := source.quoted and delimited.contains(data, b'"'):
         firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
     if stop is not None:
         firsts = firsts[: np.searchsorted(bounds[firsts], stop - start) + 1]
@@ -130,10 +130,10 @@ def split(source: Source, content: bytes | Bytes, start: int, stop: int | None, 
 def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
     """Backslashes are doubled only inside quotes. Arrow's own escape holds everywhere, and would lose the others."""
     cut = pc.split_pattern(rows, b'"')
-    starts, stretches = np.asarray(cut.offsets), cut.values
-    inside = (np.arange(len(stretches)) - np.repeat(starts[:-1], np.diff(starts))) % 2 == 1
-    stretches = pc.if_else(inside, pc.replace_substring(stretches, b"\\\\", b"\\"), stretches)
-    return pc.binary_join(pa.ListArray.from_arrays(starts, stretches), pa.scalar(b'"'))
+    starts, segments = np.asarray(cut.offsets), cut.values
+    inside = (np.arange(len(segments)) - np.repeat(starts[:-1], np.diff(starts))) % 2 == 1
+    segments = pc.if_else(inside, pc.replace_substring(segments, b"\\\\", b"\\"), segments)
+    return pc.binary_join(pa.ListArray.from_arrays(starts, segments), pa.scalar(b'"'))
 
 
 def _cut(data: Bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
@@ -147,7 +147,7 @@ def _starts_with(rows: pa.BinaryArray, any_of: bytes) -> NDArray[np.bool_]:
     return wanted.take(data.take(string_offsets(rows)[:-1], mode="clip")) if len(data) else np.zeros(len(rows), bool)
 
 
-def _not_rows(rows: pa.BinaryArray, source: Source) -> NDArray[np.bool_]:
+def _not_rows(rows: pa.BinaryArray, source: LogFile) -> NDArray[np.bool_]:
     blank = source.separator + ' \t\r\n\x1a"'
     suspects = _starts_with(rows, blank.encode() + source.header[:1]) | (np.diff(string_offsets(rows)) == 0)
     if suspects.any():

@@ -47,7 +47,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Source:
+class LogFile:
     """A file, and how its bytes become rows."""
 
     path: str
@@ -73,7 +73,7 @@ class Source:
 class Log:
     """A file that has been matched to a recipe."""
 
-    source: Source
+    source: LogFile
     recipe: Recipe
     columns: tuple[str, ...]  # the recipe's name for each column of the file, or "" for one that is not read
     unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is

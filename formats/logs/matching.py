@@ -74,9 +74,9 @@ def _by_name(sample: Sample, header: Row, recipe: Recipe) -> list[str]:
         names = [""] * skip + names
     names[:skip] = [""] * len(names[:skip])
     exact = set(names)
-    loose = {fold(name): name for name in recipe.inputs if name not in exact}
+    by_folded = {fold(name): name for name in recipe.inputs if name not in exact}
     wanted = set(recipe.inputs)
-    names = [name if name in wanted else loose.get(fold(name), name) for name in names]
+    names = [name if name in wanted else by_folded.get(fold(name), name) for name in names]
     found = set(names)
     if absent := [name for name in recipe.inputs if name not in found]:
         _refuse_partitions(path, absent)

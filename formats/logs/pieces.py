@@ -20,7 +20,7 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import REJECTED, Block
-from ctrmill.formats.logs import decimals, lines, prose, text, unpacked
+from ctrmill.formats.logs import decimals, lines, plain_text, text, unpacked
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.rows import Verdicts, convert
 from ctrmill.formats.records.codecs import parquet
@@ -67,8 +67,8 @@ def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
     return [Piece(log, start, stop) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
 
 
-def _stretches(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[lines.Lines]:
-    cutter = prose.stretches if piece.log.recipe.plain_text else lines.stretches
+def _line_blocks(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[lines.Lines]:
+    cutter = plain_text.blocks if piece.log.recipe.plain_text else lines.blocks
     return cutter(piece.log.source, content, piece.start, piece.stop)
 
 
@@ -94,7 +94,7 @@ def unpack(log: Log, folder: str, piece_bytes: int, stop: Event | None = None) -
     """`scan` for a whole log that cannot be cut. It also saves the rows in `folder`, as pieces of about this size."""
     digests, chunks = bytearray(), lines.chunks(log.source)
     with closing(ahead(iter(lambda: list(islice(chunks, _CHUNKS_AHEAD)), []))) as inflated:  # on a thread of its own
-        blocks = _stretches(Piece(log), _digested(chain.from_iterable(inflated), digests, 0, None, stop))
+        blocks = _line_blocks(Piece(log), _digested(chain.from_iterable(inflated), digests, 0, None, stop))
         saved = tuple(unpacked.save(blocks, folder, piece_bytes))
     return Scan(0, 0, sum(file.rows for file in saved), sum(file.lines for file in saved), bytes(digests), saved)
 
@@ -107,7 +107,7 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
         low, high = source.size * low // len(source.groups), high and source.size * high // len(source.groups)
     content = _digested(lines.chunks(source, max(low - 1, 0)), digests, low, high, stop)
     if source.groups is None:
-        found = [(s.start, s.stop, len(s.rows), s.count) for s in _stretches(_in_small_blocks(piece), content)]
+        found = [(s.start, s.stop, len(s.rows), s.count) for s in _line_blocks(_in_small_blocks(piece), content)]
         starts, stops, rows, counts = zip(*found or [(source.start, source.start, 0, 0)], strict=True)
         result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
     else:
@@ -172,7 +172,7 @@ def _text_blocks(piece: Piece) -> Iterator[Block]:
     log, source = piece.log, piece.log.source
     row, line = piece.first_row, source.first_line + piece.lines_above
     chunks = lines.chunks(source, max(piece.start - 1, 0))
-    for found in unpacked.load(piece.unpacked) if piece.unpacked else _stretches(piece, chunks):
+    for found in unpacked.load(piece.unpacked) if piece.unpacked else _line_blocks(piece, chunks):
         if len(found.rows):
             verdicts, numbers = Verdicts(len(found.rows)), found.numbers + line
             table = _kept(log, text.parse(found, log, verdicts), verdicts, row, numbers)

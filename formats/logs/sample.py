@@ -13,7 +13,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import MAX_COLUMNS
 from ctrmill.formats.logs import lines, text
-from ctrmill.formats.logs.log import Reading, Source
+from ctrmill.formats.logs.log import LogFile, Reading
 from ctrmill.formats.records.codecs import arrays, parquet
 
 SEPARATORS = "\t,;|\x01 "
@@ -33,7 +33,7 @@ IsHeader = Callable[[Row], bool]
 
 @dataclass(frozen=True)
 class Sample:
-    source: Source
+    source: LogFile
     header: Row | None
     rows: list[Row]
     numbers: list[int]  # each row's line
@@ -56,7 +56,7 @@ class Sample:
 def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader, plain: bool = False) -> Sample:
     """Up to `count` rows. The header is a line near the top that `is_header`; what is above it is a title."""
     with files.open_input(path) as file:
-        magic, source = file.read(8), Source(path, file.size(), reading)
+        magic, source = file.read(8), LogFile(path, file.size(), reading)
     if magic.startswith(b"PAR1"):
         return _parquet(source, count)
     for mark, what in _REFUSED.items():
@@ -84,7 +84,7 @@ def take_sample(path: str, reading: Reading, count: int, is_header: IsHeader, pl
     return _below_header(source, data, final, count, is_header)
 
 
-def _head(source: Source, count: int) -> tuple[bytes, bool]:
+def _head(source: LogFile, count: int) -> tuple[bytes, bool]:
     """The text of about `count` lines, and whether it is all there is."""
     data = b""
     for _, chunk in lines.chunks(source):
@@ -127,7 +127,7 @@ def _quoted(texts: list[str], separator: str, reading: Reading) -> bool:
     return len(marked) > 1 and sum(marked) >= max(2, len(marked) / 2)
 
 
-def _below_header(source: Source, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
+def _below_header(source: LogFile, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
     found = lines.split(source, data, 0, None, final)
     if not source.reading.quotes and (escapes := found.broken & cells.matches(found.rows, r'\\"')).any():
         raise DataError(
@@ -160,7 +160,7 @@ def is_plain(kind: pa.DataType) -> bool:
     return not pa.types.is_nested(kind.value_type if arrays.is_list(kind) else kind)
 
 
-def _parquet(source: Source, count: int) -> Sample:
+def _parquet(source: LogFile, count: int) -> Sample:
     with files.open_input(source.path) as file, parquet.opened(file, source.path, lines.CHUNK_BYTES) as stored:
         groups = [stored.metadata.row_group(index) for index in range(stored.num_row_groups)]
         head = next(stored.iter_batches(count, use_threads=False), None) if groups else None

@@ -16,7 +16,7 @@ from ctrmill.formats.features import cells
 from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.lines import QUOTED, Lines, escaped
-from ctrmill.formats.logs.log import Log, Source
+from ctrmill.formats.logs.log import Log, LogFile
 from ctrmill.formats.logs.rows import Verdicts
 from ctrmill.formats.records.codecs.arrays import string_offsets
 
@@ -73,7 +73,7 @@ def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict
     if not len(rows):
         return {name: pa.array([], kind) for name, kind in types.items()}
     source = log.source
-    if not (source.quoted and delimited.holds(unwrap(rows)[1], b'"')):
+    if not (source.quoted and delimited.contains(unwrap(rows)[1], b'"')):
         wanted = [log.columns.index(name) for name in types]
         return dict(zip(types, delimited.columns(rows, source.separator, len(log.columns), wanted), strict=True))
     block_size = max(_PARSE_BYTES, 2 * int(np.diff(string_offsets(rows)).max()))
@@ -92,7 +92,7 @@ def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict
     return dict(zip(types, table.columns, strict=True))
 
 
-def _well_formed(rows: pa.BinaryArray, source: Source, width: int, verdicts: Verdicts) -> pa.BinaryArray:
+def _well_formed(rows: pa.BinaryArray, source: LogFile, width: int, verdicts: Verdicts) -> pa.BinaryArray:
     bare = rows
     if source.quoted:
         bare = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}){QUOTED}", r"\1_")

@@ -66,7 +66,7 @@ def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
     order = Order(rows, (rows, rows), (0, 0), False, True, 1, 0)
     plan = write.plan("", Schema(sparse=tuple("abcdefgh")), "parquet", 10**9, order, (1, None, None), 0)
     assert len(plan.names) == 1
-    assert np.diff(plan.cuts, append=rows).max() * plan.wire.record.itemsize <= write.CHUNK_BYTES
+    assert np.diff(plan.cuts, append=rows).max() * plan.row_format.record.itemsize <= write.CHUNK_BYTES
 
 
 def test_where_chunks_are_many_blocks_share_their_fragments(monkeypatch):
@@ -78,7 +78,7 @@ def test_where_chunks_are_many_blocks_share_their_fragments(monkeypatch):
     blocks = [(batch.slice(at, at + 100), positions[at : at + 100]) for at in range(0, 5000, 100)]
     sent = pa.Table.from_batches(plan.scatter(blocks))
     assert len(sent) < len(blocks) * len(plan.keys) / 5
-    records, keys = plan.wire.gather(sent.to_batches())
+    records, keys = plan.row_format.gather(sent.to_batches())
     arrived = zip(records["sparse"][:, 0], records["position"], map(int, keys.to_pylist()), strict=True)
     assert sorted(arrived) == list(zip(rows, positions, rows, strict=True))
 

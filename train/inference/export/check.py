@@ -12,7 +12,7 @@ from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
-from ctrmill.formats.logs.log import Log, Reading, Source
+from ctrmill.formats.logs.log import Log, LogFile, Reading
 from ctrmill.formats.logs.rows import Verdicts, convert
 from ctrmill.formats.records.parts import rebatch
 from ctrmill.train.data import feed
@@ -40,7 +40,7 @@ def _encode(predictor: Predictor, raw: dict[str, list[Any]], numbers: pa.DataTyp
     columns = {
         name: pa.array(values, numbers if name in recipe.numeric else pa.string()) for name, values in raw.items()
     }
-    log = Log(Source("", 0, Reading()), recipe, tuple(raw))
+    log = Log(LogFile("", 0, Reading()), recipe, tuple(raw))
     return predictor.encode(Block(convert(columns, log, Verdicts(len(next(iter(raw.values())))), 0)))
 
 

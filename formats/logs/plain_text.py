@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.logs.lines import MAX_ROW_BYTES, Lines
-from ctrmill.formats.logs.log import Source
+from ctrmill.formats.logs.log import LogFile
 from ctrmill.formats.records.codecs.base import check_blank_lines
 
 MAX_ITEMS = 1000  # in a stored sequence
@@ -27,7 +27,7 @@ def row_starts(owners: NDArray[np.integer]) -> NDArray[np.intp]:
     return np.flatnonzero(ranks % MAX_ITEMS == 0)
 
 
-def stretches(source: Source, text: Iterator[tuple[int, bytes]], start: int, stop: int | None) -> Iterator[Lines]:
+def blocks(source: LogFile, text: Iterator[tuple[int, bytes]], start: int, stop: int | None) -> Iterator[Lines]:
     """The rows of the lines that start at or after `start`, and before `stop`."""
     position, held, aligned, final = max(start - 1, 0), b"", not start, False
     while not final:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.recipe import load_recipe
-from ctrmill.formats.logs import lines, pieces, prose
+from ctrmill.formats.logs import lines, pieces, plain_text
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
 
@@ -37,11 +37,11 @@ def rows(*arguments, **reading):
     st.integers(1, 9),
 )
 def test_rows_are_the_lines_cut_by_count_whatever_the_pieces_and_chunks(tmp_path_factory, text, piece, chunk):
-    path = tmp_path_factory.mktemp("prose") / "text"
+    path = tmp_path_factory.mktemp("plain_text") / "text"
     path.write_bytes(("\ufeff" + text).encode())
     split = [line.split() for line in text.split("\n")]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prose, "MAX_ITEMS", 3)
+        patch.setattr(plain_text, "MAX_ITEMS", 3)
         patch.setattr(lines, "CHUNK_BYTES", chunk)
         assert rows(path, piece) == [words[at : at + 3] for words in split for at in range(0, len(words), 3)]
 
