@@ -34,6 +34,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import tensorflow as tf
 
 FOLDER = SCRATCH / "codecs"
+PROGRAM = Path(sys.executable).with_name("ctrmill")
 FORMATS: tuple[Format, ...] = ("tfrecord", "ofrecord", "parquet", "text")
 SCHEMA = Schema(("label",), tuple(f"I{n}" for n in range(1, 14)), tuple(f"C{n}" for n in range(1, 27)))
 PEER_SHARE = 10  # a loop over single rows is given a tenth of them; all results are rates
@@ -166,12 +167,17 @@ def compare_parts(batch: Batch) -> None:
         peer = len(few), partial(write_examples, FOLDER / "peer", few, grouped)
         writes = rates({"peer": peer, **{format: (rows, partial(write, format)) for format in FORMATS}})
         peer = rows, parse_examples(FOLDER / "tfrecord", GROUPED)
-        reads = rates({"peer": peer, **{format: (rows, partial(read, format, write(format))) for format in FORMATS}})
+        works: dict[str, Work] = {format: (rows, partial(read, format, write(format))) for format in FORMATS}
+        schema = SHAPES["3 features"][2]
+        as_file = rows, lambda: deque(ctrmill.read_batches(FOLDER / "tfrecord", schema=schema), 0)
+        digest = rows, partial(parts.Part.of, folder, "tfrecord", rows)
+        reads = rates({"peer": peer, **works, "tfrecord, no digest": as_file, "tfrecord's digest alone": digest})
     for found, title in (
         (writes, f"Writing {rows:,} rows on one core, with the digest; the peer is tf.train.Example for each row"),
         (reads, "Reading them on one core, checksums and digest verified; the peer is batched tf.io.parse_example"),
     ):
-        print_table(title, ["format", *HEADER], (line(format, found[format], found["peer"]) for format in FORMATS))
+        theirs = found.pop("peer")
+        print_table(title, ["format", *HEADER], (line(name, ours, theirs) for name, ours in found.items()))
 
 
 def compare_foreign(few: Batch, name: str) -> tuple[list[str], list[str]]:
@@ -184,19 +190,20 @@ def compare_foreign(few: Batch, name: str) -> tuple[list[str], list[str]]:
         ours = rows, lambda: deque(ctrmill.read_batches(large, schema=schema), 0)
         reads = rates({"ours": ours, "peer": (rows, parse_examples(large, features))})
     ours = rows, partial(ctrmill.convert, large, FOLDER / "out", format="parquet", overwrite=True)
-    converts = rates({"ours": ours, "peer": (len(few), partial(protobuf_to_parquet, small, FOLDER / "peer"))})
+    write_examples(small, fewer := few.slice(0, len(few) // PEER_SHARE), shape)
+    converts = rates({"ours": ours, "peer": (len(fewer), partial(protobuf_to_parquet, small, FOLDER / "peer"))})
     return line(name, *reads.values()), line(name, *converts.values())
 
 
 def compare_cores(batch: Batch, source: Format, target: Format, compression: str | None) -> list[str]:
     """One file to one file, which is the hardest to share out."""
-    parts.write_part(str(FOLDER), "large", [batch] * 2, SCHEMA, source)
+    parts.write_part(str(FOLDER), "large", [batch], SCHEMA, source)
 
     def convert(count: int) -> None:
         with cores(count):
             ctrmill.convert(FOLDER / "large", FOLDER / "out", format=target, compression=compression, overwrite=True)
 
-    found = rates({str(at): (2 * len(batch), partial(convert, count)) for at, count in enumerate((pa.cpu_count(), 1))})
+    found = rates({str(at): (len(batch), partial(convert, count)) for at, count in enumerate((pa.cpu_count(), 1))})
     return line(f"{source} to {target}" + f", {compression}" * bool(compression), *found.values())
 
 
@@ -204,9 +211,16 @@ def memory(batch: Batch, source: Format, target: Format) -> list[str]:
     peaks = []
     for times in (1, 10):
         parts.write_part(str(FOLDER), "large", [batch] * times, SCHEMA, source)
-        command = [Path(sys.executable).with_name("ctrmill"), "convert", FOLDER / "large", FOLDER / "out"]
+        command = [PROGRAM, "convert", FOLDER / "large", FOLDER / "out"]
         peaks.append(measure([*command, "--format", target, "--parts", 4, "--overwrite"]).peak_bytes)
     return [f"{source} to {target}", *(f"{peak / 1e6:,.0f}" for peak in peaks)]
+
+
+def first_use() -> list[str]:
+    """The seconds that a small conversion takes with no compiled code, and then with it."""
+    parts.write_part(str(FOLDER), "small", [generate(1000)], SCHEMA, "tfrecord")
+    command = ["env", f"NUMBA_CACHE_DIR={FOLDER / 'cache'}", PROGRAM, "convert", FOLDER / "small", FOLDER / "out"]
+    return [f"{measure([*command, '--format', 'ofrecord', '--overwrite']).seconds:.1f}" for _ in range(2)]
 
 
 def main() -> None:
@@ -233,6 +247,8 @@ def main() -> None:
             ["conversion", f"{len(batch):,} rows", f"{10 * len(batch):,} rows"],
             [memory(batch, "tfrecord", "parquet"), memory(batch, "parquet", "ofrecord")],
         )
+        title = "`ctrmill convert` of 1,000 rows from TFRecord to OFRecord, seconds"
+        print_table(title, ["first use, which compiles", "later"], [first_use()])
     finally:
         shutil.rmtree(FOLDER)
 

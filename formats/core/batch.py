@@ -34,6 +34,7 @@ class Batch:
         )
 
     def take(self, rows: NDArray[np.integer]) -> "Batch":
+        """The rows at those indices, in that order, as a copy."""
         return Batch(
             self.labels.take(rows, axis=0),
             self.dense.take(rows, axis=0),

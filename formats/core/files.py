@@ -37,7 +37,7 @@ def join(path: str, *names: str) -> str:
 
 @contextmanager
 def explaining(path: str, verb: str, room: str = ROOM) -> Iterator[None]:
-    """Gives the system's errors a fix, and the name that the user knows: Arrow's have none, or a hidden sibling's."""
+    """Reword the block's `OSError`s as "PATH cannot be VERB: cause. Fix." For a full disk, the fix is `room`."""
     try:
         yield
     except StoreError as error:
@@ -55,10 +55,13 @@ def explaining(path: str, verb: str, room: str = ROOM) -> Iterator[None]:
 
 
 def writing(path: str, room: str = ROOM) -> AbstractContextManager[None]:
+    """`explaining`, for a block that writes `path`."""
     return explaining(path, "written", room)
 
 
 def info(path: str) -> fs.FileInfo:
+    """The type, size and date of `path`. If it is not there, the type is `NotFound`."""
+
     def ask() -> fs.FileInfo:
         system, inner = locate(path)
         found = system.get_file_info(inner)
@@ -76,7 +79,7 @@ def exists(path: str) -> bool:
 
 
 def children(path: str, recursive: bool = False) -> list[fs.FileInfo]:
-    """What a folder holds, by name; nothing if there is no such folder."""
+    """A folder's entries, sorted by name. A folder that is not there has none."""
 
     def ask() -> list[fs.FileInfo]:
         (system, inner), trusted = locate(path), not filesystems.is_hadoop(path)
@@ -121,12 +124,12 @@ def _remove(path: str, method: str) -> None:
 
 
 def delete(path: str) -> None:
-    """Deletes a file, if it is there."""
+    """Delete a file, if it is there."""
     _remove(path, "delete_file")
 
 
 def remove_folder(path: str) -> None:
-    """Removes it with all that it holds, if it is there."""
+    """Delete a folder and all in it, if it is there."""
     _remove(path, "delete_dir")
 
 
@@ -158,7 +161,7 @@ def move(source: str, destination: str) -> None:
 
 
 def hidden_sibling(path: str) -> str:
-    """A new name beside `path`, for what is to take its place when whole."""
+    """A new temporary name beside `path`, `.NAME.<random>.tmp`, to write to before renaming."""
     folder, name = posixpath.split(path)
     if not is_uri(path) and os.path.ismount(path):
         raise UsageError(f"{path} is a mount point, which cannot be replaced in one step. Give a new folder inside it.")
@@ -166,11 +169,12 @@ def hidden_sibling(path: str) -> str:
 
 
 def is_temporary(name: str) -> bool:
+    """Whether it is the name of a `hidden_sibling`."""
     return bool(_HIDDEN.fullmatch(name))
 
 
 def hidden_siblings(path: str) -> list[str]:
-    """Those of `path` that exist, as far as its folder can be listed."""
+    """The temporaries of `path` that exist. None are found where its folder cannot be listed."""
     folder, name = posixpath.split(path)
     with suppress(OSError):  # a folder may be writable and not readable
         found = (_HIDDEN.fullmatch(entry.base_name) for entry in children(folder))
@@ -179,9 +183,9 @@ def hidden_siblings(path: str) -> list[str]:
 
 
 def warn_of_leftovers(path: str) -> None:
-    """A killed job cannot clear its hidden sibling, and nor can we.
+    """Warn of temporaries that other jobs have left beside `path`.
 
-    It may be a running job's, on any machine that shares the disk, or hold the parts that `Output` was replacing.
+    They are not deleted: one may be a running job's, or hold the parts that `Output` was replacing.
     """
     for sibling in hidden_siblings(path):
         logging.getLogger("ctrmill").warning(f"{sibling} is another job's unfinished output. Delete it if that died.")

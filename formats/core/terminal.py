@@ -24,7 +24,7 @@ def verbose() -> bool:
 
 
 def plain(text: str) -> Text:
-    """`text` with its control characters spelled out, so that it cannot steer a terminal."""
+    """`text` with its control characters escaped, so that a terminal shows them and does not act on them."""
     return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text))
 
 

@@ -28,7 +28,7 @@ def _cut(batch: Any, start: int, stop: int) -> Any:
 
 
 class _Cursor:
-    """All sources as one run of rows, from row `start` on."""
+    """Reads all sources as one sequence of rows, from row `start` on."""
 
     def __init__(self, sources: Sequence[InputPart], start: int, threads: int) -> None:
         def batches(skip: int) -> Rows:
@@ -54,7 +54,11 @@ class _Cursor:
 def reshard(
     sources: Sequence[InputPart], count: int | None, write: Callable[[int, Rows, int], R], title: str
 ) -> list[R]:
-    """Write `count` even parts, or one for each source. Each lane takes a run of parts, and a share of the cores."""
+    """Regroup the rows of `sources`, in order, into `count` even parts, or one for each source.
+
+    `write(index, batches, threads)` writes a part, and its results are returned. Each lane is a thread that writes a
+    consecutive range of parts, with an equal share of the cores.
+    """
     sizes = [rows for rows, _ in sources]
     total = sum(sizes)
     if count:
@@ -99,12 +103,12 @@ def convert_files(
     lossy: bool,
     overwrite: bool,
 ) -> tuple[int, list[str]]:
-    """Returns the number of rows, and the new parts."""
+    """Convert data files into a folder of parts. Returns the number of rows, and the new parts' paths."""
     # Before the long look at the source.
     Output(destination, pa.schema([]), format, compression, lossy).check(overwrite)
     files.warn_of_leftovers(destination)
     found = datafiles.open_files([source], schema)
-    with terminal.progress("Surveying", None):
+    with terminal.progress("Inferring the schema" if schema is None else "Counting rows", None):
         schema, rows = datafiles.survey(found, schema)
     output = Output(destination, schema, format, compression, lossy)
     sources = [(size, partial(file.read, schema, lossy)) for file, size in zip(found, rows, strict=True)]

@@ -38,6 +38,8 @@ def find(path: str) -> list[str]:
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file of rows, with the format and compression that it was found to have."""
+
     path: str
     codec: Codec | None  # None where it is empty
     compression: str | None
@@ -45,6 +47,7 @@ class DataFile:
 
     @staticmethod
     def at(path: str, schema: pa.Schema | None = None) -> "DataFile":
+        """Detect the format of the file at `path`. Text takes its types from _schema.json, or else from `schema`."""
         with files.open_input(path) as file:
             head, compression = file.read(_HEAD_BYTES), None
             codec = _recognise(head)
@@ -104,7 +107,7 @@ class DataFile:
     def read(
         self, schema: pa.Schema, lossy: bool = False, threads: int = 1, skip: int = 0, select: bool = False
     ) -> Iterator[pa.RecordBatch]:
-        """Its rows after the first `skip`. Columns beyond the schema's are a loss, unless it is to `select`."""
+        """Its rows after the first `skip`, cast to `schema`. Other columns are an error, unless `select` or `lossy`."""
 
         def decode(chunk: Chunk) -> pa.RecordBatch:
             batch = chunk.decode()

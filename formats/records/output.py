@@ -24,7 +24,11 @@ _REPLACEABLE = re.compile(rf"\.?(part-.*|_SUCCESS.*|{UNFINISHED}|_schema\.json|\
 
 
 class Output:
-    """One job's writing. It is made on the driver; `write` may then run anywhere, any number of times."""
+    """Writes a folder of parts: `begin`, `write` each part, `publish`, `end`.
+
+    Parts wait in a hidden folder beside the destination, the stage. In Spark, `write` runs on executors, any number of
+    times, and the rest on the driver.
+    """
 
     def __init__(self, path: str, schema: pa.Schema, format: str, compression: str | None, lossy: bool) -> None:
         if format not in CODECS:
@@ -57,6 +61,7 @@ class Output:
                 raise UsageError(f"{self.path} holds '{entry.base_name}', which is not a part. Choose another path.")
 
     def begin(self) -> None:
+        """Make the stage."""
         files.write_bytes(self._sign, b"")
 
     def end(self) -> None:
@@ -66,6 +71,7 @@ class Output:
 
     @contextmanager
     def staged(self, overwrite: bool) -> Iterator[None]:
+        """`check`, `begin` and `end` around a block, for a job that runs in one process."""
         self.check(overwrite)
         try:
             self.begin()

@@ -29,7 +29,7 @@ _MATRICES = {"labels": np.int32, "dense": np.float32, "sparse": np.int64}
 
 @dataclass(frozen=True)
 class Part(Document):
-    """A file of the version."""
+    """A manifest's entry for one file of a version."""
 
     path: str  # from the version's folder
     rows: int
@@ -46,7 +46,7 @@ class Part(Document):
 
     @staticmethod
     def of(folder: str, path: str, rows: int) -> "Part":
-        """The entry of a file as it now is."""
+        """Read a file, and return its entry with the size and digest that it has now."""
         digest = hashlib.sha256()
         with files.open_input(files.join(folder, path), whole=True) as file:
             while chunk := file.read_buffer(8 << 20):
@@ -54,7 +54,7 @@ class Part(Document):
             return Part(path, rows, file.size(), digest.hexdigest())
 
     def check(self, folder: str) -> str:
-        """The file's whole path, if it holds what was written."""
+        """The file's full path. Raises a `DataError` if the file is missing or damaged."""
         path = files.join(folder, self.path)
         if not self.is_intact(folder):
             raise DataError(f"{path} is missing or damaged. Restore it from a copy, or build the version again.")
@@ -67,7 +67,7 @@ def part_name(split: str, index: int, schema: Schema, format: Format, compressio
 
 
 class Layout:
-    """How a format's columns hold a `Batch`: Parquet has one for each field, and the others have lists of fields."""
+    """Converts between a `Batch` and a format's columns: one for each field in Parquet, and lists in the others."""
 
     def __init__(self, schema: Schema, format: Format) -> None:
         self._schema = schema
@@ -110,7 +110,7 @@ class Layout:
         return pa.record_batch(columns, schema=self.columns)
 
     def from_arrow(self, rows: pa.RecordBatch) -> Batch:
-        """Raises `KeyError` or `ValueError` if `rows` are not laid out so."""
+        """Decoded columns as a `Batch`. Raises `KeyError` or `ValueError` if they do not fit the schema."""
         schema, count = self._schema, len(rows)
         if any(column.null_count for column in rows.columns):
             raise ValueError("a value is missing")

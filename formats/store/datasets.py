@@ -27,6 +27,7 @@ def version_at(path: str) -> Version | None:
 
 
 def given_schema(schema: pa.Schema | str | None, version: Version | None) -> pa.Schema | None:
+    """Parse the user's `--schema`, which only plain data files may have."""
     if version and schema is not None:
         raise UsageError(f"{version.path} is a dataset version, and has a schema of its own. Give none.")
     if isinstance(schema, str):
@@ -52,6 +53,7 @@ def read_version(version: Version, split: str) -> pa.RecordBatchReader:
 
 
 def read_files(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBatchReader:
+    """The rows of plain data files. With no `schema`, a first pass over all of them infers it."""
     found = datafiles.open_files([path], schema)
     whole = datafiles.survey(found)[0] if schema is None else schema
     batches = (batch for file in found for batch in file.read(whole, lossy, pa.cpu_count()))
@@ -59,6 +61,7 @@ def read_files(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBat
 
 
 def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
+    """A split's first rows, for `head`."""
     reader, kept = read_version(version, split), []
     while rows and (batch := next(reader, None)) is not None:
         kept.append(batch[:rows])
@@ -67,7 +70,7 @@ def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
 
 
 def first_of_files(found: list[datafiles.DataFile], rows: int, schema: pa.Schema | None) -> pa.Table:
-    """Unless it is given, the schema is that of the chunks that hold these rows, so any size costs the same."""
+    """The first rows of data files, for `head`. With no `schema`, it is inferred from the chunks that hold them."""
 
     def chunks() -> Iterator[tuple[str, pa.Schema, pa.RecordBatch]]:
         for file in found:

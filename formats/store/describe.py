@@ -18,6 +18,8 @@ from ctrmill.formats.store.versions import MANIFEST, Version, read_tags, require
 
 @dataclass(frozen=True)
 class Summary:
+    """A version's main facts: one line of `versions list`."""
+
     version: str
     path: str
     created: str  # when its manifest was written, in UTC
@@ -47,6 +49,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Listing:
+    """The result of `versions list`."""
+
     versions: tuple[Summary, ...]  # newest first
     unreadable: tuple[str, ...]
 
@@ -79,6 +83,8 @@ class FieldRates:
 
 @dataclass(frozen=True)
 class Description(Summary):
+    """The result of `versions show`."""
+
     lineage: tuple[str, ...]  # the parent first
     settings: dict[str, Any]
     inputs: tuple[Input, ...]
@@ -102,7 +108,7 @@ class Description(Summary):
 
 
 def written(folder: str) -> float:
-    """A version's date, in seconds. Manifests hold no clock, so it is the date of the manifest's file."""
+    """When a version was made, in Unix time: the date of its manifest's file, as a manifest holds none."""
     return float(files.info(files.join(folder, MANIFEST)).mtime.timestamp())
 
 
@@ -161,7 +167,7 @@ def describe(version: Version) -> Description:
 
 
 def settings(manifest: Manifest) -> dict[str, Any]:
-    """All that was asked of `prepare`, under dotted keys. What is unset is left out."""
+    """The settings that `prepare` was given, under dotted keys. Those that are unset are left out."""
     stored = {"format": manifest.format, "compression": manifest.compression, "negative_rate": manifest.negative_rate}
     return dict(_flatten("", stored | manifest.settings | {"recipe": manifest.recipe}))
 

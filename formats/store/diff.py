@@ -21,6 +21,8 @@ class SettingChange:
 
 @dataclass(frozen=True)
 class FieldChange:
+    """One field in both versions, and its drift."""
+
     field: str
     a: FieldRates | None  # None where the version lacks the field
     b: FieldRates | None
@@ -38,6 +40,8 @@ class FieldChange:
 
 @dataclass(frozen=True)
 class Difference:
+    """The result of `versions diff`."""
+
     a: Summary
     b: Summary
     ancestor: str | None  # the id of the one from which the other descends
@@ -72,7 +76,7 @@ def difference(a: Version, b: Version) -> Difference:
             return FieldChange(name, *rates, numbers_a.gap(numbers_b, name))
         x, y = drift.Counts.read(a, name), drift.Counts.read(b, name)
         distance = drift.between(x, y) if ancestor is None else drift.since(*((x, y) if ancestor is a else (y, x)))
-        shared = int((x.places(y) >= 0).sum())
+        shared = int((x.indices_in(y) >= 0).sum())
         return FieldChange(name, *rates, distance, len(y.values) - shared, len(x.values) - shared)
 
     fields = [change(name, fields_a.get(name), fields_b.get(name)) for name in fields_a | fields_b]

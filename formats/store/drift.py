@@ -17,7 +17,7 @@ SAMPLE_ROWS = 100_000
 
 @dataclass(frozen=True)
 class Counts:
-    """A field's rows of the vocabulary."""
+    """How often each value of a categorical field was seen in training rows, from the vocabulary."""
 
     values: pa.Array  # those that have an id of their own
     counts: Floats
@@ -37,12 +37,12 @@ class Counts:
     def total(self) -> float:
         return float(self.counts.sum()) + (self.missing or 0) + self.rare
 
-    def places(self, other: "Counts") -> NDArray[np.int64]:
-        """Where each of our values stands among the other's, or -1."""
+    def indices_in(self, other: "Counts") -> NDArray[np.int64]:
+        """The index of each of these values among the other's, or -1."""
         return np.asarray(pc.index_in(self.values, other.values).fill_null(-1), np.int64)
 
-    def spread(self, counts: Floats) -> Floats:
-        """`counts` of some values, then that of missing ones, then that of all others."""
+    def histogram(self, counts: Floats) -> Floats:
+        """Append two bins to the `counts` of some values: one for missing values, and one for all the rest."""
         return np.append(counts, [self.missing or 0, self.total - counts.sum() - (self.missing or 0)])
 
 
@@ -51,8 +51,8 @@ def since(ancestor: Counts, child: Counts) -> float | None:
 
     Counts accumulate, and the values that the child admitted were rare before, so the subtraction is exact.
     """
-    before = ancestor.spread(ancestor.counts)
-    return _distance(before, child.spread(np.append(child.counts, 0)[ancestor.places(child)]) - before)
+    before = ancestor.histogram(ancestor.counts)
+    return _distance(before, child.histogram(np.append(child.counts, 0)[ancestor.indices_in(child)]) - before)
 
 
 def between(a: Counts, b: Counts) -> float | None:
@@ -65,15 +65,18 @@ def between(a: Counts, b: Counts) -> float | None:
         return None
     if a.missing is None or b.missing is None:
         a, b = (replace(side, missing=None, rare=side.rare + (side.missing or 0)) for side in (a, b))
-    in_b = a.places(b)
-    only_a, only_b = a.counts[in_b < 0], b.counts[b.places(a) < 0]
+    in_b = a.indices_in(b)
+    only_a, only_b = a.counts[in_b < 0], b.counts[b.indices_in(a) < 0]
     left = np.concatenate([a.counts[in_b >= 0], only_a, _hidden(only_b / b.total, a)])
     right = np.concatenate([b.counts[in_b[in_b >= 0]], _hidden(only_a / a.total, b), only_b])
-    return _distance(a.spread(left), b.spread(right))
+    return _distance(a.histogram(left), b.histogram(right))
 
 
 def _hidden(shares: Floats, side: Counts) -> Floats:
-    """Counts as near to `shares` as `side` could hold unseen: none above its least, nor in all above its rare count."""
+    """Estimate the counts of values that have no id in `side`, from their `shares` in the other version.
+
+    None may exceed `side`'s smallest count, and their sum may not exceed its count of rare values.
+    """
     counts: Floats = np.minimum(shares * side.total, side.counts.min(initial=np.inf))
     return counts * (side.rare / counts.sum()) if counts.sum() > side.rare else counts
 
@@ -83,7 +86,7 @@ def _distance(a: Floats, b: Floats) -> float | None:
 
 
 class Numbers:
-    """A version's dense fields in its first training rows."""
+    """A sample of a version's numeric fields: its first training rows."""
 
     def __init__(self, version: Version) -> None:
         manifest, chunks, rows = version.manifest, [], 0
@@ -120,5 +123,5 @@ class Numbers:
 
 
 def _lead(a: Floats, b: Floats) -> float:
-    """How far the cumulative share of `a` gets ahead of that of `b`."""
+    """The most by which the empirical CDF of `a` exceeds that of `b`. Both are sorted."""
     return float((np.arange(1, len(a) + 1) / len(a) - np.searchsorted(b, a, "right") / len(b)).max())

@@ -26,6 +26,8 @@ _SCRATCH_LIFETIME = 24 * 3600
 
 @dataclass(frozen=True)
 class Verdict:
+    """Why a version is kept or removed, and its size."""
+
     version: str
     reason: str
     bytes: int
@@ -33,6 +35,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Collected:
+    """The result of `versions gc`."""
+
     dry_run: bool
     removed: tuple[Verdict, ...]  # in a dry run, what would be
     kept: tuple[Verdict, ...]
@@ -49,7 +53,7 @@ class Collected:
 
 
 class _Needs:
-    """Why each version must stay. Asking again is cheap, and takes in what has happened since."""
+    """Finds the versions that must stay, and why. `reasons` reads the tags and leases afresh on each call."""
 
     def __init__(self, root: str, keep: int) -> None:
         self.root = root
@@ -85,6 +89,7 @@ class _Needs:
 
 
 def collect(root: str, keep: int, delete: bool) -> Collected:
+    """Find what nothing needs in a store, sparing the newest `keep` versions, and remove it if `delete`."""
     if keep < 0:
         raise UsageError(f"--keep must be 0 or more, not {keep}.")
     needs = _Needs(root, keep)

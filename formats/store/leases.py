@@ -34,6 +34,7 @@ class Lease:
 
 
 def leases(root: str) -> list[Lease]:
+    """All of a store's leases, expired ones too."""
     folder = files.join(root, FOLDER)
     return [
         Lease(files.join(folder, name[0]), name[1], name[2], time.time() - entry.mtime.timestamp() < LIFETIME)
@@ -68,6 +69,7 @@ def in_use(*folders: str) -> Iterator[None]:
 
 @contextmanager
 def lease(root: str, version: str, purpose: str) -> Iterator[None]:
+    """Hold a lease on a version while the block runs. `purpose` is "use" or "remove"."""
     path = files.join(root, FOLDER, f"{version}.{uuid.uuid4().hex}.{purpose}")
     renew = partial(files.write_bytes, path, b'{"layout": 1}\n')
     try:

@@ -18,6 +18,8 @@ SPLITS = ("train", "valid", "test")
 
 @dataclass(frozen=True)
 class Split(Document):
+    """The parts of train, valid or test."""
+
     parts: tuple[Part, ...] = ()
     positives: tuple[int, ...] = ()  # stored rows with a 1, for each label
 
@@ -38,6 +40,8 @@ class Input(Document):
 
 @dataclass(frozen=True)
 class Ancestor(Document):
+    """An earlier version whose vocabulary this one extends."""
+
     id: str
     encoding: str
     inputs: tuple[Input, ...] = ()
@@ -45,6 +49,8 @@ class Ancestor(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest(Document):
+    """The content of manifest.json: how a version was made, and every file in it."""
+
     layout: int = LAYOUT
     id: str
     format: Format
@@ -69,5 +75,5 @@ class Manifest(Document):
 
     @property
     def encodings(self) -> set[str]:
-        """The encodings whose rows a model of this version reads right."""
+        """The digests of its own encoding and its ancestors'. A model trained on it can read rows of any of them."""
         return {self.encoding, *(ancestor.encoding for ancestor in self.lineage)}

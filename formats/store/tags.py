@@ -13,6 +13,8 @@ from ctrmill.formats.store.versions import ID, MANIFEST, TAG, open_version, read
 
 @dataclass(frozen=True)
 class Tagged:
+    """The result of `versions tag`."""
+
     tag: str
     version: str | None  # None once deleted
     previous: str | None

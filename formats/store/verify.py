@@ -19,6 +19,8 @@ from ctrmill.formats.store.versions import ID, MANIFEST, Version
 
 @dataclass(frozen=True)
 class Verified:
+    """The result of `versions verify`, for a version with no fault."""
+
     version: str
     files: int
     rows: int
@@ -31,7 +33,7 @@ class Verified:
 
 
 def verify(version: Version) -> Verified:
-    """Raises a `DataError` that names every fault."""
+    """Read every file of a version. Raises a `DataError` that names all the faults found."""
     manifest, size = version.manifest, sum(part.bytes for part in version.parts)
     faults = list(_layout_faults(version))
     with terminal.progress("Verifying", size) as advance:

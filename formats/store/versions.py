@@ -68,7 +68,7 @@ def version_ids(store: str) -> list[str]:
 
 
 def require_versions(store: str) -> list[str]:
-    """`version_ids`, if there are any."""
+    """`version_ids`, or a `UsageError` if the store has none."""
     if files.info(store).is_file:
         raise UsageError(
             f"{store} is a file, and not a dataset version. `ctrmill prepare` makes one from logs; for a trained "

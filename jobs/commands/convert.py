@@ -14,6 +14,8 @@ from ctrmill.jobs.library import GivenSchema, Parts
 
 @dataclass(frozen=True)
 class Converted:
+    """The result of `convert`."""
+
     path: str
     format: str
     rows: int

@@ -27,12 +27,14 @@ def item_type(kind: pa.DataType) -> pa.DataType:
 
 
 def offsets_of(counts: NDArray[Any]) -> Ints:
+    """The offsets of lists of these lengths: [2, 0, 1] gives [0, 2, 2, 3]."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
 
 
 def absent_rows(column: pa.Array) -> NDArray[np.bool_] | None:
+    """A mask of the null rows, or None if there are none."""
     return column.is_null().to_numpy(zero_copy_only=False) if column.null_count else None
 
 
@@ -48,16 +50,19 @@ def split_lists(column: pa.Array) -> tuple[pa.Array, Ints]:
 
 
 def join_lists(values: pa.Array, offsets: Ints, absent: NDArray[np.bool_] | None = None) -> pa.ListArray:
+    """The inverse of `split_lists`. The rows that `absent` marks are null."""
     mask = None if absent is None else pa.array(absent)
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=mask)
 
 
 def matrix_lists(matrix: NDArray[Any]) -> pa.ListArray:
+    """A matrix [rows, N] as a column of lists of N values."""
     offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
     return pa.ListArray.from_arrays(offsets, pa.array(matrix.ravel()))
 
 
 def split_bytes(strings: pa.Array) -> tuple[Bytes, Ints]:
+    """The bytes of all strings end to end, and each string's offset in them, [rows + 1]."""
     strings = strings.cast(pa.large_binary())
     _, index, content = strings.buffers()
     offsets = np.frombuffer(index, np.int64)[strings.offset : strings.offset + len(strings) + 1]
@@ -65,6 +70,7 @@ def split_bytes(strings: pa.Array) -> tuple[Bytes, Ints]:
 
 
 def join_bytes(content: Bytes | bytes, offsets: Ints) -> pa.Array:
+    """The inverse of `split_bytes`."""
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 

@@ -18,7 +18,7 @@ MAX_BLANK_LINES = 1_500_000  # more than a spreadsheet has rows
 
 
 def check_blank_lines(path: str, count: int) -> None:
-    """`count` is that of one block of text. A small gzip can hold billions, which would take minutes to skip."""
+    """Refuse a block of text with too many blank lines. A small gzip can hold billions, and take minutes to skip."""
     if count > MAX_BLANK_LINES:
         raise DataError(f"{path} has over {MAX_BLANK_LINES:,} blank lines close together, the limit. Remove them.")
 
@@ -44,6 +44,8 @@ def skip_rows(chunks: Iterable[Chunk], skip: int) -> Iterator[Chunk]:
 
 
 class Codec(ABC):
+    """The reader and writer of one file format, between bytes and Arrow record batches."""
+
     name: str
     ending: str
     compressions: tuple[str, ...] = ()
@@ -78,6 +80,7 @@ class Codec(ABC):
         """Write a whole file, from batches of stored types."""
 
     def compression(self, asked: str | None) -> str | None:
+        """The compression that was asked for, or None for none. One that the format lacks is refused."""
         if asked in (None, "none"):
             return None
         if asked not in self.compressions:

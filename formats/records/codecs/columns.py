@@ -34,12 +34,14 @@ _PLAIN = {
 
 
 def type_name(kind: pa.DataType) -> str:
+    """An Arrow type as `--schema` spells it, such as `float32[13]`."""
     if arrays.is_list(kind):
         return f"{type_name(kind.value_type)}[{getattr(kind, 'list_size', '')}]"
     return _NAMES.get(kind, str(kind))
 
 
 def parse_type(name: str) -> pa.DataType:
+    """The inverse of `type_name`."""
     match = _TYPE.fullmatch(name.strip())
     if not match:
         shapes = "add [] for a list, [N] for one of N, or [][] for a list of lists"
@@ -57,6 +59,7 @@ def parse_schema(text: str) -> pa.Schema:
 
 
 def distinct(schema: pa.Schema, source: str) -> pa.Schema:
+    """Return `schema`, or refuse it if two columns share a name."""
     for name, count in Counter(schema.names).items():
         if count > 1:
             raise DataError(f"{source}: {count} columns are named '{name}'. Give each a name of its own.")
@@ -75,6 +78,7 @@ def column_names(found: pa.Schema, wanted: pa.Schema) -> list[str]:
 
 
 def refuse_others(batch: pa.RecordBatch, schema: pa.Schema, source: str) -> None:
+    """Refuse a batch with a column that `schema` lacks, as its values would be lost."""
     if batch.schema.names == schema.names:
         return
     if others := sorted(set(column_names(batch.schema, schema)) - set(schema.names)):
@@ -135,7 +139,10 @@ def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, source: str, lossy: bool = False) -> pa.RecordBatch:
-    """The columns of `schema`, null where `batch` has none. Columns of one name hold different rows, and are merged."""
+    """Cast `batch` to `schema`. A column that it lacks is null.
+
+    A feature that has different kinds in different records is decoded as several columns of one name. They are merged.
+    """
     if batch.schema.equals(schema):
         return batch
     found: dict[str, list[pa.Array]] = {}

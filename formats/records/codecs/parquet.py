@@ -18,7 +18,7 @@ _REMOTE_BUFFER = 2 << 20
 
 @contextmanager
 def blamed(path: str) -> Iterator[None]:
-    """Arrow's complaints in a block that reads a Parquet file, with the file's name and the fix."""
+    """Turn Arrow's errors, in a block that reads a Parquet file, into a `DataError` that names the file."""
     try:
         yield
     except StoreError:
@@ -30,7 +30,7 @@ def blamed(path: str) -> Iterator[None]:
 
 @contextmanager
 def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[pq.ParquetFile]:
-    """It reads `column_buffer` bytes of a column at a time; or more from a remote file, as each read is a request."""
+    """Open a Parquet file to read `column_buffer` bytes of a column at a time; more if each read is a request."""
     if is_uri(path):
         column_buffer = max(column_buffer, _REMOTE_BUFFER)
     with blamed(path):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class RecordCodec(Codec):
+    """A format whose files are a series of protobuf messages, one for each row."""
+
     items: Mapping[int, pa.DataType]  # the type of the list in each field of the message `Feature`
     checksums: bool  # whether a frame has them
     examples: bool  # whether a payload is an `Example` around the map, or the map itself

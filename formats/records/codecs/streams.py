@@ -29,6 +29,7 @@ class Writable(Protocol):
 
 
 def compression_of(head: bytes) -> str | None:
+    """ "gzip", "zlib" or None, from a file's first bytes."""
     if head.startswith(b"\x1f\x8b\x08"):
         return "gzip"
     deflated = len(head) > 1 and head[0] & 0x8F == 0x08  # with a window of any size
@@ -36,7 +37,7 @@ def compression_of(head: bytes) -> str | None:
 
 
 class Inflated:
-    """What a gzip or zlib file holds. Arrow has no zlib stream, so both go through the standard library."""
+    """A stream that decompresses a gzip or zlib file. It uses the standard library, as Arrow has no zlib stream."""
 
     def __init__(self, source: Readable, path: str, compression: str) -> None:
         self._source, self._path, self._compression = source, path, compression
@@ -73,7 +74,7 @@ class Inflated:
 
 
 def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None, threads: int) -> None:
-    """Write them as one stream. With several threads, a compressed stream has other bytes than with one."""
+    """Write `blocks` of bytes as one file. Compressed on several threads, it has other bytes than on one."""
     if compression and threads > 1:
         _deflate_in_parallel(sink, blocks, compression, threads)
         return
@@ -102,7 +103,7 @@ def _deflate_in_parallel(sink: Writable, blocks: Iterable[Any], compression: str
 
 
 def ahead(items: Iterable[T]) -> Generator[T, None, None]:
-    """The same items, none of them None, each made on another thread while the one before it is in use."""
+    """Prefetch: yield `items`, while another thread makes the next one. No item may be None."""
     source = iter(items)
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(next, source, None)
