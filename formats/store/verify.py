@@ -12,6 +12,7 @@ from rich.console import RenderableType
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.filesystems import StoreError
 from ctrmill.formats.records.codecs.streams import in_order
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import ID, MANIFEST, Version
@@ -84,6 +85,8 @@ def _scan(version: Version, part: Part) -> NDArray[np.int64] | str:
             for ids in (batch.sparse, *(column.flatten().to_numpy() for column in batch.lists)):
                 if ids.size and not 0 <= ids.min() <= ids.max() < limit:
                     raise DataError(f"has ids from {ids.min():,} to {ids.max():,}, and the version has {limit:,}")
+    except StoreError:
+        raise
     except (DataError, OSError, pa.ArrowException) as error:
         return _file_fault(version, part) or str(error)
     return positives

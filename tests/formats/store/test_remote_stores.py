@@ -9,7 +9,7 @@ import pytest
 import ctrmill
 from ctrmill import DataError, UsageError
 from ctrmill.formats.core import files
-from ctrmill.formats.core.filesystems import StoreError
+from ctrmill.formats.core.filesystems import RETRY_WAITS, StoreError
 from ctrmill.formats.records.output import Output
 from ctrmill.formats.store import leases
 from tests.support.samples import FORMATS
@@ -124,6 +124,19 @@ def test_a_lost_connection_is_not_called_damage(flat_store, name):
     flat_store.hook = cut
     with pytest.raises(StoreError, match=f"^gs://bucket/{name} cannot be read: Connection reset"):
         ctrmill.init(f"gs://bucket/{name}")
+
+
+def test_verify_does_not_blame_a_version_for_an_outage_that_passes(flat_store):
+    version = build("gs://bucket/store", "a")
+    attempts = iter(range(len(RETRY_WAITS) + 1))
+
+    def cut(kind, path):
+        if kind == "read" and "train/part-00000" in path and next(attempts, None) is not None:
+            raise OSError("Connection reset by peer")
+
+    flat_store.hook = cut
+    with pytest.raises(StoreError, match="cannot be read: Connection reset"):
+        ctrmill.verify_version(version.path)
 
 
 def test_gc_deletes_nothing_while_hdfs_hides_the_tags(name_node):
