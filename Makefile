@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench java
+.PHONY: demo test lint bench java sparks
 
 demo: .venv/installed
 	$(BIN)/ctrmill demo
 
-test: .venv/installed-dev java
+test: .venv/installed-dev java sparks
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-dev
@@ -21,6 +21,13 @@ bench: .venv/installed-dev java
 
 java:
 	@sh scripts/need-java.sh
+
+# The older Sparks that the tests compare with the newest. Each takes about 450 MB.
+sparks: out/sparks/3.5/installed out/sparks/4.0/installed
+
+out/sparks/%/installed: | .venv/installed
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target $(@D) 'pyspark==$*.*'
+	touch $@
 
 .venv/installed: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

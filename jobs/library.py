@@ -71,10 +71,11 @@ def write_batches(
 
 def register(spark: "SparkSession") -> None:
     """Add the data sources "tfrecord" and "ofrecord" to a session, and send its executors the code that they need."""
-    from ctrmill.etl.engines import session
+    from ctrmill.etl.engines.choice import require
 
-    session.require(spark, (4, 0), "`register`")
+    require(spark, (4, 0), "`register`")
     from ctrmill.etl import sources
+    from ctrmill.etl.engines import session
 
     session.send_package(spark)
     sources.register(spark)

@@ -1,15 +1,18 @@
 """Which engine a job gets. PySpark is imported only if the caller has asked for Spark, in one way or another."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.formats.core.errors import UsageError
+
+LEAST_SPARK = 3, 5
 
 
 def is_submitted() -> bool:
@@ -24,11 +27,23 @@ def is_dataframe(value: object) -> bool:
 
 def running_session() -> Any:
     """The Spark session that this process already has, if any."""
-    if "pyspark" not in sys.modules:
+    if not sys.modules.get("pyspark"):
         return None
-    from ctrmill.etl.engines import session
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
 
-    return session.running()
+    with suppress(RuntimeError, AttributeError):  # there is none, or this PySpark is older than 3.5
+        return SparkSession.active()
+    return SparkSession.builder.getOrCreate() if SparkContext._active_spark_context else None
+
+
+def require(spark: Any, least: tuple[int, int], user: str) -> None:
+    """Refuses a PySpark, or a session's Spark, that is older than `user` needs."""
+    import pyspark
+
+    for version in (pyspark.__version__, *([spark.version] if spark else [])):
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+            raise UsageError(f"{user} needs Spark {least[0]}.{least[1]} or later, and this is {version}. Upgrade it.")
 
 
 @contextmanager
@@ -44,6 +59,7 @@ def open_engine(spark: Any, master: str | None, store: str) -> Iterator[Engine]:
             "--master needs PySpark: `pip install 'ctrmill[spark]'`, or start the job with your cluster's "
             "spark-submit. Without --master, `prepare` runs on this machine's cores."
         )
+    require(None, LEAST_SPARK, "`prepare`")  # an older one would fail in the import below
     from ctrmill.etl.engines.spark import connect
 
     with connect(spark, master, store) as engine:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -18,7 +17,7 @@ from unittest import mock
 import pyspark
 from py4j.protocol import Py4JError
 from pyspark import SparkConf, SparkContext
-from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.errors import PySparkException
 from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
@@ -65,13 +64,6 @@ def is_classic(spark: SparkSession) -> bool:
     return not type(spark).__module__.startswith("pyspark.sql.connect")
 
 
-def require(spark: SparkSession | None, least: tuple[int, int], user: str) -> None:
-    """Refuses a PySpark, or a session's Spark, that is older than `user` needs."""
-    for version in (pyspark.__version__, *([spark.version] if spark else [])):
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
-            raise UsageError(f"{user} needs Spark {least[0]}.{least[1]} or later, and this is {version}. Upgrade it.")
-
-
 def send_package(spark: SparkSession) -> None:
     """Gives executors the code that tasks run."""
     if is_classic(spark):
@@ -85,18 +77,9 @@ def is_local(master: str) -> bool:
     return master.partition("[")[0] == "local"
 
 
-def running() -> SparkSession | None:
-    """The session that this process already has, if any."""
-    try:
-        return SparkSession.active()
-    except PySparkRuntimeError:
-        return SparkSession.builder.getOrCreate() if SparkContext._active_spark_context else None
-
-
 @contextmanager
 def start(master: str | None = None, settings: dict[str, str] | None = None) -> Iterator[SparkSession]:
     """A new session, which ends with the block."""
-    require(None, (3, 5), "ctrmill")
     with ExitStack() as stack:
         logging.root.addFilter(_not_py4js)
         stack.callback(logging.root.removeFilter, _not_py4js)

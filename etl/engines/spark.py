@@ -18,7 +18,7 @@ from pyspark.storagelevel import StorageLevel
 
 from ctrmill.etl.engines import session, shipping, spark_tasks
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
-from ctrmill.etl.engines.choice import is_submitted
+from ctrmill.etl.engines.choice import LEAST_SPARK, is_submitted, require
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 
@@ -53,7 +53,7 @@ class SparkEngine(Engine):
     def _session(self) -> SparkSession:
         with terminal.progress("Starting Spark", None):
             spark = self._given or self._stack.enter_context(session.start(self._master))
-        session.require(spark, (3, 5), "`prepare`")
+        require(spark, LEAST_SPARK, "`prepare`")
         return spark
 
     @cached_property

@@ -1,19 +1,20 @@
 """Sparks of other kinds, each in a process of its own. All must give the bytes that the local engine gives."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 import time
 import venv
+import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
 
-import boto3
 import psutil
 import pyspark
 import pytest
-from moto.server import ThreadedMotoServer
+from packaging.requirements import Requirement
 
 import ctrmill
 from ctrmill.formats.store.versions import open_version
@@ -21,7 +22,9 @@ from tests.support.prepare_rig import digests, lines, prepare, save
 
 COMMAND = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()", "prepare"
 JOB = Path(__file__).parents[2] / "jobs/prepare.py"
-SPARK_HOME = Path(pyspark.__file__).parent
+OTHERS = Path(__file__).parents[2] / "out/sparks"
+EXECUTOR = "numpy", "numba", "pyarrow", "google-crc32c"
+DRIVER = *EXECUTOR, "pandas", "psutil", "pydantic", "rich", "typer"
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
 pytestmark = pytest.mark.slow
@@ -50,30 +53,50 @@ def run(*command, cwd):
 
 
 def python_with(folder, *packages):
-    """A Python that has only these packages."""
+    """A Python that has only these packages, and those that they require."""
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
-    for package in map(distribution, packages):
-        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+    wanted = list(packages)
+    while wanted:
+        package = distribution(wanted.pop())
+        wanted += [each.name for each in map(Requirement, package.requires or ()) if not each.marker]
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__", *os.listdir(site)}:
             (site / name).symlink_to(package.locate_file(name))
     return folder / "bin/python"
 
 
 @pytest.fixture
-def submit(monkeypatch, tmp_path):
-    """Runs jobs/prepare.py by spark-submit, from an empty folder, with a Spark home in which workers may write."""
+def installed_spark():
+    return Path(pyspark.__file__).parent
+
+
+@pytest.fixture
+def submit(installed_spark, monkeypatch, tmp_path):
+    """Runs jobs/prepare.py by spark-submit, from an empty folder, with a Spark home in which workers may write.
+
+    As in cluster deploy mode, the driver's Python has no ctrmill, PySpark or TensorFlow: the job brings a zip file.
+    """
     home, empty = tmp_path / "spark-home", tmp_path / "empty"
     home.mkdir(), empty.mkdir()
     for name in ("bin", "jars", "python"):
-        (home / name).symlink_to(SPARK_HOME / name)
+        (home / name).symlink_to(installed_spark / name)
+    with zipfile.ZipFile(tmp_path / "ctrmill.zip", "w") as archive:
+        root = Path(ctrmill.__file__).parent
+        for pattern in ("__init__.py", "formats/**/*.py", "etl/**/*.py", "jobs/**/*.py", "jobs/**/*.toml"):
+            for path in root.glob(pattern):
+                archive.write(path, path.relative_to(root.parent))
+    driver = python_with(tmp_path / "driver", *DRIVER)
     monkeypatch.setenv("SPARK_HOME", str(home))
-    monkeypatch.setenv("SPARK_SCALA_VERSION", "2.13")
-    monkeypatch.delenv("PYSPARK_PYTHON", raising=False)
+    monkeypatch.setenv("SPARK_SCALA_VERSION", next(home.glob("jars/spark-core_*")).name[len("spark-core_") :][:4])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # where Numba keeps what it compiles from a zip file
+    for name in ("PYSPARK_PYTHON", "PYTHONPATH"):
+        monkeypatch.delenv(name, raising=False)
 
     def submit(master, python, *arguments):
         settings = {
             "spark.pyspark.python": python,
-            "spark.pyspark.driver.python": sys.executable,
+            "spark.pyspark.driver.python": driver,
+            "spark.submit.pyFiles": archive.filename,
             "spark.ui.enabled": "false",
             "spark.scheduler.minRegisteredResourcesRatio": 1,
             "spark.cores.max": 2,
@@ -88,45 +111,43 @@ def submit(monkeypatch, tmp_path):
     return submit
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    settings = {"ENDPOINT_URL": endpoint, "REGION": "us-east-1", "ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy"}
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id="a", aws_secret_access_key="b")
-    client.create_bucket(Bucket="clicks")
-    yield client
-    server.stop()
+@pytest.mark.parametrize("installed_spark", [OTHERS / "3.5/pyspark", OTHERS / "4.0/pyspark"], ids=["3.5", "4.0"])
+def test_an_older_spark_gives_the_same_bytes(installed_spark, usual, folder, submit, tmp_path):
+    if not (installed_spark.exists() or os.environ.get("CI")):
+        pytest.skip("`make sparks` installs it")
+    outcome = submit("local[1]", python_with(tmp_path / "bare", *EXECUTOR), *flags(folder, tmp_path / "store"))
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
+    assert f"Running Spark version {installed_spark.parent.name}." in outcome.stdout + outcome.stderr
+    assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)
 
 
 def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usual, folder, submit, s3, tmp_path):
+    s3 = s3.client
     for log in (folder / "logs").iterdir():
-        s3.upload_file(log, "clicks", f"logs/{log.name}")
-    python = python_with(tmp_path / "bare", "numpy", "numba", "llvmlite", "pyarrow", "google-crc32c")
-    outcome = submit("local-cluster[2,1,1024]", python, *flags(folder, "s3://clicks/store", "s3://clicks/logs/day*"))
+        s3.upload_file(log, "versions", f"logs/{log.name}")
+    python = python_with(tmp_path / "bare", *EXECUTOR)
+    outcome = submit(
+        "local-cluster[2,1,1024]", python, *flags(folder, "s3://versions/store", "s3://versions/logs/day*")
+    )
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
     assert "Warning:" not in outcome.stdout + outcome.stderr
     assert len(list(tmp_path.glob("spark-home/work/*/*/stderr"))) == 2
 
-    version = open_version("s3://clicks/store")
+    version = open_version("s3://versions/store")
     assert version.manifest.id == usual.manifest.id
     assert (version.manifest.splits, version.manifest.files) == (usual.manifest.splits, usual.manifest.files)
-    ctrmill.verify_version("s3://clicks/store")
-    keys = {each["Key"] for each in s3.list_objects_v2(Bucket="clicks", Prefix="store/")["Contents"] if each["Size"]}
+    ctrmill.verify_version("s3://versions/store")
+    keys = {each["Key"] for each in s3.list_objects_v2(Bucket="versions", Prefix="store/")["Contents"] if each["Size"]}
     assert keys == {"store/tags/latest", *(f"store/{usual.manifest.id}/{name}" for name in digests(usual.path))}
-    assert (
-        ctrmill.fit("s3://clicks/store", out=tmp_path / "run", max_steps=2, batch_size=64, tensorboard=False).steps == 2
-    )
+    fitted = ctrmill.fit("s3://versions/store", out=tmp_path / "run", max_steps=2, batch_size=64, tensorboard=False)
+    assert fitted.steps == 2
 
 
 @pytest.mark.usefixtures("usual")
 def test_a_first_task_names_what_executors_lack(folder, submit, tmp_path):
     outcome = submit(
         "local[1]",
-        python_with(tmp_path / "bare", "numpy", "numba", "llvmlite", "pyarrow"),
+        python_with(tmp_path / "bare", *EXECUTOR[:-1]),
         *flags(folder, tmp_path / "store"),
     )
     assert outcome.returncode == 2

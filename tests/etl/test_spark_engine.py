@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pyarrow as pa
@@ -76,6 +76,16 @@ def test_an_old_spark_is_refused_before_any_work(spark, tmp_path, monkeypatch):
     monkeypatch.setattr(pyspark, "__version__", "3.5.1")
     with pytest.raises(ctrmill.UsageError, match=r"`register` needs Spark 4\.0 or later"):
         ctrmill.register(spark)
+
+
+def test_under_spark_submit_the_session_starts_before_any_log_is_opened(spark, tmp_path, monkeypatch):
+    """In cluster mode, YARN fails a driver that is slow to start its session, and there may be thousands of logs."""
+    started = []
+    monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "1")
+    monkeypatch.setattr(session, "start", lambda _: started.append(True) or nullcontext(spark))
+    with pytest.raises(ctrmill.UsageError, match=r"absent\.tsv"):
+        prepare(tmp_path, tmp_path / "absent.tsv")
+    assert started
 
 
 def test_tasks_that_fail_once_or_die_inside_a_file_leave_the_same_bytes(spark, usual, log, tmp_path, monkeypatch):

@@ -209,6 +209,7 @@ def test_logs_are_found_in_natural_order_without_markers(tmp_path):
         names("day_2", "week*")
 
 
+@pytest.mark.slow
 def test_a_task_needs_no_library_of_the_driver(log):
     piece = pieces.Piece(open_logs([str(save(log, "y,n,c\n0,1,a\n"))], SMALL)[0])
     task = (

@@ -1,0 +1,152 @@
+"""Jobs on this machine's cores: with no Spark at all, killed, out of disk, and beside a twin."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+
+import pytest
+
+import ctrmill
+from ctrmill.etl.engines import local
+from ctrmill.etl.stages import scan, write
+from ctrmill.formats.store.versions import version_ids
+from tests.support.prepare_rig import digests, lines, prepare, save
+
+# `ctrmill`, where neither Spark nor TensorFlow can be imported. It may signal itself inside a file of a given folder.
+PROGRAM = """
+import contextlib, os, sys, time
+sys.modules.update(dict.fromkeys(["pyspark", "py4j", "tensorflow", "keras"]))
+from ctrmill.formats.core import files
+from ctrmill.jobs.cli import main
+whole, (place, number, *arguments) = files.atomic_output, sys.argv[1:]
+
+@contextlib.contextmanager
+def interrupted(path):
+    with whole(path) as stream:
+        yield stream
+        if place and place in path and not sent:
+            sent.append(os.kill(os.getpid(), int(number)))
+            time.sleep(0.2)
+
+files.atomic_output, sent = interrupted, []
+main(arguments)
+"""
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("log") / "log.tsv", [*lines(600), "600\t1\ttoo few\n", *lines(500, 601)])
+
+
+@pytest.fixture(scope="module")
+def usual(log):
+    return prepare(log.parent, log, parts=3)
+
+
+@pytest.fixture
+def arguments(usual, log, tmp_path):
+    return ["prepare", log, "--out", tmp_path / "store", "--recipe", log.parent / "recipe.toml", "--parts", "3"]
+
+
+def start(arguments, folder, place="", number=0):
+    """With no `java` to be found, and with `folder`/tmp for scratch files."""
+    (folder / "tmp").mkdir(exist_ok=True)
+    environment = os.environ | {"PATH": "", "JAVA_HOME": "", "TMPDIR": str(folder / "tmp")}
+    command = sys.executable, "-c", PROGRAM, place, str(int(number)), *arguments, "--json"
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def hidden(folder):
+    return [path for path in folder.rglob(".*") if path.name != ".leases"] + [*folder.glob(".leases/*")]
+
+
+@pytest.mark.slow
+def test_twin_jobs_need_no_java_and_leave_one_whole_version(usual, arguments, tmp_path):
+    for job in [start(arguments, tmp_path) for _ in range(2)]:
+        output, errors = job.communicate(timeout=300)
+        assert job.returncode == 0, errors
+        assert json.loads(output)["version"] == usual.manifest.id
+    assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)
+    assert not hidden(tmp_path / "store")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("place", "number"),
+    [
+        ("/counts/", signal.SIGKILL),
+        ("/valid/", signal.SIGKILL),
+        ("/manifest.json", signal.SIGKILL),
+        ("/train/", signal.SIGTERM),
+        ("/rejected/", signal.SIGINT),
+    ],
+)
+def test_a_killed_job_publishes_nothing_and_the_next_builds_the_same_bytes(
+    usual, arguments, tmp_path, cli, place, number
+):
+    job, store = start(arguments, tmp_path, place, number), tmp_path / "store"
+    _, errors = job.communicate(timeout=300)
+    assert job.returncode == (-number if number == signal.SIGKILL else 128 + number), errors
+    assert "Traceback" not in errors
+    assert not version_ids(str(store))
+    assert not list((tmp_path / "tmp").iterdir())
+    assert number == signal.SIGKILL or not hidden(store)
+    assert digests(cli(*arguments, "--json").json["path"]) == digests(usual.path)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs the device that is always full")
+def test_a_full_scratch_disk_is_named(usual, arguments, tmp_path, cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b"))  # noqa: SIM115
+        outcome = cli(*arguments)
+    assert outcome.code == 2
+    assert "No space left on device" in outcome.err
+    assert "point TMPDIR at a larger disk" in outcome.err
+    assert not version_ids(str(tmp_path / "store"))
+    assert digests(cli(*arguments, "--json").json["path"]) == digests(usual.path)
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [(OSError(errno.ENOSPC, "full"), "tfrecord cannot be written: No space"), (MemoryError(), "Out of memory")],
+)
+def test_a_task_that_dies_inside_a_part_stops_the_others(usual, arguments, tmp_path, cli, monkeypatch, error, words):
+    write_part, threads = write.Plan.write_part, set(threading.enumerate())
+
+    def dying(self, number, batches):
+        def cut_short():
+            yield from batches
+            if number == 1:
+                raise error
+
+        return write_part(self, number, cut_short())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(write.Plan, "write_part", dying)
+        outcome = cli(*arguments)
+    assert (outcome.code, words in outcome.err) == (2, True)
+    assert set(threading.enumerate()) <= threads
+    assert not version_ids(str(tmp_path / "store"))
+    assert not [*hidden(tmp_path / "store"), *tmp_path.glob("store/*/train/part-00001*")]
+    assert digests(cli(*arguments, "--json").json["path"]) == digests(usual.path)
+
+
+def test_the_bytes_do_not_depend_on_the_cores(log, tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "_PIECE_BYTES", (2000, 2000))
+    monkeypatch.setattr(write, "CHUNK_BYTES", 10_000)
+    found = []
+    for cores in (1, 7):
+        monkeypatch.setattr(local, "cores", lambda cores=cores: cores)
+        found.append(digests(prepare(tmp_path, log, out=tmp_path / str(cores)).path))
+    assert found[0] == found[1]
+
+
+def test_a_master_without_pyspark_says_what_to_install(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctrmill.etl.engines.choice.find_spec", lambda _: None)
+    with pytest.raises(ctrmill.UsageError, match=r"pip install 'ctrmill\[spark]'"):
+        prepare(tmp_path, log, master="local[1]")
