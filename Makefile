@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# CUDA's libraries take several GB, so they are installed only where there is an NVIDIA driver.
+EXTRAS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 
-.PHONY: demo test lint bench java sparks
+.PHONY: demo test test-quick lint bench java sparks
 
 demo: .venv/installed
 	$(BIN)/ctrmill demo
 
 test: .venv/installed-dev java sparks
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# What needs no Spark and no second process.
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -16,7 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # About 80 minutes on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
-bench: .venv/installed-dev java
+bench: .venv/installed-dev java fbgemm
 	$(BIN)/python -m benchmarks
 
 java:
@@ -31,11 +37,21 @@ out/sparks/%/installed: | .venv/installed
 
 .venv/installed: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements.txt -e .
+	$(BIN)/python -m pip install --quiet -r requirements.txt -e '.$(EXTRAS)'
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# The trainer's peer in the benchmarks, in an environment of its own.
+.PHONY: fbgemm
+fbgemm: out/fbgemm/installed
+
+out/fbgemm/installed:
+	$(PYTHON) -m venv out/fbgemm
+	out/fbgemm/bin/python -m pip install --quiet --no-compile torch==2.13.0 numpy
+	out/fbgemm/bin/python -m pip install --quiet --no-deps 'fbgemm-gpu-cpu==1.8.*'
 	touch $@
 
 # Real OneFlow reads our criteo-wdl parts. Its environment takes 2.6 GB and Python 3.10, so `make test` leaves it out.

@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=400_000, help="for convergence")
     parser.add_argument("--plot", type=Path, default=SCRATCH / "scaling.png")
     flags = parser.parse_args()
-    model = {"architecture": "wide-deep", "hidden": [flags.units] * flags.layers, "dropout": 0.5}
+    model = {"architecture": "wide-deep", "hidden_units": [flags.units] * flags.layers, "dropout": 0.5}
 
     def case(batch_size: int = 4096, towers: int = 1, ids: int = IDS) -> Case:
         return Case(ids, flags.steps, model | {"batch_size": batch_size}, towers=towers, shard=True)

@@ -1,10 +1,13 @@
-"""Times training steps, ours or Keras's, in a process of their own, on generated parts that are read from disk."""
+"""Times training steps, each kind in a process of its own. Ours reads generated parts from disk as it goes."""
 
 import json
+import os
 import sys
 import time
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -18,6 +21,8 @@ from ctrmill.train.engine import runtime
 
 SCHEMA = Schema(labels=("label",), dense=tuple(f"I{n}" for n in range(13)), sparse=tuple(f"C{n}" for n in range(26)))
 PARTS, PART_ROWS = 4, 250_000
+WARM_UP = 20  # steps that are not timed; a multiple of `log_every`, so that a GPU has finished them
+FBGEMM_PYTHON = os.environ.get("FBGEMM_PYTHON", "out/fbgemm/bin/python")  # `make fbgemm` installs it
 
 
 @dataclass(frozen=True)
@@ -32,18 +37,31 @@ class Case:
     def run(self) -> dict:
         """`milliseconds` a step, the process's `peak_bytes`, and whatever else the engine reports."""
         dataset(self.ids)
-        usage = measure([sys.executable, "-m", "benchmarks.steps", json.dumps(asdict(self))])
+        program = (sys.executable, "-m", "benchmarks.steps")
+        if self.engine == "fbgemm":
+            program = (FBGEMM_PYTHON, "-m", "benchmarks.fbgemm_step")
+        usage = measure([*program, json.dumps(asdict(self) | {"sizes": field_sizes(self.ids).tolist()})])
         return json.loads(usage.output) | {"peak_bytes": usage.peak_bytes}
 
 
+def in_turns(cases: list[Case], runs: int) -> list[dict]:
+    """For each case, its run of median time. Single runs vary widely, so the cases take turns."""
+    found = zip(*([case.run() for case in cases] for _ in range(runs)), strict=True)
+    return [sorted(own, key=lambda run: run["milliseconds"])[runs // 2] for own in found]
+
+
+def field_sizes(ids: int) -> np.ndarray:
+    """Spread evenly in log."""
+    shares = np.geomspace(4, ids, 26)
+    return np.maximum(shares * (ids - 26 * 3) // shares.sum(), 3).astype(np.int64)
+
+
 def dataset(ids: int) -> Version:
-    """Criteo-shaped rows. Fields' sizes are spread evenly in log, and each field follows Zipf's law."""
+    """Criteo-shaped rows, in which each field follows Zipf's law."""
     root, name = SCRATCH.absolute() / "steps", f"{ids:016x}"
     if (root / name / MANIFEST).exists():
         return Version.at(str(root / name))
-    shares = np.geomspace(4, ids, 26)
-    sizes = np.maximum(shares * (ids - 26 * 3) // shares.sum(), 3).astype(np.int64)
-    random, written = np.random.default_rng(0), []
+    sizes, random, written = field_sizes(ids), np.random.default_rng(0), []
     for index in range(PARTS):
         sparse = (sizes ** random.random((PART_ROWS, 26))).astype(np.int64) - 1 + np.cumsum(sizes) - sizes
         dense = random.random((PART_ROWS, 13), np.float32)
@@ -54,79 +72,55 @@ def dataset(ids: int) -> Version:
     return commit(str(root), Manifest(id=name, format="tfrecord", schema=SCHEMA, ids=ids, encoding=name, splits=splits))
 
 
+def _loop(case: Case):
+    from ctrmill.train.data.fields import Fields
+    from ctrmill.train.data.parts import of_split
+    from ctrmill.train.devices.towers import Towers
+    from ctrmill.train.engine.loop import Loop
+    from ctrmill.train.engine.network import Network
+    from ctrmill.train.models import registry
+
+    settings = registry.check_settings({"architecture": "deepfm"} | case.settings)
+    build = partial(registry.build, settings, Fields(schema=SCHEMA, ids=case.ids))
+    network = Network(build, Towers(case.towers, cluster=True), shard=case.shard, epoch_rows=PARTS * PART_ROWS)
+    return Loop(network, of_split([dataset(case.ids)], "train"), max_steps=WARM_UP + case.steps)
+
+
 def ours(case: Case) -> dict:
     import tensorflow as tf
 
-    from ctrmill.train import models
-    from ctrmill.train.data import feed
-    from ctrmill.train.data.shape import Shape
-    from ctrmill.train.engine.loop import Loop
-    from ctrmill.train.engine.network import Network
-    from ctrmill.train.engine.towers import Towers
-
-    version, towers = dataset(case.ids), Towers(case.towers)
-    settings = models.check_settings({"architecture": "deepfm"} | case.settings)
-    network = Network(partial(models.build, settings, Shape.of(version.manifest)), towers, shard=case.shard)
+    loop, marks = _loop(case), []
+    network = loop.network
     network.randomise()
-    loop = Loop(network, feed.sources([version], "train"), max_steps=case.steps + 1)
+    loop.after_step = lambda total: marks.append((total.seconds, total.waiting))
     loop.run()
+    seconds, waiting = np.subtract(marks[-1], marks[WARM_UP - 1])
     first = [variable for table in network.tables.values() for variable in table.variables[0].values()]
-    on_gpu = "GPU" in towers.devices[0]
     return {
-        "milliseconds": 1000 * loop.total.seconds / loop.total.steps,
-        "waiting": loop.total.waiting / loop.total.seconds,
+        "milliseconds": 1000 * seconds / case.steps,
+        "waiting": waiting / seconds,
+        "compiled": network.compiled,
+        "devices": str(network.towers),
         "table_bytes": sum(variable.shape.num_elements() * variable.dtype.size for variable in first),
-        "gpu_bytes": tf.config.experimental.get_memory_info("GPU:0")["peak"] if on_gpu else None,
+        "gpu_bytes": tf.config.experimental.get_memory_info("GPU:0")["peak"] if network.towers.on_gpu else None,
     }
 
 
-def keras_adam(case: Case) -> dict:
-    """The same DeepFM as it is usually written: Embedding layers, `model.fit`, and `tf.data` with batched parsing."""
-    import keras
-    import tensorflow as tf
-    from keras import layers, ops
-
-    width, batch_size = case.settings["width"], case.settings["batch_size"]
-
-    class Numeric(layers.Layer):
-        def __init__(self, width):
-            super().__init__()
-            self.vectors = self.add_weight(shape=(13, width), initializer="random_uniform")
-
-        def call(self, numbers):
-            return numbers[:, :, None] * self.vectors
-
-    dense, sparse = keras.Input((13,)), keras.Input((26,), dtype="int64")
-    first, vectors = (
-        ops.concatenate([Numeric(k)(dense), layers.Embedding(case.ids, k)(sparse)], 1) for k in (1, width)
-    )
-    second = 0.5 * (ops.square(ops.sum(vectors, 1)) - ops.sum(ops.square(vectors), 1))
-    deep = layers.Flatten()(vectors)
-    for units in case.settings["hidden"]:
-        deep = layers.Dense(units, "relu")(deep)
-    model = keras.Model([dense, sparse], layers.Dense(1)(ops.concatenate([layers.Flatten()(first), second, deep], 1)))
-    model.compile(keras.optimizers.Adam(), keras.losses.BinaryCrossentropy(from_logits=True))
-
-    def parse(records):
-        kinds = {"label": (1, tf.int64), "dense": (13, tf.float32), "sparse": (26, tf.int64)}
-        found = tf.io.parse_example(
-            records, {name: tf.io.FixedLenFeature([n], kind) for name, (n, kind) in kinds.items()}
-        )
-        return (found["dense"], found["sparse"]), found["label"]
-
-    version, ends = dataset(case.ids), []
-    records = tf.data.TFRecordDataset([f"{version.path}/{part.path}" for part in version.parts]).repeat()
-    batches = records.batch(batch_size, drop_remainder=True).map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
-    model.fit(batches, steps_per_epoch=case.steps + 2, callbacks=[clock], shuffle=False, verbose=0)
-    return {"milliseconds": 1000 * (ends[-1] - ends[1]) / case.steps}
+def feed(case: Case) -> dict:
+    """All but the step: reading, checking digests, shuffling, finding distinct ids, and handing tensors to the towers."""
+    with closing(_loop(case).batches()) as batches:
+        ends = [time.perf_counter() for _ in islice(batches, WARM_UP + case.steps)]
+    return {"milliseconds": 1000 * (ends[-1] - ends[WARM_UP - 1]) / case.steps}
 
 
 def products(case: Case) -> dict:
     """The hidden layers' matrix products alone: for each, one forward and two back."""
     import tensorflow as tf
 
-    sizes, rows = [39 * case.settings["width"], *case.settings["hidden"]], case.settings["batch_size"]
+    sizes, rows = (
+        [13 + 26 * case.settings["embedding_dim"], *case.settings["hidden_units"]],
+        case.settings["batch_size"],
+    )
     values = [tf.random.normal((rows, size)) for size in sizes]
     kernels = [tf.random.normal((sizes[index], sizes[index + 1])) for index in range(len(sizes) - 1)]
 
@@ -137,14 +131,15 @@ def products(case: Case) -> dict:
             for x, y, kernel in zip(values, values[1:], kernels, strict=False)
         ]
 
-    ends = []
-    for _ in range(case.steps + 2):
-        multiply(values, kernels)[-1][-1][0, 0].numpy()
-        ends.append(time.perf_counter())
-    return {"milliseconds": 1000 * (ends[-1] - ends[1]) / case.steps}
+    for steps in (WARM_UP, case.steps):
+        began = time.perf_counter()
+        for _ in range(steps):
+            last = multiply(values, kernels)
+        last[-1][-1][0, 0].numpy()  # waits for a GPU
+    return {"milliseconds": 1000 * (time.perf_counter() - began) / case.steps}
 
 
 if __name__ == "__main__":
     runtime.start()
-    given = Case(**json.loads(sys.argv[1]))
-    print(json.dumps({"ours": ours, "keras": keras_adam, "products": products}[given.engine](given)))
+    given = Case(**{key: value for key, value in json.loads(sys.argv[1]).items() if key != "sizes"})
+    print(json.dumps({"ours": ours, "feed": feed, "products": products}[given.engine](given)))

@@ -11,7 +11,6 @@ import os
 import resource
 import shutil
 import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -83,44 +82,40 @@ def beside_gensim(corpus, options):
     print_table(f"{epochs} epochs of {words // epochs:,} words: 128 wide, window 5, 5 negatives", header, rows)
 
 
-def densely(sliced, model):
-    """The same batch, but naming every row of the tables: each tower's gradient is then as large as they are."""
-    from ctrmill.train.embeddings.slicing import lookup_key
+def densely(network):
+    """Make each lookup read every row of its tables. A tower's gradient is then as large as they are."""
+    from ctrmill.train.embeddings.lookups import Wanted
 
-    for arrays in sliced.towers.values():
-        for spec in model.tables:
-            key, (name,) = lookup_key(spec), spec.inputs
-            arrays[name] = arrays[key][arrays[name]]
-            arrays[key], arrays[f"{key}.span"] = np.arange(spec.rows), np.array([0, spec.rows])
-    return sliced
+    def find(lookup, towers):
+        uses = {(rank, name): arrays[name] for rank, arrays in towers.items() for name in lookup.spec.inputs}
+        return [Wanted(np.arange(lookup.spec.rows), uses)]
+
+    for lookup in network.lookups:
+        lookup.find = partial(find, lookup)
 
 
 def step_times(version, towers, batch_size, steps):
     """Milliseconds a step, sparse and dense. Both must reach the same loss."""
-    from ctrmill.train import models
-    from ctrmill.train.data import feed
-    from ctrmill.train.data.shape import Shape
+    from ctrmill.train.data.fields import Fields
+    from ctrmill.train.data.parts import of_split
+    from ctrmill.train.devices.towers import Towers
+    from ctrmill.train.engine.loop import Loop
     from ctrmill.train.engine.network import Network
-    from ctrmill.train.engine.towers import Towers
+    from ctrmill.train.models import registry
 
-    settings = models.check_settings({"architecture": "word2vec", "batch_size": batch_size})
-    shape = Shape(schema=version.manifest.schema, ranges=((0, max(version.manifest.ids, TABLE_WORDS)),))
+    settings = registry.check_settings({"architecture": "word2vec", "batch_size": batch_size})
+    fields = Fields(schema=version.manifest.schema, ids=max(version.manifest.ids, TABLE_WORDS))
     times, losses = [], []
     for dense in (False, True):
-        network = Network(partial(models.build, settings, shape), Towers(towers))
-        model = network.model
+        network = Network(partial(registry.build, settings, fields), Towers(towers))
         network.randomise()
-        model.study(version)
-        source = feed.Feed(feed.sources([version], "train"), settings, model.batch_examples, model.examples)
-        batches, taken = source.batches(feed.Position(), None), []
-        for _ in range(steps + 1):
-            sliced = network.slice(next(batches)[0])
-            sliced, start = densely(sliced, model) if dense else sliced, time.perf_counter()
-            loss = network.step(sliced).loss
-            taken.append(time.perf_counter() - start)
-        batches.close()
-        times.append(f"{1000 * np.median(taken[1:]):.1f}")  # the first step builds the graph
-        losses.append(loss)
+        network.model.read_counts(version)
+        if dense:
+            densely(network)
+        loop = Loop(network, of_split([version], "train"), max_steps=steps + 1)
+        loop.run()
+        times.append(f"{1000 * loop.total.seconds / steps:.1f}")
+        losses.append(loop.loss)
     np.testing.assert_allclose(*losses, rtol=1e-4)
     return times
 
@@ -140,7 +135,7 @@ def main():
     prepared = measure([*CTRMILL, "prepare", corpus, "--out", FOLDER / "data", "--recipe", "text"])
     print(f"prepare took {prepared.seconds:.0f} s, and at most {prepared.peak_bytes / 2**30:.1f} GiB.")
     runtime.start()
-    from ctrmill.train.engine.towers import reserve_cpu_devices
+    from ctrmill.train.devices.towers import reserve_cpu_devices
 
     reserve_cpu_devices()
     beside_gensim(corpus, options)

@@ -46,7 +46,7 @@ _SHELL_TYPES: dict[Any, Any] = {
     Sequence[str]: list[str],
 }
 _COMMON = {
-    "as_json": typer.Option("--json", help="Print the result as one JSON object."),
+    "as_json": typer.Option("--json", help="Print the result, or the error, as one JSON object."),
     "verbose": typer.Option("--verbose", help="Show Spark's and TensorFlow's own logs."),
 }
 
@@ -97,6 +97,10 @@ def _show(result: Any, as_json: bool) -> None:
         Console(markup=False, highlight=False, emoji=False, width=width).print(result)
 
 
+def _exit_code(error: CtrmillError | OSError) -> int:
+    return error.exit_code if isinstance(error, CtrmillError) else UsageError.exit_code
+
+
 def _command(function: Callable[..., Any]) -> Callable[..., None]:
     """`function` as Typer wants it. Its result is a dataclass with a `__rich__` method."""
 
@@ -106,6 +110,10 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
             _show(function(**{name: value for name, value in arguments.items() if value is not None}), as_json)
         except GateError as failed:
             _show(failed.result, as_json)
+            raise
+        except (CtrmillError, OSError) as error:
+            if as_json:
+                print(json.dumps({"error": explain(error), "exit_code": _exit_code(error)}))
             raise
 
     parameters = [
@@ -164,7 +172,7 @@ def run_guarded(work: Callable[[], object]) -> None:
             work()
     except (CtrmillError, OSError) as error:
         terminal.stderr.print(terminal.plain(f"error: {explain(error)}"), style="red", soft_wrap=True)
-        sys.exit(getattr(error, "exit_code", UsageError.exit_code))
+        sys.exit(_exit_code(error))
     except MemoryError:
         terminal.stderr.print("error: Out of memory. Allow this job more, or give it less at once.", style="red")
         sys.exit(UsageError.exit_code)

@@ -49,5 +49,8 @@ def each(locations: Locations | None) -> list[str]:
 
 Dataset = Annotated[Location, Flag("A version's folder, STORE@tag, STORE@id-prefix, or STORE for its latest.")]
 RunFolder = Annotated[Location, Flag("A run's folder, as `fit` wrote it.")]
+Plugin = Annotated[
+    Locations, Flag("A Python file or module that registers a model of your own. May be repeated.", "FILE|MODULE")
+]
 Seed = Annotated[int, Flag("The seed of everything random. By default 0.", "S")]
 Towers = Annotated[int | None, Flag("How many towers. By default one for each GPU, or one on the CPU.", "N")]

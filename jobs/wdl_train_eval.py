@@ -10,9 +10,10 @@ from typing import TextIO
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.schema import Schema
 from ctrmill.jobs.cli import run_guarded
-from ctrmill.train.data import oneflow_parts
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.data import oneflow_parts, parts
+from ctrmill.train.data.fields import Fields
 from ctrmill.train.engine import runtime
 from ctrmill.train.runs.journal import Entry
 
@@ -65,16 +66,16 @@ def _print(flags: argparse.Namespace, out: TextIO | None, entry: Entry) -> None:
         )
 
 
-def _survey(flags: argparse.Namespace, shape: Shape) -> list[oneflow_parts.Folder]:
+def _survey(flags: argparse.Namespace, schema: Schema) -> list[oneflow_parts.Folder]:
     """The training parts, and then those for evaluation, if any."""
     digits = flags.train_part_name_suffix_length
-    folders = [oneflow_parts.survey(flags.train_data_dir, flags.train_data_part_num, digits, shape.schema)]
+    folders = [oneflow_parts.survey(flags.train_data_dir, flags.train_data_part_num, digits, schema)]
     if flags.eval_data_dir and flags.eval_interval > 0 and flags.eval_batchs > 0:
         if flags.eval_data_part_num is None:
             raise UsageError("--eval_data_dir needs --eval_data_part_num.")
         digits = digits if flags.eval_part_name_suffix_length is None else flags.eval_part_name_suffix_length
         rows = flags.eval_batchs * flags.batch_size
-        folders.append(oneflow_parts.survey(flags.eval_data_dir, flags.eval_data_part_num, digits, shape.schema, rows))
+        folders.append(oneflow_parts.survey(flags.eval_data_dir, flags.eval_data_part_num, digits, schema, rows))
     needed = {
         "wide_vocab_size": max(folder.wide_size for folder in folders),
         "deep_vocab_size": max(folder.deep_size for folder in folders),
@@ -86,37 +87,43 @@ def _survey(flags: argparse.Namespace, shape: Shape) -> list[oneflow_parts.Folde
 
 def _train(flags: argparse.Namespace) -> None:
     runtime.start()
-    from ctrmill.train import models
+    from ctrmill.train.devices.hosts import in_cluster
+    from ctrmill.train.devices.towers import Towers
     from ctrmill.train.engine.loop import Loop
     from ctrmill.train.engine.network import Network
-    from ctrmill.train.engine.towers import Towers, in_cluster
+    from ctrmill.train.inference import scoring
+    from ctrmill.train.models import registry
 
-    settings = models.check_settings(
+    settings = registry.check_settings(
         {
             "architecture": "wide-deep",
-            "width": flags.deep_embedding_vec_size,
-            "spread": 0.05,
-            "hidden": [flags.hidden_size] * flags.hidden_units_num,
+            "embedding_dim": flags.deep_embedding_vec_size,
+            "init_range": 0.05,
+            "hidden_units": [flags.hidden_size] * flags.hidden_units_num,
             "dropout": flags.deep_dropout_rate,
             "batch_size": flags.batch_size,
-            "rate": flags.learning_rate,
+            "learning_rate": flags.learning_rate,
             "log_every": flags.loss_print_every_n_iter,
             "validate_every": flags.eval_interval if flags.eval_interval > 0 else flags.max_iter + 1,
         }
     )
-    shape = Shape(
-        schema=oneflow_parts.schema(flags.num_dense_fields, flags.num_wide_sparse_fields, flags.num_deep_sparse_fields),
-        ranges=((0, flags.deep_vocab_size),),
-        table_rows={"wide": flags.wide_vocab_size},
+    schema = oneflow_parts.schema(flags.num_dense_fields, flags.num_wide_sparse_fields, flags.num_deep_sparse_fields)
+    sizes = {name: flags.wide_vocab_size if name in schema.crosses else flags.deep_vocab_size for name in schema.sparse}
+    fields = Fields(
+        schema=schema, ids=max(sizes.values(), default=0), ranges={name: ((0, size),) for name, size in sizes.items()}
     )
     towers = Towers(None if in_cluster() else flags.gpu_num, cluster=True)
-    train, *valid = _survey(flags, shape)
+    train, *valid = _survey(flags, schema)
     with towers.failures():
-        network = Network(partial(models.build, settings, shape), towers, shard=True, announce=True)
-        towers.agree(settings, shape, flags.max_iter, [part.rows for each in (train, *valid) for part in each.parts])
+        rows = [part.rows for each in (train, *valid) for part in each.parts]
+        towers.hosts.agree(flags=(settings, fields, flags.max_iter), data=rows)
+        build = partial(registry.build, settings, fields)
+        network = Network(build, towers, shard=True, announce=True, epoch_rows=parts.count_rows(train.parts))
         network.randomise()
-        loop = Loop(network, train.parts, valid[0].parts if valid else (), max_steps=flags.max_iter)
-        if towers.chief:
+        network.copy_weights_from_chief()
+        validate = partial(scoring.metrics, network, valid[0].parts if valid else ())
+        loop = Loop(network, train.parts, validate, max_steps=flags.max_iter)
+        if towers.hosts.chief:
             # While a progress bar shows, whatever is printed goes to its terminal, and not to a file or a pipe.
             loop.write = partial(_print, flags, None if sys.stdout.isatty() else sys.stdout)
         loop.run()

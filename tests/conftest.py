@@ -61,6 +61,6 @@ def cli(capsys):
 def pytest_collection_finish():
     """TensorFlow fixes its devices at first use, which may be another test's before any tower is made."""
     if "tensorflow" in sys.modules:
-        from ctrmill.train.engine.towers import reserve_cpu_devices
+        from ctrmill.train.devices.towers import reserve_cpu_devices
 
         reserve_cpu_devices()

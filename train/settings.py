@@ -2,17 +2,31 @@
 
 import re
 import tomllib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
 
 DEFAULT_EPOCHS = 5
+MAX_STREAMS = 1024
 
-# These say when to stop, or what to write down. Any other key changes the weights, so a resumed run must keep it.
+# These say when to stop, what to write down, or where and how exactly to compute. A resumed run must keep all others.
 FREE_ON_RESUME = {"epochs", "patience", "checkpoint_minutes", "log_every", "tensorboard"}
+FREE_ON_RESUME |= {"compile", "allow_tf32", "table_device", "scoring_precision"}
+
+ALIASES = {
+    "rate": "learning_rate",
+    "table_rate": "table_learning_rate",
+    "width": "embedding_dim",
+    "spread": "init_range",
+    "hidden": "hidden_units",
+}
+
+Optimizer = Literal["adam", "adagrad", "rowwise-adagrad", "sgd"]
+Precision = Literal["float32", "bfloat16"]
+TableDevice = Literal["tower", "cpu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,19 +37,25 @@ class Settings(Document):
     epochs: int | None = None  # unset: DEFAULT_EPOCHS, or as many as --max-steps takes
     part_count: int | None = None  # the first parts of each version; unset: all
     shuffle: bool = True
-    shuffle_buffer: int = 262_144  # rows
+    shuffle_buffer: int = 262_144  # rows, over all streams
+    streams: int | None = None  # that the order of rows interleaves; unset: 8, or one for each host if that is more
 
-    optimizer: Literal["adam", "adagrad", "rowwise-adagrad", "sgd"] = "adam"
-    table_optimizer: Literal["adam", "adagrad", "rowwise-adagrad", "sgd"] | None = None  # unset: `optimizer`
-    rate: float = 0.001
-    table_rate: float | None = None  # unset: `rate`
+    optimizer: Optimizer = "adam"
+    table_optimizer: Optimizer | None = None  # unset: `optimizer`
+    learning_rate: float = 0.001
+    table_learning_rate: float | None = None  # unset: `learning_rate`
     table_l2: float = 0.0  # the loss gains table_l2 / 2 × the sum of squares of every table
     clip_norm: float | None = None  # of all gradients together
     trainable: str | None = None  # a regular expression; weights whose name it is not found in are frozen
 
+    table_dtype: Precision = "float32"
+    table_device: TableDevice = "tower"  # "cpu" keeps one copy of each table in the host's memory
+    compile: bool | None = None  # the step, with XLA; unset: on GPUs, and on CPUs where that is faster
+    allow_tf32: bool = True  # in training, on GPUs that have it
+
     warmup_steps: int = 0
     decay: Literal["none", "linear", "cosine"] = "none"  # to zero, at the end of the last epoch
-    plateau_factor: float = 1.0  # multiplies the rate after `plateau_patience` validations with no gain
+    plateau_factor: float = 1.0  # multiplies the learning rates after `plateau_patience` validations with no gain
     plateau_patience: int = 1
     patience: int | None = None  # stop after this many validations with no gain
     monitor: Literal["auc", "logloss"] = "auc"
@@ -47,15 +67,22 @@ class Settings(Document):
     tensorboard: bool = True
 
     def __post_init__(self) -> None:
-        self.require_positive("batch_size", "epochs", "part_count", "shuffle_buffer", "rate", "table_rate", "clip_norm")
+        self.require_positive("batch_size", "epochs", "part_count", "shuffle_buffer", "clip_norm")
+        self.require_positive("learning_rate", "table_learning_rate")
         self.require_positive("plateau_factor", "plateau_patience", "patience", "validations_per_epoch")
         self.require_positive("validate_every", "checkpoint_minutes", "log_every")
         self.require(0 <= self.seed < 2**31, "seed", "from 0 to 2147483647")
         self.require(self.plateau_factor <= 1, "plateau_factor", "at most 1")
+        self.require(
+            1 <= (1 if self.streams is None else self.streams) <= MAX_STREAMS, "streams", f"from 1 to {MAX_STREAMS}"
+        )
         self.require(self.table_l2 >= 0, "table_l2", "0 or more")
+        for key in ("learning_rate", "table_learning_rate", "table_l2", "clip_norm"):
+            self.require((getattr(self, key) or 0) <= 1e30, key, "at most 1e30")
         self.require(self.warmup_steps >= 0, "warmup_steps", "0 or more")
 
     def require(self, holds: bool, key: str, rule: str) -> None:
+        """For `__post_init__`: unless `holds`, refuse the settings with "`key` must be `rule`"."""
         if not holds:
             raise ValueError(f"{key} must be {rule}, not {getattr(self, key)}")
 
@@ -64,13 +91,25 @@ class Settings(Document):
             self.require(getattr(self, key) is None or getattr(self, key) > 0, key, "above 0")
 
 
+def without_aliases(values: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    """`values` under the names that `kind` has for them."""
+    known = {each.name for each in fields(kind)}
+    renamed = {old: new for old, new in ALIASES.items() if old in values and old not in known and new in known}
+    for old, new in renamed.items():
+        if new in values and values[new] != values[old]:
+            raise UsageError(f"'{old}' is another name for '{new}', and both are given. Keep '{new}' alone.")
+    return {renamed.get(key, key): value for key, value in values.items()}
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` words as settings. A value is TOML, a bare word, or `unset`."""
     values = {}
     for assignment in assignments:
         key, equals, text = (piece.strip() for piece in assignment.partition("="))
         if not equals:
-            raise UsageError(f"--set takes KEY=VALUE, such as rate=0.01 or 'hidden=[64,32]', not '{assignment}'.")
+            raise UsageError(
+                f"--set takes KEY=VALUE, such as dropout=0.1 or 'hidden_units=[64,32]', not '{assignment}'."
+            )
         try:
             values[key] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:

@@ -1,5 +1,7 @@
 """Trains a run: wires a plan to the towers, the loop, the journal and the checkpoints."""
 
+import math
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -8,19 +10,22 @@ from pathlib import Path
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
+from ctrmill.formats.core.folders import WorkingCopy
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
-from ctrmill.train import models, report
-from ctrmill.train.data import feed
+from ctrmill.train import report
+from ctrmill.train.data import parts
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine import memory, profiling
 from ctrmill.train.engine.loop import Loop, Tally
 from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
 from ctrmill.train.engine.timings import Profile
-from ctrmill.train.engine.towers import Towers
+from ctrmill.train.inference import scoring
+from ctrmill.train.models import registry
 from ctrmill.train.runs import checkpoints, journal, warm_start
 from ctrmill.train.runs.plan import Plan, Request, plan
-from ctrmill.train.runs.run import Run, claim
+from ctrmill.train.runs.run import LOGS, Run, claim
 from ctrmill.train.vectors.seeding import seed_field
 
 
@@ -33,19 +38,25 @@ class Trained:
 
 
 def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
-    """Give the network its first weights."""
-    record = planned.run.record
+    """Give the network its first weights, which must be the same on every host."""
+    record, newest, sources = planned.run.record, planned.versions[-1], []
     if record.last:
-        checkpoints.Stored(planned.run, record.last).restore(network)
+        sources.append(checkpoints.Stored(planned.run, record.last))
+        sources[0].restore(network)
         terminal.log.info("Resuming from step %d.", record.last.state.step)
-        return record.last.state
-    if record.warm_start:
-        warm_start.warm_start(network, Run.open(record.warm_start), planned.versions[-1].manifest)
     else:
-        network.randomise()
-    for field, run in vectors.items():
-        seed_field(network, planned.versions[-1], field, run)
-    return State()
+        if record.warm_start:
+            sources.append(warm_start.warm_start(network, Run.open(record.warm_start), newest.manifest))
+        else:
+            network.randomise()
+        sources += [seed_field(network, newest, field, run) for field, run in vectors.items()]
+    code = zlib.crc32(Path(record.plugin).read_bytes()) if record.plugin and network.towers.hosts.count > 1 else None
+    network.towers.hosts.agree(
+        plugin=(code, {name: variable.shape for name, variable in network.dense().items()}),
+        starting_weights=[stored.checksums for stored in sources],
+    )
+    network.copy_weights_from_chief()
+    return record.last.state if record.last else State()
 
 
 def _save(run: Run, network: Network, resumable: bool, state: State) -> None:
@@ -56,12 +67,12 @@ def _save(run: Run, network: Network, resumable: bool, state: State) -> None:
         if last and last.state.step == state.step:  # the same weights, validated since
             saved = replace(last, state=state)
         else:
-            saved = checkpoints.save(network, state, run.checkpoint_folder(state.step))
+            saved = checkpoints.save(network, state, run)
         # A run that is cut is validated where an unbroken one is not. That model may be the best only until it goes on.
         merit, to_beat = state.merit(network.settings), scheduled.state.merit(network.settings) if scheduled else None
         best = saved if merit is not None and (to_beat is None or merit > to_beat) else scheduled
         run.record = replace(run.record, last=saved, best=best, scheduled=best if merit == state.record else scheduled)
-        if network.towers.chief:
+        if network.towers.hosts.chief:
             run.commit()
     except OSError as error:
         if not resumable:
@@ -75,13 +86,15 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
     if not network.model.tasks:
         return
     train = [version.manifest.splits["train"] for version in versions]
-    for index, label in enumerate(network.model.shape.schema.labels):
+    for index, label in enumerate(network.model.fields.labels):
         positives = sum(split.positives[index] for split in train if split.rows)
         if positives in (0, sum(split.rows for split in train)):
             terminal.log.warning(f"'{label}' is {int(positives > 0)} in every training row, so it cannot be learned.")
-    labels, tasks = network.model.shape.schema.labels, network.model.tasks
-    if len(labels) > len(tasks) and not getattr(network.settings, "label", None):
-        terminal.log.info(f"The model predicts '{tasks[0]}' alone. Use --set label=NAME for another, or --model esmm.")
+    labels, tasks = network.model.fields.labels, network.model.tasks
+    if len(tasks) == 1 < len(labels) and not getattr(network.settings, "label", None):
+        terminal.log.info(
+            f"The model predicts '{tasks[0].name}' alone. Use --set label=NAME for another, or --model esmm."
+        )
     if not any(version.manifest.splits["valid"].rows for version in versions):
         terminal.log.warning(
             "There are no validation rows, so the last model is kept, and no plateau is noticed. "
@@ -89,53 +102,81 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
         )
 
 
-def _redraw(folder: Path) -> None:
+def _warn_of_divergence(loop: Loop) -> None:
+    """A score of one half for every row has a log loss of 0.69. Far above that, the numbers may still be finite."""
+    tasks, limit = loop.network.model.tasks, 2 * math.log(2)
+    valid = next((found.logloss or 0 for found in loop.state.valid.values()), None)
+    loss = (loop.loss or 0) / (sum(task.weight for task in tasks) or math.inf) if valid is None else valid
+    if loss > limit:
+        terminal.log.warning(
+            f"The last {'training' if valid is None else 'validation'} log loss is {loss:,.3g}, far worse than "
+            "guessing: the model has diverged or overfitted. Lower --set learning_rate=... or --epochs, or rescale "
+            "large numeric fields."
+        )
+
+
+def _redraw(folder: WorkingCopy) -> None:
     """A page from before the run was resumed would show another model's figures."""
-    if (folder / report.PAGE).exists():
-        report.add(Run.open(folder))
+    if folder.exists(report.PAGE):
+        report.add(Run.open(folder.location))
+
+
+def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
+    """A loop that is ready for its first step. Nothing has been written yet."""
+    run, settings, versions = planned.run, planned.settings, planned.versions
+    towers.hosts.agree(
+        settings=settings,
+        data=([each.id for each in run.record.data], run.record.fields),
+        last_checkpoint=run.record.last and run.record.last.state,
+        flags=(request.shard_tables, request.max_steps, request.watch, list(request.vectors)),
+    )
+    training = parts.of_split(versions, "train", settings.part_count)
+    if not (rows := parts.count_rows(training)):
+        raise DataError(f"{versions[-1].path} has no training rows. Prepare it with another --split.")
+    build = partial(registry.build, settings, run.record.fields)
+    network = Network(build, towers, shard=request.shard_tables, announce=True, epoch_rows=rows)
+    memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
+    network.model.read_counts(versions[-1])
+    _warn(network, versions)
+    validate = partial(scoring.metrics, network, parts.of_split(versions, "valid"))
+    state, save = _start(network, planned, request.vectors), partial(_save, run, network, request.resumable)
+    return Loop(network, training, validate, state, request.max_steps, request.watch, save=save)
 
 
 def train(request: Request) -> Trained:
-    towers = Towers(request.towers, cluster=True)
+    towers = Towers(request.towers, request.device, cluster=True)
+    hosts, folder = towers.hosts, WorkingCopy(request.out)
     with ExitStack() as stack:
         stack.enter_context(leases.in_use(*(version.path for version in request.versions)))
         stack.enter_context(towers.failures())
-        if towers.chief:
-            stack.enter_context(claim(request.out))
-        planned = plan(request)
-        run, settings = planned.run, planned.settings
-        parts = feed.sources(planned.versions, "train", settings.part_count)
-        if not (rows := sum(part.rows for part in parts)):
-            raise DataError(f"{planned.versions[-1].path} has no training rows. Prepare it with another --split.")
-        build = partial(models.build, settings, run.record.shape)
-        network = Network(build, towers, shard=request.shard_tables, announce=True)
-        memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
-        network.model.study(planned.versions[-1])
-        _warn(network, planned.versions)
-        state = _start(network, planned, request.vectors)
-        loop = Loop(network, parts, feed.sources(planned.versions, "valid"), state, request.max_steps, request.watch)
-        loop.save = partial(_save, run, network, request.resumable)
-        data = [each.id for each in run.record.data]
-        origin = state.step, bool(run.record.warm_start), list(request.vectors)
-        # This also holds the chief back from the folder until every host has read it.
-        towers.agree(settings, data, origin, network.shards, request.max_steps, request.watch)
-        if towers.chief:
+        if hosts.chief:
+            stack.enter_context(claim(folder))
+        planned = plan(request, folder, hosts.count)
+        run, loop = planned.run, _loop(request, planned, towers)  # by its end, every host has read the folder
+        resumed = run.record.last
+        if hosts.chief:
             if request.overwrite:
                 run.clear()
             run.create(planned.versions[-1])
-            stack.callback(_redraw, run.folder)
-            step = state.step if run.record.last else None
-            loop.write = stack.enter_context(journal.writing(run.folder, step, settings.tensorboard))
-        towers.meet()
-        resumed, profiles = run.record.last, list[Profile]()
-        if request.profile and towers.chief:
-            profiles = stack.enter_context(profiling.profiled(loop, run.folder / "tensorboard"))
+            stack.callback(_redraw, folder)
+            stack.callback(folder.publish, *LOGS)
+            step = resumed.state.step if resumed else None
+            loop.write = stack.enter_context(
+                journal.writing(folder.fetch(journal.NAME).parent, step, planned.settings.tensorboard)
+            )
+        hosts.meet()
+        profiles = list[Profile]()
+        if request.profile and hosts.chief:
+            profiles = stack.enter_context(profiling.profiled(loop, folder.path / "tensorboard"))
         try:
             loop.run()
         except Interrupted as stop:
+            hosts.meet()  # the chief may still be committing
             advice = "Add --resume to go on from there." if request.resumable else "Nothing was written."
             raise Interrupted(f"{stop} {advice}", stop.signal) from None
-        if resumed and loop.state.step == state.step:
+        if resumed and loop.state.step == resumed.state.step:
             terminal.log.info("The run had ended. To train on, raise --epochs, --max-steps or `patience`.")
-        towers.meet()
-    return Trained(run, network, loop.total, next(iter(profiles), None))
+        _warn_of_divergence(loop)
+        hosts.meet()
+    traces = (replace(each, trace=each.trace.replace(str(folder.path), folder.location, 1)) for each in profiles)
+    return Trained(run, loop.network, loop.total, next(traces, None))

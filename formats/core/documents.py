@@ -6,7 +6,7 @@ The dataclasses travel to executors, which have no pydantic, so it is imported o
 import difflib
 import json
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -35,16 +35,27 @@ def check(kind: type[T], content: object, source: str, error: type[CtrmillError]
     try:
         return adapter.validate_json(json.dumps(content, default=str))
     except pydantic.ValidationError as invalid:
-        schema = adapter.json_schema()
-        known = {key for part in (schema, *schema.get("$defs", {}).values()) for key in part.get("properties", ())}
-        faults = "; ".join(_describe(fault, known) for fault in invalid.errors()[:5])
+        faults = "; ".join(_describe(fault, adapter.json_schema()) for fault in invalid.errors()[:5])
         raise error(f"{source}: {faults}") from None
 
 
-def _describe(fault: Mapping[str, Any], known: set[str]) -> str:
+def _keys(schema: Mapping[str, Any], part: Mapping[str, Any], place: Sequence[str | int]) -> set[str]:
+    """The keys that the table at `place` may have. `place` starts from this `part` of the JSON `schema`."""
+    if "$ref" in part:
+        return _keys(schema, schema["$defs"][part["$ref"].rpartition("/")[2]], place)
+    if "anyOf" in part:
+        return set().union(*(_keys(schema, choice, place) for choice in part["anyOf"]))
+    if not place:
+        return set(part.get("properties", ()))
+    inner = part.get("properties", {}).get(place[0]) or part.get("items") or part.get("additionalProperties")
+    return _keys(schema, inner, place[1:]) if isinstance(inner, dict) else set()
+
+
+def _describe(fault: Mapping[str, Any], schema: Mapping[str, Any]) -> str:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "unexpected_keyword_argument":
-        near = difflib.get_close_matches(str(fault["loc"][-1]), known - {fault["loc"][-1]}, n=1)
+        known = _keys(schema, schema, fault["loc"][:-1])
+        near = difflib.get_close_matches(str(fault["loc"][-1]), known, n=1, cutoff=0.7)
         return f"unknown key '{place}'" + (
             f" (did you mean '{near[0]}'?)" if near else f" (the keys are {', '.join(sorted(known))})"
         )
@@ -67,22 +78,24 @@ def presets(folder: str) -> dict[str, Traversable]:
     return dict(sorted((entry.name.removesuffix(".toml"), entry) for entry in entries if entry.name.endswith(".toml")))
 
 
-def read_toml(name: files.Location, folder: str) -> dict[str, Any]:
+def read_toml(name: files.Location, folder: str, advice: str = "") -> dict[str, Any]:
     """One of the `presets` in `folder`, or else the user's own file."""
     known = presets(folder)
     if isinstance(name, str) and name in known:
         return tomllib.loads(known[name].read_text(encoding="utf-8"))
     path = files.absolute(name)
     if not files.info(path).is_file:
-        raise UsageError(f"'{name}' is neither a file nor a preset. The presets are: {', '.join(known)}.")
+        raise UsageError(
+            f"'{name}' is neither a file nor a preset. The presets are: {', '.join(known)}. {advice}".strip()
+        )
     try:
         return tomllib.loads(_read(path, UsageError).decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not valid TOML in UTF-8: {error}") from None
 
 
-def read_json(kind: type[T], path: str, layout: int) -> T:
-    """A stored document, whose `layout` key must be one that this release knows."""
+def read_json(kind: type[T], path: str, layout: int, upgrade: Callable[[object], object] | None = None) -> T:
+    """A stored document, whose `layout` must be one that this release knows. An earlier one goes through `upgrade`."""
     try:
         content = json.loads(_read(path, DataError))
     except FileNotFoundError:
@@ -93,7 +106,8 @@ def read_json(kind: type[T], path: str, layout: int) -> T:
     if isinstance(found, int) and found > layout:
         raise DataError(f"{path} has layout {found}, and this ctrmill reads up to {layout}. Upgrade ctrmill.")
     promised = content.pop("checksum", None) if isinstance(content, dict) else None
-    document = check(kind, content, f"{path} is damaged", DataError)
+    current = upgrade(content) if upgrade and found != layout else content
+    document = check(kind, current, f"{path} is damaged", DataError)
     if promised is not None and promised != digest(content):
         raise DataError(f"{path} is damaged: its checksum differs. Restore it from a copy, or build it again.")
     return document

@@ -9,8 +9,8 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Towers, each
-from ctrmill.train.engine import runtime
+from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
+from ctrmill.jobs.starting import start
 from ctrmill.train.evaluation.paired import Difference, Task
 from ctrmill.train.runs.run import Run
 
@@ -49,6 +49,7 @@ def compare(
     *,
     gate: Annotated[bool, Flag("Exit with 4 if B is worse.")] = False,
     towers: Towers = None,
+    plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Compared:
     """Compare two runs on the same labelled raw logs, each with its own recipe and vocabulary.
@@ -58,7 +59,7 @@ def compare(
     """
     runs = Run.open(run_a), Run.open(run_b)
     how = Reading(**flags)
-    runtime.start()
+    start(plugin)
     from ctrmill.train.evaluation import comparison
 
     found = comparison.compare(*runs, each(logs), how, towers)

@@ -6,14 +6,14 @@ from typing import Annotated
 
 from rich.console import Group
 
-from ctrmill.formats.core import terminal
+from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.jobs.commands.run import RUN, Ran, run
 from ctrmill.jobs.commands.synth import synth
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.train import report
 from ctrmill.train.report.findings import Origin
-from ctrmill.train.runs.run import RECORD, Run, run_folder
+from ctrmill.train.runs.run import RECORD, Run
 
 ROWS = {"train": 400_000, "valid": 30_000, "test": 50_000}
 EPOCHS = 2  # DeepFM needs some 700 steps to find the pair of fields that matter only together
@@ -33,7 +33,9 @@ class Demo(Ran):
 
 def demo(*, out: Annotated[Location, Flag("The demo's folder.", "DIR")] = "out/demo") -> Demo:
     """Try the whole chain on generated logs. An earlier demo in the same folder is replaced."""
-    root = run_folder(out)
+    if files.is_uri(path := files.absolute(out)):
+        raise UsageError(f"{path}: the demo generates its logs in a local folder. Choose one for --out.")
+    root = Path(path)
     logs = {split: root / "generated" / f"demo-{split}.tsv" for split in ROWS}
     if (root / RUN / RECORD).exists():
         inputs = Run.open(root / RUN).encoding.manifest.inputs

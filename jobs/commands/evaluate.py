@@ -1,16 +1,17 @@
 """`ctrmill evaluate`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, get_args
 
 from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError
-from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.store.versions import Version
+from ctrmill.jobs.flags import Flag, Location, Locations, Plugin, RunFolder, Towers
+from ctrmill.jobs.starting import start
 from ctrmill.train import report
-from ctrmill.train.engine import runtime
 from ctrmill.train.report import tables
 from ctrmill.train.report.findings import Split, Task
 from ctrmill.train.runs.run import Run
@@ -69,8 +70,9 @@ def evaluate(
     by: By = None,
     gauc: Gauc = None,
     towers: Towers = None,
+    plugin: Plugin = (),
 ) -> Evaluated | VectorScores:
-    """Measure a run's exact AUC, log loss and calibration, for each task.
+    """Measure a run's AUC, log loss and calibration, for each task.
 
     On the run's own data, this also draws RUN/report.html. A word2vec run is measured on a file of rated word pairs,
     or of analogies.
@@ -81,18 +83,41 @@ def evaluate(
     if opened.record.settings.get("architecture") == "word2vec":
         if (split, by, gauc) != ("test", None, None):
             raise UsageError(f"{opened.folder} is a word2vec run, which takes no --split, --by or --gauc.")
-        runtime.start()
+        start()
         from ctrmill.train.vectors import evaluation as vectors
 
         return vectors.evaluate(opened, dataset)
-    return measure(opened, dataset, split, by, gauc, towers)
+    return measure(opened, dataset, split, by, gauc, towers, plugin)
+
+
+def _check(run: Run, versions: Sequence[Version], split: Split, keys: Sequence[str | None]) -> None:
+    newest = versions[-1]
+    run.require_labels(newest)
+    for key in (key for key in keys if key not in (None, *newest.manifest.schema.keys)):
+        raise UsageError(
+            f"{newest.path} has no key '{key}'. Its keys are: {', '.join(newest.manifest.schema.keys) or 'none'}. "
+            "Add the column to `keys` in the recipe, prepare the same logs again, and name that dataset here."
+        )
+    filled = {name for version in versions for name, found in version.manifest.splits.items() if found.rows}
+    if split not in filled:
+        raise DataError(
+            f"The {split} split of {newest.path} is empty. "
+            f"Name another dataset, or give --split {' or '.join(sorted(filled, reverse=True))}."
+        )
 
 
 def measure(
-    run: Run, dataset: Location | None, split: Split, by: str | None, gauc: str | None, towers: int | None
+    run: Run,
+    dataset: Location | None,
+    split: Split,
+    by: str | None,
+    gauc: str | None,
+    towers: int | None,
+    plugin: Locations = (),
 ) -> Evaluated:
     versions = run.versions(dataset)
-    runtime.start()
+    _check(run, versions, split, (by, gauc))
+    start(plugin)
     from ctrmill.train.evaluation import splits
 
     found = splits.evaluate(run, versions, split, by, gauc, towers)

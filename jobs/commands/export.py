@@ -6,8 +6,8 @@ from typing import Annotated
 from rich.console import Group
 
 from ctrmill.formats.core import terminal
-from ctrmill.jobs.flags import Flag, Location, RunFolder
-from ctrmill.train.engine import runtime
+from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
+from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.exported import ExportedVectors
 
@@ -34,13 +34,14 @@ def export(
     run: RunFolder,
     *,
     out: Annotated[Location, Flag("The model's folder. Each export adds the next numbered folder to it.", "DIR")],
+    plugin: Plugin = (),
 ) -> Exported | ExportedVectors:
     """Write a SavedModel that takes raw values, and needs only TensorFlow.
 
     For a word2vec run, write its vectors to DIR itself, in the word2vec formats and for the embedding projector.
     """
     opened = Run.open(run)
-    runtime.start()
+    start(plugin)
     if opened.record.settings["architecture"] == "word2vec":
         from ctrmill.train.vectors import export as vectors
 
@@ -48,4 +49,4 @@ def export(
     from ctrmill.train.inference.export import export as serving
 
     folder, origin = serving.export(opened, out)
-    return Exported(str(folder), int(folder.name), origin.inputs, **vars(origin.checked))
+    return Exported(folder, int(folder.rpartition("/")[2]), origin.inputs, **vars(origin.checked))

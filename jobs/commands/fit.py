@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from rich.console import Group
@@ -10,20 +10,24 @@ from rich.console import Group
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.store.versions import open_version
-from ctrmill.jobs.flags import Flag, Location, Locations, Towers, each, preset
-from ctrmill.train.engine import runtime
+from ctrmill.jobs.flags import Flag, Location, Locations, Plugin, Towers, each, preset
+from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
-from ctrmill.train.runs.run import Run, run_folder
+from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import parse_assignments
 from ctrmill.train.tasks.metrics import Metrics
 
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
 
-Model = Annotated[Location | None, preset("models", "deepfm")]
+Model = Annotated[Location | None, preset("models", "deepfm. A --plugin adds its own names")]
 Set = Annotated[
     Sequence[str] | Mapping[str, Any],
     Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),
+]
+Device = Annotated[
+    Literal["auto", "cpu", "gpu"],
+    Flag("Where to train. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu"),
 ]
 BatchSize = Annotated[int | None, Flag("Rows a step, over all towers.", "N")]
 Epochs = Annotated[int | None, Flag("Passes over the training rows.", "N")]
@@ -47,6 +51,8 @@ class Fitted:
     best: Metrics  # of the model that is kept
     best_step: int
     profile: Profile | None
+    devices: tuple[str, ...]  # of this host
+    compiled: bool
 
     @staticmethod
     def of(trained: "Trained") -> "Fitted":
@@ -62,6 +68,8 @@ class Fitted:
             best=next(iter(best.valid.values()), _UNDEFINED),
             best_step=best.step,
             profile=trained.profile,
+            devices=trained.network.towers.names,
+            compiled=trained.network.compiled,
         )
 
     def __rich__(self) -> Group:
@@ -122,13 +130,15 @@ def fit(
     watch: Annotated[
         str | None, Flag("Log statistics of the tensors that this regular expression finds.", "PATTERN")
     ] = None,
+    device: Device = "auto",
+    plugin: Plugin = (),
 ) -> Fitted:
     """Train a model on prepared data."""
     versions = [open_version(dataset) for dataset in each(datasets)]
     if not versions:
         raise UsageError("Name at least one dataset version to train on.")
-    older, folder = Run.open(warm_start) if warm_start is not None else None, run_folder(out)
-    files.check_writable(str(folder))
+    older, folder = Run.open(warm_start) if warm_start is not None else None, files.absolute(out)
+    files.check_writable(folder)
     changes = overrides(
         set,
         batch_size=batch_size,
@@ -140,7 +150,7 @@ def fit(
         trainable=trainable,
         tensorboard=None if tensorboard else False,
     )
-    runtime.start()
+    start(plugin)
     from ctrmill.train.runs.plan import Request
     from ctrmill.train.training import train
 
@@ -154,6 +164,7 @@ def fit(
         warm_start=older,
         vectors=_vector_runs(vectors),
         towers=towers,
+        device=device,
         shard_tables=shard_tables,
         max_steps=max_steps,
         watch=watch,

@@ -11,8 +11,8 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers, each
-from ctrmill.train.engine import runtime
+from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder, Towers, each
+from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
 _SHOWN_FIELDS = 10
@@ -44,6 +44,7 @@ def predict(
     keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
     overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
     towers: Towers = None,
+    plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Predicted:
     """Score raw logs, labelled or not, in their order. A row that cannot be read gets a reason in place of a score."""
@@ -57,7 +58,7 @@ def predict(
         raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
     files.check_writable(posixpath.dirname(path))
     files.warn_of_leftovers(path)
-    runtime.start()
+    start(plugin)
     from ctrmill.train.inference import prediction
 
     tally = prediction.predict(opened, each(logs), path, each(keep), how, towers)

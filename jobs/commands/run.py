@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.folders import WorkingCopy
 from ctrmill.formats.core.schema import Schema
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs.log import Reading
@@ -16,12 +17,12 @@ from ctrmill.jobs import prepare as preparing
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Flag, Location, Towers
+from ctrmill.jobs.flags import Flag, Location, Plugin, Towers
+from ctrmill.jobs.starting import start
 from ctrmill.train import report
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.engine import runtime
+from ctrmill.train.data.fields import Fields
 from ctrmill.train.report.findings import Split
-from ctrmill.train.runs.run import Run, claim, run_folder, to_resume
+from ctrmill.train.runs.run import Run, claim, to_resume
 from ctrmill.train.settings import matching
 
 if TYPE_CHECKING:
@@ -70,23 +71,25 @@ def run(
     resume: fitting.Resume = False,
     overwrite: fitting.Overwrite = False,
     master: preparing.Master = None,
+    device: fitting.Device = "auto",
+    plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Ran:
     """Prepare logs, train a model, evaluate it and draw DIR/run/report.html.
 
     For more control, use `prepare`, `fit` and `evaluate` one by one.
     """
-    root = run_folder(out)
-    folder = root / RUN
-    files.check_writable(str(folder))
-    with claim(folder) if folder.exists() else nullcontext():  # refuses other files, and a run that is being trained
-        resumed = to_resume(folder, resume, overwrite)
+    data, folder = (files.join(files.absolute(out), name) for name in (DATA, RUN))
+    files.check_writable(folder)
+    copy = WorkingCopy(folder)
+    with claim(copy) if copy.exists() else nullcontext():  # refuses other files, and a run that is being trained
+        resumed = to_resume(copy, resume, overwrite)
     Reading(**flags)  # a bad flag is refused before TensorFlow loads
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
     schema = load_recipe(recipe or "criteo", min_count).schema
     if unknown := {by, gauc} - {None, *schema.keys}:
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
-    runtime.start()
+    start(plugin)
     from ctrmill.train.runs.plan import Request
     from ctrmill.train.training import train
 
@@ -98,15 +101,16 @@ def run(
         resume=resume,
         overwrite=overwrite,
         towers=towers,
+        device=device,
         shard_tables=shard_tables,
         max_steps=max_steps,
     )
     _rehearse(request, resumed, schema)
 
-    terminal.log.info(f"Preparing {root / DATA}.")
+    terminal.log.info(f"Preparing {data}.")
     prepared = preparing.prepare(
         logs,
-        out=root / DATA,
+        out=data,
         valid=valid,
         test=test,
         split=split,
@@ -139,12 +143,14 @@ def run(
 
 def _rehearse(request: "Request", resumed: Run | None, schema: Schema) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
-    from ctrmill.train import models
-    from ctrmill.train.engine.towers import Towers, in_cluster
+    from ctrmill.train.devices.hosts import in_cluster
+    from ctrmill.train.devices.towers import Towers
+    from ctrmill.train.models import registry
     from ctrmill.train.runs import plan
 
     if in_cluster():
         raise UsageError("TF_CONFIG is set, but `run` uses one host. Unset it, or `prepare` once and `fit` on each.")
-    Towers(request.towers)
-    model = models.build(plan.settle_settings(request, resumed), Shape(schema=schema, ranges=((0, 1),)))
-    matching(model.settings.trainable or "", (each.name for each in (*model.tables, *model.trainable_weights)))
+    Towers(request.towers, request.device)
+    fields = Fields(schema=schema, ids=1, ranges=dict.fromkeys(schema.sparse + schema.lists, ((0, 1),)))
+    model = registry.build(plan.choose_settings(request, resumed), fields)
+    matching(model.settings.trainable or "", model.trainable_names)

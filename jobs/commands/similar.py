@@ -10,7 +10,7 @@ from rich.table import Table
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.jobs.flags import Flag, RunFolder
-from ctrmill.train.engine import runtime
+from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
 _SUGGESTED_FROM = 50_000  # the commonest values
@@ -43,7 +43,7 @@ def similar(
     if top < 1:
         raise UsageError(f"--top must be 1 or more, not {top}.")
     opened, token = Run.open(run), str(token)
-    runtime.start()
+    start()
     from ctrmill.train.vectors.trained import Vectors
 
     vectors = Vectors(opened)

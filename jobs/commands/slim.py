@@ -1,5 +1,6 @@
 """`ctrmill slim`."""
 
+import os
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,9 +10,9 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, overrides
 from ctrmill.jobs.commands.rank import OwnDataset
-from ctrmill.jobs.flags import Flag, Location, RunFolder, Towers
-from ctrmill.train.engine import runtime
-from ctrmill.train.runs.run import Run, run_folder
+from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder, Towers
+from ctrmill.jobs.starting import start
+from ctrmill.train.runs.run import Run
 
 if TYPE_CHECKING:
     from ctrmill.train.importance.slimming import Figures
@@ -59,17 +60,19 @@ def slim(
     max_steps: MaxSteps = None,
     seed: FitSeed = None,
     towers: Towers = None,
+    plugin: Plugin = (),
 ) -> Slimmed:
     """Remove a run's least important fields, with their table rows, and fine-tune what is left into a new run."""
-    opened, folder = Run.open(run), run_folder(out).resolve()
+    opened, folder = Run.open(run), files.absolute(out)
+    folder = folder if files.is_uri(folder) else os.path.realpath(folder)
     versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
-    if folder.is_file() or files.children(str(folder)):
+    if files.info(folder).is_file or files.children(folder):
         raise UsageError(f"{folder} is a file, or is not empty. Choose a new or empty folder for --out.")
-    files.check_writable(str(folder.parent))
-    files.warn_of_leftovers(str(folder))
-    runtime.start()
+    files.check_writable(os.path.dirname(folder))
+    files.warn_of_leftovers(folder)
+    start(plugin)
     from ctrmill.train.importance import methods, slimming
-    from ctrmill.train.runs.plan import Request, settle_settings
+    from ctrmill.train.runs.plan import Request, choose_settings
 
     quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
     request = Request(
@@ -78,12 +81,12 @@ def slim(
         overrides=changes,
         warm_start=opened,
         towers=towers,
-        shard_tables=opened.best.shards > 1,
+        shard_tables=opened.best.sharded,
         max_steps=max_steps,
     )
-    settle_settings(request, None)  # ranking may take minutes, so bad settings are refused first
+    choose_settings(request, None)  # ranking may take minutes, so bad settings are refused first
     order = methods.order(opened, versions, method, towers, named=dataset is not None)
     removed = slimming.losers(order, quotas)
     smaller = slimming.fine_tune(replace(request, drop=removed))
     before, after = slimming.compare((opened, smaller), versions, towers)
-    return Slimmed(str(folder), method, [name for name in order if name not in removed], removed, before, after)
+    return Slimmed(folder, method, [name for name in order if name not in removed], removed, before, after)

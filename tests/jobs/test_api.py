@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 from importlib import metadata
 from pathlib import Path
 from typing import get_args
@@ -14,6 +15,12 @@ from ctrmill.jobs import cli, reading
 PINNED = Path(__file__).parents[1] / "api.txt"
 
 
+def bare(function):
+    return inspect.Signature(
+        [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    )
+
+
 def python_lines():
     yield f"**flags are {', '.join(reading.Flags.__annotations__)}"
     for name in ctrmill.__all__:
@@ -22,12 +29,29 @@ def python_lines():
             yield f"class {name}({function.__base__.__name__}), exit code {function.exit_code}"
             continue
         signature = inspect.signature(function)
-        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-        yield f"{name}{inspect.Signature(bare)}"
+        yield f"{name}{bare(function)}"
         if not isinstance(signature.return_annotation, str) and name != "register":
             returned = signature.return_annotation
             for kind in filter(dataclasses.is_dataclass, get_args(returned) or [returned]):
                 yield f"{name} gives {', '.join(field.name for field in dataclasses.fields(kind))}"
+
+
+def model_lines():
+    """What users' models are written against. Other members of these classes are not promised."""
+    from ctrmill import models
+
+    public = {
+        "Features": "numbers __getitem__ embedding stacked concatenated sequence",
+        "Fields": "names numeric categorical lists labels num_ids",
+        "Model": "__init__ SETTINGS add_table call prior_logit",
+        "ModelSettings": "embedding_dim init_range label require require_positive",
+        "Task": "__init__",
+        "register": "",
+    }
+    assert list(public) == models.__all__
+    for name in (f"{owner}.{member}".strip(".") for owner in public for member in public[owner].split() or [""]):
+        found = operator.attrgetter(name)(models)
+        yield f"models.{name}{bare(found) if inspect.isfunction(found) else ''}"
 
 
 def shell_lines():
@@ -39,7 +63,7 @@ def shell_lines():
 
 
 def test_signatures_results_and_flags_are_the_pinned_ones():
-    assert [*python_lines(), *shell_lines()] == PINNED.read_text().splitlines()
+    assert [*python_lines(), *shell_lines(), *model_lines()] == PINNED.read_text().splitlines()
 
 
 def test_the_version_and_every_summary_are_shown_whole(cli):

@@ -58,7 +58,7 @@ def test_a_run_scores_warm_starts_and_resumes_as_it_did(kept, name):
     assert now == {column: pytest.approx(scores, abs=1e-5) for column, scores in then.items()}
 
     grown = kept.folder / ("sampled" if name == "esmm" else "child")
-    warm = ctrmill.fit(grown, out=kept.folder / "warm", warm_start=run, max_steps=3)
+    warm = ctrmill.fit(grown, out=kept.folder / "warm", warm_start=run, max_steps=3, set={"streams": 1})
     assert warm.valid.logloss == pytest.approx(expected["warm_logloss"], abs=1e-4)
     resumed = ctrmill.fit(kept.folder / expected["data"], out=run, resume=True, max_steps=14)
     assert resumed.valid.logloss == pytest.approx(expected["resumed_logloss"], abs=1e-4)

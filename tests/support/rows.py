@@ -13,9 +13,12 @@ from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts
 from ctrmill.formats.store.manifest import Ancestor, Manifest, Split
 from ctrmill.formats.store.versions import ID_DIGITS, VOCABULARY, commit
-from ctrmill.train import models
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.devices.towers import Towers
+from ctrmill.train.inference import loader
 from ctrmill.train.runs import checkpoints
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.metrics import sigmoid
 
 SCHEMA = Schema(labels=("label",), dense=("x", "y"), sparse=("a", "b", "c"), lists=("tags",), weight="w")
 IDS_EACH = 20
@@ -43,15 +46,23 @@ def rows(count, seed=0, schema=SCHEMA):
     )
 
 
+def fields(schema=SCHEMA, ids=None, **changes):
+    """Those of `rows`. The last field has any `ids` beyond them."""
+    names = schema.sparse + schema.lists
+    ends = [*range(IDS_EACH, IDS_EACH * len(names), IDS_EACH), ids or IDS_EACH * len(names)]
+    ranges = {name: ((IDS_EACH * index, ends[index]),) for index, name in enumerate(names)}
+    return Fields(schema=schema, ids=ends[-1], ranges=ranges, **changes)
+
+
 def version(folder, train, valid=(), test=(), *, schema=SCHEMA, format="parquet", parent=None, grow=0, **changes):
     """A version whose splits are these lists of batches, one a part. A child may `grow` the first sparse field."""
     spans = {name: IDS_EACH * index for index, name in enumerate(schema.sparse + schema.lists)}
-    fields = [FieldSummary(name) for name in schema.dense]
-    fields += [FieldSummary(name, ((start, start + IDS_EACH),), start, start + 1) for name, start in spans.items()]
+    summaries = [FieldSummary(name) for name in schema.dense]
+    summaries += [FieldSummary(name, ((start, start + IDS_EACH),), start, start + 1) for name, start in spans.items()]
     ids = IDS_EACH * len(spans)
     if grow:
-        first = fields[len(schema.dense)]
-        fields[len(schema.dense)] = replace(first, ranges=(*first.ranges, (ids, ids + grow)))
+        first = summaries[len(schema.dense)]
+        summaries[len(schema.dense)] = replace(first, ranges=(*first.ranges, (ids, ids + grow)))
     content = [batch.dense.tobytes() for split in (train, valid, test) for batch in split]
     name = hashlib.sha256(repr((content, format, grow, changes)).encode()).hexdigest()[:ID_DIGITS]
     path = files.join(str(folder), name)
@@ -70,16 +81,24 @@ def version(folder, train, valid=(), test=(), *, schema=SCHEMA, format="parquet"
     manifest = Manifest(
         id=name, format=format, schema=schema, ids=ids + grow, encoding=f"encoding-{grow}", splits=splits
     )
-    return commit(str(folder), replace(manifest, **{"fields": tuple(fields), "lineage": lineage} | changes))
+    return commit(str(folder), replace(manifest, **{"fields": tuple(summaries), "lineage": lineage} | changes))
 
 
 def weights(folder, which="last"):
     """Every weight of a run's checkpoint, by name."""
     run = Run.open(folder)
     stored = checkpoints.Stored(run, getattr(run.record, which))
-    model = models.build(stored.settings, stored.shape)
-    tables = {spec.name: stored.current(spec.name, np.arange(spec.rows))["weights"] for spec in model.tables}
-    return tables | {name: np.array(stored.array(f"{name}.weights")) for name in model.parameters}
+    tables = {
+        name: stored.current(name, ids.ids_of(np.arange(len(ids))))["weights"] for name, ids in stored.ids.items()
+    }
+    names = (name.removesuffix(".weights") for name in stored.checkpoint.arrays if name.endswith(".weights"))
+    return tables | {name: np.array(stored.array(f"{name}.weights")) for name in names if name not in tables}
+
+
+def scores(folder, batch):
+    """[B, T], from a run's best model."""
+    network = loader.load(Run.open(folder), Towers(1))
+    return sigmoid(network.logits(network.stage(batch)))
 
 
 def assert_same(first, second, tolerance=0.0):

@@ -26,7 +26,14 @@ categories = [
 lists = [{fields = ["tags"], max_items = 2}, {fields = ["words"], separator = "; ", hash_buckets = 20}]
 crosses = [{fields = ["item", "Item"], name = "pair"}, {fields = ["visits", "Größe"], hash_buckets = 30}]
 """
-SMALL = {"width": 4, "hidden": [8], "rate": 0.02, "batch_size": 128, "epochs": 2, "tensorboard": False}
+SMALL = {
+    "embedding_dim": 4,
+    "hidden_units": [8],
+    "learning_rate": 0.02,
+    "batch_size": 128,
+    "epochs": 2,
+    "tensorboard": False,
+}
 
 
 def table(count, seed=0, items=20):

@@ -36,10 +36,10 @@ class World:
             towers=towers,
             shard_tables=bool(towers),
         )
-        return train(request).run.folder
+        return train(request).run.folder.path
 
 
-UNUSED = {"lr": ("width", "hidden"), "fm": ("hidden",)}
+UNUSED = {"lr": ("embedding_dim", "hidden_units"), "fm": ("hidden_units",)}
 
 
 @pytest.fixture(scope="session")

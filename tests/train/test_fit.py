@@ -1,6 +1,10 @@
 """`fit` as a user meets it."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,9 +14,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ctrmill
-from ctrmill.train.data import feed
+from ctrmill.train.data import parts
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine import memory
-from ctrmill.train.inference import scoring
+from ctrmill.train.inference import loader, scoring
 from ctrmill.train.runs import checkpoints, journal
 from ctrmill.train.runs.run import Run
 from tests.support.rows import assert_same, rows, version, weights
@@ -31,7 +36,7 @@ def test_it_learns_and_writes_its_journal(cli, data, tmp_path):
         "--batch-size",
         50,
         "--set",
-        "rate=0.01",
+        "learning_rate=0.01",
         "--watch",
         "^vectors|logits",
         "--json",
@@ -46,6 +51,45 @@ def test_it_learns_and_writes_its_journal(cli, data, tmp_path):
     assert {"loss", "valid/auc", "watch/logits/rms"} <= set(events.Tags()["tensors"])
 
 
+def test_released_names_of_settings_still_work_and_override_the_new_ones(data, tmp_path):
+    (tmp_path / "mine.toml").write_text('architecture = "deepfm"\nwidth = 3\nhidden = [5]\nlearning_rate = 0.5')
+    old = {"rate": 0.25, "table_rate": 0.125, "spread": 0.5}
+    ctrmill.fit(data.path, out=tmp_path / "run", model=tmp_path / "mine.toml", set=old, max_steps=0)
+    names = "embedding_dim", "hidden_units", "learning_rate", "table_learning_rate", "init_range"
+    assert [Run.open(tmp_path / "run").record.settings[name] for name in names] == [3, [5], 0.25, 0.125, 0.5]
+
+
+def test_with_json_an_error_is_an_object_too(cli, tmp_path):
+    outcome = cli("evaluate", tmp_path, "--json")
+    assert json.loads(outcome.out) == {"error": outcome.err.removeprefix("error: ").strip(), "exit_code": 2}
+
+
+@pytest.mark.slow
+def test_another_keras_backend_is_no_obstacle_and_a_bad_key_is_refused_before_tensorflow(data, tmp_path):
+    program = "import sys, ctrmill; ctrmill.fit(sys.argv[1], out=sys.argv[2], model='lr', max_steps=1)"
+    subprocess.run(
+        [sys.executable, "-c", program, data.path, tmp_path], env=os.environ | {"KERAS_BACKEND": "torch"}, check=True
+    )
+    program = "import sys; sys.modules['tensorflow'] = None; from ctrmill.jobs.cli import main; main()"
+    refused = subprocess.run(
+        [sys.executable, "-c", program, "evaluate", tmp_path, "--by", "nobody"], capture_output=True
+    )
+    assert (refused.returncode, b"has no key 'nobody'" in refused.stderr) == (2, True)
+
+
+def test_a_finite_but_absurd_loss_is_warned_of(cli, data, tmp_path):
+    outcome = cli("fit", data.path, "--out", tmp_path, "--set", "learning_rate=100", "--batch-size", 50, "--epochs", 1)
+    assert (outcome.code, "far worse than guessing" in outcome.err) == (0, True)
+
+
+def test_checkpoints_whose_record_is_lost_are_not_deleted(cli, data, parent, tmp_path):
+    run = Path(shutil.copytree(parent, tmp_path / "run"))
+    (run / "run.json").unlink()
+    outcome = cli("fit", data.path, "--out", run, "--resume")
+    assert (outcome.code, "run.json is missing" in outcome.err) == (3, True)
+    assert any(run.glob("checkpoints/*/*.npy"))
+
+
 def test_part_count_and_no_tensorboard(cli, data, tmp_path):
     flags = ("--model", "lr", "--batch-size", 10, "--epochs", 1, "--part-count", 2, "--no-tensorboard", "--no-shuffle")
     assert cli("fit", data.path, "--out", tmp_path, *flags, "--json").json["steps"] == 37
@@ -55,14 +99,18 @@ def test_part_count_and_no_tensorboard(cli, data, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--set", "hiden=[4]"), "unknown key 'hiden' (did you mean 'hidden'?)"),
+        (("--set", "hiden_units=[4]"), "unknown key 'hiden_units' (did you mean 'hidden_units'?)"),
+        (("--set", "learningrate=1"), "(did you mean 'learning_rate'?)"),
+        (("--set", "rate=1", "--set", "learning_rate=2"), "'rate' is another name for 'learning_rate'"),
+        (("--set", "spread=1e39"), "init_range must be above 0 and at most 1000"),
+        (("--device", "gpu"), "--device is gpu, but TensorFlow can use no GPU"),
         (("--model", "lr", "--set", "width=4"), "unknown key 'width'"),
         (("--model", "deepfn"), "The presets are: dcnv2"),
         (("--batch-size", 0), "batch_size must be above 0"),
         (("--part-count", 4), "has 3 train parts"),
         (("--trainable", "nothing"), "matches nothing. The names are: vectors"),
         (("--set", "label=sale"), "The labels are: label"),
-        (("--set", "hidden=[16384,16384]"), "over 250,000,000 weights"),
+        (("--set", "hidden_units=[16384,16384]"), "over 250,000,000 weights"),
     ],
 )
 def test_bad_settings_are_named(cli, data, tmp_path, flags, message):
@@ -116,7 +164,7 @@ def test_a_cut_run_ends_with_the_best_model_of_an_unbroken_one(cli, tmp_path):
     """Every step makes validation worse, so the model at the cut is better than any scheduled one."""
     valid = rows(200, 1)
     data = version(tmp_path / "store", [rows(100)], [replace(valid, labels=1 - valid.labels)])
-    changes = {"validate_every": 3, "monitor": "logloss", "rate": 0.1}
+    changes = {"validate_every": 3, "monitor": "logloss", "learning_rate": 0.1}
     fit = partial(ctrmill.fit, data.path, model="lr", batch_size=20, set=changes)
     assert fit(out=tmp_path / "cut", max_steps=1).best_step == 1
     page = Path(ctrmill.evaluate(tmp_path / "cut", split="valid").report)
@@ -163,20 +211,20 @@ def test_an_early_peak_is_kept_drops_the_rate_and_stops_the_run(tmp_path):
         "plateau_factor": 0.5,
         "monitor": "logloss",
         "log_every": 2,
-        "rate": 0.1,
+        "learning_rate": 0.1,
     }
     fitted = ctrmill.fit(data.path, out=tmp_path / "run", model="lr", batch_size=20, epochs=50, set=changes)
     assert (fitted.best_step, fitted.steps) == (2, 8)
-    assert column(tmp_path / "run", "rate") == [0.1, 0.1, 0.05, 0.025]
-    kept = checkpoints.load(Run.open(tmp_path / "run"))
-    assert scoring.score(kept, feed.sources([data], "valid"))["label"].metrics() == fitted.best
+    assert column(tmp_path / "run", "learning_rate") == [0.1, 0.1, 0.05, 0.025]
+    kept = loader.load(Run.open(tmp_path / "run"), Towers())
+    assert scoring.metrics(kept, parts.of_split([data], "valid"))["label"] == fitted.best
     assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-2", "step-8"]
 
 
 def test_the_rate_warms_up_and_decays(data, tmp_path):
-    changes = {"warmup_steps": 2, "decay": "linear", "log_every": 1, "rate": 1.0}
+    changes = {"warmup_steps": 2, "decay": "linear", "log_every": 1, "learning_rate": 1.0}
     ctrmill.fit(data.path, out=tmp_path, model="lr", batch_size=100, epochs=1, set=changes)
-    assert column(tmp_path, "rate") == pytest.approx([0.5, 0.8, 0.6, 0.4, 0.2])
+    assert column(tmp_path, "learning_rate") == pytest.approx([0.5, 0.8, 0.6, 0.4, 0.2])
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +258,7 @@ def test_a_warm_start_grows_tables_from_the_rare_row_and_keeps_optimiser_state(c
 
 def test_a_warm_start_says_what_it_did_not_load(cli, data, parent, tmp_path):
     outcome = cli(
-        "fit", data.path, "--out", tmp_path, "--warm-start", parent, "--set", "hidden=[32,7]", "--max-steps", 0
+        "fit", data.path, "--out", tmp_path, "--warm-start", parent, "--set", "hidden_units=[32,7]", "--max-steps", 0
     )
     assert "deep.1.kernel ([32, 32] there, [32, 7] here)" in outcome.err
     np.testing.assert_array_equal(weights(tmp_path)["deep.0.kernel"], weights(parent, "best")["deep.0.kernel"])
@@ -227,11 +275,11 @@ def test_another_vocabulary_of_the_same_size_is_refused_naming_both(cli, data, p
 
 def test_a_later_layout_is_refused(cli, data, parent, tmp_path):
     record = json.loads((parent / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(record | {"layout": 2}))
+    (tmp_path / "run.json").write_text(json.dumps(record | {"layout": 3}))
     assert "Upgrade ctrmill" in cli("fit", data.path, "--out", tmp_path, "--resume").err
 
 
-@pytest.mark.parametrize("damage", [('"shards": 1', '"shards": 0'), ('"layout": 1,', "{")])
+@pytest.mark.parametrize("damage", [('"shards": 1', '"shards": 0'), ('"layout": 2,', "{"), ('"x"', '"z"')])
 def test_a_damaged_record_is_named(cli, parent, tmp_path, damage):
     (tmp_path / "run.json").write_text((parent / "run.json").read_text().replace(*damage))
     outcome = cli("evaluate", tmp_path)
@@ -254,8 +302,10 @@ def test_a_host_outside_its_cluster_does_not_train_alone(cli, data, tmp_path, mo
 
 
 def test_settings_may_be_numpy_values(data, tmp_path):
-    fitted = ctrmill.fit(data.path, out=tmp_path, batch_size=np.int64(8), set={"hidden": np.array([4])}, max_steps=0)
-    assert Run.open(fitted.path).record.settings["hidden"] == [4]
+    fitted = ctrmill.fit(
+        data.path, out=tmp_path, batch_size=np.int64(8), set={"hidden_units": np.array([4])}, max_steps=0
+    )
+    assert Run.open(fitted.path).record.settings["hidden_units"] == [4]
 
 
 def test_help_names_arguments_as_the_docs_do(cli):

@@ -13,7 +13,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.schema import Features, Schema
 from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.parts import Layout
-from ctrmill.train.data.feed import Source
+from ctrmill.train.data.parts import PartReader
 
 
 def schema(dense: int, wide: int, deep: int) -> Schema:
@@ -50,7 +50,7 @@ def _read(file: datafiles.DataFile, layout: Layout, limit: int | None = None) ->
 
 @dataclass(frozen=True)
 class Folder:
-    parts: list[Source]
+    parts: list[PartReader]
     wide_size: int  # the vocabulary sizes that its ids need
     deep_size: int
 
@@ -67,7 +67,7 @@ def survey(folder: str, count: int, digits: int, schema: Schema, limit: int | No
             rows = 0
             for batch in _read(file, layout, limit):
                 rows, largest = rows + len(batch), np.maximum(largest, batch.sparse.max(0, initial=-1))
-            parts.append(Source(rows, partial(_read, file, layout, limit)))
+            parts.append(PartReader(rows, partial(_read, file, layout, limit)))
             advance(1)
             if limit is not None and not (limit := limit - rows):
                 break

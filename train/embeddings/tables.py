@@ -1,12 +1,14 @@
-"""Embedding tables, which are only ever touched by row.
+"""An embedding table with its optimiser's state, which is only ever read and written by row.
 
-Replicated, each tower holds every row. Sharded over N towers, tower r holds the rows r, r + N, r + 2N and so on.
-Nothing here reads or builds a whole table: work on all rows goes through `chunks`.
+A device that keeps a table's rows is a holder: each tower, or else each host's CPU. Replicated, every holder has every
+row. Sharded over N holders, holder r has the rows r, r + N, r + 2N and so on. Work on all rows goes through `chunks`,
+so there is never a second copy.
 """
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,84 +16,87 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.train.data.shape import Ids
+from ctrmill.train.data.fields import IdRanges, Ids
+from ctrmill.train.embeddings import hashing
 from ctrmill.train.embeddings.optimizers import Gap, Rule
-from ctrmill.train.engine.towers import Towers
+from ctrmill.train.settings import Precision, TableDevice
 
 CHUNK_ROWS = 1 << 16
 
-Rows = dict[str, tf.Tensor]  # "weights", the rule's slots and, with L2, "clock": the `now` of the row's last write
+Tensors = dict[str, tf.Tensor]
 Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class TableSpec:
     name: str
-    rows: int
-    width: int
-    inputs: tuple[str, ...]  # the model's arrays that hold its row numbers
-    spread: float = 0.0  # weights start uniform within ± this
+    ids: IdRanges  # that have a row
+    dim: int
+    inputs: tuple[str, ...]  # the model's arrays that hold ids to look up
+    init_range: float = 0.0  # weights start uniform within ± this
+    dtype: Precision = "float32"
+    device: TableDevice = "tower"
+    fields: tuple[str, ...] = ()  # that share it
+
+    @property
+    def rows(self) -> int:
+        return len(self.ids)
 
 
 def chunks(rows: int) -> Iterator[Ids]:
     return (np.arange(start, min(start + CHUNK_ROWS, rows)) for start in range(0, rows, CHUNK_ROWS))
 
 
-def row_layout(spec: TableSpec, rule: Rule | None, l2: float) -> dict[str, tuple[int, np.dtype[Any]]]:
-    """The width and type of each array that a table keeps. A frozen one, with no rule, keeps only weights."""
-    shapes = {"weights": (spec.width,), **(rule.slots((spec.width,)) if rule else {})}
-    layout: dict[str, tuple[int, np.dtype[Any]]] = {name: (shape[0], np.dtype("f4")) for name, shape in shapes.items()}
-    return layout | ({"clock": (2, np.dtype("f8"))} if rule and l2 else {})
+def row_layout(spec: TableSpec, rule: Rule | None, l2: float) -> dict[str, tuple[int, tf.DType]]:
+    """The width and type of each array that a table keeps. A frozen table, which has no rule, keeps only weights.
+
+    With L2 there is a `clock` too: the value of `now` when the row was last written.
+    """
+    dtype = tf.as_dtype(spec.dtype)
+    slots = rule.slots((spec.dim,)) if rule else {}
+    layout = {name: (width, dtype if width > 1 else tf.float32) for name, (width,) in slots.items()}
+    return {"weights": (spec.dim, dtype)} | layout | ({"clock": (2, tf.float64)} if rule and l2 else {})
 
 
-def settle(rows: Mapping[str, tf.Tensor], rule: Rule | None, l2: float, now: tf.Tensor) -> Rows:
-    """Stored rows as they stand `now`, which is the steps made and the sum of their table rates, in float64."""
-    slots = dict(rows)
-    if rule is None or "clock" not in slots:
+def up_to_date(rows: Mapping[str, tf.Tensor], rule: Rule | None, l2: float, now: tf.Tensor) -> Tensors:
+    """Stored rows in float32, with the L2 decay that they have missed since they were last written.
+
+    `now` is the number of steps made and the sum of their learning rates, in float64.
+    """
+    slots = {name: tf.cast(values, tf.float32) for name, values in rows.items() if name != "clock"}
+    if rule is None or "clock" not in rows:
         return slots
-    weights, clock = slots.pop("weights"), slots.pop("clock")
-    steps, rates = tf.split(tf.cast(now - clock, tf.float32), 2, axis=1)
-    weights, slots = rule.catch_up(weights, slots, l2, Gap(tf.cast(clock[:, :1], tf.float32), steps, rates))
+    steps, rates = tf.split(tf.cast(now - rows["clock"], tf.float32), 2, axis=1)
+    gap = Gap(tf.cast(rows["clock"][:, :1], tf.float32), steps, rates)
+    weights, slots = rule.catch_up(slots.pop("weights"), slots, l2, gap)
     return {"weights": weights, **slots}
 
 
-def sum_by_row(gradient: tf.IndexedSlices) -> tf.Tensor:
-    """A lookup's gradient has a row for each use of an id; this sums them by id.
-
-    It is a product with a sparse matrix of ones, which on the CPU takes a fifth of the time of a segment sum.
-    """
-    uses = tf.size(gradient.indices, tf.int64)
-    return tf.raw_ops.SparseTensorDenseMatMul(
-        a_indices=tf.transpose([gradient.indices, tf.range(uses)]),  # faster than stacking along the last axis
-        a_values=tf.ones([uses]),
-        a_shape=tf.stack([tf.cast(gradient.dense_shape[0], tf.int64), uses]),
-        b=gradient.values,
-    )
-
-
 class Table:
-    def __init__(self, spec: TableSpec, towers: Towers, shards: int, rule: Rule | None, l2: float) -> None:
+    """`variables` has this host's holders, by rank. Each has one spare row at its end, which padding points to."""
+
+    def __init__(self, spec: TableSpec, holders: Mapping[int, str], shards: int, rule: Rule | None, l2: float) -> None:
         """All zeros, until `fill`."""
-        self.spec, self.shards, self.rule, self.l2 = spec, shards, rule, l2
+        self.spec, self.holders, self.shards, self.rule, self.l2 = spec, holders, shards, rule, l2
         self.layout = row_layout(spec, rule, l2)
         self.variables: dict[int, dict[str, tf.Variable]] = {}
-        for rank, device in towers.devices.items():
+        for holder, device in holders.items():
             with tf.device(device):
-                self.variables[rank] = {
-                    name: tf.Variable(tf.zeros((self.rows_on(rank), width), dtype), trainable=False)
+                self.variables[holder] = {
+                    name: tf.Variable(tf.zeros((self.rows_on(holder) + 1, width), dtype), trainable=False)
                     for name, (width, dtype) in self.layout.items()
                 }
 
-    def rows_on(self, rank: int) -> int:
-        return len(range(rank % self.shards, self.spec.rows, self.shards))
+    def rows_on(self, holder: int) -> int:
+        return len(range(holder % self.shards, self.spec.rows, self.shards))
 
-    def read(self, rank: int, places: tf.Tensor, now: tf.Tensor) -> Rows:
-        """A tower's rows, by their places in its variables. Reading changes nothing."""
-        stored = {name: variable.sparse_read(places) for name, variable in self.variables[rank].items()}
-        return settle(stored, self.rule, self.l2, now)
+    def read(self, holder: int, places: tf.Tensor, now: tf.Tensor) -> Tensors:
+        """Rows of the weights and of the optimiser's state, by their places in the holder's variables."""
+        stored = {name: variable.sparse_read(places) for name, variable in self.variables[holder].items()}
+        return up_to_date(stored, self.rule, self.l2, now)
 
     def update(
-        self, rank: int, places: tf.Tensor, rows: Rows, gradient: tf.Tensor, rate: tf.Tensor, now: tf.Tensor
+        self, holder: int, places: tf.Tensor, rows: Tensors, gradient: tf.Tensor, rate: tf.Tensor, now: tf.Tensor
     ) -> None:
         """One step on the rows that `read` gave. `places` are distinct, so each gradient is already a sum."""
         assert self.rule is not None
@@ -104,31 +109,41 @@ class Table:
         if self.l2:
             written["clock"] = tf.broadcast_to(after, [tf.size(places), 2])
         for name, values in written.items():
-            self.variables[rank][name].scatter_update(tf.IndexedSlices(values, places))
+            variable = self.variables[holder][name]
+            if variable.dtype == tf.bfloat16:
+                numbers = places * self.shards + holder % self.shards
+                seed = zlib.crc32(f"{self.spec.name}.{name}".encode())
+                values = hashing.to_bfloat16(values, hashing.row_keys(numbers, now[0], seed))
+            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=places, updates=values)
 
     def write(self, rows: Ids, arrays: Arrays) -> None:
-        """Set some rows, on whichever of this host's towers hold them."""
-        for rank, variables in self.variables.items():
-            own = slice(None) if self.shards == 1 else rows % self.shards == rank
-            for name, values in arrays.items():
-                variables[name].scatter_update(tf.IndexedSlices(values[own], rows[own] // self.shards))
+        """Set some rows, on whichever of this host's holders have them."""
+        for holder, variables in self.variables.items():
+            own = slice(None) if self.shards == 1 else rows % self.shards == holder
+            with tf.device(self.holders[holder]):
+                for name, values in arrays.items():
+                    updates = tf.cast(values[own], variables[name].dtype)
+                    variables[name].scatter_update(tf.IndexedSlices(updates, rows[own] // self.shards))
 
     def fill(self, source: Callable[[Ids], Arrays]) -> None:
+        """Set every row to what `source` gives for it, a chunk at a time."""
         with terminal.progress(f"Filling table '{self.spec.name}'", self.spec.rows) as advance:
             for rows in chunks(self.spec.rows):
                 self.write(rows, source(rows))
                 advance(len(rows))
 
+    def random_rows(self, seed: int, rows: Ids) -> Arrays:
+        """The starting weights of one of the `chunks`. They are the same however the table is sharded."""
+        random = np.random.default_rng([seed, zlib.crc32(self.spec.name.encode()), rows[0]])
+        return {"weights": (random.random((len(rows), self.spec.dim), np.float32) - 0.5) * (2 * self.spec.init_range)}
+
     def randomise(self, seed: int) -> None:
-        """The same starting weights, however the table is sharded."""
+        if self.spec.init_range:
+            self.fill(partial(self.random_rows, seed))
 
-        def draw(rows: Ids) -> Arrays:
-            random = np.random.default_rng([seed, zlib.crc32(self.spec.name.encode()), rows[0]])
-            return {"weights": (random.random((len(rows), self.spec.width), np.float32) - 0.5) * (2 * self.spec.spread)}
-
-        if self.spec.spread:
-            self.fill(draw)
-
-    def stream(self, rank: int, name: str) -> Iterator[NDArray[Any]]:
-        """One of a tower's arrays, as stored, a chunk at a time."""
-        return (self.variables[rank][name].sparse_read(places).numpy() for places in chunks(self.rows_on(rank)))
+    def stream(self, holder: int, name: str) -> Iterator[NDArray[Any]]:
+        """One of a holder's arrays, as stored, a chunk at a time."""
+        for places in chunks(self.rows_on(holder)):
+            with tf.device(self.holders[holder]):
+                values = self.variables[holder][name].sparse_read(places).numpy()
+            yield values

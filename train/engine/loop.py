@@ -1,7 +1,7 @@
 """The training loop: steps, and when to log, validate, save and stop.
 
-Hosts decide from numbers that they all share. What only one of them knows, a signal or its own clock, goes into the
-step as a vote, so that all act on it after the same step.
+Nothing is read back from the towers between logs. Hosts decide from numbers that they all share. What only one of them
+knows, a signal or its own clock, travels with a batch as a vote, so that all act on it after the same step.
 """
 
 import math
@@ -11,19 +11,25 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted
-from ctrmill.train.data import feed
-from ctrmill.train.embeddings.slicing import Sliced
+from ctrmill.train.data.order import DEFAULT_STREAMS, Order, Share
+from ctrmill.train.data.parts import PartReader, count_rows
+from ctrmill.train.engine.batches import Staged, Votes
 from ctrmill.train.engine.network import Network, Outcome
 from ctrmill.train.engine.state import State
 from ctrmill.train.engine.watching import STATISTICS
-from ctrmill.train.inference import scoring
-from ctrmill.train.runs.journal import Entry
 from ctrmill.train.settings import DEFAULT_EPOCHS
+from ctrmill.train.tasks.metrics import Metrics
 
 MIN_VALIDATION_GAP = 20  # steps; a tiny dataset is validated once an epoch
+MAX_UNREAD = 1000  # steps' losses, however seldom they are logged
+
+Entry = dict[str, Any]  # a line of the journal
 
 
 @dataclass
@@ -32,20 +38,14 @@ class Tally:
 
     steps: int = 0
     rows: float = 0
-    loss: float = 0.0  # the sum of the steps' means
     seconds: float = 0.0
     waiting: float = 0.0  # of those seconds, for input
 
-    def add(self, rows: float, loss: float, seconds: float, waiting: float) -> None:
+    def add(self, rows: float, seconds: float, waiting: float) -> None:
         self.steps += 1
         self.rows += rows
-        self.loss += loss
         self.seconds += seconds
         self.waiting += waiting
-
-    @property
-    def mean_loss(self) -> float:
-        return self.loss / self.steps
 
     @property
     def rows_per_second(self) -> float:
@@ -75,8 +75,8 @@ def _signals() -> Iterator[list[int]]:
 @dataclass
 class Loop:
     network: Network
-    train: Sequence[feed.Source]
-    valid: Sequence[feed.Source] = ()
+    train: Sequence[PartReader]
+    validate: Callable[[], dict[str, Metrics]] = dict  # by task, the main one first
     state: State = field(default_factory=State)
     max_steps: int | None = None
     watch: str | None = None
@@ -85,6 +85,13 @@ class Loop:
     save: Callable[[State], None] | None = None
     after_step: Callable[[Tally], None] = lambda total: None
     total: Tally = field(default_factory=Tally)  # but for the first step, which builds the graph
+    loss: float | None = None  # the mean over the latest steps
+
+    def __post_init__(self) -> None:
+        self._unread: list[tf.Tensor] = []  # the latest steps' losses, still on their device
+        self._unlogged: list[float] = []
+        self._caught: list[int] = []
+        self._saved_at = time.monotonic()
 
     @property
     def epochs(self) -> int | None:
@@ -101,68 +108,107 @@ class Loop:
     def run(self) -> None:
         """Train to the end. `state` is then validated and saved."""
         try:
-            with _signals() as caught, terminal.progress(self.title, 1) as advance, closing(self._slices()) as slices:
-                self._steps(slices, caught, advance)
+            with _signals() as self._caught, terminal.progress(self.title, 1) as advance:
+                with closing(self.batches()) as batches:
+                    self._steps(batches, advance)
+                self._read_losses()
                 if not self.state.valid:  # a signal must wait for this too, or the last steps would be lost
                     self._validate()
                 self._save()
         except FloatingPointError as error:
             raise DataError(
                 f"Training diverged at step {self.state.step}: {error} is not finite. Any checkpoint from before is "
-                "kept. Lower the rate (--set rate=...), clip (--set clip_norm=1), or rescale large numeric fields."
+                "kept. Lower --set learning_rate=..., clip with --set clip_norm=1, or rescale large numeric fields."
             ) from None
 
-    def _slices(self) -> Generator[tuple[Sliced, feed.Position], None, None]:
-        model = self.network.model
-        settings = replace(model.settings, shuffle_buffer=model.window_rows)
-        source = feed.Feed(self.train, settings, model.batch_examples, model.examples)
-        batches = source.batches(self.state.position, self.epochs)
-        return feed.ahead(((self.network.slice(batch), after) for batch, after in batches), 8)
+    def _shares(self) -> Iterator[Share]:
+        model, settings, hosts = self.network.model, self.network.settings, self.network.towers.hosts
+        order = Order(
+            parts=self.train,
+            schema=model.fields.schema,
+            batch_size=model.batch_examples,
+            streams=1 if model.expand else settings.streams or DEFAULT_STREAMS,
+            shuffle_buffer=model.window_rows,
+            seed=settings.seed if settings.shuffle else None,
+            expand=model.expand,
+            host=hosts.index,
+            hosts=hosts.count,
+        )
+        for share in order.shares(self.state.position, self.epochs):
+            model.check_rows(share.batch)
+            yield share
 
-    def _steps(
-        self, slices: Iterator[tuple[Sliced, feed.Position]], caught: list[int], advance: terminal.Advance
-    ) -> None:
+    def batches(self) -> Generator[Staged, None, None]:
+        """From `state` on."""
+        stager, towers = self.network.training, self.network.towers
+        placement = {"on towers": towers.count, "on hosts": towers.hosts.count, "in shards": int(self.network.shard)}
+        stager.sizes = self.state.sizes if placement.items() <= self.state.sizes.items() else placement
+        return stager.ahead(self._shares(), self._votes if towers.hosts.count > 1 else tuple)
+
+    def _votes(self) -> Votes:
+        """Whether to stop, and whether to save."""
+        waited = time.monotonic() - self._saved_at
+        if overdue := self.network.towers.hosts.chief and waited > 60 * self.network.settings.checkpoint_minutes:
+            self._saved_at = time.monotonic()
+        return bool(self._caught), overdue
+
+    def _steps(self, batches: Iterator[Staged], advance: terminal.Advance) -> None:
         settings, first = self.network.settings, self.state.step + 1
         rows_each = settings.batch_size / self.network.model.batch_examples
-        recent, shown, weight, saved_at = Tally(), 0.0, 0.0, time.monotonic()
+        recent, shown, weight, status = Tally(), 0.0, 0.0, ""
         while not self.stopped:
             began = time.perf_counter()
-            if (coming := next(slices, None)) is None:
+            if (batch := next(batches, None)) is None:
                 break
             waited, before = time.perf_counter() - began, self.state
-            batch, position = coming
-            self.state = replace(before, step=before.step + 1, position=position, valid={})
+            self.state = replace(before, step=before.step + 1, position=batch.share.after, valid={}, sizes=batch.sizes)
+            due, (stop, save) = self._due(before), batch.votes or self._votes()
             logs = self.state.step % settings.log_every == 0 or self.state.step == self.max_steps
-            overdue = time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
             watch = self.watch if logs or self.state.step == first else None  # the first step checks the pattern
-            outcome = self.network.step(batch, before.pace(settings), (bool(caught), overdue), watch)
-            if not math.isfinite(outcome.loss):
-                raise FloatingPointError("the loss")
+            outcome = self.network.step(batch, before.pace(settings), watch)
+            self._unread.append(outcome.loss)
+            if logs or due or stop or save or self.state.step == first or len(self._unread) == MAX_UNREAD:
+                self._read_losses()
 
-            measured = batch.rows * rows_each, outcome.loss, time.perf_counter() - began, waited
+            measured = batch.share.rows * rows_each, time.perf_counter() - began, waited
             recent.add(*measured)
             if self.state.step > first:
                 self.total.add(*measured)
             self.after_step(self.total)
-            advance(self._done - shown, f"loss {recent.mean_loss:.4f}, {recent.rows_per_second:,.0f} rows/s")
+            if not self._unread:
+                status = f"loss {self.loss:.4f}, {recent.rows_per_second:,.0f} rows/s"
+            advance(self._done - shown, status)
             shown, weight = self._done, weight + batch.weight
+            self.network.towers.hosts.heard()
 
-            due, (stop, save) = self._due(before), outcome.votes
             if logs or (due and settings.validate_every is None):
                 self._log(recent, before, outcome)
                 recent = Tally()
-            if due:
-                advance(0, "validating" if self.valid else "")
-                self._validate()
-                self.state = self.state.judged(settings)
-            if due or stop or save:
-                advance(0, "saving" if self.save else "")
-                self._save()
-                saved_at = time.monotonic()
-            if stop:
-                raise Interrupted(f"Stopped at step {self.state.step}.", (*caught, signal.SIGTERM)[0])
+            self._pause(due, stop, save, advance)
         if self.state.step >= first and not weight:
             terminal.log.warning("Every row had a weight of 0, so nothing was learned. Check the recipe's `weight`.")
+
+    def _pause(self, validate: bool, stop: bool, save: bool, advance: terminal.Advance) -> None:
+        if validate:
+            advance(0, "validating")
+            self._validate()
+            self.state = self.state.judged(self.network.settings)
+        if validate or stop or save:
+            advance(0, "saving" if self.save else "")
+            self._save()
+            self._saved_at = time.monotonic()
+        if stop:
+            raise Interrupted(f"Stopped at step {self.state.step}.", (*self._caught, signal.SIGTERM)[0])
+
+    def _read_losses(self) -> None:
+        """Wait for the steps so far. It comes before every save, so a run that has diverged is never saved."""
+        losses, self._unread = [float(loss.numpy()) for loss in self._unread], []
+        for step, loss in enumerate(losses, self.state.step - len(losses) + 1):
+            if not math.isfinite(loss):
+                self.state = replace(self.state, step=step)
+                raise FloatingPointError("the loss")
+        self._unlogged += losses
+        self.loss = sum(self._unlogged) / len(self._unlogged) if self._unlogged else self.loss
 
     @property
     def _done(self) -> float:
@@ -174,7 +220,7 @@ class Loop:
         settings = self.network.settings
         if settings.validate_every:
             return self.state.step % settings.validate_every == 0
-        steps = sum(part.rows for part in self.train) // self.network.model.batch_examples
+        steps = count_rows(self.train) // self.network.model.batch_examples
         times = max(1, min(settings.validations_per_epoch, steps // MIN_VALIDATION_GAP))
         return int(self.state.position.progress * times) > int(before.position.progress * times)
 
@@ -182,22 +228,27 @@ class Loop:
         return {"step": self.state.step, "epoch": round(self.state.position.progress, 6)}
 
     def _log(self, recent: Tally, before: State, outcome: Outcome) -> None:
-        settings = self.network.settings
-        rate = settings.rate * before.pace(settings)
-        entry = {"loss": recent.mean_loss, "rate": rate, "rows_per_second": round(recent.rows_per_second)}
+        settings, self._unlogged = self.network.settings, []
+        rate = settings.learning_rate * before.pace(settings)
+        entry = {
+            "loss": self.loss,
+            "learning_rate": rate,
+            "rate": rate,
+            "rows_per_second": round(recent.rows_per_second),
+        }
         watched = {
             name: {
                 key: value if math.isfinite(value) else None
-                for key, value in zip(STATISTICS, values.tolist(), strict=True)
+                for key, value in zip(STATISTICS, values.numpy().tolist(), strict=True)
             }
             for name, values in outcome.watched.items()
         }
         self.write(self._entry() | entry | ({"watch": watched} if watched else {}))
 
     def _validate(self) -> None:
-        if self.network.model.tasks and (scores := scoring.score(self.network, self.valid)):
-            self.state = replace(self.state, valid={task: found.metrics() for task, found in scores.items()})
-            tasks = {task: asdict(metrics) for task, metrics in self.state.valid.items()}
+        if found := self.validate():
+            self.state = replace(self.state, valid=found)
+            tasks = {task: asdict(metrics) for task, metrics in found.items()}
             self.write(self._entry() | {"valid": next(iter(tasks.values())), "tasks": tasks})
 
     def _save(self) -> None:

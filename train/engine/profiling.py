@@ -22,7 +22,7 @@ STEPS, OPS = 20, 10
 _MARK = "train"
 # The sums of a backward pass have no scope.
 _PHASE = re.compile(r"(?:^|/)(?:(lookup|dense|merge|update)(?:_\d+)?/|AddN)")
-_TOWER = re.compile(r"replica_\d+/")
+_TOWER = re.compile(r"(?<=lookup|update)_\d+|(?<=dense|merge)_\d+")  # each use of a scope gets a number
 
 
 def _phase(op: str) -> str:
@@ -81,6 +81,7 @@ def profiled(loop: Loop, folder: Path) -> Iterator[list[Profile]]:
     found: list[Profile] = []
     busy: list[float] = []  # after each step: the seconds so far, but for those spent waiting
     before = loop.after_step
+    loop.network.whole_step = False  # as one program, it would show no phases
 
     with ExitStack() as tracing, ExitStack() as step:
 

@@ -1,15 +1,14 @@
-"""Starts TensorFlow. A job calls `start` before it imports any module that needs it."""
+"""Starts TensorFlow and Keras. A job calls `start` before it imports any module that needs them."""
 
 import os
 import sys
 from importlib import import_module
 
 from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import UsageError
 
 
-def start() -> None:
-    if "tensorflow" in sys.modules or terminal.verbose():
-        return
+def _load_quietly() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Its libraries write to the descriptor while they load, before any log level applies.
     kept = os.dup(2)
@@ -21,3 +20,15 @@ def start() -> None:
         finally:
             os.dup2(kept, 2)
             os.close(kept)
+
+
+def start() -> None:
+    if "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever the user has chosen for other programs
+    if "tensorflow" not in sys.modules and not terminal.verbose():
+        _load_quietly()
+    if (backend := import_module("keras").config.backend()) != "tensorflow":
+        raise UsageError(
+            f"Keras was imported with the backend '{backend}', and ctrmill trains on TensorFlow. "
+            "Set KERAS_BACKEND=tensorflow before importing Keras."
+        )

@@ -1,10 +1,10 @@
-"""Where training stands between two steps, besides the weights; and the rate that follows from it."""
+"""Where training stands between two steps, besides the weights; and the learning rate that follows from it."""
 
 import math
 from dataclasses import dataclass, field, replace
 
 from ctrmill.formats.core.documents import Document
-from ctrmill.train.data.feed import Position
+from ctrmill.train.data.order import Position
 from ctrmill.train.settings import DEFAULT_EPOCHS, Settings
 from ctrmill.train.tasks.metrics import Metrics
 
@@ -17,6 +17,7 @@ class State(Document):
     plateau: float = 1.0  # what plateaus have multiplied the rate by
     record: float | None = None  # the best `merit` of the scheduled validations
     stale: int = 0  # scheduled validations since that one
+    sizes: dict[str, int] = field(default_factory=dict)  # that batches are padded to, which rounding depends on
 
     def merit(self, settings: Settings) -> float | None:
         """Higher is better. Where AUC is undefined, as with one class, log loss stands in."""

@@ -11,10 +11,11 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.train.data import feed
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation import paired
-from ctrmill.train.inference.predictor import Predictor, blocks, recipe_of
+from ctrmill.train.inference.predictor import Predictor, recipe_of
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.task import targets
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,10 @@ class Outcome:
 
 
 def _score(run: Run, logs: Sequence[Log], towers: int | None) -> _Scored:
-    predictor, found, total, reason = Predictor(run, towers), [], 0, None
-    with terminal.progress(f"Scoring with {run.folder.name}", None) as advance:
-        for block in feed.ahead(blocks(logs), 1):
-            logits = predictor.logits(predictor.encode(block))
-            labels, counted = predictor.model.targets(block.labels)
+    predictor, found, total, reason = Predictor(run, Towers(towers)), [], 0, None
+    with terminal.progress(f"Scoring with {run.name}", None) as advance:
+        for block, logits in predictor.score(logs):
+            labels, counted = targets(predictor.model.tasks, predictor.model.fields.labels, block.labels)
             weights = np.ones(len(block), np.float32) if block.weight is None else block.weight
             found.append((block.rows, np.where(counted, labels, -1).astype(np.int8), logits, weights))
             total += len(block) + len(block.rejected)
@@ -50,7 +50,8 @@ def _score(run: Run, logs: Sequence[Log], towers: int | None) -> _Scored:
             advance(len(block), f"{total:,} rows")
     if not found:
         raise DataError(f"There are no rows in {logs[0].path}. Check the logs.")
-    scored = _Scored(predictor.model.tasks, total, reason, *map(np.concatenate, zip(*found, strict=True)))
+    names = [task.name for task in predictor.model.tasks]
+    scored = _Scored(names, total, reason, *map(np.concatenate, zip(*found, strict=True)))
     if bad := np.count_nonzero(~np.isfinite(scored.logits).all(1)):
         raise DataError(
             f"{run.folder} overflows on {bad:,} rows. `ctrmill predict` shows which: look for huge numbers."
@@ -63,13 +64,13 @@ def _tasks(
 ) -> Iterator[tuple[str, paired.Task]]:
     """Two tasks are the same if their labels are, whatever their names: one model's `click` is another's `ctr`."""
     theirs = b.targets[in_b].T
-    for index, (name, targets) in enumerate(zip(a.tasks, a.targets[in_a].T, strict=True)):
-        same = [other for other in range(len(theirs)) if np.array_equal(theirs[other], targets)]
+    for index, (name, labels) in enumerate(zip(a.tasks, a.targets[in_a].T, strict=True)):
+        same = [other for other in range(len(theirs)) if np.array_equal(theirs[other], labels)]
         if same:
             twin = next((other for other in same if b.tasks[other] == name), same[0])
-            counted = (targets >= 0) & (a.weights[in_a] > 0)
+            counted = (labels >= 0) & (a.weights[in_a] > 0)
             columns = a.logits[in_a, index], b.logits[in_b, twin], a.weights[in_a]
-            yield name, paired.task(targets[counted] == 1, *(column[counted].astype(np.float64) for column in columns))
+            yield name, paired.task(labels[counted] == 1, *(column[counted].astype(np.float64) for column in columns))
 
 
 def _seen(run: Run, digests: dict[str, str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.train.tasks.metrics import Floats
+from ctrmill.train.tasks.metrics import Floats, ScoreCounts
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -51,18 +51,10 @@ def _difference(a: Floats, b: Floats, weights: Floats, more_variance: float = 0.
     return Difference(first, second, change, *(() if math.isnan(reach) else (change - reach, change + reach)))
 
 
-def _shares_beaten(clicked: NDArray[np.bool_], logits: Floats, weights: Floats) -> Floats:
-    """For each row, the share of the other class that scores lower. A tie counts half."""
-    _, level = np.unique(logits, return_inverse=True)
-    at = np.stack([np.bincount(level, weights * side) for side in (clicked, ~clicked)])
-    below = (at.cumsum(1) - at / 2) / at.sum(1, keepdims=True)
-    return np.asarray(below[clicked.astype(np.intp), level])
-
-
 def _auc(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
     if clicked.all() or not clicked.any():
         return Difference()
-    a, b = (_shares_beaten(clicked, logits, weights) for logits in (a, b))
+    a, b = (ScoreCounts(math.inf).add(clicked, logits, weights).shares_beaten(clicked, logits) for logits in (a, b))
     return _difference(a[clicked], b[clicked], weights[clicked], _variance((b - a)[~clicked], weights[~clicked]))
 
 

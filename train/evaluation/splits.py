@@ -1,142 +1,121 @@
 """A run's metrics on a split: for each task, over all rows and in each segment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
-from ctrmill.train.data import feed
-from ctrmill.train.inference import scoring
-from ctrmill.train.inference.scoring import Scores
+from ctrmill.train.data import parts
+from ctrmill.train.devices.towers import Towers
+from ctrmill.train.evaluation.groups import Groups, Numbering
+from ctrmill.train.inference import loader, scoring
+from ctrmill.train.inference.scoring import Scored
 from ctrmill.train.models.esmm import Esmm
 from ctrmill.train.report.findings import Curves, Evaluation, Segment, Split, Task
-from ctrmill.train.runs import checkpoints
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks import metrics
-from ctrmill.train.tasks.metrics import Codes
+from ctrmill.train.tasks.metrics import ScoreCounts
+
+CHUNK_ROWS = 1 << 20  # that are counted at once. Numbering a key's values costs as much for a few rows as for many
+
+
+class Summary:
+    """Counts one task's rows, a chunk at a time."""
+
+    def __init__(self, groups: Groups | None) -> None:
+        self._groups, self._values = groups, Numbering(pa.large_string())
+        self._whole, self._segments = ScoreCounts(), ScoreCounts()
+
+    def add(self, rows: pa.RecordBatch) -> None:
+        """The columns are `label`, `logit` and `weight`, and the keys `by` and `gauc` if they are asked for."""
+        columns, segmented = (rows["label"], rows["logit"], rows["weight"]), "by" in rows.column_names
+        segments = self._values(rows["by"]) if segmented else np.zeros(len(rows), np.int64)
+        self._whole.add(*columns)
+        if segmented:
+            self._segments.add(*columns, segments)
+        if self._groups:
+            self._groups.add(*columns, rows["gauc"], segments)
+
+    def _gaucs(self, segments: int | None) -> list[dict[str, float]]:
+        return [*map(vars, self._groups.aucs(segments))] if self._groups else [{}] * (segments or 1)
+
+    def task(self) -> Task:
+        counts, values = self._segments, self._values.values.to_pylist()
+        columns = values, counts.positives.tolist(), counts.by_segment(), self._gaucs(len(values)) if values else []
+        segments = [
+            Segment(value=value, positives=ones, **vars(metrics), **grouped)  # type: ignore[arg-type]
+            for value, ones, metrics, grouped in zip(*columns, strict=True)
+        ]
+        return Task(
+            positives=int(self._whole.positives.sum()),
+            segments=tuple(sorted(segments, key=lambda segment: (-segment.rows, segment.value))),
+            **asdict(self._whole.metrics()),
+            **self._gaucs(None)[0],  # type: ignore[arg-type]
+        )
+
+    def curves(self) -> Curves:
+        roc = np.stack(self._whole.roc_points(), axis=1).round(5).tolist()
+        return Curves(tuple(map(tuple, roc)), tuple(self._whole.calibration_bins()))
+
+
+def _chunks(
+    batches: Iterable[Scored], keys: dict[str, int], advance: terminal.Advance
+) -> Iterator[list[pa.RecordBatch]]:
+    """By task, about `CHUNK_ROWS` rows at a time. `keys` gives each wanted key's place in a batch."""
+    held, rows = [], 0
+    for scored in batches:
+        tasks = []
+        for index, counted in enumerate(scored.counted.T):
+            columns = dict(zip(("label", "logit", "weight"), scored.task(index), strict=True))
+            tasks.append(
+                pa.record_batch(columns | {key: scored.batch.keys[at].filter(counted) for key, at in keys.items()})
+            )
+        held.append(tasks)
+        advance(len(scored.batch))
+        if (rows := rows + len(scored.batch)) >= CHUNK_ROWS:
+            yield [*map(pa.concat_batches, zip(*held, strict=True))]
+            held, rows = [], 0
+    if held:
+        yield [*map(pa.concat_batches, zip(*held, strict=True))]
 
 
 def evaluate(
     run: Run, versions: Sequence[Version], split: Split, by: str | None, gauc: str | None, towers: int | None
 ) -> Evaluation:
-    newest = versions[-1]  # the others, if any, have its columns and its sampling
-    require_labels(run, newest)
-    keys = {key: _position(key, newest) for key in (by, gauc) if key is not None}
-    parts = _parts(versions, split)
-    network = checkpoints.load(run, towers)
-    with (
-        leases.in_use(*(version.path for version in versions)),
-        network.towers.failures(),
-        terminal.progress("Scoring", sum(part.rows for part in parts)) as advance,
-    ):
-        rate = newest.manifest.negative_rate if split == "train" else 1.0
-        scores = scoring.score(network, parts, keys=keys, negative_rate=rate, advance=advance)
-    main = next(iter(scores.values()))
-    if gauc is not None and (unkeyed := np.count_nonzero(~_present(main.keys[gauc]))):
+    """The versions must have the run's labels, the keys, and some rows in the split."""
+    newest = versions[-1].manifest  # the others, if any, have its columns and its sampling
+    keys = {name: newest.schema.keys.index(key) for name, key in (("by", by), ("gauc", gauc)) if key is not None}
+    stored, network, unkeyed = parts.of_split(versions, split), loader.load(run, Towers(towers)), 0
+    with ExitStack() as stack:
+        stack.enter_context(leases.in_use(*(version.path for version in versions)))
+        stack.enter_context(network.towers.failures())
+        advance = stack.enter_context(terminal.progress("Scoring", rows := parts.count_rows(stored)))
+        summaries = {
+            task.name: Summary(Groups(rows, stack) if gauc is not None else None) for task in network.model.tasks
+        }
+        scores = scoring.score(network, stored, newest.negative_rate if split == "train" else 1.0)
+        for chunk in _chunks(scores, keys, advance):
+            for summary, own in zip(summaries.values(), chunk, strict=True):
+                summary.add(own)
+            unkeyed += pc.equal(chunk[0]["gauc"], "").true_count if gauc is not None else 0
+        tasks = {name: summary.task() for name, summary in summaries.items()}
+    if unkeyed:
         terminal.log.warning(f"{unkeyed:,} rows have no '{gauc}', so GAUC leaves them out.")
     unclicked = None
     if isinstance(model := network.model, Esmm):
-        stored = (version.manifest.splits[split] for version in versions)
-        unclicked = sum(each.positives[model.conversion] for each in stored if each.rows) - int(
-            scores["pay"].labels.sum()
-        )
+        splits = (version.manifest.splits[split] for version in versions)
+        unclicked = sum(each.positives[model.conversion] for each in splits if each.rows) - tasks["pay"].positives
     return Evaluation(
         step=run.best.state.step,
         split=split,
         by=by,
         gauc_by=gauc,
-        tasks={task: summarise(found, by, gauc) for task, found in scores.items()},
-        curves={task: _curves(found) for task, found in scores.items()},
+        tasks=tasks,
+        curves={name: summary.curves() for name, summary in summaries.items()},
         unclicked_conversions=unclicked,
     )
-
-
-def require_labels(run: Run, version: Version) -> None:
-    """The vocabulary's digest covers the fields alone, and a model takes labels by position."""
-    own, other = run.record.shape.schema.labels, version.manifest.schema.labels
-    if not other:
-        raise DataError(f"{version.path} has no labels to measure against. `ctrmill predict` scores unlabelled logs.")
-    if own != other:
-        raise DataError(
-            f"{run.folder} was trained on the labels {', '.join(own)}, but {version.path} has {', '.join(other)}. "
-            "Prepare those logs with the same labels, in the same order."
-        )
-
-
-def _position(key: str, version: Version) -> int:
-    keys = version.manifest.schema.keys
-    if key not in keys:
-        raise UsageError(
-            f"{version.path} has no key '{key}'. Its keys are: {', '.join(keys) or 'none'}. "
-            "Add the column to `keys` in the recipe, prepare the same logs again, and name that dataset here."
-        )
-    return keys.index(key)
-
-
-def _parts(versions: Sequence[Version], split: Split) -> list[feed.Source]:
-    parts = feed.sources(versions, split)
-    if not any(part.rows for part in parts):
-        filled = {name for version in versions for name, found in version.manifest.splits.items() if found.rows}
-        raise DataError(
-            f"The {split} split of {versions[-1].path} is empty. "
-            f"Name another dataset, or give --split {' or '.join(sorted(filled, reverse=True))}."
-        )
-    return parts
-
-
-def _curves(scores: Scores) -> Curves:
-    rows = scores.labels, scores.logits, scores.weights
-    roc = np.stack(metrics.roc_points(*rows), axis=1).round(5).tolist()
-    return Curves(tuple(map(tuple, roc)), tuple(metrics.calibration_bins(*rows)))
-
-
-def _present(key: pa.ChunkedArray) -> NDArray[np.bool_]:
-    return np.asarray(pc.not_equal(key, ""), np.bool_)
-
-
-def _encode(key: pa.ChunkedArray) -> tuple[Codes, pa.Array]:
-    """Each row's code, and each code's value."""
-    encoded = key.cast(pa.large_string()).combine_chunks().dictionary_encode()
-    return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary
-
-
-def summarise(scores: Scores, by: str | None, gauc: str | None) -> Task:
-    segments: list[Segment] = []
-    if by is not None and len(scores.labels):
-        codes, values = _encode(scores.keys[by])
-        found = zip(
-            values.to_pylist(),
-            np.bincount(codes, scores.labels).astype(np.int64).tolist(),
-            metrics.measure_segments(scores.labels, scores.logits, codes, scores.weights),
-            _gaucs(scores, gauc, codes, len(values)),
-            strict=True,
-        )
-        segments = [
-            Segment(value=value, positives=ones, **vars(each), **grouped) for value, ones, each, grouped in found
-        ]
-    return Task(
-        positives=int(scores.labels.sum()),
-        segments=tuple(sorted(segments, key=lambda segment: (-segment.rows, segment.value))),
-        **asdict(scores.metrics()),
-        **_gaucs(scores, gauc, np.zeros(len(scores.labels), np.int64), 1)[0],
-    )
-
-
-def _gaucs(scores: Scores, key: str | None, segments: Codes, count: int) -> list[dict[str, Any]]:
-    """The GAUC fields of each segment's `Figures`. Rows that lack the key are not one user, so they are left out."""
-    if key is None:
-        return [{}] * count
-    kept = _present(scores.keys[key])
-    labels, logits, groups = scores.labels[kept], scores.logits[kept], _encode(scores.keys[key])[0][kept]
-    return [
-        {"gauc": found.auc, "gauc_groups": found.groups, "gauc_skipped": found.skipped}
-        for found in metrics.grouped_auc_segments(labels, logits, groups, segments[kept], count, scores.weights[kept])
-    ]

@@ -1,4 +1,4 @@
-"""`cost`: gates that each pay by their field's cost, which is the user's figure + 0.01 × width + 1e-7 × ids.
+"""`cost`: gates that each pay by their field's cost, which is the user's figure + 0.01 × dim + 1e-7 × ids.
 
 Ma et al., Towards a Better Tradeoff between Effectiveness and Efficiency in Pre-Ranking, 2021.
 """
@@ -6,18 +6,18 @@ Ma et al., Towards a Better Tradeoff between Effectiveness and Efficiency in Pre
 import numpy as np
 
 from ctrmill.train.importance.gates import keep_probabilities
-from ctrmill.train.importance.subject import Subject
+from ctrmill.train.importance.ranked_model import RankedModel
 from ctrmill.train.report.findings import Method
 
 
-def score(subject: Subject) -> Method:
-    model = subject.model
-    ids = {summary.name: summary.ids for summary in subject.run.encoding.manifest.fields}
+def score(ranked: RankedModel) -> Method:
+    model = ranked.model
+    ids = {summary.name: summary.ids for summary in ranked.run.encoding.manifest.fields}
 
     def cost(name: str) -> float:
-        width = sum(spec.width for spec in model.tables if name in model.table_fields[spec.name]) or 1
-        return subject.choices.costs.get(name, 0.0) + 0.01 * width + 1e-7 * ids[name]
+        dim = sum(spec.dim for spec in model.tables if name in spec.fields) or 1
+        return ranked.options.costs.get(name, 0.0) + 0.01 * dim + 1e-7 * ids[name]
 
-    costs = np.array([cost(name) for name in subject.fields])
+    costs = np.array([cost(name) for name in ranked.fields])
     meaning = "The learned probability of keeping the field, given its cost."
-    return keep_probabilities(subject, costs / np.median(costs), meaning)
+    return keep_probabilities(ranked, costs / np.median(costs), meaning)

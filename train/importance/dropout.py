@@ -3,9 +3,9 @@
 import numpy as np
 
 from ctrmill.train.importance.gates import keep_probabilities
-from ctrmill.train.importance.subject import Subject
+from ctrmill.train.importance.ranked_model import RankedModel
 from ctrmill.train.report.findings import Method
 
 
-def score(subject: Subject) -> Method:
-    return keep_probabilities(subject, np.ones(len(subject.fields)), "The learned probability of keeping the field.")
+def score(ranked: RankedModel) -> Method:
+    return keep_probabilities(ranked, np.ones(len(ranked.fields)), "The learned probability of keeping the field.")

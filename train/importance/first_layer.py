@@ -9,17 +9,19 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.train.data.shape import Ids
-from ctrmill.train.importance.subject import Subject
+from ctrmill.train.data.fields import Ids
+from ctrmill.train.importance.ranked_model import RankedModel
+from ctrmill.train.layers.dense import field_axes
 from ctrmill.train.tasks.metrics import Floats
 
 
 class Sizes:
-    def __init__(self, subject: Subject) -> None:
-        model = subject.model
-        self._shape, self._fields = model.shape, subject.fields
+    def __init__(self, ranked: RankedModel) -> None:
+        model = ranked.model
+        self._data, self._fields = model.fields, ranked.fields
         place = {name: index for index, name in enumerate(self._fields)}
-        owners = {name: axes[0] for name, axes in model.owners.items() if place.keys() & axes.get(0, ())}
+        axes = {name: field_axes(weight).get(0, ()) for name, weight in model.named_weights.items()}
+        owners = {name: fields for name, fields in axes.items() if place.keys() & fields}
         first = {name for name in owners if name.endswith(".0.kernel")}
         fed = {field for name in first for field in owners[name]}
         unfed = {name: index for name, index in place.items() if name not in fed}
@@ -28,14 +30,9 @@ class Sizes:
             for name, fields in owners.items()
             if name in first or name.startswith("numeric.")
         }
-        self.tables = [spec for spec in model.tables if unfed.keys() & model.table_fields[spec.name]]
-        manifest = subject.run.encoding.manifest
-        spans = sorted((start, field.name) for field in manifest.fields for start, _ in field.ranges)
-        self._starts, span_fields = [start for start, _ in spans], [name for _, name in spans]
-        self._span_places = {
-            spec.name: self._places(
-                span_fields, {name: unfed[name] for name in model.table_fields[spec.name] if name in unfed}
-            )
+        self.tables = [spec for spec in model.tables if unfed.keys() & spec.fields]
+        self._table_places = {
+            spec.name: self._places(self._data.ranges, {name: unfed[name] for name in unfed.keys() & spec.fields})
             for spec in self.tables
         }
         self._squares: Floats = np.zeros(len(place) + 1)
@@ -53,10 +50,9 @@ class Sizes:
     def add_dense(self, name: str, values: NDArray[np.float32]) -> None:
         self._add(self.dense[name], values)
 
-    def add_rows(self, table: str, rows: Ids, values: NDArray[np.float32]) -> None:
-        if len(rows):
-            spans = np.searchsorted(self._starts, self._shape.ids_of(rows), side="right") - 1
-            self._add(self._span_places[table][spans], values)
+    def add_rows(self, table: str, ids: Ids, values: NDArray[np.float32]) -> None:
+        if len(ids):
+            self._add(self._table_places[table][self._data.owners_of(ids)], values)
 
     def root_mean_squares(self) -> dict[str, float]:
         return dict(zip(self._fields, np.sqrt(self._squares / np.maximum(self._counts, 1))[:-1].tolist(), strict=True))

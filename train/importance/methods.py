@@ -12,15 +12,15 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import report
-from ctrmill.train.engine.towers import Towers
-from ctrmill.train.evaluation import splits
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import cost, dropout, gradient, permutation, weight
-from ctrmill.train.importance.subject import Choices, Subject
-from ctrmill.train.inference.predictor import require_click_model
+from ctrmill.train.importance.ranked_model import Options, RankedModel
+from ctrmill.train.inference.loader import require_click_model
+from ctrmill.train.models import registry
 from ctrmill.train.report.findings import Agreement, Method, Ranking
 from ctrmill.train.runs.run import Run
 
-METHODS: dict[str, Callable[[Subject], Method]] = {
+METHODS: dict[str, Callable[[RankedModel], Method]] = {
     "dropout": dropout.score,
     "cost": cost.score,
     "permutation": permutation.score,
@@ -29,17 +29,30 @@ METHODS: dict[str, Callable[[Subject], Method]] = {
 }
 
 
-def _check(run: Run, version: Version, names: Sequence[str], choices: Choices) -> None:
+_NEED_LAYERS = "weight", "gradient"  # they must know which of a layer's inputs come from which field
+
+
+def available(run: Run) -> list[str]:
+    own = run.record.settings["architecture"] in registry.BUILT_IN
+    return [name for name in METHODS if own or name not in _NEED_LAYERS]
+
+
+def _check(run: Run, version: Version, names: Sequence[str], options: Options) -> None:
     require_click_model(run)
-    splits.require_labels(run, version)
+    run.require_labels(version)
     if unknown := [name for name in names if name not in METHODS]:
         raise UsageError(f"There is no method '{unknown[0]}'. The methods are: {', '.join(METHODS)}.")
-    fields = run.record.shape.fields
-    if unknown := [name for name in choices.costs if name not in fields]:
+    if unfit := [name for name in names if name not in available(run)]:
+        raise UsageError(
+            f"The method '{unfit[0]}' must know a model's layers, so it ranks only ctrmill's own models. "
+            f"For this one, use {', '.join(available(run))}."
+        )
+    fields = run.record.fields.names
+    if unknown := [name for name in options.costs if name not in fields]:
         raise UsageError(f"--cost names '{unknown[0]}', and the model's fields are: {', '.join(fields)}.")
-    if choices.costs and "cost" not in names:
+    if options.costs and "cost" not in names:
         raise UsageError("Only the method `cost` uses --cost. Add --method cost.")
-    if (choices.joint or choices.penalty) and not {"dropout", "cost"} & set(names):
+    if (options.joint or options.penalty) and not {"dropout", "cost"} & set(names):
         raise UsageError("Only the methods `dropout` and `cost` use --joint and --penalty. Add one of them.")
 
 
@@ -55,25 +68,27 @@ def correlation(first: Method, second: Method) -> float | None:
     return statistics.correlation(*places)
 
 
-def _scored(name: str, subject: Subject) -> Method:
+def _scored(name: str, ranked: RankedModel) -> Method:
     terminal.log.info("Ranking by %s.", name)
-    method = METHODS[name](subject)
+    method = METHODS[name](ranked)
     if not np.isfinite(list(method.scores.values())).all():
         raise DataError(
-            f"The model overflows on the {subject.split} rows, so {name} has no scores. Look for huge numbers."
+            f"The model overflows on the {ranked.split} rows, so {name} has no scores. Look for huge numbers."
         )
     scores = dict(sorted(method.scores.items(), key=lambda item: -item[1]))
     return replace(method, scores=scores, meaning=f"{method.meaning} Higher matters more.")
 
 
-def rank(run: Run, versions: Sequence[Version], names: Sequence[str], choices: Choices, towers: int | None) -> Ranking:
+def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: Options, towers: int | None) -> Ranking:
     """What these methods find, with what others have found before on the same rows."""
-    _check(run, versions[-1], names, choices)
+    _check(run, versions[-1], names, options)
     devices = Towers(towers)
     with leases.in_use(*(version.path for version in versions)), devices.failures():
-        subject = Subject(run, versions, devices, choices)
-        methods = {name: _scored(name, subject) for name in names}
-    ids, split, rows = tuple(version.manifest.id for version in versions), subject.split, len(subject.rows)
+        ranked = RankedModel(run, versions, devices, options)
+        if run.best.probe:
+            _ = ranked.network  # loading it checks that a user's code is still what it was
+        methods = {name: _scored(name, ranked) for name in names}
+    ids, split, rows = tuple(version.manifest.id for version in versions), ranked.split, len(ranked.rows)
     if (earlier := report.ranking(run)) and (earlier.versions, earlier.split, earlier.rows) == (ids, split, rows):
         methods = earlier.methods | methods
     agreement = tuple(
@@ -88,11 +103,11 @@ def order(run: Run, versions: Sequence[Version], name: str, towers: int | None, 
 
     If the user `named` the versions, a ranking that was made on others will not do.
     """
-    _check(run, versions[-1], [name], Choices())
+    _check(run, versions[-1], [name], Options())
     ranking = report.ranking(run)
     ids = tuple(version.manifest.id for version in versions)
     if ranking is None or name not in ranking.methods or (named and ranking.versions != ids):
-        report.add(run, ranking := rank(run, versions, [name], Choices(), towers))
+        report.add(run, ranking := rank(run, versions, [name], Options(), towers))
     else:
         terminal.log.info("Going by the run's stored ranking, made on %s rows.", f"{ranking.rows:,} {ranking.split}")
     return list(ranking.methods[name].scores)

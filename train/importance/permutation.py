@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Schema
-from ctrmill.train.importance.subject import Subject, source
+from ctrmill.train.data.parts import in_memory
+from ctrmill.train.importance.ranked_model import RankedModel
 from ctrmill.train.inference import scoring
 from ctrmill.train.report.findings import Method
 
@@ -28,20 +29,19 @@ def _mixed(rows: Batch, other: Batch, schema: Schema, name: str) -> Batch:
     )
 
 
-def _loss(subject: Subject, rows: Batch) -> float:
+def _loss(ranked: RankedModel, rows: Batch) -> float:
     """The mean over rows of the log losses of all the tasks that a row counts for."""
-    tasks = scoring.score(subject.network, source(rows), negative_rate=subject.model.shape.negative_rate).values()
-    weights = [float(task.weights.sum(dtype=np.float64)) for task in tasks]
-    total = sum((task.metrics().logloss or 0) * weight for task, weight in zip(tasks, weights, strict=True))
-    return total / (weights[0] or 1)
+    tasks = scoring.count(ranked.network, in_memory(rows), ranked.model.fields.negative_rate).values()
+    losses, weights = zip(*(task.loss_and_weight for task in tasks), strict=True)
+    return float(sum(losses) / (weights[0] or 1))
 
 
-def score(subject: Subject) -> Method:
-    rows, gains = subject.rows, {}
-    shuffled = rows.take(np.random.default_rng(subject.choices.seed).permutation(len(rows)))
-    before = _loss(subject, rows)
-    with terminal.progress("Shuffling fields", len(subject.fields)) as advance:
-        for name in subject.fields:
-            gains[name] = _loss(subject, _mixed(rows, shuffled, subject.model.shape.schema, name)) - before
+def score(ranked: RankedModel) -> Method:
+    rows, gains = ranked.rows, {}
+    shuffled = rows.take(np.random.default_rng(ranked.options.seed).permutation(len(rows)))
+    before = _loss(ranked, rows)
+    with terminal.progress("Shuffling fields", len(ranked.fields)) as advance:
+        for name in ranked.fields:
+            gains[name] = _loss(ranked, _mixed(rows, shuffled, ranked.model.fields.schema, name)) - before
             advance(1, name)
     return Method(meaning="The log loss gained when the field is shuffled.", scores=gains)

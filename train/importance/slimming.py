@@ -4,20 +4,21 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
-from ctrmill.formats.core import files
+import tensorflow as tf
+
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.folders import new_folder
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import training
-from ctrmill.train.data import feed
+from ctrmill.train.data import parts
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.importance.subject import sample
-from ctrmill.train.inference import scoring
-from ctrmill.train.inference.predictor import require_click_model
-from ctrmill.train.runs import checkpoints
-from ctrmill.train.runs.plan import Request, settle_settings
-from ctrmill.train.runs.run import Run
+from ctrmill.train.importance.ranked_model import sample
+from ctrmill.train.inference import loader, scoring
+from ctrmill.train.models import registry
+from ctrmill.train.runs.plan import Request, choose_settings
+from ctrmill.train.runs.run import RECORD, Run
 
 PACE = 0.1  # of the run's rates
 TIMINGS = 7
@@ -37,15 +38,20 @@ class Figures:
 
 def _kinds(run: Run) -> tuple[list[str], list[str]]:
     """The model's numeric fields, which include numbers that the recipe puts in buckets, and its categorical ones."""
-    shape, groups = run.record.shape, run.encoding.manifest.recipe.get("numbers", ())
-    numbers = {*shape.schema.dense, *(name for group in groups for name in group["fields"])}
-    return [name for name in shape.fields if name in numbers], [name for name in shape.fields if name not in numbers]
+    fields, groups = run.record.fields, run.encoding.manifest.recipe.get("numbers", ())
+    numbers = {*fields.schema.dense, *(name for group in groups for name in group["fields"])}
+    return [name for name in fields.names if name in numbers], [name for name in fields.names if name not in numbers]
 
 
 def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
     """`keep` of all the fields, or else shares of the numeric and the categorical."""
-    require_click_model(run)
-    fields = run.record.shape.fields
+    loader.require_click_model(run)
+    if run.record.settings["architecture"] not in registry.BUILT_IN:
+        raise UsageError(
+            "`slim` must know a model's layers, so it takes only ctrmill's own models. Use `rank`, leave the least "
+            "important fields out of your model, and `fit` it with --warm-start."
+        )
+    fields = run.record.fields.names
     if (keep is None) == (shares == (None, None)):
         raise UsageError("Give either --keep N, or one or both of --keep-numeric and --keep-categorical.")
     if strays := [share for share in shares if share is not None and not 0 <= share <= 1]:
@@ -72,7 +78,7 @@ def fine_tune(request: Request) -> Run:
     """
     assert request.warm_start
     settings, pace = request.warm_start.record.settings, min(PACE, request.warm_start.best.state.plateau)
-    gentle = {key: settings[key] * pace for key in ("rate", "table_rate") if settings[key]}
+    gentle = {key: settings[key] * pace for key in ("learning_rate", "table_learning_rate") if settings[key]}
     gentle |= {
         "epochs": 1,
         "validations_per_epoch": 10,
@@ -80,10 +86,10 @@ def fine_tune(request: Request) -> Run:
         "patience": None,
         "plateau_factor": 1.0,
     }
-    with files.atomic_folder(str(request.out)) as staged:
-        tuning = replace(request, out=Path(staged), resumable=False, overrides=gentle | request.overrides)
+    with new_folder(request.out, last=RECORD) as staged:
+        tuning = replace(request, out=staged, resumable=False, overrides=gentle | request.overrides)
         run = training.train(tuning).run
-        run.record = replace(run.record, settings=asdict(settle_settings(request, None)))
+        run.record = replace(run.record, settings=asdict(choose_settings(request, None)))
         run.commit()
     return Run.open(request.out)
 
@@ -96,21 +102,20 @@ def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[in
     for _ in range(TIMINGS):
         for index, network in enumerate(networks):
             began = time.perf_counter()
-            network.logits(network.slice(batch))
+            network.logits(network.stage(batch))
             seconds[index] = min(seconds[index], time.perf_counter() - began)
     return [round(len(batch) / each) for each in seconds]
 
 
 def compare(runs: Sequence[Run], versions: Sequence[Version], towers: int | None) -> list[Figures]:
     def auc(network: Network, split: str) -> float | None:
-        scores = scoring.score(network, feed.sources(versions, split))
-        return scores[network.model.tasks[0]].metrics().auc if scores else None
+        return next((found.auc for found in scoring.metrics(network, parts.of_split(versions, split)).values()), None)
 
-    networks, found = [checkpoints.load(run, towers) for run in runs], []
+    networks, found = [loader.load(run, Towers(towers)) for run in runs], []
     for network, speed in zip(networks, _speeds(networks, versions), strict=True):
         model = network.model
-        size = sum(spec.rows * spec.width for spec in model.tables) + sum(math.prod(w.shape) for w in model.weights)
-        found.append(
-            Figures(len(model.shape.fields), size, 4 * size, speed, auc(network, "valid"), auc(network, "test"))
-        )
+        arrays = [(spec.rows * spec.dim, spec.dtype) for spec in model.tables]
+        arrays += [(math.prod(weight.shape), weight.dtype) for weight in model.weights]
+        count, size = sum(count for count, _ in arrays), sum(count * tf.as_dtype(kind).size for count, kind in arrays)
+        found.append(Figures(len(model.fields.names), count, size, speed, auc(network, "valid"), auc(network, "test")))
     return found

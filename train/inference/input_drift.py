@@ -13,7 +13,7 @@ _NAMED = 8
 Shares = dict[str, tuple[float, float]]  # by field: in these logs, and in training
 
 
-class Intake:
+class InputDrift:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._totals, self._unseen = predictor, Totals(), Counter[str]()
         self._trained = {field.name: field for field in predictor.manifest.fields}
@@ -21,7 +21,7 @@ class Intake:
     def count(self, block: Block) -> None:
         predictor = self._predictor
         self._totals += Totals.of(block, predictor.recipe, fitting=False)
-        for name in predictor.model.shape.kept(predictor.recipe.counted):
+        for name in predictor.model.fields.kept(predictor.recipe.counted):
             self._unseen[name] += predictor.encoder.unseen(block, name)
 
     @property

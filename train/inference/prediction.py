@@ -17,9 +17,9 @@ from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe, expand
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.train.data import feed
-from ctrmill.train.inference.input_drift import Intake
-from ctrmill.train.inference.predictor import Predictor, blocks, recipe_of, score_columns
+from ctrmill.train.devices.towers import Towers
+from ctrmill.train.inference.input_drift import InputDrift
+from ctrmill.train.inference.predictor import Predictor, recipe_of, score_columns
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import sigmoid
 
@@ -33,7 +33,7 @@ _HARMLESS = r"^([-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|-\w*)$"  # a number, o
 class Tally:
     """What became of the rows and their values."""
 
-    values: Intake
+    values: InputDrift
     rows: int = 0
     scored: int = 0
     first_reason: str | None = None
@@ -94,7 +94,7 @@ def _rows(block: Block, logits: NDArray[np.float32], schema: pa.Schema) -> pa.Re
 
 
 def _write(predictor: Predictor, logs: Sequence[Log], path: str) -> Tally:
-    tally, columns = Tally(Intake(predictor)), score_columns(predictor.model.tasks)
+    tally, columns = Tally(InputDrift(predictor)), score_columns(predictor.model.tasks)
     schema, text = _schema(logs[0].recipe.keys, list(columns)), path.lower().endswith(".csv")
     if text:
         schema = pa.schema(zip(tally.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
@@ -103,8 +103,8 @@ def _write(predictor: Predictor, logs: Sequence[Log], path: str) -> Tally:
         (csv.CSVWriter if text else pq.ParquetWriter)(sink, schema) as writer,
         terminal.progress("Scoring", None) as advance,
     ):
-        for block in feed.ahead(blocks(logs), 1):
-            rows = _rows(block, predictor.logits(predictor.encode(block))[:, list(columns.values())], schema)
+        for block, logits in predictor.score(logs):
+            rows = _rows(block, logits[:, list(columns.values())], schema)
             writer.write_batch(pa.record_batch(list(map(tally.defuse, rows.columns)), schema) if text else rows)
             tally.values.count(block)
             tally.count_rows(rows["reason"])
@@ -131,7 +131,7 @@ def predict(
     logs = _open(patterns, recipe_of(run), keep, reading)
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
-    predictor = Predictor(run, towers)
+    predictor = Predictor(run, Towers(towers))
     tally = _write(predictor, logs, path)
     _warn(tally)
     return tally

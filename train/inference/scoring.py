@@ -1,74 +1,79 @@
-"""A model's logits for stored rows, and their metrics."""
+"""The one scorer: it streams stored rows through a network, for validation, `evaluate`, `rank` and `slim`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import terminal
+from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.records.parts import rebatch
-from ctrmill.train.data import feed
+from ctrmill.train.data.order import Order, Position
+from ctrmill.train.data.parts import PartReader, count_rows
 from ctrmill.train.engine.network import Network
-from ctrmill.train.tasks.metrics import Metrics, measure
+from ctrmill.train.tasks.metrics import Metrics, ScoreCounts
+from ctrmill.train.tasks.task import targets
 
-BATCH_ROWS = 8192
+BATCH_ROWS = 8192  # on each host
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One task's rows, in stored order."""
+class Scored:
+    """Some rows with a model's logits for them."""
 
-    labels: NDArray[np.int32]
-    logits: NDArray[np.float32]
-    weights: NDArray[np.float32]
-    keys: dict[str, pa.Array]
+    batch: Batch
+    logits: NDArray[np.float32]  # [B, T]
+    labels: NDArray[np.int32]  # [B, T]
+    counted: NDArray[np.bool_]  # [B, T]: whether the row counts for the task
+    weights: NDArray[np.float32]  # [B]
 
-    def metrics(self) -> Metrics:
-        return measure(self.labels, self.logits, self.weights)
+    def task(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.float32]]:
+        """The labels, logits and weights of the rows that count for one task."""
+        rows = self.counted[:, index]
+        return self.labels[rows, index], self.logits[rows, index], self.weights[rows]
 
 
-def score(
-    network: Network,
-    parts: Sequence[feed.Source],
-    *,
-    keys: Mapping[str, int] | None = None,
-    negative_rate: float = 1.0,
-    advance: terminal.Advance | None = None,
-) -> dict[str, Scores]:
-    """By task; nothing if there are no rows. Negatives that were sampled at `negative_rate` are weighted back up.
+def score(network: Network, parts: Sequence[PartReader], negative_rate: float = 1.0) -> Iterator[Scored]:
+    """This host's share of the rows. Negatives that were sampled at `negative_rate` are weighted back up."""
+    model, hosts = network.model, network.towers.hosts
+    order = Order(
+        parts=parts,
+        schema=model.fields.schema,
+        batch_size=BATCH_ROWS * hosts.count,
+        streams=hosts.count,
+        shuffle_buffer=BATCH_ROWS * hosts.count,
+        host=hosts.index,
+        hosts=hosts.count,
+    )
+    with closing(network.scoring.ahead(order.shares(Position(), 1))) as batches:
+        for staged in batches:
+            batch = staged.share.batch
+            weights = np.where(batch.labels[:, 0], 1, 1 / negative_rate).astype(np.float32)
+            weights = weights if batch.weight is None else weights * batch.weight
+            logits = network.logits(staged)
+            if not np.isfinite(logits).all():
+                raise DataError(
+                    "The model gives scores that are not finite. Rescale very large numeric fields in the recipe, "
+                    "or train again at a lower learning rate."
+                )
+            hosts.heard()
+            yield Scored(batch, logits, *targets(model.tasks, model.fields.labels, batch.labels), weights)
 
-    `keys` names the raw keys to keep, each with its place in a batch.
-    """
-    model, keys, found = network.model, keys or {}, []
-    batches = rebatch(feed.read(parts), BATCH_ROWS)
-    for batch, sliced in feed.ahead(((batch, network.slice(batch)) for batch in batches), 2):
-        logits = network.logits(sliced)
-        if not np.isfinite(logits).all():
-            raise DataError(
-                "The model gives scores that are not finite. Rescale very large numeric fields in the recipe, "
-                "or train again at a lower rate."
-            )
-        weights = np.where(batch.labels[:, 0], 1, 1 / negative_rate).astype(np.float32)
-        wanted = [batch.keys[place] for place in keys.values()]
-        found.append(
-            (*model.targets(batch.labels), logits, weights if batch.weight is None else weights * batch.weight, wanted)
-        )
-        if advance:
-            advance(len(batch))
-    if not found:
+
+def count(network: Network, parts: Sequence[PartReader], negative_rate: float = 1.0) -> dict[str, ScoreCounts]:
+    """By task, over all hosts' rows; nothing if there are no rows. Every host gets the very same figures."""
+    if not (network.model.tasks and count_rows(parts)):
         return {}
-    *numbers, texts = zip(*found, strict=True)
-    labels, counted, logits, weights = map(np.concatenate, numbers)
-    columns = dict(zip(keys, map(pa.chunked_array, zip(*texts, strict=True)), strict=True))
-    return {
-        task: Scores(
-            labels[rows, index],
-            logits[rows, index],
-            weights[rows],
-            {key: column.filter(rows) for key, column in columns.items()},
-        )
-        for index, (task, rows) in enumerate(zip(model.tasks, counted.T, strict=True))
-    }
+    counts = {task.name: ScoreCounts() for task in network.model.tasks}
+    for scored in score(network, parts, negative_rate):
+        for index, own in enumerate(counts.values()):
+            own.add(*scored.task(index))
+    hosts = network.towers.hosts
+    if hosts.count == 1:
+        return counts
+    return {task: ScoreCounts.of_arrays(hosts.main.gather(own.arrays())) for task, own in counts.items()}
+
+
+def metrics(network: Network, parts: Sequence[PartReader]) -> dict[str, Metrics]:
+    return {task: counts.metrics() for task, counts in count(network, parts).items()}

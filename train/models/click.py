@@ -1,143 +1,126 @@
-"""What all click models share: fields in, and a cross-entropy on one label out."""
+"""The base class of click models, ours and users': named features in, and one logit for each task out."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import ClassVar, get_args
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.embeddings.tables import Arrays, TableSpec
-from ctrmill.train.engine.towers import Towers
-from ctrmill.train.models.base import Mode, Model, Owners, Tensors
-from ctrmill.train.settings import Settings
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
+from ctrmill.train.layers import context
+from ctrmill.train.layers.features import Features
+from ctrmill.train.models.base import BaseModel
+from ctrmill.train.models.inputs import InputLayout
+from ctrmill.train.models.settings import MAX_DIM, MAX_INIT_RANGE, ClickSettings, ModelSettings
+from ctrmill.train.settings import Precision, TableDevice
+from ctrmill.train.tasks.task import Task, targets
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClickSettings(Settings):
-    label: str | None = None  # unset: the first
+class Model(BaseModel):
+    """A Keras layer from a batch's `Features` to logits, [B, T], with one column for each of `self.tasks`.
 
+    In `__init__`, call `add_table` and make your layers. In `call`, apply them. There is one task to begin with: the
+    `label` setting, or else the data's first label. Each task's loss is its binary cross-entropy.
 
-def repeated(fields: tuple[str, ...], width: int) -> Owners:
-    return tuple(name for name in fields for _ in range(width))
-
-
-class ClickModel(Model):
-    """A subclass declares its tables with `table`, and reads its fields with `numbers` and `vectors`.
-
-    Logits are on the scale of the unsampled logs. Where negatives were sampled, only the loss is shifted, so whatever
-    scores with the model is right without knowing the rate.
+    Logits are on the scale of the unsampled logs. Where negatives were sampled only the loss is shifted, so the scores
+    need no correction.
     """
 
+    SETTINGS: ClassVar[type[ClickSettings]] = ModelSettings
     settings: ClickSettings
 
-    def __init__(self, settings: ClickSettings, shape: Shape) -> None:
-        super().__init__(settings, shape)
-        schema = shape.schema
-        self.numeric = shape.kept(schema.dense)
-        self.categorical = shape.kept(schema.sparse + schema.lists)
-        self.table_fields: dict[str, tuple[str, ...]] = {}
-        self.id_arrays: dict[str, tuple[str, ...]] = {}
-        if not schema.labels:
+    def __init__(self, settings: ClickSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        if not fields.labels:
             raise UsageError(f"{settings.architecture} needs a label, and this dataset has none.")
-        if settings.label not in (None, *schema.labels):
-            raise UsageError(f"There is no label '{settings.label}'. The labels are: {', '.join(schema.labels)}.")
-        self.label = schema.labels.index(settings.label or schema.labels[0])
-        if self.label and shape.negative_rate < 1:
-            raise UsageError(
-                f"Negatives of '{schema.labels[0]}' were sampled, so scores for '{settings.label}' could not be "
-                "corrected. Prepare with that label first, or with no sampling."
-            )
-        self.tasks = (schema.labels[self.label],)
+        if settings.label not in (None, *fields.labels):
+            raise UsageError(f"There is no label '{settings.label}'. The labels are: {', '.join(fields.labels)}.")
+        self.input_layout = InputLayout(fields)
+        self.tasks = (Task(settings.label or fields.labels[0]),)
+
+    def add_table(
+        self,
+        name: str = "embeddings",
+        dim: int | None = None,
+        fields: Sequence[str] | None = None,
+        *,
+        init_range: float | None = None,
+        dtype: Precision | None = None,
+        device: TableDevice | None = None,
+    ) -> tuple[str, ...]:
+        """Add an embedding table, with a row for each id of some categorical `fields`: by default, all of them.
+
+        The other arguments default to the settings `embedding_dim`, `init_range`, `table_dtype` and `table_device`.
+        Returns the fields in the order in which `Features.stacked` gives them, which puts lists last.
+        """
+        settings, layout, known = self.settings, self.input_layout, self.fields.categorical
+        dim = getattr(settings, "embedding_dim", 1) if dim is None else dim
+        init_range = getattr(settings, "init_range", 0.0) if init_range is None else init_range
+        dtype, device = dtype or settings.table_dtype, device or settings.table_device
+        names = known if fields is None else (fields,) if isinstance(fields, str) else tuple(fields)
+        for holds, rule in (
+            (
+                re.fullmatch(r"[A-Za-z]\w{0,99}", name, re.ASCII),
+                "a name is letters, digits and _, and starts with a letter",
+            ),
+            (all(spec.name != name for spec in layout.tables), "another table has that name"),
+            (1 <= dim <= MAX_DIM, f"dim must be from 1 to {MAX_DIM}, not {dim}"),
+            (0 <= init_range <= MAX_INIT_RANGE, f"init_range must be from 0 to {MAX_INIT_RANGE}, not {init_range}"),
+            (dtype in get_args(Precision), f"dtype must be 'float32' or 'bfloat16', not {dtype!r}"),
+            (device in get_args(TableDevice), f"device must be 'tower' or 'cpu', not {device!r}"),
+            (len(set(names)) == len(names), "a field is named twice"),
+            (set(names) <= set(known), f"its fields must be among {', '.join(known)}, not {set(names) - set(known)}"),
+        ):
+            if not holds:
+                raise UsageError(f"Cannot add table '{name}': {rule}.")
+        arrays = layout.arrays_for(names)
+        ordered = tuple(field for array in arrays for field in layout.id_arrays[array])
+        ids = self.fields.id_ranges(names)
+        layout.tables.append(TableSpec(name, ids, int(dim), arrays, init_range, dtype, device, ordered))
+        return ordered
+
+    def call(self, features: Features) -> tf.Tensor:
+        """The logits: [B, T], or [B] for one task."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method `call(self, features)`")
 
     @property
-    def prior(self) -> float:
-        """The logit of the label's rate: where an output's bias starts."""
-        rate = self.shape.label_rates[self.label] if self.shape.label_rates else 0.5
-        return math.log(rate / (1 - rate)) - self.shape.sampling_offset
+    def prior_logit(self) -> float:
+        """The logit of the main label's rate. An output whose bias starts here starts calibrated."""
+        label = self.fields.labels.index(self.tasks[0].labels[0])
+        rate = self.fields.label_rates[label] if self.fields.label_rates else 0.5
+        return math.log(rate / (1 - rate)) - self.fields.sampling_offset
 
-    def table(self, name: str, width: int, spread: float, fields: tuple[str, ...] | None = None) -> None:
-        """A table over some categorical fields, by default all. Two tables' fields are the same, or share none."""
-        fields = self.table_fields[name] = self.categorical if fields is None else fields
-        schema = self.shape.schema
-        single = tuple(field for field in fields if field in schema.sparse)
-        arrays = {f"ids_{schema.sparse.index(single[0])}": single} if single else {}
-        arrays |= {f"list_{index}": (field,) for index, field in enumerate(schema.lists) if field in fields}
-        self.id_arrays |= arrays
-        if arrays:
-            rows = self.shape.table_rows.get(name, self.shape.rows)
-            self.tables = (*self.tables, TableSpec(name, rows, width, tuple(arrays), spread))
-        self.owners[name] = {}
+    @property
+    def tables(self) -> Sequence[TableSpec]:
+        return [spec for spec in self.input_layout.tables if spec.inputs]
 
     def arrays(self, batch: Batch) -> Arrays:
-        """`ids_*` is [B, fields]. `list_*` holds a list field's ids end to end, and `list_*.row` the row of each."""
-        schema = self.shape.schema
-        arrays: Arrays = {
-            "labels": batch.labels.astype(np.float32),
-            "dense": _columns(batch.dense, schema.dense, self.numeric),
-        }
-        for name, fields in self.id_arrays.items():
-            if fields[0] in schema.lists:
-                column = batch.lists[schema.lists.index(fields[0])]
-                ids, arrays[f"{name}.row"] = column.flatten().to_numpy(), column.value_parent_indices().to_numpy()
-            else:
-                ids = _columns(batch.sparse, schema.sparse, fields)
-            arrays[name] = self.shape.rows_of(ids)
-        return arrays
+        """The layout's arrays, with each task's `labels` and `task_weights`, [B, T]."""
+        labels, counted = targets(self.tasks, self.fields.labels, batch.labels)
+        weights = counted * np.array([task.weight for task in self.tasks], np.float32)
+        return self.input_layout.arrays(batch) | {"labels": labels.astype(np.float32), "task_weights": weights}
 
-    def _gated(self, values: tf.Tensor, inputs: Tensors, fields: tuple[str, ...]) -> tf.Tensor:
-        """Feature ranking adds `gates`, [B, F] in the order of `shape.fields`. At 0, a field gives only its mean."""
-        if "gates" not in inputs:
-            return values
-        places = np.array([self.shape.fields.index(name) for name in fields], np.int64)
-        gates = tf.gather(inputs["gates"], places, axis=1)
-        present = inputs["present"]
-        rows, sums = Towers.total([tf.reduce_sum(present), tf.tensordot(present, tf.stop_gradient(values), 1)])
-        usual = sums / rows  # not zero: a constant serves the model as a bias
-        return usual + (values - usual) * (gates if values.shape.rank == 2 else gates[:, :, None])
+    def forward(self, inputs: Tensors) -> tf.Tensor:
+        layout = self.input_layout
+        features = Features(inputs, self.fields, layout.tables, layout.id_arrays)
+        logits = tf.cast(self(features=features, training=context.current().training), tf.float32)
+        return context.note("logits", logits[:, None] if logits.shape.rank == 1 else logits)
 
-    def numbers(self, inputs: Tensors) -> tf.Tensor:
-        """[B, D]."""
-        return self._gated(inputs["dense"], inputs, self.numeric)
+    def corrects(self, task: Task) -> bool:
+        """Whether `sampled_logits` is right for the task."""
+        first = self.fields.labels[0]
+        return task.given == first or (task.labels, task.given) == ((first,), None)
 
-    def vectors(self, inputs: Tensors, table: str, width: int) -> tf.Tensor:
-        """[B, the table's fields, width]. A list gives the mean of its vectors, and an empty list zeros."""
-        rows = tf.shape(inputs["dense"], tf.int64)[0]
-        pieces = []
-        for name in (name for spec in self.tables if spec.name == table for name in spec.inputs):
-            found = inputs[f"{table}.{name}"]
-            if f"{name}.row" in inputs:
-                found = tf.math.unsorted_segment_mean(found, inputs[f"{name}.row"], rows)[:, None]
-            pieces.append(found)
-        joined = tf.concat(pieces, 1) if pieces else tf.zeros([rows, 0, width])
-        return self._gated(joined, inputs, self.table_fields[table])
+    def sampled_logits(self, logits: tf.Tensor) -> tf.Tensor:
+        """The logits of the training rows, from which negatives of the first label may have been dropped."""
+        offset = self.fields.sampling_offset
+        return logits + [0.0 if task.given else offset for task in self.tasks] if offset else logits
 
-    def side_by_side(self, inputs: Tensors, table: str, width: int) -> tf.Tensor:
-        """`vectors`, as [B, the table's fields × width]."""
-        shape = [tf.shape(inputs["dense"])[0], len(self.table_fields[table]) * width]
-        return tf.reshape(self.vectors(inputs, table, width), shape)
-
-    def flat(self, inputs: Tensors, table: str, width: int) -> list[tf.Tensor]:
-        """The numbers, and then the table's vectors. `flat_owners` says whose each column is."""
-        return [self.numbers(inputs), self.side_by_side(inputs, table, width)]
-
-    def flat_owners(self, table: str, width: int) -> Owners:
-        return self.numeric + repeated(self.table_fields[table], width)
-
-    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        raise NotImplementedError
-
-    def losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
-        sampled = logits[:, 0] + self.shape.sampling_offset
-        return tf.math.softplus(sampled) - inputs["labels"][:, self.label] * sampled
-
-    def targets(self, labels: NDArray[np.int32]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        return labels[:, [self.label]], np.ones((len(labels), 1), bool)
-
-
-def _columns(values: NDArray[Any], names: tuple[str, ...], wanted: tuple[str, ...]) -> NDArray[Any]:
-    return values if wanted == names else values.take([names.index(name) for name in wanted], axis=1)
+    def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
+        logits = self.sampled_logits(logits)
+        return tf.reduce_sum((tf.math.softplus(logits) - inputs["labels"] * logits) * inputs["task_weights"], 1)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.models.base import Mode, Tensors
-from ctrmill.train.models.click import ClickModel
-from ctrmill.train.models.layers import DeepSettings, Hidden, Linear
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers import context
+from ctrmill.train.layers.dense import FieldDense, repeated
+from ctrmill.train.layers.features import Features
+from ctrmill.train.models.click import Model
+from ctrmill.train.models.settings import DeepSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,21 +24,20 @@ class DcnSettings(DeepSettings):
         self.require(1 <= self.cross_layers <= 64, "cross_layers", "from 1 to 64")
 
 
-class DcnV2(ClickModel):
+class DcnV2(Model):
     SETTINGS = DcnSettings
     settings: DcnSettings
 
-    def __init__(self, settings: DcnSettings, shape: Shape) -> None:
-        super().__init__(settings, shape)
-        self.table("vectors", settings.width, settings.spread)
-        columns = self.flat_owners("vectors", settings.width)
-        self.deep = Hidden(self, "deep", columns, settings)
-        self.crosses = [Linear(self, f"cross.{index}", columns, columns) for index in range(settings.cross_layers)]
-        self.last = Linear(self, "output", columns + self.deep.outputs, 1, self.prior)
+    def __init__(self, settings: DcnSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        columns = fields.numeric + repeated(self.add_table("vectors"), settings.embedding_dim)
+        self.deep = settings.mlp("deep", columns)
+        self.crosses = [FieldDense(columns, columns, name=f"cross.{index}") for index in range(settings.cross_layers)]
+        self.last = FieldDense(columns + self.deep.outputs, 1, self.prior_logit, "output")
 
-    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        first = crossed = tf.concat(self.flat(inputs, "vectors", self.settings.width), 1)
-        for index, linear in enumerate(self.crosses):
-            product = tf.cast(linear(tf.cast(crossed, self.settings.precision)), tf.float32)
-            crossed = mode.note(f"cross.{index}.output", first * product + crossed)
-        return mode.note("logits", self.last(crossed, self.deep([first], mode)))
+    def call(self, features: Features) -> tf.Tensor:
+        first = crossed = tf.concat([features.numbers, features.concatenated()], 1)
+        for dense in self.crosses:
+            product = tf.cast(dense([tf.cast(crossed, self.settings.product_type())]), tf.float32)
+            crossed = context.note(f"{dense.name}.output", first * product + crossed)
+        return self.last([crossed, self.deep([first])])

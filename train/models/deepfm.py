@@ -1,16 +1,20 @@
-"""DeepFM: first-order terms, second-order terms and hidden layers over the same vectors, joined in one output unit.
+"""DeepFM: first-order terms, second-order terms and hidden layers over the same embeddings, joined in one output unit.
 
 Guo et al., DeepFM: A Factorization-Machine based Neural Network for CTR Prediction, 2017.
 """
 
 from dataclasses import dataclass
 
+import keras
 import tensorflow as tf
 
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.models.base import Mode, Tensors
-from ctrmill.train.models.click import ClickModel, repeated
-from ctrmill.train.models.layers import DeepSettings, Hidden, second_order
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers import context
+from ctrmill.train.layers.dense import add_field_weight, repeated
+from ctrmill.train.layers.features import Features
+from ctrmill.train.layers.interaction import second_order
+from ctrmill.train.models.click import Model
+from ctrmill.train.models.settings import DeepSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,37 +28,41 @@ class DeepFmSettings(DeepSettings):
             self.require(0 <= getattr(self, key) < 1, key, "at least 0 and below 1")
 
 
-class DeepFm(ClickModel):
+class DeepFm(Model):
     SETTINGS = DeepFmSettings
-    settings: DeepFmSettings
 
-    def __init__(self, settings: DeepFmSettings, shape: Shape) -> None:
-        super().__init__(settings, shape)
-        self.table("vectors", settings.width, settings.spread)
-        self.table("linear", 1, 0.0)
-        self.numeric_vectors = self.parameter("numeric.vectors", (self.numeric, settings.width), spread=settings.spread)
-        self.numeric_linear = self.parameter("numeric.linear", (self.numeric,), 0.0)
-        self.deep = Hidden(self, "deep", repeated(shape.fields, settings.width), settings)
+    def __init__(self, settings: DeepFmSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        dim, uniform = (
+            settings.embedding_dim,
+            keras.initializers.RandomUniform(-settings.init_range, settings.init_range),
+        )
+        self.add_table("vectors")
+        self.add_table("linear", 1, init_range=0)
+        self.numeric = add_field_weight(self, "numeric.vectors", [fields.numeric, dim], uniform)
+        self.numeric_linear = add_field_weight(self, "numeric.linear", [fields.numeric], "zeros")
+        self.first_dropout = keras.layers.Dropout(settings.first_order_dropout)
+        self.second_dropout = keras.layers.Dropout(settings.second_order_dropout)
+        self.deep = settings.mlp("deep", repeated(fields.names, dim))
         # The output unit's kernel, in three pieces. FM terms start with the weight of 1 that they have in an FM.
-        self.first = self.parameter("output.first_order", (shape.fields, 1), 1.0)
-        self.second = self.parameter("output.second_order", (settings.width, 1), 1.0)
-        self.last = self.parameter("output.kernel", (self.deep.outputs, 1))
-        self.bias = self.parameter("output.bias", (1,), self.prior)
+        self.first = add_field_weight(self, "output.first_order", [fields.names, 1], "ones")
+        self.second = add_field_weight(self, "output.second_order", [dim, 1], "ones")
+        self.last = add_field_weight(self, "output.kernel", [self.deep.outputs, 1], "glorot_uniform")
+        self.bias = add_field_weight(self, "output.bias", [1], keras.initializers.Constant(self.prior_logit))
 
     def _fold(self, kernel: tf.Tensor) -> tf.Tensor:
         """(x v) W = x (v W), so a numeric field needs one input to the hidden layers, and not K."""
-        count, width = self.numeric_vectors.shape
-        numeric, others = tf.split(kernel, [count * width, kernel.shape[0] - count * width])
-        scaled = self.numeric_vectors.value[:, :, None] * tf.reshape(numeric, [count, width, kernel.shape[1]])
+        count, dim = self.numeric.shape
+        numeric, others = tf.split(kernel, [count * dim, kernel.shape[0] - count * dim])
+        scaled = self.numeric.value[:, :, None] * tf.reshape(numeric, [count, dim, kernel.shape[1]])
         return tf.concat([tf.reduce_sum(scaled, 1), others], 0)
 
-    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        settings, numbers = self.settings, self.numbers(inputs)
-        vectors = self.side_by_side(inputs, "vectors", settings.width)
-        first = tf.concat([numbers * self.numeric_linear.value, self.side_by_side(inputs, "linear", 1)], 1)
-        first = mode.dropout(mode.note("first_order", first), settings.first_order_dropout)
-        second = second_order(numbers, self.numeric_vectors.value, vectors)
-        second = mode.dropout(mode.note("second_order", second), settings.second_order_dropout)
-        deep = self.deep([numbers, vectors], mode, self._fold)
-        logits = first @ self.first.value + second @ self.second.value + deep @ self.last.value + self.bias.value
-        return mode.note("logits", logits)
+    def call(self, features: Features) -> tf.Tensor:
+        numbers, embeddings = features.numbers, features.concatenated("vectors")
+        first = tf.concat([numbers * self.numeric_linear.value, features.concatenated("linear")], 1)
+        first = self.first_dropout(context.note("first_order", first))
+        second = self.second_dropout(
+            context.note("second_order", second_order(numbers, self.numeric.value, embeddings))
+        )
+        deep = self.deep([numbers, embeddings], fold=self._fold)
+        return first @ self.first.value + second @ self.second.value + deep @ self.last.value + self.bias.value

@@ -1,37 +1,39 @@
 """Logistic regression, and the factorisation machine that adds every pair's dot product to it."""
 
+import keras
 import tensorflow as tf
 
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.models.base import Mode, Tensors
-from ctrmill.train.models.click import ClickModel, ClickSettings
-from ctrmill.train.models.layers import VectorSettings, second_order
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers.dense import add_field_weight
+from ctrmill.train.layers.features import Features
+from ctrmill.train.layers.interaction import second_order
+from ctrmill.train.models.click import Model
+from ctrmill.train.models.settings import ClickSettings, ModelSettings
 
 
-class LogisticRegression(ClickModel):
+class LogisticRegression(Model):
     SETTINGS = ClickSettings
 
-    def __init__(self, settings: ClickSettings, shape: Shape) -> None:
-        super().__init__(settings, shape)
-        self.table("linear", 1, 0.0)
-        self.numeric_linear = self.parameter("numeric.linear", (self.numeric,), 0.0)
-        self.bias = self.parameter("output.bias", (1,), self.prior)
+    def __init__(self, settings: ClickSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        self.add_table("linear", 1, init_range=0)
+        self.numeric_linear = add_field_weight(self, "numeric.linear", [fields.numeric], "zeros")
+        self.bias = add_field_weight(self, "output.bias", [1], keras.initializers.Constant(self.prior_logit))
 
-    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        numbers = tf.reduce_sum(self.numbers(inputs) * self.numeric_linear.value, 1, keepdims=True)
-        return mode.note("logits", numbers + tf.reduce_sum(self.vectors(inputs, "linear", 1), 1) + self.bias.value)
+    def call(self, features: Features) -> tf.Tensor:
+        numbers = tf.reduce_sum(features.numbers * self.numeric_linear.value, 1, keepdims=True)
+        return numbers + tf.reduce_sum(features.stacked("linear"), 1) + self.bias.value
 
 
 class FactorisationMachine(LogisticRegression):
-    SETTINGS = VectorSettings
-    settings: VectorSettings
+    SETTINGS = ModelSettings
 
-    def __init__(self, settings: VectorSettings, shape: Shape) -> None:
-        super().__init__(settings, shape)
-        self.table("vectors", settings.width, settings.spread)
-        self.numeric_vectors = self.parameter("numeric.vectors", (self.numeric, settings.width), spread=settings.spread)
+    def __init__(self, settings: ModelSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        self.add_table("vectors")
+        uniform = keras.initializers.RandomUniform(-settings.init_range, settings.init_range)
+        self.numeric = add_field_weight(self, "numeric.vectors", [fields.numeric, settings.embedding_dim], uniform)
 
-    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        vectors = self.side_by_side(inputs, "vectors", self.settings.width)
-        pairs = second_order(self.numbers(inputs), self.numeric_vectors.value, vectors)
-        return mode.note("logits", super().call(inputs, mode) + tf.reduce_sum(pairs, 1, keepdims=True))
+    def call(self, features: Features) -> tf.Tensor:
+        pairs = second_order(features.numbers, self.numeric.value, features.concatenated("vectors"))
+        return super().call(features) + tf.reduce_sum(pairs, 1, keepdims=True)

@@ -6,6 +6,7 @@ pick out the pairs: none across sequences, and less with distance. C = S + 2 × 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,10 +18,11 @@ from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.vocabulary import counted_values
 from ctrmill.formats.store.versions import Version
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.embeddings.tables import Arrays, TableSpec
-from ctrmill.train.models.base import Mode, Model, Tensors
-from ctrmill.train.settings import Settings
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
+from ctrmill.train.layers import context
+from ctrmill.train.models.base import BaseModel
+from ctrmill.train.settings import Optimizer, Settings
 
 MAX_SIZE = 1024
 
@@ -31,12 +33,12 @@ class Word2VecSettings(Settings):
 
     batch_size: int = 4096
     shuffle_buffer: int = 1 << 20
-    optimizer: Literal["adam", "adagrad", "rowwise-adagrad", "sgd"] = "rowwise-adagrad"
-    rate: float = 0.17
+    optimizer: Optimizer = "rowwise-adagrad"
+    learning_rate: float = 0.17
     decay: Literal["none", "linear", "cosine"] = "linear"
     validations_per_epoch: int = 1  # there is nothing to validate, so this only paces checkpoints
 
-    width: int = 128
+    embedding_dim: int = 128
     window: int = 5  # words on each side
     negatives: int = 5  # for each pair: what the shared ones weigh together
     subsample: float = 0.001  # words with a larger share of the text are thinned out; 0 keeps all
@@ -47,28 +49,25 @@ class Word2VecSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("negatives")
-        for key in ("width", "window", "segment", "shared_negatives"):
+        for key in ("embedding_dim", "window", "segment", "shared_negatives"):
             self.require(1 <= getattr(self, key) <= MAX_SIZE, key, f"from 1 to {MAX_SIZE}")
         self.require(0 <= self.subsample < 1, "subsample", "a share of the text, from 0 to below 1")
         self.require(abs(self.power) <= 2, "power", "from -2 to 2")
         self.require(self.batch_size % self.segment == 0, "batch_size", f"a multiple of segment ({self.segment})")
 
 
-class Word2Vec(Model):
+class Word2Vec(BaseModel):
     SETTINGS = Word2VecSettings
     settings: Word2VecSettings
 
-    def __init__(self, settings: Word2VecSettings, shape: Shape) -> None:
-        super().__init__(settings, shape)
-        if len(shape.fields) != 1 or shape.fields != shape.schema.lists:
+    def __init__(self, settings: Word2VecSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        if len(fields.names) != 1 or fields.names != fields.lists:
             raise UsageError(
-                f"word2vec needs data with one field, a list, and this has {len(shape.fields)} fields and "
-                f"{len(shape.schema.lists)} lists. Prepare it with --recipe text or --recipe sequences."
+                f"word2vec needs data with one field, a list, and this has {len(fields.names)} fields and "
+                f"{len(fields.lists)} lists. Prepare it with --recipe text or --recipe sequences."
             )
-        self.tables = (
-            TableSpec("vectors", shape.rows, settings.width, ("words",), 1 / settings.width),
-            TableSpec("contexts", shape.rows, settings.width, ("targets",)),
-        )
+        self.expand = self._examples
         self.batch_examples = settings.batch_size // settings.segment
         self.span = settings.segment + 2 * settings.window
         self.centre = slice(settings.window, settings.window + settings.segment)
@@ -76,24 +75,32 @@ class Word2Vec(Model):
         distance = np.abs(np.arange(self.span) - np.arange(self.span)[self.centre, None])
         self.reach = (np.maximum(1 - (distance - 1) / settings.window, 0) * (distance > 0)).astype(np.float32)
 
-    def study(self, version: Version) -> None:
-        settings, values = self.settings, counted_values(version.vocabulary, self.shape.fields[0])
+    @property
+    def tables(self) -> Sequence[TableSpec]:
+        settings, ids, dim = self.settings, self.fields.id_ranges(self.fields.names), self.settings.embedding_dim
+        return [
+            TableSpec(name, ids, dim, (array,), init_range, settings.table_dtype, settings.table_device)
+            for name, array, init_range in (("vectors", "words", 1 / dim), ("contexts", "targets", 0.0))
+        ]
+
+    def read_counts(self, version: Version) -> None:
+        settings, values = self.settings, counted_values(version.vocabulary, self.fields.names[0])
         if len(values) < 2:
             raise DataError(f"{version.path} has {len(values)} values with ids of their own. Lower --min-count.")
         self.ids, counts = np.asarray(values["id"]), np.maximum(np.asarray(values["count"], np.float64), 1)
         self.noise = np.cumsum(counts**settings.power)
         ratio = (settings.subsample or 1) * counts.sum() / counts
-        self.kept_share = np.zeros(self.shape.rows, np.float32)  # rare words, whose id is reserved, all go
+        self.kept_share = np.zeros(self.fields.ids, np.float32)  # rare words, whose id is reserved, all go
         self.kept_share[self.ids] = np.sqrt(ratio) + ratio
         length = version.manifest.fields[0].values / max(version.manifest.splits["train"].rows, 1)
         self.window_rows = math.ceil(max(settings.shuffle_buffer, 4 * settings.batch_size) / max(length, 1))
 
-    def examples(self, window: Batch, random: np.random.Generator) -> Batch:
+    def _examples(self, window: Batch, random: np.random.Generator) -> Batch:
         """`sparse` holds C words and N negatives, and `dense` says which sequence each of the words is in."""
         settings, (sequences,) = self.settings, window.lists
         words = np.asarray(sequences.flatten())
         kept = random.random(len(words), np.float32) < self.kept_share.take(words, mode="clip")
-        kept |= (words < 0) | (words >= self.shape.rows)  # for the table to refuse
+        kept |= (words < 0) | (words >= self.fields.ids)  # for the table to refuse
         words, owners = words[kept], np.asarray(sequences.value_parent_indices())[kept]
         # Whole batches only. The loss is a mean, so the words of a short one would get outsize gradients.
         count = math.ceil(max(len(words), 1) / settings.batch_size) * self.batch_examples
@@ -106,15 +113,16 @@ class Word2Vec(Model):
         return Batch(np.zeros((count, 0), np.int32), starts.cumsum(1, np.float32), np.hstack([words, negatives]))
 
     def arrays(self, batch: Batch) -> Arrays:
-        return {"words": batch.sparse[:, self.centre], "targets": batch.sparse, "sequences": batch.dense}
+        ids = batch.sparse
+        return {"words": ids[:, self.centre], "targets": ids, "target_ids": ids, "sequences": batch.dense}
 
-    def call(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
+    def forward(self, inputs: Tensors) -> tf.Tensor:
         """[B, S, C + N]."""
-        return mode.note("logits", tf.matmul(inputs["vectors.words"], inputs["contexts.targets"], transpose_b=True))
+        return context.note("logits", tf.matmul(inputs["vectors:words"], inputs["contexts:targets"], transpose_b=True))
 
-    def losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
+    def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
         """The mean over a segment's words."""
-        settings, sequences, targets = self.settings, inputs["sequences"], inputs["targets"]
+        settings, sequences, targets = self.settings, inputs["sequences"], inputs["target_ids"]
         pairs = tf.cast(sequences[:, self.centre, None] == sequences[:, None, :], tf.float32) * self.reach
         # A negative counts once for each of a word's pairs, but not for one whose neighbour it happens to be.
         misses = tf.cast(targets[:, : self.span, None] != targets[:, None, self.span :], tf.float32)

@@ -23,11 +23,11 @@ def add(run: Run, *findings: Evaluation | Ranking | Origin) -> str | None:
                 documents.write_json(_path(run, finding.split), _shortened(finding))
             else:
                 documents.write_json(_path(run, type(finding).__name__.lower()), finding)
-        files.write_bytes(str(run.folder / PAGE), _draw(run).encode())
+        files.write_bytes(run.at(PAGE), _draw(run).encode())
     except (OSError, DataError) as error:
         terminal.log.warning(f"The report of {run.folder} was not written: {error}")
         return None
-    return str(run.folder / PAGE)
+    return run.at(PAGE)
 
 
 def ranking(run: Run) -> Ranking | None:
@@ -37,7 +37,7 @@ def ranking(run: Run) -> Ranking | None:
 
 
 def _path(run: Run, name: str) -> str:
-    return str(run.folder / "report" / f"{name}.json")
+    return run.at("report", f"{name}.json")
 
 
 def _shortened(evaluation: Evaluation) -> Evaluation:

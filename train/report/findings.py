@@ -20,6 +20,7 @@ class Figures(Document):
     auc: float | None
     logloss: float | None
     calibration: float | None
+    auc_error: float = 0.0  # above 0 only past millions of distinct scores
     gauc: float | None = None
     gauc_groups: int = 0  # those that have both classes
     gauc_skipped: int = 0

@@ -23,7 +23,7 @@ def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, o
     )
     environment.filters |= {"cell": terminal.cell, "size": terminal.size, "setting": _setting}
     template = environment.from_string((resources.files("ctrmill.train.report") / "page.html").read_text("utf-8"))
-    entries = journal.read(run.folder)
+    entries = journal.read(run.folder.fetch(journal.NAME).parent)
     return template.render(
         run=run,
         manifest=run.encoding.manifest,

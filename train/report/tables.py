@@ -29,5 +29,7 @@ def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Ite
             yield f"AUC is undefined for {name}: it needs rows of both classes."
         elif (fewer := min(task.positives, task.rows - task.positives)) < FEW_ROWS:
             yield f"These figures are rough for {name}: its rarer class has only {fewer} rows."
+        if error := max(each.auc_error for each in (task, *task.segments)):
+            yield f"AUC is within {error:.1g} of the exact one for {name}: there are too many scores to keep them all."
     if unclicked_conversions:
         yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."

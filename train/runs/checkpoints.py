@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import google_crc32c
 import numpy as np
@@ -18,117 +19,180 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.train import models
-from ctrmill.train.data.shape import Ids
+from ctrmill.train.data.fields import IdRanges, Ids
+from ctrmill.train.devices.towers import tensor_float_32
 from ctrmill.train.embeddings.optimizers import RULES
-from ctrmill.train.embeddings.tables import Arrays, settle
+from ctrmill.train.embeddings.tables import Arrays, Table, up_to_date
 from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
-from ctrmill.train.engine.towers import Towers
-from ctrmill.train.runs.run import Checkpoint, Run
+from ctrmill.train.models import probe, registry
+from ctrmill.train.models.click import Model
+from ctrmill.train.runs.run import Checkpoint, Run, StoredTable, checkpoint_name
+from ctrmill.train.settings import Settings
 
 _CRC_BYTES = 4
+_BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)  # .npy has no such type, so a table's are stored as uint16
 
 
-def _write(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]]) -> None:
+def _file(step: int, array: str) -> str:
+    """Within the run's folder."""
+    return f"{checkpoint_name(step)}/{quote(array, safe='').replace('%', '+')}.npy"
+
+
+def _write(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]]) -> None:
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    kind = "<u2" if dtype == _BFLOAT16 else dtype.str
+    np.lib.format.write_array_header_1_0(header, {"descr": kind, "fortran_order": False, "shape": shape})
     checksum = google_crc32c.Checksum()
 
     def checked(chunk: NDArray[Any]) -> bytes:
         if not np.isfinite(chunk).all():
-            raise FloatingPointError(path.stem)
+            raise FloatingPointError(Path(path).stem)
         return chunk.tobytes()
 
-    with files.atomic_output(str(path)) as stream:
+    with files.atomic_output(path) as stream:
         for content in itertools.chain([header.getvalue()], map(checked, chunks)):
             checksum.update(content)
             stream.write(content)
         stream.write(checksum.digest())
 
 
-def _open(path: Path) -> NDArray[Any]:
+def _verify(path: Path, location: str) -> bytes:
+    """The file's checksum, if it is right."""
     checksum = google_crc32c.Checksum()
     if path.is_file():
         with open(path, "rb") as file:
             for left in range(path.stat().st_size - _CRC_BYTES, 0, -(1 << 22)):
                 checksum.update(file.read(min(left, 1 << 22)))
             if file.tell() and file.read() == checksum.digest():
-                array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
-                return array
-    raise DataError(f"{path} is missing or damaged. Restore the run from a copy, or train it again.")
+                return bytes(checksum.digest())
+    raise DataError(f"{location} is missing or damaged. Restore the run from a copy, or train it again.")
 
 
-def save(network: Network, state: State, folder: Path) -> Checkpoint:
+def _probe(network: Network) -> tuple[float, ...]:
+    if network.settings.architecture in registry.BUILT_IN:
+        return ()
+    assert isinstance(network.model, Model)
+    with tf.device(network.towers.devices[network.towers.ranks[0]]), tensor_float_32(False):
+        return tuple(np.nan_to_num(probe.logits(network.model)).ravel().tolist())
+
+
+def save(network: Network, state: State, run: Run) -> Checkpoint:
     """Each host writes what only it holds. Raises `FloatingPointError` if a weight is not finite."""
-    towers = network.towers
-    dense = network.dense(towers.ranks[0])
-    if towers.chief:
-        for name, variable in dense.items():
-            value = variable.numpy()
-            _write(folder / f"{name}.npy", value.shape, value.dtype, [value])
+    hosts, dense = network.towers.hosts, network.dense()
+    for name, variable in dense.items() if hosts.chief else ():
+        value = np.asarray(variable.numpy())
+        _write(run.at(_file(state.step, name)), value.shape, value.dtype, [value])
     arrays = {f"{name}.{part}": (table, part) for name, table in network.tables.items() for part in table.layout}
     for name, (table, part) in arrays.items():
         width, dtype = table.layout[part]
-        for rank in (rank for rank in towers.ranks if rank < table.shards):
-            _write(folder / f"{name}.{rank}.npy", (table.rows_on(rank), width), dtype, table.stream(rank, part))
-    towers.meet()
-    shards = (folder / f"{name}.{rank}.npy" for name in arrays for rank in range(network.shards))
-    if towers.chief and (absent := next((path for path in shards if not path.exists()), None)):
+        for holder in (holder for holder in table.holders if holder < table.shards):
+            shape, path = (table.rows_on(holder), width), run.at(_file(state.step, f"{name}.{holder}"))
+            _write(path, shape, np.dtype(dtype.as_numpy_dtype), table.stream(holder, part))
+            hosts.heard()
+    hosts.meet()
+    shards = (
+        run.at(_file(state.step, f"{name}.{at}")) for name, (table, _) in arrays.items() for at in range(table.shards)
+    )
+    if hosts.chief and (absent := next((path for path in shards if not files.exists(path)), None)):
         raise UsageError(f"Another host wrote {absent}, but this one cannot see it. Give all one shared --out.")
-    now = (float(network.now[0]), float(network.now[1]))
-    return Checkpoint(state=state, shards=network.shards, now=now, arrays=(*dense, *arrays))
+    return Checkpoint(
+        state=state,
+        now=(float(network.now[0]), float(network.now[1])),
+        arrays=(*dense, *arrays),
+        tables={name: StoredTable(table.spec.ids.ranges, table.shards) for name, table in network.tables.items()},
+        probe=_probe(network),
+    )
+
+
+def settings_of(run: Run) -> Settings:
+    name, plugin = run.record.settings.get("architecture"), run.record.plugin
+    if isinstance(name, str) and name not in registry.ARCHITECTURES:
+        raise UsageError(
+            f"{run.folder} is a run of '{name}', which is not one of ctrmill's own models, and a run holds no code. "
+            f"Pass the file or module that registers it: --plugin {plugin or 'FILE'}"
+        )
+    return registry.check_settings(run.record.settings, source=str(run.folder))
 
 
 class Stored:
     """A checkpoint, open for reading."""
 
     def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.settings = models.check_settings(run.record.settings, str(run.folder))
-        self.shape = run.record.shape
-        self._folder = run.checkpoint_folder(checkpoint.state.step)
-        self._opened: dict[str, NDArray[Any]] = {}
+        self.checkpoint, self.settings, self.fields = checkpoint, settings_of(run), run.record.fields
+        self.ids = {name: IdRanges(table.ranges) for name, table in checkpoint.tables.items()}  # that have rows
+        self.checksums: dict[str, bytes] = {}  # of the files that have been read
+        self._run = run
 
     def array(self, name: str) -> NDArray[Any]:
-        if name not in self._opened:
-            self._opened[name] = _open(self._folder / f"{name}.npy")
-        return self._opened[name]
+        """Mapped anew each time, so that the pages of a large table do not stay with this process."""
+        file, folder = _file(self.checkpoint.state.step, name), self._run.folder
+        if name not in self.checksums:
+            self.checksums[name] = _verify(folder.fetch(file), self._run.at(file))
+        array: NDArray[Any] = np.load(folder.path / file, mmap_mode="r", allow_pickle=False)
+        return array.view(_BFLOAT16) if array.dtype == np.uint16 else array
 
-    def rows(self, table: str, rows: Ids, parts: Iterable[str]) -> Arrays:
-        """Some rows of a table's arrays, as they were stored."""
-        shards, found = self.checkpoint.shards, {}
+    def rows(self, table: str, ids: Ids, parts: Iterable[str]) -> Arrays:
+        """These ids' rows of a table's arrays, as they were stored."""
+        shards, rows, found = self.checkpoint.tables[table].shards, self.ids[table].rows_of(ids), {}
+        assert rows.min(initial=0) >= 0
         for part in parts:
-            first = self.array(f"{table}.{part}.0")
-            found[part] = np.empty((len(rows), first.shape[1]), first.dtype)
             for shard in range(shards):
-                own = rows % shards == shard
-                found[part][own] = self.array(f"{table}.{part}.{shard}")[rows[own] // shards]
+                array, own = self.array(f"{table}.{part}.{shard}"), rows % shards == shard
+                if not shard:
+                    found[part] = np.empty((len(rows), array.shape[1]), array.dtype)
+                found[part][own] = array.take(rows[own] // shards, axis=0)
         return found
 
-    def current(self, table: str, rows: Ids, parts: Iterable[str] = ("weights",)) -> Arrays:
-        """Like `rows`, with the L2 decay that they had missed applied."""
+    def current(self, table: str, ids: Ids, parts: Iterable[str] = ("weights",)) -> Arrays:
+        """Like `rows`, in float32, and with the L2 decay that they had missed applied."""
         if f"{table}.clock" not in self.checkpoint.arrays:
-            return self.rows(table, rows, parts)
+            return {part: np.asarray(values, np.float32) for part, values in self.rows(table, ids, parts).items()}
         rule = RULES[self.settings.table_optimizer or self.settings.optimizer]
-        stored = self.rows(table, rows, ("weights", "clock", *rule.slots((1,))))
-        tensors = {part: tf.constant(values) for part, values in stored.items()}
-        settled = settle(tensors, rule, self.settings.table_l2, tf.constant(self.checkpoint.now, tf.float64))
+        stored = self.rows(table, ids, ("weights", "clock", *rule.slots((1,))))
+        with tf.device("CPU:0"):
+            tensors = {part: tf.constant(values) for part, values in stored.items()}
+            settled = up_to_date(tensors, rule, self.settings.table_l2, tf.constant(self.checkpoint.now, tf.float64))
         return {part: settled[part].numpy() for part in parts}
+
+    def _changed(self, how: str) -> DataError:
+        return DataError(
+            f"The code of '{self.settings.architecture}' is not what {self._run.folder} was trained with: {how}. "
+            "Pass the --plugin of that time, or use --warm-start to train a new run from what still fits."
+        )
+
+    def _require_shapes(self, network: Network) -> None:
+        theirs = {name for name in self.checkpoint.arrays if name.endswith(".weights")}
+        shapes = {name: tuple(variable.shape) for name, variable in network.dense().items()}
+        ours = {name for name in shapes if name.endswith(".weights")} | {f"{name}.weights" for name in network.tables}
+        for name in sorted(ours ^ theirs) or sorted(set(shapes) - set(self.checkpoint.arrays)):
+            raise self._changed(f"only one of the two has '{name.removesuffix('.weights')}'")
+        for name in (name for name, shape in shapes.items() if self.array(name).shape != shape):
+            raise self._changed(f"'{name.removesuffix('.weights')}' has another shape")
+        for name, table in network.tables.items():
+            covered = IdRanges.union(self.ids[name].ranges + table.spec.ids.ranges) == self.ids[name]
+            if not covered or self.array(f"{name}.weights.0").shape[1] != table.spec.dim:
+                raise self._changed(f"table '{name}' has other fields or another dimension")
+
+    def _table_rows(self, table: Table, rows: Ids) -> Arrays:
+        read = self.rows if table.rule else self.current
+        return read(table.spec.name, table.spec.ids.ids_of(rows), table.layout)
+
+    def restore_weights(self, network: Network, names: Iterable[str]) -> None:
+        """Load the tables and the named weights, and leave the optimiser's state as it is."""
+        for name in names:
+            network.assign(f"{name}.weights", self.array(f"{name}.weights"))
+        for name, table in network.tables.items():
+            table.fill(lambda rows: self.current(name, table.spec.ids.ids_of(rows)))  # noqa: B023
 
     def restore(self, network: Network) -> None:
         """Load a network of the same model: exactly, if it is to train on, or its weights as they stand if frozen."""
-        for name in network.dense(network.towers.ranks[0]):
+        self._require_shapes(network)
+        for name in network.dense():
             network.assign(name, self.array(name))
-        for name, table in network.tables.items():
-            table.fill(partial(self.rows if table.rule else self.current, name, parts=table.layout))
+        then, now = self.checkpoint.probe, _probe(network)
+        if len(then) != len(now) or not np.allclose(now, then, 0.005, 0.005):
+            raise self._changed("with the same weights, it gives other scores")
+        for table in network.tables.values():
+            table.fill(partial(self._table_rows, table))
         network.now = np.array(self.checkpoint.now)
-
-
-def load(run: Run, towers: int | None = None) -> Network:
-    """A run's model, frozen, for scoring. Its tables are sharded if they were in training."""
-    stored = Stored(run, run.best)
-    build = partial(models.build, stored.settings, stored.shape)
-    network = Network(build, Towers(towers), shard=run.best.shards > 1, frozen=True)
-    stored.restore(network)
-    return network

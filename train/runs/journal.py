@@ -1,7 +1,7 @@
 """What a run writes down as it goes: metrics.jsonl, and the same for TensorBoard.
 
-Each line has `step` and `epoch`, and either `loss`, `rate` and `rows_per_second` (with `watch`, if asked for), or
-`valid` (the main task's metrics) and `tasks` (every task's).
+Each line has `step` and `epoch`, and either `loss`, `learning_rate` (also as `rate`) and `rows_per_second`
+(with `watch`, if asked for), or `valid` (the main task's metrics) and `tasks` (every task's).
 """
 
 import json

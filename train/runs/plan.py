@@ -1,27 +1,32 @@
 """From a request to train to the run that it means: which data, which settings, and whether it goes on an older run."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.folders import WorkingCopy
 from ctrmill.formats.core.schema import Features
 from ctrmill.formats.store.versions import Version
-from ctrmill.train import models
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.data.order import DEFAULT_STREAMS
+from ctrmill.train.devices.gpus import Device
+from ctrmill.train.models import registry
+from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
 
 DEFAULT_MODEL = "deepfm"
+_OWN = "trainable", "part_count", "streams", "scoring_precision"  # settings that a warm start does not inherit
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     versions: Sequence[Version]
-    out: Path
+    out: files.Location
     model: files.Location | None = None  # unset: the settings of the run that is resumed or warm-started
     overrides: dict[str, Any] = field(default_factory=dict)
     resume: bool = False
@@ -31,6 +36,7 @@ class Request:
     vectors: dict[str, Run] = field(default_factory=dict)  # by field: the word2vec run that its rows start from
     drop: Sequence[str] = ()  # fields, besides those that the warm start has dropped
     towers: int | None = None
+    device: Device = "auto"
     shard_tables: bool = False
     max_steps: int | None = None
     watch: str | None = None
@@ -40,7 +46,7 @@ class Request:
         if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
             raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
         starts = filter(None, (self.warm_start, *self.vectors.values()))
-        if self.overwrite and self.out.resolve() in (run.folder.resolve() for run in starts):
+        if self.overwrite and os.path.realpath(self.out) in (os.path.realpath(run.folder.location) for run in starts):
             raise UsageError(f"--overwrite would delete {self.out}, which this run starts from. Choose another --out.")
 
 
@@ -75,14 +81,20 @@ def _window(versions: Sequence[Version]) -> list[Version]:
     return ordered
 
 
-def settle_settings(request: Request, resumed: Run | None) -> Settings:
-    if request.model is None and resumed:
-        values = resumed.record.settings
-    elif request.model is None and request.warm_start:
-        values = request.warm_start.record.settings | {"trainable": None, "part_count": None}
+def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Settings:
+    """The request's changes, over the settings of its --model, or else of the run that it goes on or starts from."""
+    model = request.model
+    if model is None and resumed:
+        values = asdict(settings_of(resumed))
+    elif model is None and request.warm_start:
+        values = {key: value for key, value in asdict(settings_of(request.warm_start)).items() if key not in _OWN}
+    elif model in registry.ARCHITECTURES and model not in registry.BUILT_IN:
+        values = {"architecture": model}
     else:
-        values = documents.read_toml(request.model or DEFAULT_MODEL, "models")
-    return models.check_settings(values | request.overrides, f"Settings of {request.model or 'the model'}")
+        values = documents.read_toml(model or DEFAULT_MODEL, "models", "For a model of your own, add its --plugin.")
+    settings = registry.check_settings(values, request.overrides, source=f"Settings of {model or 'the model'}")
+    usual = max(DEFAULT_STREAMS, hosts) if settings.shuffle else 1
+    return replace(settings, streams=settings.streams or (resumed and resumed.record.settings["streams"]) or usual)
 
 
 def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
@@ -92,7 +104,7 @@ def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
             f"{run.folder} was training on version {', '.join(before)}, and cannot resume on {', '.join(after)}. "
             "Name the same data, or use --warm-start with a new --out."
         )
-    old = asdict(models.check_settings(run.record.settings, str(run.folder)))
+    old = asdict(settings_of(run))
     free = FREE_ON_RESUME - ({"epochs"} if settings.decay != "none" else set())
     changed = [
         f"{key} was {old.get(key)}, not {value}"
@@ -112,31 +124,33 @@ def _require_kin(run: Run, newest: Version) -> None:
         run.require_encoding(newest)
 
 
-def plan(request: Request) -> Plan:
+def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
     versions = _window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
-    resumed = to_resume(request.out, request.resume, request.overwrite)
-    settings = settle_settings(request, resumed)
+    resumed = to_resume(folder, request.resume, request.overwrite)
+    settings = choose_settings(request, resumed, hosts)
+    plugin = registry.plugin_of(settings.architecture)
     if resumed and resumed.record.last:
         _require_same(resumed, settings, data)
-        return Plan(Run(request.out, replace(resumed.record, settings=asdict(settings), data=data)), settings, versions)
+        record = replace(resumed.record, settings=asdict(settings), plugin=plugin, data=data)
+        return Plan(Run(folder, record), settings, versions)
 
     if request.resume:
         terminal.log.info("%s has no checkpoint yet, so training starts from the beginning.", request.out)
-    dropped = set(request.drop) | set(resumed.record.shape.dropped if resumed else ())
+    dropped = set(request.drop) | set(resumed.record.fields.dropped if resumed else ())
     older = request.warm_start or (
         Run.open(resumed.record.warm_start) if resumed and resumed.record.warm_start else None
     )
     if older:
         _require_kin(older, versions[-1])
-        dropped |= set(older.record.shape.dropped)
-    shape = Shape.of(versions[-1].manifest, dropped)
+        dropped |= set(older.record.fields.dropped)
     seen = (*(older.record.seen if older else ()), *(log for version in versions for log in version.manifest.inputs))
     record = Record(
         seen=tuple(dict.fromkeys(seen)),
         settings=asdict(settings),
-        shape=shape,
+        plugin=plugin,
+        fields=Fields.of(versions[-1].manifest, dropped),
         data=data,
         warm_start=str(older.folder) if older else None,
     )
-    return Plan(Run(request.out, record), settings, versions)
+    return Plan(Run(folder, record), settings, versions)

@@ -1,32 +1,34 @@
 """A run's folder. Reading it needs no TensorFlow.
 
-run.json          settings, shape, data, and the last and best checkpoints. Replacing it commits a checkpoint
+run.json          settings, fields, data, and the last and best checkpoints. Replacing it commits a checkpoint
 checkpoints/      a folder for each of those
 encoding/         the manifest and vocabulary of the data, so that the run outlives its store
 metrics.jsonl     the journal, which tensorboard/ repeats
 report.html       drawn from the findings in report/
 """
 
-import fcntl
-import shutil
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.folders import WorkingCopy
 from ctrmill.formats.store.manifest import Input
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version, open_version
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.engine.state import State
+from ctrmill.train.runs import released
 
-LAYOUT = 1
+LAYOUT = 2
 RECORD = "run.json"
 _LOCK = ".lock"
-_OWN = "checkpoints", "encoding", "metrics.jsonl", "tensorboard", "report", "report.html"  # the rest is the user's
+LOGS = "metrics.jsonl", "tensorboard"  # written in the working copy, and published with each checkpoint
+_OWN = "checkpoints", *LOGS, "report", "report.html", "encoding"  # the rest is the user's
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,10 @@ class Data(Document):
     path: str  # where the version was last seen
 
 
-@dataclass(frozen=True, kw_only=True)
-class Checkpoint(Document):
-    state: State
+@dataclass(frozen=True)
+class StoredTable(Document):
+    ranges: Ranges  # of the ids that have rows
     shards: int
-    now: tuple[float, float]  # `Network.now`
-    arrays: tuple[str, ...]
 
     def __post_init__(self) -> None:
         if self.shards < 1:
@@ -48,10 +48,24 @@ class Checkpoint(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Checkpoint(Document):
+    state: State
+    now: tuple[float, float]  # `Network.now`
+    arrays: tuple[str, ...]
+    tables: dict[str, StoredTable]
+    probe: tuple[float, ...] = ()  # a user's model's logits for made-up rows, to tell if its code has changed since
+
+    @property
+    def sharded(self) -> bool:
+        return any(table.shards > 1 for table in self.tables.values())
+
+
+@dataclass(frozen=True, kw_only=True)
 class Record(Document):
     layout: int = LAYOUT
     settings: dict[str, Any]
-    shape: Shape
+    plugin: str | None = None  # where a user's architecture was defined. It is only ever shown, never loaded
+    fields: Fields
     data: tuple[Data, ...]  # the newest version last
     warm_start: str | None = None
     seen: tuple[Input, ...] = ()  # the logs behind its data, and behind the runs that it started from
@@ -64,76 +78,63 @@ class Record(Document):
             raise ValueError("it names no data")
 
 
-def run_folder(location: files.Location) -> Path:
-    if files.is_uri(path := files.absolute(location)):
-        raise UsageError(f"{path}: a run lives on a local or mounted file system. Give a folder, and copy it later.")
-    return Path(path)
-
-
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def claim(folder: WorkingCopy) -> Iterator[None]:
     """Be the one job that writes a run, in a folder that is new, empty, or a run's already."""
-    if folder.is_file():
+    if files.info(folder.location).is_file:
         raise UsageError(f"{folder} is a file. Choose a new or empty folder for --out.")
-    names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    if names and not names & {RECORD, _LOCK}:
+    if folder.names() and not any(map(folder.exists, (RECORD, _LOCK, f"encoding/{MANIFEST}"))):
         raise UsageError(f"{folder} holds other files, and is not a run. Choose a new or empty folder for --out.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / _LOCK, "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another job is training {folder}. Wait for it, or choose another --out.") from None
+    with folder.lock(f"Another job is training {folder}. Wait for it, or choose another --out."):
         yield
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoints/step-{step}"
+
+
+def _steps(folder: WorkingCopy) -> set[str]:
+    return {f"checkpoints/{name}" for name in folder.names("checkpoints") if name.startswith("step-")}
 
 
 @dataclass
 class Run:
-    folder: Path
+    folder: WorkingCopy  # it may be on an object store
     record: Record
 
     @staticmethod
     def open(location: files.Location) -> "Run":
-        folder = run_folder(location)
-        if not (folder / RECORD).is_file():
-            inner = folder / "run"  # as `ctrmill run` lays it out
-            fix = f"Did you mean {inner}?" if (inner / RECORD).is_file() else "Give the --out of `ctrmill fit`."
+        folder = WorkingCopy(location)
+        if not files.info(path := files.join(folder.location, RECORD)).is_file:
+            inner = folder.exists(f"run/{RECORD}")  # as `ctrmill run` lays it out
+            fix = f"Did you mean {folder}/run?" if inner else "Give the --out of `ctrmill fit`."
             raise UsageError(f"{folder} is not a run: it has no {RECORD}. {fix}")
-        return Run(folder, documents.read_json(Record, str(folder / RECORD), LAYOUT))
+        return Run(folder, documents.read_json(Record, path, LAYOUT, partial(released.upgrade, path)))
+
+    def at(self, *names: str) -> str:
+        """The path or URI of one of its files."""
+        return files.join(self.folder.location, *names)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.folder.location.rstrip("/"))
 
     def create(self, newest: Version) -> None:
         if not self.record.last:
-            paths = {
-                MANIFEST: files.join(newest.path, MANIFEST),
-                VOCABULARY: newest.vocabulary,
-            }
-            for name, path in paths.items():
-                with (
-                    files.open_input(path) as source,
-                    files.atomic_output(str(self.folder / "encoding" / name)) as copy,
-                ):
-                    shutil.copyfileobj(source, copy, 1 << 20)
+            files.copy(files.join(newest.path, MANIFEST), self.at("encoding", MANIFEST))
+            files.copy(newest.vocabulary, self.at("encoding", VOCABULARY))
         self.commit()
 
     def clear(self) -> None:
         """Delete the folder's older run. The record goes first, so a kill leaves no run that seems whole."""
-        (self.folder / RECORD).unlink(missing_ok=True)
-        for entry in (self.folder / name for name in _OWN):
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink(missing_ok=True)
+        self.folder.remove(RECORD, *_OWN)
 
     def commit(self) -> None:
         """Write the record, and then delete every checkpoint that it does not name."""
-        documents.write_json(str(self.folder / RECORD), self.record)
+        documents.write_json(str(self.folder.path / RECORD), self.record, sealed=True)
+        self.folder.publish(*LOGS, last=RECORD)
         kept = (self.record.last, self.record.best, self.record.scheduled)
-        named = {self.checkpoint_folder(each.state.step) for each in kept if each}
-        for folder in set(self.folder.glob("checkpoints/step-*")) - named:
-            shutil.rmtree(folder)
-
-    def checkpoint_folder(self, step: int) -> Path:
-        return self.folder / "checkpoints" / f"step-{step}"
+        self.folder.remove(*_steps(self.folder) - {checkpoint_name(each.state.step) for each in kept if each})
 
     @property
     def best(self) -> Checkpoint:
@@ -145,7 +146,7 @@ class Run:
     @property
     def encoding(self) -> Version:
         """The newest version's manifest and vocabulary, without its parts."""
-        return Version.at(str(self.folder / "encoding"))
+        return Version.at(self.at("encoding"))
 
     def versions(self, dataset: files.Location | None = None) -> list[Version]:
         """The versions that the run trained on; or `dataset`, if its ids mean what the model takes them to."""
@@ -155,12 +156,25 @@ class Run:
         found = []
         for data in self.record.data:
             # A store that was moved together with the run, as `ctrmill run` lays them out, is found beside it.
-            places = (data.path, str(self.folder.parent.joinpath(*Path(data.path).parts[-2:])))
+            places = (data.path, files.join(posixpath.dirname(self.folder.location), *data.path.split("/")[-2:]))
             place = next((path for path in places if files.exists(files.join(path, MANIFEST))), None)
             if place is None:
                 raise UsageError(f"The run's data is no longer at {data.path}. Name the dataset on the command line.")
             found += self.versions(place)
         return found
+
+    def require_labels(self, version: Version) -> None:
+        """The vocabulary's digest covers the fields alone, and a model takes labels by position."""
+        own, other = self.record.fields.labels, version.manifest.schema.labels
+        if not other:
+            raise DataError(
+                f"{version.path} has no labels to measure against. `ctrmill predict` scores unlabelled logs."
+            )
+        if own != other:
+            raise DataError(
+                f"{self.folder} was trained on the labels {', '.join(own)}, but {version.path} has {', '.join(other)}. "
+                "Prepare those logs with the same labels, in the same order."
+            )
 
     def require_encoding(self, version: Version) -> None:
         own, other = self.encoding.manifest, version.manifest
@@ -176,11 +190,16 @@ class Run:
             )
 
 
-def to_resume(folder: Path, resume: bool, overwrite: bool) -> Run | None:
+def to_resume(folder: WorkingCopy, resume: bool, overwrite: bool) -> Run | None:
     """The run in `folder`, if it is to go on. One that has a checkpoint is replaced only when that is asked for."""
     if resume and overwrite:
         raise UsageError("Give --resume to go on with the run, or --overwrite to replace it, not both.")
-    found = Run.open(folder) if not overwrite and (folder / RECORD).exists() else None
+    if not overwrite and not folder.exists(RECORD) and _steps(folder):
+        raise DataError(
+            f"{folder} has checkpoints, but its {RECORD} is missing, and they cannot be read without it. "
+            "Restore it from a copy, or add --overwrite to delete them and start again."
+        )
+    found = Run(folder, Run.open(folder.location).record) if not overwrite and folder.exists(RECORD) else None
     if found and found.record.last and not resume:
         raise UsageError(
             f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "

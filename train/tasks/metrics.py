@@ -1,16 +1,21 @@
-"""Exact metrics of a binary task, in float64.
+"""AUC, log loss and calibration of a 0/1 task, over any number of rows in bounded memory.
 
-Every function takes 1-D arrays: labels of 0 or 1, logits, and optional weights. Rows are ranked by logit, because
-the sigmoid rounds different logits to one score. `None` stands for "undefined".
+Rows are ranked by their float32 logit, because the sigmoid rounds different logits to one score. Only the weight of
+each class at each distinct logit is kept. Past `EXACT_SCORES` of those, neighbouring logits are merged, and AUC comes
+with a bound on its error. Log loss and calibration are sums, and always exact. `None` stands for "undefined".
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ctrmill.formats.core.errors import DataError
+
+EXACT_SCORES = 1 << 22
 
 Floats = NDArray[np.float64]
 Codes = NDArray[np.int64]
@@ -22,13 +27,7 @@ class Metrics:
     auc: float | None
     logloss: float | None
     calibration: float | None  # mean score / click rate, both weighted
-
-
-@dataclass(frozen=True)
-class GroupedAuc:
-    auc: float | None
-    groups: int  # those that have both classes
-    skipped: int
+    auc_error: float = 0.0  # the most by which `auc` can differ from the exact one
 
 
 @dataclass(frozen=True)
@@ -42,137 +41,166 @@ def sigmoid(logits: ArrayLike) -> Floats:
     return np.exp(-np.logaddexp(0, -np.asarray(logits, np.float64)))
 
 
-def measure(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
-    z, positive, negative = _rows(labels, logits, weights)
-    clicks, others = float(positive.sum()), float(negative.sum())
-    loss = float(_losses(z, positive, negative).sum())
-    auc = None
-    if clicks and others:
-        up, down = _by_logit(z, positive, negative)
-        auc = float((up * (np.cumsum(down) - down / 2)).sum()) / (clicks * others)
-    return Metrics(
-        rows=len(z),
-        auc=auc,
-        logloss=loss / (clicks + others) if clicks + others else None,
-        calibration=float(((positive + negative) * sigmoid(z)).sum()) / clicks if clicks else None,
-    )
+def _keys(logits: ArrayLike) -> Codes:
+    """Whole numbers below 2³² that are in the order of the logits."""
+    bits = (np.asarray(logits, np.float32) + np.float32(0)).view(np.int32).astype(np.int64)  # −0 + 0 is 0
+    return np.where(bits < 0, ~bits, bits + 2**31)
 
 
-def measure_segments(
-    labels: ArrayLike, logits: ArrayLike, segments: Codes, weights: ArrayLike | None = None
-) -> list[Metrics]:
-    """`measure` for each segment at once. Every code from 0 to the largest must occur."""
-    z, positive, negative = _rows(labels, logits, weights)
-    weight = positive + negative
-    columns = (
-        np.bincount(segments).tolist(),
-        _defined(_aucs(z, positive, negative, segments)),
-        _ratios(np.bincount(segments, _losses(z, positive, negative)), np.bincount(segments, weight)),
-        _ratios(np.bincount(segments, weight * sigmoid(z)), np.bincount(segments, positive)),
-    )
-    return list(map(Metrics, *columns))
+def _logits(keys: Codes) -> NDArray[np.float32]:
+    return np.where(keys < 2**31, ~keys, keys - 2**31).astype(np.int32).view(np.float32)
 
 
-def grouped_auc_segments(
-    labels: ArrayLike,
-    logits: ArrayLike,
-    groups: ArrayLike,
-    segments: Codes,
-    count: int,
-    weights: ArrayLike | None = None,
-) -> list[GroupedAuc]:
-    """GAUC within each of `count` segments: the mean of each group's AUC, weighted by its rows there.
-
-    `groups` are integer codes, in any order. A group that spans several segments counts in each.
-    """
-    codes = np.unique(np.asarray(groups), return_inverse=True)[1]
-    pairs, group, rows = np.unique(codes * count + segments, return_inverse=True, return_counts=True)
-    aucs = _aucs(*_rows(labels, logits, weights), group)
-    used = ~np.isnan(aucs)
-    total, counted, kept, skipped = (
-        np.bincount(pairs % count, column, count) for column in (np.nan_to_num(aucs) * rows, used * rows, used, ~used)
-    )
-    return list(map(GroupedAuc, _ratios(total, counted), map(int, kept), map(int, skipped)))
-
-
-def roc_points(
-    labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None, points: int = 200
-) -> tuple[Floats, Floats]:
-    """False and true positive rates at up to `points` thresholds, spread along the curve. Empty for one class."""
-    z, positive, negative = _rows(labels, logits, weights)
-    if not (positive.any() and negative.any()):
-        return np.empty(0), np.empty(0)
-    true, false = (np.concatenate([[0], np.cumsum(side[::-1])]) for side in _by_logit(z, positive, negative))
-    true, false = true / true[-1], false / false[-1]
-    kept = np.unique(np.searchsorted(true + false, np.linspace(0, 2, points)))
-    return false[kept], true[kept]
-
-
-def calibration_bins(
-    labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None, bins: int = 10
-) -> list[CalibrationBin]:
-    """Up to `bins` bins of about equal rows, by rising score. Rows that tie share a bin."""
-    z, positive, negative = _rows(labels, logits, weights)
-    index = np.searchsorted(np.sort(z), z) * bins // max(len(z), 1)
-    weight = positive + negative
-    sums = (np.bincount(index, column) for column in (None, weight, weight * sigmoid(z), positive))
-    return [
-        CalibrationBin(int(rows), float(score / total), float(clicks / total))
-        for rows, total, score, clicks in zip(*sums, strict=True)
-        if total
-    ]
-
-
-def _rows(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None) -> tuple[Floats, Floats, Floats]:
-    """Each row's logit, its weight as a positive, and its weight as a negative."""
-    y, z = np.asarray(labels, np.float64), np.asarray(logits, np.float64)
-    w = np.ones_like(z) if weights is None else np.asarray(weights, np.float64)
-    if not (z.ndim == 1 and y.shape == z.shape == w.shape):
-        raise ValueError(f"labels, logits and weights must be 1-D and alike, not {y.shape}, {z.shape} and {w.shape}")
-    if bad := np.count_nonzero(~np.isfinite(z)):
-        raise DataError(
-            f"{bad:,} of {len(z):,} scores are not finite: the model has diverged. Lower its learning rate."
-        )
-    return z, w * y, w * (1 - y)
-
-
-def _losses(z: Floats, positive: Floats, negative: Floats) -> Floats:
-    return positive * np.logaddexp(0, -z) + negative * np.logaddexp(0, z)
+def _starts(ordered: Codes) -> NDArray[np.intp]:
+    """Where each run of equal values starts."""
+    return np.flatnonzero(np.diff(ordered, prepend=-1))
 
 
 def _defined(values: Floats) -> list[float | None]:
     return [None if math.isnan(value) else value for value in values.tolist()]
 
 
-def _ratios(above: ArrayLike, below: ArrayLike) -> list[float | None]:
+def ratios(above: ArrayLike, below: ArrayLike) -> list[float | None]:
     return _defined(np.divide(above, np.where(below, below, np.nan)))
 
 
-def _aucs(z: Floats, positive: Floats, negative: Floats, group: Codes) -> Floats:
-    """Each group's AUC, or NaN where it lacks a class."""
-    clicks, others = np.bincount(group, positive), np.bincount(group, negative)
-    used = (clicks > 0) & (others > 0)
-    if not used.any():
-        return np.full(len(used), np.nan)
-    # As shares of their group's weight, so that heavy groups cannot swamp light ones in the running sum.
-    positive = positive / np.where(used, clicks, np.inf)[group]
-    negative = negative / np.where(used, others, np.inf)[group]
-    order = np.lexsort((z, group))
-    ties = np.flatnonzero(_changes(z[order]) | _changes(group[order]))
-    up, down = np.add.reduceat(positive[order], ties), np.add.reduceat(negative[order], ties)
-    owner = group[order[ties]]
-    below = np.cumsum(down) - down
-    below -= below[_changes(owner)][owner]
-    return np.where(used, np.bincount(owner, up * (below + down / 2)).clip(0, 1), np.nan)
+class ScoreCounts:
+    """The rows that have been added, by segment and logit. Segments are numbered from 0; by default there is one."""
+
+    def __init__(self, limit: float | None = None) -> None:
+        self._limit = limit or EXACT_SCORES
+        self._dropped_bits = 0  # of each logit
+        self._keys = [np.zeros(0, np.int64)]  # each is a segment above a logit's 32 bits
+        self._counts = [np.zeros((3, 0))]  # for each key: rows, positive weight and negative weight
+        self._sums = np.zeros((6, 0))  # by segment: those three, then positive rows, loss, and weighted scores
+
+    def add(
+        self, labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None, segments: Codes | None = None
+    ) -> "ScoreCounts":
+        """All are 1-D, and labels are 0 or 1."""
+        y, z = np.asarray(labels, np.float64), np.asarray(logits, np.float64)
+        w = np.ones_like(z) if weights is None else np.asarray(weights, np.float64)
+        if not (z.ndim == 1 and y.shape == z.shape == w.shape):
+            raise ValueError(f"labels, logits and weights must be 1-D and alike, not {y.shape}, {z.shape}, {w.shape}")
+        if bad := np.count_nonzero(~np.isfinite(z)):
+            raise DataError(
+                f"{bad:,} of {len(z):,} scores are not finite: the model has diverged. Lower its learning rate."
+            )
+        segments = np.zeros(len(z), np.int64) if segments is None else segments
+        counts = np.stack([np.ones_like(w), w * y, w * (1 - y)])
+        columns = (*counts, y, w * np.logaddexp(0, z * (1 - 2 * y)), w * sigmoid(z))
+        self._include(segments << 32 | _keys(z), counts, np.stack([np.bincount(segments, each) for each in columns]))
+        return self
+
+    def _include(self, keys: Codes, counts: Floats, sums: Floats) -> None:
+        if (more := sums.shape[1] - self._sums.shape[1]) > 0:
+            self._sums = np.pad(self._sums, ((0, 0), (0, more)))
+        self._sums[:, : sums.shape[1]] += sums
+        self._keys.append(keys)
+        self._counts.append(counts)
+        if sum(map(len, self._keys[1:])) > self._limit / 2:
+            self._merged()
+
+    def _merged(self) -> tuple[Codes, Floats]:
+        """The distinct keys in order, and their counts."""
+        if self._keys[1:]:
+            keys = np.concatenate([self._keys[0], np.concatenate(self._keys[1:])]) >> self._dropped_bits
+            order = np.argsort(keys, kind="stable")
+            keys = keys[order]
+            while len(starts := _starts(keys)) > self._limit and self._dropped_bits < 32:
+                keys, self._dropped_bits = keys >> 1, self._dropped_bits + 1
+            rows = (np.concatenate([counts[row] for counts in self._counts])[order] for row in range(3))
+            self._counts = [np.stack([np.add.reduceat(row, starts) for row in rows])]
+            self._keys = [keys[starts] << self._dropped_bits]
+        return self._keys[0], self._counts[0]
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """All that it holds, as flat arrays of 8-byte numbers, for `of_arrays` on another host."""
+        keys, counts = self._merged()
+        return [np.array([self._dropped_bits]), keys, counts.ravel(), self._sums.ravel()]
+
+    @staticmethod
+    def of_arrays(parts: Sequence[Sequence[NDArray[Any]]]) -> "ScoreCounts":
+        whole = ScoreCounts()
+        whole._dropped_bits = max(int(part[0][0]) for part in parts)
+        for _, keys, counts, sums in parts:
+            whole._include(keys, counts.reshape(3, -1), sums.reshape(6, -1))
+        return whole
+
+    def _shares(self) -> tuple[Codes, Floats, Floats]:
+        """For each key: its segment; its share of that segment's positives and negatives; and the shares below it.
+
+        A tie counts as half below. As shares, heavy segments cannot swamp light ones in the running sum.
+        """
+        keys, counts = self._merged()
+        segments, totals = keys >> 32, self._sums[1:3]
+        shares = counts[1:] / np.where(totals, totals, np.inf)[:, segments]
+        below, starts = shares.cumsum(1) - shares, _starts(segments)
+        below -= np.repeat(below[:, starts], np.diff(starts, append=len(keys)), axis=1)
+        return segments, shares, below + shares / 2
+
+    def aucs(self) -> tuple[Floats, Floats]:
+        """Each segment's AUC, or NaN where it lacks a class; and the bound on its error.
+
+        Merging logits can only turn a right or wrong pair of rows into a tie, which is worth a half.
+        """
+        segments, (positive, negative), below = self._shares()
+        count = self._sums.shape[1]
+        aucs = np.bincount(segments, positive * below[1], count).clip(0, 1)
+        errors = np.bincount(segments, positive * negative / 2, count) * bool(self._dropped_bits)
+        return np.where(self._sums[1:3].all(0), aucs, np.nan), np.asarray(errors, np.float64)
+
+    def shares_beaten(self, labels: NDArray[np.bool_], logits: ArrayLike) -> Floats:
+        """For each of these rows, which have been added: the share of the other class that scores lower."""
+        places = np.searchsorted(self._merged()[0], _keys(logits), side="right") - 1
+        return np.asarray(self._shares()[2][labels.astype(np.intp), places])
+
+    @property
+    def rows(self) -> Codes:
+        """By segment, as is `positives`."""
+        return np.asarray(self._sums[0], np.int64)
+
+    @property
+    def positives(self) -> Codes:
+        return np.asarray(self._sums[3], np.int64)
+
+    @property
+    def loss_and_weight(self) -> tuple[float, float]:
+        """The sums over all rows."""
+        return float(self._sums[4].sum()), float(self._sums[1:3].sum())
+
+    def by_segment(self) -> list[Metrics]:
+        _, clicks, others, _, losses, scores = self._sums
+        aucs, errors = self.aucs()
+        columns = self.rows.tolist(), _defined(aucs), ratios(losses, clicks + others), ratios(scores, clicks)
+        return list(map(Metrics, *columns, errors.tolist()))
+
+    def metrics(self) -> Metrics:
+        """Of the one segment, as are the curves."""
+        return next(iter(self.by_segment()), Metrics(0, None, None, None))
+
+    def roc_points(self, points: int = 200) -> tuple[Floats, Floats]:
+        """False and true positive rates at up to `points` thresholds, spread along the curve. Empty for one class."""
+        if self.metrics().auc is None:
+            return np.empty(0), np.empty(0)
+        true, false = (np.concatenate([[0], np.cumsum(side[::-1])]) for side in self._merged()[1][1:])
+        true, false = true / true[-1], false / false[-1]
+        kept = np.unique(np.searchsorted(true + false, np.linspace(0, 2, points)))
+        return false[kept], true[kept]
+
+    def calibration_bins(self, bins: int = 10) -> list[CalibrationBin]:
+        """Up to `bins` bins of about equal rows, by rising score. Rows that tie share a bin."""
+        keys, (rows, positive, negative) = self._merged()
+        index = ((rows.cumsum() - rows) * bins // max(rows.sum(), 1)).astype(np.int64)
+        weight = positive + negative
+        sums = (np.bincount(index, column) for column in (rows, weight, weight * sigmoid(_logits(keys)), positive))
+        return [
+            CalibrationBin(int(count), float(score / total), float(clicks / total))
+            for count, total, score, clicks in zip(*sums, strict=True)
+            if total
+        ]
 
 
-def _changes(ordered: NDArray[np.generic]) -> NDArray[np.bool_]:
-    """Where each run of equal values starts."""
-    return np.concatenate([[True], ordered[1:] != ordered[:-1]])
-
-
-def _by_logit(z: Floats, positive: Floats, negative: Floats) -> tuple[Floats, Floats]:
-    """Positive and negative weight at each distinct logit, in rising order."""
-    order = np.argsort(z)
-    ties = np.flatnonzero(_changes(z[order]))
-    return np.add.reduceat(positive[order], ties), np.add.reduceat(negative[order], ties)
+def measure(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
+    """Of rows that are all in memory, and so exact."""
+    return ScoreCounts(math.inf).add(labels, logits, weights).metrics()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.train.data.shape import Ids
+from ctrmill.train.data.fields import Ids
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.scores import Section, VectorScores
 from ctrmill.train.vectors.trained import Vectors, unit

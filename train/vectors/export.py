@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.folders import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.exported import ExportedVectors
@@ -74,13 +75,13 @@ def _write(vectors: Vectors, names: pa.StringArray, folder: Path) -> None:
 
 def export(run: Run, out: files.Location) -> ExportedVectors:
     path = files.absolute(out)
-    if files.is_uri(path) or files.info(path).is_file or files.children(path):
-        raise UsageError(f"{path} is not a new or empty local folder. Choose another --out.")
+    if files.info(path).is_file or files.children(path):
+        raise UsageError(f"{path} is not a new or empty folder. Choose another --out.")
     files.check_writable(path)
     files.check_writable(os.path.dirname(path))
     files.warn_of_leftovers(path)
     vectors = Vectors(run)
     names = _names(vectors)
-    with files.writing(path), files.atomic_folder(os.path.realpath(path)) as folder:
+    with files.writing(path), new_folder(path if files.is_uri(path) else os.path.realpath(path)) as folder:
         _write(vectors, names, Path(folder))
     return ExportedVectors(path, len(vectors), vectors.width, tuple(entry.base_name for entry in files.children(path)))

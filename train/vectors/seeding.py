@@ -8,26 +8,27 @@ from ctrmill.formats.features.vocabulary import counted_values
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.engine.network import Network
-from ctrmill.train.models.click import ClickModel
+from ctrmill.train.models.click import Model
+from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.trained import Vectors
 
 
-def seed_field(network: Network, version: Version, field: str, run: Run) -> None:
+def seed_field(network: Network, version: Version, field: str, run: Run) -> Stored:
     """Overwrite the rows of the field's values that `run` has vectors for. Its other rows keep their start."""
     model, vectors = network.model, Vectors(run)
-    if not isinstance(model, ClickModel):
+    if not isinstance(model, Model):
         raise UsageError("--vectors is for click models. To train vectors further, use --warm-start.")
-    tables = [table for name, table in network.tables.items() if field in model.table_fields[name]]
+    tables = [table for table in network.tables.values() if field in table.spec.fields]
     if not tables:
         raise UsageError(
-            f"--vectors: '{field}' is not one of the model's fields with ids: {', '.join(model.categorical)}."
+            f"--vectors: '{field}' is not one of the model's fields with ids: {', '.join(model.fields.categorical)}."
         )
-    table = max(tables, key=lambda each: each.spec.width)
-    if table.spec.width != vectors.width:
+    table = max(tables, key=lambda each: each.spec.dim)
+    if table.spec.dim != vectors.width:
         raise UsageError(
             f"The vectors of {run.folder} are {vectors.width} wide, and this model's for '{field}' are "
-            f"{table.spec.width}. Give both the same, with --set width=N."
+            f"{table.spec.dim}. Give both the same, with --set embedding_dim=N."
         )
     own = counted_values(version.vocabulary, field)
     places = vectors.places(own["value"].combine_chunks())
@@ -38,7 +39,8 @@ def seed_field(network: Network, version: Version, field: str, run: Run) -> None
             f"No value of '{field}' has a vector in {run.folder}. That run has values such as "
             f"{vectors.values[0].as_py()!r:.40}; the field has {'others, ' if len(own) else 'none, '}{sample}."
         )
-    rows = model.shape.rows_of(np.asarray(own["id"])[found])
+    rows = table.spec.ids.rows_of(np.asarray(own["id"])[found])
     for some in chunks(len(found)):
         table.write(rows[some], {"weights": vectors.at(places[found[some]])})
     terminal.log.info(f"{len(found):,} of the {len(own):,} values of '{field}' start from the vectors of {run.folder}.")
+    return vectors.stored

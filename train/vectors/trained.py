@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features.vocabulary import counted_values
-from ctrmill.train.data.shape import Ids
+from ctrmill.train.data.fields import Ids
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
@@ -27,11 +27,11 @@ class Vectors:
     def __init__(self, run: Run) -> None:
         if (architecture := run.record.settings["architecture"]) != "word2vec":
             raise UsageError(f"{run.folder} is a run of {architecture}. Name one from `ctrmill fit --model word2vec`.")
-        self._stored = Stored(run, run.best)
-        table = counted_values(run.encoding.vocabulary, run.record.shape.fields[0])
+        self.stored = Stored(run, run.best)
+        table = counted_values(run.encoding.vocabulary, run.record.fields.names[0])
         self.values: pa.StringArray = table["value"].combine_chunks()
         self.counts: Ids = np.asarray(table["count"])
-        self.width: int = run.record.settings["width"]
+        self.width: int = run.record.settings["embedding_dim"]
         self._ids: Ids = np.asarray(table["id"])
 
     def __len__(self) -> int:
@@ -42,7 +42,7 @@ class Vectors:
         return np.asarray(pc.index_in(pa.array(values, pa.string()), self.values).fill_null(-1), np.int64)
 
     def at(self, places: Ids) -> Matrix:
-        return self._stored.current("vectors", self._ids[places])["weights"]
+        return self.stored.current("vectors", self._ids[places])["weights"]
 
     def cosines(self, place: int) -> Matrix:
         """Between one value and every value."""

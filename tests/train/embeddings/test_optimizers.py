@@ -8,30 +8,33 @@ import tensorflow as tf
 
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Schema
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.data.fields import Fields, IdRanges
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings.tables import TableSpec
 from ctrmill.train.engine.network import Network
-from ctrmill.train.engine.towers import Towers
-from ctrmill.train.models.base import Model
+from ctrmill.train.models.base import BaseModel
 from ctrmill.train.settings import Settings
 
 ROWS, WIDTH = 200, 4
 
 
-class Dot(Model):
+class Dot(BaseModel):
     """A row's loss is its id's vector times its numbers, so the numbers are its gradient."""
 
     def __init__(self, settings):
-        super().__init__(settings, Shape(schema=Schema(), ranges=((0, ROWS),)))
-        self.tables = [TableSpec("table", ROWS, WIDTH, ("ids",), 0.05)]
+        super().__init__(settings, Fields(schema=Schema(), ids=ROWS))
+
+    @property
+    def tables(self):
+        return [TableSpec("table", IdRanges(((0, ROWS),)), WIDTH, ("ids",), 0.05, self.settings.table_dtype)]
 
     def arrays(self, batch):
         return {"ids": batch.sparse[:, 0], "numbers": batch.dense}
 
-    def call(self, inputs, mode):
-        return inputs["table.ids"]
+    def forward(self, inputs):
+        return inputs["table:ids"]
 
-    def losses(self, inputs, logits):
+    def row_losses(self, inputs, logits):
         return tf.reduce_sum(logits * inputs["numbers"], 1)
 
 
@@ -46,11 +49,11 @@ def batch(ids, gradients):
 
 
 def step(made, ids, gradients, pace=1.0):
-    made.step(replace(made.slice(batch(ids, gradients)), weight=1.0), pace)
+    made.step(replace(made.stage(batch(ids, gradients), True), weight=1.0), pace)
 
 
 def read(made):
-    return made.logits(made.slice(batch(np.arange(ROWS), np.zeros((ROWS, WIDTH))))).astype(np.float64)
+    return made.logits(made.stage(batch(np.arange(ROWS), np.zeros((ROWS, WIDTH))))).astype(np.float64)
 
 
 class Oracle:
@@ -77,7 +80,7 @@ class Oracle:
 
 
 def test_two_towers_gradients_on_one_id_are_summed_before_they_are_squared():
-    made = network(towers=2, optimizer="adagrad", rate=1.0)
+    made = network(towers=2, optimizer="adagrad", learning_rate=1.0)
     before = read(made)
     step(made, [7, 7], np.ones((2, WIDTH)))
     for variables in made.tables["table"].variables.values():
@@ -87,7 +90,7 @@ def test_two_towers_gradients_on_one_id_are_summed_before_they_are_squared():
 
 @pytest.mark.parametrize("name", ["adam", "adagrad", "rowwise-adagrad", "sgd"])
 def test_lazy_rules_match_numpy_on_repeated_ids_and_leave_other_rows_alone(name):
-    made, random = network(optimizer=name, rate=0.01), np.random.default_rng(0)
+    made, random = network(optimizer=name, learning_rate=0.01), np.random.default_rng(0)
     start = read(made)
     oracle = Oracle(name, start, 0.01)
     for _ in range(30):
@@ -110,7 +113,7 @@ def test_lazy_rules_match_numpy_on_repeated_ids_and_leave_other_rows_alone(name)
 )
 def test_table_l2_has_the_effect_of_the_dense_form(name, rate, l2, noise, steps, tolerance):
     """Long-tailed ids, some never seen, under a rate that drops midway. L2 on touched rows alone is the foil."""
-    made, random = network(optimizer=name, rate=rate, table_l2=l2), np.random.default_rng(0)
+    made, random = network(optimizer=name, learning_rate=rate, table_l2=l2), np.random.default_rng(0)
     dense, foil = (Oracle(name, read(made), rate, l2) for _ in range(2))
     drift = random.normal(size=(ROWS, WIDTH))
     for index in range(steps):
@@ -125,7 +128,19 @@ def test_table_l2_has_the_effect_of_the_dense_form(name, rate, l2, noise, steps,
 
 
 def test_clipping_scales_the_summed_gradient():
-    made = network(optimizer="sgd", rate=1.0, clip_norm=1.0)
+    made = network(optimizer="sgd", learning_rate=1.0, clip_norm=1.0)
     before = read(made)
     step(made, [1, 1, 2], [[1, 0, 0, 0], [2, 0, 0, 0], [0, 4, 0, 0]])
     np.testing.assert_allclose((before - read(made))[1:3, :2], [[0.6, 0], [0, 0.8]], atol=1e-6)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_bfloat16_rows_keep_updates_that_are_far_below_their_precision(compile):
+    """Near 1, bfloat16 has steps of 0.004 or more. Rounding to the nearest would lose every update of 0.0002."""
+    made = network(optimizer="sgd", learning_rate=1.0, table_dtype="bfloat16", compile=compile)
+    made.tables["table"].write(np.arange(ROWS), {"weights": np.ones((ROWS, WIDTH), np.float32)})
+    for _ in range(100):
+        step(made, np.arange(ROWS), np.full((ROWS, WIDTH), 0.0002))
+    assert made.tables["table"].variables[0]["weights"].dtype == tf.bfloat16
+    assert read(made).mean() == pytest.approx(0.98, abs=0.002)
+    assert read(made).std() < 0.012  # as for independent roundings: sqrt(100 × 0.05 × 0.95) × 0.0039

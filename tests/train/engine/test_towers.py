@@ -9,20 +9,12 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import ctrmill
-from ctrmill.train import models
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.engine.towers import Towers
-from tests.support.rows import SCHEMA, assert_same, rows, version, weights
-
-EVERYTHING = {"batch_norm": True, "hidden": [8], "table_l2": 1e-3, "clip_norm": 0.5, "rate": 0.01}
-
-
-def network(towers, shard=False, ids=80, schema=SCHEMA, **settings):
-    checked = models.check_settings({"architecture": "deepfm", "width": 4, "hidden": [8]} | settings)
-    return Network(
-        partial(models.build, checked, Shape(schema=schema, ranges=((0, ids),))), Towers(towers), shard=shard
-    )
+from ctrmill.train.models import registry
+from ctrmill.train.models.linear import LogisticRegression
+from tests.support.networks import EVERYTHING, network
+from tests.support.rows import SCHEMA, assert_same, fields, rows, version, weights
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +23,20 @@ def one_tower(data, tmp_path_factory):
     return ctrmill.fit(data.path, out=out, batch_size=64, epochs=2, set=EVERYTHING), weights(out)
 
 
-@pytest.mark.parametrize(("towers", "shard"), [(2, False), (3, False), (4, False), (4, True)])
-def test_the_weights_do_not_depend_on_the_towers(data, one_tower, tmp_path, towers, shard):
+@pytest.mark.parametrize(
+    ("towers", "shard", "changes"),
+    [
+        (3, False, {}),
+        (4, True, {}),
+        (2, False, {"table_device": "cpu"}),
+        (1, False, {"compile": True}),
+        (2, False, {"compile": True}),
+        (3, True, {"compile": True}),
+    ],
+)
+def test_the_weights_do_not_depend_on_the_towers_or_on_compiling(data, one_tower, tmp_path, towers, shard, changes):
     fitted = ctrmill.fit(
-        data.path, out=tmp_path, batch_size=64, epochs=2, set=EVERYTHING, towers=towers, shard_tables=shard
+        data.path, out=tmp_path, batch_size=64, epochs=2, set=EVERYTHING | changes, towers=towers, shard_tables=shard
     )
     assert fitted.towers == towers
     assert fitted.valid.logloss == pytest.approx(one_tower[0].valid.logloss, abs=1e-5)
@@ -51,15 +53,15 @@ def test_towers_with_only_padding_change_nothing(tmp_path, sizes):
 
 
 def test_a_shut_gate_gives_the_mean_of_the_whole_batch_on_any_towers():
-    batch, shape = rows(7), Shape(schema=SCHEMA, ranges=((0, 80),))
-    build = partial(models.build, models.check_settings({"architecture": "lr"}), shape)
+    class Shut(LogisticRegression):
+        def arrays(self, batch):
+            return super().arrays(batch) | {"gates": np.zeros((len(batch), len(SCHEMA.fields)), np.float32)}
+
+    batch = rows(7)
     for towers in (1, 3):
-        net = Network(build, Towers(towers))
+        net = Network(partial(Shut, registry.check_settings({"architecture": "lr"}), fields()), Towers(towers))
         net.assign("numeric.linear.weights", np.ones(2, np.float32))
-        sliced = net.slice(batch)
-        for arrays in sliced.towers.values():
-            arrays["gates"] = np.zeros((len(arrays["present"]), len(SCHEMA.fields)), np.float32)
-        np.testing.assert_allclose(net.logits(sliced), batch.dense.sum(1).mean(), atol=1e-6)
+        np.testing.assert_allclose(net.logits(net.stage(batch)), batch.dense.sum(1).mean(), atol=1e-6)
 
 
 def test_sharding_divides_the_bytes_on_each_device():
@@ -70,9 +72,9 @@ def test_sharding_divides_the_bytes_on_each_device():
                 found[variable.device] = found.get(variable.device, 0) + variable.numpy().nbytes
         return list(found.values())
 
-    whole = 1000 * (4 + 1) * 3 * 4  # vectors and linear weights, with Adam's two slots
-    assert held(False) == [whole] * 4
-    assert held(True) == [whole // 4] * 4
+    row = (4 + 1) * 3 * 4  # vectors and linear weights, with Adam's two slots
+    assert held(False) == [1001 * row] * 4  # one row is spare
+    assert held(True) == [251 * row] * 4
 
 
 @pytest.mark.parametrize(("towers", "shard", "stray"), [(1, False, 80), (3, True, 80), (2, False, -1)])
@@ -80,12 +82,12 @@ def test_an_id_outside_the_table_is_an_error_before_any_device_sees_it(towers, s
     batch = rows(6)
     batch.sparse[5, 1] = stray
     with pytest.raises(ctrmill.DataError, match=f"id {stray}, which is outside the 80 rows"):
-        network(towers, shard).slice(batch)
+        network(towers, shard).stage(batch)
 
 
 def step_graph(made, batch):
-    made.step(made.slice(batch), watch=".")
-    (function,) = made._traced.values()
+    made.step(made.stage(batch, True))
+    (function,) = made.traced.values()
     return function.graph
 
 
@@ -135,7 +137,7 @@ def test_starting_weights_do_not_depend_on_sharding():
     whole, sharded = network(1, ids=70_000), network(3, True, ids=70_000)
     for made in (whole, sharded):
         made.randomise()
-    expected = whole.tables["vectors"].variables[0]["weights"].numpy()
+    expected = whole.tables["vectors"].variables[0]["weights"].numpy()[:-1]
     assert expected.std() > 0.005
     for rank, variables in sharded.tables["vectors"].variables.items():
-        np.testing.assert_array_equal(variables["weights"].numpy(), expected[rank::3])
+        np.testing.assert_array_equal(variables["weights"].numpy()[:-1], expected[rank::3])

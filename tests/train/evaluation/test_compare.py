@@ -62,7 +62,9 @@ def poor(world, tmp_path_factory):
     recipe = 'labels = ["click"]\nmin_count = 1\nnumbers = [{fields = ["price"]}]\ncategories = [{fields = ["Item"]}]'
     (folder / "recipe.toml").write_text(recipe)
     data = ctrmill.prepare(world.log, test=world.later, out=folder / "store", recipe=folder / "recipe.toml").path
-    return ctrmill.fit(data, out=folder / "run", model="lr", set={"rate": 0.1, "batch_size": 128}, epochs=1).path
+    return ctrmill.fit(
+        data, out=folder / "run", model="lr", set={"learning_rate": 0.1, "batch_size": 128}, epochs=1
+    ).path
 
 
 def test_the_gate_fails_only_a_worse_model_and_still_prints_the_figures(world, good, poor, cli):

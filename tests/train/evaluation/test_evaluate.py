@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -6,25 +7,18 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrmill
+from ctrmill.train.evaluation import groups as grouping
 from ctrmill.train.evaluation import splits
-from ctrmill.train.inference.scoring import Scores
-from ctrmill.train.runs import checkpoints
-from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import sigmoid
 from tests.support.rows import SCHEMA, rows, version
+from tests.support.rows import scores as probabilities
 
 KEYED = replace(SCHEMA, keys=("user", "country"))
 TEST = rows(600, 3, KEYED)
-QUICK = {"batch_size": 100, "rate": 0.03, "tensorboard": False}
+QUICK = {"batch_size": 100, "learning_rate": 0.03, "tensorboard": False}
 
 
 def train(data, folder, model="lr", **flags):
     return ctrmill.fit(data.path, out=folder / "run", model=model, set=QUICK, **{"epochs": 1} | flags).path
-
-
-def probabilities(run, batch):
-    network = checkpoints.load(Run.open(run))
-    return sigmoid(network.logits(network.slice(batch)))
 
 
 def assert_sklearns(found, labels, scores, weights):
@@ -35,9 +29,14 @@ def assert_sklearns(found, labels, scores, weights):
     assert found["calibration"] == pytest.approx(weights @ scores / (weights @ labels), abs=1e-6)
 
 
-def scores_of(labels, logits, **keys):
-    columns = {name: pa.chunked_array([list(values)], pa.string()) for name, values in keys.items()}
-    return Scores(np.int32(labels), np.float32(logits), np.ones(len(labels), np.float32), columns)
+def summarise(labels, logits, **keys):
+    columns = {"label": np.int32(labels), "logit": np.float32(logits), "weight": np.ones(len(labels), np.float32)}
+    with ExitStack() as stack:
+        summary = splits.Summary(grouping.Groups(len(labels), stack) if "gauc" in keys else None)
+        summary.add(
+            pa.record_batch(columns | {name: pa.array(list(values), pa.string()) for name, values in keys.items()})
+        )
+        return summary.task()
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +46,12 @@ def run(tmp_path_factory):
     return train(version(folder / "data", [rows(1000, 1, KEYED)], test=test, schema=KEYED), folder)
 
 
-def test_every_metric_equals_scikit_learns_overall_and_in_each_segment(cli, run):
+@pytest.mark.parametrize("spilled", [False, True])
+def test_every_metric_equals_scikit_learns_overall_and_in_each_segment(cli, run, spilled, monkeypatch):
+    if spilled:
+        monkeypatch.setattr(grouping, "PARTITION_ROWS", 200)
+        monkeypatch.setattr(splits, "CHUNK_ROWS", 100)
+        monkeypatch.setattr("ctrmill.train.inference.scoring.BATCH_ROWS", 64)
     found = cli("evaluate", run, "--by", "country", "--gauc", "user", "--json").json
     labels, scores, (users, countries) = TEST.labels[:, 0], probabilities(run, TEST)[:, 0], map(np.array, TEST.keys)
 
@@ -66,21 +70,20 @@ def test_every_metric_equals_scikit_learns_overall_and_in_each_segment(cli, run)
 
 def test_tiny_scores_are_told_apart():
     scores = np.array([0.001, 0.002, 0.003, 0.004])
-    task = splits.summarise(scores_of([0, 0, 1, 1], np.log(scores / (1 - scores)), day="aaaa"), "day", None)
+    task = summarise([0, 0, 1, 1], np.log(scores / (1 - scores)), by="aaaa")
     assert task.auc == task.segments[0].auc == 1
 
 
 def test_gauc_weighs_raw_groups_by_rows_and_skips_those_of_one_class():
     users = [*"AABBBBCC", "", ""]
-    scores = scores_of([0, 1, 1, 1, 0, 0, 0, 0, 0, 1], [1, 2, 1, 2, 3, 4, 1, 2, 1, 2], user=users)
-    task = splits.summarise(scores, "user", "user")
+    task = summarise([0, 1, 1, 1, 0, 0, 0, 0, 0, 1], [1, 2, 1, 2, 3, 4, 1, 2, 1, 2], by=users, gauc=users)
     assert (task.gauc, task.gauc_groups, task.gauc_skipped) == (pytest.approx(1 / 3), 2, 1)
     found = [(segment.value, segment.auc, segment.gauc) for segment in task.segments]
     assert found == [("B", 0, 0), ("", 1, None), ("A", 1, 1), ("C", None, None)]
 
 
 def test_a_task_with_no_rows_is_undefined():
-    task = splits.summarise(scores_of([], [], user=[]), "user", "user")
+    task = summarise([], [], by=[], gauc=[])
     assert (task.rows, task.auc, task.logloss, task.gauc, task.segments) == (0, None, None, None, ())
 
 

@@ -22,7 +22,7 @@ def run(tmp_path_factory):
     assert {field.name: field.ids for field in manifest.fields}["C7"] > 1000 and "C7" in WORLD.roles.noise
     splits = batch.slice(0, 64_000), batch.slice(64_000, 72_000), batch.slice(72_000, 80_000)
     data = generated.stored(folder / "data", manifest, *splits)
-    ctrmill.fit(data, out=folder / "run", batch_size=256, epochs=2, set={"rate": 0.002}, tensorboard=False)
+    ctrmill.fit(data, out=folder / "run", batch_size=256, epochs=2, set={"learning_rate": 0.002}, tensorboard=False)
     return folder / "run"
 
 
@@ -30,7 +30,7 @@ def run(tmp_path_factory):
 def ranked(run):
     before = weights(run, "best")
     (test_part,) = run.parent.glob("data/*/test/*")
-    hidden = test_part.rename(run.parent / "hidden")  # ranking would fail if it read this
+    hidden = test_part.rename(run.parent / "hidden_units")  # ranking would fail if it read this
     found = ctrmill.rank(run, steps=60)
     hidden.rename(test_part)
     assert_same(before, weights(run, "best"))
@@ -60,7 +60,7 @@ def test_agreement_is_spearmans_and_is_in_the_report(ranked):
 
 def test_slimming_to_the_needed_fields_keeps_the_auc(run, ranked, tmp_path):
     slimmed = ctrmill.slim(run, out=tmp_path / "slim", keep=len(NEEDED))
-    assert set(slimmed.kept) == NEEDED == set(Run.open(slimmed.path).record.shape.fields)
+    assert set(slimmed.kept) == NEEDED == set(Run.open(slimmed.path).record.fields.names)
     assert slimmed.after.auc > slimmed.before.auc - 0.005
     assert slimmed.after.parameters == sum(weight.size for weight in weights(slimmed.path).values())
     assert slimmed.before.bytes == sum(weight.nbytes for weight in weights(run).values()) > 10 * slimmed.after.bytes

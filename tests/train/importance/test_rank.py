@@ -9,17 +9,17 @@ import pytest
 import ctrmill
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train import report
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.engine.towers import Towers
+from ctrmill.train.data.parts import in_memory
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import gates, methods
-from ctrmill.train.importance.subject import Choices, Subject, sample, source
+from ctrmill.train.importance.ranked_model import Options, RankedModel, sample
 from ctrmill.train.report.findings import Method
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import sigmoid
 from tests.support.rows import IDS_EACH, SCHEMA, assert_same, rows, version, weights
 
-TRAINING = {"rate": 0.02, "batch_size": 256, "epochs": 3, "tensorboard": False}
-DEEP = TRAINING | {"width": 4, "hidden": [8]}
+TRAINING = {"learning_rate": 0.02, "batch_size": 256, "epochs": 3, "tensorboard": False}
+DEEP = TRAINING | {"embedding_dim": 4, "hidden_units": [8]}
 VALID = rows(2000, 1)
 
 
@@ -106,13 +106,13 @@ def test_a_dear_field_loses_its_place(cli, run):
 
 @pytest.mark.parametrize("joint", [False, True])
 def test_only_joint_gates_move_the_copy_of_the_model(data, run, joint):
-    subject = Subject(Run.open(run), [data], Towers(), Choices(steps=100))
-    network, before = gates._network(subject, joint), weights(run, "best")
-    unseen = source(rows(30_000, 9))  # on a few rows, used again and again, a joint model learns the noise by heart
+    ranked = RankedModel(Run.open(run), [data], Towers(), Options(steps=100))
+    network, before = gates._network(ranked, joint), weights(run, "best")
+    unseen = in_memory(rows(30_000, 9))  # on a few rows, used again and again, a joint model learns the noise by heart
     keep = gates._learn(network, unseen, 0.005, np.ones(6), 100)
     assert [name for name, chance in zip(SCHEMA.fields, keep, strict=True) if chance > 0.5] == ["x", "a"]
-    after = {name: variable.numpy() for name, variable in network.model.parameters.items()}
-    after |= {name: table.variables[0]["weights"].numpy() for name, table in network.tables.items()}
+    after = {name: variable.numpy() for name, variable in network.model.named_weights.items()}
+    after |= {name: table.variables[0]["weights"].numpy()[:-1] for name, table in network.tables.items()}
     assert {np.array_equal(before[name], after[name]) for name in before} == {not joint}
 
 
@@ -120,8 +120,8 @@ def test_held_out_rows_are_not_corrected_for_sampling_and_training_rows_are(data
     opened = Run.open(run)
     for valid, split, rate in (([VALID], "valid", 1.0), ([], "train", 0.1)):
         sampled = version(tmp_path / split, [rows(50)], valid, [rows(50, 2)], negative_rate=0.1)
-        subject = Subject(opened, [sampled], Towers(), Choices())
-        assert (subject.split, subject.model.shape.negative_rate) == (split, rate)
+        ranked = RankedModel(opened, [sampled], Towers(), Options())
+        assert (ranked.split, ranked.model.fields.negative_rate) == (split, rate)
     assert caplog.text.count("no validation rows") == caplog.text.count("expect a noisy ranking") == 1
 
 
@@ -151,21 +151,13 @@ def test_slim_ranks_first_and_cuts_out_rows_and_inputs(cli, run, tmp_path):
 
     again = cli("slim", out, "--out", tmp_path / "slimmer", "--keep", 1, "--method", "weight")
     assert again.code == 0 and "test AUC" in again.out
-    assert len(Run.open(tmp_path / "slimmer").record.shape.fields) == 1
-
-
-def test_kept_ids_close_ranks_and_any_other_is_refused(data):
-    shape = Shape.of(data.manifest, ["a", "c"])
-    assert shape.rows_of(np.array([[20, 39], [60, 79]])).tolist() == [[0, 19], [20, 39]]
-    for stray in (-9, -1, 0, 19, 40, 59, 80, 2**40, 2**63 - 1):
-        with pytest.raises(DataError, match=f"Id {stray} belongs to none"):
-            shape.rows_of(np.array([20, stray]))
+    assert len(Run.open(tmp_path / "slimmer").record.fields.names) == 1
 
 
 def test_slim_fine_tunes_slowly_but_hands_on_the_runs_own_pace(data, run, tmp_path):
     ctrmill.slim(run, out=tmp_path / "slim", keep=2, method="weight", max_steps=1, seed=5)
     moved = weights(tmp_path / "slim")["output.bias"] - weights(run, "best")["output.bias"]
-    assert 0 < abs(moved).max() < 0.2 * TRAINING["rate"]
+    assert 0 < abs(moved).max() < 0.2 * TRAINING["learning_rate"]
     ctrmill.fit(data.path, out=tmp_path / "next", warm_start=tmp_path / "slim", max_steps=0)
     assert Run.open(tmp_path / "next").record.settings == Run.open(run).record.settings | {"seed": 5}
 

@@ -13,14 +13,13 @@ import tensorflow as tf
 import ctrmill
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.store.versions import open_version
-from ctrmill.train import models
 from ctrmill.train.inference.export import export, recipe, servable
 from ctrmill.train.inference.predictor import recipe_of
-from ctrmill.train.models.click import ClickModel
-from ctrmill.train.runs import checkpoints
+from ctrmill.train.models import registry
+from ctrmill.train.models.click import Model
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import sigmoid
 from tests.support import shop
+from tests.support.rows import scores as stored_scores
 
 AWKWARD = {
     "price": [None, -5.0, 1e39, 0.0, 3.5, 1e6],
@@ -97,11 +96,10 @@ def test_raw_rows_get_equal_ids_and_scores_from_prepare_predict_and_the_export(w
     np.testing.assert_array_equal(arrays["ids_0"], stored.sparse)
     np.testing.assert_allclose(arrays["dense"], stored.dense, rtol=0, atol=1e-6)
     for index, column in enumerate(stored.lists):
-        np.testing.assert_array_equal(arrays[f"list_{index}"], column.flatten())
-        np.testing.assert_array_equal(arrays[f"list_{index}.row"], column.value_parent_indices())
+        np.testing.assert_array_equal(arrays[f"list_{index + 1}"], column.flatten())
+        np.testing.assert_array_equal(arrays[f"list_{index + 1}.row"], column.value_parent_indices())
 
-    network = checkpoints.load(Run.open(run))
-    expected = sigmoid(network.logits(network.slice(stored))[:, 0])
+    expected = stored_scores(run, stored)[:, 0]
     assert expected.std() > 0.1
     np.testing.assert_allclose(predicted(run, world.rows, tmp_path), expected, rtol=0, atol=1e-5)
     np.testing.assert_allclose(serve(exported, world.rows)["score"], expected, rtol=0, atol=1e-5)
@@ -139,7 +137,7 @@ VARIANTS = {
 
 
 def test_every_click_model_is_exported_by_some_test():
-    click = {name for name, kind in models.ARCHITECTURES.items() if issubclass(kind, ClickModel)}
+    click = {name for name, kind in registry.BUILT_IN.items() if issubclass(kind, Model)}
     assert click == {*VARIANTS, "deepfm", "wide-deep"}
 
 

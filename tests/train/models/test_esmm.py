@@ -8,21 +8,21 @@ import ctrmill
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.schema import Schema
 from ctrmill.formats.synthetic.writer import Log
-from ctrmill.train import models
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.models.esmm import pay_logit
-from ctrmill.train.runs import checkpoints
+from ctrmill.train.models import registry
+from ctrmill.train.models.esmm import with_pay
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import sigmoid
+from ctrmill.train.tasks.task import targets
 from tests.support import generated
-from tests.support.rows import rows, version
+from tests.support.rows import fields, rows, scores, version
 
 SCHEMA = Schema(labels=("click", "sale"), dense=("x",), sparse=("a", "b"))
 
 
 def esmm(schema=SCHEMA, negative_rate=1.0, **settings):
-    shape = Shape(schema=schema, ranges=((0, 40),), negative_rate=negative_rate)
-    return models.build(models.check_settings({"architecture": "esmm", **settings}), shape)
+    return registry.build(
+        registry.check_settings({"architecture": "esmm", **settings}), fields(schema, negative_rate=negative_rate)
+    )
 
 
 def losses(model, labels, click, conversion):
@@ -30,13 +30,17 @@ def losses(model, labels, click, conversion):
     logits = tf.constant(np.tile(np.float32([click, conversion, 0]), (len(labels), 1)))
     with tf.GradientTape() as tape:
         tape.watch(logits)
-        found = model.losses({"labels": tf.constant(labels, tf.float32)}, logits)
+        found = model.row_losses(
+            model.arrays(replace(rows(len(labels), schema=SCHEMA), labels=np.int32(labels))), logits
+        )
     return found.numpy(), tape.gradient(found, logits).numpy()[:, :2]
 
 
 def test_paying_is_clicking_and_then_converting():
-    click, conversion = np.random.default_rng(0).uniform(-12, 12, (2, 200))
-    np.testing.assert_allclose(sigmoid(pay_logit(click, conversion)), sigmoid(click) * sigmoid(conversion), rtol=1e-9)
+    click, conversion = np.random.default_rng(0).uniform(-12, 12, (2, 200, 1))
+    np.testing.assert_allclose(
+        sigmoid(with_pay(click, conversion)[:, 2:]), sigmoid(click) * sigmoid(conversion), rtol=1e-9
+    )
 
 
 @pytest.mark.parametrize(("logit", "expected"), [(-40, [0, 40, 120]), (40, [80 - np.log(2), 40 - np.log(2), 0])])
@@ -69,7 +73,7 @@ def test_a_conversion_with_no_click_counts_as_neither_and_is_reported_once(cli, 
 
 def test_labels_are_chosen_by_name():
     model = esmm(replace(SCHEMA, labels=("sale", "cart", "click")), label="click", conversion="cart")
-    labels, counted = model.targets(np.int32([[1, 0, 1], [0, 1, 1], [0, 1, 0]]))
+    labels, counted = targets(model.tasks, model.fields.labels, np.int32([[1, 0, 1], [0, 1, 1], [0, 1, 0]]))
     assert labels.tolist() == [[1, 0, 0], [1, 1, 1], [0, 0, 0]]
     assert counted[:, 1].tolist() == [True, True, False]
     for labels, settings in ((("click",), {}), (SCHEMA.labels, {"conversion": "click"})):
@@ -83,7 +87,7 @@ def funnel(tmp_path_factory):
     manifest, batch = generated.encoded(folder, "funnel", 60_000, "funnel")
     train, valid, test = batch.slice(0, 45_000), batch.slice(45_000, 55_000), batch.slice(55_000, 60_000)
     clicked = [part.take(np.flatnonzero(part.labels[:, 0])) for part in (train, valid)]
-    settings = {"tensorboard": False, "hidden": [32], "rate": 0.003, "epochs": 6, "monitor": "logloss"}
+    settings = {"tensorboard": False, "hidden_units": [32], "learning_rate": 0.003, "epochs": 6, "monitor": "logloss"}
     ctrmill.fit(
         generated.stored(folder / "all", manifest, train, valid), out=folder / "esmm", model="esmm", set=settings
     )
@@ -98,13 +102,12 @@ def test_conversion_over_all_impressions_is_nearer_the_truth_than_from_clicks_al
     truth = Log("funnel", 60_000).probabilities()["conversion"][55_000:]
     errors = {}
     for name, task in (("esmm", 1), ("rival", 0)):
-        network = checkpoints.load(Run.open(folder / name))
-        errors[name] = np.abs(sigmoid(network.logits(network.slice(test))[:, task]) - truth).mean()
+        errors[name] = np.abs(scores(folder / name, test)[:, task] - truth).mean()
     assert errors["esmm"] < 0.8 * errors["rival"]
 
 
 def test_a_field_that_moves_only_conversions_outranks_noise(funnel):
     ranked = ctrmill.rank(funnel[0] / "esmm", method=["dropout", "permutation"], steps=60, penalty=0.001)
-    for scores in ranked.methods.values():
-        order = [found.field for found in scores]
+    for ranking in ranked.methods.values():
+        order = [found.field for found in ranking]
         assert order.index("price") < min(order.index(name) for name in ("device", "session", "hour"))

@@ -7,20 +7,19 @@ from importlib import resources
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from ctrmill.formats.core import documents
-from ctrmill.train import models
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.engine.towers import Towers
-from tests.support.rows import SCHEMA, rows
+from ctrmill.train.models import checks, registry
+from tests.support.rows import SCHEMA, fields, rows
 
 BATCH = rows(12, 5)
 
 
 def network(schema=SCHEMA, **settings):
-    shape = Shape(schema=schema, ranges=((0, 80),))
-    made = Network(partial(models.build, models.check_settings(settings), shape), Towers(1))
+    made = Network(partial(registry.build, registry.check_settings(settings), fields(schema)), Towers(1))
     made.randomise()
     return made
 
@@ -28,12 +27,13 @@ def network(schema=SCHEMA, **settings):
 def scrambled(made):
     """Give every weight random values, and return them."""
     random = np.random.default_rng(0)
-    values = {name: random.normal(0, 0.4, weight.shape) for name, weight in made.model.parameters.items()}
+    values = {name: random.normal(0, 0.4, weight.shape) for name, weight in made.model.named_weights.items()}
     for name, value in values.items():
         made.assign(f"{name}.weights", np.float32(value))
     for name, table in made.tables.items():
-        values[name] = random.normal(0, 0.4, (80, table.spec.width))
-        table.write(np.arange(80), {"weights": np.float32(values[name])})
+        values[name] = random.normal(0, 0.4, (80, table.spec.dim))
+        rows = np.arange(table.spec.rows)
+        table.write(rows, {"weights": np.float32(values[name][table.spec.ids.ids_of(rows)])})
     return values
 
 
@@ -89,11 +89,11 @@ def dcnv2(w, row):
     return np.concatenate([crossed, hidden(w, first)]) @ w["output.kernel"] + w["output.bias"]
 
 
-DEEP = {"width": 3, "hidden": [5, 4], "dropout": 0.5}  # dropout must be off when scoring
+DEEP = {"embedding_dim": 3, "hidden_units": [5, 4], "dropout": 0.5}  # dropout must be off when scoring
 
 
 @pytest.mark.parametrize(
-    ("formula", "settings"), [(lr, {}), (fm, {"width": 3}), (deepfm, DEEP), (wide_deep, DEEP), (dcnv2, DEEP)]
+    ("formula", "settings"), [(lr, {}), (fm, {"embedding_dim": 3}), (deepfm, DEEP), (wide_deep, DEEP), (dcnv2, DEEP)]
 )
 def test_logits_follow_the_formula_and_a_weight_counts_as_repeats(formula, settings):
     settings = settings | {"architecture": formula.__name__.replace("_", "-")}
@@ -101,19 +101,25 @@ def test_logits_follow_the_formula_and_a_weight_counts_as_repeats(formula, setti
     values = scrambled(made)
     assert min(map(len, BATCH.lists[0])) == 0
     expected = [formula(values, row) for row in range(len(BATCH))]
-    np.testing.assert_allclose(made.logits(made.slice(BATCH)), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(made.logits(made.stage(BATCH)), expected, rtol=1e-4, atol=1e-5)
 
     repeats = replace(BATCH.take(np.repeat(np.arange(len(BATCH)), BATCH.weight.astype(int))), weight=None)
-    weighted, repeated = (made.gradients(made.slice(batch)) for batch in (BATCH, repeats))
-    for name in weighted:
-        np.testing.assert_allclose(weighted[name], repeated[name], rtol=1e-4, atol=1e-5)
+    weighted, repeated = (made.gradients(made.stage(batch)) for batch in (BATCH, repeats))
+    for first, second in zip(tf.nest.flatten(weighted), tf.nest.flatten(repeated), strict=True):
+        np.testing.assert_allclose(first, second, rtol=1e-4, atol=1e-5)
+    checks.require_sound(made.model)
+
+
+def test_a_table_has_rows_only_for_its_own_fields():
+    made = network(replace(SCHEMA, crosses=("c",)), architecture="wide-deep", **DEEP)
+    assert {name: table.spec.rows for name, table in made.tables.items()} == {"wide": 20, "vectors": 60}
 
 
 def test_dropout_varies_by_step_and_repeats_by_seed():
     def losses():
-        made = network(architecture="deepfm", rate=1e-12, first_order_dropout=0.5, **DEEP)
+        made = network(architecture="deepfm", learning_rate=1e-12, first_order_dropout=0.5, **DEEP)
         scrambled(made)
-        return [made.step(made.slice(BATCH)).loss for _ in range(3)]
+        return [made.step(made.stage(BATCH)).loss.numpy() for _ in range(3)]
 
     first = losses()
     assert len(set(first)) == 3
@@ -122,8 +128,8 @@ def test_dropout_varies_by_step_and_repeats_by_seed():
 
 def test_bfloat16_trains_to_nearly_the_loss_of_float32():
     def losses(precision):
-        made = network(architecture="dcnv2", width=4, hidden=[8], rate=0.02, precision=precision)
-        return [made.step(made.slice(rows(64, step))).loss for step in range(30)]
+        made = network(architecture="dcnv2", embedding_dim=4, hidden_units=[8], learning_rate=0.02, precision=precision)
+        return [made.step(made.stage(rows(64, step))).loss.numpy() for step in range(30)]
 
     exact, mixed = losses("float32"), losses("bfloat16")
     assert mixed != exact
@@ -133,11 +139,11 @@ def test_bfloat16_trains_to_nearly_the_loss_of_float32():
 
 @pytest.mark.parametrize("schema", [replace(SCHEMA, sparse=(), lists=()), replace(SCHEMA, dense=(), lists=())])
 def test_only_numbers_or_only_ids_train(schema):
-    made = network(schema, architecture="deepfm", rate=0.01, width=2, hidden=[4])
+    made = network(schema, architecture="deepfm", learning_rate=0.01, embedding_dim=2, hidden_units=[4])
     batch = replace(
         BATCH, lists=(), dense=BATCH.dense[:, : len(schema.dense)], sparse=BATCH.sparse[:, : len(schema.sparse)]
     )
-    losses = [made.step(made.slice(batch)).loss for _ in range(10)]
+    losses = [made.step(made.stage(batch)).loss.numpy() for _ in range(10)]
     assert losses[-1] < losses[0]
 
 
@@ -147,4 +153,4 @@ def test_every_preset_is_valid():
     }
     assert names >= {"deepfm", "deepfm-bars", "deepfm-small-data", "wide-deep", "dcnv2", "fm", "lr"}
     for name in names:
-        assert models.check_settings(documents.read_toml(name, "models")).architecture in name
+        assert registry.check_settings(documents.read_toml(name, "models")).architecture in name

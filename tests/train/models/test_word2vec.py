@@ -9,23 +9,22 @@ import tensorflow as tf
 
 import ctrmill
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.train import models
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.models.base import Mode
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.models import registry
 from tests.support import corpus, rows
 
-SMALL = {"width": 8, "window": 3, "segment": 4, "batch_size": 64, "shuffle_buffer": 1000, "subsample": 0.01}
+SMALL = {"embedding_dim": 8, "window": 3, "segment": 4, "batch_size": 64, "shuffle_buffer": 1000, "subsample": 0.01}
 
 
 def built(version, **settings):
-    settings = models.check_settings({"architecture": "word2vec", **SMALL, **settings})
-    model = models.build(settings, Shape.of(version.manifest))
-    model.study(version)
+    settings = registry.check_settings({"architecture": "word2vec", **SMALL, **settings})
+    model = registry.build(settings, Fields.of(version.manifest))
+    model.read_counts(version)
     return model
 
 
 def examples(model, sequences):
-    return model.examples(corpus.batch(sequences), np.random.default_rng(0))
+    return model.expand(corpus.batch(sequences), np.random.default_rng(0))
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +60,9 @@ def test_the_loss_has_each_pair_once_none_across_sequences_and_no_accidental_hit
     vectors, contexts = random.normal(size=(2, 7, 8)).astype(np.float32)
     batch = examples(model, sequences)
     arrays = model.arrays(batch)
-    arrays |= {"vectors.words": vectors[arrays["words"]], "contexts.targets": contexts[arrays["targets"]]}
+    arrays |= {"vectors:words": vectors[arrays["words"]], "contexts:targets": contexts[arrays["targets"]]}
     inputs = {name: tf.constant(values) for name, values in arrays.items()}
-    found = 4 * np.sum(model.losses(inputs, model(inputs, mode=Mode())))
+    found = 4 * np.sum(model.row_losses(inputs, model.forward(inputs)))
 
     expected, place = 0.0, 0
     for sequence in ([id for id in each if id != corpus.RARE] for each in sequences):

@@ -27,7 +27,12 @@ SCHEMA = Schema(labels=("<b>click",), dense=ODD[:2], sparse=ODD[2:], keys=("<i>k
 class Page(HTMLParser):
     def __init__(self, run):
         super().__init__()
-        self.source, self.tags, self.attributes, self.texts = (run.folder / report.PAGE).read_text(), set(), set(), []
+        self.source, self.tags, self.attributes, self.texts = (
+            (run.folder.path / report.PAGE).read_text(),
+            set(),
+            set(),
+            [],
+        )
         self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):
@@ -90,13 +95,13 @@ def test_users_text_stays_text_and_nothing_is_fetched(run):
 
 def test_the_page_is_drawn_again_without_tensorflow(run):
     before = Page(run).source.partition("</h1>")[2].partition("·")[2]
-    (run.folder / report.PAGE).unlink()
+    (run.folder.path / report.PAGE).unlink()
     code = (
         "import sys; from ctrmill.train import report; from ctrmill.train.runs import run;"
         "report.add(run.Run.open(sys.argv[1]));"
         "assert 'tensorflow' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", code, run.folder], check=True)
+    subprocess.run([sys.executable, "-c", code, run.folder.path], check=True)
     assert Page(run).source.endswith(before)
 
 
@@ -108,7 +113,7 @@ def test_findings_of_an_earlier_checkpoint_are_left_out(run):
 
 
 def test_test_keeps_the_headline_when_another_split_is_measured(trained, run):
-    valid = ctrmill.evaluate(run.folder, split="valid")
+    valid = ctrmill.evaluate(run.folder.path, split="valid")
     texts = Page(run).texts
     assert texts[texts.index("test AUC") + 1] == f"{trained[1].auc:.4f}"
     assert f"{valid.auc:.4f}" in texts
@@ -116,7 +121,7 @@ def test_test_keeps_the_headline_when_another_split_is_measured(trained, run):
 
 def test_long_runs_and_many_fields_stay_small(run):
     entries = ({"step": step, "loss": 1 / step, "rows_per_second": 5} for step in range(1, 20_000))
-    (run.folder / journal.NAME).write_text("\n".join(map(json.dumps, entries)))
+    (run.folder.path / journal.NAME).write_text("\n".join(map(json.dumps, entries)))
     report.add(run, ranking(run, map(str, range(500))))
     page = Page(run)
     assert "485 more fields" in page.texts
@@ -124,8 +129,8 @@ def test_long_runs_and_many_fields_stay_small(run):
 
 
 def test_a_report_that_cannot_be_written_is_a_warning(run, caplog):
-    (run.folder / report.PAGE).unlink()
-    (run.folder / report.PAGE).mkdir()
+    (run.folder.path / report.PAGE).unlink()
+    (run.folder.path / report.PAGE).mkdir()
     assert report.add(run) is None
     assert "was not written" in caplog.text
 

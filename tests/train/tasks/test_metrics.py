@@ -1,13 +1,29 @@
+from contextlib import ExitStack
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score, roc_curve
 
 from ctrmill import DataError
-from ctrmill.train.tasks.metrics import GroupedAuc, Metrics, calibration_bins, grouped_auc_segments, measure, roc_points
+from ctrmill.train.evaluation.groups import GroupedAuc, Groups
+from ctrmill.train.tasks.metrics import Metrics, ScoreCounts, measure
 
 
 def grouped_auc(labels, logits, groups, weights=None):
-    return grouped_auc_segments(labels, logits, groups, np.zeros(len(groups), np.int64), 1, weights)[0]
+    with ExitStack() as stack:
+        rows = Groups(len(labels), stack)
+        weights, keys = np.ones(len(labels)) if weights is None else weights, pa.array(map(str, groups), pa.string())
+        rows.add(np.int32(labels), np.float32(logits), weights, keys, np.zeros(len(labels), np.int64))
+        return rows.aucs()[0]
+
+
+def roc_points(*rows, **options):
+    return ScoreCounts().add(*rows).roc_points(**options)
+
+
+def calibration_bins(*rows, **options):
+    return ScoreCounts().add(*rows).calibration_bins(**options)
 
 
 def sample(seed, rows=2000):
@@ -30,6 +46,26 @@ def test_metrics_equal_scikit_learns_with_ties_and_weights(seed):
     assert found.auc == pytest.approx(roc_auc_score(labels, p, sample_weight=weights), abs=1e-12)
     assert found.logloss == pytest.approx(log_loss(labels, p, sample_weight=weights), abs=1e-12)
     assert found.calibration == pytest.approx(np.average(p, weights=weights) / np.average(labels, weights=weights))
+
+
+@pytest.mark.parametrize("limit", [40, 400, 4000])
+def test_past_the_limit_memory_is_bounded_and_auc_is_within_the_stated_error(limit):
+    random = np.random.default_rng(limit)
+    logits, weights = random.normal(-1, 1.5, 20_000).astype(np.float32), random.exponential(size=20_000)
+    labels = random.random(20_000) < scores(logits)
+    hosts = ScoreCounts(limit), ScoreCounts(limit)
+    for index, rows in enumerate(np.split(np.arange(20_000), 100)):
+        hosts[index % 2].add(labels[rows], logits[rows], weights[rows])
+        assert sum(map(len, hosts[index % 2]._keys)) <= 1.5 * limit
+    exact = measure(labels, logits, weights)
+    assert exact.auc == pytest.approx(roc_auc_score(labels, logits, sample_weight=weights), abs=1e-12)
+    for counts in (
+        ScoreCounts.of_arrays([own.arrays() for own in hosts]),
+        ScoreCounts(limit).add(labels, logits, weights),
+    ):
+        found = counts.metrics()
+        assert 0 < abs(found.auc - exact.auc) <= found.auc_error < 4 / limit
+        assert (found.logloss, found.calibration) == pytest.approx((exact.logloss, exact.calibration), abs=1e-12)
 
 
 def test_tiny_and_saturated_scores_are_told_apart():

@@ -22,7 +22,7 @@ WORDS = [f"{topic}{number}" for topic in "abcd" for number in range(8)]
 
 def train(folder, sentences, min_count=1, **flags):
     version = corpus.version(folder / "store", sentences, min_count)
-    settings = {"width": 8, "subsample": 0.0, "batch_size": 256, "tensorboard": False}
+    settings = {"embedding_dim": 8, "subsample": 0.0, "batch_size": 256, "tensorboard": False}
     return ctrmill.fit(version.path, out=folder / "run", model="word2vec", set=settings, **flags).path
 
 

@@ -15,11 +15,11 @@ from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
 from ctrmill.formats.logs.log import Log, LogFile, Reading
 from ctrmill.formats.logs.rows import Verdicts, convert
 from ctrmill.formats.records.parts import rebatch
-from ctrmill.train.data import feed
+from ctrmill.train.data import parts
+from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.inference.export import probes
 from ctrmill.train.inference.export.servable import EXAMPLES, RAW, input_names
 from ctrmill.train.inference.predictor import Predictor, score_columns
-from ctrmill.train.models.base import Tensors
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import sigmoid
 
@@ -62,7 +62,7 @@ def _stored(run: Run) -> Batch | None:
     except UsageError:
         terminal.log.info("The run's dataset is gone, so the export is checked on raw values alone.")
         return None
-    return next(rebatch(feed.read(feed.sources(versions[-1:], "train")), STORED_ROWS), None)
+    return next(rebatch(parts.read(parts.of_split(versions[-1:], "train")), STORED_ROWS), None)
 
 
 def _require(holds: object, fault: str) -> None:
@@ -85,9 +85,8 @@ def _require_arrays(found: Tensors, expected: dict[str, Any]) -> None:
         _require(same, f"it encodes '{name}' otherwise than `prepare` does")
 
 
-def check(folder: str, run: Run, vocabulary: pa.Table) -> Checked:
-    predictor, loaded = Predictor(run), tf.saved_model.load(folder)
-    recipe = predictor.recipe
+def check(folder: str, run: Run, predictor: Predictor, vocabulary: pa.Table) -> Checked:
+    loaded, recipe = tf.saved_model.load(folder), predictor.recipe
     raw = probes.draw(recipe, predictor.manifest.statistics, vocabulary)
     inputs = {
         name: tf.constant(raw[field], tf.float64 if field in recipe.numeric else tf.string)
@@ -95,7 +94,7 @@ def check(folder: str, run: Run, vocabulary: pa.Table) -> Checked:
     }
     batch = _encode(predictor, raw, pa.float64())
     arrays = loaded._encode(*inputs.values())
-    _require_arrays(arrays, predictor.model.arrays(batch))
+    _require_arrays(arrays, predictor.model.input_layout.arrays(batch))
     differences = [_difference(predictor, batch, loaded.signatures[RAW](**inputs), "raw values")]
 
     rows = zip(*raw.values(), strict=True)
@@ -104,7 +103,7 @@ def check(folder: str, run: Run, vocabulary: pa.Table) -> Checked:
     differences.append(_difference(predictor, _encode(predictor, raw, pa.float32()), scores, "Examples"))
 
     if stored := _stored(run):
-        own = predictor.model.arrays(stored)
+        own = predictor.model.input_layout.arrays(stored)
         scores = loaded._score({name: tf.cast(own[name], array.dtype) for name, array in arrays.items()})
         differences.append(_difference(predictor, stored, scores, "stored rows"))
     return Checked(len(batch), len(stored or ()), max(differences))

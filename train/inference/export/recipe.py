@@ -14,10 +14,9 @@ from ctrmill.formats.features.cells import SPACES
 from ctrmill.formats.features.recipe import Categories, Cross, Lists, Numbers, Recipe
 from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS, known_values
 from ctrmill.formats.store.manifest import Manifest
-from ctrmill.train.data.shape import Shape
-from ctrmill.train.embeddings.tables import CHUNK_ROWS
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.embeddings.tables import CHUNK_ROWS, Tensors
 from ctrmill.train.inference.export.transforms import TWINS
-from ctrmill.train.models.base import Tensors
 
 Raw = Mapping[str, Any]
 
@@ -50,36 +49,38 @@ def _hash(text: tf.Tensor) -> tf.Tensor:
 
 
 class Encoder:
-    """From raw values to dense numbers and table rows."""
+    """From raw values to dense numbers and ids."""
 
-    def __init__(self, recipe: Recipe, manifest: Manifest, vocabulary: pa.Table, shape: Shape) -> None:
+    def __init__(self, recipe: Recipe, manifest: Manifest, vocabulary: pa.Table, fields: Fields) -> None:
         self._recipe, self._statistics = recipe, manifest.statistics
-        self._missing: dict[str, np.int64] = {}  # a field's buckets follow this row
+        self._missing: dict[str, np.int64] = {}  # a field's buckets follow this id
         # Unlike a static table, a mutable one is saved with the variables, and so outside the graph's 2 GB.
         self.vocabularies: dict[str, Any] = {}
-        for field in (field for field in manifest.fields if field.ranges and field.name not in shape.dropped):
-            self._missing[field.name] = shape.rows_of(np.array([field.ranges[0][0]]))[0]
+        for field in (field for field in manifest.fields if field.ranges and field.name not in fields.dropped):
+            self._missing[field.name] = np.int64(field.ranges[0][0])
             if field.name in recipe.counted:
-                rare = shape.rows_of(np.array([field.rare_id]))[0]
                 table = self.vocabularies[field.name] = tf.lookup.experimental.MutableHashTable(
-                    tf.string, tf.int64, rare
+                    tf.string, tf.int64, field.rare_id
                 )
                 for batch in known_values(vocabulary, field.name).to_batches(CHUNK_ROWS):
-                    table.insert(np.asarray(batch["value"]), shape.rows_of(np.asarray(batch["id"])))
+                    table.insert(np.asarray(batch["value"]), np.asarray(batch["id"], np.int64))
 
     def dense(self, raw: Raw, name: str) -> tf.Tensor:
         return self._transformed(raw, name)
 
     def single(self, raw: Raw, name: str) -> tf.Tensor:
-        """The table row of a field that has one value a row."""
+        """The id of a field that has one value a row."""
         if name not in self._recipe.coded:
             return self._transformed(raw, name) + (self._missing[name] + 1)
-        return self._rows(self._text(raw, name), name)
+        return self._ids(self._text(raw, name), name)
 
     def listed(self, raw: Raw, name: str, array: str) -> Tensors:
-        """A list field's table rows, and whose they are, as the model's `array`."""
+        """A list field's ids, and whose they are, as the model's `array`."""
         items, owners = _items(raw[name], columns(self._recipe)[name])
-        return {array: self._rows(items, name), f"{array}.row": owners}
+        places = tf.RaggedTensor.from_value_rowids(tf.range(tf.size(items, tf.int64)), owners, raw[name].nrows())
+        index = places.to_tensor(-1)
+        index = tf.pad(index, [[0, 0], [0, tf.maximum(1 - tf.shape(index)[1], 0)]], constant_values=-1)
+        return {array: self._ids(items, name), f"{array}.row": owners, f"{array}.index": index}
 
     def _transformed(self, raw: Raw, name: str) -> tf.Tensor:
         twin = TWINS[self._recipe.numeric[name].transform]
@@ -96,7 +97,7 @@ class Encoder:
         joined = tf.strings.join(parts, "|")
         return tf.where(joined == "|" * (len(parts) - 1), "", joined)
 
-    def _rows(self, text: tf.Tensor, name: str) -> tf.Tensor:
+    def _ids(self, text: tf.Tensor, name: str) -> tf.Tensor:
         missing, buckets = self._missing[name], self._recipe.rules[name].buckets
-        rows = _hash(text) % buckets + (missing + 1) if buckets else self.vocabularies[name].lookup(text)
-        return tf.where(text == "", missing, tf.ensure_shape(rows, [None]))
+        ids = _hash(text) % buckets + (missing + 1) if buckets else self.vocabularies[name].lookup(text)
+        return tf.where(text == "", missing, tf.ensure_shape(ids, [None]))

@@ -10,14 +10,10 @@ import pyarrow as pa
 import tensorflow as tf
 
 from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
-from ctrmill.train import models
-from ctrmill.train.embeddings.tables import TableSpec, chunks
+from ctrmill.train.data.fields import IdRanges
+from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.inference.export.recipe import Encoder, Raw, columns
-from ctrmill.train.inference.predictor import recipe_of, score_columns
-from ctrmill.train.models.base import Mode, Tensors
-from ctrmill.train.models.click import ClickModel
-from ctrmill.train.runs.checkpoints import Stored
-from ctrmill.train.runs.run import Run
+from ctrmill.train.inference.predictor import Predictor, score_columns
 
 RAW, EXAMPLES = "serving_default", "serving_examples"
 
@@ -60,54 +56,51 @@ def _parse(examples: tf.Tensor, recipe: Recipe) -> Raw:
     return raw
 
 
-def _table(stored: Stored, spec: TableSpec) -> tf.Variable:
-    """All of a table in one variable, however it was sharded."""
-    table = tf.Variable(tf.zeros((spec.rows, spec.width)), trainable=False)
-    for rows in chunks(spec.rows):
-        table.scatter_update(tf.IndexedSlices(stored.current(spec.name, rows)["weights"], rows))
-    return table
+def _rows_of(ranges: IdRanges, ids: tf.Tensor) -> tf.Tensor:
+    """`IdRanges.rows_of`, for ids that have rows."""
+    starts, _, shifts = ranges.bounds
+    if len(starts) == 1:
+        return ids - shifts[0]
+    at = tf.searchsorted(starts, tf.reshape(ids, [-1]), "right") - 1
+    return ids - tf.reshape(tf.gather(shifts, at), tf.shape(ids))
 
 
 class Servable:
-    def __init__(self, run: Run, vocabulary: pa.Table) -> None:
-        stored = Stored(run, run.best)
-        self._recipe = recipe_of(run)
-        with tf.device("CPU:0"):  # a table that was sharded may fit on no one GPU
-            model = models.build(stored.settings, stored.shape)
-            assert isinstance(model, ClickModel)
-            for name, weight in model.parameters.items():
-                weight.assign(np.array(stored.array(f"{name}.weights")))
-            self._tables = {spec.name: _table(stored, spec) for spec in model.tables}
-            self._encoder = Encoder(self._recipe, run.encoding.manifest, vocabulary, stored.shape)
-        self._model = model
+    def __init__(self, predictor: Predictor, vocabulary: pa.Table) -> None:
+        """The predictor must be on one CPU tower, whose variables are then saved as they are."""
+        self._recipe, self._model = predictor.recipe, predictor.model
+        self._tables = {name: table.variables[0]["weights"] for name, table in predictor.network.tables.items()}
+        self._encoder = Encoder(self._recipe, predictor.manifest, vocabulary, self._model.fields)
 
     def _encode(self, values: Tensors) -> Tensors:
-        """The arrays of `ClickModel.arrays`, from the inputs of the raw signature."""
+        """The arrays of `InputLayout.arrays`, from the inputs of the raw signature."""
         rules = columns(self._recipe)
         lists = {name: rule for name, rule in rules.items() if isinstance(rule, Lists)}
         return self._arrays(values | {name: tf.strings.split(values[name], lists[name].separator) for name in lists})
 
     def _arrays(self, raw: Raw) -> Tensors:
-        model, encoder = self._model, self._encoder
+        layout, encoder = self._model.input_layout, self._encoder
         sizes = [tf.size(each, tf.int64) if isinstance(each, tf.Tensor) else each.nrows() for each in raw.values()]
         same = tf.reduce_all(tf.stack(sizes) == sizes[0])  # or else broadcasting would hide it
         with tf.control_dependencies([tf.Assert(same, ["Every input must hold one value for each row."])]):
-            numbers = [encoder.dense(raw, name)[:, None] for name in model.numeric]
+            numbers = [encoder.dense(raw, name)[:, None] for name in layout.fields.numeric]
             arrays = {"dense": tf.concat([tf.zeros([sizes[0], 0]), *numbers], 1)}
-            for array, fields in model.id_arrays.items():
-                if fields[0] in model.shape.schema.lists:
+            for array, fields in layout.id_arrays.items():
+                if fields[0] in layout.fields.lists:
                     arrays |= encoder.listed(raw, fields[0], array)
                 else:
                     arrays[array] = tf.stack([encoder.single(raw, name) for name in fields], 1)
-        return arrays
+        return {name: array for name, array in arrays.items() if name not in {f"{at}.index" for at in layout.pooled}}
 
     def _score(self, arrays: Tensors) -> Tensors:
-        vectors = {
-            f"{spec.name}.{array}": tf.gather(self._tables[spec.name], arrays[array])
+        embeddings = {
+            f"{spec.name}:{array}": tf.cast(
+                tf.gather(self._tables[spec.name], _rows_of(spec.ids, arrays[array])), "float32"
+            )
             for spec in self._model.tables
             for array in spec.inputs
         }
-        scores = tf.sigmoid(self._model.call(arrays | vectors, Mode()))
+        scores = tf.sigmoid(self._model.forward(arrays | embeddings))
         return {name: scores[:, task] for name, task in score_columns(self._model.tasks).items()}
 
     def save(self, folder: str) -> None:
@@ -118,7 +111,7 @@ class Servable:
             for field, name in input_names(rules).items()
         ]
         root = tf.train.Checkpoint(
-            weights=[weight.value for weight in self._model.weights],  # with no trace of Keras
+            weights=[weight.value for weight in self._model.variables],  # with no trace of Keras
             tables=list(self._tables.values()),
             vocabularies=list(self._encoder.vocabularies.values()),
         )

@@ -1,29 +1,31 @@
-"""What a method is given: a run's model, some held-out rows, and the user's choices."""
+"""What a method is given: a run's model, some held-out rows, and the user's options."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.records.parts import rebatch
 from ctrmill.formats.store.versions import Version
-from ctrmill.train import models
-from ctrmill.train.data import feed
-from ctrmill.train.data.shape import Shape
+from ctrmill.train.data import parts
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.engine.towers import Towers
-from ctrmill.train.models.click import ClickModel
+from ctrmill.train.inference import loader
+from ctrmill.train.models import registry
+from ctrmill.train.models.click import Model
 from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.task import targets
 
 BATCH_ROWS = 2048
 FEW = 100  # rows of one class
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class Options:
     rows: int = 100_000
     steps: int = 200
     joint: bool = False
@@ -44,30 +46,26 @@ class Choices:
 
 def sample(versions: Sequence[Version], split: str, rows: int) -> Batch | None:
     """Up to `rows` rows. Every part gives its share, as versions differ, and parts do if they were not shuffled."""
-    parts = [part for part in feed.sources(versions, split) if part.rows]
-    total = sum(part.rows for part in parts)
-    heads = [next(rebatch(part.read(), -(-part.rows * rows // total))) for part in parts]
+    filled = [part for part in parts.of_split(versions, split) if part.rows]
+    total = parts.count_rows(filled)
+    heads = [next(rebatch(part.read(), -(-part.rows * rows // total))) for part in filled]
     return Batch.concat(heads).slice(0, rows) if heads else None
 
 
-def source(batch: Batch) -> list[feed.Source]:
-    return [feed.Source(len(batch), lambda: iter([batch]))]
-
-
-class Subject:
-    def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, choices: Choices) -> None:
-        self.run, self.versions, self.towers, self.choices = run, versions, towers, choices
+class RankedModel:
+    def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, options: Options) -> None:
+        self.run, self.versions, self.towers, self.options = run, versions, towers, options
         self.stored = Stored(run, run.best)
-        self.fields, self.shard = self.stored.shape.fields, run.best.shards > 1
+        self.fields = self.stored.fields.names
         # On its training rows, a model needs every field that it has learned by heart.
         self.split = "valid" if any(version.manifest.splits["valid"].rows for version in versions) else "train"
-        rows = sample(versions, self.split, choices.rows)
+        rows = sample(versions, self.split, options.rows)
         if rows is None:
             raise DataError(f"{versions[-1].path} has neither validation nor training rows to rank fields on.")
         if self.split == "train":
             terminal.log.warning("There are no validation rows. On training rows, fields of many ids rank too high.")
         self.rows = rows
-        positives = int(rows.labels[:, self.model.label].sum())
+        positives = int(targets(self.model.tasks, self.stored.fields.labels, rows.labels)[0][:, 0].sum())
         if not (rarer := min(positives, len(rows) - positives)):
             raise DataError(
                 f"All {len(rows):,} {self.split} rows that were read are of one class, so no field can tell them "
@@ -76,22 +74,19 @@ class Subject:
         if rarer < FEW:
             terminal.log.warning(f"Only {rarer} of {len(rows):,} rows are of the rarer class: expect a noisy ranking.")
 
-    def shape(self, split: str) -> Shape:
+    def fields_on(self, split: str) -> Fields:
         """The run's, but that its loss allows for sampled negatives only where the split has them."""
         rate = self.versions[-1].manifest.negative_rate if split == "train" else 1.0
-        return replace(self.stored.shape, negative_rate=rate)
+        return replace(self.stored.fields, negative_rate=rate)
 
     @cached_property
     def network(self) -> Network:
         """The run's model, frozen."""
-        build = partial(models.build, self.stored.settings, self.shape(self.split))
-        network = Network(build, self.towers, shard=self.shard, frozen=True)
-        self.stored.restore(network)
-        return network
+        return loader.load(self.run, self.towers, self.fields_on(self.split))
 
     @cached_property
-    def model(self) -> ClickModel:
+    def model(self) -> Model:
         """The model's layout alone: its weights are not the run's."""
-        model = models.build(self.stored.settings, self.shape(self.split))
-        assert isinstance(model, ClickModel)
+        model = registry.build(self.stored.settings, self.fields_on(self.split))
+        assert isinstance(model, Model)
         return model

@@ -1,0 +1,105 @@
+"""Two hosts on loopback, in real processes."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ctrmill
+from ctrmill.train.runs.run import Run
+from tests.support.rows import assert_same, rows, version, weights
+from tests.support.trainers import RANDOM, SETTINGS, configs, finish, start
+
+pytestmark = pytest.mark.slow
+
+
+def hosts(data, out, *flags, when=("never", "never"), sent=signal.SIGKILL, first=(), second=()):
+    """Each one's exit code and errors."""
+    workers = [
+        start(data, out, SETTINGS, "--max-steps", 20, *flags, *more, when=own, sent=sent, env={"TF_CONFIG": config})
+        for config, own, more in zip(configs(), when, (first, second), strict=True)
+    ]
+    return [finish(worker) for worker in workers]
+
+
+def test_two_hosts_with_replicated_tables_stop_together_on_one_signal(data, plain, tmp_path):
+    ended = hosts(data, tmp_path, when=("never", "after 10"), sent=signal.SIGTERM)
+    assert [code for code, _ in ended] == [143, 143], ended
+    assert Run.open(tmp_path).record.last.state.step in range(12, 17)  # the vote travels with the batches ahead
+    ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20)
+    assert_same(weights(tmp_path), plain, 2e-5)
+
+
+def test_hosts_that_start_from_other_weights_are_refused(data, tmp_path):
+    for steps in (1, 2):
+        ctrmill.fit(data.path, out=tmp_path / str(steps), set=SETTINGS, max_steps=steps)
+    first, second = (("--warm-start", tmp_path / name) for name in "12")
+    for code, errors in hosts(data, tmp_path / "run", first=first, second=second):
+        assert (code, "The hosts differ in their starting weights" in errors) == (2, True), errors
+
+
+def test_a_host_that_waits_for_its_peers_can_be_stopped(data, tmp_path):
+    waiting = start(data, tmp_path, SETTINGS, env={"TF_CONFIG": configs()[0]})
+    assert any("Waiting for the hosts" in line for line in waiting.stderr)
+    waiting.terminate()
+    assert finish(waiting)[0] == 143
+
+
+def test_a_lost_host_is_an_error_and_two_sharded_hosts_resume(data, plain, tmp_path):
+    (code, errors), (lost, _) = hosts(data, tmp_path, "--shard-tables", when=("never", "after 7"))
+    assert (code, lost) == (1, -9)
+    assert "Lost contact with another host" in errors
+    ended = hosts(data, tmp_path, "--shard-tables", "--resume")
+    assert [code for code, _ in ended] == [0, 0], ended
+    assert Run.open(tmp_path).record.last.sharded
+    assert_same(weights(tmp_path), plain, 2e-5)
+
+
+# `ctrmill fit`, which prints the parts that it opens, and its threads and memory every 100 steps.
+MEASURED = """
+import json, sys, psutil
+from ctrmill.train.engine import runtime
+runtime.start()
+from ctrmill.formats.store.versions import Version
+from ctrmill.jobs.cli import main
+from ctrmill.train.engine.network import Network
+
+read, step, process = Version.read, Network.step, psutil.Process()
+
+def reading(version, part):
+    print(json.dumps({"part": part.path}))
+    return read(version, part)
+
+def stepping(network, *rest):
+    if network.now[0] % 100 == 99:
+        print(json.dumps({"threads": process.num_threads(), "bytes": process.memory_info().rss}))
+    return step(network, *rest)
+
+Version.read, Network.step = reading, stepping
+main(sys.argv[1:])
+"""
+
+
+def test_two_sharded_hosts_each_read_half_stay_flat_and_match_one_host(tmp_path, monkeypatch):
+    data = version(tmp_path / "store", [rows(800, seed) for seed in range(8)], [rows(300, 8), rows(300, 9)])
+    changes = RANDOM | {"batch_size": 16, "validate_every": 200, "log_every": 50, "optimizer": "sgd", "epochs": 1}
+    settings = [word for key, value in changes.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+    command = [sys.executable, "-c", MEASURED, "fit", data.path, "--out", tmp_path / "two", "--shard-tables", "--json"]
+    workers = []
+    for config in configs():
+        with monkeypatch.context() as patch:
+            patch.setenv("TF_CONFIG", config)
+            workers.append(subprocess.Popen([*command, *settings, "--set", "compile=true"], stdout=subprocess.PIPE))
+    lines = [[*map(json.loads, worker.communicate(timeout=400)[0].splitlines())] for worker in workers]
+    alone = ctrmill.fit(data.path, out=tmp_path / "one", set=changes)
+    opened = [{line["part"] for line in own if "part" in line} for own in lines]
+    assert ([*map(len, opened)], opened[0] & opened[1]) == ([5, 5], set())
+    for own in lines:
+        threads, sizes = np.array([[line["threads"], line["bytes"]] for line in own if "threads" in line]).T
+        assert threads[-1] <= threads[0] + 8
+        assert sizes[-1] < sizes[-2] + 50e6
+        assert own[-1]["valid"] == lines[0][-1]["valid"] == pytest.approx(vars(alone.valid), abs=1e-4)
+    assert_same(weights(tmp_path / "two"), weights(tmp_path / "one"), 1e-3)

@@ -1,0 +1,121 @@
+"""What a model is built from: the fields and labels of its data, and the ids that each field has."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.store.manifest import Manifest
+
+Ids = NDArray[np.int64]
+Ranges = tuple[tuple[int, int], ...]  # each is [start, stop)
+
+
+@dataclass(frozen=True)
+class IdRanges:
+    """The ids that have rows in a table. The ranges ascend, and their rows follow one another with no gaps."""
+
+    ranges: Ranges
+
+    @staticmethod
+    def union(ranges: Iterable[tuple[int, int]]) -> "IdRanges":
+        merged: list[tuple[int, int]] = []
+        for start, stop in sorted(ranges):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+            else:
+                merged.append((start, stop))
+        return IdRanges(tuple(merged))
+
+    def __len__(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+    @cached_property
+    def bounds(self) -> tuple[Ids, Ids, Ids]:
+        """For each range: its first id, its end, and what to subtract from an id to get its row."""
+        starts, stops = np.array(self.ranges or ((0, 0),), np.int64).T
+        return starts, stops, stops - np.cumsum(stops - starts)
+
+    def rows_of(self, ids: Ids) -> Ids:
+        """Each id's row, or -1 if it has none."""
+        starts, stops, shifts = self.bounds
+        at = np.maximum(np.searchsorted(starts, ids, side="right") - 1, 0) if len(starts) > 1 else 0
+        return np.where((ids >= starts[at]) & (ids < stops[at]), ids - shifts[at], -1)
+
+    def ids_of(self, rows: Ids) -> Ids:
+        starts, _, shifts = self.bounds
+        return np.asarray(rows + shifts[np.searchsorted(starts - shifts, rows, side="right") - 1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fields(Document):
+    """The fields that a model may use, by kind and in the recipe's order, and the data's labels."""
+
+    schema: Schema  # of the stored rows
+    dropped: tuple[str, ...] = ()  # by slimming
+    ids: int  # every id is below this
+    ranges: dict[str, Ranges] = field(default_factory=dict)  # the ids of each categorical field
+    label_rates: tuple[float, ...] = ()  # each label's share of 1s among the stored training rows
+    negative_rate: float = 1.0
+
+    @staticmethod
+    def of(manifest: Manifest, dropped: Collection[str] = ()) -> "Fields":
+        train = manifest.splits["train"]
+        return Fields(
+            schema=manifest.schema,
+            dropped=tuple(name for name in manifest.schema.fields if name in dropped),
+            ids=manifest.ids,
+            ranges={summary.name: summary.ranges for summary in manifest.fields if summary.ranges},
+            label_rates=tuple((positives + 0.5) / (train.rows + 1) for positives in train.positives),
+            negative_rate=manifest.negative_rate,
+        )
+
+    def kept(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if name not in self.dropped)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Every field: the numeric ones, and then the categorical."""
+        return self.kept(self.schema.fields)
+
+    @cached_property
+    def numeric(self) -> tuple[str, ...]:
+        return self.kept(self.schema.dense)
+
+    @cached_property
+    def categorical(self) -> tuple[str, ...]:
+        """The fields that have ids: those with one a row, and then the lists."""
+        return self.kept(self.schema.sparse + self.schema.lists)
+
+    @property
+    def lists(self) -> tuple[str, ...]:
+        return self.kept(self.schema.lists)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.schema.labels
+
+    def num_ids(self, name: str) -> int:
+        """How many ids a categorical field has."""
+        return len(self.id_ranges([name]))
+
+    def id_ranges(self, names: Collection[str]) -> IdRanges:
+        if set(names) == {*self.schema.sparse, *self.schema.lists}:
+            return IdRanges(((0, self.ids),))
+        return IdRanges.union(span for name in names for span in self.ranges.get(name, ()))
+
+    def owners_of(self, ids: Ids) -> NDArray[np.intp]:
+        """For each id, the place of its field in `ranges`."""
+        spans = sorted((start, at) for at, own in enumerate(self.ranges.values()) for start, _ in own)
+        starts, owners = np.array(spans, np.int64).reshape(-1, 2).T
+        return np.asarray(owners[np.searchsorted(starts, ids, side="right") - 1])
+
+    @property
+    def sampling_offset(self) -> float:
+        """What dropping negatives adds to the first label's logit in the training rows."""
+        return -math.log(self.negative_rate)

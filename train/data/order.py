@@ -1,0 +1,167 @@
+"""The order of training rows, which follows from the seed, the epoch and the number of streams, and from no device.
+
+The parts are dealt out to some streams. Each epoch, a stream reads its parts in a new order, cuts the rows into windows
+and shuffles each window. A batch takes the next rows of every stream, in proportion to the streams' sizes. So a host
+reads only its own streams, and a count of rows is enough to take the order up again on any number of hosts.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.records.parts import rebatch
+from ctrmill.train.data.fields import Ids
+from ctrmill.train.data.parts import PartReader, blank_rows, count_rows, read
+from ctrmill.train.data.prefetch import Prefetch
+
+DEFAULT_STREAMS = 8
+
+Expand = Callable[[Batch, np.random.Generator], Batch]  # from a window of stored rows to examples
+
+
+@dataclass(frozen=True)
+class Position(Document):
+    epoch: int = 0
+    rows: int = 0  # stored rows of this epoch that are used up
+    examples: int = 0  # used besides, from the window that follows them
+    progress: float = 0.0  # epochs done, with their fraction
+
+
+@dataclass(frozen=True)
+class Share:
+    """One host's rows of a batch."""
+
+    batch: Batch
+    numbers: Ids  # the place of each in the whole batch
+    rows: int  # in the whole batch
+    after: Position
+
+
+def deal(sizes: Sequence[int], streams: int) -> list[list[int]]:
+    """The parts of each stream. The largest part goes first, each to the stream that has the fewest rows."""
+    dealt: list[list[int]] = [[] for _ in range(streams)]
+    rows = np.zeros(streams, np.int64)
+    for part in sorted(range(len(sizes)), key=lambda part: -sizes[part]):
+        stream = int(rows.argmin())
+        dealt[stream].append(part)
+        rows[stream] += sizes[part]
+    return [sorted(parts) for parts in dealt]
+
+
+def interleave(sizes: Sequence[int], count: int) -> list[int]:
+    """How many of the first `count` rows each stream gives. No stream's number ever falls as `count` rises."""
+    if len(sizes) == 1:
+        return [count]
+    half = len(sizes) // 2
+    left = count * sum(sizes[:half]) // max(sum(sizes), 1)
+    return interleave(sizes[:half], left) + interleave(sizes[half:], count - left)
+
+
+class _Cursor:
+    """Takes rows from a stream's windows, of which the next is made while this one is used."""
+
+    def __init__(self, windows: Iterator[Batch], skip: int) -> None:
+        self._windows, self._at = iter(Prefetch(windows, 1)), skip
+        self._window: Batch | None = None
+
+    def take(self, count: int) -> Iterator[Batch]:
+        while count:
+            window = self._window or next(self._windows)
+            piece = window.slice(self._at, self._at + count)
+            count, self._at = count - len(piece), (self._at + len(piece)) % len(window)
+            self._window = window if self._at else None
+            yield piece
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    parts: Sequence[PartReader]
+    schema: Schema
+    batch_size: int  # in examples
+    streams: int = 1
+    shuffle_buffer: int  # rows, over all streams
+    seed: int | None = None  # None: rows come as they are stored
+    expand: Expand | None = None  # for a model whose examples are not rows. It needs a single stream
+    host: int = 0
+    hosts: int = 1
+
+    @cached_property
+    def _parts(self) -> list[list[PartReader]]:
+        """By stream. Streams that would have no rows are left out."""
+        sizes = [part.rows for part in self.parts]
+        dealt = deal(sizes, max(1, min(self.streams, sum(map(bool, sizes)))))
+        return [[self.parts[index] for index in own] for own in dealt]
+
+    @cached_property
+    def _window_rows(self) -> int:
+        return -(-self.shuffle_buffer // len(self._parts))
+
+    def shares(self, start: Position, epochs: int | None) -> Iterator[Share]:
+        """This host's share of each batch from `start` on. An epoch's last batch may be short."""
+        for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
+            at = start if epoch == start.epoch else Position(epoch)
+            yield from self._of_examples(at) if self.expand else self._of_rows(at)
+
+    def _windows(self, stream: int, epoch: int, first: int) -> Iterator[Batch]:
+        """A stream's shuffled windows, from the one that starts at row `first`."""
+        parts, order = self._parts[stream], np.arange(len(self._parts[stream]))
+        if self.seed is not None:
+            np.random.default_rng([self.seed, epoch, 1 + 2 * stream]).shuffle(order)
+        for stored in rebatch(read((parts[index] for index in order.tolist()), first), self._window_rows):
+            random = np.random.default_rng([self.seed or 0, epoch, 2 + 2 * stream, first])
+            window = self.expand(stored, random) if self.expand else stored
+            yield window if self.seed is None else window.take(random.permutation(len(window)))
+            first += len(stored)
+
+    def _share(self, pieces: Sequence[Batch], numbers: Ids, rows: int, after: Position) -> Share:
+        """Where there are more hosts than streams, those that read the same stream divide its rows."""
+        groups = min(self.hosts, len(self._parts))
+        place, peers = self.host // groups, len(range(self.host % groups, self.hosts, groups))
+        start, stop = (len(numbers) * each // peers for each in (place, place + 1))
+        batch = Batch.concat(pieces) if pieces else blank_rows(self.schema)
+        return Share(batch.slice(start, stop) if peers > 1 else batch, numbers[start:stop], rows, after)
+
+    def _of_rows(self, start: Position) -> Iterator[Share]:
+        sizes, groups = [count_rows(own) for own in self._parts], min(self.hosts, len(self._parts))
+        total, done, epoch = sum(sizes), start.rows + start.examples, start.epoch
+        taken, cursors = interleave(sizes, done), {}
+        for stream in range(self.host % groups, len(sizes), groups):
+            skip = taken[stream] % self._window_rows
+            cursors[stream] = _Cursor(self._windows(stream, epoch, taken[stream] - skip), skip)
+        while done < total:
+            rows = min(self.batch_size, total - done)
+            done += rows
+            before, taken = taken, interleave(sizes, done)
+            ends = [0, *itertools.accumulate(now - then for now, then in zip(taken, before, strict=True))]
+            pieces = [piece for at, cursor in cursors.items() for piece in cursor.take(ends[at + 1] - ends[at])]
+            spans = [(0, rows)] if groups == 1 else [(ends[at], ends[at + 1]) for at in cursors]
+            after = Position(epoch, done, 0, epoch + done / total) if done < total else _end(epoch)
+            yield self._share(pieces, np.concatenate([np.arange(*span) for span in spans]), rows, after)
+
+    def _of_examples(self, start: Position) -> Iterator[Share]:
+        """How many examples a window gives is known only once it is read, so the position names the window."""
+        total, first, used, epoch = count_rows(self.parts), start.rows, start.examples, start.epoch
+        held: list[Batch] = []
+        rows = 0
+        for window in Prefetch(self._windows(0, epoch, first), 1):
+            last = min(first + self._window_rows, total)
+            while used < len(window):
+                held.append(window.slice(used, used + self.batch_size - rows))
+                used, rows = used + len(held[-1]), rows + len(held[-1])
+                if rows == self.batch_size and (used < len(window) or last < total):
+                    done = (first + (last - first) * used / len(window)) / total
+                    yield self._share(held, np.arange(rows), rows, Position(epoch, first, used, epoch + done))
+                    held, rows = [], 0
+            first, used = last, 0
+        if held:
+            yield self._share(held, np.arange(rows), rows, _end(epoch))
+
+
+def _end(epoch: int) -> Position:
+    return Position(epoch + 1, progress=epoch + 1.0)

@@ -1,0 +1,1 @@
+"""The devices and hosts that train together, and how they exchange tensors."""

@@ -1,0 +1,184 @@
+"""The hosts of a cluster: joining those in TF_CONFIG, and exchanging arrays with them outside the training step."""
+
+import hashlib
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import CtrmillError, UsageError
+from ctrmill.train.devices.collectives import Group
+
+JOIN_SECONDS = 1800
+SILENCE_SECONDS = 3600
+LOST = "Lost contact with another host. Start all hosts again with --resume to go on from the last checkpoint."
+
+Message = Sequence[NDArray[Any]]  # flat arrays of 8-byte numbers
+
+
+def in_cluster() -> bool:
+    return bool(os.environ.get("TF_CONFIG"))
+
+
+def _members(config: str) -> tuple[list[str], int, str]:
+    """Every host's address, this host's place among them, and the start of its devices' names."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        cluster, task = (json.loads(config)[key] for key in ("cluster", "task"))
+        role, index = task["type"], int(task["index"])
+        addresses = cluster.get("chief", []) + cluster.get("worker", [])
+        ports = [int(address.rpartition(":")[2]) for address in addresses]
+        if role in ("chief", "worker") and 0 <= index < len(cluster[role]) and all(0 < port < 2**16 for port in ports):
+            before = len(cluster.get("chief", [])) if role == "worker" else 0
+            return addresses, before + index, f"/job:{role}/replica:0/task:{index}"
+    # Given a mistyped key or another role, TensorFlow would let each host train alone.
+    raise UsageError(
+        f"TF_CONFIG does not name this host as one of a cluster's workers: {config:.300}. Unset it, or write it as "
+        '{"cluster": {"worker": ["first:2222", "second:2222"]}, "task": {"type": "worker", "index": 0}}.'
+    )
+
+
+def _wait_for_peers(addresses: Sequence[str], own: int) -> None:
+    """Listen on this host's port until every other host listens on its own.
+
+    TensorFlow would wait too, but for ever, and deaf to signals. A host that has seen all the others starts
+    TensorFlow's server on the same port, so the others still find it.
+    """
+    places = [(host.strip("[]"), int(port)) for host, _, port in (each.rpartition(":") for each in addresses)]
+    deadline = time.monotonic() + JOIN_SECONDS
+    try:
+        name, port = places[own]
+        listener = socket.create_server((name if name.startswith("127.") else "", port), backlog=4 * len(places))
+    except OSError as error:
+        raise UsageError(f"Cannot listen on {addresses[own]}, from TF_CONFIG: {error}. Choose a free port.") from None
+    with listener:
+        for address, place in zip(addresses, places, strict=True):
+            while address != addresses[own]:
+                with suppress(OSError), socket.create_connection(place, timeout=2):
+                    break
+                if time.monotonic() > deadline:
+                    raise CtrmillError(f"{address} has not started in {JOIN_SECONDS // 60} minutes. Check TF_CONFIG.")
+                time.sleep(0.2)
+
+
+@contextmanager
+def _own_signal_handlers() -> Iterator[None]:
+    """TensorFlow's server takes SIGTERM for itself, and then only notes it."""
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+
+
+class Channel:
+    """Exchanges arrays between hosts, through their CPUs. A channel serves one thread at a time."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self.count = group, group.size
+        (self.index,) = group.devices
+
+    def exchange(self, messages: Sequence[Message]) -> list[Message]:
+        """Sends message i to host i, and gives the message from each host. All have the same arrays, of any lengths."""
+        if self.count == 1:
+            return list(messages)
+        packed = [np.concatenate([[*map(len, own)], *(array.view(np.int64) for array in own)]) for own in messages]
+        with self._group.scope("exchange"), tf.device(self._group.devices[self.index]):
+            longest = tf.constant([max(map(len, packed))], tf.int64)
+            (longest,) = self._group.all_reduce(self.index, [longest], "Max")
+            sent = np.zeros((self.count, 1 << int(longest[0]).bit_length()), np.int64)  # few sizes, so few keys
+            for row, words in zip(sent, packed, strict=True):
+                row[: len(words)] = words
+            received = self._group.all_to_all(self.index, tf.constant(sent)).numpy()
+        like, found = messages[0], []
+        for row in received:
+            arrays = np.split(row[len(like) :], np.cumsum(row[: len(like)]))
+            found.append([array.view(own.dtype) for array, own in zip(arrays, like, strict=False)])
+        return list(found)
+
+    def gather(self, message: Message) -> list[Message]:
+        """Every host's message."""
+        return self.exchange([message] * self.count)
+
+
+class Hosts:
+    """This host among the others. With no cluster it is alone, and every exchange returns at once."""
+
+    def __init__(self, prefix: str = "", place: int = 0, count: int = 1) -> None:
+        self.prefix, self.count = prefix, count
+        self.cpu = f"{prefix}/device:CPU:0"
+        self.group = Group("hosts", [self.cpu], place, count)  # for the step's own exchanges
+        self.main, self.training, self.scoring = (
+            Channel(Group(name, [self.cpu], place, count)) for name in ("main", "training", "scoring")
+        )
+        self.index = self.main.index
+        self._heard = time.monotonic()
+
+    @property
+    def chief(self) -> bool:
+        """Whether this host writes the files that all share."""
+        return self.index == 0
+
+    def meet(self) -> None:
+        """Wait for the other hosts."""
+        self.main.gather([np.zeros(1)])
+
+    def agree(self, **facts: object) -> None:
+        """Refuse to go on if the hosts differ in one of the facts. They would each train another model, unseen."""
+        own = [np.frombuffer(hashlib.sha256(repr(fact).encode()).digest(), np.int64) for fact in facts.values()]
+        theirs = self.main.gather(own)
+        for index, name in enumerate(facts):
+            if any((digests[index] != own[index]).any() for digests in theirs):
+                raise UsageError(
+                    f"The hosts differ in their {name.replace('_', ' ')}. Run the same command on each, with one "
+                    "dataset version and one shared --out."
+                )
+
+    def heard(self) -> None:
+        """Note that the hosts are still making progress."""
+        self._heard = time.monotonic()
+
+    @contextmanager
+    def watchdog(self) -> Iterator[None]:
+        """End this process if `heard` is not called for an hour. A peer that hangs would leave it waiting for ever."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(SILENCE_SECONDS / 60):
+                if time.monotonic() - self._heard > SILENCE_SECONDS:
+                    terminal.stderr.print(f"error: Nothing has happened for {SILENCE_SECONDS} seconds. {LOST}")
+                    os._exit(CtrmillError.exit_code)
+
+        self.heard()
+        if self.count > 1:
+            threading.Thread(target=watch, name="ctrmill-watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+alone = cache(Hosts)
+
+
+@cache
+def join() -> tuple[Hosts, object]:
+    """The hosts in TF_CONFIG, once all have started. The second result keeps TensorFlow's connections open."""
+    addresses, place, prefix = _members(os.environ["TF_CONFIG"])
+    terminal.log.info("Waiting for the hosts in TF_CONFIG.")
+    _wait_for_peers(addresses, place)
+    try:
+        with _own_signal_handlers():
+            strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
+        raise UsageError(f"Cannot join the cluster in TF_CONFIG: {error}. Mend it, or unset it for one host.") from None
+    return Hosts(prefix, place, len(addresses)), strategy

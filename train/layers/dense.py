@@ -1,0 +1,97 @@
+"""Dense layers that know which field each input comes from, so that `rank` and `slim` can find its weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ctrmill.train.layers import context
+
+Owners = tuple[str, ...]  # for each index of an axis, the field that it belongs to, or ""
+Fold = Callable[[tf.Tensor], tf.Tensor]  # turns a kernel into the one that gives the same product from narrower inputs
+
+
+def repeated(fields: Owners, times: int) -> Owners:
+    return tuple(name for name in fields for _ in range(times))
+
+
+def _mark(weight: Any, axes: Sequence[int | Owners]) -> None:
+    weight.field_axes = {index: tuple(axis) for index, axis in enumerate(axes) if not isinstance(axis, int)}
+
+
+def field_axes(weight: Any) -> dict[int, Owners]:
+    """The axes of a weight that run over fields, with the field of each index."""
+    return getattr(weight, "field_axes", {})
+
+
+def add_field_weight(layer: Any, name: str, axes: Sequence[int | Owners], initializer: Any) -> Any:
+    """`add_weight`, where an axis that runs over fields is given as their names, one for each index."""
+    shape = tuple(axis if isinstance(axis, int) else len(axis) for axis in axes)
+    weight = layer.add_weight(shape=shape, initializer=initializer, name=name)
+    _mark(weight, axes)
+    return weight
+
+
+class FieldDense(keras.layers.Dense):  # type: ignore[misc]
+    """x W + b, computed in the type of x. The bias starts at `bias`; with None there is none."""
+
+    def __init__(self, inputs: Owners, units: int | Owners, bias: float | None = 0.0, name: str | None = None) -> None:
+        super().__init__(
+            units if isinstance(units, int) else len(units),
+            use_bias=bias is not None,
+            bias_initializer=keras.initializers.Constant(bias or 0.0),
+            name=name,
+            autocast=False,
+        )
+        self.owners, self.input_spec = (inputs, units), None
+
+    @property
+    def size(self) -> int:
+        return int(len(self.owners[0]) * self.units)
+
+    def build(self, input_shape: object = None) -> None:
+        super().build((None, len(self.owners[0])))
+        self.input_spec = None
+        _mark(self.kernel, self.owners)
+        if self.use_bias:
+            _mark(self.bias, self.owners[1:])
+
+    def call(self, pieces: Sequence[tf.Tensor], fold: Fold | None = None) -> tf.Tensor:
+        """x is `pieces` side by side. Cutting the kernel costs less than joining them, and cutting their gradient."""
+        dtype = pieces[0].dtype
+        kernel = tf.cast(fold(self.kernel.value) if fold else self.kernel.value, dtype)
+        kernels = tf.split(kernel, [piece.shape[1] for piece in pieces]) if pieces[1:] else [kernel]
+        product = tf.add_n(list(map(tf.matmul, pieces, kernels)))
+        return tf.nn.bias_add(product, tf.cast(self.bias.value, dtype)) if self.use_bias else product
+
+
+class Mlp(keras.layers.Layer):  # type: ignore[misc]
+    """Hidden layers, each of them: dense, batch normalisation if asked for, ReLU, dropout."""
+
+    def __init__(
+        self,
+        inputs: Owners,
+        units: Sequence[int],
+        dropouts: Sequence[float],
+        batch_norm: bool,
+        product_type: Callable[[], str],
+        name: str,
+    ) -> None:
+        super().__init__(name=name, autocast=False)
+        self.blocks, self.product_type = [], product_type
+        for index, (size, rate) in enumerate(zip(units, dropouts, strict=True)):
+            dense = FieldDense(inputs, size, None if batch_norm else 0.0, str(index))
+            norm = keras.layers.BatchNormalization(-1, 0.9, 1e-5, name=f"{index}.norm") if batch_norm else None
+            self.blocks.append((dense, norm, keras.layers.Dropout(rate, autocast=False)))
+            inputs = ("",) * size
+        self.outputs, self.built = inputs, True
+
+    def call(self, pieces: Sequence[tf.Tensor], fold: Fold | None = None) -> tf.Tensor:
+        """From `pieces` side by side, to float32 [B, the last layer's units]."""
+        pieces = [tf.cast(piece, self.product_type()) for piece in pieces]
+        for index, (dense, norm, dropout) in enumerate(self.blocks):
+            values = dense(pieces, fold=None if index else fold)
+            values = tf.nn.relu(tf.cast(norm(values), values.dtype) if norm else values)
+            pieces = [dropout(context.note(f"{self.name}.{index}.output", values))]
+        return tf.cast(pieces[0], tf.float32)

@@ -1,0 +1,124 @@
+"""Finds an architecture by its name, checks its settings, and builds it."""
+
+import inspect
+import math
+import random
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import keras
+
+from ctrmill.formats.core import documents
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers import naming, stock
+from ctrmill.train.layers.dense import FieldDense
+from ctrmill.train.models import checks, plugins, probe
+from ctrmill.train.models.base import BaseModel
+from ctrmill.train.models.click import Model
+from ctrmill.train.models.dcnv2 import DcnV2
+from ctrmill.train.models.deepfm import DeepFm
+from ctrmill.train.models.esmm import Esmm
+from ctrmill.train.models.linear import FactorisationMachine, LogisticRegression
+from ctrmill.train.models.settings import ClickSettings
+from ctrmill.train.models.wide_deep import WideDeep
+from ctrmill.train.models.word2vec import Word2Vec
+from ctrmill.train.settings import Settings, without_aliases
+
+MAX_DENSE_WEIGHTS = 250_000_000
+
+M = TypeVar("M", bound=type[Model])
+
+BUILT_IN: dict[str, type[BaseModel]] = {
+    "dcnv2": DcnV2,
+    "deepfm": DeepFm,
+    "esmm": Esmm,
+    "fm": FactorisationMachine,
+    "lr": LogisticRegression,
+    "wide-deep": WideDeep,
+    "word2vec": Word2Vec,
+}
+ARCHITECTURES = dict(BUILT_IN)
+
+
+def register(name: str) -> Callable[[M], M]:
+    """A class decorator that makes a subclass of `Model` the architecture `name`, for `fit --model` and for runs."""
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII)):
+        raise UsageError(f'Write @register("name"), with a name of letters, digits, - and _, not {name!r}.')
+    if name in BUILT_IN or name in documents.presets("models"):
+        raise UsageError(f"'{name}' is one of ctrmill's own models. Register yours under another name.")
+
+    def add(kind: M) -> M:
+        if not (isinstance(kind, type) and issubclass(kind, Model) and issubclass(kind.SETTINGS, ClickSettings)):
+            raise UsageError(f"'{name}' must be a subclass of `Model`, and its SETTINGS one of `ModelSettings`.")
+        if inspect.get_annotations(kind.SETTINGS) and "__dataclass_fields__" not in vars(kind.SETTINGS):
+            raise UsageError(f"Put @dataclass(frozen=True, kw_only=True) above {kind.SETTINGS.__name__}.")
+        if name in ARCHITECTURES and (other := ARCHITECTURES[name].__qualname__) != kind.__qualname__:
+            raise UsageError(f"{other} and {kind.__qualname__} are both registered as '{name}'. Rename one.")
+        ARCHITECTURES[name] = kind
+        return kind
+
+    return add
+
+
+def plugin_of(name: str) -> str | None:
+    """The file that defines a user's architecture."""
+    return None if name in BUILT_IN else plugins.file_of(ARCHITECTURES[name])
+
+
+def check_settings(*layers: Mapping[str, Any], source: str = "The model's settings") -> Settings:
+    """Settings from some mappings, of which each overrides those before it."""
+    name = next((values["architecture"] for values in reversed(layers) if "architecture" in values), None)
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise UsageError(
+            f"{source}: 'architecture' must be one of {', '.join(ARCHITECTURES)}, not {name!r}. "
+            "For a model of your own, give its file with --plugin."
+        )
+    kind = ARCHITECTURES[name].SETTINGS
+    merged = {key: value for values in layers for key, value in without_aliases(values, kind).items()}
+    return documents.check(kind, merged, source)
+
+
+@contextmanager
+def _building(seed: int) -> Iterator[None]:
+    """Keras seeds each initialiser from Python's generator. It also rewrites the message of any error in a layer."""
+    state, filtered = random.getstate(), keras.config.is_traceback_filtering_enabled()
+    random.seed(seed)
+    keras.config.disable_traceback_filtering()
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        if filtered:
+            keras.config.enable_traceback_filtering()
+
+
+def _require_size(model: BaseModel) -> None:
+    """The towers' memory is checked only once a model is built, and building it allocates these weights."""
+    unbuilt = sum(layer.size for _, layer in naming.layers(model) if isinstance(layer, FieldDense))
+    if unbuilt + sum(math.prod(weight.shape) for weight in model.weights) > MAX_DENSE_WEIGHTS:
+        raise UsageError(
+            f"The model has over {MAX_DENSE_WEIGHTS:,} weights outside its tables, which is the limit. "
+            "Lower `hidden_units` or `embedding_dim`."
+        )
+
+
+def build(settings: Settings, fields: Fields) -> BaseModel:
+    """The model with its starting weights, on the current device. Its tables are only described."""
+    kind, own = ARCHITECTURES[settings.architecture], settings.architecture in BUILT_IN
+    with _building(settings.seed), nullcontext() if own else plugins.blamed(plugins.file_of(kind)):
+        model = kind(settings, fields)
+        if isinstance(model, Model):
+            if kind.build is not BaseModel.build:
+                model.build(None)
+            _require_size(model)
+            checks.require_tasks(model)
+            logits = probe.build_layers(model)
+            for _, layer in naming.layers(model):
+                stock.adapt(layer)
+            if not own:
+                checks.require_logits(model, logits)
+                checks.require_sound(model)
+    return model
