@@ -3,6 +3,7 @@
 A column is passed as Arrow lays it out: `offsets` [N + 1] into `content`, the bytes of all its values end to end.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 def pooled(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """`np.empty` from Arrow's pool, which reuses memory. A large new array costs more in page faults than in work."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, pa.allocate_buffer(size))
 
 

@@ -23,6 +23,7 @@ from ctrmill.formats.records.codecs.base import check_blank_lines
 CHUNK_BYTES = 1 << 20
 BLOCK_BYTES = 16 << 20
 MAX_ROW_BYTES = 8 << 20
+_USUAL_ROW_BYTES = 1 << 16
 
 QUOTED = '"(?:[^"]|"")*"'
 
@@ -82,7 +83,8 @@ def blocks(source: LogFile, text: Iterator[tuple[int, bytes]], start: int, stop:
             final = True
         data = room[:size]
         if not aligned:
-            ends = delimited.line_ends(data)
+            near = delimited.line_ends(data[:_USUAL_ROW_BYTES])
+            ends = near if len(near) else delimited.line_ends(data)
             skipped = int(ends[0]) if len(ends) else len(data) * final
             aligned, position, data = skipped > 0 or final, position + skipped, data[skipped:]
         lines = split(source, data, position, stop, final)
