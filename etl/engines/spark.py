@@ -102,7 +102,8 @@ class SparkEngine(Engine):
 
     def fetch(self, dataset: DataFrame, *, at_once: bool) -> Iterator[bytes]:
         column = dataset.select("records")
-        return (content for (content,) in (column.collect() if at_once else column.toLocalIterator()))
+        rows = column.collect() if at_once else column.toLocalIterator()
+        return (spark_tasks.decompress(content) for (content,) in rows)
 
     def cache(self, frame: DataFrame) -> DataFrame:
         """`frame`, computed once and held on executors' disks until the job ends."""

@@ -1,4 +1,7 @@
-"""What wraps a task on Spark's executors, and the hash by which Spark partitions."""
+"""What wraps a task on Spark's executors, and the hash by which Spark partitions.
+
+Fragments are compressed before they leave Python. The JVM copies each byte several times, which costs more than that.
+"""
 
 import json
 import pickle
@@ -19,6 +22,26 @@ MARK = "ctrmill-task-error-"
 OUTPUT_BITS = 56
 REPORT = -1
 
+_CODEC = pa.Codec("zstd", 1)
+_SIZE_BYTES = 4  # a compressed buffer starts with its plain size
+
+
+def compress(content: pa.Buffer) -> bytes:
+    return len(content).to_bytes(_SIZE_BYTES) + bytes(_CODEC.compress(content, asbytes=True))
+
+
+def decompress(content: bytes | pa.Buffer) -> bytes:
+    view = memoryview(content)
+    return bytes(_CODEC.decompress(view[_SIZE_BYTES:], int.from_bytes(view[:_SIZE_BYTES]), asbytes=True))
+
+
+def _recoded(code: Callable[[pa.Buffer], bytes], batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The batch with `code` applied to each buffer of each fragment. Other rows, as of a DataFrame, stay as they are."""
+    if batch.schema.names != fragments.SCHEMA.names:
+        return batch
+    cells = ([code(cell.as_buffer()) for cell in column] for column in batch.columns[1:])
+    return pa.record_batch([batch["key"], *cells], schema=fragments.SCHEMA)
+
 
 def run(task: Callable[[int, Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
     """An expected failure is marked, for the driver to find in the Java trace."""
@@ -27,7 +50,8 @@ def run(task: Callable[[int, Batches], Batches], batches: Batches) -> Iterator[p
     assert context
     real = (batch.drop_null() if batch.columns[-1].null_count else batch for batch in batches)  # see `shuffle`
     try:
-        yield from task(context.partitionId(), filter(len, real))
+        for batch in task(context.partitionId(), (_recoded(decompress, batch) for batch in real if len(batch))):
+            yield _recoded(compress, batch)
     except (CtrmillError, OSError) as error:
         report = json.dumps([getattr(error, "exit_code", UsageError.exit_code), explain(error)])
         raise RuntimeError(MARK + report.encode().hex()) from error
