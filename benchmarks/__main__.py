@@ -11,6 +11,7 @@ PAGE = Path("docs/performance.md")
 # A block of the page, and its command. A word with a slash in front is a file in the --real folder.
 BLOCKS = {
     "prepare": "prepare --only peers",
+    "spark": "prepare --only spark --rows 6000000",
     "growth": "prepare --only scaling",
     "days": "prepare --only days --rows 8000000",
     "codecs": "codecs --rows 500000",

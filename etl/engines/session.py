@@ -36,6 +36,9 @@ _JAVA_OPTIONS = (
     "-XX:+UseParallelGC -XX:-UsePerfData -XX:+ExitOnOutOfMemoryError"
 )
 
+# The JVM and its workers reuse memory. By default each large buffer is a new mapping, with page faults of its own.
+_MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x20000000:glibc.malloc.arena_max=1"
+
 _SETTINGS = {
     EMBEDDED: "true",
     "spark.driver.extraJavaOptions": _JAVA_OPTIONS,
@@ -50,9 +53,7 @@ _SETTINGS = {
     "spark.shuffle.compress": "false",
     "spark.shuffle.spill.compress": "false",
     "spark.shuffle.checksum.enabled": "false",
-    # Workers reuse their memory. By default each large array is a new mapping, with page faults of its own.
     "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
-    "spark.executorEnv.GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x20000000",
     "spark.python.daemon.module": "ctrmill.etl.engines.daemon",
     "spark.python.unix.domain.socket.enabled": "true",
     "spark.python.unix.domain.socket.dir": "/tmp",  # a socket's path has about 100 characters at most
@@ -127,7 +128,8 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
                 "spark.local.dir": tempfile.gettempdir(),
                 "spark.executorEnv.PYTHONPATH": os.pathsep.join(roots),
             }
-            stack.enter_context(mock.patch.dict(os.environ, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable))
+            variables = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable, "GLIBC_TUNABLES": _MALLOC}
+            stack.enter_context(mock.patch.dict(os.environ, variables))
         own |= settings
         if SparkContext._gateway is None:
             _check_java()

@@ -36,7 +36,7 @@ def decompress(content: bytes | pa.Buffer) -> bytes:
 
 
 def _recoded(code: Callable[[pa.Buffer], bytes], batch: pa.RecordBatch) -> pa.RecordBatch:
-    """The batch with `code` applied to each buffer of each fragment. Other rows, as of a DataFrame, stay as they are."""
+    """The batch with `code` applied to each buffer of each fragment. The rows of a DataFrame stay as they are."""
     if batch.schema.names != fragments.SCHEMA.names:
         return batch
     cells = ([code(cell.as_buffer()) for cell in column] for column in batch.columns[1:])
