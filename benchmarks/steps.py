@@ -107,7 +107,7 @@ def ours(case: Case) -> dict:
 
 
 def feed(case: Case) -> dict:
-    """All but the step: reading, checking digests, shuffling, finding distinct ids, and handing tensors to the towers."""
+    """All but the step: reading, checking digests, shuffling, finding distinct ids, and staging tensors."""
     with closing(_loop(case).batches()) as batches:
         ends = [time.perf_counter() for _ in islice(batches, WARM_UP + case.steps)]
     return {"milliseconds": 1000 * (ends[-1] - ends[WARM_UP - 1]) / case.steps}
