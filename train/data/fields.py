@@ -44,7 +44,9 @@ class IdRanges:
     def rows_of(self, ids: Ids) -> Ids:
         """Each id's row, or -1 if it has none."""
         starts, stops, shifts = self.bounds
-        at = np.maximum(np.searchsorted(starts, ids, side="right") - 1, 0) if len(starts) > 1 else 0
+        if len(starts) == 1 and ids.size and starts[0] <= ids.min() and ids.max() < stops[0]:  # the usual case
+            return ids - shifts[0] if shifts[0] else ids
+        at = np.maximum(np.searchsorted(starts, ids, side="right") - 1, 0)
         return np.where((ids >= starts[at]) & (ids < stops[at]), ids - shifts[at], -1)
 
     def ids_of(self, rows: Ids) -> Ids:

@@ -104,9 +104,23 @@ class Order:
 
     def shares(self, start: Position, epochs: int | None) -> Iterator[Share]:
         """This host's share of each batch from `start` on. An epoch's last batch may be short."""
-        for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-            at = start if epoch == start.epoch else Position(epoch)
-            yield from self._of_examples(at) if self.expand else self._of_rows(at)
+        cursors = {} if self.expand else self._cursors(start, epochs)
+        for at in _starts(start, epochs):
+            yield from self._of_examples(at) if self.expand else self._of_rows(at, cursors)
+
+    def _cursors(self, start: Position, epochs: int | None) -> dict[int, _Cursor]:
+        """For this host's streams. Each reads on into the next epoch, so that there is no wait between two."""
+
+        def windows(stream: int, first: int) -> Iterator[Batch]:
+            for at in _starts(start, epochs):
+                yield from self._windows(stream, at.epoch, first if at is start else 0)
+
+        taken = interleave([count_rows(own) for own in self._parts], start.rows + start.examples)
+        cursors, groups = {}, min(self.hosts, len(self._parts))
+        for stream in range(self.host % groups, len(taken), groups):
+            skip = taken[stream] % self._window_rows
+            cursors[stream] = _Cursor(windows(stream, taken[stream] - skip), skip)
+        return cursors
 
     def _windows(self, stream: int, epoch: int, first: int) -> Iterator[Batch]:
         """A stream's shuffled windows, from the one that starts at row `first`."""
@@ -127,13 +141,10 @@ class Order:
         batch = Batch.concat(pieces) if pieces else blank_rows(self.schema)
         return Share(batch.slice(start, stop) if peers > 1 else batch, numbers[start:stop], rows, after)
 
-    def _of_rows(self, start: Position) -> Iterator[Share]:
+    def _of_rows(self, start: Position, cursors: dict[int, _Cursor]) -> Iterator[Share]:
         sizes, groups = [count_rows(own) for own in self._parts], min(self.hosts, len(self._parts))
         total, done, epoch = sum(sizes), start.rows + start.examples, start.epoch
-        taken, cursors = interleave(sizes, done), {}
-        for stream in range(self.host % groups, len(sizes), groups):
-            skip = taken[stream] % self._window_rows
-            cursors[stream] = _Cursor(self._windows(stream, epoch, taken[stream] - skip), skip)
+        taken = interleave(sizes, done)
         while done < total:
             rows = min(self.batch_size, total - done)
             done += rows
@@ -161,6 +172,12 @@ class Order:
             first, used = last, 0
         if held:
             yield self._share(held, np.arange(rows), rows, _end(epoch))
+
+
+def _starts(start: Position, epochs: int | None) -> Iterator[Position]:
+    """Where each epoch that is left begins."""
+    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
+        yield start if epoch == start.epoch else Position(epoch)
 
 
 def _end(epoch: int) -> Position:

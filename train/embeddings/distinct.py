@@ -8,18 +8,21 @@ from ctrmill.train.data.fields import Ids
 
 @kernel
 def _distinct(ids: Ids, bits: int) -> tuple[Ids, Ids]:
-    slots = np.full(1 << bits, -1, np.int32)
-    found, places, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), 0
+    # Indexes are unsigned, which spares each a test for a negative one. A slot holds a place in `found`, or 0 if free.
+    slots, mask, shift = np.zeros(1 << bits, np.uint32), np.uint64((1 << bits) - 1), np.uint64(64 - bits)
+    found, places, count = np.empty(len(ids) + 1, np.int64), np.empty(len(ids), np.int64), np.uint32(0)
     for at in range(len(ids)):
         value = ids[at]
-        slot = (value * -0x61C8864680B583EB >> 64 - bits) & (1 << bits) - 1
-        while slots[slot] >= 0 and found[slots[slot]] != value:
-            slot = (slot + 1) & (1 << bits) - 1
-        if slots[slot] < 0:
-            slots[slot], found[count] = count, value
-            count += 1
-        places[at] = slots[slot]
-    return found[:count], places
+        slot = np.uint64(value) * np.uint64(0x9E3779B97F4A7C15) >> shift
+        place = slots[slot]
+        while place and found[place] != value:
+            slot = (slot + np.uint64(1)) & mask
+            place = slots[slot]
+        if not place:
+            place = count = np.uint32(count + 1)
+            slots[slot], found[place] = place, value
+        places[at] = place - 1
+    return found[1 : count + 1], places
 
 
 def distinct(ids: Ids) -> tuple[Ids, Ids]:
