@@ -72,7 +72,7 @@ def dataset(ids: int) -> Version:
     return commit(str(root), Manifest(id=name, format="tfrecord", schema=SCHEMA, ids=ids, encoding=name, splits=splits))
 
 
-def _loop(case: Case):
+def build_loop(case: Case):
     from ctrmill.train.data.fields import Fields
     from ctrmill.train.data.parts import of_split
     from ctrmill.train.devices.towers import Towers
@@ -89,7 +89,7 @@ def _loop(case: Case):
 def ours(case: Case) -> dict:
     import tensorflow as tf
 
-    loop, marks = _loop(case), []
+    loop, marks = build_loop(case), []
     network = loop.network
     network.randomise()
     loop.after_step = lambda total: marks.append((total.seconds, total.waiting))
@@ -108,7 +108,7 @@ def ours(case: Case) -> dict:
 
 def feed(case: Case) -> dict:
     """All but the step: reading, checking digests, shuffling, finding distinct ids, and staging tensors."""
-    with closing(_loop(case).batches()) as batches:
+    with closing(build_loop(case).batches()) as batches:
         ends = [time.perf_counter() for _ in islice(batches, WARM_UP + case.steps)]
     return {"milliseconds": 1000 * (ends[-1] - ends[WARM_UP - 1]) / case.steps}
 

@@ -1,61 +1,90 @@
-"""A DeepFM step beside the same model on Keras's own Adam, and as its table grows to 100 million ids."""
+"""A DeepFM step: beside PyTorch on FBGEMM, beside its own matrix products, and as its tables grow; and the feed alone.
+
+On a machine with a GPU, `python -m benchmarks.trainer products` times the step there.
+"""
 
 import argparse
+from dataclasses import replace
 
 from benchmarks.harness import print_table
-from benchmarks.steps import Case
-
-SMALL = {"width": 8, "hidden": [32] * 3, "batch_size": 1024}
-LARGE = {"width": 16, "hidden": [400] * 3, "batch_size": 4096}
+from benchmarks.steps import Case, in_turns
 
 
-def against_keras(scale: float) -> None:
+def case(ids: int, dim: int, units: int, batch_size: int, steps: int) -> Case:
+    model = {"embedding_dim": dim, "hidden_units": [units] * 3, "batch_size": batch_size}
+    return Case(ids, steps, model | {"table_optimizer": "rowwise-adagrad"})
+
+
+SMALL, LARGE, WIDE = (
+    case(117_581, 8, 32, 1024, 1000),
+    case(1_600_000, 16, 400, 4096, 40),
+    case(20_000_000, 64, 128, 8192, 20),
+)
+SHAPE = "ids × dim, layers, batch"
+
+
+def changed(base: Case, **settings: object) -> Case:
+    return replace(base, settings=base.settings | settings)
+
+
+def shape(of: Case) -> str:
+    settings = of.settings
+    return f"{of.ids:,} × {settings['embedding_dim']}, 3 × {settings['hidden_units'][0]}, {settings['batch_size']:,}"
+
+
+def fbgemm(flags: argparse.Namespace) -> None:
     rows = []
-    for ids, settings, steps, peer_steps in (
-        (117_581, SMALL, 2000, 500),
-        (1_600_000, LARGE, 150, 20),
-        (20_000_000, LARGE, 150, 4),
-    ):
-        ours = Case(ids, max(2, int(steps * scale)), settings).run()
-        keras = Case(ids, max(2, int(peer_steps * scale)), settings, "keras").run()
-        shape = f"{ids:,} × {settings['width']}, 3 × {settings['hidden'][0]}, batch {settings['batch_size']}"
-        times = [f"{found['milliseconds']:.1f}" for found in (keras, ours)]
-        rows.append((shape, *times, f"{keras['milliseconds'] / ours['milliseconds']:.1f}", f"{ours['waiting']:.1%}"))
-    print_table(
-        "DeepFM step", ("ids × width, layers, batch", "Keras, ms", "ctrmill, ms", "times as fast", "input wait"), rows
-    )
+    for each in (SMALL, LARGE, WIDE):
+        peer, ours = in_turns([replace(each, engine="fbgemm"), each], flags.runs)
+        times = peer["milliseconds"], ours["milliseconds"]
+        rows.append(
+            (shape(each), *(f"{time:.1f}" for time in times), f"{times[0] / times[1]:.2f}", f"{ours['waiting']:.1%}")
+        )
+    header = SHAPE, "FBGEMM, ms", "ctrmill, ms", "times as fast", "input wait"
+    print_table(f"DeepFM step, medians of {flags.runs} runs", header, rows)
 
 
-def against_products(scale: float) -> None:
-    steps = max(2, int(100 * scale))
-    floor = Case(1_600_000, steps, LARGE, "products").run()["milliseconds"]
-    rows = [("matrix products alone", f"{floor:.1f}", "1.00")]
-    for name, changes in (("step", {}), ("step, bfloat16", {"precision": "bfloat16"})):
-        step = Case(1_600_000, steps, LARGE | changes).run()["milliseconds"]
-        rows.append((name, f"{step:.1f}", f"{step / floor:.2f}"))
-    print_table("1.6M ids × 16, 3 × 400, batch 4096", ("work", "ms", "multiple"), rows)
-
-
-def growing(scale: float, largest: int) -> None:
+def products(flags: argparse.Namespace) -> None:
     rows = []
-    for name, changes, sizes in (
-        ("row-wise Adagrad", {"table_optimizer": "rowwise-adagrad"}, (1_600_000, largest)),
-        ("Adam, L2 and clipping", {"table_l2": 1e-5, "clip_norm": 1.0}, (10_000, 10_000_000)),
+    for each in (SMALL, LARGE):
+        ways = [changed(each, compile=False), changed(each, compile=True), changed(each, precision="bfloat16")]
+        found = in_turns([replace(each, engine="products"), *ways], flags.runs)
+        rows.append((shape(each), *(f"{run['milliseconds']:.2f}" for run in found)))
+    header = SHAPE, "matrix products alone", "step, not compiled", "compiled", "precision = bfloat16"
+    print_table(f"Milliseconds on {found[-1]['devices']}, medians of {flags.runs} runs", header, rows)
+
+
+def tables(flags: argparse.Namespace) -> None:
+    rows = []
+    for name, base, sizes in (
+        (
+            "bfloat16, row-wise Adagrad",
+            changed(LARGE, table_dtype="bfloat16", table_device="cpu"),
+            (1_600_000, flags.ids),
+        ),
+        ("Adam, L2, clipping", changed(LARGE, table_optimizer="adam", table_l2=1e-5, clip_norm=1.0), (10_000, 10**7)),
     ):
-        found = [Case(ids, max(2, int(100 * scale)), LARGE | changes).run() for ids in sizes]
+        found = in_turns([replace(base, ids=ids, steps=100) for ids in sizes], 1)
         for ids, each in zip(sizes, found, strict=True):
-            ratio = each["milliseconds"] / found[0]["milliseconds"]
-            rows.append(
-                (name, f"{ids:,}", f"{each['milliseconds']:.1f}", f"{ratio:.2f}", f"{each['peak_bytes'] / 1e9:.1f}")
-            )
-    print_table("The 3 × 400 step as the table grows", ("tables", "ids", "ms", "multiple", "peak GB"), rows)
+            time, ratio = each["milliseconds"], each["milliseconds"] / found[0]["milliseconds"]
+            rows.append((name, f"{ids:,}", f"{time:.1f}", f"{ratio:.2f}", f"{each['peak_bytes'] / 1e9:.1f}"))
+    print_table("The 3 × 400 step as its tables grow", ("tables", "ids", "ms", "multiple", "peak GB"), rows)
+
+
+def feed(flags: argparse.Namespace) -> None:
+    cases = [replace(each, engine="feed", steps=3_000_000 // each.settings["batch_size"]) for each in (SMALL, LARGE)]
+    rows = [
+        (shape(each), f"{1000 * each.settings['batch_size'] / run['milliseconds']:,.0f}")
+        for each, run in zip(cases, in_turns(cases, flags.runs), strict=True)
+    ]
+    print_table(f"The feed alone, medians of {flags.runs} runs", (SHAPE, "rows/s"), rows)
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (fbgemm, products, tables, feed)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of steps")
-    parser.add_argument("--largest", type=int, default=100_000_000, help="ids in the largest table")
-    flags = parser.parse_args()
-    against_keras(flags.scale)
-    against_products(flags.scale)
-    growing(flags.scale, flags.largest)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--ids", type=int, default=400_000_000, help="in the largest table, which takes 42 bytes each")
+    given = parser.parse_args()
+    parts[given.part](given)

@@ -24,8 +24,8 @@ from ctrmill.train.models.base import BaseModel
 from ctrmill.train.settings import matching
 
 # On a CPU, XLA saves the overhead of many small ops, but its large matrix products are slower than TensorFlow's own.
-# An epoch must also be long enough to repay compiling. benchmarks/steps.py measures both ways.
-CPU_COMPILE_MAX_WEIGHTS, CPU_COMPILE_MIN_STEPS = 100_000, 500
+# An epoch must also be long enough to repay compiling. benchmarks/trainer.py measures both ways.
+CPU_COMPILE_MAX_WEIGHTS, CPU_COMPILE_MIN_STEPS = 250_000, 500
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ def _compiles(model: BaseModel, towers: Towers, epoch_rows: int) -> bool:
     if model.settings.compile is not None:
         return model.settings.compile
     small = sum(math.prod(weight.shape) for weight in model.weights) <= CPU_COMPILE_MAX_WEIGHTS
-    return towers.on_gpu or (small and epoch_rows >= CPU_COMPILE_MIN_STEPS * model.settings.batch_size)
+    return towers.on_gpu or (
+        small and towers.count == 1 and epoch_rows >= CPU_COMPILE_MIN_STEPS * model.settings.batch_size
+    )
 
 
 class Network:

@@ -36,6 +36,7 @@ class Word2VecSettings(Settings):
     optimizer: Optimizer = "rowwise-adagrad"
     learning_rate: float = 0.17
     decay: Literal["none", "linear", "cosine"] = "linear"
+    compile: bool | None = True  # it is faster on CPUs too
     validations_per_epoch: int = 1  # there is nothing to validate, so this only paces checkpoints
 
     embedding_dim: int = 128
