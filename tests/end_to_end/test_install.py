@@ -15,6 +15,8 @@ CHECKOUT = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 
+pytestmark = pytest.mark.slow
+
 
 def call(*command, cwd, **environment):
     done = subprocess.run(
