@@ -1,6 +1,6 @@
 """From raw click logs to trained click-through models.
 
-The names below, and the commands, are the whole public API. Each is imported when it is first used.
+The names below, those of `ctrmill.models`, and the commands are the whole public API. Each is imported when it is first used.
 """
 
 from importlib import import_module

@@ -9,11 +9,11 @@ from ctrmill.formats.store.versions import open_version
 from tests.support.pages import DOCS, run_page
 
 
-PAGES = "esmm", "evaluation", "formats", "prepare", "profiling", "python", "ranking", "recipes", "synth", "versions"
+PAGES = "esmm evaluation formats own-model prepare profiling python ranking recipes synth training versions"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", PAGES.split())
 def test_a_page_runs(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcomes, names = run_page(f"{page}.md", cli, most_rows=4000)
