@@ -1,6 +1,7 @@
 """From raw click logs to trained click-through models.
 
-The names below, those of `ctrmill.models`, and the commands are the whole public API. Each is imported when it is first used.
+The names below, those of `ctrmill.models`, and the commands are the whole public API. Each name is imported when
+it is first used.
 """
 
 from importlib import import_module
