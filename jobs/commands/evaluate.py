@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
 from rich.console import Group, RenderableType
 
@@ -16,6 +16,9 @@ from ctrmill.train.report import tables
 from ctrmill.train.report.findings import Split, Task
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.scores import VectorScores
+
+if TYPE_CHECKING:
+    from ctrmill.train.devices.gpus import Device
 
 By = Annotated[str | None, Flag("Give every metric for each value of this key too.", "COLUMN")]
 Gauc = Annotated[str | None, Flag("Give GAUC, over the groups of this key, such as the user.", "COLUMN")]
@@ -114,13 +117,15 @@ def measure(
     gauc: str | None,
     towers: int | None,
     plugin: Locations = (),
+    device: "Device" = "auto",
 ) -> Evaluated:
     versions = run.versions(dataset)
     _check(run, versions, split, (by, gauc))
     start(plugin)
+    from ctrmill.train.devices import towers as devices
     from ctrmill.train.evaluation import splits
 
-    found = splits.evaluate(run, versions, split, by, gauc, towers)
+    found = splits.evaluate(run, versions, split, by, gauc, devices.Towers(towers, device))
     ids, main = tuple(version.manifest.id for version in versions), next(iter(found.tasks.values()))
     page = report.add(run, found) if ids == tuple(data.id for data in run.record.data) else None
     return Evaluated(

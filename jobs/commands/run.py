@@ -137,7 +137,7 @@ def run(
     if not prepared.rows["test"]:
         terminal.log.warning("The test split is empty, so the model is measured on the valid split, which picked it.")
     held_out: Split = "test" if prepared.rows["test"] else "valid"
-    evaluated = evaluating.measure(Run.open(folder), None, held_out, by, gauc, towers)
+    evaluated = evaluating.measure(Run.open(folder), None, held_out, by, gauc, towers, device=device)
     return Ran(prepared, fitted, evaluated, evaluated.report)
 
 

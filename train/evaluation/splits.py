@@ -85,12 +85,12 @@ def _chunks(
 
 
 def evaluate(
-    run: Run, versions: Sequence[Version], split: Split, by: str | None, gauc: str | None, towers: int | None
+    run: Run, versions: Sequence[Version], split: Split, by: str | None, gauc: str | None, towers: Towers
 ) -> Evaluation:
     """The versions must have the run's labels, the keys, and some rows in the split."""
     newest = versions[-1].manifest  # the others, if any, have its columns and its sampling
     keys = {name: newest.schema.keys.index(key) for name, key in (("by", by), ("gauc", gauc)) if key is not None}
-    stored, network, unkeyed = parts.of_split(versions, split), loader.load(run, Towers(towers)), 0
+    stored, network, unkeyed = parts.of_split(versions, split), loader.load(run, towers), 0
     with ExitStack() as stack:
         stack.enter_context(leases.in_use(*(version.path for version in versions)))
         stack.enter_context(network.towers.failures())
