@@ -24,7 +24,7 @@ class Example(Model):
     def __init__(self, settings: ExampleSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
         self.add_table()  # embeddings for every categorical field
-        self.hidden = keras.layers.Dense(settings.units)
+        self.hidden = keras.layers.Dense(settings.units, use_bias=False)  # batch normalisation has its own
         self.norm = keras.layers.BatchNormalization(momentum=0.9)
         self.dropout = keras.layers.Dropout(settings.dropout)
         self.head = keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(self.prior_logit))

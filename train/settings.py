@@ -38,7 +38,7 @@ class Settings(Document):
     part_count: int | None = None  # the first parts of each version; unset: all
     shuffle: bool = True
     shuffle_buffer: int = 262_144  # rows, over all streams
-    streams: int | None = None  # that the order of rows interleaves; unset: 8, or one for each host if that is more
+    streams: int | None = None  # that the order of rows interleaves; unset: 8, rounded up to a multiple of the hosts
 
     optimizer: Optimizer = "adam"
     table_optimizer: Optimizer | None = None  # unset: `optimizer`

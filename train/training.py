@@ -22,7 +22,8 @@ from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.inference import scoring
-from ctrmill.train.models import registry
+from ctrmill.train.models import checks, registry
+from ctrmill.train.models.click import Model
 from ctrmill.train.runs import checkpoints, journal, warm_start
 from ctrmill.train.runs.plan import Plan, Request, plan
 from ctrmill.train.runs.run import LOGS, Run, claim
@@ -136,6 +137,8 @@ def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
     build = partial(registry.build, settings, run.record.fields)
     network = Network(build, towers, shard=request.shard_tables, announce=True, epoch_rows=rows)
     memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
+    if network.compiled and isinstance(network.model, Model) and settings.architecture not in registry.BUILT_IN:
+        checks.require_compilable(network.model)
     network.model.read_counts(versions[-1])
     _warn(network, versions)
     validate = partial(scoring.metrics, network, parts.of_split(versions, "valid"))

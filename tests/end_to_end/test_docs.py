@@ -8,7 +8,6 @@ import ctrmill
 from ctrmill.formats.store.versions import open_version
 from tests.support.pages import DOCS, run_page
 
-
 PAGES = "esmm evaluation formats own-model prepare profiling python ranking recipes synth training versions"
 
 

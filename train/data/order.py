@@ -102,6 +102,12 @@ class Order:
     def _window_rows(self) -> int:
         return -(-self.shuffle_buffer // len(self._parts))
 
+    @property
+    def largest_share(self) -> float:
+        """Of all the rows, the share that the busiest host reads."""
+        sizes, groups = [count_rows(own) for own in self._parts], min(self.hosts, len(self._parts))
+        return max(sum(sizes[group::groups]) for group in range(groups)) / max(sum(sizes), 1)
+
     def shares(self, start: Position, epochs: int | None) -> Iterator[Share]:
         """This host's share of each batch from `start` on. An epoch's last batch may be short."""
         cursors = {} if self.expand else self._cursors(start, epochs)

@@ -121,7 +121,7 @@ class Hosts:
             Channel(Group(name, [self.cpu], place, count)) for name in ("main", "training", "scoring")
         )
         self.index = self.main.index
-        self._heard = time.monotonic()
+        self._progressed = time.monotonic()
 
     @property
     def chief(self) -> bool:
@@ -143,22 +143,22 @@ class Hosts:
                     "dataset version and one shared --out."
                 )
 
-    def heard(self) -> None:
+    def note_progress(self) -> None:
         """Note that the hosts are still making progress."""
-        self._heard = time.monotonic()
+        self._progressed = time.monotonic()
 
     @contextmanager
     def watchdog(self) -> Iterator[None]:
-        """End this process if `heard` is not called for an hour. A peer that hangs would leave it waiting for ever."""
+        """End this process if `note_progress` is not called for an hour. A peer that hangs would leave it waiting for ever."""
         done = threading.Event()
 
         def watch() -> None:
             while not done.wait(SILENCE_SECONDS / 60):
-                if time.monotonic() - self._heard > SILENCE_SECONDS:
+                if time.monotonic() - self._progressed > SILENCE_SECONDS:
                     terminal.stderr.print(f"error: Nothing has happened for {SILENCE_SECONDS} seconds. {LOST}")
                     os._exit(CtrmillError.exit_code)
 
-        self.heard()
+        self.note_progress()
         if self.count > 1:
             threading.Thread(target=watch, name="ctrmill-watchdog", daemon=True).start()
         try:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ctrmill.train.embeddings.lookups import Lookup
 from ctrmill.train.embeddings.tables import Tensors
 
-Stage = Callable[[Callable[..., Any]], Callable[..., Any]]  # wraps work on one device, to compile it or not
+Jit = Callable[[Callable[..., Any]], Callable[..., Any]]  # wraps work on one device, to compile it or not
 
 
 def sum_by_row(gradient: tf.Tensor, places: tf.Tensor, rows: tf.Tensor, sparse: bool) -> tf.Tensor:
@@ -33,8 +33,8 @@ def sum_by_row(gradient: tf.Tensor, places: tf.Tensor, rows: tf.Tensor, sparse: 
 class Exchange:
     """One lookup's part in one traced function. `held` has the arrays that `Lookup.resolve` made, by holder."""
 
-    def __init__(self, lookup: Lookup, held: Mapping[int, Tensors], stage: Stage, sparse: bool) -> None:
-        self.lookup, self.held, self._stage, self._sparse = lookup, held, stage, sparse
+    def __init__(self, lookup: Lookup, held: Mapping[int, Tensors], jit: Jit, sparse: bool) -> None:
+        self.lookup, self.held, self._jit, self._sparse = lookup, held, jit, sparse
         self.stored: dict[int, dict[str, Tensors]] = {}  # by holder and table: what `Table.read` gave
         self.gradients: dict[int, Tensors] = {}  # by holder and table: on those rows, from the whole batch
 
@@ -59,7 +59,7 @@ class Exchange:
         found = {}
         for holder, device in self.lookup.group.devices.items():
             with tf.device(device), tf.name_scope("lookup"):
-                self.stored[holder], rows = self._stage(partial(self._read, holder, training))(self.held[holder], now)
+                self.stored[holder], rows = self._jit(partial(self._read, holder, training))(self.held[holder], now)
                 found[holder] = self._all_to_all(holder, rows) if self.lookup.shards > 1 else rows
         return {rank: found[holder] for rank, holder in self.lookup.holder_of.items()}
 
@@ -76,7 +76,7 @@ class Exchange:
                 served = [gradients[rank] for rank, own in lookup.holder_of.items() if own == holder]
                 own = {name: tf.add_n([each[name] for each in served]) for name in names}
                 if lookup.shards > 1:
-                    self.gradients[holder] = self._stage(self._by_row)(self._all_to_all(holder, own), self.held[holder])
+                    self.gradients[holder] = self._jit(self._by_row)(self._all_to_all(holder, own), self.held[holder])
                 else:
                     self.gradients[holder] = dict(
                         zip(own, lookup.group.all_reduce(holder, [*own.values()]), strict=True)
@@ -87,7 +87,7 @@ class Exchange:
         found = {}
         for holder, own in self.gradients.items():
             with tf.device(self.lookup.group.devices[holder]), tf.name_scope("update"):
-                total = self._stage(sum_of_squares)([*own.values()])
+                total = self._jit(sum_of_squares)([*own.values()])
                 found[holder] = self.lookup.group.all_reduce(holder, [total])[0] if self.lookup.shards > 1 else total
         return {rank: found[holder] for rank, holder in self.lookup.holder_of.items() if found}
 
@@ -105,7 +105,7 @@ class Exchange:
         for holder, gradients in self.gradients.items():
             with tf.device(self.lookup.group.devices[holder]), tf.name_scope("update"):
                 arguments = self.held[holder]["rows"], self.stored[holder], gradients, scalars[tower_of[holder]]
-                self._stage(partial(self._update, holder))(*arguments)
+                self._jit(partial(self._update, holder))(*arguments)
 
 
 def sum_of_squares(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -41,7 +41,7 @@ class Lookup:
     def __init__(self, tables: Sequence[Table], group: Group, holder_of: Mapping[int, int]) -> None:
         """`holder_of` gives, for each of this host's towers, the holder that serves it."""
         self.tables, self.group, self.holder_of = tables, group, holder_of
-        self.spec, self.shards = tables[0].spec, tables[0].shards
+        self.spec, self.shards = tables[0].spec, tables[0].shards  # the tables' ids and inputs are all alike
         self.name = self.spec.name
 
     def _wanted(self, towers: Mapping[int, Arrays]) -> Wanted:

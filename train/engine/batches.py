@@ -53,7 +53,7 @@ class _Divided:
     wanted: list[list[Wanted]]  # by lookup
 
 
-def _room(name: str, need: int, before: int, hosts: int) -> int:
+def _grown_size(name: str, need: int, before: int, hosts: int) -> int:
     """The size to pad to, once `before` is too small."""
     if name == "rows":
         return need + (hosts > 1) * 8  # a host's share of a batch varies by a row for each of its streams
@@ -73,7 +73,7 @@ class Stager:
 
     def _capacity(self, name: str, need: int) -> int:
         if need > (before := self.sizes.get(name, 0)) or not before:
-            self.sizes = {**self.sizes, name: _room(name, max(need, 1), before, self._towers.hosts.count)}
+            self.sizes = {**self.sizes, name: _grown_size(name, max(need, 1), before, self._towers.hosts.count)}
         return self.sizes[name]
 
     def _divide(self, share: Share) -> _Divided:

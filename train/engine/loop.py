@@ -127,13 +127,18 @@ class Loop:
             parts=self.train,
             schema=model.fields.schema,
             batch_size=model.batch_examples,
-            streams=1 if model.expand else settings.streams or DEFAULT_STREAMS,
+            streams=1 if model.make_examples else settings.streams or DEFAULT_STREAMS,
             shuffle_buffer=model.window_rows,
             seed=settings.seed if settings.shuffle else None,
-            expand=model.expand,
+            expand=model.make_examples,
             host=hosts.index,
             hosts=hosts.count,
         )
+        if order.largest_share > 1.3 / hosts.count and not model.make_examples:
+            terminal.log.warning(
+                f"One of the {hosts.count} hosts reads {order.largest_share:.0%} of the rows, from {len(self.train)} "
+                f"parts in {order.streams} streams. It is faster if both are multiples of the hosts."
+            )
         for share in order.shares(self.state.position, self.epochs):
             model.check_rows(share.batch)
             yield share
@@ -179,7 +184,7 @@ class Loop:
                 status = f"loss {self.loss:.4f}, {recent.rows_per_second:,.0f} rows/s"
             advance(self._done - shown, status)
             shown, weight = self._done, weight + batch.weight
-            self.network.towers.hosts.heard()
+            self.network.towers.hosts.note_progress()
 
             if logs or (due and settings.validate_every is None):
                 self._log(recent, before, outcome)

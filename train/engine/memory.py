@@ -14,9 +14,14 @@ from ctrmill.train.embeddings.optimizers import Rule
 from ctrmill.train.models.base import BaseModel
 
 USABLE = 0.9  # the rest is for batches and activations
+_TO_TRAIN = (
+    "Use --shard-tables, or --set table_optimizer=rowwise-adagrad, table_dtype=bfloat16, table_device=cpu or a smaller "
+    "embedding_dim; or prepare with a higher --min-count"
+)
+_TO_SCORE = "Use a machine with more memory. To score on the CPU of one with GPUs, set CUDA_VISIBLE_DEVICES="
 
 
-def _room(towers: Towers, taken: int = 0) -> int:
+def _free_bytes(towers: Towers, taken: int = 0) -> int:
     """On each tower, once `taken` bytes of the host's memory are in use."""
     if towers.on_gpu:
         return int(min(each.memory_limit for each in device_lib.list_local_devices() if each.device_type == "GPU"))
@@ -27,7 +32,7 @@ def require_batch(model: BaseModel, rows: int, towers: Towers) -> None:
     """Refuse a batch that surely cannot fit: this counts only each layer's inputs, and their gradients."""
     columns = sum(weight.shape[0] for name, weight in model.named_weights.items() if name.endswith(".kernel"))
     need = 8 * max(columns, len(model.fields.names)) * -(-rows // towers.count)
-    if need > (room := _room(towers)):
+    if need > (room := _free_bytes(towers)):
         raise UsageError(
             f"A batch of {rows:,} rows takes over {terminal.size(need)} on a tower, which has room for "
             f"{terminal.size(room)}. Lower --batch-size."
@@ -45,17 +50,17 @@ def require(
     """Refuse a model that does not fit. `rules` are those of the trained tables, and `slots` the other weights'."""
     dense = [weight.shape for weight in model.weights] + [shape for own in slots.values() for shape in own.values()]
     need = {"tower": 4 * sum(map(math.prod, dense)), "cpu": 0}
-    for spec in model.tables:
+    for spec in model.table_specs:
         need[spec.device] += bytes_on_holder(spec, towers, shard, rules.get(spec.name), model.settings.table_l2)
     each = f"each of {towers.count} towers" if towers.count > 1 else "1 tower"
     words = f"Weights and optimiser state take {terminal.size(need['tower'])} on {each}"
     words += f", and {terminal.size(need['cpu'])} of the host's memory" if need["cpu"] else ""
-    for place, own, room in (("the host", "cpu", available_bytes()), ("a tower", "tower", _room(towers, need["cpu"]))):
+    for place, own, room in (
+        ("the host", "cpu", available_bytes()),
+        ("a tower", "tower", _free_bytes(towers, need["cpu"])),
+    ):
         if need[own] > USABLE * room:
-            raise UsageError(
-                f"{words}, and {place} has room for {terminal.size(int(USABLE * room))}. Use --shard-tables, or --set "
-                "table_optimizer=rowwise-adagrad, table_dtype=bfloat16, table_device=cpu or a smaller embedding_dim; "
-                "or prepare with a higher --min-count."
-            )
+            advice = _TO_TRAIN if rules or slots else _TO_SCORE
+            raise UsageError(f"{words}, and {place} has room for {terminal.size(int(USABLE * room))}. {advice}.")
     if announce:
         terminal.log.info("%s.", words)

@@ -20,6 +20,7 @@ from ctrmill.train.embeddings.tables import Arrays, Tensors
 from ctrmill.train.engine import memory
 from ctrmill.train.engine.batches import Staged, Stager
 from ctrmill.train.engine.step import Replica, Step
+from ctrmill.train.models import probe, registry
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.settings import matching
 
@@ -39,7 +40,8 @@ class Outcome:
 def _compiles(model: BaseModel, towers: Towers, epoch_rows: int) -> bool:
     if model.settings.compile is not None:
         return model.settings.compile
-    small = sum(math.prod(weight.shape) for weight in model.weights) <= CPU_COMPILE_MAX_WEIGHTS
+    known = model.settings.architecture in registry.BUILT_IN  # another's time may not follow its weights
+    small = known and sum(math.prod(weight.shape) for weight in model.weights) <= CPU_COMPILE_MAX_WEIGHTS
     return towers.on_gpu or (
         small and towers.count == 1 and epoch_rows >= CPU_COMPILE_MIN_STEPS * model.settings.batch_size
     )
@@ -66,12 +68,12 @@ class Network:
         self.settings = settings = model.settings
         self.trained = [] if frozen else matching(settings.trainable or "", model.trainable_names)
         self.rule, table_rule = RULES[settings.optimizer], RULES[settings.table_optimizer or settings.optimizer]
-        rules = {spec.name: table_rule for spec in model.tables if spec.name in self.trained}
+        rules = {spec.name: table_rule for spec in model.table_specs if spec.name in self.trained}
         self.weights = model.named_weights
         slots = {name: self.rule.slots(tuple(own.shape)) for name, own in self.weights.items() if name in self.trained}
         memory.require(model, towers, shard, rules, slots, announce)
 
-        embeddings = EmbeddingCollection(model.tables, towers, shard, rules, settings.table_l2)
+        embeddings = EmbeddingCollection(model.table_specs, towers, shard, rules, settings.table_l2)
         self.tables, self.lookups = embeddings.tables, embeddings.lookups
         self.replicas = {}
         for rank, device in towers.devices.items():
@@ -162,9 +164,9 @@ class Network:
             with self.towers.group.scope(key), self.towers.hosts.group.scope(key):
                 return work(tf.nest.pack_sequence_as(batch.arrays, tensors), vector, *constants)
 
-        specs = tf.nest.map_structure(lambda array: tf.TensorSpec([None, *array.shape[1:]], array.dtype), batch.arrays)
-        for own in specs[0].values():
-            own |= {name: tf.TensorSpec([None, None], tf.int64) for name in own if name.endswith(".index")}
+        towers, held = batch.arrays
+        specs = [*map(probe.signature, (towers[rank] for rank in sorted(towers)))]
+        specs += [probe.signature(held[name][holder]) for name in sorted(held) for holder in sorted(held[name])]
         function = tf.function(graph, autograph=False, jit_compile=fused or None)
         return function.get_concrete_function(tf.TensorSpec([5], tf.float64), *tf.nest.flatten(specs))
 

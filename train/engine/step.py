@@ -59,14 +59,14 @@ class Step:
     def _sparse(self) -> bool:
         return not (self.compiled or self.towers.on_gpu)
 
-    def _stage(self, work: Callable[..., Any]) -> Callable[..., Any]:
+    def _jit(self, work: Callable[..., Any]) -> Callable[..., Any]:
         if self.compiled and not self.fused:
             return tf.function(work, jit_compile=True, autograph=False)  # type: ignore[no-any-return]
         return work
 
     def _fetch(self, inputs: Inputs, now: tf.Tensor, training: bool) -> tuple[list[Exchange], dict[int, Tensors]]:
         """Each lookup's exchange; and by tower and table, the rows that the tower needs."""
-        exchanges = [Exchange(lookup, inputs[1][lookup.name], self._stage, self._sparse) for lookup in self.lookups]
+        exchanges = [Exchange(lookup, inputs[1][lookup.name], self._jit, self._sparse) for lookup in self.lookups]
         fetched = [exchange.fetch(now, training) for exchange in exchanges]
         return exchanges, {rank: {k: v for own in fetched for k, v in own[rank].items()} for rank in self.replicas}
 
@@ -145,7 +145,7 @@ class Step:
             work = partial(self._backward, rank, training, noted if rank == first else {})
             with tf.device(device), _compiled_around_collectives() if split else nullcontext():
                 arguments = inputs[0][rank], rows[rank], scalars[rank]
-                losses[rank], gradients[rank] = (work if split else self._stage(work))(*arguments)
+                losses[rank], gradients[rank] = (work if split else self._jit(work))(*arguments)
         for exchange in exchanges:
             exchange.merge(gradients, self.trained)
         names = [name for name in self.trained if name in self._first.weights]
@@ -160,7 +160,7 @@ class Step:
         found = {}
         for rank, device in self.towers.devices.items():
             with tf.device(device):
-                found[rank] = self._stage(_named)(vector)
+                found[rank] = self._jit(_named)(vector)
         return found
 
     def _clip_factor(self, gradients: Tensors, squares: list[tf.Tensor]) -> tf.Tensor:
@@ -188,8 +188,8 @@ class Step:
         for rank, device in self.towers.devices.items():
             with tf.device(device), tf.name_scope("update"):
                 if clips:
-                    scalars[rank]["scale"] = self._stage(self._clip_factor)(dense[rank], [own[rank] for own in squares])
-                self._stage(partial(self._update, rank))(dense[rank], scalars[rank])
+                    scalars[rank]["scale"] = self._jit(self._clip_factor)(dense[rank], [own[rank] for own in squares])
+                self._jit(partial(self._update, rank))(dense[rank], scalars[rank])
         for exchange in exchanges:
             exchange.update(scalars)
         return loss, watched

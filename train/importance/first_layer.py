@@ -30,7 +30,7 @@ class Sizes:
             for name, fields in owners.items()
             if name in first or name.startswith("numeric.")
         }
-        self.tables = [spec for spec in model.tables if unfed.keys() & spec.fields]
+        self.tables = [spec for spec in model.table_specs if unfed.keys() & spec.fields]
         self._table_places = {
             spec.name: self._places(self._data.ranges, {name: unfed[name] for name in unfed.keys() & spec.fields})
             for spec in self.tables

@@ -45,8 +45,8 @@ class Gated(BaseModel):
         self.penalties = self.add_weight((len(self.fields.names),), "zeros", trainable=False, name="penalties")
 
     @property
-    def tables(self) -> Sequence[TableSpec]:
-        return self.inner.tables
+    def table_specs(self) -> Sequence[TableSpec]:
+        return self.inner.table_specs
 
     @property
     def named_weights(self) -> dict[str, Any]:

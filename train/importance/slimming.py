@@ -114,7 +114,7 @@ def compare(runs: Sequence[Run], versions: Sequence[Version], towers: int | None
     networks, found = [loader.load(run, Towers(towers)) for run in runs], []
     for network, speed in zip(networks, _speeds(networks, versions), strict=True):
         model = network.model
-        arrays = [(spec.rows * spec.dim, spec.dtype) for spec in model.tables]
+        arrays = [(spec.rows * spec.dim, spec.dtype) for spec in model.table_specs]
         arrays += [(math.prod(weight.shape), weight.dtype) for weight in model.weights]
         count, size = sum(count for count, _ in arrays), sum(count * tf.as_dtype(kind).size for count, kind in arrays)
         found.append(Figures(len(model.fields.names), count, size, speed, auc(network, "valid"), auc(network, "test")))

@@ -57,7 +57,7 @@ def score(network: Network, parts: Sequence[PartReader], negative_rate: float = 
                     "The model gives scores that are not finite. Rescale very large numeric fields in the recipe, "
                     "or train again at a lower learning rate."
                 )
-            hosts.heard()
+            hosts.note_progress()
             yield Scored(batch, logits, *targets(model.tasks, model.fields.labels, batch.labels), weights)
 
 
@@ -72,7 +72,12 @@ def count(network: Network, parts: Sequence[PartReader], negative_rate: float = 
     hosts = network.towers.hosts
     if hosts.count == 1:
         return counts
-    return {task: ScoreCounts.of_arrays(hosts.main.gather(own.arrays())) for task, own in counts.items()}
+    merged = {task: ScoreCounts() for task in counts}
+    for task, own in counts.items():
+        for piece in own.pieces(hosts.count):  # all at once, they would take memory in proportion to the hosts
+            for theirs in hosts.main.gather(piece):
+                merged[task].add_piece(theirs)
+    return merged
 
 
 def metrics(network: Network, parts: Sequence[PartReader]) -> dict[str, Metrics]:

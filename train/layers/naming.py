@@ -34,7 +34,7 @@ def _attributes(layer: Any) -> dict[int, str]:
 
 
 def _is_automatic(name: str, kind: str) -> bool:
-    return re.sub(r"_\d+$", "", name).replace("_", "") == kind.lower().replace("_", "")
+    return re.sub(r"^(forward|backward)_|_\d+$", "", name).replace("_", "") == kind.lower().replace("_", "")
 
 
 def layers(model: Any, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:

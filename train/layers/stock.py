@@ -1,7 +1,8 @@
 """Makes Keras's Dropout and BatchNormalization give the same result on any number of towers, and after a resume.
 
 As they come, Dropout draws from a generator of its own on each tower, and BatchNormalization sees only its tower's
-rows, padding included. Every other layer that treats each row on its own needs no help.
+rows, padding included. GRU and LSTM only have cuDNN turned off.
+Every other layer that treats each row on its own needs no help.
 """
 
 from functools import partial
@@ -46,6 +47,11 @@ def _batch_norm(layer: Any, inputs: tf.Tensor, training: bool | None = None, mas
     return type(layer).call(layer, inputs, bool(training and this.training and this.trained and learns), mask)
 
 
+def tolerance(model: Any) -> float:
+    """How far rounding may move a model's outputs."""
+    return 1e-4 if all(layer.compute_dtype == "float32" for layer in model._flatten_layers()) else 0.05
+
+
 def is_dropout(layer: Any) -> bool:
     return type(layer).call is keras.layers.Dropout.call
 
@@ -61,3 +67,5 @@ def adapt(layer: Any) -> None:
     elif is_batch_norm(layer):
         object.__setattr__(layer, "call", partial(_batch_norm, layer))
         object.__setattr__(layer, "_moments", partial(_moments, layer))
+    elif isinstance(layer, keras.layers.GRU | keras.layers.LSTM):
+        layer.use_cudnn = False  # cuDNN's kernel is not in XLA, and refuses empty lists

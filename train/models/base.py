@@ -28,10 +28,10 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         self.tasks: Sequence[Task] = ()  # one for each column of the logits; the first is the main one
         self.batch_examples = settings.batch_size  # less, where one example stands for several rows of `batch_size`
         self.window_rows = settings.shuffle_buffer  # less, where one stored row stands for several
-        self.expand: Expand | None = None  # where examples are not simply the stored rows
+        self.make_examples: Expand | None = None  # where examples are not simply the stored rows
 
     @property
-    def tables(self) -> Sequence[TableSpec]:
+    def table_specs(self) -> Sequence[TableSpec]:
         raise NotImplementedError
 
     @property
@@ -44,7 +44,7 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         """The tables, and then the other weights that can learn."""
         trainable = set(map(id, self.trainable_weights))
         dense = [name for name, weight in self.named_weights.items() if id(weight) in trainable]
-        return [spec.name for spec in self.tables] + dense
+        return [spec.name for spec in self.table_specs] + dense
 
     @property
     def sums_over_batch(self) -> bool:
@@ -52,7 +52,7 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         return any(stock.is_batch_norm(layer) for _, layer in naming.layers(self))
 
     def read_counts(self, version: Version) -> None:
-        """On the host, before training: read what `expand` needs to know of the newest version."""
+        """On the host, before training: read what `make_examples` needs to know of the newest version."""
 
     def check_rows(self, batch: Batch) -> None:
         """On the host: look at training rows, to warn of odd ones."""

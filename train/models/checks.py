@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -18,6 +18,9 @@ from ctrmill.train.models import probe
 from ctrmill.train.models.click import Model
 
 _FEWER_ROWS = 3
+_RESERVED = "forward arrays row_losses sampled_logits corrects read_counts check_rows named_weights trainable_names"
+
+Call = tuple[str, Any, Any]  # a layer's name, the layer, and its first output
 
 # By a pattern for the type of an op: what a layer that has one does, and what to do about it.
 _FORBIDDEN = {
@@ -36,10 +39,17 @@ def _refuse(model: Model, name: str, layer: Any, fault: str) -> NoReturn:
     raise UsageError(f"Model '{model.settings.architecture}' cannot be used: {subject} {fault}.")
 
 
-def _training(rows: int) -> context.Pass:
-    """With batch normalisation frozen, so that no row should affect another."""
+def _training(rows: int | tf.Tensor, trained: Iterable[Any] = ()) -> context.Pass:
+    """With no `trained` weights, batch normalisation is frozen, and so no row should affect another."""
     keys = hashing.row_keys(tf.range(rows), tf.constant(0), 0)
-    return context.Pass(training=True, keys=keys, present=tf.ones([rows]))
+    return context.Pass(training=True, trained=frozenset(map(id, trained)), keys=keys, present=tf.ones([rows]))
+
+
+def require_interface(model: Model) -> None:
+    for name in _RESERVED.split():
+        if name in vars(model) or getattr(type(model), name) is not getattr(Model, name):
+            advice = "Compute the logits in `call`" if name == "forward" else "Choose another name"
+            raise UsageError(f"{type(model).__name__} redefines `{name}`, which the trainer uses. {advice}.")
 
 
 def require_tasks(model: Model) -> None:
@@ -63,21 +73,36 @@ def require_logits(model: Model, logits: tf.Tensor) -> None:
         shapes = f"{list(logits.shape)} for {probe.ROWS} rows, and not [{probe.ROWS}, {len(model.tasks)}]"
         _refuse(model, "", model, f"gives logits of shape {shapes}. Give one column for each task")
     if not np.isfinite(logits).all():
-        _refuse(model, "", model, "gives logits that are not finite for ordinary rows. Does it allow for empty lists?")
+        _refuse(model, "", model, "gives logits that are not finite for ordinary rows. Allow for empty lists")
 
 
-def _require_names(model: Model) -> None:
-    names = Counter([*(spec.name for spec in model.tables), *(name for name, _ in naming.weights(model))])
+def _require_weights(model: Model, twin: Model) -> None:
+    """Each tower builds the model anew, as does each command that opens the run. All must get the same one."""
+    theirs = set(map(id, twin.weights))
+    for name, layer in reversed(list(naming.layers(model))):
+        if any(id(weight) in theirs for weight in layer.weights):
+            _refuse(model, name, layer, "is shared by every copy of the model. Make it in `__init__`")
+        if layer.compute_dtype == "float16":
+            _refuse(model, name, layer, "computes in float16, where small gradients vanish. Use dtype='mixed_bfloat16'")
+        if any(weight.dtype != "float32" for weight in layer.trainable_weights):
+            _refuse(model, name, layer, "has weights that are not float32. Use dtype='mixed_bfloat16'")
+    if strays := sorted(model.named_weights.keys() - twin.named_weights.keys()):
+        raise UsageError(f"The weight '{strays[0]}' gets another name each time it is made. Give its layer a `name`.")
+    names = Counter([*(spec.name for spec in model.table_specs), *(name for name, _ in naming.weights(model))])
     if twice := [name for name, count in names.items() if count > 1]:
         raise UsageError(f"Two weights of the model are named '{twice[0]}'. Give each layer and table its own name.")
     if not model.trainable_names:
         raise UsageError("The model has no table and no weight that can learn. Keep its layers as attributes of it.")
+    for name, weight in twin.named_weights.items():
+        weight.assign(model.named_weights[name].value)
+    if not np.allclose(probe.logits(model), probe.logits(twin), 1e-4, 1e-5):
+        _refuse(model, "", model, "uses a constant that differs each time the model is made. Make it with `add_weight`")
 
 
 @contextmanager
-def _calls(model: Model) -> Iterator[list[tuple[str, Any, Any]]]:
+def _calls(model: Model) -> Iterator[list[Call]]:
     """Lists each call of a layer as it ends, with the layer's name and its first output. Ops get a scope by layer."""
-    calls: list[tuple[str, Any, Any]] = []
+    calls: list[Call] = []
     layers = [(name, layer, vars(layer).get("call")) for name, layer in naming.layers(model)]
 
     def call(index: int, inner: Any, *arguments: Any, **options: Any) -> Any:
@@ -96,16 +121,16 @@ def _calls(model: Model) -> Iterator[list[tuple[str, Any, Any]]]:
 
 
 def _require_plain_ops(model: Model) -> None:
-    layers, given, this = list(naming.layers(model)), probe.inputs(model), _training(probe.ROWS)
+    layers, specs = list(naming.layers(model)), probe.signature(probe.inputs(model))
 
-    def forward() -> tf.Tensor:
-        with context.using(this):
+    def forward(given: Tensors) -> tf.Tensor:
+        with context.using(_training(tf.shape(given["dense"])[0])):
             return model.forward(given)
 
     before = {id(weight) for weight in model.weights}
     try:
         with _calls(model):
-            graph = tf.function(forward, autograph=False).get_concrete_function().graph
+            graph = tf.function(forward, autograph=False).get_concrete_function(specs).graph
     except ValueError as error:
         if "tf.function only supports singleton tf.Variables" not in str(error):
             raise
@@ -125,37 +150,74 @@ def _require_plain_ops(model: Model) -> None:
         _refuse(model, *owner, f"uses '{stray.name}', which is not one of the model's weights. {fix}")
 
 
-def _outputs(model: Model, given: Tensors, training: bool) -> list[tuple[str, Any, Any]]:
-    with _calls(model) as calls, context.using(_training(len(given["dense"])) if training else context.Pass()):
+def _outputs(model: Model, given: Tensors, this: context.Pass) -> list[Call]:
+    with _calls(model) as calls, context.using(this):
         model.forward(given)
     return calls
 
 
-def _close(first: Any, second: Any) -> bool:
-    slack = 1e-4 if first.dtype == tf.float32 else 0.05
-    return bool(np.allclose(tf.cast(first, tf.float32), tf.cast(second, tf.float32), 10 * slack, slack))
+def _paired(first: list[Call], second: list[Call]) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Each call's outputs in two passes. A layer in a loop, such as a GRU's cell, may have no pair, and is left out."""
+    for name, layer in {name: layer for name, layer, _ in first}.items():
+        ours, theirs = ([output for own, _, output in calls if own == name] for calls in (first, second))
+        if len(ours) == len(theirs) and all(hasattr(output, "numpy") for output in ours + theirs):
+            yield from ((name, layer, *pair) for pair in zip(ours, theirs, strict=True))
 
 
-def _require_rows_apart(model: Model) -> None:
+def _close(first: Any, second: Any, slack: float) -> bool:
+    """Where the two overlap."""
+    overlap = tuple(map(slice, map(min, first.shape, second.shape)))
+    first, second = (np.asarray(each, np.float32)[overlap] for each in (first, second))
+    return bool(np.allclose(first, second, 10 * slack, slack))
+
+
+def _require_rows_apart(model: Model, slack: float) -> None:
     for training in (False, True):
-        whole = _outputs(model, probe.inputs(model), training)
-        fewer = _outputs(model, probe.inputs(model, _FEWER_ROWS), training)
-        for (name, layer, output), (_, _, part) in zip(whole, fewer, strict=True):
+        whole, fewer = (
+            _outputs(model, probe.inputs(model, rows), _training(rows) if training else context.Pass())
+            for rows in (probe.ROWS, _FEWER_ROWS)
+        )
+        for name, layer, output, part in _paired(whole, fewer):
             by_row = tuple(output.shape) == (probe.ROWS, *part.shape[1:]) and part.shape[0] == _FEWER_ROWS
-            if by_row and not _close(output[:_FEWER_ROWS], part):
+            if by_row and not _close(output, part, slack):
                 _refuse(model, name, layer, "makes a row's result depend on other rows. Treat each row on its own")
-    padded = _outputs(model, probe.inputs(model, padding=2), True)
-    for (name, layer, output), (_, _, longer) in zip(whole, padded, strict=True):
-        if output.shape == longer.shape and not _close(output, longer):
-            fix = "Apply the mask that `features.sequence` gives"
-            _refuse(model, name, layer, f"gives another result when a list has more padding. {fix}")
 
 
-def require_sound(model: Model) -> None:
-    """For a user's model, once its layers are built. The built-in ones are held to this in the tests."""
-    _require_names(model)
-    for name, layer, output in _outputs(model, probe.inputs(model), False):
+def _require_masks(model: Model, slack: float) -> None:
+    """Outputs for padding may differ, if they are masked later. So the logits decide, and the layers only say where."""
+    usual, padded = (
+        _outputs(model, probe.inputs(model, padding=padding), _training(probe.ROWS, model.weights))
+        for padding in (0, 5)
+    )
+    differing = [(name, layer) for name, layer, one, other in _paired(usual, padded) if not _close(one, other, slack)]
+    if differing and differing[-1][1] is model:
+        fix = "Give it the mask that `features.sequence` returns"
+        _refuse(model, *differing[0], f"gives another result when a list has more padding. {fix}")
+
+
+def require_sound(model: Model, twin: Model) -> None:
+    """For a user's model, once its layers are built. `twin` is another copy, which the checks use up."""
+    for name, layer, output in _outputs(twin, probe.inputs(twin), context.Pass()):
         if (stock.is_dropout(layer) or stock.is_batch_norm(layer)) and output.shape[0] != probe.ROWS:
             _refuse(model, name, layer, "is given a tensor whose first axis is not the rows. Keep that axis first")
-    _require_plain_ops(model)
-    _require_rows_apart(model)
+    _require_plain_ops(twin)
+    _require_weights(model, twin)
+    random = np.random.default_rng(0)
+    for weight in twin.trainable_weights:  # a weight that starts at zero would hide what comes before it
+        weight.assign_add(random.normal(0, 0.1, weight.shape).astype(np.float32))
+    slack = stock.tolerance(twin)
+    _require_rows_apart(twin, slack)
+    _require_masks(twin, slack)
+
+
+def require_compilable(model: Model) -> None:
+    def gradients(given: Tensors) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape, context.using(_training(probe.ROWS)):
+            logits = model.forward(given)
+        found = tape.gradient(logits, [weight.value for weight in model.trainable_weights])
+        return [logits, *(tf.convert_to_tensor(each) for each in found if each is not None)]
+
+    try:
+        tf.function(gradients, jit_compile=True, autograph=False).experimental_get_compiler_ir(probe.inputs(model))()
+    except (ValueError, tf.errors.OpError) as error:
+        _refuse(model, "", model, f"cannot be compiled. Use --set compile=false. XLA said: {str(error).strip():.300}")

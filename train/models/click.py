@@ -1,5 +1,6 @@
 """The base class of click models, ours and users': named features in, and one logit for each task out."""
 
+import inspect
 import math
 import re
 from collections.abc import Sequence
@@ -85,7 +86,7 @@ class Model(BaseModel):
         return ordered
 
     def call(self, features: Features) -> tf.Tensor:
-        """The logits: [B, T], or [B] for one task."""
+        """The logits: [B, T], or [B] for one task. As in any Keras layer, it may also take `training`."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `call(self, features)`")
 
     @property
@@ -96,7 +97,7 @@ class Model(BaseModel):
         return math.log(rate / (1 - rate)) - self.fields.sampling_offset
 
     @property
-    def tables(self) -> Sequence[TableSpec]:
+    def table_specs(self) -> Sequence[TableSpec]:
         return [spec for spec in self.input_layout.tables if spec.inputs]
 
     def arrays(self, batch: Batch) -> Arrays:
@@ -108,7 +109,8 @@ class Model(BaseModel):
     def forward(self, inputs: Tensors) -> tf.Tensor:
         layout = self.input_layout
         features = Features(inputs, self.fields, layout.tables, layout.id_arrays)
-        logits = tf.cast(self(features=features, training=context.current().training), tf.float32)
+        keyword = list(inspect.signature(type(self).call).parameters)[1]  # Keras takes only tensors by position
+        logits = tf.cast(self(**{keyword: features}, training=context.current().training), tf.float32)
         return context.note("logits", logits[:, None] if logits.shape.rank == 1 else logits)
 
     def corrects(self, task: Task) -> bool:

@@ -1,6 +1,8 @@
 """A few made-up rows, which build a model's layers and show how it behaves. They are the same in every release."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,10 +32,18 @@ def inputs(model: Model, rows: int = ROWS, padding: int = 0) -> Tensors:
             found[name] = tf.constant(np.pad(array, ((0, 0), (0, padding)), constant_values=-1))
         elif name.endswith(".row"):
             found[name] = tf.constant(array)
-    for spec in model.tables:
+    for spec in model.table_specs:
         for phase, name in enumerate(spec.inputs, 1):
             found[f"{spec.name}:{name}"] = _values((*arrays[name].shape, spec.dim), phase)
     return found
+
+
+def signature(arrays: Mapping[str, Any]) -> dict[str, tf.TensorSpec]:
+    """For arrays like these, of any number of rows and of items."""
+    return {
+        name: tf.TensorSpec([None, None] if name.endswith(".index") else [None, *array.shape[1:]], array.dtype)
+        for name, array in arrays.items()
+    }
 
 
 def logits(model: Model) -> NDArray[np.float32]:

@@ -5,7 +5,7 @@ import math
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import keras
@@ -13,6 +13,7 @@ import keras
 from ctrmill.formats.core import documents
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
+from ctrmill.train.devices.towers import tensor_float_32
 from ctrmill.train.layers import naming, stock
 from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.models import checks, plugins, probe
@@ -41,6 +42,7 @@ BUILT_IN: dict[str, type[BaseModel]] = {
     "word2vec": Word2Vec,
 }
 ARCHITECTURES = dict(BUILT_IN)
+_checked: set[object] = set()  # users' models, with their settings and fields, that need no check again
 
 
 def register(name: str) -> Callable[[M], M]:
@@ -105,20 +107,38 @@ def _require_size(model: BaseModel) -> None:
         )
 
 
-def build(settings: Settings, fields: Fields) -> BaseModel:
-    """The model with its starting weights, on the current device. Its tables are only described."""
-    kind, own = ARCHITECTURES[settings.architecture], settings.architecture in BUILT_IN
-    with _building(settings.seed), nullcontext() if own else plugins.blamed(plugins.file_of(kind)):
+def _adapt(model: Model) -> None:
+    for _, layer in naming.layers(model):
+        stock.adapt(layer)
+
+
+def _construct(kind: type[BaseModel], settings: Settings, fields: Fields) -> BaseModel:
+    with _building(settings.seed):
         model = kind(settings, fields)
         if isinstance(model, Model):
             if kind.build is not BaseModel.build:
                 model.build(None)
+            if settings.architecture not in BUILT_IN:
+                checks.require_interface(model)
             _require_size(model)
             checks.require_tasks(model)
-            logits = probe.build_layers(model)
-            for _, layer in naming.layers(model):
-                stock.adapt(layer)
-            if not own:
-                checks.require_logits(model, logits)
-                checks.require_sound(model)
+            _adapt(model)
+            checks.require_logits(model, probe.build_layers(model))
+            _adapt(model)  # building has made more layers
+    return model
+
+
+def build(settings: Settings, fields: Fields) -> BaseModel:
+    """The model with its starting weights, on the current device. Its tables are only described."""
+    kind = ARCHITECTURES[settings.architecture]
+    if settings.architecture in BUILT_IN:
+        return _construct(kind, settings, fields)
+    with plugins.blamed(plugins.file_of(kind)):
+        model, key = _construct(kind, settings, fields), (kind, repr((settings, fields)))
+        if key not in _checked:
+            twin = _construct(kind, settings, fields)
+            assert isinstance(model, Model) and isinstance(twin, Model)
+            with _building(settings.seed), tensor_float_32(False):
+                checks.require_sound(model, twin)
+            _checked.add(key)
     return model

@@ -16,7 +16,7 @@ class ClickSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(ClickSettings):
-    """Every training setting, and the defaults of `Model.add_table`.
+    """The settings of docs/training.md, such as `learning_rate`, and the defaults of `Model.add_table`.
 
     For settings of your own, subclass it as a `@dataclass(frozen=True, kw_only=True)`. Settings files and --set then
     take them, their types are checked, and the run stores them.

@@ -68,7 +68,7 @@ class Word2Vec(BaseModel):
                 f"word2vec needs data with one field, a list, and this has {len(fields.names)} fields and "
                 f"{len(fields.lists)} lists. Prepare it with --recipe text or --recipe sequences."
             )
-        self.expand = self._examples
+        self.make_examples = self._examples
         self.batch_examples = settings.batch_size // settings.segment
         self.span = settings.segment + 2 * settings.window
         self.centre = slice(settings.window, settings.window + settings.segment)
@@ -77,7 +77,7 @@ class Word2Vec(BaseModel):
         self.reach = (np.maximum(1 - (distance - 1) / settings.window, 0) * (distance > 0)).astype(np.float32)
 
     @property
-    def tables(self) -> Sequence[TableSpec]:
+    def table_specs(self) -> Sequence[TableSpec]:
         settings, ids, dim = self.settings, self.fields.id_ranges(self.fields.names), self.settings.embedding_dim
         return [
             TableSpec(name, ids, dim, (array,), init_range, settings.table_dtype, settings.table_device)

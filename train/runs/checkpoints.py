@@ -25,6 +25,7 @@ from ctrmill.train.embeddings.optimizers import RULES
 from ctrmill.train.embeddings.tables import Arrays, Table, up_to_date
 from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
+from ctrmill.train.layers import stock
 from ctrmill.train.models import probe, registry
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs.run import Checkpoint, Run, StoredTable, checkpoint_name
@@ -89,7 +90,7 @@ def save(network: Network, state: State, run: Run) -> Checkpoint:
         for holder in (holder for holder in table.holders if holder < table.shards):
             shape, path = (table.rows_on(holder), width), run.at(_file(state.step, f"{name}.{holder}"))
             _write(path, shape, np.dtype(dtype.as_numpy_dtype), table.stream(holder, part))
-            hosts.heard()
+            hosts.note_progress()
     hosts.meet()
     shards = (
         run.at(_file(state.step, f"{name}.{at}")) for name, (table, _) in arrays.items() for at in range(table.shards)
@@ -191,7 +192,8 @@ class Stored:
         for name in network.dense():
             network.assign(name, self.array(name))
         then, now = self.checkpoint.probe, _probe(network)
-        if len(then) != len(now) or not np.allclose(now, then, 0.005, 0.005):
+        slack = max(stock.tolerance(network.model), 0.001)
+        if len(then) != len(now) or not np.allclose(now, then, slack, slack):
             raise self._changed("with the same weights, it gives other scores")
         for table in network.tables.values():
             table.fill(partial(self._table_rows, table))

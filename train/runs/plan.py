@@ -93,7 +93,7 @@ def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Se
     else:
         values = documents.read_toml(model or DEFAULT_MODEL, "models", "For a model of your own, add its --plugin.")
     settings = registry.check_settings(values, request.overrides, source=f"Settings of {model or 'the model'}")
-    usual = max(DEFAULT_STREAMS, hosts) if settings.shuffle else 1
+    usual = -(-DEFAULT_STREAMS // hosts) * hosts if settings.shuffle else 1
     return replace(settings, streams=settings.streams or (resumed and resumed.record.settings["streams"]) or usual)
 
 

@@ -6,7 +6,7 @@ with a bound on its error. Log loss and calibration are sums, and always exact. 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,18 +114,18 @@ class ScoreCounts:
             self._keys = [keys[starts] << self._dropped_bits]
         return self._keys[0], self._counts[0]
 
-    def arrays(self) -> list[NDArray[Any]]:
-        """All that it holds, as flat arrays of 8-byte numbers, for `of_arrays` on another host."""
+    def pieces(self, count: int) -> Iterator[list[NDArray[Any]]]:
+        """All that it holds, in pieces that another host can `add_piece`. Each is flat arrays of 8-byte numbers."""
         keys, counts = self._merged()
-        return [np.array([self._dropped_bits]), keys, counts.ravel(), self._sums.ravel()]
+        for index, (own, rows) in enumerate(
+            zip(np.array_split(keys, count), np.array_split(counts, count, 1), strict=True)
+        ):
+            yield [np.array([self._dropped_bits]), own, rows.ravel(), self._sums.ravel() * (index == 0)]
 
-    @staticmethod
-    def of_arrays(parts: Sequence[Sequence[NDArray[Any]]]) -> "ScoreCounts":
-        whole = ScoreCounts()
-        whole._dropped_bits = max(int(part[0][0]) for part in parts)
-        for _, keys, counts, sums in parts:
-            whole._include(keys, counts.reshape(3, -1), sums.reshape(6, -1))
-        return whole
+    def add_piece(self, piece: Sequence[NDArray[Any]]) -> None:
+        dropped_bits, keys, counts, sums = piece
+        self._dropped_bits = max(self._dropped_bits, int(dropped_bits[0]))
+        self._include(keys, counts.reshape(3, -1), sums.reshape(6, -1))
 
     def _shares(self) -> tuple[Codes, Floats, Floats]:
         """For each key: its segment; its share of that segment's positives and negatives; and the shares below it.

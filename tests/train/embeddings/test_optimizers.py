@@ -25,7 +25,7 @@ class Dot(BaseModel):
         super().__init__(settings, Fields(schema=Schema(), ids=ROWS))
 
     @property
-    def tables(self):
+    def table_specs(self):
         return [TableSpec("table", IdRanges(((0, ROWS),)), WIDTH, ("ids",), 0.05, self.settings.table_dtype)]
 
     def arrays(self, batch):

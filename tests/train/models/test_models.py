@@ -107,7 +107,7 @@ def test_logits_follow_the_formula_and_a_weight_counts_as_repeats(formula, setti
     weighted, repeated = (made.gradients(made.stage(batch)) for batch in (BATCH, repeats))
     for first, second in zip(tf.nest.flatten(weighted), tf.nest.flatten(repeated), strict=True):
         np.testing.assert_allclose(first, second, rtol=1e-4, atol=1e-5)
-    checks.require_sound(made.model)
+    checks.require_sound(made.model, registry.build(made.settings, made.model.fields))
 
 
 def test_a_table_has_rows_only_for_its_own_fields():

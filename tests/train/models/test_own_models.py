@@ -1,6 +1,7 @@
 """Users' models, through the public API and --plugin."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -14,7 +15,7 @@ import ctrmill
 from ctrmill.models import Model, Task, register
 from ctrmill.train.models import registry
 from ctrmill.train.runs.run import Run
-from tests.support.rows import SCHEMA, assert_same, fields, rows, scores, weights
+from tests.support.rows import assert_same, fields, rows, scores, weights
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "own_model.py"
 QUICK = {"batch_size": 64, "learning_rate": 0.01, "embedding_dim": 4, "tensorboard": False}
@@ -187,8 +188,8 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
     ("old", "new", "message"),
     [
         ("tf.nn.relu", "tf.nn.tanh", "with the same weights, it gives other scores"),
-        ("Dense(settings.units)", "Dense(5)", "'hidden.kernel' has another shape"),
-        ("self.hidden", "self.inner", "only one of the two has 'hidden.bias'"),
+        ("Dense(settings.units,", "Dense(5,", "'hidden.kernel' has another shape"),
+        ("self.hidden", "self.inner", "only one of the two has 'hidden.kernel'"),
         ("features.numbers", "features.number", "mine.py, line 33: AttributeError"),
         ("import keras", "import kerass", "mine.py, line 8: ModuleNotFoundError"),
         ("@dataclass(frozen=True, kw_only=True)", "", "Put @dataclass"),
@@ -200,6 +201,9 @@ def test_a_plugin_that_has_changed_or_is_broken_is_named(cli, data, tmp_path, ol
     (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace(old, new))
     outcome = cli("evaluate", tmp_path / "run", "--plugin", tmp_path / "mine.py")
     assert (outcome.code in (2, 3), message in outcome.err) == (True, True), outcome.err
+
+
+SHARED = layers.Dense(3)
 
 
 class Centred(layers.Layer):
@@ -223,6 +227,9 @@ class Untracked(layers.Layer):
         (lambda: layers.AlphaDropout(0.1), r"'odd' \(AlphaDropout\) draws random numbers"),
         (lambda: layers.SpectralNormalization(layers.Dense(3)), r"'odd' \(SpectralNormalization\) changes its own"),
         (lambda: layers.Dense(3, activity_regularizer="l2"), r"'odd' \(Dense\) adds a loss on its outputs"),
+        (lambda: layers.Dense(3, dtype="bfloat16"), r"'odd' \(Dense\) has weights that are not float32"),
+        (lambda: SHARED, r"'odd' \(Dense\) is shared by every copy"),
+        (lambda: partial(tf.multiply, y=np.random.default_rng().random()), "uses a constant that differs each time"),
         (Centred, r"'odd' \(Centred\) makes a row's result depend on other rows"),
         (Untracked, r"'odd' \(Untracked\) uses 'scale:0', which is not one of the model's weights"),
         (lambda: lambda values: layers.Dense(3)(values), "makes new layers or weights each time"),
@@ -245,16 +252,53 @@ def test_a_layer_that_cannot_be_made_right_is_refused_by_name(make, message):
         registry.build(registry.check_settings({"architecture": "odd"}), fields())
 
 
-def test_a_model_that_ignores_the_mask_is_refused():
-    @register("careless")
-    class Careless(Model):
+def over_tags(make, apply):
+    """Settings for a model that applies one layer to the items of `tags` and their mask."""
+
+    @register("listed")
+    class Listed(Model):
         def __init__(self, settings, fields):
             super().__init__(settings, fields)
-            self.add_table(dim=1)
-            self.pool = layers.GlobalAveragePooling1D()
+            self.add_table(dim=2)
+            self.layer, self.head = make(), layers.Dense(1, kernel_initializer="zeros")
 
-        def call(self, features):
-            return self.pool(features.sequence("tags")[0])
+        def call(self, inputs):
+            return self.head(apply(self.layer, *inputs.sequence("tags")))
 
-    with pytest.raises(ctrmill.UsageError, match=r"'pool' \(GlobalAveragePooling1D\) gives another result"):
-        registry.build(registry.check_settings({"architecture": "careless"}), fields(SCHEMA))
+    return registry.check_settings({"architecture": "listed"})
+
+
+def masked_sum(items, mask):
+    return tf.reduce_sum(items * tf.cast(mask, tf.float32)[:, :, None], 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "apply"),
+    [
+        (layers.GlobalAveragePooling1D, lambda layer, items, mask: layer(items)),
+        (layers.BatchNormalization, lambda layer, items, mask: masked_sum(layer(items), mask)),
+    ],
+)
+def test_a_layer_that_counts_padding_is_refused(make, apply):
+    with pytest.raises(ctrmill.UsageError, match=rf"'layer' \({make.__name__}\) gives another result"):
+        registry.build(over_tags(make, apply), fields())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Layer .* does not support masking")  # Keras says so of its own Bidirectional
+def test_recurrent_layers_train_and_score_as_they_validated(data, tmp_path):
+    over_tags(lambda: layers.Bidirectional(layers.GRU(2)), lambda layer, items, mask: layer(items, mask=mask))
+    fitted = ctrmill.fit(data.path, out=tmp_path, model="listed", set=QUICK, max_steps=3, towers=2)
+    assert ctrmill.evaluate(tmp_path, split="valid").logloss == pytest.approx(fitted.best.logloss, abs=1e-6)
+
+
+def test_what_would_fail_at_the_first_step_fails_before_an_older_run_is_deleted(data, tmp_path):
+    ctrmill.fit(data.path, out=tmp_path, model="lr", max_steps=0)
+    for apply, message in (
+        (lambda _, items, mask: masked_sum(items + tf.zeros([items.shape[1], 2]), mask), r"test_own_models.py, line"),
+        (lambda _, items, mask: masked_sum(tf.strings.to_number(tf.as_string(items)), mask), "--set compile=false"),
+    ):
+        over_tags(layers.Identity, apply)
+        with pytest.raises(ctrmill.UsageError, match=message):
+            ctrmill.fit(data.path, out=tmp_path, model="listed", overwrite=True, set={"compile": True})
+    assert Run.open(tmp_path).record.settings["architecture"] == "lr"

@@ -24,7 +24,7 @@ def built(version, **settings):
 
 
 def examples(model, sequences):
-    return model.expand(corpus.batch(sequences), np.random.default_rng(0))
+    return model.make_examples(corpus.batch(sequences), np.random.default_rng(0))
 
 
 @pytest.fixture(scope="module")

@@ -57,10 +57,13 @@ def test_past_the_limit_memory_is_bounded_and_auc_is_within_the_stated_error(lim
     for index, rows in enumerate(np.split(np.arange(20_000), 100)):
         hosts[index % 2].add(labels[rows], logits[rows], weights[rows])
         assert sum(map(len, hosts[index % 2]._keys)) <= 1.5 * limit
+    merged = ScoreCounts(limit)
+    for piece in (piece for own in hosts for piece in own.pieces(3)):
+        merged.add_piece(piece)
     exact = measure(labels, logits, weights)
     assert exact.auc == pytest.approx(roc_auc_score(labels, logits, sample_weight=weights), abs=1e-12)
     for counts in (
-        ScoreCounts.of_arrays([own.arrays() for own in hosts]),
+        merged,
         ScoreCounts(limit).add(labels, logits, weights),
     ):
         found = counts.metrics()

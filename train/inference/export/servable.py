@@ -97,7 +97,7 @@ class Servable:
             f"{spec.name}:{array}": tf.cast(
                 tf.gather(self._tables[spec.name], _rows_of(spec.ids, arrays[array])), "float32"
             )
-            for spec in self._model.tables
+            for spec in self._model.table_specs
             for array in spec.inputs
         }
         scores = tf.sigmoid(self._model.forward(arrays | embeddings))
