@@ -149,7 +149,7 @@ class Hosts:
 
     @contextmanager
     def watchdog(self) -> Iterator[None]:
-        """End this process if `note_progress` is not called for an hour. A peer that hangs would leave it waiting for ever."""
+        """End this process after an hour with no progress. A peer that hangs would leave it waiting for ever."""
         done = threading.Event()
 
         def watch() -> None:

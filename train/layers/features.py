@@ -50,8 +50,8 @@ class Features:
     def sequence(self, name: str, table: str | None = None) -> tuple[tf.Tensor, tf.Tensor]:
         """The embeddings of a list's items in order, [B, L, K], and a mask, [B, L], that is True where there is one.
 
-        A list may be empty. Padding comes last and is zeros. L varies from batch to batch, so the result must not depend
-        on it; like B, it is `None` while the model is traced.
+        A list may be empty. Padding comes last and is zeros. L varies from batch to batch, so the result must not
+        depend on it; like B, it is `None` while the model is traced.
         """
         if name not in self._fields.lists:
             raise UsageError(f"'{name}' is not a list. The lists are: {', '.join(self._fields.lists) or 'none'}.")
