@@ -55,7 +55,8 @@ def _describe(fault: Mapping[str, Any], schema: Mapping[str, Any]) -> str:
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "unexpected_keyword_argument":
         known = _keys(schema, schema, fault["loc"][:-1])
-        near = difflib.get_close_matches(str(fault["loc"][-1]), known, n=1, cutoff=0.7)
+        spellings = {key.partition("_")[0]: key for key in sorted(known, reverse=True)} | {key: key for key in known}
+        near = [spellings[each] for each in difflib.get_close_matches(str(fault["loc"][-1]), spellings, 1, 0.7)]
         return f"unknown key '{place}'" + (
             f" (did you mean '{near[0]}'?)" if near else f" (the keys are {', '.join(sorted(known))})"
         )

@@ -61,7 +61,7 @@ def test_with_nothing_held_out_there_is_still_a_report(cli, log, tmp_path):
     ("flags", "words"),
     [
         (("--model", "deepmf"), "neither a file nor a preset"),
-        (("--set", "hiden=[8]"), "did you mean 'hidden'"),
+        (("--set", "hiden=[8]"), "did you mean 'hidden_units'"),
         (("--set", "label=paid"), "no label 'paid'"),
         (("--model", "esmm"), "conversion label"),
         (("--epochs", 0), "epochs must be above 0"),
