@@ -22,14 +22,10 @@ def host(steps: int) -> None:
     runtime.start()
     from ctrmill.formats.store.versions import Version
 
+    samples, opened, read = [], [], Version.read
+    Version.read = lambda version, part: opened.append(part.bytes) or read(version, part)
     settings = SETTINGS | {"batch_size": PARTS * PART_ROWS // steps}
-    loop, samples, opened, read = (
-        build_loop(Case(IDS, steps - WARM_UP, settings, towers=2, shard=True)),
-        [],
-        [],
-        Version.read,
-    )
-    Version.read = lambda version, part, *skip: opened.append(part.bytes) or read(version, part, *skip)
+    loop = build_loop(Case(IDS, steps - WARM_UP, settings, towers=2, shard=True))
 
     def sample(_) -> None:
         if loop.state.step % (steps // 4) == 0:

@@ -9,6 +9,7 @@ from tests.support import shop
 from tests.support.pages import run_page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model, settings",
     [("deepfm", {"dropout": 0.5}), ("dcnv2", {"batch_norm": True, "towers": 2, "table_l2": 0.01})],
@@ -26,6 +27,7 @@ def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_befor
     np.testing.assert_allclose(shop.scores(tmp_path / "after.csv"), shop.scores(tmp_path / "before.csv"), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_guide_runs_as_written(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcomes, _ = run_page("daily.md", cli)

@@ -16,6 +16,7 @@ def log(tmp_path_factory):
     return ctrmill.synth(rows=1000, out=tmp_path_factory.mktemp("log") / "log.tsv").path
 
 
+@pytest.mark.slow
 def test_the_demos_deepfm_nears_the_best_auc_and_beats_a_linear_model(cli, tmp_path):
     found = cli("demo", "--out", tmp_path, "--json").json
     auc, page = found["evaluate"]["auc"], Path(found["report"]).read_text()
@@ -26,6 +27,7 @@ def test_the_demos_deepfm_nears_the_best_auc_and_beats_a_linear_model(cli, tmp_p
     assert 0.74 < ctrmill.evaluate(linear.path).auc < auc - 0.03
 
 
+@pytest.mark.slow
 def test_the_demo_replaces_its_own_run_and_no_other(cli, log, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "ROWS", {"train": 500, "valid": 100, "test": 100})
     for _ in range(2):
@@ -85,6 +87,7 @@ def test_a_folder_of_other_files_is_never_replaced(cli, log, tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["run", "notes.txt"]
 
 
+@pytest.mark.slow
 def test_every_part_format_trains_the_same_weights(log, tmp_path):
     found = []
     for format in ("tfrecord", "ofrecord", "parquet", "text"):

@@ -35,6 +35,7 @@ def both_ways(folder, logs, monkeypatch, **flags):
     return shared, [len(reader.pieces) for reader in readers]
 
 
+@pytest.mark.slow
 def test_blocks_of_one_gzip_file_go_to_separate_tasks_and_give_the_same_bytes(tmp_path, monkeypatch):
     rows = [f'{row},{row % 2},{row % 7},"two\nlines {row % 5}",{"a" * 40}|{row % 3},1\n' for row in range(600_000)]
     for row in BAD:

@@ -30,6 +30,7 @@ def script(tmp_path, cli, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_it_trains_and_prints_the_same_lines(script):
     lines = script(
         "--wide_vocab_size 560 --deep_vocab_size 520 --learning_rate 0.01 --max_iter 25 "

@@ -50,6 +50,7 @@ def test_the_same_request_gives_the_same_id_encoding_and_bytes(kept, on_spark, r
         assert pq.read_table(paths[0] / "vocabulary.parquet") == pq.read_table(paths[1] / "vocabulary.parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_scores_warm_starts_and_resumes_as_it_did(kept, name):
     run, expected = kept.folder / name, kept.runs[name]
@@ -65,6 +66,7 @@ def test_a_run_scores_warm_starts_and_resumes_as_it_did(kept, name):
     assert ctrmill.evaluate(run, split="valid").logloss == pytest.approx(resumed.best.logloss, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_exports(kept, name):
     exported = ctrmill.export(kept.folder / name, out=kept.folder / "serving")

@@ -101,6 +101,7 @@ def test_lazy_rules_match_numpy_on_repeated_ids_and_leave_other_rows_alone(name)
     assert (read(made)[12:] == start[12:]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rate", "l2", "noise", "steps", "tolerance"),
     [

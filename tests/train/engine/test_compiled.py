@@ -27,6 +27,7 @@ def test_on_one_device_the_step_is_one_xla_program():
     assert traced(network(1, compile=True, **EVERYTHING)).function_def.attr["_XlaMustCompile"].b
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_on_towers_only_exchanges_lie_outside_xla_and_no_size_comes_from_a_device(batch_norm):
     graph = traced(network(2, True, compile=True, **EVERYTHING | {"batch_norm": batch_norm})).graph
@@ -59,6 +60,7 @@ def test_an_epoch_with_lists_has_a_handful_of_shapes(towers, shard):
     assert len(shapes) <= 4
 
 
+@pytest.mark.slow
 def test_what_a_tower_hands_to_collectives_hardly_grows_with_the_towers(monkeypatch):
     run, handed = collectives.Group._run, {}
 
@@ -81,6 +83,7 @@ def test_what_a_tower_hands_to_collectives_hardly_grows_with_the_towers(monkeypa
     assert handed[2] > 100_000 and handed[8] < 1.5 * handed[2]
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_to_the_very_same_weights(data, tmp_path):
     changes = EVERYTHING | {"compile": True, "table_dtype": "bfloat16", "batch_size": 64, "tensorboard": False}
     assert ctrmill.fit(data.path, out=tmp_path / "whole", set=changes, max_steps=12).compiled

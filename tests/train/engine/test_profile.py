@@ -19,6 +19,7 @@ def test_ops_that_overlap_share_their_time():
     )
 
 
+@pytest.mark.slow
 def test_every_phase_gets_time_and_the_trace_is_where_tensorboard_looks(fit, tmp_path):
     found = fit("--max-steps", 25, "--towers", 2, "--json").json["profile"]
     assert found["steps"] == 20

@@ -23,6 +23,7 @@ def one_tower(data, tmp_path_factory):
     return ctrmill.fit(data.path, out=out, batch_size=64, epochs=2, set=EVERYTHING), weights(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("towers", "shard", "changes"),
     [
@@ -111,6 +112,7 @@ def has_gpu_kernel(op):
     return any(kernel.device_type in ("GPU", "DEFAULT") and all(map(takes, kernel.constraint)) for kernel in registered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -89,6 +89,7 @@ def test_a_row_that_one_model_cannot_read_is_left_out_for_both(good, poor, cli, 
         assert done.json["logloss"][side] == pytest.approx(log_loss(rows["click"][1:], scores), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_tasks_are_matched_by_their_labels(world, good, cli):
     esmm, buys = world.run("esmm", precision="bfloat16"), world.run("lr", label="conversion")
     assert list(ctrmill.compare(esmm, good, world.later).tasks) == ["ctr"]
@@ -104,6 +105,7 @@ def test_the_gate_does_not_pass_what_it_cannot_judge(good, cli, tmp_path):
     assert cli("compare", good, good, log, "--gate").code == 3
 
 
+@pytest.mark.slow
 def test_logs_that_a_model_or_its_warm_start_trained_on_are_named(world, good, cli, tmp_path):
     child = world.prepare(world.later, parent=world.data)
     copy = shutil.copy(world.log, tmp_path / "renamed.csv")

@@ -12,6 +12,8 @@ from ctrmill.train.runs.run import Run
 from tests.support import generated
 from tests.support.rows import assert_same, weights
 
+pytestmark = pytest.mark.slow
+
 NEEDED = {*WORLD.roles.strong, *WORLD.roles.pair}
 
 

@@ -56,6 +56,7 @@ def linear(data, tmp_path_factory):
     return fit(data, tmp_path_factory.mktemp("runs") / "lr", "lr", TRAINING, towers=2, shard_tables=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "settings"), [("fm", TRAINING), ("dcnv2", DEEP), ("wide-deep", DEEP)])
 def test_other_click_models_are_ranked(data, tmp_path, model, settings):
     run = fit(data, tmp_path / "run", model, settings)
@@ -64,6 +65,7 @@ def test_other_click_models_are_ranked(data, tmp_path, model, settings):
     assert all(score > 0 for method in ("weight", "gradient") for score in scores(ranked, method).values())
 
 
+@pytest.mark.slow
 def test_sharded_towers_give_the_scores_worked_out_by_hand(linear):
     ranked = ctrmill.rank(linear, towers=2, steps=30, penalty=0.005)
     assert top(ranked, "dropout") == top(ranked, "cost") == {"x", "a"}
@@ -104,6 +106,7 @@ def test_a_dear_field_loses_its_place(cli, run):
     assert [entry["field"] for entry in found["methods"]["cost"] if entry["score"] > 0.5] == ["x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joint", [False, True])
 def test_only_joint_gates_move_the_copy_of_the_model(data, run, joint):
     ranked = RankedModel(Run.open(run), [data], Towers(), Options(steps=100))
@@ -139,6 +142,7 @@ def test_ties_share_a_place_in_the_agreement():
     assert methods.correlation(first, flat) is None
 
 
+@pytest.mark.slow
 def test_slim_ranks_first_and_cuts_out_rows_and_inputs(cli, run, tmp_path):
     out = tmp_path / "slim"
     shares = ("--keep-numeric", 0.5, "--keep-categorical", 0.25)

@@ -106,6 +106,7 @@ def test_raw_rows_get_equal_ids_and_scores_from_prepare_predict_and_the_export(w
     assert (exported.raw_rows, exported.stored_rows) == (513, 2000)
 
 
+@pytest.mark.slow
 def test_a_moved_export_needs_only_tensorflow_and_keeps_the_sampling_correction(world, tmp_path):
     made = tmp_path / "made"
     ctrmill.prepare(world.log, out=made / "store", recipe=world.folder / "recipe.toml", negative_rate=0.3)
@@ -141,6 +142,7 @@ def test_every_click_model_is_exported_by_some_test():
     assert click == {*VARIANTS, "deepfm", "wide-deep"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", VARIANTS)
 def test_sharded_slimmed_and_multi_task_runs_export(world, model, tmp_path):
     run, rows = world.run(model, **VARIANTS[model]), shop.table(200, seed=3)

@@ -97,6 +97,7 @@ def funnel(tmp_path_factory):
     return folder, test
 
 
+@pytest.mark.slow
 def test_conversion_over_all_impressions_is_nearer_the_truth_than_from_clicks_alone(funnel):
     folder, test = funnel
     truth = Log("funnel", 60_000).probabilities()["conversion"][55_000:]
@@ -106,6 +107,7 @@ def test_conversion_over_all_impressions_is_nearer_the_truth_than_from_clicks_al
     assert errors["esmm"] < 0.8 * errors["rival"]
 
 
+@pytest.mark.slow
 def test_a_field_that_moves_only_conversions_outranks_noise(funnel):
     ranked = ctrmill.rank(funnel[0] / "esmm", method=["dropout", "permutation"], steps=60, penalty=0.001)
     for ranking in ranked.methods.values():

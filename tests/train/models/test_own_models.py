@@ -86,12 +86,13 @@ def test_every_stock_weight_has_its_own_name_and_learns(attentive):
     assert (after["wide"].shape, after["main"].shape) == ((40, 2), (80, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
         {"towers": 3, "shard_tables": True},
         {"set": {"compile": True}},
-        pytest.param({"towers": 2, "set": {"compile": True}}, marks=pytest.mark.slow),
+        {"towers": 2, "set": {"compile": True}},
     ],
 )
 def test_stock_layers_agree_across_towers_and_when_compiled(data, attentive, tmp_path, flags):
@@ -128,6 +129,7 @@ def test_two_tables_that_share_a_list_each_read_their_own_rows(data, tmp_path):
     np.testing.assert_allclose(scores(tmp_path, batch), 1 / (1 + np.exp(-np.array(logits))), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_attention_over_a_list_exports(world, tmp_path):
     register("attentive")(Attentive)
     ctrmill.fit(world.data, out=tmp_path / "run", model="attentive", set=QUICK, max_steps=5)
@@ -154,6 +156,7 @@ def test_a_model_may_have_several_tasks(world, tmp_path):
     assert pq.read_schema(tmp_path / "scores.parquet").names == ["score", "score_click", "score_buy", "reason"]
 
 
+@pytest.mark.slow
 def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_needs(cli, world, forget, tmp_path):
     assert len(EXAMPLE.read_text().splitlines()) < 40
     run, plugin = tmp_path / "run", ("--plugin", EXAMPLE)

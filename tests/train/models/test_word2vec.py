@@ -93,12 +93,14 @@ def alone(fit):
     return fit("alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_one_and_four_towers_give_the_same_vectors(fit, alone, shard):
     assert np.abs(alone["vectors"]).max() > 0.5
     rows.assert_same(alone, fit(f"four-{shard}", towers=4, shard_tables=shard), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_gives_the_same_vectors(fit, alone):
     fit("resumed", max_steps=17)
     rows.assert_same(alone, fit("resumed", resume=True))

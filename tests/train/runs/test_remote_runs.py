@@ -10,6 +10,7 @@ from tests.support.rows import assert_same, weights
 from tests.support.trainers import SETTINGS
 
 
+@pytest.mark.slow
 def test_a_remote_run_resumes_is_measured_and_warm_starts(data, plain, uri, tmp_path):
     run = f"{uri}/runs/first"
     assert ctrmill.fit(data.path, out=run, set=SETTINGS, max_steps=7).path == run
@@ -28,6 +29,7 @@ def test_a_remote_run_resumes_is_measured_and_warm_starts(data, plain, uri, tmp_
     assert_same(weights(tmp_path / "warm"), weights(run, "best"))
 
 
+@pytest.mark.slow
 def test_a_remote_export_and_a_slimmed_run_are_marked_whole_last(world, flat_store):
     def last_published():
         return [name for name in flat_store.published if ".lock" not in name][-1]

@@ -44,6 +44,7 @@ def test_a_killed_run_resumes_to_the_same_weights(data, unbroken, tmp_path, sent
     assert len(list((tmp_path / "checkpoints").iterdir())) <= 2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_other_towers_and_sharding(data, plain, tmp_path):
     ctrmill.fit(data.path, out=tmp_path, set=SETTINGS, max_steps=7, towers=3, shard_tables=True)
     ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20, towers=2)
