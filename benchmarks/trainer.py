@@ -51,7 +51,11 @@ def products(flags: argparse.Namespace) -> None:
         found = in_turns([replace(each, engine="products"), *ways], flags.runs)
         rows.append((shape(each), *(f"{run['milliseconds']:.2f}" for run in found)))
     header = SHAPE, "matrix products alone", "step, not compiled", "compiled", "precision = bfloat16"
-    print_table(f"Milliseconds on {found[-1]['devices']}, medians of {flags.runs} runs", header, rows)
+    print_table(
+        f"Milliseconds on {found[-1]['devices']}, {f'medians of {flags.runs} runs' if flags.runs > 1 else 'one run'}",
+        header,
+        rows,
+    )
 
 
 def tables(flags: argparse.Namespace) -> None:
