@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.choice import open_engine
 from ctrmill.etl.request import Settings
 from ctrmill.etl.review import review
-from ctrmill.etl.stages import count, encode, number, parse, scan, sequences, write
+from ctrmill.etl.stages import count, encode, number, parse, scan, sequences, time_split, vector_lengths, write
 from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio
 from ctrmill.etl.stages.reader import Reader, Summary
 from ctrmill.etl.stages.scan import ScannedLog
@@ -18,12 +18,12 @@ from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.vocabulary import Ranked, write_vocabulary
+from ctrmill.formats.features.vocabulary import FieldSummary, Ranked, write_vocabulary
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
-from ctrmill.formats.store.manifest import LAYOUT, SPLITS, Ancestor, Input, Manifest
+from ctrmill.formats.store.manifest import ID_SCHEME, SPLITS, Ancestor, Input, Manifest
 from ctrmill.formats.store.versions import ID_DIGITS, MANIFEST, VOCABULARY, Version, commit
 
 
@@ -51,20 +51,29 @@ class Build:
         spark = spark or next((group.sparkSession for group in groups if not isinstance(group, list)), None)
         held = [self.parent.path] if self.parent else []
         with leases.in_use(*held), open_engine(spark, master, self.store) as engine:
-            version, built = job._publish(engine, self._scan(engine, groups))
+            scanned = self._scan(engine, groups)
+            if job.recipe.vectors:
+                job = replace(job, recipe=vector_lengths.measure([*chain(*scanned)], job.recipe))
+                scanned = [[vector_lengths.read_with(each, job._reads) for each in group] for group in scanned]
+            version, built = job._publish(engine, scanned)
         review(version.manifest)
         return version, built
 
+    @property
+    def _reads(self) -> Recipe:
+        """The recipe that rows are read by. Only a split by time needs them to have one."""
+        return self.recipe if self.settings.split_by == "time" else replace(self.recipe, time=None)
+
     def _scan(self, engine: Engine, groups: Sequence[Any]) -> list[list[ScannedLog]]:
         patterns = (group if isinstance(group, list) else [] for group in groups)
-        opened = [open_logs(each, self.recipe, self.reading) if each else [] for each in patterns]
+        opened = [open_logs(each, self._reads, self.reading) if each else [] for each in patterns]
         scanned = iter(scan.scan_logs(engine, [log for logs in opened for log in logs]))
         result = [list(islice(scanned, len(logs))) for logs in opened]
         for found, group in zip(result, groups, strict=True):
             if not isinstance(group, list):
                 from ctrmill.etl.dataframes import scan_frame
 
-                found.append(scan_frame(engine, group, self.recipe, self.reading))
+                found.append(scan_frame(engine, group, self._reads, self.reading))
         return result
 
     def _publish(self, engine: Engine, given: Sequence[Sequence[ScannedLog]]) -> tuple[Version, bool]:
@@ -117,7 +126,7 @@ class Build:
 
     def _id(self, groups: Sequence[Sequence[ScannedLog]]) -> str:
         request = [
-            LAYOUT,
+            ID_SCHEME,
             [[each.digest for each in group] for group in groups],
             canonical(self.recipe, "recipe"),
             canonical(self.reading, "reading"),
@@ -126,7 +135,7 @@ class Build:
         ]
         return digest(request)[:ID_DIGITS]
 
-    def _order(self, groups: Sequence[Sequence[ScannedLog]]) -> Order:
+    def _order(self, groups: Sequence[Sequence[ScannedLog]], by_time: time_split.TimeSplit | None) -> Order:
         settings = self.settings
         pooled, valid, test = (sum(each.rows for each in group) for group in groups)
         if settings.split_by == "last-files":
@@ -135,7 +144,7 @@ class Build:
                 raise UsageError(f"--split-by last-files needs {needed} logs, not {found}. Try --split-by last-rows.")
             cuts = cut_by_file([each.rows for each in groups[0]], settings.split)
         else:
-            cuts = cut_by_ratio(pooled, settings.split)
+            cuts = by_time.sizes(pooled) if by_time else cut_by_ratio(pooled, settings.split)
         random = settings.split_by == "random" and max(settings.split) < 1
         return Order(pooled, cuts, (valid, test), random, settings.shuffle, settings.negative_rate, settings.seed)
 
@@ -162,7 +171,10 @@ class Build:
     ) -> Manifest:
         """Writes all of the version's files but the manifest."""
         recipe, settings, parent = self.recipe, self.settings, self.parent
-        read = tuple(_inputs(groups, self._order(groups)))
+        timed = settings.split_by == "time"
+        by_time = time_split.find(engine, groups[0], settings.split, *settings.cuts(recipe)) if timed else None
+        order = self._order(groups, by_time)
+        read = tuple(_inputs(groups, replace(order, random=order.random or timed)))
         rejected: list[Part] = []
         given = [each for group in groups for each in group]
         if recipe.sequences:
@@ -170,15 +182,15 @@ class Build:
             self._report_rejected(summary, sum(each.rows for each in read), folder)
             if not any(each.rows for group in groups for each in group):
                 raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
-        order, scanned = self._order(groups), [each for group in groups for each in group]
+        order, scanned = self._order(groups, by_time), [each for group in groups for each in group]
         rows = sum(order.sizes)
         if parent:
             _ = parent.vocabulary  # a damaged one stops the job before the long passes
         inherited = count.stored(parent)
-        cells = max(rows * len(recipe.counted), sum(each.size for each in scanned) // 4 * len(recipe.lists[:1]))
+        cells = max(rows * len(recipe.looked_up), sum(each.size for each in scanned) // 4 * len(recipe.lists[:1]))
         ranges = max(len(inherited), count.ranges_for(cells + sum(part.rows for part in inherited)))
 
-        parsed = parse.parse_logs(engine, Reader.of(scanned, folder), recipe, order, ranges)
+        parsed = parse.parse_logs(engine, Reader.of(scanned, folder), recipe, order, ranges, by_time)
         for each in given:
             each.check_unchanged()
         summary = parsed.summary
@@ -202,12 +214,17 @@ class Build:
         schema = recipe.schema
         ragged_bytes = 2 * summary.ragged_bytes // rows
         parts = settings.parts, settings.eval_parts, settings.eval_parts
-        plan = write.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes)
+        shared = {*recipe.shares, *recipe.shares.values()}
+        rare_ids = {
+            each.name: each.rare_id for each in vocabulary.fields if each.name in shared and each.rare_id is not None
+        }
+        plan = write.plan(folder, schema, settings.format, vocabulary.ids, order, parts, ragged_bytes, rare_ids)
         encoding = encode.Encoding(vocabulary.encoding, recipe, statistics, vocabulary.fields, plan)
         if number.fits_memory(buckets):
-            splits = encoding.write_from_memory(engine, parsed)
+            written = encoding.write_from_memory(engine, parsed)
         else:
-            splits = encoding.write_by_join(engine, parsed, vocabulary.ids, rows)
+            written = encoding.write_by_join(engine, parsed, vocabulary.ids, rows)
+        since = by_time.since if by_time else {}
         manifest = Manifest(
             id=version_id,
             format=settings.format,
@@ -218,15 +235,23 @@ class Build:
             recipe=canonical(recipe, "recipe"),
             statistics=statistics,
             settings=canonical(settings, "prepare") | {"reading": canonical(self.reading, "reading")},
-            fields=tuple(replace(each, distinct=distinct.get(each.name, 0)) for each in vocabulary.fields),
+            fields=tuple(_completed(each, recipe, distinct, written) for each in vocabulary.fields),
             inputs=read,
             lineage=self._lineage,
             rejected=sum(part.rows for part in rejected),
-            splits=splits,
+            splits={name: replace(split, since=since.get(name)) for name, split in written.splits.items()},
             files=(vocabulary.file, *(each.file for each in buckets if each.file), *rejected),
         )
         _check_present(folder, manifest)
         return manifest
+
+
+def _completed(field: FieldSummary, recipe: Recipe, distinct: dict[str, int], written: write.Written) -> FieldSummary:
+    """A field's summary, with what only the counting and the writing find out."""
+    if (rare := written.rare.get(field.name)) is not None:
+        as_missing = field.missing_id == field.rare_id and field.name not in recipe.schema.lists
+        field = replace(field, rare=rare - field.missing * as_missing)
+    return replace(field, distinct=distinct.get(field.owner, 0))
 
 
 def _inputs(groups: Sequence[Sequence[ScannedLog]], order: Order) -> Iterator[Input]:

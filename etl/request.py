@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+import pyarrow as pa
+
 from ctrmill.etl.stages.order import SplitBy
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.features.recipe import Recipe, load_recipe
+from ctrmill.formats.core.terminal import log
+from ctrmill.formats.features import times
+from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store.versions import Version, open_version
 
@@ -28,6 +32,8 @@ class Settings:
     seed: int
     negative_rate: float
     frozen: bool  # the parent's vocabulary is used as it is
+    valid_from: str | None = None
+    test_from: str | None = None
 
     def __post_init__(self) -> None:
         for flag, value, kind in (("--format", self.format, Format), ("--split-by", self.split_by, SplitBy)):
@@ -39,13 +45,36 @@ class Settings:
         if not 0 < self.negative_rate <= 1:
             raise UsageError(f"--negative-rate must be above 0 and at most 1, not {self.negative_rate}.")
 
+    def cuts(self, recipe: Recipe) -> tuple[int | None, int | None]:
+        """The instants of --valid-from and --test-from."""
+        valid, test = _instant("--valid-from", self.valid_from, recipe), _instant("--test-from", self.test_from, recipe)
+        if valid is not None and test is not None and valid >= test:
+            raise UsageError(f"--valid-from {self.valid_from} must be before --test-from {self.test_from}.")
+        return valid, test
+
     def check(self, recipe: Recipe) -> None:
+        if self.split_by == "time" and not recipe.time:
+            raise UsageError('A split by time needs to know the column. Put time = "COLUMN" at the top of the recipe.')
+        if self.cuts(recipe)[0] is not None and self.split[0] < 1:
+            raise UsageError("With --valid-from, give the test split by --test-from, and not by a share in --split.")
         if recipe.sequences and self.split_by != "random":
             raise UsageError(
                 f"Sequences are not in the logs' order, so --split-by {self.split_by} cannot work. Use --test."
             )
         if self.negative_rate < 1 and not recipe.labels:
             raise UsageError("--negative-rate needs a label, and these logs are read without one.")
+
+
+def _instant(flag: str, text: str | None, recipe: Recipe) -> int | None:
+    """A time in ISO 8601, or as the logs spell it. With no offset, it is in the zone of the recipe's times."""
+    if text is None:
+        return None
+    own = recipe.time_format(recipe.time or "")
+    zone = next((group.zone for group in recipe.times if recipe.time in group.fields), "UTC")
+    for spelling in (times.TimeFormat(zone=zone), own):
+        if (instant := int(spelling.parse(pa.array([text]))[0])) > times.UNREADABLE:
+            return instant
+    raise UsageError(f"{flag} must be a time such as 2024-01-31 or 2024-01-31T09:30:00Z, not {text!r:.60}.")
 
 
 def _shares(split: str | Sequence[float]) -> tuple[float, ...]:
@@ -65,8 +94,25 @@ def settle_split(split: str | Sequence[float] | None, valid: bool, test: bool, u
     shares = _shares(split)
     for name, given, share in (("valid", valid, shares[1]), ("test", test, shares[2])):
         if given and share:
-            raise UsageError(f"--{name} gives that split its rows, so its share in --split must be 0, not {share}.")
+            raise UsageError(
+                f"--{name} or --{name}-from gives that split its rows, so its share in --split must be 0, not {share}."
+            )
     return shares
+
+
+def settle_split_by(given: SplitBy | None, at_times: bool, parent: Version | None) -> SplitBy:
+    """A child holds rows out as its parent does. It may have a single log, so it takes last rows for last files."""
+    if at_times and given not in (None, "time"):
+        raise UsageError(f"--valid-from and --test-from split by time, so leave out --split-by {given}.")
+    if given or at_times:
+        return given or "time"
+    inherited: SplitBy = parent.manifest.settings["split_by"] if parent else "random"
+    if inherited != "random":
+        inherited = "last-rows" if inherited == "last-files" else inherited
+        log.info(f"The parent is split by time, so this version has --split-by {inherited}.")
+    elif parent and any(each.split in ("valid", "test") for each in parent.manifest.inputs):
+        log.warning("The parent held out logs of their own, and here rows are drawn at random. See --split-by.")
+    return inherited
 
 
 def open_parent(parent: files.Location | None, vocabulary: files.Location | None) -> Version | None:
@@ -81,13 +127,15 @@ def open_parent(parent: files.Location | None, vocabulary: files.Location | None
 
 
 def settle_recipe(
-    name: files.Location | None, min_count: int | None, max_values: int | None, parent: Version | None
+    name: RecipeSource | None, min_count: int | None, max_values: int | None, parent: Version | None
 ) -> Recipe:
     if not parent:
-        return load_recipe(name or "criteo", min_count, max_values)
+        return load_recipe("criteo" if name is None else name, min_count, max_values)
     inherited = parent.recipe
     count, most = inherited.min_count, inherited.max_values
-    other = name and load_recipe(name, count, most) != inherited
+    other = (
+        name is not None and load_recipe(name, count, most).with_lengths(dict(inherited.schema.vectors)) != inherited
+    )
     if other or min_count not in (None, count) or max_values not in (None, most):
         raise UsageError(
             f"Version {parent.manifest.id} has another recipe or threshold, and its ids depend on them. "

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Any, Literal, Unpack
 
 from rich.console import Group
@@ -21,7 +22,12 @@ Split = Annotated[
     str | Sequence[float] | None,
     Flag("The shares of train, valid and test: 0.8,0.1,0.1, or 1,0,0 with --valid or --test.", "A,B,C", str | None),
 ]
-SplitBy = Annotated[Literal["random", "last-rows", "last-files"], Flag("What is held out. The last two split by time.")]
+SplitBy = Annotated[
+    Literal["random", "last-rows", "last-files", "time"] | None,
+    Flag("What is held out. `time` follows the recipe's time. By default, as --parent does, or else random."),
+]
+ValidFrom = Annotated[str | datetime | None, Flag("Validate on the rows from this time on.", "TIME", str | None)]
+TestFrom = Annotated[str | datetime | None, Flag("Test on the rows from this time on.", "TIME", str | None)]
 RecipeName = Annotated[Location | None, preset("recipes", "criteo")]
 MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's threshold.", "N")]
 MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
@@ -61,7 +67,9 @@ def prepare(
     valid: Valid = None,
     test: Test = None,
     split: Split = None,
-    split_by: SplitBy = "random",
+    split_by: SplitBy = None,
+    valid_from: ValidFrom = None,
+    test_from: TestFrom = None,
     recipe: RecipeName = None,
     min_count: MinCount = None,
     max_values: MaxValues = None,
@@ -100,10 +108,17 @@ def prepare(
     settled = request.settle_recipe(recipe, min_count, max_values, base)
     if split is None and settled.sequential:  # word2vec has no use for held-out rows
         split = (1, 0, 0)
+    at_times = valid_from is not None or test_from is not None
+    shares = request.settle_split(
+        split, groups[1] != [] or valid_from is not None, groups[2] != [] or test_from is not None, unlabelled
+    )
+    inherits = base if parent and max(shares) < 1 else None
     settings = request.Settings(
         format=format or (base.manifest.format if base else "tfrecord"),
-        split=request.settle_split(split, groups[1] != [], groups[2] != [], unlabelled),
-        split_by=split_by,
+        split=shares,
+        split_by=request.settle_split_by(split_by, at_times, inherits),
+        valid_from=None if valid_from is None else str(valid_from),
+        test_from=None if test_from is None else str(test_from),
         parts=parts,
         eval_parts=eval_parts,
         shuffle=shuffle and not unlabelled,

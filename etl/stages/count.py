@@ -128,7 +128,8 @@ def known(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat
     def read(_: int, batches: Batches) -> Batches:
         file = pq.ParquetFile(files.open_input(path), read_dictionary=["field"])
         for batch in file.iter_batches(1 << 18, [*keys(batches)], ["field", "value", "id"], use_threads=False):
-            valued = pc.not_equal(batch["value"], "")  # the other rows are reserved ids and buckets
+            counted = pc.is_in(batch["field"], pa.array(recipe.counted))
+            valued = pc.and_(counted, pc.not_equal(batch["value"], ""))  # the other rows are reserved ids and buckets
             fields, values, ids = _columns(pa.table(batch.filter(valued)), recipe, "id")
             records = np.zeros(len(ids), rows.record)
             records["number"], records["field"] = -1 - ids, fields

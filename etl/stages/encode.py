@@ -14,7 +14,7 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Engine
 from ctrmill.etl.stages import count, parse
 from ctrmill.etl.stages.order import Numbers
-from ctrmill.etl.stages.write import Plan, write_splits
+from ctrmill.etl.stages.write import Plan, Written, write_splits
 from ctrmill.formats.core import files
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.features.block import Block
@@ -22,7 +22,6 @@ from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, read_vocabulary
-from ctrmill.formats.store.manifest import Split
 from ctrmill.formats.store.versions import VOCABULARY
 
 # A block asks for the id of the value in its `slot`, under its own key as `number`. The vocabulary comes the same way.
@@ -57,7 +56,7 @@ class Encoding:
     def encoder(self, vocabulary: pa.Table) -> Encoder:
         return Encoder(self.recipe, self.statistics, self.fields, vocabulary)
 
-    def write_from_memory(self, engine: Engine, parsed: parse.Parsed) -> dict[str, Split]:
+    def write_from_memory(self, engine: Engine, parsed: parse.Parsed) -> Written:
         def encode(_: int, batches: Batches) -> Batches:
             encoder = _shared_encoder(self)
             return self.plan.scatter(
@@ -71,9 +70,11 @@ class Encoding:
             _loaded.cache_clear()  # this process may go on to train
 
     def _values(self, block: Block) -> tuple[count.Fields, pa.Array]:
-        return count.flatten([block.values(name) for name in self.recipe.counted])
+        """The block's distinct values, by vocabulary."""
+        members = ([block.values(each) for each in self.recipe.sharing(name)] for name in self.recipe.counted)
+        return count.flatten([pc.unique(pa.concat_arrays(each)) if each[1:] else each[0] for each in members])
 
-    def write_by_join(self, engine: Engine, parsed: parse.Parsed, ids: int, rows: int) -> dict[str, Split]:
+    def write_by_join(self, engine: Engine, parsed: parse.Parsed, ids: int, rows: int) -> Written:
         """Each block's distinct values meet the vocabulary in ranges of hashes, and their ids come back to it."""
         blocks, ranges = parsed.blocks, count.ranges_for(parsed.summary.values + ids)
         homes = len(self.plan.keys)  # tasks that encode, each with about a chunk's rows

@@ -2,6 +2,7 @@
 
 Rows are numbered from 0 through the logs that are shared out by ratio, then the validation logs, then the test logs.
 A rejected line keeps its number. Each row gets a split and a position; a part holds a range of positions, in order.
+A split by time gives the splits and ranks instead.
 Nothing here depends on tasks, so retries, twins and any parallelism give the same parts.
 """
 
@@ -14,8 +15,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-SplitBy = Literal["random", "last-rows", "last-files"]
+SplitBy = Literal["random", "last-rows", "last-files", "time"]
 Numbers = NDArray[np.int64]
+Ranks = tuple[NDArray[np.intp], Numbers]  # each row's split, and its rank among the rows of that split
 
 _ROUNDS = 6
 
@@ -78,7 +80,7 @@ class Order:
     pooled: int  # the rows that are shared out by ratio
     cuts: tuple[int, int]  # of those, how many go to train, and to train and valid together
     given: tuple[int, int]  # the rows of the validation logs, and of the test logs
-    random: bool  # or else the last rows are held out
+    random: bool  # or else the last rows are held out, or the latest
     shuffle: bool
     negative_rate: float
     seed: int
@@ -95,8 +97,7 @@ class Order:
             return tuple(given or self.pooled for given in (0, *self.given))
         return self.sizes
 
-    def _ranks(self, rows: Numbers) -> tuple[NDArray[np.intp], Numbers]:
-        """The split of each of one log's rows, and its rank among the rows of that split."""
+    def _ranks(self, rows: Numbers) -> Ranks:
         if len(rows) and rows[0] >= self.pooled:
             test = rows[0] >= self.pooled + self.given[0]
             return np.full(len(rows), 1 + test, np.intp), rows - self.pooled - test * self.given[0]
@@ -104,9 +105,9 @@ class Order:
         splits = (ranks >= self.cuts[0]).astype(np.intp) + (ranks >= self.cuts[1])
         return splits, ranks - np.array([0, *self.cuts])[splits]
 
-    def positions(self, rows: Numbers) -> Numbers:
+    def positions(self, rows: Numbers, by_time: Ranks | None = None) -> Numbers:
         """The position of each of one log's rows. Those below `spans[0]` are training rows."""
-        splits, ranks = self._ranks(rows)
+        splits, ranks = by_time or self._ranks(rows)
         drawn = self.random and len(rows) and rows[0] < self.pooled
         if drawn and not self.shuffle:
             ranks = rows

@@ -10,6 +10,7 @@ from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages import count
 from ctrmill.etl.stages.order import Numbers, Order
 from ctrmill.etl.stages.reader import Reader, Summary
+from ctrmill.etl.stages.time_split import TimeSplit
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Totals
@@ -42,13 +43,16 @@ class _Task:
     order: Order
     ranges: int  # of hashes, for counts
     reader: Reader
+    by_time: TimeSplit | None
 
     def __call__(self, _: int, batches: Batches) -> Outputs[Summary]:
         summary = Summary()
         held: list[count.Partial] = []  # sent several blocks at a time, so that fragments are few
         for number in keys(batches):
+            ranked = self.by_time.ranker(number) if self.by_time else None
             for block, rows in self.reader.blocks(number, summary):
-                yield from self._place(block, rows, summary, held)
+                positions = self.order.positions(rows, ranked(block) if ranked else None)
+                yield from self._place(block, rows, positions, summary, held)
                 if sum(len(values) for each in held for values, _ in each) >= max(
                     _HELD_ENTRIES, _RANGE_ENTRIES * self.ranges
                 ):
@@ -56,18 +60,19 @@ class _Task:
         yield from self._counts(held, summary)
         return summary
 
-    def _place(self, block: Block, rows: Numbers, summary: Summary, held: list[count.Partial]) -> Outputs[None]:
-        positions = self.order.positions(rows)
+    def _place(
+        self, block: Block, rows: Numbers, positions: Numbers, summary: Summary, held: list[count.Partial]
+    ) -> Outputs[None]:
         train = positions < self.order.spans[0]
         if self.order.negative_rate < 1:
-            kept = ~train | (block.labels[:, 0] == 1) | self.order.sampled(rows)
+            kept = ~train | (block.labels[:, 0] != 0) | self.order.sampled(rows)
             block, positions, train = block.filter(kept), positions[kept], train[kept]
         if not len(block):
             return
         summary.totals += Totals.of(block, self.recipe, train)
         if self.recipe.counted and train.any():
-            held.append([block.counts(name, train) for name in self.recipe.counted])
-        summary.values += sum(len(block.values(name)) for name in self.recipe.counted)
+            held.append([block.pooled_counts(self.recipe.sharing(name), train) for name in self.recipe.counted])
+        summary.values += sum(len(block.values(name)) for name in self.recipe.looked_up)
         if self.recipe.schema.lists or self.recipe.schema.keys:
             summary.ragged_bytes += block.plain_size()
         yield _BLOCKS, fragments.single(int(rows[0]), block.to_bytes(), positions)
@@ -79,7 +84,11 @@ class _Task:
             held.clear()
 
 
-def parse_logs(engine: Engine, reader: Reader, recipe: Recipe, order: Order, ranges: int) -> Parsed:
-    summaries, outputs = engine.keep("Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader), 2)
+def parse_logs(
+    engine: Engine, reader: Reader, recipe: Recipe, order: Order, ranges: int, by_time: TimeSplit | None
+) -> Parsed:
+    summaries, outputs = engine.keep(
+        "Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader, by_time), 2
+    )
     summary = Summary.total(summaries)
     return Parsed(summary, reader.rejected_files(engine, summary), outputs[_BLOCKS], outputs[_COUNTS])

@@ -5,6 +5,7 @@ huge part arrives as many chunks in order, and many tiny parts arrive as one.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
@@ -40,9 +41,20 @@ def row_format(schema: Schema, ids: int) -> fragments.RowFormat:
             ("dense", "<f4", (len(schema.dense),)),
             ("labels", "<i4", (len(schema.labels),)),
             ("weight", "<f4", (int(schema.weight is not None),)),
+            ("targets", "<f4", (len(schema.targets),)),
+            *((f"vector {at}", "<f4", (length,)) for at, (_, length) in enumerate(schema.vectors)),
         ],
         len(schema.lists) + len(schema.keys),
     )
+
+
+Tally = Counter[tuple[str, str]]  # by what is counted, and the label or the field
+
+
+@dataclass(frozen=True)
+class Written:
+    splits: dict[str, Split]
+    rare: dict[str, int]  # how often training rows hold each of `Plan.rare_ids`
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class Plan:
     edges: Numbers  # each part's first position
     cuts: Numbers  # each chunk's first position
     keys: Numbers  # each chunk's key
+    rare_ids: dict[str, int]  # of the fields whose rare values are counted as they are written
 
     @property
     def id_type(self) -> np.dtype[Any]:
@@ -77,6 +90,9 @@ class Plan:
         records = pooled(len(batch), self.row_format.record)
         records["position"], records["sparse"] = positions, batch.sparse
         records["dense"], records["labels"] = batch.dense, batch.labels
+        records["targets"] = batch.targets
+        for at, matrix in enumerate(batch.vectors):
+            records[f"vector {at}"] = matrix
         if batch.weight is not None:
             records["weight"][:, 0] = batch.weight
         lists = (fragments.binary(8 * each.offsets.to_numpy(), each.values.to_numpy()) for each in batch.lists)
@@ -117,26 +133,48 @@ class Plan:
             tuple(pa.ListArray.from_arrays(offsets // 8, content.view(np.int64)) for offsets, content in lists),
             tuple(column.view(pa.string()) for column in ragged[len(self.schema.lists) :]),
             None if self.schema.weight is None else records["weight"][:, 0].copy(),
+            records["targets"].copy(),
+            tuple(records[f"vector {at}"].copy() for at in range(len(self.schema.vectors))),
         )
 
-    def write_part(self, number: int, batches: Iterable[Batch]) -> tuple[Part, Numbers]:
-        """The part, and its positives."""
-        positives = np.zeros(len(self.schema.labels), np.int64)
+    def _tally(self, batch: Batch) -> Iterator[tuple[tuple[str, str], int]]:
+        schema = self.schema
+        for name, labels in zip(schema.labels, batch.labels.T, strict=True):
+            yield ("positives", name), int(np.count_nonzero(labels == 1))
+            yield ("lacking", name), int(np.count_nonzero(labels < 0))
+        for name, rare_id in self.rare_ids.items():
+            listed = name in schema.lists
+            ids = (
+                batch.lists[schema.lists.index(name)].flatten()
+                if listed
+                else batch.sparse[:, schema.sparse.index(name)]
+            )
+            yield ("rare", name), int(np.count_nonzero(np.asarray(ids) == rare_id))
+
+    def write_part(self, number: int, batches: Iterable[Batch]) -> tuple[Part, Tally]:
+        tally: Tally = Counter()
 
         def counted() -> Iterator[Batch]:
             for batch in batches:
-                positives[:] += batch.labels.sum(axis=0)
+                tally.update(dict(self._tally(batch)))
                 yield batch
 
-        return parts.write_part(self.folder, self.names[number][1], counted(), self.schema, self.format), positives
+        return parts.write_part(self.folder, self.names[number][1], counted(), self.schema, self.format), tally
 
-    def write_parts(self, _: int, shuffled: Batches) -> dict[int, tuple[Part, Numbers]]:
+    def write_parts(self, _: int, shuffled: Batches) -> dict[int, tuple[Part, Tally]]:
         groups = groupby(self._batches(shuffled), key=itemgetter(0))
         return {number: self.write_part(number, (batch for _, batch in group)) for number, group in groups}
 
 
 def plan(
-    folder: str, schema: Schema, format: Format, ids: int, order: Order, counts: Sequence[int | None], ragged_bytes: int
+    folder: str,
+    schema: Schema,
+    format: Format,
+    ids: int,
+    order: Order,
+    counts: Sequence[int | None],
+    ragged_bytes: int,
+    rare_ids: dict[str, int],
 ) -> Plan:
     """`counts` are each split's parts, where the user chose. `ragged_bytes` estimates a row's lists and keys."""
     rows = row_format(schema, ids)
@@ -156,19 +194,24 @@ def plan(
         together = max(1, step // math.ceil(span / count))
         runs += (range(a, b, step) for a, b in pairwise([*bounds[:-1:together], bounds[-1]]) if a < b)
     keys = [task << _TASK_BITS | chunk for task, run in enumerate(runs) for chunk in range(len(run))]
-    return Plan(folder, schema, format, rows, names, np.array(edges), np.array([*chain(*runs)]), np.array(keys))
+    return Plan(
+        folder, schema, format, rows, names, np.array(edges), np.array([*chain(*runs)]), np.array(keys), rare_ids
+    )
 
 
-def write_splits(engine: Engine, plan: Plan, encoded: Dataset, spent: Dataset) -> dict[str, Split]:
+def write_splits(engine: Engine, plan: Plan, encoded: Dataset, spent: Dataset) -> Written:
     """Shuffle what `plan.scatter` made, and write every part. `spent` is released in between."""
     count = int(plan.keys[-1] >> _TASK_BITS) + 1
     moved = engine.shuffle("Encoding", [encoded], count, 1 << _TASK_BITS, ordered=count < len(plan.keys))
     engine.release(spent)
     written = dict(item for found in engine.run("Writing", moved, plan.write_parts) for item in found.items())
-    splits = {}
+    splits, tallies = {}, {}
     for split, name in enumerate(SPLITS):
         numbers = (number for number, (owner, _) in enumerate(plan.names) if owner == split)
         found = [written.get(number) or plan.write_part(number, ()) for number in numbers]
-        positives = sum((positives for _, positives in found), np.zeros(len(plan.schema.labels), np.int64))
-        splits[name] = Split(tuple(part for part, _ in found), tuple(positives.tolist()))
-    return splits
+        tallies[name] = tally = sum((each for _, each in found), Tally())
+        positives, lacking = (
+            tuple(tally[kind, each] for each in plan.schema.labels) for kind in ("positives", "lacking")
+        )
+        splits[name] = Split(tuple(part for part, _ in found), positives, lacking if any(lacking) else ())
+    return Written(splits, {name: tallies["train"]["rare", name] for name in plan.rare_ids})

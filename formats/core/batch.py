@@ -1,7 +1,7 @@
-"""The one batch type. Shapes: B rows, L labels, D dense fields, F sparse fields."""
+"""The one batch type. Shapes: B rows, L labels, T targets, D dense fields, F sparse fields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,18 @@ from numpy.typing import NDArray
 class Batch:
     """Encoded rows, with columns in the order of their `Schema`. Nothing in it is null."""
 
-    labels: NDArray[np.int32]  # [B, L], each 0 or 1
+    labels: NDArray[np.int32]  # [B, L], each 0 or 1, or -1 where the row lacks it
     dense: NDArray[np.float32]  # [B, D], finite
     sparse: NDArray[np.int64]  # [B, F]
     lists: tuple[pa.ListArray, ...] = ()  # each list<int64>
     keys: tuple[pa.StringArray, ...] = ()  # "" where missing
     weight: NDArray[np.float32] | None = None  # [B]
+    targets: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 0), np.float32))  # [B, T], NaN if lacking
+    vectors: tuple[NDArray[np.float32], ...] = ()  # each [B, its length], finite
+
+    def __post_init__(self) -> None:
+        if not self.targets.shape[1]:
+            object.__setattr__(self, "targets", np.empty((len(self), 0), np.float32))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -31,6 +37,8 @@ class Batch:
             tuple(column[start:stop] for column in self.lists),
             tuple(column[start:stop] for column in self.keys),
             None if self.weight is None else self.weight[start:stop],
+            self.targets[start:stop],
+            tuple(matrix[start:stop] for matrix in self.vectors),
         )
 
     def take(self, rows: NDArray[np.integer]) -> "Batch":
@@ -42,6 +50,8 @@ class Batch:
             tuple(column.take(rows) for column in self.lists),
             tuple(column.take(rows) for column in self.keys),
             None if self.weight is None else self.weight.take(rows),
+            self.targets.take(rows, axis=0) if self.targets.shape[1] else self.targets,
+            tuple(matrix.take(rows, axis=0) for matrix in self.vectors),
         )
 
     @staticmethod
@@ -57,4 +67,6 @@ class Batch:
             tuple(map(pa.concat_arrays, zip(*(batch.lists for batch in batches), strict=True))),
             tuple(map(pa.concat_arrays, zip(*(batch.keys for batch in batches), strict=True))),
             np.concatenate(weights) if weights else None,
+            np.concatenate([batch.targets for batch in batches]),
+            tuple(map(np.concatenate, zip(*(batch.vectors for batch in batches), strict=True))),
         )

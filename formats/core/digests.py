@@ -33,6 +33,8 @@ def canonical(settings: Any, section: str) -> Any:
     """A dataclass of settings as JSON values. `section` says what it is; a nested one goes by the key that holds it."""
     if isinstance(settings, tuple):
         return [canonical(item, section) for item in settings]
+    if isinstance(settings, dict):
+        return {key: canonical(value, section) for key, value in settings.items()}
     if not is_dataclass(settings):
         return settings
     keys = _ALWAYS_WRITTEN.get(section, "").split()

@@ -8,7 +8,7 @@ from ctrmill.formats.core.documents import Document
 
 @dataclass(frozen=True)
 class Features(Document):
-    """How TFRecord and OFRecord parts group the fields. Lists, keys and the weight go under their own names."""
+    """How TFRecord and OFRecord parts group the fields. What is not named here goes under its own name."""
 
     label: str = "label"
     dense: str = "dense"
@@ -38,11 +38,20 @@ class Schema(Document):
     keys: tuple[str, ...] = ()  # raw text, carried through; a key may share its name with a field
     weight: str | None = None
     features: Features = field(default_factory=Features)
+    targets: tuple[str, ...] = ()  # real numbers to predict
+    vectors: tuple[tuple[str, int], ...] = ()  # each with its length
+    optional: tuple[str, ...] = ()  # the labels and targets that a row may lack
 
     def __post_init__(self) -> None:
         if self.crosses and self.sparse[-len(self.crosses) :] != self.crosses:
             raise ValueError(f"the crosses {self.crosses} must be the last sparse fields")
-        beside = (*self.lists, *self.key_columns, *([self.weight] if self.weight else []))
+        beside = (
+            *self.lists,
+            *self.key_columns,
+            *([self.weight] if self.weight else []),
+            *self.targets,
+            *self.vector_names,
+        )
         # Any version can be converted to any format, so its names must suit both Parquet and the record formats.
         for names in (self.labels + self.dense + self.sparse, self.features.names):
             for name, count in Counter(names + beside).items():
@@ -52,10 +61,14 @@ class Schema(Document):
     @property
     def key_columns(self) -> tuple[str, ...]:
         """The names that keys are stored under: their own, with `_key` added where that is taken."""
-        taken = {*self.labels, *self.fields, *self.features.names, self.weight}
+        taken = {*self.labels, *self.targets, *self.fields, *self.features.names, self.weight}
         return tuple(f"{key}_key" if key in taken else key for key in self.keys)
+
+    @property
+    def vector_names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.vectors)
 
     @property
     def fields(self) -> tuple[str, ...]:
         """Everything that a model may take as input."""
-        return self.dense + self.sparse + self.lists
+        return self.dense + self.vector_names + self.sparse + self.lists

@@ -1,5 +1,6 @@
 """Parsed rows, before anything fitted is applied."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.strings import read_only
+from ctrmill.formats.records.codecs.arrays import split_lists
 
 REJECTED = pa.schema(
     [("file", pa.string()), ("line", pa.int64()), ("row", pa.int64()), ("reason", pa.string()), ("text", pa.string())]
@@ -23,9 +25,12 @@ Mask = NDArray[np.bool_] | None
 class Block:
     """The kept rows of a run of lines, and its rejected ones.
 
-    `table` has the columns `row`, `weight`, and `label:`, `number:`, `field:` or `key:` before a name. A number is NaN
-    where missing, and infinite where unreadable, and its column may be dictionary-encoded. A field is a dictionary of
-    text, or a list of such; "" is missing.
+    `table` has the columns `row`, `weight` and `instant`, and these before a name:
+      `label:`, `target:`, `key:`
+      `number:`      NaN where missing, and infinite where unreadable. It may be dictionary-encoded
+      `vector:`      a list of such numbers, or an empty one
+      `field:`       a dictionary of text, or a list of such; "" is missing
+      `unreadable:`  marks the rows that lack a calendar part because their time cannot be read
     """
 
     table: pa.RecordBatch
@@ -41,8 +46,18 @@ class Block:
 
     @cached_property
     def labels(self) -> NDArray[np.int32]:
-        columns = [np.asarray(self.table[name]) for name in self.table.schema.names if name.startswith("label:")]
-        return np.array(columns, np.int32).reshape(len(columns), len(self)).T.copy()
+        return self._matrix("label:").astype(np.int32, "C")
+
+    @property
+    def targets(self) -> NDArray[np.float32]:
+        return self._matrix("target:").astype(np.float32, "C")
+
+    def vectors(self, name: str, length: int) -> NDArray[np.float32]:
+        """[rows, length], with NaN where a row has none."""
+        items, offsets = split_lists(self.table[f"vector:{name}"])
+        matrix = np.full((len(self), length), np.nan, np.float32)
+        matrix[np.diff(offsets) > 0] = np.asarray(items).reshape(-1, length)
+        return matrix
 
     @property
     def keys(self) -> tuple[pa.StringArray, ...]:
@@ -83,12 +98,22 @@ class Block:
         wanted = (counts > 0) & (np.asarray(pc.binary_length(values)) > 0)
         return values.filter(wanted), counts[wanted]
 
+    def unreadable_times(self, name: str, mask: NDArray[np.bool_]) -> int:
+        """How many rows of `mask` lack a calendar part because their time cannot be read. 0 for other fields."""
+        column = self.table.schema.get_field_index(f"unreadable:{name}")
+        return int(np.count_nonzero(cells.flags(self.table[column]) & mask)) if column >= 0 else 0
+
+    def pooled_counts(self, names: Sequence[str], mask: Mask) -> tuple[pa.StringArray, NDArray[np.int64]]:
+        """The `counts` of several fields, end to end. A value may come more than once."""
+        values, counts = zip(*(self.counts(name, mask) for name in names), strict=True)
+        return (pa.concat_arrays(values), np.concatenate(counts)) if names[1:] else (values[0], counts[0])
+
     def filter(self, mask: NDArray[np.bool_]) -> "Block":
         return Block(self.table.filter(mask))
 
     def to_bytes(self) -> pa.Buffer:
-        """The kept rows less the column `row`, in the narrowest types that lose nothing."""
-        table = _narrowed(self.table.drop_columns("row"))
+        """The kept rows less their numbers and instants, in the narrowest types that lose nothing."""
+        table = _narrowed(self.table.drop_columns([*{"row", "instant"}.intersection(self.table.schema.names)]))
         content = pa.allocate_buffer(_write(table, pa.MockOutputStream()))  # a stream that grows would copy itself
         _write(table, pa.FixedSizeBufferWriter(content))
         return content
@@ -102,6 +127,10 @@ class Block:
     @staticmethod
     def from_bytes(content: bytes | memoryview | pa.Buffer) -> "Block":
         return Block(pa.ipc.open_stream(content).read_next_batch())
+
+    def _matrix(self, prefix: str) -> NDArray[np.generic]:
+        columns = [np.asarray(self.table[name]) for name in self.table.schema.names if name.startswith(prefix)]
+        return np.array(columns).reshape(len(columns), len(self)).T
 
     def _items(self, name: str) -> pa.DictionaryArray:
         column = self.table[f"field:{name}"]

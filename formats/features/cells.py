@@ -1,5 +1,6 @@
-"""Reads a column as text, categories, numbers, labels or lists. A Parquet file and its CSV copy give the same."""
+"""Reads a column as text, categories, numbers, labels, lists or vectors. Parquet and its CSV copy give the same."""
 
+from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -8,12 +9,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.features.strings import unwrap
-from ctrmill.formats.records.codecs.arrays import is_list
+from ctrmill.formats.records.codecs.arrays import is_list, join_lists, split_lists
 
 SPACES = " \t\r\n"
 LARGEST = float(np.finfo(np.float32).max)
 NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
 FALSE, TRUE = ["0", "false", "no"], ["1", "true", "yes"]
+LACKING, NO_LABEL = -2, -1  # what `labels` gives for an empty cell, and for any other that is not a label
+BRACKETS, QUOTES = r"^[\[({]|[\])}]$", "^['\"]|['\"]$"  # around a list, and around an item
+ZERO_FRACTION = r"^([+-]?\d+)\.0*$"
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan(\(\w*\))?)$"
 _CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -60,16 +64,20 @@ def trimmed(column: Column) -> pa.StringArray:
     return whole(pc.ascii_trim(text(column), SPACES))
 
 
-def categories(column: Column, default: str = "") -> pa.DictionaryArray:
-    """Distinct values and codes. Only the distinct values are trimmed and filled."""
+def blanked(values: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
+    return pc.if_else(pc.is_in(values, pa.array(missing)), "", values) if missing else values
+
+
+def categories(column: Column, default: str = "", missing: Collection[str] = ()) -> pa.DictionaryArray:
+    """Distinct values and codes. Only the distinct values are trimmed and filled. Those in `missing` count as empty."""
     coded = whole(column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode())
     padded = unwrap(coded.dictionary)[1].min(initial=255) <= ord(" ")
-    values = trimmed(coded.dictionary) if padded else coded.dictionary
+    values = blanked(trimmed(coded.dictionary) if padded else coded.dictionary, missing)
     if default:
         values = pc.if_else(pc.equal(values, ""), default, values)
     return (
         coded
-        if not (padded or default) or values.equals(coded.dictionary)
+        if not (padded or default or missing) or values.equals(coded.dictionary)
         else values.dictionary_encode().take(coded.indices)
     )
 
@@ -116,20 +124,56 @@ def _parse(values: pa.StringArray, decimal: str | None) -> NDArray[np.float64]:
         return np.asarray(pc.if_else(pc.match_substring_regex(values, _NUMBER), values, "inf").cast(pa.float64()))
 
 
-def labels(column: Column) -> NDArray[np.int8]:
-    """0 or 1, and -1 for anything else."""
-    coded = categories(column)
-    words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])([.,]0+)?(e[+-]?0+)?$", r"\1")
-    known = [flags(pc.is_in(words, pa.array(spellings))) for spellings in (FALSE, TRUE)]
-    return np.select(known, [0, 1], -1).astype(np.int8).take(np.asarray(coded.indices))
+def _plain_words(words: pa.StringArray) -> pa.StringArray:
+    return pc.replace_substring_regex(pc.utf8_lower(pc.ascii_trim(words, SPACES)), ZERO_FRACTION, r"\1")
 
 
-def lists(column: Column, separator: str = "|", max_items: int | None = None) -> pa.ListArray:
+def labels(column: Column, spellings: Sequence[object] = (), missing: Collection[str] = ()) -> NDArray[np.int8]:
+    """0 or 1, `LACKING` or `NO_LABEL`. Two `spellings`, for 0 and for 1, take the place of the usual ones."""
+    coded = categories(column, missing=missing)
+    if spellings:
+        words, choices = _plain_words(coded.dictionary), [_plain_words(pa.array([str(each)])) for each in spellings]
+    else:
+        words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])([.,]0+)?(e[+-]?0+)?$", r"\1")
+        choices = [pa.array(FALSE), pa.array(TRUE)]
+    known = [flags(pc.is_in(words, choice)) for choice in choices]
+    empty = flags(pc.is_in(coded.dictionary, pa.array([*NO_NUMBER, "nan", "NaN"])))
+    return np.select([*known, empty], [0, 1, LACKING], NO_LABEL).astype(np.int8).take(np.asarray(coded.indices))
+
+
+def own_ids(values: pa.StringArray, count: int) -> NDArray[np.int64]:
+    """Each value as a whole number below `count`; `count` itself where it is empty; and otherwise -1."""
+    digits = pc.replace_substring_regex(values, ZERO_FRACTION, r"\1")
+    found = np.asarray(pc.if_else(pc.match_substring_regex(digits, r"^\d{1,18}$"), digits, "-1").cast(pa.int64()))
+    return np.select([flags(pc.equal(values, "")), found < count], [count, found], -1)
+
+
+def vectors(column: Column, decimal: str | None = None, missing: Collection[str] = ()) -> pa.ListArray:
+    """Each row's floats, as `numbers` reads them. In text, any of `,;|` and spaces part them, within any brackets."""
+    column = whole(column)
+    if not is_list(column.type):
+        cell = pc.replace_substring_regex(blanked(trimmed(column), [*NO_NUMBER, "nan", *missing]), BRACKETS, "")
+        spaced = pc.replace_substring_regex(cell, r"[\s;|]+" if decimal == "comma" else r"[\s;|,]+", " ")
+        column = lists(spaced, " ")
+    items, offsets = split_lists(column)
+    values = numbers(items.cast(pa.float64()) if pa.types.is_floating(items.type) else items, decimal)
+    return join_lists(pa.array(values.astype(np.float32)), offsets)
+
+
+def lists(
+    column: Column,
+    separator: str = "|",
+    max_items: int | None = None,
+    brackets: bool = False,
+    missing: Collection[str] = (),
+) -> pa.ListArray:
     """Each row's items, without the empty ones, and at most the last `max_items`."""
     column = whole(column)
     if not is_list(column.type):
-        column = pc.split_pattern(text(column), separator)
+        cell = pc.replace_substring_regex(trimmed(column), BRACKETS, "") if brackets else text(column)
+        column = pc.split_pattern(cell, separator)
     items = trimmed(column.flatten())
+    items = blanked(trimmed(pc.replace_substring_regex(items, QUOTES, "")) if brackets else items, missing)
     owners = np.repeat(np.arange(len(column)), np.asarray(pc.list_value_length(column).fill_null(0)))
     kept = np.flatnonzero(np.asarray(pc.binary_length(items)))
     if max_items:

@@ -40,7 +40,9 @@ class Encoder:
         self.recipe, self.statistics = recipe, statistics
         self.fields = {summary.name: summary for summary in fields}
         known = vocabulary.filter(vocabulary["value"].is_valid())
-        self._known = {name: _lookup(known.filter(pc.equal(known["field"], name))) for name in recipe.counted}
+        owners = {name: self.fields[name].owner for name in recipe.looked_up}
+        lookups = {owner: _lookup(known.filter(pc.equal(known["field"], owner))) for owner in set(owners.values())}
+        self._known = {name: lookups[owner] for name, owner in owners.items()}
 
     def encode(self, block: Block) -> Batch:
         """The block's kept rows. Labels, keys and the weight are those that it was read with."""
@@ -54,7 +56,8 @@ class Encoder:
         sparse = _matrix([self._ids(block, name) for name in schema.sparse], len(block), id_type)
         items = {name: np.take(*self._ids(block, name)) for name in schema.lists}
         lists = tuple(pa.ListArray.from_arrays(block.offsets(name), ids) for name, ids in items.items())
-        return Batch(block.labels, dense, sparse, lists, block.keys, block.weight)
+        vectors = tuple(np.nan_to_num(block.vectors(*each), False, 0, 0, 0) for each in schema.vectors)
+        return Batch(block.labels, dense, sparse, lists, block.keys, block.weight, block.targets, vectors)
 
     def unseen(self, block: Block, name: str) -> int:
         """How many of a counted field's values in the block are rare or new: present, but with no id of their own."""
@@ -72,6 +75,8 @@ class Encoder:
             bucket, codes = self._transformed(block, name)
             return bucket + missing_id + 1, codes
         values = block.values(name)
+        if count := self.recipe.own_ids(name):  # here the missing id comes last
+            return cells.own_ids(values, count) + summary.ranges[0][0], block.codes(name)
         if buckets := self.recipe.rules[name].buckets:
             ids = hash_values(values) % buckets + missing_id + 1
         else:

@@ -1,128 +1,35 @@
 """A recipe says what a log's columns are, and how each becomes a stored field. docs/recipes.md describes the file."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.schema import Features, Schema
-from ctrmill.formats.features.transforms import TRANSFORMS, Transform
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.groups import (
+    MAX_COLUMNS,
+    Categories,
+    Cross,
+    Group,
+    Lists,
+    Numbers,
+    Times,
+    Values,
+    Vectors,
+    expand,
+    require,
+)
+from ctrmill.formats.features.times import TimeFormat
+from ctrmill.formats.features.transforms import Transform
 
-MAX_COLUMNS = 10_000
-MAX_BUCKETS = 1 << 30
-
-_RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1(\d{1,9})")
-
-
-def expand(names: Iterable[str]) -> tuple[str, ...]:
-    """Names, with each range such as `I1..I13` spelled out."""
-    result: list[str] = []
-    for name in names:
-        if match := _RANGE.fullmatch(name):
-            stem, first, last = match.groups()
-            _require(int(first) <= int(last), f"the range '{name}' must run upwards")
-            numbers = range(int(first), int(last) + 1)[: MAX_COLUMNS + 1]
-            result += [f"{stem}{number:0{len(first)}d}" for number in numbers]
-        else:
-            result.append(name)
-        _require(len(result) <= MAX_COLUMNS, f"at most {MAX_COLUMNS:,} columns can be named")
-    return tuple(result)
-
-
-def _require(holds: object, rule: str) -> None:
-    if not holds:
-        raise ValueError(rule)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Group(Document):
-    """Fields that share their settings. The last three say how a field's values get ids."""
-
-    fields: tuple[str, ...]
-    min_count: int | None = None  # by default, the recipe's
-    max_values: int | None = None  # keep only this many of the commonest values
-    hash_buckets: int | None = None  # hash every value, and keep no vocabulary
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "fields", expand(self.fields))
-        for key in ("min_count", "max_values", "hash_buckets"):
-            _require(getattr(self, key) is None or getattr(self, key) >= 1, f"{key} must be 1 or more")
-        if self.hash_buckets:
-            _require(self.hash_buckets <= MAX_BUCKETS, f"hash_buckets must be at most {MAX_BUCKETS:,}")
-            _require(not (self.min_count or self.max_values), "hash_buckets excludes min_count and max_values")
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The fields that the group makes."""
-        return self.fields
-
-    @property
-    def buckets(self) -> int | None:
-        """How many ids the values share, where that is fixed and nothing is counted."""
-        return self.hash_buckets
-
-
-@dataclass(frozen=True, kw_only=True)
-class Numbers(Group):
-    transform: str = "log-standard"  # a key of `TRANSFORMS`
-    default: float | None = None  # stands in for a missing or unreadable number, before the transform
-    quantiles: int | None = None  # how many buckets
-    fit_max: tuple[float, ...] = ()  # one a field: a larger number counts as this when the scale is fitted
-    clamp: bool = False  # keep min-max results inside [0, 1]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        kind = TRANSFORMS.get(self.transform)
-        _require(kind, f"transform must be one of {', '.join(TRANSFORMS)}, not {self.transform!r:.40}")
-        _require(len(self.fit_max) in (0, len(self.fields)), "fit_max must hold one number for each field")
-        _require(abs(self.default or 0) < 3.4e38, "default must fit a 32-bit float")
-        counted = self.min_count or self.max_values or self.hash_buckets
-        _require(self.build(0).makes == "category" or not counted, f"'{self.transform}' numbers have no vocabulary")
-
-    def build(self, index: int) -> Transform:
-        """The transform of the group's field at `index`. A setting that it has no use for is refused."""
-        given: dict[str, Any] = {"default": self.default, "quantiles": self.quantiles, "clamp": self.clamp or None}
-        given["fit_max"] = self.fit_max[index] if self.fit_max else None
-        settings = {key: value for key, value in given.items() if value is not None}
-        for key in settings:
-            takers = [name for name, kind in TRANSFORMS.items() if key in (each.name for each in fields(kind))]
-            _require(self.transform in takers, f"{key} needs transform = {' or '.join(map(repr, takers))}")
-        return TRANSFORMS[self.transform](**settings)
-
-    @property
-    def buckets(self) -> int | None:
-        return self.quantiles or self.hash_buckets
-
-
-@dataclass(frozen=True, kw_only=True)
-class Categories(Group):
-    default: str = ""  # stands in for a missing value
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lists(Group):
-    separator: str = "|"  # between items, in text
-    max_items: int | None = None  # keep only the last so many
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require(self.separator, "separator must not be empty")
-        _require(self.max_items is None or self.max_items >= 1, "max_items must be 1 or more")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cross(Group):
-    """One field, whose value is the combination of the values of `fields`."""
-
-    name: str | None = None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.name or "_x_".join(self.fields),)
+RecipeSource = files.Location | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,38 +57,85 @@ class Recipe(Document):
     plain_text: bool = False  # a line has no columns: its words are the one list's items
     sequences: Sequences | None = None
     features: Features = field(default_factory=Features)
+    targets: tuple[str, ...] = ()  # real numbers to predict
+    optional: tuple[str, ...] = ()  # the labels and targets that a row may lack
+    label_values: dict[str, tuple[str | int, str | int]] = field(default_factory=dict, hash=False)  # for 0, and for 1
+    missing: tuple[str, ...] = ()  # other spellings of an empty cell
+    time: str | None = None  # the column that a split by time follows
+    times: tuple[Times, ...] = ()
+    vectors: tuple[Vectors, ...] = ()
 
     def __post_init__(self) -> None:
-        for key in ("columns", "labels", "keys"):
+        for key in ("columns", "labels", "keys", "targets", "optional"):
             object.__setattr__(self, key, expand(getattr(self, key)))
-        _require(self.min_count >= 1, "min_count must be 1 or more")
-        _require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
-        _require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
+        require(self.min_count >= 1, "min_count must be 1 or more")
+        require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
+        require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
         made = [name for group in self.groups for name in group.names]
-        _require(made, "a recipe needs a field: add [[numbers]], [[categories]] or [[lists]]")
-        _require(len(made) <= MAX_COLUMNS, f"a recipe may have at most {MAX_COLUMNS:,} fields")
-        for label in self.labels:
-            _require(label not in made, f"the label '{label}' is also a field, so a model would read its own answer")
-        stored = [*made, *self.labels, *([] if self.weight is None else [self.weight])]
-        _require(all(name.strip() for name in (*stored, *self.keys)), "a name must not be empty")
+        require(made, "a recipe needs a field: add [[numbers]], [[categories]] or [[lists]]")
+        require(len(made) <= MAX_COLUMNS, f"a recipe may have at most {MAX_COLUMNS:,} fields")
+        for label in self.outcomes:
+            require(label not in made, f"the label '{label}' is also a field, so a model would read its own answer")
+        stored = [*made, *self.outcomes, *([] if self.weight is None else [self.weight])]
+        require(all(name.strip() for name in (*stored, *self.keys)), "a name must not be empty")
         for names in (stored, self.keys, [name for name in self.columns if name != "_"]):
             for name, times in Counter(names).items():
-                _require(times == 1, f"'{name}' is listed {times} times")
+                require(times == 1, f"'{name}' is listed {times} times")
+        self._check_shares()
         crossable = set(self.coded) - {name for group in (*self.lists, *self.crosses) for name in group.names}
         for cross in self.crosses:
-            _require(len(set(cross.fields)) == len(cross.fields) > 1, "a cross needs two or more different fields")
+            require(len(set(cross.fields)) == len(cross.fields) > 1, "a cross needs two or more different fields")
             for name in cross.fields:
-                _require(name in crossable, f"'{name}' is crossed, so it must be a category or a log-squared number")
+                require(name in crossable, f"'{name}' is crossed, so it must be a category or a log-squared number")
+        self._check_outcomes()
+        self._check_times()
         if self.sequential:
-            rule = self.sequences
-            _require(not (rule and self.plain_text), "plain_text excludes [sequences]")
-            alone = len(stored) == 1 and self.lists and not self.lists[0].max_items
-            _require(alone, "text and sequences have one field, a list with no max_items, and no label or weight")
-            _require(set(self.keys) <= {rule and rule.by}, "the only key of sequences is their `by`, and text has none")
-            _require(not rule or len(self.inputs) == 3, "sequences need three columns: `by`, `order` and the list's")
+            self._check_sequences(len(stored))
         absent = set(self.inputs) - set(self.columns)
-        _require(not (self.columns and absent), f"columns lacks {', '.join(sorted(absent))}")
+        require(not (self.columns and absent), f"columns lacks {', '.join(sorted(absent))}")
         _ = self.schema  # which refuses names that would collide in a part
+
+    def _check_outcomes(self) -> None:
+        for name in self.optional:
+            require(name in self.outcomes, f"optional names '{name}', which is neither a label nor a target")
+        for name, pair in self.label_values.items():
+            require(name in self.labels, f"label_values names '{name}', which is not a label")
+            different = len({str(each).strip().lower() for each in pair}) == 2
+            require(different, f"label_values must give '{name}' two different spellings: for 0, and then for 1")
+
+    def _check_shares(self) -> None:
+        groups = {name: group for group in (*self.categories, *self.lists) for name in group.fields}
+        for name, group in groups.items():
+            if group.shares not in (None, name):
+                owner = groups.get(group.shares)
+                require(owner, f"'{name}' shares '{group.shares}', which is neither a category nor a list")
+                require(owner and owner.shares in (None, group.shares), f"'{group.shares}' itself shares another field")
+                own = owner is not group and (group.limited or group.ids)
+                require(not own, f"'{name}' shares '{group.shares}', so that field alone says how values get ids")
+
+    def _check_times(self) -> None:
+        for column, times in Counter(name for group in self.times for name in group.fields).items():
+            require(times == 1, f"'{column}' is listed {times} times in [[times]]")
+            require(column not in self.outcomes, f"'{column}' is a time, so it cannot be a label or a target")
+            kind = Numbers if self.time_format(column).unit else Categories
+            alike = isinstance(self.rules.get(column), kind | None)
+            require(
+                alike, f"'{column}' is a time, and in that format may be a field only in [[{kind.__name__.lower()}]]"
+            )
+
+    def _check_sequences(self, stored: int) -> None:
+        rule = self.sequences
+        require(not (rule and self.plain_text), "plain_text excludes [sequences]")
+        alone = stored == 1 and self.lists and not self.lists[0].max_items
+        require(alone, "text and sequences have one field, a list with no max_items, and no label or weight")
+        require(not (self.time or self.times), "text and sequences have no `time` and no [[times]]")
+        require(set(self.keys) <= {rule and rule.by}, "the only key of sequences is their `by`, and text has none")
+        require(not rule or len(self.inputs) == 3, "sequences need three columns: `by`, `order` and the list's")
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """What a model may predict: the labels, and then the targets."""
+        return self.labels + self.targets
 
     @property
     def sequential(self) -> bool:
@@ -189,12 +143,40 @@ class Recipe(Document):
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return (*self.numbers, *self.categories, *self.crosses, *self.lists)
+        return (*self.numbers, *self.vectors, *self.categories, *self.times, *self.crosses, *self.lists)
 
     @cached_property
     def rules(self) -> dict[str, Group]:
-        """Each field's settings."""
-        return {name: group for group in self.groups for name in group.names}
+        """Each field's settings. One that shares another's ids has that field's buckets, if there are any."""
+        rules = {name: group for group in self.groups for name in group.names}
+        for name, owner in self.shares.items():
+            own, shared = rules[name], rules[owner]
+            assert isinstance(own, Values) and isinstance(shared, Values)
+            rules[name] = replace(own, hash_buckets=shared.hash_buckets, ids=shared.ids)
+        return rules
+
+    @cached_property
+    def shares(self) -> dict[str, str]:
+        """The fields that use another's ids, each with that field."""
+        pairs = ((name, group.shares) for group in (*self.categories, *self.lists) for name in group.fields)
+        return {name: owner for name, owner in pairs if owner and owner != name}
+
+    def sharing(self, owner: str) -> tuple[str, ...]:
+        """A field, and those that use its ids."""
+        return owner, *(name for name, shared in self.shares.items() if shared == owner)
+
+    def own_ids(self, name: str) -> int | None:
+        """How many ids a field has, if its values are ids already."""
+        rule = self.rules[name]
+        return rule.ids if isinstance(rule, Values) else None
+
+    def read_label(self, name: str, column: cells.Column) -> tuple[NDArray[np.int8], NDArray[np.bool_]]:
+        """A label's values, with -1 where there is none; and the rows that must be rejected for it."""
+        labels = cells.labels(column, self.label_values.get(name, ()), self.missing)
+        return np.maximum(labels, -1), labels == cells.NO_LABEL if name in self.optional else labels < 0
+
+    def time_format(self, column: str) -> TimeFormat:
+        return next((group.spelling for group in self.times if column in group.fields), TimeFormat())
 
     @cached_property
     def numeric(self) -> dict[str, Numbers]:
@@ -206,41 +188,91 @@ class Recipe(Document):
 
     @cached_property
     def coded(self) -> tuple[str, ...]:
-        """The fields that a parsed block holds as text: categories, crosses, lists, and numbers made categories."""
-        numeric = self.transforms
-        return tuple(name for name in self.rules if name not in numeric or numeric[name].makes == "category")
+        """The fields that a parsed block holds as text: all but vectors, and numbers that are not made categories."""
+        others = {name for name, transform in self.transforms.items() if transform.makes != "category"}
+        return tuple(name for name, rule in self.rules.items() if not (name in others or isinstance(rule, Vectors)))
+
+    @cached_property
+    def looked_up(self) -> tuple[str, ...]:
+        """The fields whose values are found in a vocabulary: the coded ones that are neither hashed nor ids."""
+        return tuple(name for name in self.coded if not self.rules[name].buckets)
 
     @cached_property
     def counted(self) -> tuple[str, ...]:
-        """The fields that have a vocabulary: the coded ones that are not hashed."""
-        return tuple(name for name in self.coded if not self.rules[name].buckets)
+        """The fields that have a vocabulary of their own."""
+        return tuple(name for name in self.looked_up if name not in self.shares)
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The columns that are read from a log."""
-        read = (name for group in self.groups for name in group.fields)
+        read = (name for group in self.groups if group.names and not isinstance(group, Cross) for name in group.fields)
         others = (self.sequences.by, self.sequences.order) if self.sequences else (self.weight,) if self.weight else ()
-        return tuple(dict.fromkeys((*self.labels, *read, *self.keys, *others)))
+        return tuple(dict.fromkeys((*self.outcomes, *read, *self.keys, *others, *filter(None, [self.time]))))
 
     @cached_property
     def schema(self) -> Schema:
         dense = tuple(name for name, transform in self.transforms.items() if transform.makes == "number")
         lists = tuple(name for group in self.lists for name in group.names)
-        others = {*dense, *lists}
+        vectors = tuple((name, group.length or 0) for group in self.vectors for name in group.fields)
+        others = {*dense, *lists, *dict(vectors)}
         sparse = tuple(name for name in self.rules if name not in others)
         crosses = tuple(cross.names[0] for cross in self.crosses)
-        return Schema(self.labels, dense, sparse, crosses, lists, self.keys, self.weight, self.features)
+        fields = self.labels, dense, sparse, crosses, lists, self.keys, self.weight, self.features
+        return Schema(*fields, self.targets, vectors, self.optional)
 
     def threshold(self, name: str) -> int:
         """The least count at which a value of the field gets an id of its own."""
-        return self.rules[name].min_count or self.min_count
+        rule = self.rules[name]
+        return rule.min_count or (1 if isinstance(rule, Times) else self.min_count)
 
     def unlabelled(self) -> "Recipe":
-        """The same fields, from logs that have neither labels nor a weight."""
-        return replace(self, labels=(), weight=None)
+        """The same fields, from logs that have no labels, targets or weight."""
+        return replace(self, labels=(), targets=(), optional=(), label_values={}, weight=None)
+
+    def with_lengths(self, lengths: Mapping[str, int]) -> "Recipe":
+        """The same, with these lengths for the vectors that state none."""
+        vectors: list[Vectors] = []
+        for group in self.vectors:
+            measured = (Vectors(fields=(name,), length=lengths.get(name)) for name in group.fields)
+            vectors += [group] if group.length else measured
+        return replace(self, vectors=tuple(vectors))
+
+    def for_scoring(self, fields: Collection[str]) -> "Recipe":
+        """What a model of these fields reads, once fitted: no keys, no `time`, and no column that it has no use for."""
+        crosses = tuple(cross for cross in self.crosses if cross.names[0] in fields)
+        wanted = {*fields, *(name for cross in crosses for name in cross.fields)}
+
+        def kept(groups: Sequence[Group]) -> tuple[Any, ...]:
+            return tuple(self._alone(name) for group in groups for name in group.fields if name in wanted)
+
+        times = (
+            replace(group, fields=(column,), parts=tuple(part for part in group.parts if f"{column}_{part}" in wanted))
+            for group in self.times
+            for column in group.fields
+        )
+        return replace(
+            self,
+            keys=(),
+            time=None,
+            numbers=kept(self.numbers),
+            vectors=kept(self.vectors),
+            categories=kept(self.categories),
+            times=tuple(group for group in times if group.parts),
+            lists=kept(self.lists),
+            crosses=crosses,
+        )
+
+    def _alone(self, name: str) -> Group:
+        """A fitted field's settings, in a group of its own. The manifest says whose ids it shares."""
+        rule = self.rules[name]
+        if isinstance(rule, Numbers):
+            return replace(rule, fields=(name,), fit_max=())
+        return replace(rule, fields=(name,), shares=None) if isinstance(rule, Values) else replace(rule, fields=(name,))
 
 
-def load_recipe(name: files.Location, min_count: int | None = None, max_values: int | None = None) -> Recipe:
-    """A preset or a user's file. The two limits replace the recipe's own, but not those that a group sets."""
+def load_recipe(name: RecipeSource, min_count: int | None = None, max_values: int | None = None) -> Recipe:
+    """A preset, a file or a dict. The two limits replace the recipe's own, but not those that a group sets."""
     limits = {key: value for key, value in (("min_count", min_count), ("max_values", max_values)) if value is not None}
+    if isinstance(name, Mapping):
+        return documents.check(Recipe, dict(name) | limits, "The recipe")
     return documents.check(Recipe, documents.read_toml(name, "recipes") | limits, str(name))

@@ -205,21 +205,31 @@ class Totals:
         totals = Totals()
         mask = np.ones(len(block), bool) if mask is None else mask
         rows = int(np.count_nonzero(mask))
+        lengths = dict(recipe.schema.vectors)
         for name in recipe.rules:
+            totals.values[name] = rows
             if transform := recipe.transforms.get(name):
                 numbers, codes = block.coded_numbers(name)
                 counts = tally(codes, len(numbers), mask)
-                totals.values[name], totals.missing[name] = rows, int(counts[np.isnan(numbers)].sum())
+                totals.missing[name] = int(counts[np.isnan(numbers)].sum())
                 totals.unreadable[name] = int(counts[np.isinf(numbers)].sum())
                 if fitting and (summary := transform.summarize(numbers, counts)):
                     totals.numbers[name] = summary
+            elif name in lengths:
+                vectors = block.vectors(name, lengths[name])[mask]
+                totals.missing[name] = int(np.isnan(vectors).all(1).sum())
+                totals.unreadable[name] = int(np.isinf(vectors).any(1).sum())
             elif (offsets := block.offsets(name)) is not None:
                 sizes = np.diff(offsets)[mask]
                 empty = int(np.count_nonzero(sizes == 0))
                 totals.values[name], totals.missing[name] = int(sizes.sum()) + empty, empty
             else:
                 blank = block.codes(name) == pc.index(block.values(name), "").as_py()
-                totals.values[name], totals.missing[name] = rows, int(np.count_nonzero(blank & mask))
+                totals.unreadable[name] = block.unreadable_times(name, mask)
+                totals.missing[name] = int(np.count_nonzero(blank & mask)) - totals.unreadable[name]
+        for name, values in zip(recipe.targets, block.targets.T, strict=True) if fitting else ():
+            if summary := Standard().summarize(values.astype(np.float64), mask.astype(np.int64)):
+                totals.numbers[name] = summary
         return totals
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -228,6 +238,7 @@ class Totals:
         return Totals(*tallies, self.numbers | other.numbers | both)
 
     def fit(self, recipe: "Recipe") -> Statistics:
-        """The statistics of a manifest."""
-        fits = ((name, transform.fit(self.numbers.get(name))) for name, transform in recipe.transforms.items())
+        """The statistics of a manifest. Targets are stored as they are, but a model wants their mean and spread."""
+        transforms = recipe.transforms | dict.fromkeys(recipe.targets, Standard())
+        fits = ((name, transform.fit(self.numbers.get(name))) for name, transform in transforms.items())
         return {name: fitted for name, fitted in fits if fitted}

@@ -1,7 +1,8 @@
 """From counts to ids, and the file that holds them.
 
 A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
-its buckets. A child version keeps all of these, and appends its new values after the last id of any field.
+its buckets. Values that are ids already come first instead, and their missing id last. A field that shares another's
+ids has no rows of its own. A child version keeps all of these, and appends its new values after the last id.
 
 In the file, the value "" is the missing id, and a null value is the rare id or a bucket. A field with more than
 `MAX_LISTED_BUCKETS` buckets has no rows for them: they would hold nothing but their ids.
@@ -23,6 +24,7 @@ from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.features.groups import Vectors
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.strings import Offsets, unwrap
 from ctrmill.formats.features.transforms import Statistics, Totals
@@ -36,6 +38,7 @@ MAX_LISTED_BUCKETS = 1 << 24
 
 # How each section of a recipe is named in an encoding's digest. Released runs depend on these words and their order.
 _SECTION_TAGS = {"numbers": "Numbers", "categories": "Categories", "crosses": "Cross", "lists": "Lists"}
+_SECTION_TAGS |= {"times": "Times", "vectors": "Vectors"}
 
 HASH_PRIME = 2**31 - 1
 HASH_WEIGHTS = np.array([pow(950_706_376, place + 1, HASH_PRIME) for place in range(256)])
@@ -90,6 +93,12 @@ class FieldSummary(Document):
     unreadable: int = 0
     rare: int = 0
     distinct: int = 0  # different values counted, rare ones included
+    shares: str | None = None  # the field whose ids it uses
+
+    @property
+    def owner(self) -> str:
+        """The field that its values stand under in the vocabulary."""
+        return self.shares or self.name
 
     @property
     def ids(self) -> int:
@@ -125,7 +134,7 @@ def write_vocabulary(
 ) -> Vocabulary:
     """Give ids to the values that the recipe admits, and write them to `path`, in bounded memory."""
     builder = _Builder(recipe, totals, parent)
-    rows = (batch for name in recipe.schema.fields for batch in builder.rows(name, ranked))
+    rows = (batch for name in recipe.schema.fields if name not in recipe.shares for batch in builder.rows(name, ranked))
     count = 0
     with files.atomic_output(path) as stream, pq.ParquetWriter(stream, SCHEMA, use_dictionary=["field"]) as writer:
         for group in _regrouped(rows):
@@ -137,9 +146,11 @@ def write_vocabulary(
         for section, tag in _SECTION_TAGS.items()
         for group in getattr(recipe, section)
     ]
-    layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in builder.fields]
-    encoding = digest([rules, statistics, layout, [running.hexdigest() for running in builder.digests]])
-    return Vocabulary(builder.ids, encoding, tuple(builder.fields), part)
+    fields = tuple(builder.fields[name] for name in recipe.schema.fields)
+    layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in fields]
+    hashes = [running.hexdigest() for running in builder.digests]
+    encoding = digest([rules, statistics, layout, hashes, *([recipe.missing] if recipe.missing else [])])
+    return Vocabulary(builder.ids, encoding, fields, part)
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -164,7 +175,7 @@ class _Builder:
     def __init__(self, recipe: Recipe, totals: Totals, parent: Parent | None) -> None:
         self.recipe, self.totals = recipe, totals
         self.ids = parent.ids if parent else recipe.first_id
-        self.fields: list[FieldSummary] = []
+        self.fields: dict[str, FieldSummary] = {}
         self.digests = hashlib.sha256(), hashlib.sha256()  # of the values' lengths, and of their bytes
         self.before = {summary.name: summary for summary in parent.fields} if parent else {}
         self.earlier: dict[int, int] = {}  # the parent's counts of missing and rare values
@@ -173,37 +184,42 @@ class _Builder:
             found = read_vocabulary(parent.path, pc.field("id").isin(pa.array(reserved, pa.int64())))
             self.earlier = dict(zip(found["id"].to_pylist(), found["count"].to_pylist(), strict=True))
 
+    def _summary(self, name: str) -> FieldSummary:
+        totals = self.totals
+        counts = totals.values[name], totals.missing[name], totals.unreadable[name]
+        return FieldSummary(name, (), None, None, *counts, shares=self.recipe.shares.get(name))
+
     def rows(self, name: str, ranked: Ranked) -> Iterator[pa.RecordBatch]:
-        totals, rule, start = self.totals, self.recipe.rules[name], self.ids
-        values, missing, unreadable = totals.values[name], totals.missing[name], totals.unreadable[name]
-        summary = FieldSummary(name, values=values, missing=missing, unreadable=unreadable)
-        number = self.recipe.transforms.get(name)
-        if number and number.makes == "number":
-            self.fields.append(summary)
+        """A field's rows of the file. Its counts include those of the fields that share its ids."""
+        rule, start, number = self.recipe.rules[name], self.ids, self.recipe.transforms.get(name)
+        members = [self._summary(each) for each in self.recipe.sharing(name)]
+        if isinstance(rule, Vectors) or (number and number.makes == "number"):
+            self.fields[name] = members[0]
             return
-        if old := self.before.get(name):
-            missing_id, rare_id = old.ranges[0][0], old.rare_id
-        else:
-            missing_id, rare_id = start, None if rule.buckets else start + (not self.recipe.rare_is_missing)
-            self.ids = (missing_id + (rule.buckets or 0) if rare_id is None else rare_id) + 1
-        absent = 0 if number and number.default is not None else missing + unreadable
-        reserved = {missing_id: absent}
+        buckets, own = rule.buckets or 0, self.recipe.own_ids(name) or 0
+        old = self.before.get(name)
+        first = old.ranges[0][0] if old else start
+        missing_id, rare_id = first + own, None if buckets else first + (not self.recipe.rare_is_missing)
+        if not old:
+            self.ids = (rare_id or first + buckets) + 1
+        absent = 0 if number and number.default is not None else sum(m.missing + m.unreadable for m in members)
+        reserved, rare = {missing_id: absent}, 0
         if rare_id is None:
-            buckets = rule.buckets or 0
-            for first in range(0, buckets if buckets <= MAX_LISTED_BUCKETS else 0, GROUP_ROWS):
-                ids = np.arange(first, min(first + GROUP_ROWS, buckets)) + missing_id + 1
-                yield _batch(name, pa.nulls(len(ids), pa.string()), ids, np.zeros_like(ids))
+            for low in range(0, buckets if buckets <= MAX_LISTED_BUCKETS else 0, GROUP_ROWS):
+                places = np.arange(low, min(low + GROUP_ROWS, buckets))
+                values = pa.array(places).cast(pa.string()) if own else pa.nulls(len(places), pa.string())
+                yield _batch(name, values, places + first + (not own), np.zeros_like(places))
         else:
-            rare, promoted = values - absent, 0
+            rare, promoted = sum(each.values for each in members) - absent, 0
             for batch, fresh, earlier in self._admitted(name, ranked(name), old):
                 rare, promoted = rare - fresh, promoted + earlier
                 yield batch
             reserved[rare_id] = reserved.get(rare_id, 0) + rare - promoted
-            summary = replace(summary, rare=rare)
         counts = [count + self.earlier.get(id, 0) for id, count in reserved.items()]
         yield _batch(name, pa.array(["", None][: len(counts)], pa.string()), list(reserved), counts)
         ranges = (old.ranges if old else ()) + (((start, self.ids),) if self.ids > start else ())
-        self.fields.append(replace(summary, ranges=ranges, missing_id=missing_id, rare_id=rare_id))
+        for each in members:  # where several share the ids, `rare` is right only once their rows have been written
+            self.fields[each.name] = replace(each, ranges=ranges, missing_id=missing_id, rare_id=rare_id, rare=rare)
 
     def _admitted(
         self, name: str, batches: Iterable[pa.RecordBatch], old: FieldSummary | None

@@ -51,7 +51,7 @@ def _review(sample: Sample, log: Log) -> dict[str, str]:
     warnings: dict[str, str] = {}
     for name in recipe.labels if len(sample.rows) >= ENOUGH_ROWS else ():
         column = sample.column(log.columns.index(name))
-        if len(bad := np.flatnonzero(cells.labels(column) < 0)) > len(column) / 2:
+        if len(bad := np.flatnonzero(recipe.read_label(name, column)[1])) > len(column) / 2:
             raise DataError(
                 f"{path}, line {sample.numbers[bad[0]]}: the label '{name}' is {column[bad[0]].as_py()!r:.40}, and in "
                 f"most rows it is not 0 or 1. {UNLABELLED}. If the "

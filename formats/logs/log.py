@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.features.recipe import MAX_COLUMNS, Recipe, expand
+from ctrmill.formats.features.groups import MAX_COLUMNS, expand
+from ctrmill.formats.features.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,9 @@ def match(sample: Sample, full: Recipe) -> Log:
         raise DataError(f"{source.path}: --columns lacks {_some(absent)}, which the recipe reads.")
     if repeated := [name for name, times in Counter(names).items() if times > 1 and name in wanted]:
         raise DataError(f"{source.path} has several columns named {_some(repeated)}. Rename them, or pass --columns.")
+    listed = {*recipe.schema.lists, *recipe.schema.vector_names}
     for name, kind in zip(names, sample.types, strict=False):
-        if name in wanted and (not is_plain(kind) or (arrays.is_list(kind) and name not in recipe.schema.lists)):
+        if name in wanted and (not is_plain(kind) or (arrays.is_list(kind) and name not in listed)):
             raise DataError(f"{source.path}: '{name}' holds {kind}. Flatten it, or put a plain list under [[lists]].")
     return Log(source, recipe, tuple(name if name in wanted else "" for name in names))
 
@@ -118,7 +119,7 @@ def _check_trimmed(sample: Sample, width: int) -> None:
 
 def _label_share(sample: Sample, names: Sequence[str], recipe: Recipe) -> float:
     """The share of rows that hold labels where these names put them."""
-    valid = [cells.labels(sample.column(names.index(name))) >= 0 for name in recipe.labels if name in names]
+    valid = [~recipe.read_label(name, sample.column(names.index(name)))[1] for name in recipe.labels if name in names]
     return float(np.all(valid, axis=0).mean()) if valid and sample.rows else 1.0
 
 

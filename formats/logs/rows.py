@@ -1,15 +1,18 @@
 """Applies a recipe to a log's raw columns, which gives the columns of a `Block`, and rejects bad rows."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.features import cells
+from ctrmill.formats.features import cells, times
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import events
 from ctrmill.formats.logs.log import Log
+from ctrmill.formats.records.codecs.arrays import offsets_of, split_lists
 
 
 class Verdicts:
@@ -34,36 +37,103 @@ class Verdicts:
         return np.asarray(found["place"]), found["reason"]
 
 
+Faults = list[tuple[str, NDArray[np.bool_]]]  # a reason, and the rows that it holds for
+
+
 def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
-    """The rows that `verdicts` still keeps, less those with a bad label or weight."""
+    """The rows that `verdicts` still keeps, less those with a bad label, target, weight, time, vector or id."""
     recipe, decimal = log.recipe, log.source.reading.decimal
     if recipe.sequences:
         return events.convert(columns, log, verdicts, first_row)
-    checked: dict[str, NDArray[np.generic]] = {f"label:{name}": cells.labels(columns[name]) for name in recipe.labels}
-    faults = [(f"the label '{name}' is not 0 or 1", checked[f"label:{name}"] == -1) for name in recipe.labels]
-    if recipe.weight:
-        checked["weight"] = weight = cells.numbers(columns[recipe.weight], decimal).astype(np.float32)
-        faults += [(f"the weight '{recipe.weight}' is not a number of 0 or more", ~np.isfinite(weight) | (weight < 0))]
+    faults: Faults = []
+    result = _outcomes(columns, recipe, decimal, faults) | _fields(columns, recipe, decimal, faults)
+    for name in recipe.keys:
+        result[f"key:{name}"] = cells.blanked(cells.trimmed(cells.shown(columns[name])), recipe.missing)
+    for name in recipe.coded:
+        if count := recipe.own_ids(name):
+            faults += [(f"'{name}' is not an id from 0 to {count - 1:,}", _not_ids(result[f"field:{name}"], count))]
+
     good = np.ones(len(verdicts.kept), bool)
     for reason, bad in faults:
         verdicts.reject(bad[good], reason)
         good &= ~bad
+    table = pa.record_batch(result)
+    return (table if good.all() else table.filter(good)).append_column("row", pa.array(verdicts.kept + first_row))
 
-    result: dict[str, pa.Array] = {name: pa.array(values) for name, values in checked.items()}
+
+def _outcomes(
+    columns: Mapping[str, cells.Column], recipe: Recipe, decimal: str | None, faults: Faults
+) -> dict[str, pa.Array]:
+    """The labels, the targets and the weight."""
+    result: dict[str, NDArray[np.generic]] = {}
+    for name in recipe.labels:
+        result[f"label:{name}"], bad = recipe.read_label(name, columns[name])
+        spellings = " or ".join(map(repr, recipe.label_values.get(name, (0, 1))))
+        faults += [(f"the label '{name}' is not {spellings}", bad)]
+    for name in recipe.targets:
+        column = cells.categories(columns[name], missing=recipe.missing) if recipe.missing else columns[name]
+        result[f"target:{name}"] = target = cells.numbers(column, decimal).astype(np.float32)
+        bad = np.isinf(target) if name in recipe.optional else ~np.isfinite(target)
+        faults += [(f"the target '{name}' is not a number", bad)]
+    if recipe.weight:
+        result["weight"] = weight = cells.numbers(columns[recipe.weight], decimal).astype(np.float32)
+        faults += [(f"the weight '{recipe.weight}' is not a number of 0 or more", ~np.isfinite(weight) | (weight < 0))]
+    return {name: pa.array(values) for name, values in result.items()}
+
+
+def _times(columns: Mapping[str, cells.Column], recipe: Recipe, faults: Faults) -> dict[str, pa.Array]:
+    """The calendar parts, and the instant that the rows are split by."""
+
+    @cache
+    def instants(column: str) -> times.Instants:
+        return recipe.time_format(column).parse(columns[column], recipe.missing)
+
+    result = {}
+    for group in recipe.times:
+        for name, (column, part) in group.sources.items():
+            found = instants(column)
+            numbers = times.PARTS[part](times.local_clock(found, group.zone))
+            coded = pa.array(numbers, mask=found <= times.UNREADABLE).dictionary_encode("encode")
+            result[f"field:{name}"] = pa.DictionaryArray.from_arrays(coded.indices, cells.text(coded.dictionary))
+            result[f"unreadable:{name}"] = pa.array(found == times.UNREADABLE)
+    if recipe.time:
+        spelling = recipe.time_format(recipe.time).format or "ISO 8601"
+        reason = f"'{recipe.time}' is not a time in {spelling} (its format goes in the recipe's [[times]])"
+        faults += [(reason, instants(recipe.time) <= times.UNREADABLE)]
+        result["instant"] = pa.array(instants(recipe.time))
+    return result
+
+
+def _fields(
+    columns: Mapping[str, cells.Column], recipe: Recipe, decimal: str | None, faults: Faults
+) -> dict[str, pa.Array]:
+    result = _times(columns, recipe, faults)
     for name, transform in recipe.transforms.items():
         result[f"number:{name}"] = numbers = cells.coded_numbers(columns[name], decimal)
         if transform.makes == "category":
             result[f"field:{name}"] = transform.apply(np.asarray(cells.plain(numbers)), {})
+    for name, length in recipe.schema.vectors:
+        result[f"vector:{name}"] = vectors = cells.vectors(columns[name], decimal, recipe.missing)
+        if length:
+            faults += [(f"'{name}' does not hold {length} numbers", ~np.isin(vectors.value_lengths(), (0, length)))]
     for group in recipe.categories:
-        result |= {f"field:{name}": cells.categories(columns[name], group.default) for name in group.fields}
+        for name in group.fields:
+            result[f"field:{name}"] = cells.categories(columns[name], group.default, recipe.missing)
     for cross in recipe.crosses:
         result[f"field:{cross.names[0]}"] = _cross([result[f"field:{name}"] for name in cross.fields])
-    for listed in recipe.lists:
-        for name in listed.fields:
-            result[f"field:{name}"] = cells.lists(columns[name], listed.separator, listed.max_items)
-    result |= {f"key:{name}": cells.trimmed(cells.shown(columns[name])) for name in recipe.keys}
-    table = pa.record_batch(result)
-    return (table if good.all() else table.filter(good)).append_column("row", pa.array(verdicts.kept + first_row))
+    for rule in recipe.lists:
+        for name in rule.fields:
+            result[f"field:{name}"] = cells.lists(
+                columns[name], rule.separator, rule.max_items, rule.brackets, recipe.missing
+            )
+    return result
+
+
+def _not_ids(column: pa.Array, count: int) -> NDArray[np.bool_]:
+    """The rows that hold a value which is not an id below `count`."""
+    items, offsets = split_lists(column)
+    bad = (cells.own_ids(items.dictionary, count) < 0).take(np.asarray(items.indices))
+    return np.diff(offsets_of(bad)[offsets]) > 0
 
 
 def _cross(parts: Sequence[pa.DictionaryArray]) -> pa.DictionaryArray:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.recipe import MAX_COLUMNS
+from ctrmill.formats.features.groups import MAX_COLUMNS
 from ctrmill.formats.logs import lines, text
 from ctrmill.formats.logs.log import LogFile, Reading
 from ctrmill.formats.records.codecs import arrays, parquet

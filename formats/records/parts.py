@@ -93,6 +93,8 @@ class Layout:
         columns += [(name, pa.list_(ids)) for name in schema.lists]
         columns += [(name, pa.string()) for name in schema.key_columns]
         columns += [(schema.weight, pa.float32())] if schema.weight else []
+        columns += [(name, pa.float32()) for name in schema.targets]
+        columns += [(name, pa.list_(pa.float32())) for name in schema.vector_names]
         self.columns = pa.schema([pa.field(name, kind, nullable=False) for name, kind in columns])
 
     def to_arrow(self, batch: Batch) -> pa.RecordBatch:
@@ -103,6 +105,7 @@ class Layout:
         # A copy sheds unused null bitmaps, whose size would otherwise have a say in where Parquet's row groups end.
         columns += [pa.concat_arrays([column]) for column in (*batch.lists, *batch.keys)]
         columns += [] if batch.weight is None else [pa.array(batch.weight)]
+        columns += [*map(pa.array, batch.targets.T), *map(arrays.matrix_lists, batch.vectors)]
         try:
             columns = [column.cast(kind) for column, kind in zip(columns, self.columns.types, strict=True)]
         except pa.ArrowInvalid as error:
@@ -130,6 +133,10 @@ class Layout:
             tuple(rows[name].cast(pa.list_(pa.int64())) for name in schema.lists),
             tuple(_values(rows[name]).cast(pa.string()) for name in schema.key_columns),
             _values(rows[schema.weight]).to_numpy() if schema.weight else None,
+            np.array([_values(rows[name]) for name in schema.targets], np.float32)
+            .reshape(len(schema.targets), count)
+            .T,
+            tuple(_values(rows[name]).to_numpy().reshape(count, length) for name, length in schema.vectors),
         )
 
 

@@ -16,7 +16,7 @@ from ctrmill.formats.records.codecs.streams import in_order
 from ctrmill.formats.records.conversion import Rows, reshard, warn_of_empty
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
-from ctrmill.formats.store.manifest import LAYOUT, Split
+from ctrmill.formats.store.manifest import ID_SCHEME, LAYOUT, Split
 from ctrmill.formats.store.versions import ID, ID_DIGITS, MANIFEST, Version, commit, version_ids
 
 
@@ -41,7 +41,7 @@ def convert_version(
         raise UsageError(f"{destination} exists and is not a store. A version converts into a store, or a new folder.")
     files.check_writable(destination)
     request = {"converted_from": old.id, "format": format, "compression": compression, "parts": count}
-    new_id = hashlib.sha256(json.dumps([LAYOUT, request]).encode()).hexdigest()[:ID_DIGITS]
+    new_id = hashlib.sha256(json.dumps([ID_SCHEME, request]).encode()).hexdigest()[:ID_DIGITS]
     folder = files.join(destination, new_id)
     with leases.in_use(version.path, folder):
         if published := files.exists(files.join(folder, MANIFEST)):
@@ -52,7 +52,9 @@ def convert_version(
         for file in old.files:
             _copy(version.path, folder, file)
         settings = old.settings | {"converted_from": old.id, "format": format} | ({"parts": count} if count else {})
-        new = replace(old, id=new_id, format=format, compression=compression, settings=settings, splits=splits)
+        new = replace(
+            old, layout=LAYOUT, id=new_id, format=format, compression=compression, settings=settings, splits=splits
+        )
         if published:
             documents.write_json(files.join(folder, MANIFEST), new, sealed=True)
         return commit(destination, new)

@@ -118,7 +118,7 @@ def click_rate(manifest: Manifest) -> float | None:
     for name, split in manifest.splits.items():
         if split.positives:
             clicks += split.positives[0]
-            others += (split.rows - split.positives[0]) / (manifest.negative_rate if name == "train" else 1)
+            others += (split.labelled(0) - split.positives[0]) / (manifest.negative_rate if name == "train" else 1)
     return clicks / (clicks + others) if clicks + others else None
 
 

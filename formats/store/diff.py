@@ -74,7 +74,7 @@ def difference(a: Version, b: Version) -> Difference:
         rates = FieldRates.of(in_a) if in_a else None, FieldRates.of(in_b) if in_b else None
         if not (in_a and in_b) or in_a.rare_id is None or in_b.rare_id is None:
             return FieldChange(name, *rates, numbers_a.gap(numbers_b, name))
-        x, y = drift.Counts.read(a, name), drift.Counts.read(b, name)
+        x, y = drift.Counts.read(a, in_a.owner), drift.Counts.read(b, in_b.owner)
         distance = drift.between(x, y) if ancestor is None else drift.since(*((x, y) if ancestor is a else (y, x)))
         shared = int((x.indices_in(y) >= 0).sum())
         return FieldChange(name, *rates, distance, len(y.values) - shared, len(x.values) - shared)

@@ -12,7 +12,8 @@ from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
 
-LAYOUT = 1
+LAYOUT = 2  # layout 1 is the same without the later keys, whose defaults hold for it
+ID_SCHEME = 1  # enters every version's id, which must not change with the layout
 SPLITS = ("train", "valid", "test")
 
 
@@ -22,6 +23,12 @@ class Split(Document):
 
     parts: tuple[Part, ...] = ()
     positives: tuple[int, ...] = ()  # stored rows with a 1, for each label
+    lacking: tuple[int, ...] = ()  # stored rows that lack it, if any row lacks one
+    since: str | None = None  # where a split by time starts, in ISO 8601
+
+    def labelled(self, label: int) -> int:
+        """The rows that have the label at this place."""
+        return self.rows - (self.lacking[label] if self.lacking else 0)
 
     @property
     def rows(self) -> int:

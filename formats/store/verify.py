@@ -81,7 +81,7 @@ def _scan(version: Version, part: Part) -> NDArray[np.int64] | str:
     positives, limit = np.zeros(len(version.manifest.schema.labels), np.int64), version.manifest.ids
     try:
         for batch in version.read(part):
-            positives += batch.labels.sum(axis=0)
+            positives += (batch.labels == 1).sum(axis=0)
             for ids in (batch.sparse, *(column.flatten().to_numpy() for column in batch.lists)):
                 if ids.size and not 0 <= ids.min() <= ids.max() < limit:
                     raise DataError(f"has ids from {ids.min():,} to {ids.max():,}, and the version has {limit:,}")

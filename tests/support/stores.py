@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.features.recipe import Categories, Numbers, Recipe
+from ctrmill.formats.features.groups import Categories, Numbers
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part

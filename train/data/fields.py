@@ -64,17 +64,27 @@ class Fields(Document):
     ranges: dict[str, Ranges] = field(default_factory=dict)  # the ids of each categorical field
     label_rates: tuple[float, ...] = ()  # each label's share of 1s among the stored training rows
     negative_rate: float = 1.0
+    target_means: tuple[float, ...] = ()  # of each target in the lineage's first training rows,
+    target_spreads: tuple[float, ...] = ()  # and its standard deviation
+    shares: dict[str, str] = field(default_factory=dict)  # the fields that use another's ids, each with that field
+    first_sizes: dict[str, int] = field(default_factory=dict)  # each field's ids when the model was new: its width
 
     @staticmethod
     def of(manifest: Manifest, dropped: Collection[str] = ()) -> "Fields":
         train = manifest.splits["train"]
+        targets = [manifest.statistics.get(name, {}) for name in manifest.schema.targets]
         return Fields(
             schema=manifest.schema,
             dropped=tuple(name for name in manifest.schema.fields if name in dropped),
             ids=manifest.ids,
             ranges={summary.name: summary.ranges for summary in manifest.fields if summary.ranges},
-            label_rates=tuple((positives + 0.5) / (train.rows + 1) for positives in train.positives),
+            label_rates=tuple(
+                (positives + 0.5) / (train.labelled(at) + 1) for at, positives in enumerate(train.positives)
+            ),
             negative_rate=manifest.negative_rate,
+            target_means=tuple(fitted.get("shift", 0.0) for fitted in targets),
+            target_spreads=tuple(fitted.get("scale", 1.0) for fitted in targets),
+            shares={summary.name: summary.shares for summary in manifest.fields if summary.shares},
         )
 
     def kept(self, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -82,7 +92,7 @@ class Fields(Document):
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """Every field: the numeric ones, and then the categorical."""
+        """Every field: the numeric ones, the vectors, and then the categorical."""
         return self.kept(self.schema.fields)
 
     @cached_property
@@ -101,6 +111,15 @@ class Fields(Document):
     @property
     def labels(self) -> tuple[str, ...]:
         return self.schema.labels
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return self.schema.targets
+
+    @cached_property
+    def vectors(self) -> dict[str, int]:
+        """The length of each vector field."""
+        return {name: length for name, length in self.schema.vectors if name not in self.dropped}
 
     def num_ids(self, name: str) -> int:
         """How many ids a categorical field has."""

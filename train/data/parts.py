@@ -59,4 +59,6 @@ def blank_rows(schema: Schema, rows: int = 0) -> Batch:
         (pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), pa.array([], pa.int64())),) * len(schema.lists),
         (pa.repeat("", rows),) * len(schema.keys),
         np.zeros(rows, np.float32) if schema.weight else None,
+        np.zeros((rows, len(schema.targets)), np.float32),
+        tuple(np.zeros((rows, length), np.float32) for _, length in schema.vectors),
     )

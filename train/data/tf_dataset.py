@@ -24,6 +24,8 @@ def split_dataset(version: Version, split: str, batch_size: int) -> tf.data.Data
     signature |= {name: (tf.TensorSpec([None], tf.int64),) * 2 for name in schema.lists}
     signature |= {name: tf.TensorSpec([None], tf.string) for name in schema.key_columns}
     signature |= {schema.weight: tf.TensorSpec([None], tf.float32)} if schema.weight else {}
+    signature |= {name: tf.TensorSpec([None], tf.float32) for name in schema.targets}
+    signature |= {name: tf.TensorSpec([None, length], tf.float32) for name, length in schema.vectors}
 
     def blocks() -> Iterator[dict[str, Any]]:
         for block in parts.rebatch(datasets.split_rows(version, split), -(-_HANDED_ROWS // batch_size) * batch_size):
@@ -31,7 +33,7 @@ def split_dataset(version: Version, split: str, batch_size: int) -> tf.data.Data
             for name in signature:
                 values, offsets = arrays.split_lists(columns[name])
                 flat = values.to_numpy(zero_copy_only=False)
-                shaped = flat.reshape(len(block), -1) if name in layout.widths else flat
+                shaped = flat.reshape(len(block), -1) if name in layout.widths or name in schema.vector_names else flat
                 features[name] = (flat, offsets) if name in schema.lists else shaped
             yield features
 

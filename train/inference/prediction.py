@@ -14,7 +14,8 @@ from pyarrow import csv
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.features.recipe import Recipe, expand
+from ctrmill.formats.features.groups import expand
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.train.devices.towers import Towers

@@ -1,8 +1,7 @@
 """A run, applied to raw rows: the reader and encoder that `prepare` uses, and then the model."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
-from ctrmill.formats.features.recipe import Group, Recipe
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.log import Log
@@ -28,29 +27,12 @@ from ctrmill.train.tasks.task import Task
 
 BLOCK_BYTES = 4 << 20  # with larger blocks, the allocators' peak creeps up over a long log
 
-G = TypeVar("G", bound=Group)
-
-
-def _only(groups: Sequence[G], wanted: Collection[str]) -> tuple[G, ...]:
-    kept = ((group, tuple(name for name in group.fields if name in wanted)) for group in groups)
-    return tuple(replace(group, fields=names) for group, names in kept if names)
-
 
 def recipe_of(run: Run) -> Recipe:
     """The run's recipe, less its keys and the columns that its model has no use for."""
     loader.require_click_model(run)
     recipe = documents.check(Recipe, run.encoding.manifest.recipe, f"{run.folder} has a damaged recipe", DataError)
-    fields = set(run.record.fields.names)
-    crosses = tuple(cross for cross in recipe.crosses if cross.names[0] in fields)
-    wanted = fields.union(*(cross.fields for cross in crosses))
-    return replace(
-        recipe,
-        keys=(),
-        numbers=_only([replace(group, fit_max=()) for group in recipe.numbers], wanted),  # it is fitted already
-        categories=_only(recipe.categories, wanted),
-        lists=_only(recipe.lists, wanted),
-        crosses=crosses,
-    )
+    return recipe.for_scoring(set(run.record.fields.names))
 
 
 def score_columns(tasks: Sequence[Task]) -> dict[str, int]:
@@ -84,7 +66,10 @@ class Predictor:
         blank.dense[:, [stored.dense.index(name) for name in own.dense]] = batch.dense
         blank.sparse[:, [stored.sparse.index(name) for name in own.sparse]] = batch.sparse
         lists = dict(zip(stored.lists, blank.lists, strict=True)) | dict(zip(own.lists, batch.lists, strict=True))
-        return replace(blank, lists=tuple(lists.values()))
+        vectors = dict(zip(stored.vectors, blank.vectors, strict=True)) | dict(
+            zip(own.vectors, batch.vectors, strict=True)
+        )
+        return replace(blank, lists=tuple(lists.values()), vectors=tuple(vectors.values()))
 
     def logits(self, batch: Batch) -> NDArray[np.float32]:
         """[B, T], on the scale of the unsampled logs."""

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, fields, make_dataclass
 
 from ctrmill.formats.core.digests import canonical, digest
-from ctrmill.formats.features.recipe import Lists, Recipe, load_recipe
+from ctrmill.formats.features.groups import Lists
+from ctrmill.formats.features.recipe import Recipe, load_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,9 @@ def test_a_new_option_changes_the_digest_only_when_it_is_used():
 
 def test_the_name_of_the_class_and_the_order_of_its_keys_do_not_matter():
     lists = Lists(fields=("tags",), max_items=3)
-    other = make_dataclass("Renamed", [field.name for field in reversed(fields(lists))])(**asdict(lists))
+    other = make_dataclass(
+        "Renamed", [(each.name, object, each.default) for each in reversed(fields(lists))], kw_only=True
+    )(**asdict(lists))
     assert canonical(other, "lists") == canonical(lists, "lists")
 
 

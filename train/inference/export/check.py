@@ -11,7 +11,8 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
+from ctrmill.formats.features.groups import Lists, Numbers
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.log import Log, LogFile, Reading
 from ctrmill.formats.logs.rows import Verdicts, convert
 from ctrmill.formats.records.parts import rebatch

@@ -10,7 +10,8 @@ import tensorflow as tf
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.folders import new_folder
-from ctrmill.formats.features.recipe import Lists, Recipe
+from ctrmill.formats.features.groups import Lists
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import known_values, read_vocabulary
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.export.check import Checked, check

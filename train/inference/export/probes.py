@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
+from ctrmill.formats.features.groups import Lists, Numbers
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import known_values
 from ctrmill.train.inference.export.recipe import columns

@@ -11,7 +11,8 @@ import pyarrow as pa
 import tensorflow as tf
 
 from ctrmill.formats.features.cells import SPACES
-from ctrmill.formats.features.recipe import Categories, Cross, Lists, Numbers, Recipe
+from ctrmill.formats.features.groups import Categories, Cross, Lists, Numbers
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS, known_values
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.data.fields import Fields

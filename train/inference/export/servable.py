@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from ctrmill.formats.features.recipe import Lists, Numbers, Recipe
+from ctrmill.formats.features.groups import Lists, Numbers
+from ctrmill.formats.features.recipe import Recipe
 from ctrmill.train.data.fields import IdRanges
 from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.inference.export.recipe import Encoder, Raw, columns

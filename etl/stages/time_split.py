@@ -1,0 +1,137 @@
+"""Splits by the rows' times. A pass that reads only that column finds the cuts, before the parse.
+
+A cut is an instant: the rows at it and after it are in the later split, so rows of one instant stay together.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ctrmill.etl.engines import fragments
+from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
+from ctrmill.etl.stages.order import Numbers, Ranks, cut_by_ratio
+from ctrmill.etl.stages.scan import ScannedLog, partitions
+from ctrmill.formats.features import times
+from ctrmill.formats.features.block import Block
+from ctrmill.formats.features.groups import Times
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.pieces import Piece, read
+
+NEVER = 2**62
+_PROBES = 1024  # instants tried in each round of the search for a cut
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    cuts: tuple[int, int]  # the first instants of the validation split and of the test split, or `NEVER`
+    starts: Numbers  # [pieces + 1, 3]: each split's rows in the pieces before each piece, and then in all
+
+    def ranker(self, piece: int) -> Callable[[Block], Ranks] | None:
+        """Ranks the rows of a piece's blocks, which must come in order. None for a piece of --valid or --test."""
+        if piece >= len(self.starts) - 1:
+            return None
+        taken = self.starts[piece].copy()
+
+        def ranks(block: Block) -> Ranks:
+            splits = np.searchsorted(self.cuts, np.asarray(block.table["instant"]), "right")
+            found = np.empty(len(block), np.int64)
+            for split, count in enumerate(np.bincount(splits)):
+                found[splits == split] = taken[split] + np.arange(count)
+                taken[split] += count
+            return splits, found
+
+        return ranks
+
+    def sizes(self, rows: int) -> tuple[int, int]:
+        """As `Order.cuts`, of so many rows in all. Those that have no time are rejected, and count for train."""
+        _, valid, test = self.starts[-1].tolist()
+        return rows - valid - test, rows - test
+
+    @property
+    def since(self) -> dict[str, str]:
+        sizes = zip(("valid", "test"), self.cuts, self.starts[-1, 1:], strict=True)
+        return {name: times.spell(cut) for name, cut, rows in sizes if rows}
+
+
+def _time_alone(piece: Piece) -> Piece:
+    log, recipe = piece.log, piece.log.recipe
+    assert recipe.time
+    spelling = recipe.time_format(recipe.time)
+    group = Times(fields=(recipe.time,), format=spelling.format, log_zone=spelling.zone, parts=("minute",))
+    return replace(piece, log=replace(log, recipe=Recipe(time=recipe.time, times=(group,), missing=recipe.missing)))
+
+
+def _read_times(pieces: Sequence[Piece], _: int, batches: Batches) -> Outputs[list[int]]:
+    """Keeps each block's instants, sorted. Reports the ends of their range."""
+    ends: list[int] = []
+    for number in keys(batches):
+        for block in filter(len, read(pieces[number])):
+            instants = np.sort(np.asarray(block.table["instant"]))
+            ends += instants[[0, -1]].tolist()
+            yield 0, fragments.single(number, instants.tobytes())
+    return [min(ends), max(ends)] if ends else []
+
+
+def _count_before(probes: Numbers, by_piece: bool, _: int, batches: Batches) -> dict[int, Numbers]:
+    counts: dict[int, Numbers] = {}
+    for batch in batches:
+        for key, content in zip(batch["key"].to_pylist(), batch["records"], strict=True):
+            piece = key if by_piece else 0
+            counts[piece] = counts.get(piece, 0) + np.searchsorted(np.frombuffer(content.as_buffer(), np.int64), probes)
+    return counts
+
+
+@dataclass(frozen=True)
+class _Instants:
+    engine: Engine
+    kept: Dataset
+    first: int
+    last: int
+
+    def before(self, probes: Sequence[int] | Numbers, pieces: int | None = None) -> Numbers:
+        """How many rows precede each probe: [pieces, probes], or [1, probes] for all pieces together."""
+        counts = np.zeros((pieces or 1, len(probes)), np.int64)
+        task = partial(_count_before, np.array(probes), pieces is not None)
+        for found in self.engine.run("Finding the cuts in time", self.kept, task):
+            for piece, own in found.items():
+                counts[piece] += own
+        return counts
+
+    def nearest_cuts(self, wanted: Sequence[int]) -> list[int]:
+        """For each count of rows, the cut that has most nearly so many before it. It leaves a row on each side."""
+        spans = [(self.first, self.last + 1, 0, 0)] * len(wanted)  # the row's instant is in [low, high); their counts
+        while True:
+            grids = [np.append(np.arange(low, high, -((low - high) // _PROBES)), high) for low, high, _, _ in spans]
+            counts = np.split(self.before(np.concatenate(grids))[0], np.cumsum([len(grid) for grid in grids])[:-1])
+            for at, (grid, below, rows) in enumerate(zip(grids, counts, wanted, strict=True)):
+                step = min(int(np.searchsorted(below, rows, "right")), len(grid) - 1)
+                spans[at] = int(grid[step - 1]), int(grid[step]), int(below[step - 1]), int(below[step])
+            if all(high - low == 1 for low, high, _, _ in spans):
+                break
+        return [
+            high if not under or (over - rows < rows - under and low < self.last) else low
+            for (low, high, under, over), rows in zip(spans, wanted, strict=True)
+        ]
+
+
+def find(
+    engine: Engine, logs: Sequence[ScannedLog], shares: Sequence[float], valid_from: int | None, test_from: int | None
+) -> TimeSplit:
+    """The given cuts, and between them, cuts as near to the `shares` as whole instants allow."""
+    pieces = [_time_alone(piece) for log in logs for piece in log.pieces]
+    numbers = engine.numbers(len(pieces), partitions(sum(log.size for log in logs)))
+    reports, (kept,) = engine.keep("Reading the times", numbers, partial(_read_times, pieces), 1)
+    ends = [end for report in reports for end in report] or [0]
+    instants = _Instants(engine, kept, min(ends), max(ends))
+    end = NEVER if test_from is None else test_from
+    cuts = [end if valid_from is None else valid_from, end]
+    if shares[0] < 1:
+        found = instants.nearest_cuts(cut_by_ratio(int(instants.before([end])[0, 0]), shares))
+        cuts[1] = min(found[1], end) if shares[2] else end
+        cuts[0] = min(found[0] if shares[0] else instants.first, cuts[1]) if shares[1] else cuts[1]
+        cuts = cuts if any(shares[:2]) else [instants.first] * 2
+    counts = np.diff(instants.before([*cuts, NEVER], len(pieces)), prepend=0)
+    engine.release(kept)
+    return TimeSplit((cuts[0], cuts[1]), np.vstack([np.zeros(3, np.int64), counts.cumsum(0)]))

@@ -1,0 +1,31 @@
+"""Finds the length of the vectors whose recipe states none, from the first rows that have one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctrmill.etl.stages.scan import ScannedLog
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.groups import MAX_VECTOR
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.pieces import read
+
+
+def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> Recipe:
+    """The recipe with every length: the commonest in the first block where the vector is not always empty."""
+    lengths = dict(recipe.schema.vectors)
+    blocks = (block for log in logs for piece in log.pieces for block in read(piece))
+    while unknown := [name for name, length in lengths.items() if not length]:
+        if (block := next(blocks, None)) is None:
+            raise DataError(f"No good row has the vector '{unknown[0]}'. Check the logs, or state its `length`.")
+        for name in unknown:
+            found = np.asarray(block.table[f"vector:{name}"].value_lengths())
+            lengths[name] = int(np.bincount(found[found > 0], minlength=1).argmax())
+            if lengths[name] > MAX_VECTOR:
+                raise DataError(f"'{name}' holds {lengths[name]:,} numbers, and a vector may hold {MAX_VECTOR:,}.")
+    return recipe.with_lengths(lengths)
+
+
+def read_with(log: ScannedLog, recipe: Recipe) -> ScannedLog:
+    return replace(log, pieces=[replace(piece, log=replace(piece.log, recipe=recipe)) for piece in log.pieces])

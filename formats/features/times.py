@@ -1,0 +1,243 @@
+"""Reads times, and takes their calendar parts in a time zone.
+
+`prepare` and the export share the patterns and the arithmetic: Arrow and TensorFlow both match with RE2, and the
+functions on `Whole` numbers use only operators, which NumPy arrays and tensors both have.
+"""
+
+import calendar
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cache, cached_property
+from typing import Any, TypeAlias
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats.features import cells
+
+Instants = NDArray[np.int64]  # microseconds since 1970 in UTC, or one of these two:
+MISSING, UNREADABLE = -(2**63), 1 - 2**63
+Whole: TypeAlias = Any  # int64, as an array or a tensor
+
+MICROS, DAY = 10**6, 86_400
+EPOCH_UNITS = {"seconds": MICROS, "milliseconds": 1000, "microseconds": 1}
+FIRST_SECOND, END_SECOND = -62_135_596_800, 253_402_300_800  # of the years 1 to 9999
+NO_OFFSET = 9999
+
+_ISO = (
+    r"(?P<Y>\d{4})-(?P<m>\d\d)-(?P<d>\d\d)"
+    r"(?:[T ](?P<H>\d\d):(?P<M>\d\d)(?::(?P<S>\d\d)(?:[.,](?P<f>\d+))?)? ?(?P<z>Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
+)
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_PATTERNS = {
+    "Y": r"\d{4}",
+    "y": r"\d\d",
+    **dict.fromkeys("mdHIMS", r"\d\d?"),
+    "f": r"\d+",
+    "z": r"Z|UTC|GMT|[+-]\d\d(?::?\d\d)?",
+    "b": f"(?:{'|'.join(_MONTHS)})[a-z]*",
+    "p": "[ap]m",
+}
+_SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%B": "%b", "%A": "%a"}
+# The replacements that turn a directive's text into a whole number.
+_AS_NUMBER = {
+    "f": [("^(.*)$", r"\1000000"), (r"^(\d{6}).*", r"\1")],
+    "z": [("(?i)^[a-z]+$", "0"), (":", ""), (r"^([+-]\d\d)$", r"\100"), (r"\+", ""), ("^$", str(NO_OFFSET))],
+    "b": [(f"(?i)^{name}.*", str(number)) for number, name in enumerate(_MONTHS, 1)],
+    "p": [("(?i)am", "0"), ("(?i)pm", "12")],
+}
+
+
+def replacements(directive: str) -> list[tuple[str, str]]:
+    return [*_AS_NUMBER.get(directive, ()), ("^$", "0")]
+
+
+def days_since_1970(year: Whole, month: Whole, day: Whole) -> Whole:
+    """Years are counted from March, so that a leap day comes last (Howard Hinnant's `days_from_civil`)."""
+    year, month = year + (month - 3) // 12, (month - 3) % 12
+    return year * 365 + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719_469
+
+
+def _date(days: Whole) -> tuple[Whole, Whole, Whole]:
+    """The inverse: year, month and day."""
+    era, day = (days + 719_468) // 146_097, (days + 719_468) % 146_097
+    year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
+    day = day - (365 * year + year // 4 - year // 100)
+    month = (5 * day + 2) // 153
+    return era * 400 + year + month // 10, (month + 2) % 12 + 1, day - (153 * month + 2) // 5 + 1
+
+
+def _day_of_year(days: Whole) -> Whole:
+    return days - days_since_1970(_date(days)[0], 1, 0)
+
+
+# Each takes the seconds since 1970 on the zone's own clock.
+PARTS: dict[str, Callable[[Whole], Whole]] = {
+    "minute": lambda clock: clock // 60 % 60,
+    "hour": lambda clock: clock // 3600 % 24,
+    "weekday": lambda clock: (clock // DAY + 3) % 7,  # Monday is 0
+    "weekend": lambda clock: (clock // DAY + 3) % 7 // 5,
+    "day": lambda clock: _date(clock // DAY)[2],
+    "day_of_year": lambda clock: _day_of_year(clock // DAY),
+    "week": lambda clock: (_day_of_year((clock // DAY + 3) // 7 * 7) + 6) // 7,  # ISO: that of its Thursday
+    "month": lambda clock: _date(clock // DAY)[1],
+    "quarter": lambda clock: (_date(clock // DAY)[1] + 2) // 3,
+    "year": lambda clock: _date(clock // DAY)[0],
+}
+
+
+def clock_time(found: Mapping[str, Whole]) -> tuple[Whole, Any]:
+    """From each directive's number: the seconds since 1970 on the clock that was written, and whether that exists."""
+    year = found["Y"] if "Y" in found else (found["y"] + 31) % 100 + 1969
+    month, day = found["m" if "m" in found else "b"], found["d"]
+    hour = found["I"] % 12 + found["p"] if "I" in found else found.get("H", 0)
+    minute, second, days = found.get("M", 0), found.get("S", 0), days_since_1970(year, month, day)
+    exists = (year >= 1) & (month >= 1) & (month <= 12) & (day >= 1) & (days < days_since_1970(year, month + 1, 1))
+    exists &= (hour < 24) & (found.get("I", 0) <= 12) & (minute < 60) & (second <= 60)
+    return days * DAY + hour * 3600 + minute * 60 + second, exists
+
+
+def offset_seconds(hhmm: Whole) -> Whole:
+    """An offset such as -0330, read as the number -330."""
+    sign = hhmm // 10_000 * 2 + 1
+    return sign * (abs(hhmm) // 100 * 3600 + abs(hhmm) % 100 * 60)
+
+
+@dataclass(frozen=True)
+class Zone:
+    """A zone's offsets from UTC, in seconds. `offsets[searchsorted(changes, t, "right")]` holds at the time t."""
+
+    changes: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+
+    @property
+    def clock_changes(self) -> NDArray[np.int64]:
+        """The same on the zone's clock. A time that a change skips or repeats takes the offset from before it."""
+        return np.asarray(self.changes + np.maximum(self.offsets[:-1], self.offsets[1:]))
+
+
+@cache
+def zone(name: str) -> Zone:
+    """The zone's changes from 1900 to 2200, found day by day, as `zoneinfo` does not list them."""
+    rules = UTC if name == "UTC" else ZoneInfo(name)
+
+    def offset(second: int) -> int:
+        return (datetime.fromtimestamp(second, rules).utcoffset() or timedelta()) // timedelta(seconds=1)
+
+    first, end = (calendar.timegm((year, 1, 1, 0, 0, 0)) for year in (1900, 2200))
+    changes, offsets = [first], [offset(first)] * 2
+    for start in () if rules is UTC else range(first, end, DAY):
+        if offset(start + DAY) != offsets[-1]:
+            changes.append(start + bisect_left(range(start, start + DAY), True, key=lambda t: offset(t) != offsets[-1]))
+            offsets.append(offset(start + DAY))
+    return Zone(np.array(changes), np.array(offsets))
+
+
+def _pattern(format: str) -> str:
+    tokens = re.findall("(?s)%.?|.", re.sub("%.", lambda found: _SHORTHANDS.get(found[0], found[0]), format))
+    named = [token[1:] for token in tokens if token[0] == "%" and token not in ("%%", "%a")]
+    if unknown := set(named) - set(_PATTERNS):
+        known = " ".join(sorted([*(f"%{letter}" for letter in (*_PATTERNS, "a")), *_SHORTHANDS], key=str.lower))
+        raise ValueError(f"format has '%{min(unknown)}', and the directives are {known}")
+    counts = [sum(letter in choice for letter in named) for choice in ("Yy", "mb", "d")]
+    if counts != [1, 1, 1]:
+        units = ", ".join(map(repr, EPOCH_UNITS))
+        raise ValueError(f"format must give a year, a month and a day, as '%Y%m%d' does, or be {units}: {format!r:.40}")
+    if len(set(named)) < len(named) or ("I" in named) != ("p" in named) or {"H", "I"} <= set(named):
+        raise ValueError(f"format may give each thing once, and the hour as %H, or as %I with %p: {format!r:.40}")
+    pieces = []
+    for at, token in enumerate(tokens):
+        if token[1:] in _PATTERNS:  # with no mark between two numbers, only their widths tell them apart
+            packed = any(other[1:] in tuple("YymdHIMS") for other in (*tokens[at - 1 : at], *tokens[at + 1 : at + 2]))
+            own = _PATTERNS[token[1]]
+            pieces.append(f"(?P<{token[1]}>{own.removesuffix('?') if packed else own})")
+        else:
+            pieces.append({"%a": "[a-z]+", " ": " +"}.get(token) or re.escape(token[0]))
+    return "".join(pieces)
+
+
+@dataclass(frozen=True)
+class TimeFormat:
+    """How a column spells its times: as `strptime` directives say, in a unit since 1970, or else in ISO 8601."""
+
+    format: str | None = None
+    zone: str = "UTC"  # of the times that state no offset
+
+    def __post_init__(self) -> None:
+        try:
+            _ = self.zone == "UTC" or ZoneInfo(self.zone)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"the zone {self.zone!r:.40} is unknown. Use a name such as 'Europe/Paris'") from None
+        _ = self.pattern
+
+    @property
+    def unit(self) -> int | None:
+        """In microseconds, where the times are numbers."""
+        return EPOCH_UNITS.get(self.format or "")
+
+    @cached_property
+    def pattern(self) -> str:
+        """Matches a whole time, with a group for each directive."""
+        return f"(?i)^{_pattern(self.format) if self.format and not self.unit else _ISO}$"
+
+    def parse(self, column: cells.Column, missing: Collection[str] = ()) -> Instants:
+        """A typed timestamp or date needs no format. The spellings in `missing` are empty cells."""
+        column = cells.whole(column)
+        if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+            return self._typed(column)
+        if self.unit:
+            return _counted(column, self.unit)
+        coded = cells.categories(column, missing=[*cells.NO_NUMBER, "NaT", *missing])
+        return self._spelled(coded.dictionary).take(np.asarray(coded.indices))
+
+    def _in_utc(self, clock: Instants) -> Instants:
+        own = zone(self.zone)
+        return np.asarray(clock - own.offsets[np.searchsorted(own.clock_changes, clock, "right")])
+
+    def _typed(self, column: pa.Array) -> Instants:
+        column = column.cast(pa.timestamp("s")) if pa.types.is_date(column.type) else column
+        each = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
+        seconds, rest = np.divmod(np.asarray(column.cast(pa.int64()).fill_null(0)), each)
+        known = (seconds >= FIRST_SECOND) & (seconds < END_SECOND)
+        instants = (seconds if column.type.tz else self._in_utc(seconds)) * MICROS + rest * MICROS // each
+        return np.select([cells.flags(column.is_null()), known], [MISSING, instants], UNREADABLE)
+
+    def _spelled(self, texts: pa.StringArray) -> Instants:
+        groups = pc.extract_regex(texts, self.pattern)
+        found = {}
+        for field, column in zip(groups.type, groups.flatten(), strict=True):
+            coded = column.fill_null("").dictionary_encode()
+            words = coded.dictionary
+            for pattern, replacement in replacements(field.name):
+                words = pc.replace_substring_regex(words, pattern, replacement)
+            found[field.name] = np.asarray(words.cast(pa.int64()).take(coded.indices))
+        clock, exists = clock_time(found)
+        stated = found.get("z", NO_OFFSET)
+        seconds = np.where(stated == NO_OFFSET, self._in_utc(clock), clock - offset_seconds(stated))
+        read = exists & cells.flags(groups.is_valid())
+        instants = seconds * MICROS + found.get("f", 0)
+        return np.select([read, cells.flags(pc.equal(texts, ""))], [instants, MISSING], UNREADABLE)
+
+
+def _counted(column: pa.Array, unit: int) -> Instants:
+    numbers = cells.numbers(column)
+    micros = np.round(numbers * unit)
+    known = (micros >= FIRST_SECOND * MICROS) & (micros < END_SECOND * MICROS)
+    return np.select([np.isnan(numbers), known], [MISSING, np.where(known, micros, 0).astype(np.int64)], UNREADABLE)
+
+
+def local_clock(instants: Instants, name: str) -> Instants:
+    """The seconds since 1970 on a zone's clock."""
+    seconds, own = instants // MICROS, zone(name)
+    return np.asarray(seconds + own.offsets[np.searchsorted(own.changes, seconds, "right")])
+
+
+def spell(instant: int) -> str:
+    """In ISO 8601, in UTC."""
+    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=instant)).isoformat().replace("+00:00", "Z")
