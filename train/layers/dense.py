@@ -1,6 +1,8 @@
 """Dense layers that know which field each input comes from, so that `rank` and `slim` can find its weights."""
 
-from collections.abc import Callable, Sequence
+import re
+import zlib
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import keras
@@ -8,12 +10,27 @@ import tensorflow as tf
 
 from ctrmill.train.layers import context
 
-Owners = tuple[str, ...]  # for each index of an axis, the field that it belongs to, or ""
+Owner = str | tuple[str, ...]  # the field that an input comes from, or "" for none; or the fields that it multiplies
+Owners = tuple[Owner, ...]  # for each index of an axis
 Fold = Callable[[tf.Tensor], tf.Tensor]  # turns a kernel into the one that gives the same product from narrower inputs
 
 
 def repeated(fields: Owners, times: int) -> Owners:
     return tuple(name for name in fields for _ in range(times))
+
+
+def fields_of(owner: Owner) -> tuple[str, ...]:
+    return (owner,) if isinstance(owner, str) else owner
+
+
+def survives(owner: Owner, dropped: Collection[str]) -> bool:
+    return not any(name in dropped for name in fields_of(owner))
+
+
+def layer_name(text: str) -> str:
+    """For the layer of one field or task, whose name may hold what TensorFlow refuses."""
+    plain = re.sub(r"(?a)\W", "_", text)[:40]
+    return plain if plain == text else f"{plain}_{zlib.crc32(text.encode()):08x}"
 
 
 def _mark(weight: Any, axes: Sequence[int | Owners]) -> None:
@@ -88,7 +105,9 @@ class Mlp(keras.layers.Layer):  # type: ignore[misc]
         self.outputs, self.built = inputs, True
 
     def call(self, pieces: Sequence[tf.Tensor], fold: Fold | None = None) -> tf.Tensor:
-        """From `pieces` side by side, to float32 [B, the last layer's units]."""
+        """From `pieces` side by side, to float32 [B, the last layer's units]. With no layers, it only joins them."""
+        if not self.blocks:
+            return tf.concat(pieces, 1)
         pieces = [tf.cast(piece, self.product_type()) for piece in pieces]
         for index, (dense, norm, dropout) in enumerate(self.blocks):
             values = dense(pieces, fold=None if index else fold)

@@ -1,6 +1,9 @@
 """What a model is given: a batch's numbers and embeddings, by the names of their fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import tensorflow as tf
 
@@ -10,20 +13,40 @@ from ctrmill.train.embeddings.tables import TableSpec, Tensors
 from ctrmill.train.layers import context
 
 
+@dataclass(frozen=True)
+class Section:
+    """The fields of one width in a table. They are stored as a table of their own."""
+
+    spec: TableSpec
+    projection: Any = None  # a weight [its fields, its width, K], where every field must come out K wide
+
+    @property
+    def dim(self) -> int:
+        """As the model sees it."""
+        return self.spec.dim if self.projection is None else int(self.projection.shape[2])
+
+
+Tables = Mapping[str, tuple[Section, ...]]  # by the name that `add_table` was given
+
+
 class Features:
     """One batch. Where a method takes a `table`, it may be left out for the first table that was added."""
 
     def __init__(
-        self, inputs: Tensors, fields: Fields, tables: Sequence[TableSpec], id_arrays: Mapping[str, tuple[str, ...]]
+        self, inputs: Tensors, fields: Fields, tables: Tables, id_arrays: Mapping[str, tuple[str, ...]]
     ) -> None:
-        self._inputs, self._fields, self._id_arrays = inputs, fields, id_arrays
-        self._tables = {spec.name: spec for spec in tables}
+        self._inputs, self._fields, self._tables, self._id_arrays = inputs, fields, tables, id_arrays
         self._rows = tf.shape(inputs["dense"])[0]
 
     @property
     def numbers(self) -> tf.Tensor:
         """The numeric fields, as the recipe scaled them: [B, D]."""
         return self._gated(self._inputs["dense"], self._fields.numeric)
+
+    @property
+    def dense(self) -> tf.Tensor:
+        """The numbers and then the vectors, side by side: [B, D + V]."""
+        return self.numbers
 
     def __getitem__(self, name: str) -> tf.Tensor:
         """A numeric field's value, [B, 1]; or a categorical field's `embedding`, [B, K]."""
@@ -33,19 +56,22 @@ class Features:
 
     def embedding(self, name: str, table: str | None = None) -> tf.Tensor:
         """A categorical field's embedding: [B, K]. A list gives the mean of its items', or zeros if it is empty."""
-        spec, array = self._find(name, table)
-        return self._gated(self._pooled(spec, array)[:, self._id_arrays[array].index(name), None], (name,))[:, 0]
+        section, array = self._find(name, table)
+        values = self._pooled(section.spec, array)[:, self._id_arrays[array].index(name), None]
+        return self._projected(self._gated(values, (name,)), section, name)[:, 0]
 
     def stacked(self, table: str | None = None) -> tf.Tensor:
         """The embedding of every field that shares the table: [B, F, K]."""
-        spec = self._table(table)
-        pieces = [self._pooled(spec, array) for array in spec.inputs]
-        return self._gated(tf.concat(pieces, 1), spec.fields) if pieces else tf.zeros([self._rows, 0, spec.dim])
+        sections = self._table(table)
+        if len({section.dim for section in sections}) > 1:
+            raise UsageError("Fields of different widths cannot be stacked. Add their table with `project=True`.")
+        return tf.concat([*map(self._stacked, sections)], 1)
 
     def concatenated(self, table: str | None = None) -> tf.Tensor:
         """The same embeddings side by side: [B, F × K]."""
-        spec = self._table(table)
-        return tf.reshape(self.stacked(table), [self._rows, len(spec.fields) * spec.dim])
+        sections = self._table(table)
+        shapes = ([self._rows, len(section.spec.fields) * section.dim] for section in sections)
+        return tf.concat([*map(tf.reshape, map(self._stacked, sections), shapes)], 1)
 
     def sequence(self, name: str, table: str | None = None) -> tuple[tf.Tensor, tf.Tensor]:
         """The embeddings of a list's items in order, [B, L, K], and a mask, [B, L], that is True where there is one.
@@ -55,8 +81,9 @@ class Features:
         """
         if name not in self._fields.lists:
             raise UsageError(f"'{name}' is not a list. The lists are: {', '.join(self._fields.lists) or 'none'}.")
-        spec, array = self._find(name, table)
-        index, items = self._inputs[f"{array}.index"], self._inputs[f"{spec.name}:{array}"]
+        section, array = self._find(name, table)
+        index = self._inputs[f"{array}.index"]
+        items = self._projected(self._inputs[f"{section.spec.name}:{array}"], section, name)
         mask = index >= 0
         values = tf.gather(tf.pad(items, [[1, 0], [0, 0]]), index + 1)
         if "gates" in self._inputs:
@@ -64,20 +91,33 @@ class Features:
             values = counted * self._toward_mean(values, self._gates((name,))[:, :, None], counted, (0, 1))
         return values, mask
 
-    def _table(self, name: str | None) -> TableSpec:
-        if found := next((spec for spec in self._tables.values() if name in (None, spec.name)), None):
+    def _table(self, name: str | None) -> tuple[Section, ...]:
+        if found := next((sections for own, sections in self._tables.items() if name in (None, own)), None):
             return found
         raise UsageError(f"The model has no table{f' {name!r}' if name else ''}. Call `add_table` in its `__init__`.")
 
-    def _find(self, name: str, table: str | None) -> tuple[TableSpec, str]:
+    def _find(self, name: str, table: str | None) -> tuple[Section, str]:
         """The first table that has the field, and the array that holds the field's ids."""
-        for spec in [self._table(table)] if table else self._tables.values():
-            for array in spec.inputs:
+        for section in self._table(table) if table else chain(*self._tables.values()):
+            for array in section.spec.inputs:
                 if name in self._id_arrays[array]:
-                    return spec, array
+                    return section, array
         if name not in self._fields.names:
             raise UsageError(f"There is no field '{name}'. The fields are: {', '.join(self._fields.names)}.")
         raise UsageError(f"'{name}' is not in {f'table {table!r}' if table else 'any table'}. See `add_table`.")
+
+    def _stacked(self, section: Section) -> tf.Tensor:
+        spec = section.spec
+        if not spec.inputs:
+            return tf.zeros([self._rows, 0, section.dim])
+        values = self._gated(tf.concat([self._pooled(spec, array) for array in spec.inputs], 1), spec.fields)
+        return values if section.projection is None else tf.einsum("bfw,fwk->bfk", values, section.projection.value)
+
+    @staticmethod
+    def _projected(values: tf.Tensor, section: Section, name: str) -> tf.Tensor:
+        if section.projection is None:
+            return values
+        return values @ section.projection.value[section.spec.fields.index(name)]
 
     def _pooled(self, spec: TableSpec, array: str) -> tf.Tensor:
         """[B, the array's fields, K]."""

@@ -16,6 +16,7 @@ from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.layers import context, naming, stock
 from ctrmill.train.models import probe
 from ctrmill.train.models.click import Model
+from ctrmill.train.tasks.task import require_labels
 
 _FEWER_ROWS = 3
 _RESERVED = "forward arrays row_losses sampled_logits corrects read_counts check_rows named_weights trainable_names"
@@ -53,14 +54,8 @@ def require_interface(model: Model) -> None:
 
 
 def require_tasks(model: Model) -> None:
-    fields, names = model.fields, [task.name for task in model.tasks]
-    if not names or len(set(names)) < len(names):
-        raise UsageError(f"A model needs at least one task, each with a name of its own, not {names}.")
+    require_labels(model.tasks, fields := model.fields)
     for task in model.tasks:
-        if strays := {*task.labels, task.given} - {*fields.labels, None}:
-            raise UsageError(
-                f"Task '{task.name}' names the label '{strays.pop()}'. The labels are: {', '.join(fields.labels)}."
-            )
         if fields.negative_rate < 1 and not model.corrects(task):
             raise UsageError(
                 f"Negatives of '{fields.labels[0]}' were sampled, so scores for '{task.labels[0]}' could not be "

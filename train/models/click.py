@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import ClassVar, get_args
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,7 +15,8 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import context
-from ctrmill.train.layers.features import Features
+from ctrmill.train.layers.dense import Owners, add_field_weight
+from ctrmill.train.layers.features import Features, Section
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.inputs import InputLayout
 from ctrmill.train.models.settings import MAX_DIM, MAX_INIT_RANGE, ClickSettings, ModelSettings
@@ -53,13 +55,16 @@ class Model(BaseModel):
         init_range: float | None = None,
         dtype: Precision | None = None,
         device: TableDevice | None = None,
+        project: bool = True,
     ) -> tuple[str, ...]:
         """Add an embedding table, with a row for each id of some categorical `fields`: by default, all of them.
 
         The other arguments default to the settings `embedding_dim`, `init_range`, `table_dtype` and `table_device`.
-        Returns the fields in the order in which `Features.stacked` gives them, which puts lists last.
+        With no `dim`, the settings may give fields widths of their own. A learned matrix then maps each such field to
+        `embedding_dim`, unless `project` is False. Returns the fields in the order of `Features.stacked`.
         """
         settings, layout, known = self.settings, self.input_layout, self.fields.categorical
+        dims = settings.dims(self.fields) if dim is None and isinstance(settings, ModelSettings) else {}
         dim = getattr(settings, "embedding_dim", 1) if dim is None else dim
         init_range = getattr(settings, "init_range", 0.0) if init_range is None else init_range
         dtype, device = dtype or settings.table_dtype, device or settings.table_device
@@ -69,7 +74,7 @@ class Model(BaseModel):
                 re.fullmatch(r"[A-Za-z]\w{0,99}", name, re.ASCII),
                 "a name is letters, digits and _, and starts with a letter",
             ),
-            (all(spec.name != name for spec in layout.tables), "another table has that name"),
+            (name not in layout.tables, "another table has that name"),
             (1 <= dim <= MAX_DIM, f"dim must be from 1 to {MAX_DIM}, not {dim}"),
             (0 <= init_range <= MAX_INIT_RANGE, f"init_range must be from 0 to {MAX_INIT_RANGE}, not {init_range}"),
             (dtype in get_args(Precision), f"dtype must be 'float32' or 'bfloat16', not {dtype!r}"),
@@ -79,26 +84,50 @@ class Model(BaseModel):
         ):
             if not holds:
                 raise UsageError(f"Cannot add table '{name}': {rule}.")
-        arrays = layout.arrays_for(names)
-        ordered = tuple(field for array in arrays for field in layout.id_arrays[array])
-        ids = self.fields.id_ranges(names)
-        layout.tables.append(TableSpec(name, ids, int(dim), arrays, init_range, dtype, device, ordered))
-        return ordered
+        sections = []
+        for width in sorted({dims.get(field, dim) for field in names}) or [dim]:
+            own = tuple(field for field in names if dims.get(field, dim) == width)
+            arrays, stored = layout.arrays_for(own), name if width == dim else f"{name}.dim{width}"
+            own = tuple(field for array in arrays for field in layout.id_arrays[array])
+            spec = TableSpec(stored, self.fields.id_ranges(own), int(width), arrays, init_range, dtype, device, own)
+            if project and width != dim:
+                start = keras.initializers.RandomNormal(0, width**-0.5)  # keeps the size of an embedding's entries
+                sections.append(Section(spec, add_field_weight(self, f"{stored}.projection", [own, width, dim], start)))
+            else:
+                sections.append(Section(spec))
+        layout.tables[name] = tuple(sections)
+        return tuple(field for section in sections for field in section.spec.fields)
+
+    def add_inputs(self, fields: Sequence[str] | None = None) -> Owners:
+        """For layers that take `[features.dense, features.concatenated()]`: add their table, in which each field keeps
+        its own width. Returns the field of each input column.
+        """
+        self.add_table("vectors", fields=fields, project=False)
+        return self.input_layout.dense_columns + self.input_layout.columns("vectors")
 
     def call(self, features: Features) -> tf.Tensor:
         """The logits: [B, T], or [B] for one task. As in any Keras layer, it may also take `training`."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `call(self, features)`")
 
     @property
+    def prior_logits(self) -> list[float]:
+        """For each task, the logit of its label's rate. An output whose bias starts here starts calibrated."""
+
+        def prior(task: Task) -> float:
+            label = self.fields.labels.index(task.labels[0])
+            rate = self.fields.label_rates[label] if self.fields.label_rates else 0.5
+            return math.log(rate / (1 - rate)) - self.fields.sampling_offset
+
+        return [*map(prior, self.tasks)]
+
+    @property
     def prior_logit(self) -> float:
-        """The logit of the main label's rate. An output whose bias starts here starts calibrated."""
-        label = self.fields.labels.index(self.tasks[0].labels[0])
-        rate = self.fields.label_rates[label] if self.fields.label_rates else 0.5
-        return math.log(rate / (1 - rate)) - self.fields.sampling_offset
+        """The main task's."""
+        return self.prior_logits[0]
 
     @property
     def table_specs(self) -> Sequence[TableSpec]:
-        return [spec for spec in self.input_layout.tables if spec.inputs]
+        return [spec for spec in self.input_layout.specs if spec.inputs]
 
     def arrays(self, batch: Batch) -> Arrays:
         """The layout's arrays, with each task's `labels` and `task_weights`, [B, T]."""

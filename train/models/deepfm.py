@@ -37,28 +37,29 @@ class DeepFm(Model):
             settings.embedding_dim,
             keras.initializers.RandomUniform(-settings.init_range, settings.init_range),
         )
-        self.add_table("vectors")
-        self.add_table("linear", 1, init_range=0)
-        self.numeric = add_field_weight(self, "numeric.vectors", [fields.numeric, dim], uniform)
-        self.numeric_linear = add_field_weight(self, "numeric.linear", [fields.numeric], "zeros")
+        dense, embedded = self.input_layout.dense_columns, self.add_table("vectors")
+        first_order = dense + self.add_table("linear", 1, init_range=0)
+        self.numeric = add_field_weight(self, "numeric.vectors", [dense, dim], uniform)
+        self.numeric_linear = add_field_weight(self, "numeric.linear", [dense], "zeros")
         self.first_dropout = keras.layers.Dropout(settings.first_order_dropout)
         self.second_dropout = keras.layers.Dropout(settings.second_order_dropout)
-        self.deep = settings.mlp("deep", repeated(fields.names, dim))
+        vectors = dense[len(fields.numeric) :]  # go to the hidden layers as they are
+        self.deep = settings.mlp("deep", repeated(fields.numeric, dim) + vectors + repeated(embedded, dim))
         # The output unit's kernel, in three pieces. FM terms start with the weight of 1 that they have in an FM.
-        self.first = add_field_weight(self, "output.first_order", [fields.names, 1], "ones")
+        self.first = add_field_weight(self, "output.first_order", [first_order, 1], "ones")
         self.second = add_field_weight(self, "output.second_order", [dim, 1], "ones")
         self.last = add_field_weight(self, "output.kernel", [self.deep.outputs, 1], "glorot_uniform")
         self.bias = add_field_weight(self, "output.bias", [1], keras.initializers.Constant(self.prior_logit))
 
     def _fold(self, kernel: tf.Tensor) -> tf.Tensor:
         """(x v) W = x (v W), so a numeric field needs one input to the hidden layers, and not K."""
-        count, dim = self.numeric.shape
+        count, dim = len(self.fields.numeric), self.numeric.shape[1]
         numeric, others = tf.split(kernel, [count * dim, kernel.shape[0] - count * dim])
-        scaled = self.numeric.value[:, :, None] * tf.reshape(numeric, [count, dim, kernel.shape[1]])
+        scaled = self.numeric.value[:count, :, None] * tf.reshape(numeric, [count, dim, kernel.shape[1]])
         return tf.concat([tf.reduce_sum(scaled, 1), others], 0)
 
     def call(self, features: Features) -> tf.Tensor:
-        numbers, embeddings = features.numbers, features.concatenated("vectors")
+        numbers, embeddings = features.dense, features.concatenated("vectors")
         first = tf.concat([numbers * self.numeric_linear.value, features.concatenated("linear")], 1)
         first = self.first_dropout(context.note("first_order", first))
         second = self.second_dropout(

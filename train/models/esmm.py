@@ -15,7 +15,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.dense import FieldDense, repeated
+from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
@@ -50,7 +50,7 @@ class Esmm(Model):
         self.click, self.conversion = map(labels.index, both)
         self._rows_read, self._warned = 0, False
 
-        columns = fields.numeric + repeated(self.add_table("vectors"), settings.embedding_dim)
+        columns = self.add_inputs()
         rates = fields.label_rates
         rate = min(rates[self.conversion] / rates[self.click], 0.99) if rates else 0.5
         self.heads = []
@@ -59,7 +59,7 @@ class Esmm(Model):
             self.heads.append((hidden, FieldDense(hidden.outputs, 1, prior, f"{name}.output")))
 
     def call(self, features: Features) -> tf.Tensor:
-        inputs = [features.numbers, features.concatenated()]
+        inputs = [features.dense, features.concatenated()]
         return with_pay(*(last([hidden(inputs)]) for hidden, last in self.heads))
 
     def corrects(self, task: Task) -> bool:

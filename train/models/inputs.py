@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.batch import Batch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import Arrays, TableSpec
+from ctrmill.train.layers.dense import Owners, repeated
+from ctrmill.train.layers.features import Section
 
 
 def _columns(values: NDArray[Any], names: tuple[str, ...], wanted: tuple[str, ...]) -> NDArray[Any]:
@@ -27,9 +29,22 @@ def _index(lists: pa.ListArray) -> NDArray[np.int64]:
 @dataclass
 class InputLayout:
     fields: Fields
-    tables: list[TableSpec] = field(default_factory=list)
+    tables: dict[str, tuple[Section, ...]] = field(default_factory=dict)
     id_arrays: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the fields whose ids each array holds
     pooled: set[str] = field(default_factory=set)  # lists that the model never reads item by item
+
+    @property
+    def specs(self) -> list[TableSpec]:
+        return [section.spec for sections in self.tables.values() for section in sections]
+
+    @property
+    def dense_columns(self) -> Owners:
+        """The field of each column of `Features.dense`."""
+        return self.fields.numeric
+
+    def columns(self, table: str) -> Owners:
+        """The field of each column of `Features.concatenated(table)`."""
+        return tuple(name for section in self.tables[table] for name in repeated(section.spec.fields, section.dim))
 
     def arrays_for(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """The arrays that hold these categorical fields: one for all that are not lists, and one for each list."""

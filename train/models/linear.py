@@ -17,11 +17,11 @@ class LogisticRegression(Model):
     def __init__(self, settings: ClickSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
         self.add_table("linear", 1, init_range=0)
-        self.numeric_linear = add_field_weight(self, "numeric.linear", [fields.numeric], "zeros")
+        self.numeric_linear = add_field_weight(self, "numeric.linear", [self.input_layout.dense_columns], "zeros")
         self.bias = add_field_weight(self, "output.bias", [1], keras.initializers.Constant(self.prior_logit))
 
     def call(self, features: Features) -> tf.Tensor:
-        numbers = tf.reduce_sum(features.numbers * self.numeric_linear.value, 1, keepdims=True)
+        numbers = tf.reduce_sum(features.dense * self.numeric_linear.value, 1, keepdims=True)
         return numbers + tf.reduce_sum(features.stacked("linear"), 1) + self.bias.value
 
 
@@ -32,8 +32,9 @@ class FactorisationMachine(LogisticRegression):
         super().__init__(settings, fields)
         self.add_table("vectors")
         uniform = keras.initializers.RandomUniform(-settings.init_range, settings.init_range)
-        self.numeric = add_field_weight(self, "numeric.vectors", [fields.numeric, settings.embedding_dim], uniform)
+        axes = self.input_layout.dense_columns, settings.embedding_dim
+        self.numeric = add_field_weight(self, "numeric.vectors", axes, uniform)
 
     def call(self, features: Features) -> tf.Tensor:
-        pairs = second_order(features.numbers, self.numeric.value, features.concatenated("vectors"))
+        pairs = second_order(features.dense, self.numeric.value, features.concatenated("vectors"))
         return super().call(features) + tf.reduce_sum(pairs, 1, keepdims=True)

@@ -21,9 +21,14 @@ from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.dcnv2 import DcnV2
 from ctrmill.train.models.deepfm import DeepFm
+from ctrmill.train.models.dlrm import Dlrm
 from ctrmill.train.models.esmm import Esmm
+from ctrmill.train.models.finalmlp import FinalMlp
 from ctrmill.train.models.linear import FactorisationMachine, LogisticRegression
+from ctrmill.train.models.mmoe import Mmoe
+from ctrmill.train.models.ple import Ple
 from ctrmill.train.models.settings import ClickSettings
+from ctrmill.train.models.shared_bottom import SharedBottom
 from ctrmill.train.models.wide_deep import WideDeep
 from ctrmill.train.models.word2vec import Word2Vec
 from ctrmill.train.settings import Settings, without_aliases
@@ -35,9 +40,14 @@ M = TypeVar("M", bound=type[Model])
 BUILT_IN: dict[str, type[BaseModel]] = {
     "dcnv2": DcnV2,
     "deepfm": DeepFm,
+    "dlrm": Dlrm,
     "esmm": Esmm,
+    "finalmlp": FinalMlp,
     "fm": FactorisationMachine,
     "lr": LogisticRegression,
+    "mmoe": Mmoe,
+    "ple": Ple,
+    "shared-bottom": SharedBottom,
     "wide-deep": WideDeep,
     "word2vec": Word2Vec,
 }

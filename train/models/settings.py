@@ -1,12 +1,16 @@
 """The settings that click models share, besides those of training."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import Mlp, Owners
+from ctrmill.train.layers.interaction import CrossNetwork
 from ctrmill.train.settings import Precision, Settings
 
-MAX_DIM, MAX_UNITS, MAX_INIT_RANGE = 1024, 16_384, 1000
+MAX_DIM, MAX_LAYERS, MAX_UNITS, MAX_INIT_RANGE = 1024, 64, 16_384, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +27,34 @@ class ModelSettings(ClickSettings):
     """
 
     embedding_dim: int = 16
+    embedding_dims: dict[str, int] = field(default_factory=dict)  # by field, in place of the above or of the rule
+    embedding_dim_factor: float | None = None  # the rule: this × ids^¼, up to a multiple of 4, at most `embedding_dim`
     init_range: float = 0.01  # embeddings start uniform within ± this
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(1 <= self.embedding_dim <= MAX_DIM, "embedding_dim", f"from 1 to {MAX_DIM}")
         self.require(0 < self.init_range <= MAX_INIT_RANGE, "init_range", f"above 0 and at most {MAX_INIT_RANGE}")
+        in_range = all(1 <= dim <= MAX_DIM for dim in self.embedding_dims.values())
+        self.require(in_range, "embedding_dims", f"from 1 to {MAX_DIM} for each field")
+        self.require_positive("embedding_dim_factor")
+
+    def dims(self, fields: Fields) -> dict[str, int]:
+        """The width of each categorical field's embeddings. Fields that share their ids have one width."""
+        known, given = fields.schema.sparse + fields.schema.lists, dict[str, int]()
+        for name, dim in self.embedding_dims.items():
+            if name not in known:
+                raise UsageError(f"embedding_dims names '{name}'. The fields with ids are: {', '.join(known)}.")
+            if given.setdefault(owner := name, dim) != dim:
+                raise UsageError(f"The fields that share the ids of '{owner}' share a table. Give them one width.")
+
+        def by_rule(name: str) -> int:
+            if self.embedding_dim_factor is None:
+                return self.embedding_dim
+            ids = fields.num_ids(name)
+            return min(4 * math.ceil(min(self.embedding_dim_factor * ids**0.25, MAX_DIM) / 4), self.embedding_dim)
+
+        return {name: given.get(name) or by_rule(name) for name in fields.categorical}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +67,19 @@ class DeepSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        units = self.hidden_units
-        sizes_fit = 1 <= len(units) <= 64 and all(1 <= size <= MAX_UNITS for size in units)
-        self.require(sizes_fit, "hidden_units", f"1 to 64 sizes, each from 1 to {MAX_UNITS}")
-        self.require(len(self.dropouts) == len(units), "dropout", "one rate, or one for each hidden layer")
+        self.require_units("hidden_units")
+        self.require(len(self.dropouts) == len(self.hidden_units), "dropout", "one rate, or one for each hidden layer")
         self.require(all(0 <= rate < 1 for rate in self.dropouts), "dropout", "at least 0 and below 1")
+
+    def require_units(self, key: str, least: int = 1) -> None:
+        units = getattr(self, key)
+        sizes_fit = least <= len(units) <= MAX_LAYERS and all(1 <= size <= MAX_UNITS for size in units)
+        self.require(sizes_fit, key, f"{least} to {MAX_LAYERS} sizes, each from 1 to {MAX_UNITS}")
+
+    def require_counts(self, *keys: str, least: int = 1) -> None:
+        """Of layers or of experts."""
+        for key in keys:
+            self.require(least <= getattr(self, key) <= MAX_LAYERS, key, f"from {least} to {MAX_LAYERS}")
 
     @property
     def dropouts(self) -> tuple[float, ...]:
@@ -55,5 +89,28 @@ class DeepSettings(ModelSettings):
         """In the pass that is being traced."""
         return self.precision if context.current().training else self.scoring_precision
 
-    def mlp(self, name: str, inputs: Owners) -> Mlp:
-        return Mlp(inputs, self.hidden_units, self.dropouts, self.batch_norm, self.product_type, name)
+    def mlp(self, name: str, inputs: Owners, units: tuple[int, ...] | None = None) -> Mlp:
+        """Layers of `hidden_units`; or of other `units`, which all take the last of the dropout rates."""
+        dropouts = self.dropouts if units is None else self.dropouts[-1:] * len(units)
+        units = self.hidden_units if units is None else units
+        return Mlp(inputs, units, dropouts, self.batch_norm, self.product_type, name)
+
+    def plain_mlp(self, name: str, inputs: Owners, units: tuple[int, ...]) -> Mlp:
+        """With no dropout and no batch normalisation."""
+        return Mlp(inputs, units, [0.0] * len(units), False, self.product_type, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossSettings(DeepSettings):
+    cross_layers: int = 3
+    cross_rank: int | None = None  # unset: full matrices
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_counts("cross_layers")
+        self.require(
+            self.cross_rank is None or 1 <= self.cross_rank <= MAX_UNITS, "cross_rank", f"from 1 to {MAX_UNITS}"
+        )
+
+    def cross_network(self, columns: Owners) -> CrossNetwork:
+        return CrossNetwork(columns, self.cross_layers, self.cross_rank, self.product_type)

@@ -7,7 +7,7 @@ Cheng et al., Wide & Deep Learning for Recommender Systems, 2016.
 import tensorflow as tf
 
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.dense import FieldDense, repeated
+from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
@@ -20,10 +20,10 @@ class WideDeep(Model):
         super().__init__(settings, fields)
         crosses = fields.schema.crosses
         self.add_table("wide", 1, fields.kept(crosses) if crosses else None)
-        deep = self.add_table("vectors", fields=[name for name in fields.categorical if name not in crosses])
-        self.deep = settings.mlp("deep", fields.numeric + repeated(deep, settings.embedding_dim))
+        deep = self.add_inputs([name for name in fields.categorical if name not in crosses])
+        self.deep = settings.mlp("deep", deep)
         self.last = FieldDense(self.deep.outputs, 1, self.prior_logit, "output")
 
     def call(self, features: Features) -> tf.Tensor:
-        deep = self.deep([features.numbers, features.concatenated("vectors")])
+        deep = self.deep([features.dense, features.concatenated("vectors")])
         return tf.reduce_sum(features.stacked("wide"), 1) + self.last([deep])

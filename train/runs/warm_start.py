@@ -17,7 +17,7 @@ from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.embeddings.tables import Arrays, Table
 from ctrmill.train.engine.network import Network
-from ctrmill.train.layers.dense import Owners, field_axes
+from ctrmill.train.layers.dense import Owners, field_axes, survives
 from ctrmill.train.models import registry
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.runs.checkpoints import Stored
@@ -27,12 +27,13 @@ from ctrmill.train.runs.run import Run
 def _cut(value: NDArray[Any], old_weight: Any, new: BaseModel) -> NDArray[Any]:
     for axis, owners in field_axes(old_weight).items():
         if value.shape[axis] == len(owners):  # row-wise optimiser state has no entry for each column
-            value = value.compress([owner not in new.fields.dropped for owner in owners], axis)
+            value = value.compress([survives(owner, new.fields.dropped) for owner in owners], axis)
     return value
 
 
 def _kept_axes(old_weight: Any, new: BaseModel) -> dict[int, Owners]:
-    return {axis: new.fields.kept(owners) for axis, owners in field_axes(old_weight).items()}
+    axes, dropped = field_axes(old_weight), new.fields.dropped
+    return {axis: tuple(owner for owner in owners if survives(owner, dropped)) for axis, owners in axes.items()}
 
 
 def _misfits(stored: Stored, old: Mapping[str, Any], network: Network) -> dict[str, str]:

@@ -7,6 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.fields import Fields
+
 
 @dataclass(frozen=True)
 class Task:
@@ -29,6 +32,18 @@ class Task:
     @property
     def labels(self) -> tuple[str, ...]:
         return (self.label,) if isinstance(self.label, str) else tuple(self.label or (self.name,))
+
+
+def require_labels(tasks: Sequence[Task], fields: Fields) -> None:
+    """Refuse tasks that the data cannot serve."""
+    names = [task.name for task in tasks]
+    if not names or len(set(names)) < len(names):
+        raise UsageError(f"A model needs at least one task, each with a name of its own, not {names}.")
+    for task in tasks:
+        if strays := {*task.labels, task.given} - {*fields.labels, None}:
+            raise UsageError(
+                f"Task '{task.name}' names the label '{strays.pop()}'. The labels are: {', '.join(fields.labels)}."
+            )
 
 
 def targets(

@@ -1,0 +1,50 @@
+"""What the models of several tasks share: which tasks they take, and a head of hidden layers for each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers.dense import FieldDense, layer_name
+from ctrmill.train.models.click import Model
+from ctrmill.train.models.settings import DeepSettings
+from ctrmill.train.tasks.task import Task, require_labels
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiTaskSettings(DeepSettings):
+    """`hidden_units` are those of an expert, or of the shared bottom."""
+
+    hidden_units: tuple[int, ...] = (128, 64)
+    head_units: tuple[int, ...] = (32,)  # of each task's own layers, which the papers call its tower
+    tasks: tuple[str, ...] = ()  # none: every label and target. The first is the main one, unless `label` names it
+    task_weights: dict[str, float] = field(default_factory=dict)  # multiply the tasks' losses; 1 where left out
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_units("head_units", 0)
+        self.require(all(0 <= weight <= 1e30 for weight in self.task_weights.values()), "task_weights", "0 or more")
+
+
+class MultiTaskModel(Model):
+    def __init__(self, settings: MultiTaskSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        names = settings.tasks or fields.labels
+        if strays := [name for name in (settings.label, *settings.task_weights) if name not in (None, *names)]:
+            raise UsageError(f"The settings name '{strays[0]}', which is no task. The tasks are: {', '.join(names)}.")
+        names = tuple(sorted(names, key=lambda name: name != settings.label))
+        self.tasks = [Task(name, weight=settings.task_weights.get(name, 1.0)) for name in names]
+        require_labels(self.tasks, fields)
+        if not any(task.weight for task in self.tasks):
+            raise UsageError("Every task has a weight of 0, so nothing would be learned. Raise one in `task_weights`.")
+        self.layer_names = [layer_name(name) for name in names]
+        self.heads = []
+        for name, prior in zip(self.layer_names, self.prior_logits, strict=True):
+            hidden = settings.mlp(f"head.{name}", ("",) * settings.hidden_units[-1], settings.head_units)
+            self.heads.append((hidden, FieldDense(hidden.outputs, 1, prior, f"output.{name}")))
+
+    def apply_heads(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        """From each task's input to the logits, [B, T]."""
+        return tf.concat([last([hidden([own])]) for (hidden, last), own in zip(self.heads, inputs, strict=True)], 1)
