@@ -30,5 +30,5 @@ class Example(Model):
         self.head = keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(self.prior_logit))
 
     def call(self, features: Features) -> tf.Tensor:
-        inputs = tf.concat([features.numbers, features.concatenated()], axis=1)  # [B, D + F × K]
+        inputs = tf.concat([features.dense, features.concatenated()], axis=1)  # [B, D + V + F × K]
         return self.head(self.dropout(tf.nn.relu(self.norm(self.hidden(inputs)))))  # logits, [B, 1]

@@ -58,7 +58,7 @@ class Settings(Document):
     plateau_factor: float = 1.0  # multiplies the learning rates after `plateau_patience` validations with no gain
     plateau_patience: int = 1
     patience: int | None = None  # stop after this many validations with no gain
-    monitor: Literal["auc", "logloss"] = "auc"
+    monitor: Literal["auc", "logloss", "rmse", "mae"] = "auc"  # of the main task. For a target, the first two mean rmse
 
     validations_per_epoch: int = 4
     validate_every: int | None = None  # steps; replaces `validations_per_epoch`

@@ -27,6 +27,7 @@ from ctrmill.train.models.click import Model
 from ctrmill.train.runs import checkpoints, journal, warm_start
 from ctrmill.train.runs.plan import Plan, Request, plan
 from ctrmill.train.runs.run import LOGS, Run, claim
+from ctrmill.train.tasks.task import scales
 from ctrmill.train.vectors.seeding import seed_field
 
 
@@ -86,16 +87,21 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
     """Of data on which training works, but not as its user would expect."""
     if not network.model.tasks:
         return
-    train = [version.manifest.splits["train"] for version in versions]
-    for index, label in enumerate(network.model.fields.labels):
+    model, train = network.model, [version.manifest.splits["train"] for version in versions]
+    fields, tasks = model.fields, model.tasks
+    for index, label in enumerate(fields.labels):
         positives = sum(split.positives[index] for split in train if split.rows)
-        if positives in (0, sum(split.rows for split in train)):
-            terminal.log.warning(f"'{label}' is {int(positives > 0)} in every training row, so it cannot be learned.")
-    labels, tasks = network.model.fields.labels, network.model.tasks
-    if len(tasks) == 1 < len(labels) and not getattr(network.settings, "label", None):
+        if positives in (0, sum(split.labelled(index) for split in train if split.rows)):
+            rows = "row that has it" if label in fields.schema.optional else "row"
+            terminal.log.warning(
+                f"'{label}' is {int(positives > 0)} in every training {rows}, so it cannot be learned."
+            )
+    if len(tasks) == 1 < len(fields.labels + fields.targets) and not getattr(network.settings, "label", None):
         terminal.log.info(
-            f"The model predicts '{tasks[0].name}' alone. Use --set label=NAME for another, or --model esmm."
+            f"The model predicts '{tasks[0].name}' alone. Use --set label=NAME for another, or --model mmoe for all."
         )
+    if isinstance(model, Model) and fields.vectors and not model.input_layout.reads_vectors:
+        terminal.log.warning(f"The model never reads {', '.join(fields.vectors)}. `features.dense` has the vectors.")
     if not any(version.manifest.splits["valid"].rows for version in versions):
         terminal.log.warning(
             "There are no validation rows, so the last model is kept, and no plateau is noticed. "
@@ -103,16 +109,29 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
         )
 
 
-def _warn_of_divergence(loop: Loop) -> None:
-    """A score of one half for every row has a log loss of 0.69. Far above that, the numbers may still be finite."""
-    tasks, limit = loop.network.model.tasks, 2 * math.log(2)
-    valid = next((found.logloss or 0 for found in loop.state.valid.values()), None)
-    loss = (loop.loss or 0) / (sum(task.weight for task in tasks) or math.inf) if valid is None else valid
-    if loss > limit:
+def _warn_of_results(loop: Loop) -> None:
+    model = loop.network.model
+    for name, found in loop.state.valid.items():
+        if found.logloss is None and found.rmse is None:
+            cause = "every validation row has a weight of 0" if found.rows else "no validation row counts for it"
+            kept = " The last model is kept." if name == model.tasks[0].name else ""
+            terminal.log.warning(f"'{name}' cannot be validated: {cause}.{kept}")
+    if not model.tasks:
+        return
+    # A score of one half has a log loss of 0.69, and a target's mean an RMSE of one spread. Far above that, the numbers
+    # may still be finite.
+    main, spread = next(iter(loop.state.valid.values()), None), scales(model.tasks, model.fields)[1, 0]
+    if main is None:
+        name = "training loss" if model.fields.targets else "training log loss"
+        figure, limit = (loop.loss or 0) / (sum(task.weight for task in model.tasks) or math.inf), 2 * math.log(2)
+    elif main.rmse is None:
+        name, figure, limit = "validation log loss", main.logloss or 0, 2 * math.log(2)
+    else:
+        name, figure, limit = "validation RMSE", main.rmse, 3 * spread
+    if figure > limit:
         terminal.log.warning(
-            f"The last {'training' if valid is None else 'validation'} log loss is {loss:,.3g}, far worse than "
-            "guessing: the model has diverged or overfitted. Lower --set learning_rate=... or --epochs, or rescale "
-            "large numeric fields."
+            f"The last {name} is {figure:,.3g}, far worse than guessing: the model has diverged or overfitted. "
+            "Lower --set learning_rate=... or --epochs, or rescale large numeric fields."
         )
 
 
@@ -179,7 +198,7 @@ def train(request: Request) -> Trained:
             raise Interrupted(f"{stop} {advice}", stop.signal) from None
         if resumed and loop.state.step == resumed.state.step:
             terminal.log.info("The run had ended. To train on, raise --epochs, --max-steps or `patience`.")
-        _warn_of_divergence(loop)
+        _warn_of_results(loop)
         hosts.meet()
     traces = (replace(each, trace=each.trace.replace(str(folder.path), folder.location, 1)) for each in profiles)
     return Trained(run, loop.network, loop.total, next(traces, None))

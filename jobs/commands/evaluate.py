@@ -41,6 +41,8 @@ class Evaluated:
     tasks: dict[str, Task]
     unclicked_conversions: int | None  # for ESMM
     report: str | None  # the page, if it was drawn again
+    rmse: float | None = None  # if the main task is a target, as is the next
+    mae: float | None = None
 
     def __rich__(self) -> Group:
         return Group(*self._pieces())
@@ -49,12 +51,13 @@ class Evaluated:
         yield terminal.plain(
             f"The model of step {self.step:,} on the {self.split} split of {', '.join(self.versions)}:"
         )
-        yield terminal.table(*tables.figures("task", self.tasks.items(), self.gauc_by))
+        yield from (terminal.table(*table) for table in tables.by_kind(self.tasks, self.gauc_by))
         for name, task in self.tasks.items():
             if task.segments:
                 yield ""
                 yield terminal.plain(f"{name}, by {self.by}:")
-                yield terminal.table(*tables.segments(task.segments[:SHOWN_SEGMENTS], self.by, self.gauc_by))
+                shown = task.segments[:SHOWN_SEGMENTS]
+                yield terminal.table(*tables.segments(shown, self.by, self.gauc_by, task.target))
             if task.segments[SHOWN_SEGMENTS:]:
                 yield f"These are the {SHOWN_SEGMENTS} largest of {len(task.segments):,} segments. --json gives all."
         yield from map(terminal.plain, tables.remarks(self.tasks, self.unclicked_conversions))
@@ -75,7 +78,7 @@ def evaluate(
     towers: Towers = None,
     plugin: Plugin = (),
 ) -> Evaluated | VectorScores:
-    """Measure a run's AUC, log loss and calibration, for each task.
+    """Measure a run's AUC, log loss and calibration for each label, and its RMSE and MAE for each target.
 
     On the run's own data, this also draws RUN/report.html. A word2vec run is measured on a file of rated word pairs,
     or of analogies.
@@ -142,4 +145,6 @@ def measure(
         tasks=found.tasks,
         unclicked_conversions=found.unclicked_conversions,
         report=page,
+        rmse=main.rmse,
+        mae=main.mae,
     )

@@ -1,7 +1,7 @@
 """`ctrmill fit`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import parse_assignments
-from ctrmill.train.tasks.metrics import Metrics
+from ctrmill.train.tasks.metrics import UNDEFINED, Metrics
 
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
@@ -37,8 +37,6 @@ FitSeed = Annotated[int | None, Flag("The seed of everything random. By default 
 Resume = Annotated[bool, Flag("Go on from the run's last checkpoint, if it has one.")]
 Overwrite = Annotated[bool, Flag("Replace the run that is there, once the new one is ready to train.")]
 
-_UNDEFINED = Metrics(0, None, None, None)
-
 
 @dataclass(frozen=True)
 class Fitted:
@@ -53,6 +51,7 @@ class Fitted:
     profile: Profile | None
     devices: tuple[str, ...]  # of this host
     compiled: bool
+    tasks: dict[str, Metrics] = field(default_factory=dict)  # what it predicts, the main one first, as `best` is
 
     @staticmethod
     def of(trained: "Trained") -> "Fitted":
@@ -64,21 +63,29 @@ class Fitted:
             epochs=last.position.progress,
             towers=trained.network.towers.count,
             rows_per_second=trained.total.rows_per_second,
-            valid=next(iter(last.valid.values()), _UNDEFINED),
-            best=next(iter(best.valid.values()), _UNDEFINED),
+            valid=next(iter(last.valid.values()), UNDEFINED),
+            best=next(iter(best.valid.values()), UNDEFINED),
             best_step=best.step,
             profile=trained.profile,
             devices=trained.network.towers.names,
             compiled=trained.network.compiled,
+            tasks={task.name: best.valid.get(task.name, UNDEFINED) for task in trained.network.model.tasks},
         )
 
     def __rich__(self) -> Group:
         speed = f" at {self.rows_per_second:,.0f} rows/s" if self.rows_per_second else ""
         summary = terminal.plain(f"Trained {self.path}: {self.steps:,} steps ({self.epochs:.3g} epochs){speed}.")
-        models = (("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best))
-        rows = [(name, step, found.auc, found.logloss, found.calibration) for name, step, found in models]
-        header = ("validation", "step", "AUC", "log loss", "calibration")
-        validation = [terminal.table(header, rows)] if self.best.rows else []
+        models = [("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best)]
+        models += [(f"{name}, kept", self.best_step, found) for name, found in list(self.tasks.items())[1:]]
+        labels = [(name, step, f.auc, f.logloss, f.calibration) for name, step, f in models if f.rmse is None]
+        targets = [(name, step, f.rmse, f.mae) for name, step, f in models if f.rmse is not None]
+        title = f"validation of {next(iter(self.tasks), '')}"
+        kinds = [(("AUC", "log loss", "calibration"), labels), (("RMSE", "MAE"), targets)]
+        validation = [
+            terminal.table((title if rows[0][0] == "last" else "validation", "step", *header), rows)
+            for header, rows in (kinds if self.best.rmse is None else kinds[::-1])
+            if rows and self.best.rows
+        ]
         return Group(summary, *validation, *([self.profile] if self.profile else []))
 
 

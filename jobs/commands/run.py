@@ -132,8 +132,9 @@ def run(
     )
     terminal.log.info(f"Training {folder}.")
     fitted = fitting.Fitted.of(train(replace(request, versions=[open_version(prepared.path)])))
-    if not (schema.labels and (prepared.rows["test"] or prepared.rows["valid"])):
-        if schema.labels:
+    labelled = schema.labels or schema.targets
+    if not (labelled and (prepared.rows["test"] or prepared.rows["valid"])):
+        if labelled:
             terminal.log.warning("No rows are held out, so the model is not measured. Give --test, or another --split.")
         else:
             terminal.log.info(f"`ctrmill evaluate {folder} FILE` measures the vectors on word pairs or analogies.")

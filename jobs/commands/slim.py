@@ -17,7 +17,8 @@ from ctrmill.train.runs.run import Run
 if TYPE_CHECKING:
     from ctrmill.train.importance.slimming import Figures
 
-_FIGURES = ("fields", "parameters", "bytes of weights", "rows/s, scoring", "validation AUC", "test AUC")
+_FIGURES = ["fields", "parameters", "bytes of weights", "rows/s, scoring"]
+_FIGURES += ["validation AUC", "test AUC", "validation RMSE", "test RMSE"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Slimmed:
         rows = [
             (name, old, new, _change(old, new))
             for name, old, new in zip(_FIGURES, astuple(self.before), astuple(self.after), strict=True)
+            if old is not None
         ]
         return Group(
             terminal.plain(f"Wrote {self.path}. By {self.method}, it drops: {', '.join(self.removed)}."),

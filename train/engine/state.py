@@ -20,8 +20,10 @@ class State(Document):
     sizes: dict[str, int] = field(default_factory=dict)  # that batches are padded to, which rounding depends on
 
     def merit(self, settings: Settings) -> float | None:
-        """Higher is better. Where AUC is undefined, as with one class, log loss stands in."""
+        """Higher is better. Where AUC is undefined, as with one class, log loss stands in. A target has RMSE."""
         main = next(iter(self.valid.values()), None)
+        if main and main.rmse is not None and main.mae is not None:
+            return -(main.mae if settings.monitor == "mae" else main.rmse)
         if main is None or main.logloss is None:
             return None
         return main.auc if settings.monitor == "auc" and main.auc is not None else -main.logloss

@@ -5,7 +5,7 @@ cancels the noise that they share. For AUC with equal weights, that is the test 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -32,11 +32,20 @@ class Task:
     rows: int
     auc: Difference
     logloss: Difference
+    rmse: Difference | None = None  # these two are a target's, whose others are undefined
+    mae: Difference | None = None
+
+    @property
+    def shown(self) -> list[tuple[str, Difference]]:
+        """The metrics that this kind of task has, by title."""
+        if self.rmse and self.mae:
+            return [("RMSE", self.rmse), ("MAE", self.mae)]
+        return [("AUC", self.auc), ("log loss", self.logloss)]
 
     @property
     def worse(self) -> list[str]:
         """The metrics whose whole interval is on the side where B is worse."""
-        return ["AUC"] * ((self.auc.high or 0) < 0) + ["log loss"] * ((self.logloss.low or 0) > 0)
+        return [title for title, own in self.shown if ((own.high or 0) < 0 if title == "AUC" else (own.low or 0) > 0)]
 
 
 def _variance(values: Floats, weights: Floats) -> float:
@@ -68,3 +77,16 @@ def _logloss(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) 
 def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Task:
     """From each model's logits, which are finite, and weights above 0."""
     return Task(len(clicked), _auc(clicked, a, b, weights), _logloss(clicked, a, b, weights))
+
+
+def target_task(values: Floats, a: Floats, b: Floats, weights: Floats) -> Task:
+    """From a target's values, and each model's scores in its units."""
+    rmse = mae = Difference()
+    if len(values):
+        squares = np.square(a - values), np.square(b - values)
+        # √b − √a = (b − a) / (√a + √b), so the interval of the mean squares, scaled, is that of their roots.
+        roots = [math.sqrt(np.average(own, weights=weights)) for own in squares]
+        first, second = (own / (sum(roots) or 1) for own in squares)
+        rmse = replace(_difference(first, second, weights), a=roots[0], b=roots[1])
+        mae = _difference(np.abs(a - values), np.abs(b - values), weights)
+    return Task(len(values), Difference(), Difference(), rmse, mae)

@@ -27,12 +27,14 @@ CHUNK_ROWS = 1 << 20  # that are counted at once. Numbering a key's values costs
 class Summary:
     """Counts one task's rows, a chunk at a time."""
 
-    def __init__(self, groups: Groups | None) -> None:
-        self._groups, self._values = groups, Numbering(pa.large_string())
-        self._whole, self._segments = ScoreCounts(), ScoreCounts()
+    def __init__(self, counts: scoring.Counts, groups: Groups | None) -> None:
+        """`counts` is empty. A target has no GAUC."""
+        self._groups, self._values = groups if isinstance(counts, ScoreCounts) else None, Numbering(pa.large_string())
+        self._whole, self._segments = counts, type(counts)()
 
     def add(self, rows: pa.RecordBatch) -> None:
-        """The columns are `label`, `logit` and `weight`, and the keys `by` and `gauc` if they are asked for."""
+        """The columns are those of `Scored.task` as `label`, `logit` and `weight`,
+        and the keys `by` and `gauc` if they are asked for."""
         columns, segmented = (rows["label"], rows["logit"], rows["weight"]), "by" in rows.column_names
         segments = self._values(rows["by"]) if segmented else np.zeros(len(rows), np.int64)
         self._whole.add(*columns)
@@ -52,6 +54,7 @@ class Summary:
             for value, ones, metrics, grouped in zip(*columns, strict=True)
         ]
         return Task(
+            target=not isinstance(counts, ScoreCounts),
             positives=int(self._whole.positives.sum()),
             segments=tuple(sorted(segments, key=lambda segment: (-segment.rows, segment.value))),
             **asdict(self._whole.metrics()),
@@ -59,6 +62,8 @@ class Summary:
         )
 
     def curves(self) -> Curves:
+        if not isinstance(self._whole, ScoreCounts):
+            return Curves((), ())
         roc = np.stack(self._whole.roc_points(), axis=1).round(5).tolist()
         return Curves(tuple(map(tuple, roc)), tuple(self._whole.calibration_bins()))
 
@@ -96,7 +101,8 @@ def evaluate(
         stack.enter_context(network.towers.failures())
         advance = stack.enter_context(terminal.progress("Scoring", rows := parts.count_rows(stored)))
         summaries = {
-            task.name: Summary(Groups(rows, stack) if gauc is not None else None) for task in network.model.tasks
+            task.name: Summary(scoring.counter(network.model, task), Groups(rows, stack) if gauc is not None else None)
+            for task in network.model.tasks
         }
         scores = scoring.score(network, stored, newest.negative_rate if split == "train" else 1.0)
         for chunk in _chunks(scores, keys, advance):

@@ -15,7 +15,7 @@ def score(ranked: RankedModel) -> Method:
     ids = {summary.name: summary.ids for summary in ranked.run.encoding.manifest.fields}
 
     def cost(name: str) -> float:
-        dim = sum(spec.dim for spec in model.table_specs if name in spec.fields) or 1
+        dim = sum(spec.dim for spec in model.table_specs if name in spec.fields) or model.fields.vectors.get(name, 1)
         return ranked.options.costs.get(name, 0.0) + 0.01 * dim + 1e-7 * ids[name]
 
     costs = np.array([cost(name) for name in ranked.fields])

@@ -4,55 +4,53 @@ A field is measured on its rows of the first layers that take it. One that feeds
 or on a wide side, is measured on the weights that are its own: its table rows, or a number's weight and vector.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctrmill.train.data.fields import Ids
+from ctrmill.train.embeddings.tables import TableSpec
 from ctrmill.train.importance.ranked_model import RankedModel
-from ctrmill.train.layers.dense import field_axes
-from ctrmill.train.tasks.metrics import Floats
+from ctrmill.train.layers.dense import Owners, field_axes, fields_of
+
+_OWN_WEIGHTS = "numeric.", "bottom.output."
+
+
+def _rows_by_field(owners: Owners, fields: Collection[str]) -> dict[str, list[int]]:
+    """A row for the product of two fields counts for both."""
+    found: dict[str, list[int]] = {}
+    for row, owner in enumerate(owners):
+        for field in (field for field in fields_of(owner) if field in fields):
+            found.setdefault(field, []).append(row)
+    return found
 
 
 class Sizes:
     def __init__(self, ranked: RankedModel) -> None:
         model = ranked.model
-        self._data, self._fields = model.fields, ranked.fields
-        place = {name: index for index, name in enumerate(self._fields)}
+        self._data, fields = model.fields, set(ranked.fields)
         axes = {name: field_axes(weight).get(0, ()) for name, weight in model.named_weights.items()}
-        owners = {name: fields for name, fields in axes.items() if place.keys() & fields}
-        first = {name for name in owners if name.endswith(".0.kernel")}
-        fed = {field for name in first for field in owners[name]}
-        unfed = {name: index for name, index in place.items() if name not in fed}
-        self.dense = {
-            name: self._places(fields, place if name in first else unfed)
-            for name, fields in owners.items()
-            if name in first or name.startswith("numeric.")
-        }
-        self.tables = [spec for spec in model.table_specs if unfed.keys() & spec.fields]
-        self._table_places = {
-            spec.name: self._places(self._data.ranges, {name: unfed[name] for name in unfed.keys() & spec.fields})
-            for spec in self.tables
-        }
-        self._squares: Floats = np.zeros(len(place) + 1)
-        self._counts: Floats = np.zeros(len(place) + 1)
+        rows = {name: _rows_by_field(owners, fields) for name, owners in axes.items()}
+        first = {name: own for name, own in rows.items() if own and name.endswith(".0.kernel")}
+        self._unfed = fields.difference(*first.values())
+        others = {name: _rows_by_field(axes[name], self._unfed) for name in axes if name.startswith(_OWN_WEIGHTS)}
+        self.dense = {name: own for name, own in others.items() if own} | first
+        self.tables = [spec for spec in model.table_specs if self._unfed & set(spec.fields)]
+        self._squares, self._counts = dict.fromkeys(ranked.fields, 0.0), dict.fromkeys(ranked.fields, 0)
 
-    def _places(self, fields: Iterable[str], place: dict[str, int]) -> Ids:
-        """What is not to be measured goes to a spare place, after the fields'."""
-        return np.array([place.get(name, len(self._fields)) for name in fields], np.int64)
-
-    def _add(self, places: Ids, values: NDArray[np.float32]) -> None:
-        values = values.reshape(len(places), -1)
-        np.add.at(self._squares, places, np.square(values, dtype=np.float64).sum(1))
-        np.add.at(self._counts, places, values.shape[1])
+    def _add(self, field: str, values: NDArray[np.float32]) -> None:
+        self._squares[field] += float(np.square(values, dtype=np.float64).sum())
+        self._counts[field] += values.size
 
     def add_dense(self, name: str, values: NDArray[np.float32]) -> None:
-        self._add(self.dense[name], values)
+        for field, rows in self.dense[name].items():
+            self._add(field, values[rows])
 
-    def add_rows(self, table: str, ids: Ids, values: NDArray[np.float32]) -> None:
-        if len(ids):
-            self._add(self._table_places[table][self._data.owners_of(ids)], values)
+    def add_rows(self, table: TableSpec, ids: Ids, values: NDArray[np.float32]) -> None:
+        for field in self._unfed & set(table.fields):
+            self._add(field, values[self._data.id_ranges([field]).rows_of(ids) >= 0])
 
     def root_mean_squares(self) -> dict[str, float]:
-        return dict(zip(self._fields, np.sqrt(self._squares / np.maximum(self._counts, 1))[:-1].tolist(), strict=True))
+        return {field: math.sqrt(total / max(self._counts[field], 1)) for field, total in self._squares.items()}

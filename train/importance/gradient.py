@@ -15,6 +15,6 @@ def score(ranked: RankedModel) -> Method:
             sizes.add_dense(name, dense[name])
         for spec in sizes.tables:
             rows, gradients = tables[spec.name]
-            sizes.add_rows(spec.name, spec.ids.ids_of(rows), gradients)
+            sizes.add_rows(spec, spec.ids.ids_of(rows), gradients)
     meaning = "The root mean square of the gradient on the first layer's weights."
     return Method(meaning=meaning, scores=sizes.root_mean_squares())

@@ -1,4 +1,4 @@
-"""`permutation`: the log loss that held-out rows gain when one field is shuffled among them."""
+"""`permutation`: the loss that held-out rows gain when one field is shuffled among them."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from ctrmill.train.data.parts import in_memory
 from ctrmill.train.importance.ranked_model import RankedModel
 from ctrmill.train.inference import scoring
 from ctrmill.train.report.findings import Method
+from ctrmill.train.tasks.task import scales
 
 
 def _mixed(rows: Batch, other: Batch, schema: Schema, name: str) -> Batch:
@@ -26,14 +27,18 @@ def _mixed(rows: Batch, other: Batch, schema: Schema, name: str) -> Batch:
         dense=pick(schema.dense, rows.dense, other.dense),
         sparse=pick(schema.sparse, rows.sparse, other.sparse),
         lists=tuple((other if each == name else rows).lists[index] for index, each in enumerate(schema.lists)),
+        vectors=tuple((other if each == name else rows).vectors[at] for at, (each, _) in enumerate(schema.vectors)),
     )
 
 
 def _loss(ranked: RankedModel, rows: Batch) -> float:
-    """The mean over rows of the log losses of all the tasks that a row counts for."""
-    tasks = scoring.count(ranked.network, in_memory(rows), ranked.model.fields.negative_rate).values()
-    losses, weights = zip(*(task.loss_and_weight for task in tasks), strict=True)
-    return float(sum(losses) / (weights[0] or 1))
+    """The mean over rows of all their tasks' losses: log loss, or half a target's squared error in its spreads."""
+    model, total = ranked.model, 0.0
+    tasks = list(scoring.count(ranked.network, in_memory(rows), model.fields.negative_rate).values())
+    for counts, spread in zip(tasks, scales(model.tasks, model.fields)[1], strict=True):
+        found = counts.metrics()
+        total += counts.weight * (found.logloss or ((found.rmse or 0) / spread) ** 2 / 2)
+    return float(total / (max(counts.weight for counts in tasks) or 1))
 
 
 def score(ranked: RankedModel) -> Method:
@@ -44,4 +49,5 @@ def score(ranked: RankedModel) -> Method:
         for name in ranked.fields:
             gains[name] = _loss(ranked, _mixed(rows, shuffled, ranked.model.fields.schema, name)) - before
             advance(1, name)
-    return Method(meaning="The log loss gained when the field is shuffled.", scores=gains)
+    loss = "loss" if any(task.is_target(ranked.model.fields) for task in ranked.model.tasks) else "log loss"
+    return Method(meaning=f"The {loss} gained when the field is shuffled.", scores=gains)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.records.parts import rebatch
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.data.fields import Fields
@@ -18,7 +18,8 @@ from ctrmill.train.models import registry
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.task import targets
+from ctrmill.train.runs.sample import sample
+from ctrmill.train.tasks.task import outcomes
 
 BATCH_ROWS = 2048
 FEW = 100  # rows of one class
@@ -44,14 +45,6 @@ class Options:
                 raise UsageError(f"--{flag} must be from {low:,} to {high:,}, not {value}.")
 
 
-def sample(versions: Sequence[Version], split: str, rows: int) -> Batch | None:
-    """Up to `rows` rows. Every part gives its share, as versions differ, and parts do if they were not shuffled."""
-    filled = [part for part in parts.of_split(versions, split) if part.rows]
-    total = parts.count_rows(filled)
-    heads = [next(rebatch(part.read(), -(-part.rows * rows // total))) for part in filled]
-    return Batch.concat(heads).slice(0, rows) if heads else None
-
-
 class RankedModel:
     def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, options: Options) -> None:
         self.run, self.versions, self.towers, self.options = run, versions, towers, options
@@ -59,14 +52,15 @@ class RankedModel:
         self.fields = self.stored.fields.names
         # On its training rows, a model needs every field that it has learned by heart.
         self.split = "valid" if any(version.manifest.splits["valid"].rows for version in versions) else "train"
-        rows = sample(versions, self.split, options.rows)
+        rows = sample(parts.of_split(versions, self.split), options.rows)
         if rows is None:
             raise DataError(f"{versions[-1].path} has neither validation nor training rows to rank fields on.")
         if self.split == "train":
             terminal.log.warning("There are no validation rows. On training rows, fields of many ids rank too high.")
         self.rows = rows
-        positives = int(targets(self.model.tasks, self.stored.fields.labels, rows.labels)[0][:, 0].sum())
-        if not (rarer := min(positives, len(rows) - positives)):
+        main = outcomes(self.model.tasks, self.stored.fields, rows)[:, 0]
+        counts = np.unique(main[~np.isnan(main)], return_counts=True)[1]
+        if not (rarer := int(counts.sum() - counts.max(initial=0))):
             raise DataError(
                 f"All {len(rows):,} {self.split} rows that were read are of one class, so no field can tell them "
                 "apart. Raise --rows, or name a dataset that has both."

@@ -14,11 +14,12 @@ from ctrmill.train import training
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.importance.ranked_model import sample
 from ctrmill.train.inference import loader, scoring
 from ctrmill.train.models import registry
 from ctrmill.train.runs.plan import Request, choose_settings
 from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.runs.sample import sample
+from ctrmill.train.tasks.metrics import UNDEFINED, Metrics
 
 PACE = 0.1  # of the run's rates
 TIMINGS = 7
@@ -34,12 +35,14 @@ class Figures:
     rows_per_second: int  # scored, from memory
     valid_auc: float | None  # of the main task, as is the next
     auc: float | None  # on the test split
+    valid_rmse: float | None = None  # in their place, if the main task is a target
+    rmse: float | None = None
 
 
 def _kinds(run: Run) -> tuple[list[str], list[str]]:
-    """The model's numeric fields, which include numbers that the recipe puts in buckets, and its categorical ones."""
+    """The model's numeric fields, which include vectors and numbers in buckets, and its categorical ones."""
     fields, groups = run.record.fields, run.encoding.manifest.recipe.get("numbers", ())
-    numbers = {*fields.schema.dense, *(name for group in groups for name in group["fields"])}
+    numbers = {*fields.schema.dense, *fields.vectors, *(name for group in groups for name in group["fields"])}
     return [name for name in fields.names if name in numbers], [name for name in fields.names if name not in numbers]
 
 
@@ -96,7 +99,7 @@ def fine_tune(request: Request) -> Run:
 
 def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[int]:
     """The models take turns on one batch, and each has its best time, so that other load matters little."""
-    batch = sample(versions, "train", scoring.BATCH_ROWS)
+    batch = sample(parts.of_split(versions, "train"), scoring.BATCH_ROWS)
     assert batch is not None
     seconds = [math.inf] * len(networks)
     for _ in range(TIMINGS):
@@ -108,8 +111,8 @@ def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[in
 
 
 def compare(runs: Sequence[Run], versions: Sequence[Version], towers: int | None) -> list[Figures]:
-    def auc(network: Network, split: str) -> float | None:
-        return next((found.auc for found in scoring.metrics(network, parts.of_split(versions, split)).values()), None)
+    def main(network: Network, split: str) -> Metrics:
+        return next(iter(scoring.metrics(network, parts.of_split(versions, split)).values()), UNDEFINED)
 
     networks, found = [loader.load(run, Towers(towers)) for run in runs], []
     for network, speed in zip(networks, _speeds(networks, versions), strict=True):
@@ -117,5 +120,6 @@ def compare(runs: Sequence[Run], versions: Sequence[Version], towers: int | None
         arrays = [(spec.rows * spec.dim, spec.dtype) for spec in model.table_specs]
         arrays += [(math.prod(weight.shape), weight.dtype) for weight in model.weights]
         count, size = sum(count for count, _ in arrays), sum(count * tf.as_dtype(kind).size for count, kind in arrays)
-        found.append(Figures(len(model.fields.names), count, size, speed, auc(network, "valid"), auc(network, "test")))
+        valid, test = main(network, "valid"), main(network, "test")
+        found.append(Figures(len(model.fields.names), count, size, speed, valid.auc, test.auc, valid.rmse, test.rmse))
     return found

@@ -12,6 +12,6 @@ def score(ranked: RankedModel) -> Method:
         sizes.add_dense(name, ranked.stored.array(f"{name}.weights"))
     for spec in sizes.tables:
         for ids in map(spec.ids.ids_of, chunks(spec.rows)):
-            sizes.add_rows(spec.name, ids, ranked.stored.current(spec.name, ids)["weights"])
+            sizes.add_rows(spec, ids, ranked.stored.current(spec.name, ids)["weights"])
     meaning = "The root mean square of the first layer's weights on the field."
     return Method(meaning=meaning, scores=sizes.root_mean_squares())

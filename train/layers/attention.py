@@ -11,7 +11,7 @@ from ctrmill.train.layers.dense import FieldDense
 class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
     """Σⱼ aⱼ eⱼ over a list's items eⱼ, where aⱼ is a small network's output for [eⱼ, q ⊙ eⱼ, q], and q the candidate.
 
-    With `softmax`, the aⱼ of a list are normalised to sum to 1. Padding has no part in it, and an empty list gives zeros.
+    With `softmax`, the aⱼ of a list sum to 1. Padding has no part in it, and an empty list gives zeros.
     """
 
     def __init__(self, dim: int, units: Sequence[int], softmax: bool, name: str) -> None:

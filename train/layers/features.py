@@ -1,4 +1,4 @@
-"""What a model is given: a batch's numbers and embeddings, by the names of their fields."""
+"""What a model is given: a batch's numbers, vectors and embeddings, by the names of their fields."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +29,11 @@ class Section:
 Tables = Mapping[str, tuple[Section, ...]]  # by the name that `add_table` was given
 
 
+def vector_columns(fields: Fields) -> tuple[str, ...]:
+    """The field of each column of `Features.vectors`."""
+    return tuple(name for name, length in fields.vectors.items() for _ in range(length))
+
+
 class Features:
     """One batch. Where a method takes a `table`, it may be left out for the first table that was added."""
 
@@ -44,12 +49,22 @@ class Features:
         return self._gated(self._inputs["dense"], self._fields.numeric)
 
     @property
+    def vectors(self) -> tf.Tensor:
+        """The float vectors side by side: [B, V]. One that a row lacks is zeros."""
+        if not self._fields.vectors:
+            return tf.zeros([self._rows, 0])
+        return self._gated(self._inputs["vectors"], vector_columns(self._fields))
+
+    @property
     def dense(self) -> tf.Tensor:
-        """The numbers and then the vectors, side by side: [B, D + V]."""
-        return self.numbers
+        """The numbers and then the vectors: [B, D + V]."""
+        return tf.concat([self.numbers, self.vectors], 1) if self._fields.vectors else self.numbers
 
     def __getitem__(self, name: str) -> tf.Tensor:
-        """A numeric field's value, [B, 1]; or a categorical field's `embedding`, [B, K]."""
+        """A numeric field's value, [B, 1]; a vector, [B, its length]; or a categorical field's `embedding`, [B, K]."""
+        if name in self._fields.vectors:
+            start = vector_columns(self._fields).index(name)
+            return self.vectors[:, start : start + self._fields.vectors[name]]
         if name in self._fields.numeric:
             return self.numbers[:, self._fields.numeric.index(name), None]
         return self.embedding(name)

@@ -55,6 +55,8 @@ def require_interface(model: Model) -> None:
 
 def require_tasks(model: Model) -> None:
     require_labels(model.tasks, fields := model.fields)
+    if model.settings.monitor in ("rmse", "mae") and not model.tasks[0].is_target(fields):
+        raise UsageError(f"monitor is {model.settings.monitor}, but '{model.tasks[0].name}' is a 0/1 label. Use auc.")
     for task in model.tasks:
         if fields.negative_rate < 1 and not model.corrects(task):
             raise UsageError(

@@ -21,14 +21,15 @@ from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.inputs import InputLayout
 from ctrmill.train.models.settings import MAX_DIM, MAX_INIT_RANGE, ClickSettings, ModelSettings
 from ctrmill.train.settings import Precision, TableDevice
-from ctrmill.train.tasks.task import Task, targets
+from ctrmill.train.tasks.task import Task, choices, outcomes, scales
 
 
 class Model(BaseModel):
     """A Keras layer from a batch's `Features` to logits, [B, T], with one column for each of `self.tasks`.
 
     In `__init__`, call `add_table` and make your layers. In `call`, apply them. There is one task to begin with: the
-    `label` setting, or else the data's first label. Each task's loss is its binary cross-entropy.
+    `label` setting, or else the data's first label or target. A label's loss is its binary cross-entropy. A target's
+    column is in spreads from its mean, and is turned into the target's own units for you.
 
     Logits are on the scale of the unsampled logs. Where negatives were sampled only the loss is shifted, so the scores
     need no correction.
@@ -39,12 +40,14 @@ class Model(BaseModel):
 
     def __init__(self, settings: ClickSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
-        if not fields.labels:
-            raise UsageError(f"{settings.architecture} needs a label, and this dataset has none.")
-        if settings.label not in (None, *fields.labels):
-            raise UsageError(f"There is no label '{settings.label}'. The labels are: {', '.join(fields.labels)}.")
+        if not (known := fields.labels + fields.targets):
+            raise UsageError(f"{settings.architecture} needs a label or a target, and this dataset has none.")
+        if settings.label not in (None, *known):
+            raise UsageError(f"There is no label '{settings.label}'. {choices(fields)}")
+        if isinstance(settings.target_loss, dict) and (strays := settings.target_loss.keys() - fields.targets):
+            raise UsageError(f"target_loss names '{strays.pop()}', which is no target. {choices(fields)}")
         self.input_layout = InputLayout(fields)
-        self.tasks = (Task(settings.label or fields.labels[0]),)
+        self.tasks = (Task(settings.label or known[0]),)
 
     def add_table(
         self,
@@ -111,9 +114,11 @@ class Model(BaseModel):
 
     @property
     def prior_logits(self) -> list[float]:
-        """For each task, the logit of its label's rate. An output whose bias starts here starts calibrated."""
+        """For each task, the logit of its label's rate, or 0 for a target. An output that starts here is calibrated."""
 
         def prior(task: Task) -> float:
+            if task.is_target(self.fields):
+                return 0.0
             label = self.fields.labels.index(task.labels[0])
             rate = self.fields.label_rates[label] if self.fields.label_rates else 0.5
             return math.log(rate / (1 - rate)) - self.fields.sampling_offset
@@ -131,9 +136,11 @@ class Model(BaseModel):
 
     def arrays(self, batch: Batch) -> Arrays:
         """The layout's arrays, with each task's `labels` and `task_weights`, [B, T]."""
-        labels, counted = targets(self.tasks, self.fields.labels, batch.labels)
+        found, (means, spreads) = outcomes(self.tasks, self.fields, batch), scales(self.tasks, self.fields)
+        counted = ~np.isnan(found)
+        labels = np.where(counted, (found - means) / spreads, 0).astype(np.float32)
         weights = counted * np.array([task.weight for task in self.tasks], np.float32)
-        return self.input_layout.arrays(batch) | {"labels": labels.astype(np.float32), "task_weights": weights}
+        return self.input_layout.arrays(batch) | {"labels": labels, "task_weights": weights}
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
         layout = self.input_layout
@@ -153,5 +160,16 @@ class Model(BaseModel):
         return logits + [0.0 if task.given else offset for task in self.tasks] if offset else logits
 
     def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
-        logits = self.sampled_logits(logits)
-        return tf.reduce_sum((tf.math.softplus(logits) - inputs["labels"] * logits) * inputs["task_weights"], 1)
+        logits, labels = self.sampled_logits(logits), inputs["labels"]
+        losses = tf.math.softplus(logits) - labels * logits
+        if any(real := [task.is_target(self.fields) for task in self.tasks]):
+            # Huber's loss is e²/2 up to an error of δ, and a straight line beyond. Squared loss has no such bound.
+            errors = tf.abs(logits - labels)
+            within = tf.minimum(errors, [*map(self._huber_delta, self.tasks)])
+            losses = tf.where(real, within * (errors - within / 2), losses)
+        return tf.reduce_sum(losses * inputs["task_weights"], 1)
+
+    def _huber_delta(self, task: Task) -> float:
+        setting = self.settings.target_loss
+        loss = task.loss or (setting.get(task.labels[0]) if isinstance(setting, dict) else setting)
+        return self.settings.huber_delta if loss == "huber" else math.inf

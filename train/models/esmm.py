@@ -39,6 +39,8 @@ class Esmm(Model):
     def __init__(self, settings: EsmmSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
         labels, click = fields.labels, self.tasks[0].name
+        if click not in labels:
+            raise UsageError(f"esmm takes two 0/1 labels, and '{click}' is a target. Use --model mmoe or ple.")
         others = [name for name in labels if name != click]
         if not others or settings.conversion not in (None, *others):
             raise UsageError(
@@ -51,8 +53,8 @@ class Esmm(Model):
         self._rows_read, self._warned = 0, False
 
         columns = self.add_inputs()
-        rates = fields.label_rates
-        rate = min(rates[self.conversion] / rates[self.click], 0.99) if rates else 0.5
+        rates, sparse = fields.label_rates, both[1] in fields.schema.optional  # then mostly clicked rows have it
+        rate = min(rates[self.conversion] / (1 if sparse else rates[self.click]), 0.99) if rates else 0.5
         self.heads = []
         for name, prior in (("click", self.prior_logit), ("conversion", math.log(rate / (1 - rate)))):
             hidden = settings.mlp(name, columns)
@@ -73,7 +75,7 @@ class Esmm(Model):
         if self._warned:
             return
         self._rows_read += len(batch)
-        if strays := np.count_nonzero(batch.labels[:, self.conversion] > batch.labels[:, self.click]):
+        if strays := np.count_nonzero((batch.labels[:, self.conversion] == 1) & (batch.labels[:, self.click] == 0)):
             self._warned, labels = True, self.fields.labels
             terminal.log.warning(
                 f"{strays:,} of the {self._rows_read:,} rows read so far have '{labels[self.conversion]}' without "

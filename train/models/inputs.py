@@ -11,7 +11,7 @@ from ctrmill.formats.core.batch import Batch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import Arrays, TableSpec
 from ctrmill.train.layers.dense import Owners, repeated
-from ctrmill.train.layers.features import Section
+from ctrmill.train.layers.features import Section, vector_columns
 
 
 def _columns(values: NDArray[Any], names: tuple[str, ...], wanted: tuple[str, ...]) -> NDArray[Any]:
@@ -32,6 +32,7 @@ class InputLayout:
     tables: dict[str, tuple[Section, ...]] = field(default_factory=dict)
     id_arrays: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the fields whose ids each array holds
     pooled: set[str] = field(default_factory=set)  # lists that the model never reads item by item
+    reads_vectors: bool = True
 
     @property
     def specs(self) -> list[TableSpec]:
@@ -40,7 +41,7 @@ class InputLayout:
     @property
     def dense_columns(self) -> Owners:
         """The field of each column of `Features.dense`."""
-        return self.fields.numeric
+        return self.fields.numeric + vector_columns(self.fields)
 
     def columns(self, table: str) -> Owners:
         """The field of each column of `Features.concatenated(table)`."""
@@ -57,9 +58,12 @@ class InputLayout:
         return tuple(known[group] for group in groups)
 
     def arrays(self, batch: Batch) -> Arrays:
-        """As `BaseModel.arrays` describes. `ids_*` is [B, its fields]."""
+        """As `BaseModel.arrays` describes. `ids_*` is [B, its fields], and `vectors`, if there are any, [B, V]."""
         schema = self.fields.schema
         arrays: Arrays = {"dense": _columns(batch.dense, schema.dense, self.fields.numeric)}
+        if kept := self.fields.vectors:
+            stored = zip(schema.vectors, batch.vectors, strict=True)
+            arrays["vectors"] = np.concatenate([values for (name, _), values in stored if name in kept], 1)
         for array, names in self.id_arrays.items():
             if names[0] in schema.lists:
                 lists = batch.lists[schema.lists.index(names[0])]

@@ -31,7 +31,7 @@ class MultiTaskSettings(DeepSettings):
 class MultiTaskModel(Model):
     def __init__(self, settings: MultiTaskSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
-        names = settings.tasks or fields.labels
+        names = settings.tasks or fields.labels + fields.targets
         if strays := [name for name in (settings.label, *settings.task_weights) if name not in (None, *names)]:
             raise UsageError(f"The settings name '{strays[0]}', which is no task. The tasks are: {', '.join(names)}.")
         names = tuple(sorted(names, key=lambda name: name != settings.label))

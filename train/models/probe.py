@@ -26,7 +26,7 @@ def inputs(model: Model, rows: int = ROWS, padding: int = 0) -> Tensors:
     schema, offsets = model.fields.schema, np.cumsum([0, *_LIST_LENGTHS[:rows]], dtype=np.int32)
     lists = pa.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int64))
     arrays = model.input_layout.arrays(replace(blank_rows(schema, rows), lists=(lists,) * len(schema.lists)))
-    found = {"dense": _values(arrays["dense"].shape, 0)}
+    found = {name: _values(arrays[name].shape, 0) for name in ("dense", "vectors") if name in arrays}
     for name, array in arrays.items():
         if name.endswith(".index"):
             found[name] = tf.constant(np.pad(array, ((0, 0), (0, padding)), constant_values=-1))
@@ -65,4 +65,5 @@ def build_layers(model: Model) -> tf.Tensor:
     given, layout = _Watched(inputs(model)), model.input_layout
     found = model.forward(given)
     layout.pooled = {array for array in layout.id_arrays if f"{array}.index" not in given.used}
+    layout.reads_vectors = "vectors" in given.used
     return found

@@ -21,6 +21,7 @@ from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.dcnv2 import DcnV2
 from ctrmill.train.models.deepfm import DeepFm
+from ctrmill.train.models.din import Din
 from ctrmill.train.models.dlrm import Dlrm
 from ctrmill.train.models.esmm import Esmm
 from ctrmill.train.models.finalmlp import FinalMlp
@@ -40,6 +41,7 @@ M = TypeVar("M", bound=type[Model])
 BUILT_IN: dict[str, type[BaseModel]] = {
     "dcnv2": DcnV2,
     "deepfm": DeepFm,
+    "din": Din,
     "dlrm": Dlrm,
     "esmm": Esmm,
     "finalmlp": FinalMlp,

@@ -9,13 +9,20 @@ from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import Mlp, Owners
 from ctrmill.train.layers.interaction import CrossNetwork
 from ctrmill.train.settings import Precision, Settings
+from ctrmill.train.tasks.task import TargetLoss
 
 MAX_DIM, MAX_LAYERS, MAX_UNITS, MAX_INIT_RANGE = 1024, 64, 16_384, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClickSettings(Settings):
-    label: str | None = None  # to predict; unset: the first
+    label: str | None = None  # or target, to predict; unset: the first label, or else the first target
+    target_loss: TargetLoss | dict[str, TargetLoss] = "squared"  # one for all targets, or by target
+    huber_delta: float = 1.0  # the error, in the target's spreads, past which Huber's loss grows linearly
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0 < self.huber_delta <= 1e30, "huber_delta", "above 0 and at most 1e30")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +52,16 @@ class ModelSettings(ClickSettings):
         for name, dim in self.embedding_dims.items():
             if name not in known:
                 raise UsageError(f"embedding_dims names '{name}'. The fields with ids are: {', '.join(known)}.")
-            if given.setdefault(owner := name, dim) != dim:
+            if given.setdefault(owner := fields.shares.get(name, name), dim) != dim:
                 raise UsageError(f"The fields that share the ids of '{owner}' share a table. Give them one width.")
 
         def by_rule(name: str) -> int:
             if self.embedding_dim_factor is None:
                 return self.embedding_dim
-            ids = fields.num_ids(name)
+            ids = fields.first_sizes.get(name) or fields.num_ids(name)
             return min(4 * math.ceil(min(self.embedding_dim_factor * ids**0.25, MAX_DIM) / 4), self.embedding_dim)
 
-        return {name: given.get(name) or by_rule(name) for name in fields.categorical}
+        return {name: given.get(fields.shares.get(name, name)) or by_rule(name) for name in fields.categorical}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,8 @@ class Figures(Document):
     gauc: float | None = None
     gauc_groups: int = 0  # those that have both classes
     gauc_skipped: int = 0
+    rmse: float | None = None  # these two are a target's, which has none of the others
+    mae: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class Segment(Figures):
 
 @dataclass(frozen=True, kw_only=True)
 class Task(Figures):
+    target: bool = False
     segments: tuple[Segment, ...] = ()  # the largest first
 
 

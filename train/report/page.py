@@ -49,8 +49,9 @@ def _learning(entries: Sequence[journal.Entry], kept: int) -> Iterator[Chart | N
     yield chart("Training loss", "step", "loss", Line("", losses, "main"))
     validated = [entry for entry in entries if "tasks" in entry]
     for index, task in enumerate(validated[0]["tasks"] if validated else ()):
-        for key, name in (("logloss", "log loss"), ("auc", "AUC"))[bool(index) :]:
-            points = [(each["step"], value) for each in validated if (value := each["tasks"][task][key]) is not None]
+        for key, name in (("logloss", "log loss"), ("mae", "MAE"), ("auc", "AUC"), ("rmse", "RMSE"))[2 * bool(index) :]:
+            found = ((each["step"], each["tasks"][task].get(key)) for each in validated)
+            points = [(step, value) for step, value in found if value is not None]
             mark = Line("kept", [point for point in points if point[0] == kept], "mark")
             suffix = f": {task}" if len(validated[0]["tasks"]) > 1 else ""
             yield chart(f"Validation {name}{suffix}", "step", name, Line("", points, "main"), mark)

@@ -11,12 +11,14 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.folders import WorkingCopy
 from ctrmill.formats.core.schema import Features
 from ctrmill.formats.store.versions import Version
+from ctrmill.train.data import parts
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import DEFAULT_STREAMS
 from ctrmill.train.devices.gpus import Device
 from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
+from ctrmill.train.runs.sample import with_weighted_rates
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
 
 DEFAULT_MODEL = "deepfm"
@@ -124,6 +126,20 @@ def _require_kin(run: Run, newest: Version) -> None:
         run.require_encoding(newest)
 
 
+def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -> Fields:
+    """A warm start keeps what its weights depend on: the sizes that set widths, and each target's scale."""
+    fields = with_weighted_rates(Fields.of(versions[-1].manifest, dropped), parts.of_split(versions, "train"))
+    before = older.record.fields if older else fields
+    sizes = {name: before.first_sizes.get(name) or fields.num_ids(name) for name in fields.categorical}
+    scales = {
+        name: (mean, spread)
+        for own in (fields, before)
+        for name, mean, spread in zip(own.targets, own.target_means, own.target_spreads, strict=True)
+    }
+    means, spreads = (tuple(scales[name][at] for name in fields.targets) for at in (0, 1))
+    return replace(fields, first_sizes=sizes, target_means=means, target_spreads=spreads)
+
+
 def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
     versions = _window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
@@ -149,7 +165,7 @@ def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
         seen=tuple(dict.fromkeys(seen)),
         settings=asdict(settings),
         plugin=plugin,
-        fields=Fields.of(versions[-1].manifest, dropped),
+        fields=_fields(versions, dropped, older),
         data=data,
         warm_start=str(older.folder) if older else None,
     )

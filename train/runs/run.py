@@ -165,7 +165,8 @@ class Run:
 
     def require_labels(self, version: Version) -> None:
         """The vocabulary's digest covers the fields alone, and a model takes labels by position."""
-        own, other = self.record.fields.labels, version.manifest.schema.labels
+        schemas = self.record.fields.schema, version.manifest.schema
+        own, other = ((*each.labels, *(f"{name} (a target)" for name in each.targets)) for each in schemas)
         if not other:
             raise DataError(
                 f"{version.path} has no labels to measure against. `ctrmill predict` scores unlabelled logs."

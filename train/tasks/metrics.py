@@ -1,4 +1,4 @@
-"""AUC, log loss and calibration of a 0/1 task, over any number of rows in bounded memory.
+"""AUC, log loss and calibration of a 0/1 label, and the errors of a target, over any number of rows in bounded memory.
 
 Rows are ranked by their float32 logit, because the sigmoid rounds different logits to one score. Only the weight of
 each class at each distinct logit is kept. Past `EXACT_SCORES` of those, neighbouring logits are merged, and AUC comes
@@ -28,6 +28,11 @@ class Metrics:
     logloss: float | None
     calibration: float | None  # mean score / click rate, both weighted
     auc_error: float = 0.0  # the most by which `auc` can differ from the exact one
+    rmse: float | None = None  # these two are a target's, in its own units, and it has none of the others
+    mae: float | None = None
+
+
+UNDEFINED = Metrics(0, None, None, None)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,64 @@ def ratios(above: ArrayLike, below: ArrayLike) -> list[float | None]:
     return _defined(np.divide(above, np.where(below, below, np.nan)))
 
 
+def _columns(truths: ArrayLike, outputs: ArrayLike, weights: ArrayLike | None) -> tuple[Floats, Floats, Floats]:
+    y, z = np.asarray(truths, np.float64), np.asarray(outputs, np.float64)
+    w = np.ones_like(z) if weights is None else np.asarray(weights, np.float64)
+    if not (z.ndim == 1 and y.shape == z.shape == w.shape):
+        raise ValueError(f"labels, logits and weights must be 1-D and alike, not {y.shape}, {z.shape}, {w.shape}")
+    if bad := np.count_nonzero(~np.isfinite(z)):
+        raise DataError(
+            f"{bad:,} of {len(z):,} scores are not finite: the model has diverged. Lower its learning rate."
+        )
+    return y, z, w
+
+
+def _added(sums: Floats, more: Floats) -> Floats:
+    """Two arrays of sums by segment, of which either may know more segments."""
+    if more.shape[1] > sums.shape[1]:
+        sums = np.pad(sums, ((0, 0), (0, more.shape[1] - sums.shape[1])))
+    sums[:, : more.shape[1]] += more
+    return sums
+
+
+class ErrorSums:
+    """What `ScoreCounts` is for a label, for a target."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((4, 0))  # by segment: rows, weight, and the weighted squared and absolute errors
+
+    def add(
+        self, targets: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None, segments: Codes | None = None
+    ) -> "ErrorSums":
+        y, z, w = _columns(targets, scores, weights)
+        segments = np.zeros(len(z), np.int64) if segments is None else segments
+        columns = np.ones_like(w), w, w * np.square(z - y), w * np.abs(z - y)
+        self._sums = _added(self._sums, np.stack([np.bincount(segments, each) for each in columns]))
+        return self
+
+    def pieces(self, count: int) -> Iterator[list[NDArray[Any]]]:
+        yield [self._sums.ravel()]
+
+    def add_piece(self, piece: Sequence[NDArray[Any]]) -> None:
+        self._sums = _added(self._sums, piece[0].reshape(4, -1))
+
+    @property
+    def positives(self) -> Codes:
+        return np.zeros(self._sums.shape[1], np.int64)
+
+    @property
+    def weight(self) -> float:
+        return float(self._sums[1].sum())
+
+    def by_segment(self) -> list[Metrics]:
+        rows, weights, squares, errors = self._sums
+        columns = zip(rows, ratios(np.sqrt(squares), np.sqrt(weights)), ratios(errors, weights), strict=True)
+        return [Metrics(int(count), None, None, None, rmse=rmse, mae=mae) for count, rmse, mae in columns]
+
+    def metrics(self) -> Metrics:
+        return next(iter(self.by_segment()), UNDEFINED)
+
+
 class ScoreCounts:
     """The rows that have been added, by segment and logit. Segments are numbered from 0; by default there is one."""
 
@@ -78,14 +141,7 @@ class ScoreCounts:
         self, labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None, segments: Codes | None = None
     ) -> "ScoreCounts":
         """All are 1-D, and labels are 0 or 1."""
-        y, z = np.asarray(labels, np.float64), np.asarray(logits, np.float64)
-        w = np.ones_like(z) if weights is None else np.asarray(weights, np.float64)
-        if not (z.ndim == 1 and y.shape == z.shape == w.shape):
-            raise ValueError(f"labels, logits and weights must be 1-D and alike, not {y.shape}, {z.shape}, {w.shape}")
-        if bad := np.count_nonzero(~np.isfinite(z)):
-            raise DataError(
-                f"{bad:,} of {len(z):,} scores are not finite: the model has diverged. Lower its learning rate."
-            )
+        y, z, w = _columns(labels, logits, weights)
         segments = np.zeros(len(z), np.int64) if segments is None else segments
         counts = np.stack([np.ones_like(w), w * y, w * (1 - y)])
         columns = (*counts, y, w * np.logaddexp(0, z * (1 - 2 * y)), w * sigmoid(z))
@@ -93,9 +149,7 @@ class ScoreCounts:
         return self
 
     def _include(self, keys: Codes, counts: Floats, sums: Floats) -> None:
-        if (more := sums.shape[1] - self._sums.shape[1]) > 0:
-            self._sums = np.pad(self._sums, ((0, 0), (0, more)))
-        self._sums[:, : sums.shape[1]] += sums
+        self._sums = _added(self._sums, sums)
         self._keys.append(keys)
         self._counts.append(counts)
         if sum(map(len, self._keys[1:])) > self._limit / 2:
@@ -165,9 +219,9 @@ class ScoreCounts:
         return np.asarray(self._sums[3], np.int64)
 
     @property
-    def loss_and_weight(self) -> tuple[float, float]:
-        """The sums over all rows."""
-        return float(self._sums[4].sum()), float(self._sums[1:3].sum())
+    def weight(self) -> float:
+        """Of all rows."""
+        return float(self._sums[1:3].sum())
 
     def by_segment(self) -> list[Metrics]:
         _, clicks, others, _, losses, scores = self._sums
@@ -177,7 +231,7 @@ class ScoreCounts:
 
     def metrics(self) -> Metrics:
         """Of the one segment, as are the curves."""
-        return next(iter(self.by_segment()), Metrics(0, None, None, None))
+        return next(iter(self.by_segment()), UNDEFINED)
 
     def roc_points(self, points: int = 200) -> tuple[Floats, Floats]:
         """False and true positive rates at up to `points` thresholds, spread along the curve. Empty for one class."""

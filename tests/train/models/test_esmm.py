@@ -12,7 +12,7 @@ from ctrmill.train.models import registry
 from ctrmill.train.models.esmm import with_pay
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import sigmoid
-from ctrmill.train.tasks.task import targets
+from ctrmill.train.tasks.task import outcomes
 from tests.support import generated
 from tests.support.rows import fields, rows, scores, version
 
@@ -73,9 +73,9 @@ def test_a_conversion_with_no_click_counts_as_neither_and_is_reported_once(cli, 
 
 def test_labels_are_chosen_by_name():
     model = esmm(replace(SCHEMA, labels=("sale", "cart", "click")), label="click", conversion="cart")
-    labels, counted = targets(model.tasks, model.fields.labels, np.int32([[1, 0, 1], [0, 1, 1], [0, 1, 0]]))
-    assert labels.tolist() == [[1, 0, 0], [1, 1, 1], [0, 0, 0]]
-    assert counted[:, 1].tolist() == [True, True, False]
+    labels = np.int32([[1, 0, 1], [0, 1, 1], [0, 1, 0], [0, -1, 0], [0, -1, 1]])
+    found = outcomes(model.tasks, model.fields, replace(rows(5), labels=labels))
+    np.testing.assert_array_equal(found, [[1, 0, 0], [1, 1, 1], [0, np.nan, 0], [0, np.nan, 0], [1, np.nan, np.nan]])
     for labels, settings in ((("click",), {}), (SCHEMA.labels, {"conversion": "click"})):
         with pytest.raises(UsageError, match="needs a conversion label"):
             esmm(replace(SCHEMA, labels=labels), **settings)

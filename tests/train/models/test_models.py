@@ -13,6 +13,7 @@ from ctrmill.formats.core import documents
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
 from ctrmill.train.models import checks, registry
+from tests.support.networks import scrambled
 from tests.support.rows import SCHEMA, fields, rows
 
 BATCH = rows(12, 5)
@@ -22,19 +23,6 @@ def network(schema=SCHEMA, **settings):
     made = Network(partial(registry.build, registry.check_settings(settings), fields(schema)), Towers(1))
     made.randomise()
     return made
-
-
-def scrambled(made):
-    """Give every weight random values, and return them."""
-    random = np.random.default_rng(0)
-    values = {name: random.normal(0, 0.4, weight.shape) for name, weight in made.model.named_weights.items()}
-    for name, value in values.items():
-        made.assign(f"{name}.weights", np.float32(value))
-    for name, table in made.tables.items():
-        values[name] = random.normal(0, 0.4, (80, table.spec.dim))
-        rows = np.arange(table.spec.rows)
-        table.write(rows, {"weights": np.float32(values[name][table.spec.ids.ids_of(rows)])})
-    return values
 
 
 def look(table, row):

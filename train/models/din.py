@@ -1,0 +1,70 @@
+"""DIN: each list is pooled by how much its items eⱼ have to do with the candidate q, the field whose table it shares.
+
+    u = Σⱼ a(q, eⱼ) eⱼ, where a is a small network        logit = MLP([numbers, embeddings, u, q ⊙ u])
+
+As in the paper, the weights a are not normalised unless that is asked for. ReLU stands in for the paper's Dice.
+Zhou et al., Deep Interest Network for Click-Through Rate Prediction, 2018.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import tensorflow as tf
+
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers.attention import TargetAttention
+from ctrmill.train.layers.dense import FieldDense, layer_name
+from ctrmill.train.layers.features import Features
+from ctrmill.train.models.click import Model
+from ctrmill.train.models.settings import DeepSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class DinSettings(DeepSettings):
+    attention_units: tuple[int, ...] = (32,)
+    pooling: Literal["attention", "softmax", "mean"] = "attention"  # "mean" is the same model without attention
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_units("attention_units")
+
+
+def candidates(fields: Fields) -> dict[str, str]:
+    """For each list that shares its ids with a single field: that field. Of several, it is the one that owns them."""
+    owner = {name: fields.shares.get(name, name) for name in fields.schema.sparse + fields.schema.lists}
+    singles = {owner[name]: name for name in reversed(fields.schema.sparse)}
+    singles |= {name: name for name in fields.schema.sparse if owner[name] == name}
+    return {name: singles[owner[name]] for name in fields.schema.lists if owner[name] in singles}
+
+
+class Din(Model):
+    SETTINGS = DinSettings
+
+    def __init__(self, settings: DinSettings, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        if not (pairs := candidates(fields)):
+            raise UsageError(
+                "din attends over a list that shares its ids with the candidate's field, and this dataset has none. "
+                """In the recipe, add a line such as shares = "item" to the history's [[lists]]."""
+            )
+        columns, dims = self.add_inputs(), settings.dims(fields)
+        # A list whose candidate was slimmed away is averaged, as other lists are.
+        self.pairs = {name: candidate for name, candidate in pairs.items() if name in dims and candidate in dims}
+        self.order = [name for name in dict.fromkeys(columns) if isinstance(name, str) and name in dims]
+        units, softmax = settings.attention_units, settings.pooling == "softmax"
+        self.attention = {
+            name: TargetAttention(dims[name], units, softmax, f"attention.{layer_name(name)}")
+            for name in self.pairs
+            if settings.pooling != "mean"
+        }
+        products = tuple((name, candidate) for name, candidate in self.pairs.items() for _ in range(dims[name]))
+        self.deep = settings.mlp("deep", columns + products)
+        self.last = FieldDense(self.deep.outputs, 1, self.prior_logit, "output")
+
+    def call(self, features: Features) -> tf.Tensor:
+        found = {name: features[name] for name in self.order if name not in self.attention}
+        for name, attend in self.attention.items():
+            found[name] = attend(found[self.pairs[name]], *features.sequence(name))
+        products = [found[name] * found[candidate] for name, candidate in self.pairs.items()]
+        return self.last([self.deep([tf.concat([features.dense, *map(found.get, self.order), *products], 1)])])

@@ -1,0 +1,37 @@
+"""A sample of stored rows, and the rates and means that a new model's outputs start from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.records.parts import rebatch
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.data.parts import PartReader, count_rows
+
+RATE_ROWS, RATE_PARTS = 1 << 18, 32
+
+
+def sample(parts: Sequence[PartReader], rows: int) -> Batch | None:
+    """Up to `rows` rows. Every part gives its share, as versions differ, and parts do if they were not shuffled."""
+    filled, total = [part for part in parts if part.rows], count_rows(parts)
+    heads = [next(rebatch(part.read(), -(-part.rows * rows // total))) for part in filled]
+    return Batch.concat(heads).slice(0, rows) if heads else None
+
+
+def with_weighted_rates(fields: Fields, train: Sequence[PartReader]) -> Fields:
+    """A manifest counts rows. Where they have weights, the loss sees other rates and means."""
+    rows = sample(train[:: len(train) // RATE_PARTS + 1], RATE_ROWS) if fields.schema.weight else None
+    if rows is None or rows.weight is None or not rows.weight.any():
+        return fields
+    weights = rows.weight.astype(np.float64)
+    lightest = weights[weights > 0].min()  # half a row of each class keeps a rate off 0 and 1
+    rates = (weights @ (rows.labels == 1) + lightest / 2) / (weights @ (rows.labels >= 0) + lightest)
+    totals = weights @ ~np.isnan(rows.targets)
+    means = np.divide(weights @ np.nan_to_num(rows.targets), totals, np.array(fields.target_means), where=totals > 0)
+    return replace(
+        fields,
+        label_rates=tuple(rates.clip(1e-12, 1 - 1e-12).tolist()),
+        target_means=tuple(means.tolist()),
+    )
