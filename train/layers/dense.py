@@ -79,7 +79,9 @@ class FieldDense(keras.layers.Dense):  # type: ignore[misc]
         dtype = pieces[0].dtype
         kernel = tf.cast(fold(self.kernel.value) if fold else self.kernel.value, dtype)
         kernels = tf.split(kernel, [piece.shape[1] for piece in pieces]) if pieces[1:] else [kernel]
-        product = tf.add_n(list(map(tf.matmul, pieces, kernels)))
+        # A product over no columns can abort the process, where TensorFlow fuses it with what follows.
+        products = [piece @ own for piece, own in zip(pieces, kernels, strict=True) if piece.shape[1]]
+        product = tf.add_n(products) if products else tf.zeros([tf.shape(pieces[0])[0], self.units], dtype)
         return tf.nn.bias_add(product, tf.cast(self.bias.value, dtype)) if self.use_bias else product
 
 
