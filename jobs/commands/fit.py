@@ -1,11 +1,11 @@
 """`ctrmill fit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from rich.console import Group
+from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
@@ -75,18 +75,23 @@ class Fitted:
     def __rich__(self) -> Group:
         speed = f" at {self.rows_per_second:,.0f} rows/s" if self.rows_per_second else ""
         summary = terminal.plain(f"Trained {self.path}: {self.steps:,} steps ({self.epochs:.3g} epochs){speed}.")
-        models = [("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best)]
-        models += [(f"{name}, kept", self.best_step, found) for name, found in list(self.tasks.items())[1:]]
-        labels = [(name, step, f.auc, f.logloss, f.calibration) for name, step, f in models if f.rmse is None]
-        targets = [(name, step, f.rmse, f.mae) for name, step, f in models if f.rmse is not None]
-        title = f"validation of {next(iter(self.tasks), '')}"
-        kinds = [(("AUC", "log loss", "calibration"), labels), (("RMSE", "MAE"), targets)]
-        validation = [
-            terminal.table((title if rows[0][0] == "last" else "validation", "step", *header), rows)
-            for header, rows in (kinds if self.best.rmse is None else kinds[::-1])
-            if rows and self.best.rows
-        ]
+        validation = list(self._tables()) if self.best.rows else []
         return Group(summary, *validation, *([self.profile] if self.profile else []))
+
+    def _tables(self) -> Iterator[RenderableType]:
+        """One for the labels and one for the targets, the main task's first."""
+        main, *others = self.tasks
+        models = [("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best)]
+        models += [(f"{name}, kept", self.best_step, self.tasks[name]) for name in others]
+        for target in dict.fromkeys(found.rmse is not None for *_, found in models):
+            title = f"validation of {main}" if target == (self.best.rmse is not None) else "validation"
+            rows = [
+                (name, step, *((f.rmse, f.mae) if target else (f.auc, f.logloss, f.calibration)))
+                for name, step, f in models
+                if target == (f.rmse is not None)
+            ]
+            header = ("RMSE", "MAE") if target else ("AUC", "log loss", "calibration")
+            yield terminal.table((title, "step", *header), rows)
 
 
 def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from rich.console import Group, RenderableType
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.folders import WorkingCopy
-from ctrmill.formats.core.schema import Schema
-from ctrmill.formats.features.recipe import load_recipe
+from ctrmill.formats.features.recipe import Recipe, load_recipe
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs import prepare as preparing
@@ -20,7 +19,7 @@ from ctrmill.jobs.commands import fit as fitting
 from ctrmill.jobs.flags import Flag, Location, Plugin, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
-from ctrmill.train.data.fields import Fields
+from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.report.findings import Split
 from ctrmill.train.runs.run import Run, claim, to_resume
 from ctrmill.train.settings import matching
@@ -88,7 +87,8 @@ def run(
         resumed = to_resume(copy, resume, overwrite)
     Reading(**flags)  # a bad flag is refused before TensorFlow loads
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
-    schema = load_recipe(recipe or "criteo", min_count).schema
+    rules = load_recipe(recipe or "criteo", min_count)
+    schema = rules.schema
     if unknown := {by, gauc} - {None, *schema.keys}:
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
     start(plugin)
@@ -107,7 +107,7 @@ def run(
         shard_tables=shard_tables,
         max_steps=max_steps,
     )
-    _rehearse(request, resumed, schema)
+    _rehearse(request, resumed, rules)
 
     terminal.log.info(f"Preparing {data}.")
     prepared = preparing.prepare(
@@ -146,7 +146,7 @@ def run(
     return Ran(prepared, fitted, evaluated, evaluated.report)
 
 
-def _rehearse(request: "Request", resumed: Run | None, schema: Schema) -> None:
+def _rehearse(request: "Request", resumed: Run | None, recipe: Recipe) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
     from ctrmill.train.devices.hosts import in_cluster
     from ctrmill.train.devices.towers import Towers
@@ -156,6 +156,9 @@ def _rehearse(request: "Request", resumed: Run | None, schema: Schema) -> None:
     if in_cluster():
         raise UsageError("TF_CONFIG is set, but `run` uses one host. Unset it, or `prepare` once and `fit` on each.")
     Towers(request.towers, request.device)
-    fields = Fields(schema=schema, ids=1, ranges=dict.fromkeys(schema.sparse + schema.lists, ((0, 1),)))
+    # How many ids there are, and how long a vector is, only the logs can tell.
+    schema = replace(recipe.schema, vectors=tuple((name, length or 1) for name, length in recipe.schema.vectors))
+    ranges: dict[str, Ranges] = dict.fromkeys(schema.sparse + schema.lists, ((0, 1),))
+    fields = Fields(schema=schema, ids=1, ranges=ranges, shares=recipe.shares)
     model = registry.build(plan.choose_settings(request, resumed), fields)
     matching(model.settings.trainable or "", model.trainable_names)

@@ -136,6 +136,8 @@ class Features:
 
     def _pooled(self, spec: TableSpec, array: str) -> tf.Tensor:
         """[B, the array's fields, K]."""
+        if (mean := f"{spec.name}:{array}.mean") in self._inputs:  # the export pools a list that all rows share once
+            return self._inputs[mean][:, None]
         found = self._inputs[f"{spec.name}:{array}"]
         if f"{array}.row" not in self._inputs:
             return found

@@ -26,7 +26,7 @@ def inputs(model: Model, rows: int = ROWS, padding: int = 0) -> Tensors:
     schema, offsets = model.fields.schema, np.cumsum([0, *_LIST_LENGTHS[:rows]], dtype=np.int32)
     lists = pa.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int64))
     arrays = model.input_layout.arrays(replace(blank_rows(schema, rows), lists=(lists,) * len(schema.lists)))
-    found = {name: _values(arrays[name].shape, 0) for name in ("dense", "vectors") if name in arrays}
+    found: Tensors = {name: _values(arrays[name].shape, 0) for name in ("dense", "vectors") if name in arrays}
     for name, array in arrays.items():
         if name.endswith(".index"):
             found[name] = tf.constant(np.pad(array, ((0, 0), (0, padding)), constant_values=-1))

@@ -30,7 +30,7 @@ def seed_field(network: Network, version: Version, field: str, run: Run) -> Stor
             f"The vectors of {run.folder} are {vectors.width} wide, and this model's for '{field}' are "
             f"{table.spec.dim}. Give both the same, with --set embedding_dim=N."
         )
-    own = counted_values(version.vocabulary, field)
+    own = counted_values(version.vocabulary, model.fields.shares.get(field, field))
     places = vectors.places(own["value"].combine_chunks())
     found = np.flatnonzero(places >= 0)
     if not len(found):

@@ -9,6 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import ctrmill
 from ctrmill.train.evaluation import groups as grouping
 from ctrmill.train.evaluation import splits
+from ctrmill.train.tasks.metrics import ScoreCounts
 from tests.support.rows import SCHEMA, rows, version
 from tests.support.rows import scores as probabilities
 
@@ -32,7 +33,7 @@ def assert_sklearns(found, labels, scores, weights):
 def summarise(labels, logits, **keys):
     columns = {"label": np.int32(labels), "logit": np.float32(logits), "weight": np.ones(len(labels), np.float32)}
     with ExitStack() as stack:
-        summary = splits.Summary(grouping.Groups(len(labels), stack) if "gauc" in keys else None)
+        summary = splits.Summary(ScoreCounts(), grouping.Groups(len(labels), stack) if "gauc" in keys else None)
         summary.add(
             pa.record_batch(columns | {name: pa.array(list(values), pa.string()) for name, values in keys.items()})
         )

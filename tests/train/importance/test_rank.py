@@ -9,12 +9,13 @@ import pytest
 import ctrmill
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train import report
-from ctrmill.train.data.parts import in_memory
+from ctrmill.train.data.parts import in_memory, of_split
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import gates, methods
-from ctrmill.train.importance.ranked_model import Options, RankedModel, sample
+from ctrmill.train.importance.ranked_model import Options, RankedModel
 from ctrmill.train.report.findings import Method
 from ctrmill.train.runs.run import Run
+from ctrmill.train.runs.sample import sample
 from ctrmill.train.tasks.metrics import sigmoid
 from tests.support.rows import IDS_EACH, SCHEMA, assert_same, rows, version, weights
 
@@ -130,7 +131,7 @@ def test_held_out_rows_are_not_corrected_for_sampling_and_training_rows_are(data
 
 def test_every_part_gives_its_share_of_the_rows(tmp_path):
     parts = [replace(rows(count), dense=np.full((count, 2), count, np.float32)) for count in (300, 100)]
-    batch = sample([version(tmp_path, parts)], "train", 40)
+    batch = sample(of_split([version(tmp_path, parts)], "train"), 40)
     assert batch.dense[:, 0].tolist() == [300] * 30 + [100] * 10
 
 

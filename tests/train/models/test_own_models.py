@@ -193,7 +193,7 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
         ("tf.nn.relu", "tf.nn.tanh", "with the same weights, it gives other scores"),
         ("Dense(settings.units,", "Dense(5,", "'hidden.kernel' has another shape"),
         ("self.hidden", "self.inner", "only one of the two has 'hidden.kernel'"),
-        ("features.numbers", "features.number", "mine.py, line 33: AttributeError"),
+        ("features.dense", "features.number", "mine.py, line 33: AttributeError"),
         ("import keras", "import kerass", "mine.py, line 8: ModuleNotFoundError"),
         ("@dataclass(frozen=True, kw_only=True)", "", "Put @dataclass"),
     ],
