@@ -1,30 +1,37 @@
-"""A Spark DataFrame as input to `prepare`."""
+"""A data frame as input to `prepare`. PySpark is imported only for a frame of its own."""
 
 import hashlib
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
 
 from ctrmill.etl.engines.base import Batches, Engine
-from ctrmill.etl.engines.spark import SparkEngine, repartition
 from ctrmill.etl.stages.scan import ScannedLog
 from ctrmill.formats.core import files
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs import frames
+from ctrmill.formats.logs.discovery import open_columns
+from ctrmill.formats.logs.frames import PIECE_ROWS
+from ctrmill.formats.logs.inspection import SAMPLE_ROWS, open_logs, sources
+from ctrmill.formats.logs.log import LogFile, Reading
 from ctrmill.formats.logs.pieces import Piece
+from ctrmill.formats.records.codecs import parquet
 from ctrmill.formats.records.parts import Part
 
-PIECE_ROWS = 1 << 18
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+    from ctrmill.etl.engines.spark import SparkEngine
 
 _PARTITION = 1 << 33  # `monotonically_increasing_id` is this times a row's partition, plus its place there
 
 
-def _numbered(engine: SparkEngine, frame: DataFrame) -> tuple[DataFrame, int]:
+def _numbered(engine: "SparkEngine", frame: "DataFrame") -> tuple["DataFrame", int]:
     """The rows, with their numbers from 0 in a last column `key`, and how many they are."""
     cache = engine.cache(frame.selectExpr("*", "monotonically_increasing_id() as key"))
     found = cache.selectExpr(f"key div {_PARTITION} as partition").groupBy("partition").count().collect()
@@ -34,35 +41,60 @@ def _numbered(engine: SparkEngine, frame: DataFrame) -> tuple[DataFrame, int]:
     return cache.selectExpr(*frame.columns, key), starts[-1]
 
 
-def scan_frame(engine: Engine, frame: DataFrame, recipe: Recipe, reading: Reading) -> ScannedLog:
-    """Saves the rows as Parquet logs, which hold still even if the DataFrame is random or its table changes.
+def _save_from_spark(engine: Engine, frame: "DataFrame", wanted: Sequence[str] | None, folder: str) -> list[Part]:
+    from ctrmill.etl.engines.spark import SparkEngine, repartition
 
-    The files are cut by row numbers, so their bytes do not depend on the DataFrame's partitions.
-    """
     assert isinstance(engine, SparkEngine)
-    names = frame.columns
-    frame = frame.toDF(*(f"c{index}" for index in range(len(names))))  # a user's names may hold dots and backticks
-    if set(recipe.inputs) <= set(names) and not (reading.columns or reading.skip_columns):
-        frame, names = frame.select(*(f"c{names.index(name)}" for name in recipe.inputs)), list(recipe.inputs)
-    folder, piece_rows = engine.scratch(), PIECE_ROWS
+    names, frame, piece_rows = frame.columns, frames.numbered_columns(frame), PIECE_ROWS
+    if wanted and set(wanted) <= set(names):
+        frame, names = frame.select(*(f"c{names.index(name)}" for name in wanted)), list(wanted)
     numbered, rows = _numbered(engine, frame)
-    if not rows:
-        return ScannedLog("DataFrame", 0, 0, "", ())
 
     def save(partition: int, batches: Batches) -> Part:
         table = pa.Table.from_batches(batches).drop_columns("key").rename_columns(names).combine_chunks()
-        name = f"DataFrame-{partition:09d}.parquet"
-        with files.atomic_output(files.join(folder, name)) as stream:
+        with files.atomic_output(files.join(folder, name := _file_name(partition))) as stream:
             pq.write_table(table, stream, piece_rows, store_schema=False)
         return Part.of(folder, name, len(table))
 
+    if not rows:
+        return []
     moved = repartition(numbered, math.ceil(rows / piece_rows), piece_rows, ordered=True)
-    saved = engine.run("Reading the DataFrame", moved, save)
-    (log,) = open_logs([files.join(folder, saved[0].path)], recipe, reading)
-    cut = []
-    for index, part in enumerate(saved):
-        source = replace(log.source, path=files.join(folder, part.path), size=part.bytes)
-        first = index * piece_rows
+    return engine.run("Reading the DataFrame", moved, save)
+
+
+def _save_from_memory(frame: frames.Frame, folder: str) -> Iterator[Part]:
+    for index, (rows, content) in enumerate(frame.parquet_files()):
+        files.write_bytes(files.join(folder, _file_name(index)), content)
+        yield Part(_file_name(index), rows, len(content), hashlib.sha256(content).hexdigest())
+
+
+def _file_name(index: int) -> str:
+    return f"{frames.NAME}-{index:09d}.parquet"
+
+
+def scan_frame(engine: Engine, given: Any, recipe: Recipe | None, reading: Reading) -> ScannedLog:
+    """Saves the rows as Parquet logs, which hold still even if a Spark frame is random or its table changes.
+
+    The files are cut by row numbers, so their bytes do not depend on the frame's partitions. With no `recipe`, all
+    columns are read as they stand.
+    """
+    frame, folder = given if isinstance(given, frames.Frame) else frames.Frame(given), engine.scratch()
+    sources(frame, reading)
+    if frame.sparkSession:
+        by_name = recipe and not (reading.columns or reading.skip_columns)
+        saved = _save_from_spark(engine, frame.value, recipe.inputs if recipe and by_name else None, folder)
+    else:
+        saved = list(_save_from_memory(frame, folder))
+    if not saved:
+        return ScannedLog(frames.NAME, 0, 0, "", ())
+    # The first rows are inspected in memory, so that a message names the frame and not a scratch file.
+    with files.open_input(files.join(folder, saved[0].path)) as file, parquet.opened(file, frames.NAME) as stored:
+        head = frames.Frame(next(stored.iter_batches(SAMPLE_ROWS)))
+    (log,) = open_logs(head, recipe, reading) if recipe else open_columns(head, reading)
+    cut, first = [], 0
+    for part in saved:
+        source = LogFile(files.join(folder, part.path), part.bytes, reading, (part.bytes,))
         cut.append(Piece(replace(log, source=source), first_row=first, lines_above=first, rows=part.rows))
-    digest = hashlib.sha256("".join(part.digest for part in saved).encode()).hexdigest()
-    return ScannedLog("DataFrame", rows, sum(part.bytes for part in saved), digest, cut)
+        first += part.rows
+    digest = frames.joint_digest(part.digest for part in saved)
+    return ScannedLog(frames.NAME, first, sum(part.bytes for part in saved), digest, cut)

@@ -1,8 +1,8 @@
 """`ctrmill prepare`. This file is also a Spark application: `spark-submit jobs/prepare.py ARGS`."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, Unpack
 
@@ -12,7 +12,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Seed, each, preset
+from ctrmill.jobs.flags import Flag, Location, Seed, preset
 
 # `Any` stands for locations or a DataFrame, whose class cannot be named without loading Spark.
 Logs = Annotated[Any, Flag("Delimited text or Parquet: files, folders, globs or URIs.", shell=list[str])]
@@ -28,7 +28,7 @@ SplitBy = Annotated[
 ]
 ValidFrom = Annotated[str | datetime | None, Flag("Validate on the rows from this time on.", "TIME", str | None)]
 TestFrom = Annotated[str | datetime | None, Flag("Test on the rows from this time on.", "TIME", str | None)]
-RecipeName = Annotated[Location | None, preset("recipes", "criteo")]
+RecipeName = Annotated[Location | Mapping[str, Any] | None, replace(preset("recipes", "criteo"), shell=str | None)]
 MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's threshold.", "N")]
 MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
 PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]
@@ -94,14 +94,14 @@ def prepare(
     In Python, `logs`, `valid` and `test` may be Spark DataFrames, and `spark` is the session to run on.
     """
     from ctrmill.etl import build, request
-    from ctrmill.etl.engines.choice import is_dataframe
+    from ctrmill.formats.logs import frames
     from ctrmill.formats.logs.log import Reading
 
     if unlabelled and vocabulary is None:
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
     if not 0 <= max_rejected <= 1:
         raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {max_rejected}.")
-    groups = [given if is_dataframe(given) else each(given) for given in (logs, valid, test)]
+    groups = [frames.given(each) for each in (logs, valid, test)]
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0

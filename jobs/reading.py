@@ -21,3 +21,6 @@ class Flags(TypedDict, total=False):
     pad_rows: Annotated[bool, Flag("Read the cells that a short row lacks at its end as missing.")]
     decimal: Annotated[Literal["point", "comma"] | None, Flag("The decimal mark. The other one may group thousands.")]
     encoding: Annotated[str | None, Flag("The text's encoding, such as cp1252 or utf-16, if not UTF-8.", "NAME")]
+    where: Annotated[
+        str | None, Flag("Read only the partition folders that meet this, as in day>=2024-01-31.", "CONDITION")
+    ]

@@ -20,11 +20,6 @@ def is_submitted() -> bool:
     return "PYSPARK_GATEWAY_PORT" in os.environ
 
 
-def is_dataframe(value: object) -> bool:
-    """Whether this is a Spark DataFrame, of a classic session or of Spark Connect."""
-    return any(kind.__name__ == "DataFrame" and kind.__module__.startswith("pyspark.") for kind in type(value).__mro__)
-
-
 def running_session() -> Any:
     """The Spark session that this process already has, if any."""
     if not sys.modules.get("pyspark"):

@@ -6,10 +6,11 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from pyarrow import fs
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core import files, partitions
 from ctrmill.formats.core.errors import UsageError
 
 MAX_DEPTH = 32
@@ -18,10 +19,16 @@ UNFINISHED = "_UNFINISHED"  # marks a remote folder whose parts are being put in
 _MAGIC = re.compile(r"[*?\[]")
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)+$")
 _TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_DOCUMENTS = "readme", "license", "licence", "notice", "changelog", "md5sums", "sha256sums", "makefile", "thumbs"
+_NEVER_LOGS = re.compile(r"\.(md|rst|pdf|html|png|jpg|ya?ml|toml|ini|py|ipynb|sh|sql|avsc|pbtxt|md5|sha\d+)")
+_DESCRIPTIONS = re.compile("(^|[_-])(schema|meta|metadata|manifest|info|features|stats|config|checksums?|notes?)$")
 
 
-def find_logs(patterns: Sequence[str]) -> list[str]:
-    """The files, in the order given. Within a folder or a glob, day_2 comes before day_10."""
+def find_logs(patterns: Sequence[str], where: str | None = None, *, sidecars: bool = False) -> list[str]:
+    """The files, in the order given. Within a folder or a glob, day_2 comes before day_10.
+
+    `where` is a condition on partition folders. A README and the like are passed over, unless `sidecars` are wanted.
+    """
     found: list[str] = []
     for pattern in patterns:
         path = files.absolute(pattern)
@@ -31,10 +38,39 @@ def find_logs(patterns: Sequence[str]) -> list[str]:
             raise UsageError(f"{pattern} {cause}. Check the path. Names that start with . or _ are passed over.")
         if matches != [path]:
             _check_folders(matches)
-        found += matches
+        found += matches if sidecars else _without_sidecars(matches)
     if not found:
         raise UsageError("No logs were given. Name a file, a folder or a glob.")
-    return found
+    if where is not None and not (chosen := partitions.select(found, where)):
+        example = ", ".join(f"{name}={value}" for name, value in partitions.values(found[0]).items())
+        raise UsageError(f"No partition of {patterns[0]} meets --where {where!r}. The first is {example}.")
+    return found if where is None else chosen
+
+
+def top_folder(patterns: Sequence[str]) -> str:
+    """The deepest place that holds all that the patterns can match. The partitions below it are the table's own."""
+    fixed = [
+        list(takewhile(lambda step: not _MAGIC.search(step), files.absolute(each).split("/"))) for each in patterns
+    ]
+    return "/".join(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, zip(*fixed, strict=False)))
+
+
+def ending(path: str) -> str:
+    return posixpath.splitext(path)[1].lower()
+
+
+def _without_sidecars(paths: list[str]) -> list[str]:
+    """Files that describe logs are told by their names. A schema.csv among CSV files may be a log, so it stays."""
+    stems = {path: posixpath.basename(path).lower().partition(".")[0] for path in paths}
+    sure = {path for path in paths if stems[path] in _DOCUMENTS or _NEVER_LOGS.fullmatch(ending(path))}
+    likely = {path for path in paths if _DESCRIPTIONS.search(stems[path])}
+    endings = {ending(path) for path in paths if path not in sure and path not in likely}
+    passed = sure | {path for path in likely if ending(path) not in endings}
+    if not (endings and passed):
+        return paths
+    names = sorted({posixpath.basename(path) for path in passed})
+    logging.getLogger("ctrmill").warning(f"Passed over, as they are not logs: {', '.join(names[:8])}.")
+    return [path for path in paths if path not in passed]
 
 
 def _check_folders(found: Sequence[str]) -> None:

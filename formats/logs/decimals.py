@@ -1,4 +1,4 @@
-"""Numbers whose meaning hangs on the decimal mark. With no --decimal, one stops the work, wherever it stands."""
+"""Numbers whose meaning hangs on the decimal mark. With no --decimal, none is guessed at."""
 
 from collections.abc import Mapping
 
@@ -10,6 +10,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.logs.log import Log
+from ctrmill.formats.logs.rows import Verdicts
 
 ADVICE = "Pass --decimal comma if the log's numbers are like 1.234,5, or --decimal point if like 1,234.5."
 
@@ -40,17 +41,29 @@ def _thousands(numbers: NDArray[np.float64]) -> NDArray[np.intp]:
 
 
 def check(
-    block: Block, log: Log, columns: Mapping[str, cells.Column], kept: NDArray[np.intp], lines: NDArray[np.int64]
-) -> None:
-    """Refuse a doubtful number in a block. Its rows stand at `kept` in `columns`, and on these `lines` of the log."""
+    table: pa.RecordBatch,
+    log: Log,
+    columns: Mapping[str, cells.Column],
+    kept: NDArray[np.intp],
+    lines: NDArray[np.int64],
+    verdicts: Verdicts,
+) -> pa.RecordBatch:
+    """The table of a `Block`, less the rows with a number such as 1,5. Its rows stand at `kept` in `columns`.
+
+    One such as 3.157 stops the work: if it stands for 3157, then 3.000 has been misread, and nothing shows that.
+    """
+    block, good = Block(table), np.ones(len(table), bool)
+    lines = lines[verdicts.kept]
     for name in () if log.source.reading.decimal else log.recipe.numeric:
         values = block.coded_numbers(name)[0]
         if not (np.isinf(values).any() or (name in log.unmarked and (values > np.floor(values)).any())):
             continue
         numbers, column = block.numbers(name), columns[name]
-        places = _thousands(numbers) if name in log.unmarked else kept[:0]
-        if not len(places) and cells.is_text(column.type) and len(unread := np.flatnonzero(np.isinf(numbers))):
-            places = unread[doubtful(cells.trimmed(column.take(kept[unread])))]
-        if len(places):
+        if name in log.unmarked and len(places := _thousands(numbers)):
             cell = column[kept[places[0]]].as_py()
             raise DataError(f"{log.path}, line {lines[places[0]]}: '{name}' is {str(cell)!r:.40}. {ADVICE}")
+        if cells.is_text(column.type) and (bad := np.isinf(numbers)).any():
+            bad[bad] = doubtful(cells.trimmed(column.take(kept[bad])))
+            verdicts.reject(bad[good], f"'{name}' needs --decimal: comma if like 1.234,5, or point if like 1,234.5")
+            good &= ~bad
+    return table if good.all() else table.filter(good)

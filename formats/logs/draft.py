@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs import decimals
+from ctrmill.formats.logs.layout import Row, numbered
 from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.logs.matching import fold, numbered
-from ctrmill.formats.logs.sample import Row, Sample, is_plain, take_sample
+from ctrmill.formats.logs.matching import fold
+from ctrmill.formats.logs.sample import Sample, take_sample
+from ctrmill.formats.logs.typed import is_plain
 from ctrmill.formats.records.codecs import arrays
 
 SAMPLE_ROWS = 20_000
@@ -100,7 +102,9 @@ def draft(path: str, reading: Reading, labels: Sequence[str] = ()) -> str:
             roles[_role(column)].append(column.name)
         if not column.numeric and column.share(_AMOUNT) > 0.5:
             notes.append(f"{_quoted(column.name)} looks like numbers with a unit. Remove the unit to use them.")
-    text = _comment(f"Drafted by `ctrmill init` from {len(sample.rows):,} rows. These are guesses: check them.") + "\n"
+    text = (
+        _comment(f"Drafted by `ctrmill init` from {len(sample.numbers):,} rows. These are guesses: check them.") + "\n"
+    )
     if positional:
         text += _comment("The columns in order, as the log does not name them.") + _array(
             "columns", names[reading.skip_columns :]
@@ -112,7 +116,7 @@ def draft(path: str, reading: Reading, labels: Sequence[str] = ()) -> str:
         text += _comment("Kept as raw text beside each row, to join on and to group metrics by.")
         text += _array("keys", roles["key"])
     text += _comment("A value that the training rows hold fewer times is rare, and shares its field's rare id.")
-    text += f"min_count = {10 if len(sample.rows) >= 1000 else 2}\n"
+    text += f"min_count = {10 if len(sample.numbers) >= 1000 else 2}\n"
     text += "\n" * bool(notes) + "".join(map(_comment, notes))
     for role, (table, setting, comment) in _GROUPS.items():
         if roles[role]:
@@ -129,7 +133,7 @@ def _is_header(row: Row) -> bool:
 def _names(sample: Sample) -> list[str]:
     """Each column's name, or _ for one to skip."""
     path, reading, header = sample.source.path, sample.source.reading, sample.header
-    if not sample.rows or sample.width < 2:
+    if not sample.numbers or sample.width < 2:
         raise DataError(f"{path} has no rows of two or more columns. Check the file, or pass --separator.")
     skip, width = reading.skip_columns, max(map(len, sample.rows)) if reading.pad_rows else sample.width
     if reading.names or header is None or numbered(header):
@@ -143,7 +147,7 @@ def _names(sample: Sample) -> list[str]:
 
 
 def _column(sample: Sample, index: int, name: str) -> Column:
-    texts, kind = sample.column(index), sample.types[index] if index < len(sample.types) else pa.string()
+    texts, kind = sample.column(index), pa.string() if sample.table is None else sample.table.schema.types[index]
     decimal = sample.source.reading.decimal if cells.is_text(kind) else None
     column = Column(name, texts, cells.numbers(texts, decimal), kind)
     spellings = (Column(name, texts, cells.numbers(texts, mark), kind) for mark in ("comma", "point"))

@@ -1,100 +1,133 @@
 """Opening logs, by their first rows. An ambiguous file stops here, before any work, with the flag to pass."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 
-import numpy as np
+import pyarrow as pa
 
-from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.find import find_logs
-from ctrmill.formats.features import cells
+from ctrmill.formats.core import find, partitions, terminal
+from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import decimals
+from ctrmill.formats.logs import checks, typed
+from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.layout import Row, numbered
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import UNLABELLED, fold, match, numbered
-from ctrmill.formats.logs.sample import ENOUGH_ROWS, Row, Sample, take_sample
+from ctrmill.formats.logs.matching import fold, match
+from ctrmill.formats.logs.sample import Sample, take_sample
 
 SAMPLE_ROWS = 200
+SEARCH_ROWS = 20_000  # of records or JSON, in which a column is looked for that the first rows lack
+
+SEARCHED_LOGS = 16
 
 
-def open_logs(patterns: Sequence[str], recipe: Recipe, reading: Reading | None = None) -> list[Log]:
+@dataclass(frozen=True)
+class Opened:
+    """A log with its first rows."""
+
+    log: Log
+    columns: Mapping[str, pa.Array]  # those that are read: text, or a typed log's own types
+    lines: Sequence[int]
+    positional: bool  # whether the log does not name its columns
+
+
+def sources(logs: Given, reading: Reading, *, sidecars: bool = False) -> Sequence[str | Frame]:
+    """The files that patterns match, or the frame."""
+    if not isinstance(logs, Frame):
+        return find.find_logs(logs, reading.where, sidecars=sidecars)
+    if reading.where is not None:
+        raise UsageError("`where` chooses among partition folders, and a frame has none. Filter the frame itself.")
+    return [logs]
+
+
+def open_logs(logs: Given, recipe: Recipe, reading: Reading | None = None, *, quiet: bool = False) -> list[Log]:
     """Find the logs, and match each to the recipe. Each warning is given once, for the first log that earns it."""
-    reading = reading or Reading()
-    order = reading.names or recipe.columns
-    known = {fold(name) for name in (*recipe.inputs, *order)}
-    logs, warned = [], set()
+    reading, result, review = reading or Reading(), [], checks.Review()
+    found = sources(logs, reading, sidecars=recipe.plain_text)
+    for opened in open_each(found, recipe, reading, SAMPLE_ROWS):
+        result.append(review.check(opened.log, opened.columns, opened.lines))
+    for topic, warning in () if quiet else review.warnings.items():
+        terminal.log.warning(warning, extra={"topic": topic})
+    return result
+
+
+def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, rows: int) -> Iterator[Opened]:
+    """Matches each log to the recipe, by so many of its `rows`."""
+    known = {fold(name) for name in (*recipe.inputs, *(reading.names or recipe.columns))}
 
     def is_header(row: Row) -> bool:
         named = len(known & set(map(fold, row)))
         return 2 * named > min(len(row), len(recipe.inputs)) + (len(row) == 1 < len(known)) or numbered(row)
 
-    for path in find_logs(patterns):
-        sample = take_sample(path, reading, SAMPLE_ROWS, is_header, recipe.plain_text)
-        log = match(sample, recipe)
-        sample = sample.only(_widths(log.columns, reading))
-        for kind, warning in _review(sample, log).items():
-            if kind not in warned:
-                warned.add(kind)
-                terminal.log.warning(warning)
-        logs.append(replace(log, unmarked=_unmarked(sample, log)))
-    return logs
+    @cache
+    def all_names(index: int) -> list[str]:
+        sample = take_sample(found[index], reading, SEARCH_ROWS, is_header)
+        return [*(sample.header or ()), *sample.inner_names]
+
+    for each in found:
+        with _among(each, found):
+            head = each.head(rows) if isinstance(each, Frame) else each
+            sample = take_sample(head, reading, rows, is_header, recipe.plain_text)
+            if not sample.source.has_schema:
+                sample = _with_rare_columns(sample, recipe, all_names, len(found))
+            try:
+                log = match(sample, recipe)
+            except DataError:
+                refuse_sparse(sample)
+                raise
+            yield _opened(sample, log)
 
 
-def _widths(columns: Sequence[str], reading: Reading) -> range:
-    return range(1 if reading.pad_rows else len(columns), len(columns) + 1)
-
-
-def _review(sample: Sample, log: Log) -> dict[str, str]:
-    """Refuse values that show a wrong layout, and return warnings, by kind."""
-    recipe, path = log.recipe, log.path
-    warnings: dict[str, str] = {}
-    for name in recipe.labels if len(sample.rows) >= ENOUGH_ROWS else ():
-        column = sample.column(log.columns.index(name))
-        if len(bad := np.flatnonzero(recipe.read_label(name, column)[1])) > len(column) / 2:
-            raise DataError(
-                f"{path}, line {sample.numbers[bad[0]]}: the label '{name}' is {column[bad[0]].as_py()!r:.40}, and in "
-                f"most rows it is not 0 or 1. {UNLABELLED}. If the "
-                "label is in another column, name the columns with --columns."
-            )
-    for name in (*recipe.numeric, *([recipe.weight] if recipe.weight else [])):
-        warnings |= _review_numbers(sample, log, name)
-    texts = [name for group in recipe.categories for name in group.fields] + list(recipe.keys)
-    scientific = r"^\d([.,]\d+)?E\+\d+$"
-    if damaged := [name for name in texts if cells.matches(sample.column(log.columns.index(name)), scientific).any()]:
-        warnings["spreadsheet"] = (
-            f"{path}: a spreadsheet seems to have turned values of {', '.join(dict.fromkeys(damaged))} into numbers "
-            "such as 4.78E+59. They are read as they stand, and will not match the originals. Export the log again."
-        )
-    return warnings
-
-
-def _spelled(sample: Sample, index: int) -> bool:
-    return not sample.types or cells.is_text(sample.types[index])
-
-
-def _unmarked(sample: Sample, log: Log) -> frozenset[str]:
-    places = {name: log.columns.index(name) for name in log.recipe.numeric}
-    return frozenset(
-        name for name, index in places.items() if _spelled(sample, index) and decimals.hides_mark(sample.column(index))
-    )
-
-
-def _review_numbers(sample: Sample, log: Log, name: str) -> dict[str, str]:
-    index, decimal = log.columns.index(name), log.source.reading.decimal
-    column, spelled = sample.column(index), _spelled(sample, index)
-    numbers = cells.numbers(column, decimal if spelled else None)
-    bad = np.flatnonzero(np.isinf(numbers))
-    doubtful = np.flatnonzero(decimals.doubtful(column)) if spelled and not decimal else bad[:0]
-    if not len(doubtful) and not len(bad):
-        return {}
-    at = doubtful[0] if len(doubtful) else bad[0]
-    place = f"{log.path}, line {sample.numbers[at]}: '{name}' is {column[at].as_py()!r:.40}"
-    if len(doubtful):
-        raise DataError(f"{place}. {decimals.ADVICE}")
-    if len(bad) >= ENOUGH_ROWS and len(bad) > np.isfinite(numbers).sum():
+@contextmanager
+def _among(path: str | Frame, found: Sequence[str | Frame]) -> Iterator[None]:
+    """Where a file that fails is not named as most are, the error says how to leave it out."""
+    try:
+        yield
+    except DataError as error:
+        endings = Counter(find.ending(each) for each in found if isinstance(each, str) and each != path)
+        if isinstance(path, Frame) or not endings or find.ending(path) in endings:
+            raise
+        pattern = f"{path.rpartition('/')[0]}/*{endings.most_common(1)[0][0]}"
         raise DataError(
-            f"{place}, and most of its values are not plain numbers. Remove any units, check --decimal and the "
-            "columns' order, or put it under [[categories]] in the recipe."
+            f"{error} If this file is not a log, give a pattern that leaves it out, such as '{pattern}'."
+        ) from None
+
+
+def refuse_sparse(sample: Sample) -> None:
+    if sample.sparse:
+        raise DataError(
+            f"{sample.source.path} is in the format of {sample.sparse}, which is not read. Save it with one column "
+            "for each field; or, to take its cells as they stand, pass --separator ' '."
         )
-    return {f"unreadable:{name}": f"{place}, which is not a plain number. Such cells are read as missing."}
+
+
+def _with_rare_columns(sample: Sample, recipe: Recipe, all_names: Callable[[int], list[str]], logs: int) -> Sample:
+    """A column that the first records or objects lack is missing in them, if rows further on or other logs have it."""
+    present = set(map(fold, (*(sample.header or ()), *sample.inner_names, *partitions.values(sample.source.path))))
+    read = recipe.unlabelled() if sample.source.reading.unlabelled else recipe
+    absent = set(map(fold, read.inputs)) - present
+    rare: dict[str, str] = {}
+    for index in spread(logs, SEARCHED_LOGS):
+        if absent - set(rare):
+            rare |= {fold(name): name for name in all_names(index) if fold(name) in absent}
+    return sample.with_absent(list(rare.values())) if rare else sample
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most so many of the numbers below `count`, evenly apart, from the first to the last."""
+    return sorted({index * (count - 1) // (most - 1) for index in range(most)})
+
+
+def _opened(sample: Sample, log: Log) -> Opened:
+    sample = sample.only(range(1 if log.source.reading.pad_rows else len(log.columns), len(log.columns) + 1))
+    if sample.table is None:
+        columns = {name: sample.column(index) for index, name in enumerate(log.columns) if name}
+    else:
+        named = ((name, own) for name, own in zip(log.columns, log.stored, strict=True) if name)
+        columns = {name: typed.column(sample.table, own) for name, own in named}
+    columns |= {name: pa.repeat(value or "", len(sample.numbers)) for name, value in log.partitions}
+    positional = sample.header is None or numbered(sample.header)
+    return Opened(log, columns, sample.numbers, positional)

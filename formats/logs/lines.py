@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.cells import matches
 from ctrmill.formats.features.strings import pooled
 from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.log import LogFile
+from ctrmill.formats.records.codecs import containers
 from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
 from ctrmill.formats.records.codecs.base import check_blank_lines
 
@@ -43,25 +43,19 @@ def escaped(mark: str) -> str:
 
 
 def chunks(source: LogFile, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """The unpacked UTF-8 text, from the chunk that holds `start`. Each chunk comes with its offset."""
-    offset = start - start % CHUNK_BYTES
-    with files.open_input(source.path) as file, files.explaining(source.path, "read"):
-        file.seek(min(offset, source.size))
-        stream = file
-        if source.compression:  # unbuffered, it would ask an object store for 64 KiB at a time
-            stream = pa.CompressedInputStream(pa.BufferedInputStream(file, 4 * CHUNK_BYTES), source.compression)
+    """The unpacked UTF-8 text, or a typed log's stored bytes, from the chunk that holds `start`; with their offsets."""
+    offset, text = start - start % CHUNK_BYTES, source.groups is None
+    with containers.unpacked(source.path, source.packing if text else ()) as stream:
+        if offset:
+            stream.seek(min(offset, source.size))
         try:
-            if source.reading.encoding and source.groups is None:
+            if source.reading.encoding and text:
                 stream = pa.transcoding_input_stream(stream, source.reading.encoding, "utf-8")
             while chunk := stream.read(CHUNK_BYTES):
                 yield offset, chunk if source.newline == b"\n" else chunk.replace(source.newline, b"\n")
                 offset += len(chunk)
         except UnicodeError as error:
             raise DataError(f"{source.path} is not {source.reading.encoding}: {error}. Check --encoding.") from None
-        except OSError as error:
-            if error.errno or not source.compression:
-                raise
-            raise DataError(f"{source.path} is damaged or cut short: {error}. Fetch it again.") from None
 
 
 def blocks(source: LogFile, text: Iterator[tuple[int, bytes]], start: int, stop: int | None) -> Iterator[Lines]:
@@ -110,7 +104,7 @@ def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None,
     if _starts_with(lines, b"\xef\r").any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
-    backslashed = source.reading.quotes == "backslash" and delimited.contains(data, b"\\")
+    backslashed = source.reading.quotes == "backslash" and source.json is None and delimited.contains(data, b"\\")
     if backslashed:
         lines = pc.replace_substring_regex(lines, r'(\\\\)|\\(")', r"\1\2\2")  # \" becomes "", unless it ends \\"
     if quotes := source.quoted and delimited.contains(data, b'"'):

@@ -1,7 +1,10 @@
 """How the user says logs are saved, and what inspecting one has settled."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import pyarrow as pa
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features.groups import MAX_COLUMNS, expand
@@ -21,6 +24,7 @@ class Reading:
     decimal: Literal["point", "comma"] | None = None
     encoding: str | None = None
     unlabelled: bool = False
+    where: str | None = None  # a condition on partition folders
 
     def __post_init__(self) -> None:
         if self.separator in ("tab", "\\t"):
@@ -54,8 +58,11 @@ class LogFile:
     path: str
     size: int  # as stored
     reading: Reading
-    groups: tuple[int, ...] | None = None  # for Parquet alone: the unpacked bytes of each row group
-    compression: str | None = None
+    groups: tuple[int, ...] | None = None  # of a typed log alone: the unpacked bytes of each part that is read alone
+    format: str = "parquet"  # of a typed log: parquet, orc, tfrecord, ofrecord or frame
+    table: pa.Table | None = field(default=None, compare=False)  # a frame's rows
+    json: pa.Schema | None = None  # of JSON Lines alone: the types that its first rows have
+    packing: tuple[str, ...] = ()  # its layers of compression, outermost first
     newline: bytes = b"\n"
     separator: str = "\t"
     quoted: bool = False
@@ -67,7 +74,20 @@ class LogFile:
     @property
     def is_stream(self) -> bool:
         """Whether it is text that can only be read from its start."""
-        return self.groups is None and bool(self.compression or self.reading.encoding)
+        return self.groups is None and bool(self.packing or self.reading.encoding)
+
+    @property
+    def is_delimited(self) -> bool:
+        return self.groups is None and self.json is None
+
+    @property
+    def is_records(self) -> bool:
+        return self.format in ("tfrecord", "ofrecord")
+
+    @property
+    def has_schema(self) -> bool:
+        """Whether all rows have the same columns. A record or a JSON object may lack some, and bring new ones."""
+        return self.json is None and not self.is_records
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,26 @@ class Log:
     recipe: Recipe
     columns: tuple[str, ...]  # the recipe's name for each column of the file, or "" for one that is not read
     unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is
+    stored: tuple[str, ...] = ()  # of a typed log or JSON: its own name for each of `columns`
+    singles: frozenset[str] = frozenset()  # the columns in which a list stands for its one item
+    partitions: tuple[
+        tuple[str, str | None], ...
+    ] = ()  # the columns that are read from folders' names, and their values
+    schema: pa.Schema | None = None  # all that is read, in the types that the first rows have
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The columns that are read."""
+        return (*filter(None, self.columns), *dict(self.partitions))
+
+    def only(self, names: Collection[str]) -> "Log":
+        """The same log, with no other columns read."""
+        return replace(
+            self,
+            columns=tuple(name if name in names else "" for name in self.columns),
+            partitions=tuple(each for each in self.partitions if each[0] in names),
+            schema=self.schema and pa.schema([each for each in self.schema if each.name in names]),
+        )
 
     @property
     def path(self) -> str:

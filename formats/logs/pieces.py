@@ -4,10 +4,12 @@ Rows, their numbers and the log's digest are the same wherever it is cut.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from threading import Event
 
@@ -16,24 +18,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import REJECTED, Block
-from ctrmill.formats.logs import decimals, lines, plain_text, text, unpacked
+from ctrmill.formats.logs import decimals, json_lines, lines, plain_text, tables, text, typed, unpacked
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.rows import Verdicts, convert
-from ctrmill.formats.records.codecs import parquet
 from ctrmill.formats.records.codecs.streams import ahead
 
 PIECE_BYTES = 64 << 20
-BLOCK_CELLS = 1 << 22  # of Parquet
 _CHUNKS_AHEAD = 32  # enough to keep inflating while a file is flushed or uploaded
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows that start in a range of bytes, or of Parquet's row groups. `Piece(log)` is the whole log."""
+    """The rows that start in a range of bytes, or of a typed log's groups. `Piece(log)` is the whole log."""
 
     log: Log
     start: int = 0
@@ -59,11 +58,15 @@ class Scan:
 def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
     """Pieces of about this size. A compressed or transcoded log is one piece, until `unpack` has read it."""
     source = log.source
-    if source.groups is not None:
+    if source.groups is not None and not source.packing:
         before = np.cumsum((0, *source.groups[:-1])) // piece_bytes
         starts = np.flatnonzero(np.diff(before, prepend=-1)).tolist()
     else:
-        starts = list(range(0, source.size, piece_bytes)) if source.size and not source.is_stream else [0]
+        starts = (
+            list(range(0, source.size, piece_bytes))
+            if source.size and not (source.is_stream or source.packing)
+            else [0]
+        )
     return [Piece(log, start, stop) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
 
 
@@ -112,8 +115,8 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
         result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
     else:
         groups = range(len(source.groups))[piece.start : piece.stop]
-        with files.open_input(source.path) as file, parquet.opened(file, source.path) as stored:
-            count = sum(stored.metadata.row_group(group).num_rows for group in groups)
+        with tables.opened(source) as table:
+            count = table.count(groups)
         result = Scan(groups.start, groups.stop, count, count, b"")
     for offset, chunk in content:
         if high is not None and offset + len(chunk) >= high:
@@ -139,63 +142,108 @@ def settle(pieces: Sequence[Piece], scans: Sequence[Scan], first_row: int = 0) -
         if not found.files:
             settled.append(Piece(piece.log, start, piece.stop and found.stop, first_row + rows, above, found.rows))
             rows, above = rows + found.rows, above + found.lines
-    return settled, rows, hashlib.sha256(b"".join(found.digests for found in scans)).hexdigest()
+    digests = b"".join(found.digests for found in scans)
+    if partitions := pieces[0].log.partitions:  # they are part of the rows
+        digests += json.dumps(partitions).encode()
+    return settled, rows, hashlib.sha256(digests).hexdigest()
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """A run of a log's rows, before a recipe is applied."""
+
+    log: Log
+    columns: dict[str, cells.Column]  # of the rows that `verdicts` kept as they were read
+    verdicts: Verdicts
+    first_row: int
+    lines: NDArray[np.int64]  # of all the rows, kept or not. In a typed log, rows count from 1
+    texts: Callable[[NDArray[np.int64]], pa.StringArray]  # the rows at some places, for people to read
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """The numbers of the rows that are kept so far."""
+        return self.verdicts.kept + self.first_row
+
+    def rejected(self) -> pa.RecordBatch:
+        bad, reasons = self.verdicts.rejected()
+        texts = self.texts(bad) if len(bad) else reasons
+        columns = [pa.repeat(self.log.path, len(bad)), self.lines[bad], bad + self.first_row, reasons, texts]
+        return pa.record_batch(columns, schema=REJECTED)
+
+
+def raw(piece: Piece) -> Iterator[RawRows]:
+    """The piece's rows in order, in runs of bounded size. A row that cannot be split into columns is rejected."""
+    log, count = piece.log, 0
+    if piece.rows != 0:
+        for rows in _text_rows(piece) if log.source.groups is None else _typed_rows(piece):
+            count += len(rows.lines)
+            codes = np.zeros(len(rows.verdicts.kept), np.int32)
+            for name, value in log.partitions:
+                rows.columns[name] = pa.DictionaryArray.from_arrays(codes, [value or ""])
+            yield rows
+    if piece.rows not in (None, count):
+        raise DataError(f"{log.path} changed while it was being read. Wait until it is whole, and run again.")
 
 
 def read(piece: Piece) -> Iterator[Block]:
-    """The piece's rows in order, in blocks of bounded size. Every row is either kept or rejected."""
-    count = 0
-    if piece.rows != 0:
-        for block in _text_blocks(piece) if piece.log.source.groups is None else _parquet_blocks(piece):
-            count += len(block) + len(block.rejected)
-            yield block
-    if piece.rows not in (None, count):
-        raise DataError(f"{piece.log.path} changed while it was being read. Wait until it is whole, and run again.")
+    """The same rows, with the recipe applied. Every row is either kept or rejected."""
+    for rows in raw(piece):
+        log, verdicts, parsed = rows.log, rows.verdicts, rows.verdicts.kept
+        table = convert(rows.columns, log, verdicts, rows.first_row)
+        kept = np.arange(len(parsed)) if len(table) == len(parsed) else np.searchsorted(parsed, verdicts.kept)
+        table = decimals.check(table, log, rows.columns, kept, rows.lines, verdicts)
+        yield Block(table, rows.rejected())
 
 
-def _kept(
-    log: Log, columns: Mapping[str, cells.Column], verdicts: Verdicts, row: int, line_numbers: NDArray[np.int64]
-) -> pa.RecordBatch:
-    """The table of a `Block`, from the columns of the rows that `verdicts` has kept so far."""
-    parsed = verdicts.kept
-    table = convert(columns, log, verdicts, row)
-    kept = np.arange(len(parsed)) if len(table) == len(parsed) else np.searchsorted(parsed, verdicts.kept)
-    decimals.check(Block(table), log, columns, kept, line_numbers[verdicts.kept])
-    return table
+def _stored_names(log: Log) -> dict[str, str]:
+    """Each column that is read, with its name in a typed log or in JSON."""
+    stored = log.stored
+    if not stored:
+        with tables.opened(log.source) as table:
+            stored = table.empty().schema.names
+    return {name: own for name, own in zip(log.columns, stored, strict=True) if name}
 
 
-def _rejected(log: Log, *columns: pa.Array) -> pa.RecordBatch:
-    return pa.record_batch([pa.repeat(log.path, len(columns[0])), *columns], schema=REJECTED)
-
-
-def _text_blocks(piece: Piece) -> Iterator[Block]:
+def _text_rows(piece: Piece) -> Iterator[RawRows]:
     log, source = piece.log, piece.log.source
     row, line = piece.first_row, source.first_line + piece.lines_above
     chunks = lines.chunks(source, max(piece.start - 1, 0))
     for found in unpacked.load(piece.unpacked) if piece.unpacked else _line_blocks(piece, chunks):
-        if len(found.rows):
-            verdicts, numbers = Verdicts(len(found.rows)), found.numbers + line
-            table = _kept(log, text.parse(found, log, verdicts), verdicts, row, numbers)
-            bad, reasons = verdicts.rejected()
-            yield Block(table, _rejected(log, numbers[bad], bad + row, reasons, text.readable(found.rows.take(bad))))
+        if len(found.rows) and source.json is not None:
+            yield from _json_rows(log, found.rows, row, found.numbers + line)
+        elif len(found.rows):
+            verdicts = Verdicts(len(found.rows))
+            columns = dict(text.parse(found, log, verdicts))
+            yield RawRows(log, columns, verdicts, row, found.numbers + line, partial(_lines_at, found.rows))
         row, line = row + len(found.rows), line + found.count
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    """A stored dictionary may hold nulls, and all the values of a much larger file."""
-    return cells.text(column) if pa.types.is_dictionary(column.type) else column
+def _lines_at(rows: pa.BinaryArray, places: NDArray[np.int64]) -> pa.StringArray:
+    return text.readable(rows.take(places))
 
 
-def _parquet_blocks(piece: Piece) -> Iterator[Block]:
+def _json_rows(log: Log, rows: pa.BinaryArray, row: int, numbers: NDArray[np.int64]) -> Iterator[RawRows]:
+    names, sampled, start = _stored_names(log), log.source.json, 0
+    assert sampled is not None
+    schema = pa.schema([sampled.field(name) for name in typed.holders(list(names.values()), sampled.names)])
+    for batch, bad in json_lines.batches(rows, schema):
+        verdicts, stop = Verdicts(len(bad)), start + len(bad)
+        verdicts.reject(bad, "not one whole JSON object in UTF-8")
+        columns = typed.plain(batch, names, log.singles, verdicts)
+        yield RawRows(log, columns, verdicts, row + start, numbers[start:stop], partial(_lines_at, rows[start:stop]))
+        start = stop
+
+
+def _cells_at(batch: pa.RecordBatch, names: Iterable[str], places: NDArray[np.int64]) -> pa.StringArray:
+    return pc.binary_join_element_wise(*(typed.texts(typed.column(batch, name).take(places)) for name in names), "\t")
+
+
+def _typed_rows(piece: Piece) -> Iterator[RawRows]:
     log, row, line = piece.log, piece.first_row, piece.lines_above + 1
-    with files.open_input(log.path) as file, parquet.opened(file, log.path, lines.CHUNK_BYTES) as stored:
-        names = {name: own for name, own in zip(log.columns, stored.schema_arrow.names, strict=True) if name}
-        groups = list(range(stored.num_row_groups)[piece.start : piece.stop])
-        size = min(BLOCK_CELLS // len(names), 1 << 17)
-        for batch in stored.iter_batches(size, groups, list(names.values()), use_threads=False):
-            verdicts, numbers = Verdicts(len(batch)), np.arange(len(batch)) + line
-            table = _kept(log, {name: _plain(batch[own]) for name, own in names.items()}, verdicts, row, numbers)
-            bad, reasons = verdicts.rejected()
-            shown = pc.binary_join_element_wise(*map(cells.shown, batch.take(bad).columns), "\t")
-            yield Block(table, _rejected(log, numbers[bad], bad + row, reasons, shown))
-            row, line = row + len(batch), line + len(batch)
+    names = _stored_names(log)
+    own = list(names.values()) or list(log.stored[:1])  # where only partitions are read, any column gives the rows
+    for batch in tables.batches(log.source, slice(piece.start, piece.stop), own):
+        verdicts = Verdicts(len(batch))
+        columns = typed.plain(batch, names, log.singles, verdicts)
+        yield RawRows(log, columns, verdicts, row, np.arange(len(batch)) + line, partial(_cells_at, batch, own))
+        row, line = row + len(batch), line + len(batch)

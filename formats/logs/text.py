@@ -22,7 +22,7 @@ from ctrmill.formats.records.codecs.arrays import string_offsets
 
 _PARSE_BYTES = 512 << 10  # Arrow walks what it has parsed once for each column, so that should fit the cache
 _BROKEN = 'a quote is not closed at the end of its value (pass --quotes backslash if \\" means one, or --quotes no)'
-_UTF8 = (
+UTF8 = (
     r"^(?:[\x00-\x7f]|(?:[\xc2-\xdf]|\xe0[\xa0-\xbf]|\xed[\x80-\x9f]|(?:[\xe1-\xec\xee\xef]"
     r"|\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf])[\x80-\xbf])*$"
 )
@@ -39,7 +39,7 @@ def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Colu
     if log.recipe.plain_text:
         return {log.columns[0]: pc.ascii_split_whitespace(rows.cast(pa.string()))}
     numeric = () if source.reading.decimal else set(log.recipe.numeric) - set(log.recipe.keys)
-    types = {name: pa.float64() if name in numeric else pa.string() for name in log.recipe.inputs}
+    types = {name: pa.float64() if name in numeric else pa.string() for name in log.columns if name}
     with suppress(pa.ArrowInvalid):
         return _read(rows, log, types)
     rows = _well_formed(rows, source, len(log.columns), verdicts)
@@ -55,17 +55,17 @@ def readable(rows: pa.BinaryArray) -> pa.StringArray:
     return pc.ascii_rtrim(rows.cast(pa.string()), "\r\n")
 
 
-def _content(rows: pa.BinaryArray) -> pa.Buffer:
+def content_of(rows: pa.BinaryArray) -> pa.Buffer:
     bounds = string_offsets(rows)
     return rows.buffers()[2][int(bounds[0]) : int(bounds[-1])]
 
 
 def not_utf8(rows: pa.BinaryArray) -> NDArray[np.bool_]:
     try:
-        if len(rows) and np.frombuffer(_content(rows), np.uint8).max() >= 0x80:
+        if len(rows) and np.frombuffer(content_of(rows), np.uint8).max() >= 0x80:
             rows.cast(pa.string())
     except pa.ArrowInvalid:
-        return ~cells.matches(rows, _UTF8)
+        return ~cells.matches(rows, UTF8)
     return np.zeros(len(rows), bool)
 
 
@@ -78,7 +78,7 @@ def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict
         return dict(zip(types, delimited.columns(rows, source.separator, len(log.columns), wanted), strict=True))
     block_size = max(_PARSE_BYTES, 2 * int(np.diff(string_offsets(rows)).max()))
     table = csv.read_csv(
-        pa.BufferReader(_content(rows)),
+        pa.BufferReader(content_of(rows)),
         csv.ReadOptions(use_threads=False, block_size=block_size, column_names=log.columns),
         csv.ParseOptions(
             delimiter=source.separator, quote_char=source.quoted and '"', newlines_in_values=source.quoted
@@ -97,7 +97,7 @@ def _well_formed(rows: pa.BinaryArray, source: LogFile, width: int, verdicts: Ve
     if source.quoted:
         bare = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}){QUOTED}", r"\1_")
     widths = _widths(bare, source.separator)
-    if (np.frombuffer(_content(bare), np.uint8) == 13).any():
+    if (np.frombuffer(content_of(bare), np.uint8) == 13).any():
         bad = cells.matches(bare, r"\r[^\r\n]")
         verdicts.reject(bad, "a carriage return stands inside the row, outside quotes")
         rows, widths = rows.filter(~bad), widths[~bad]
@@ -115,5 +115,5 @@ def _well_formed(rows: pa.BinaryArray, source: LogFile, width: int, verdicts: Ve
 
 def _widths(rows: pa.BinaryArray, separator: str) -> NDArray[np.int32]:
     bounds = string_offsets(rows)
-    marks = np.frombuffer(_content(rows), np.uint8) == ord(separator)
+    marks = np.frombuffer(content_of(rows), np.uint8) == ord(separator)
     return np.asarray(np.add.reduceat(marks.view(np.uint8), bounds[:-1] - bounds[0], dtype=np.int32) + 1)

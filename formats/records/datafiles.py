@@ -85,7 +85,7 @@ class DataFile:
             with self._opened() as stream, parquet.opened(stream, self.path) as file:
                 # Some writers leave the footer's own total at 0.
                 rows = sum(file.metadata.row_group(index).num_rows for index in range(file.num_row_groups))
-                return columns.distinct(file.schema_arrow, self.path), rows
+                return columns.distinct(parquet.schema_of(file), self.path), rows
         return self.blocks, None
 
     def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:

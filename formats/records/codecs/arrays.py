@@ -6,6 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.errors import DataError
+
+MAX_VECTOR_CELLS = 1 << 28  # in a batch of sparse vectors, once they are filled in
+
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
@@ -24,6 +28,43 @@ def item_type(kind: pa.DataType) -> pa.DataType:
     """The type of a column's single values."""
     item = kind.value_type if is_list(kind) else kind
     return item.value_type if pa.types.is_dictionary(item) else item
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    """The column with no dictionary, for itself or for its lists' items."""
+    if pa.types.is_dictionary(column.type):
+        values = column.dictionary  # Arrow cannot take from views
+        return (values.cast(pa.large_string()) if values.type == pa.string_view() else values).take(column.indices)
+    if is_list(column.type) and pa.types.is_dictionary(column.type.value_type):
+        values, offsets = split_lists(column)
+        return join_lists(decoded(values), offsets, absent_rows(column))
+    return column
+
+
+def is_ml_vector(kind: pa.DataType) -> bool:
+    """Whether it is the struct in which Spark ML stores a dense or a sparse vector."""
+    return bool(pa.types.is_struct(kind)) and [each.name for each in kind] == ["type", "size", "indices", "values"]
+
+
+def dense_vectors(column: pa.Array) -> pa.ListArray:
+    """Spark ML's vectors as lists of floats, with the zeros of the sparse ones filled in."""
+    kinds, sizes, indices, values = column.flatten()
+    sparse = np.asarray(kinds.fill_null(1)) == 0
+    (places, place_offsets), (numbers, offsets) = split_lists(indices), split_lists(values)
+    counts = np.diff(offsets)
+    bounds = offsets_of(np.where(sparse, np.asarray(sizes.fill_null(0)).clip(0), counts))
+    if bounds[-1] > MAX_VECTOR_CELLS:
+        raise DataError(f"Spark ML vectors of {np.diff(bounds).max():,} values are too wide to fill in. Reduce them.")
+    owners = np.repeat(np.arange(len(column)), counts)
+    within = np.arange(len(numbers)) - offsets[owners]
+    paired = np.array_equal(np.diff(place_offsets), counts * sparse) and not places.null_count
+    if paired:
+        within[sparse[owners]] = np.asarray(places)
+    if not paired or ((within < 0) | (within >= np.diff(bounds)[owners])).any():
+        raise DataError("A sparse Spark ML vector has indices that do not fit its values or its size. Write it again.")
+    dense = np.zeros(bounds[-1])
+    dense[bounds[owners] + within] = numbers.to_numpy(zero_copy_only=False)
+    return join_lists(pa.array(dense), bounds, absent_rows(column))
 
 
 def offsets_of(counts: NDArray[Any]) -> Ints:

@@ -17,15 +17,15 @@ _REMOTE_BUFFER = 2 << 20
 
 
 @contextmanager
-def blamed(path: str) -> Iterator[None]:
-    """Turn Arrow's errors, in a block that reads a Parquet file, into a `DataError` that names the file."""
+def blamed(path: str, format: str = "Parquet") -> Iterator[None]:
+    """Turn Arrow's errors, in a block that reads a file, into a `DataError` that names the file."""
     try:
         yield
     except StoreError:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = str(error).strip().rstrip(".")
-        raise DataError(f"{path} cannot be read as Parquet: {cause}. Copy or write it again.") from None
+        raise DataError(f"{path} cannot be read as {format}: {cause}. Copy or write it again.") from None
 
 
 @contextmanager
@@ -34,7 +34,35 @@ def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[
     if is_uri(path):
         column_buffer = max(column_buffer, _REMOTE_BUFFER)
     with blamed(path):
-        yield pq.ParquetFile(file, pre_buffer=False, buffer_size=column_buffer, page_checksum_verification=True)
+        yield pq.ParquetFile(
+            file,
+            pre_buffer=False,
+            buffer_size=column_buffer,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # as Spark reads them. In nanoseconds, the year 9999 wraps round
+        )
+
+
+def schema_of(file: pq.ParquetFile) -> pa.Schema:
+    """Its columns. INT96 timestamps, which Spark and Hive write, are in UTC, though they do not say so."""
+    schema = file.schema_arrow
+    instants = {
+        column.path for column in map(file.schema.column, range(len(file.schema))) if column.physical_type == "INT96"
+    }
+    if not instants:
+        return schema
+    utc = pa.timestamp("us", "UTC")
+    return pa.schema([each.with_type(utc) if each.name in instants else each for each in schema])
+
+
+def batches_of(
+    file: pq.ParquetFile, rows: int, groups: list[int], names: list[str] | None = None, threads: bool = False
+) -> Iterator[pa.RecordBatch]:
+    """The rows of some row groups, in the types of `schema_of`."""
+    schema = schema_of(file)
+    changed = not schema.equals(file.schema_arrow)
+    for batch in file.iter_batches(rows, groups, names, use_threads=threads):
+        yield batch.cast(pa.schema(map(schema.field, batch.schema.names))) if changed else batch
 
 
 class Parquet(Codec):
@@ -60,7 +88,7 @@ class Parquet(Codec):
                 group = file.metadata.row_group(index)
                 if skip < group.num_rows:
                     rows = min(CHUNK_ROWS, 1 + CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1))
-                    batches = file.iter_batches(rows, [index], use_threads=threads > 1)
+                    batches = batches_of(file, rows, [index], threads=threads > 1)
                     yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
                 skip -= group.num_rows
 

@@ -39,6 +39,8 @@ def compression_of(head: bytes) -> str | None:
 class Inflated:
     """A stream that decompresses a gzip or zlib file. It uses the standard library, as Arrow has no zlib stream."""
 
+    closed = False  # Arrow's wrapper of a Python file asks
+
     def __init__(self, source: Readable, path: str, compression: str) -> None:
         self._source, self._path, self._compression = source, path, compression
         self._inflater = zlib.decompressobj(_WINDOWS[compression])
@@ -67,6 +69,9 @@ class Inflated:
         content = self.read(len(buffer))
         buffer[: len(content)] = content
         return len(content)
+
+    def close(self) -> None:
+        """The source is its owner's to close."""
 
     def _damaged(self, cause: str) -> DataError:
         place = f"{self._path}, after offset {self._offset} of its content"

@@ -250,11 +250,10 @@ def test_columns_are_not_guessed_below_a_long_run_of_blank_lines(log):
         read(save(log, "\n" * 500 + "c\tn\ty\n0\t2\t1\n"), SMALL)
 
 
-def test_a_column_in_a_folders_name_gets_advice(tmp_path):
+def test_a_column_in_a_folders_name_is_read(tmp_path):
     (tmp_path / "y=1").mkdir()
     pq.write_table(pa.table({"n": [1], "c": ["a"]}), tmp_path / "y=1" / "part-0.parquet")
-    with pytest.raises(DataError, match="'y' only in a folder's name"):
-        read(tmp_path, SMALL)
+    assert read(tmp_path, SMALL).rows == [{"y": 1, "n": 1, "c": "a", "row": 0}]
 
 
 @pytest.mark.parametrize(("mark", "cause"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
@@ -286,8 +285,7 @@ def test_a_parquet_log_is_checked_against_its_own_checksums(tmp_path):
 def test_hives_text_files_are_not_padded_in_place_of_their_partition_column(tmp_path, pad_rows):
     (tmp_path / "C=a").mkdir()
     save(tmp_path / "C=a" / "000000_0", "1\x012\n" * 20)
-    with pytest.raises(DataError, match="'c' only in a folder's name"):
-        read(tmp_path, SMALL, pad_rows=pad_rows)
+    assert read(tmp_path, SMALL, pad_rows=pad_rows).column("c") == ["a"] * 20
 
 
 def test_a_link_that_leads_nowhere_is_not_passed_over(tmp_path):

@@ -118,8 +118,8 @@ def test_an_unlabelled_log_is_read_only_when_asked(rows, clean, tmp_path):
         (text([HEADER, *changed(1, "${}".format)]), r"line 2: 'unit price' is '\$0.5'"),
         (text([HEADER, *changed(0, {"0": "-1", "1": "2"}.get)]), "line 2: the label 'clicked' is '-1'"),
         (text(changed(2, lambda cell: f"{int(cell):,}".replace(",", "."))), "line 6: 'views' is '1.000'. Pass --dec"),
-        ('{"clicked": 1}\n', "is JSON"),
-        (b"PK\x03\x04....", "save it as CSV"),
+        ('[{"clicked": 1}]\n', "is JSON, but not one object a line"),
+        (b"PK\x03\x04....", "damaged or cut short"),
         (b"PAR1....", "cannot be read as Parquet"),
     ],
     ids=range(8),
@@ -183,11 +183,15 @@ def late(cells, last):
         ("1,234", "point", 1234),
     ],
 )
-def test_a_doubtful_number_stops_the_work_wherever_it_stands(cell, decimal, value, tmp_path):
+def test_a_doubtful_number_is_never_guessed_at(cell, decimal, value, tmp_path):
     log = save(tmp_path / "log", late(["7", "", "950"], cell))
     for size in (1 << 20, 500):
-        with pytest.raises(DataError, match=f"line 303: 'n' is '{cell}'. Pass --decimal"):
-            read(log, SMALL, size)
+        if cell == "3.157":
+            with pytest.raises(DataError, match=f"line 303: 'n' is '{cell}'. Pass --decimal"):
+                read(log, SMALL, size)
+        else:
+            last = read(log, SMALL, size).rejected[-1]
+            assert (last["line"], last["reason"][:19]) == (303, "'n' needs --decimal")
     assert read(log, SMALL, decimal=decimal).column("n")[-1] == value
 
 
@@ -202,6 +206,5 @@ def test_a_late_cell_that_has_one_meaning_does_not(above, cell, value, tmp_path)
 def test_parquet_text_is_held_to_the_same_rule_and_its_floats_are_not(tmp_path):
     for name, numbers in (("text", ["7"] * 300 + ["2,5"]), ("floats", [7.0] * 300 + [3.157])):
         pq.write_table(pa.table({"y": [1] * 301, "n": numbers, "c": ["a"] * 301}), tmp_path / name, 100)
-    with pytest.raises(DataError, match="line 301: 'n' is '2,5'"):
-        read(tmp_path / "text", SMALL, 1)
+    assert [bad["line"] for bad in read(tmp_path / "text", SMALL, 1).rejected] == [301]
     assert read(tmp_path / "floats", SMALL).column("n")[-1] == 3.157

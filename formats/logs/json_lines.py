@@ -1,0 +1,114 @@
+"""From lines that each hold a JSON object to Arrow batches.
+
+Arrow reads lines that have the expected types. Python's parser reads the stretches that it cannot: those with a bad
+line, or with a value of another type.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import json as arrow_json
+
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.groups import MAX_COLUMNS
+from ctrmill.formats.logs import text
+from ctrmill.formats.records.codecs import arrays
+
+MAX_DEPTH = 8  # what is nested deeper is read as text
+STRETCH_ROWS = 4096
+
+_OBJECT = r"^\s*\{"
+_EXACT = 2**53  # floats hold all whole numbers below this
+
+
+def _object(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(line.decode()), dict):
+            if b"\\ud" in line.lower():
+                json.dumps(found, ensure_ascii=False).encode()  # fails on half of a surrogate pair
+            return found
+    return None
+
+
+def _spelled(value: Any) -> str | None:
+    if isinstance(value, float):  # as `cells.text` spells it
+        return None if value != value else str(int(value)) if value.is_integer() else repr(value)
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def _array(values: list[Any], depth: int) -> pa.Array:
+    """Values of one type keep it. A single value among lists is a list of one, and other mixtures are text."""
+    kinds = set(map(type, values)) - {type(None)}
+    absent = np.array([value is None for value in values], bool)
+    if kinds == {dict} and depth < MAX_DEPTH and (members := _columns(values, None, depth + 1)):
+        return pa.StructArray.from_arrays(list(members.values()), list(members), mask=pa.array(absent))
+    if list in kinds and depth < MAX_DEPTH:
+        lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
+        items = _array([item for each in lists for item in each], depth + 1)
+        return arrays.join_lists(items, arrays.offsets_of(np.array(list(map(len, lists)))), absent)
+    if len(kinds) <= 1 or kinds == {int, float}:
+        with suppress(OverflowError, pa.ArrowInvalid):  # a whole number that the type cannot hold
+            if not kinds & {dict, list}:
+                return pa.array(values)
+    return pa.array(list(map(_spelled, values)), pa.string())
+
+
+def _columns(rows: Sequence[Any], names: Sequence[str] | None, depth: int) -> dict[str, pa.Array]:
+    names = list(dict.fromkeys(name for row in rows for name in row or ())) if names is None else names
+    if len(names) > MAX_COLUMNS // (1 + 9 * bool(depth)):  # keys that are data, and not the names of columns
+        names = names[: 0 if depth else MAX_COLUMNS]
+    return {name: _array([row.get(name) if row else None for row in rows], depth) for name in names}
+
+
+def parse(rows: pa.BinaryArray, names: Sequence[str] | None = None) -> tuple[pa.RecordBatch, NDArray[np.bool_]]:
+    """The lines that hold an object, in the types that they show, and a mask of the other lines."""
+    found = [_object(line) for line in rows.to_pylist()]
+    objects = [each for each in found if each is not None]
+    columns = _columns(objects, names, 0)
+    batch = arrays.batch_of(list(columns.values()), list(columns), len(objects))
+    return batch, np.array([each is None for each in found], bool)
+
+
+def _rounds(column: pa.Array) -> bool:
+    """Whether reading it as floats may have merged two long ids."""
+    if pa.types.is_struct(column.type):
+        return any(map(_rounds, column.flatten()))
+    if arrays.is_list(column.type):
+        return _rounds(column.flatten())
+    return column.type == pa.float64() and bool(pc.any(pc.greater_equal(pc.abs(column), float(_EXACT))).as_py())
+
+
+def _by_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch | None:
+    if text.not_utf8(rows).any() or not cells.matches(rows, _OBJECT).all():
+        return None
+    content = text.content_of(rows)
+    with suppress(pa.ArrowException):
+        table = arrow_json.read_json(
+            pa.BufferReader(content),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+        )
+        (batch,) = table.combine_chunks().to_batches()
+        if len(batch) == len(rows) and not any(map(_rounds, batch.columns)):
+            return batch
+    return None
+
+
+def batches(rows: pa.BinaryArray, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, NDArray[np.bool_]]]:
+    """Consecutive stretches of the lines, each as `parse` gives it. `schema` has the columns and likely types."""
+    if (batch := _by_arrow(rows, schema)) is not None:
+        yield batch, np.zeros(len(rows), bool)
+        return
+    for start in range(0, len(rows), STRETCH_ROWS):
+        stretch = rows[start : start + STRETCH_ROWS]
+        batch, bad = _by_arrow(stretch, schema), np.zeros(len(stretch), bool)
+        if batch is None:
+            batch, bad = parse(stretch, schema.names)
+            schema = batch.schema
+        yield batch, bad
