@@ -14,8 +14,7 @@ from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Seed, preset
 
-# `Any` stands for locations or a DataFrame, whose class cannot be named without loading Spark.
-Logs = Annotated[Any, Flag("Delimited text or Parquet: files, folders, globs or URIs.", shell=list[str])]
+Logs = reading.Logs
 Valid = Annotated[Any, Flag("Logs for validation. May be repeated.", "LOGS", list[str] | None)]
 Test = Annotated[Any, Flag("Logs for testing. May be repeated.", "LOGS", list[str] | None)]
 Split = Annotated[
@@ -91,7 +90,8 @@ def prepare(
 
     The same request again does no work. With --parent or --vocabulary, that version's recipe and format are used.
     \f
-    In Python, `logs`, `valid` and `test` may be Spark DataFrames, and `spark` is the session to run on.
+    In Python, `logs`, `valid` and `test` may be pandas, Polars, Arrow or Spark frames, `recipe` may be a dict, and
+    `spark` is the session to run on.
     """
     from ctrmill.etl import build, request
     from ctrmill.formats.logs import frames

@@ -1,10 +1,13 @@
 """The flags of every command that reads logs."""
 
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
-from ctrmill.jobs.flags import Flag, Locations
+from ctrmill.jobs.flags import Flag
 
-Logs = Annotated[Locations, Flag("Delimited text or Parquet: files, folders, globs or URIs.")]
+# `Any` stands for locations or a frame, whose class cannot be named without loading its library.
+Logs = Annotated[
+    Any, Flag("Delimited text, JSON Lines, Parquet, ORC or records: files, folders, globs or URIs.", shell=list[str])
+]
 
 
 class Flags(TypedDict, total=False):

@@ -20,6 +20,8 @@ from ctrmill.formats.logs.matching import TYPED, fold
 from ctrmill.formats.logs.sample import Sample, take_sample
 from ctrmill.formats.records.codecs import arrays
 
+GUESS_ROWS = 2000
+
 
 def _guessed_sample(log: str | Frame, reading: Reading, rows: int) -> Sample:
     """A sample whose header is found with no recipe to say which names to expect."""
@@ -58,8 +60,10 @@ def _own_names(sample: Sample) -> list[str]:
     return names
 
 
-def every_column(found: Sequence[str | Frame], top: str, reading: Reading, rows: int) -> Recipe:
-    """A recipe that reads all columns as they stand, and then the partitions below `top`. It is for `open_each`."""
+def every_column(logs: Given, reading: Reading) -> tuple[Sequence[str | Frame], Recipe]:
+    """The logs from the first that has rows, and a recipe that reads all columns and partitions as they stand."""
+    found, rows = _filled(sources(logs, reading)), GUESS_ROWS
+    top = "" if isinstance(logs, Frame) else find.top_folder(logs)
     first = _guessed_sample(found[0], reading, rows)
     samples = [first]
     if not first.source.has_schema:
@@ -75,7 +79,7 @@ def every_column(found: Sequence[str | Frame], top: str, reading: Reading, rows:
     positional = first.header is None or reading.names or (numbered(first.header) and first.source.has_schema)
     try:
         fields = Categories(fields=tuple(name for name in names if name != "_"))
-        return Recipe(columns=tuple(names) if positional else (), categories=(fields,))
+        return found, Recipe(columns=tuple(names) if positional else (), categories=(fields,))
     except ValueError as error:
         raise DataError(f"{first.source.path}: {error}. Rename its columns, or pass --columns.") from None
 
@@ -83,8 +87,7 @@ def every_column(found: Sequence[str | Frame], top: str, reading: Reading, rows:
 def open_columns(logs: Given, reading: Reading | None = None, needed: Sequence[str] = ()) -> list[Log]:
     """Logs with no recipe, for `pieces.raw`. A `needed` name is given to the column that only spells it otherwise."""
     reading = reading or Reading()
-    found = sources(logs, reading)
-    recipe = every_column(filled(found), "" if isinstance(logs, Frame) else find.top_folder(logs), reading, SAMPLE_ROWS)
+    found, recipe = every_column(logs, reading)
     spelled = {fold(name): name for name in needed if name not in recipe.inputs}
     inputs, order = (tuple(spelled.get(fold(name), name) for name in each) for each in (recipe.inputs, recipe.columns))
     recipe, result = Recipe(columns=order, categories=(Categories(fields=inputs),)), []
@@ -96,7 +99,7 @@ def open_columns(logs: Given, reading: Reading | None = None, needed: Sequence[s
     return result
 
 
-def filled(found: Sequence[str | Frame]) -> Sequence[str | Frame]:
+def _filled(found: Sequence[str | Frame]) -> Sequence[str | Frame]:
     """The logs from the first that has any rows."""
     for index, each in enumerate(found[:100]):
         if isinstance(each, Frame) or _has_rows(each):

@@ -31,7 +31,7 @@ class Opened:
     log: Log
     columns: Mapping[str, pa.Array]  # those that are read: text, or a typed log's own types
     lines: Sequence[int]
-    positional: bool  # whether the log does not name its columns
+    titles: Mapping[str, str]  # how its header spells their names
 
 
 def sources(logs: Given, reading: Reading, *, sidecars: bool = False) -> Sequence[str | Frame]:
@@ -43,13 +43,17 @@ def sources(logs: Given, reading: Reading, *, sidecars: bool = False) -> Sequenc
     return [logs]
 
 
-def open_logs(logs: Given, recipe: Recipe, reading: Reading | None = None, *, quiet: bool = False) -> list[Log]:
+def open_logs(logs: Given, recipe: Recipe, reading: Reading | None = None) -> list[Log]:
     """Find the logs, and match each to the recipe. Each warning is given once, for the first log that earns it."""
-    reading, result, review = reading or Reading(), [], checks.Review()
-    found = sources(logs, reading, sidecars=recipe.plain_text)
+    reading = reading or Reading()
+    return inspect(sources(logs, reading, sidecars=recipe.plain_text), recipe, reading)
+
+
+def inspect(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> list[Log]:
+    result, review = [], checks.Review()
     for opened in open_each(found, recipe, reading, SAMPLE_ROWS):
         result.append(review.check(opened.log, opened.columns, opened.lines))
-    for topic, warning in () if quiet else review.warnings.items():
+    for topic, warning in review.warnings.items():
         terminal.log.warning(warning, extra={"topic": topic})
     return result
 
@@ -129,5 +133,5 @@ def _opened(sample: Sample, log: Log) -> Opened:
         named = ((name, own) for name, own in zip(log.columns, log.stored, strict=True) if name)
         columns = {name: typed.column(sample.table, own) for name, own in named}
     columns |= {name: pa.repeat(value or "", len(sample.numbers)) for name, value in log.partitions}
-    positional = sample.header is None or numbered(sample.header)
-    return Opened(log, columns, sample.numbers, positional)
+    titles = dict(zip(log.columns[::-1], (sample.header or [])[::-1], strict=False))
+    return Opened(log, columns, sample.numbers, titles)

@@ -11,6 +11,8 @@ from ctrmill.formats.features.recipe import Recipe
 
 HIVE_NULL = "\\N"
 
+_JOINED = r"\x02|^\W?\d+([ ,;|^] ?\d+)+\W?$"
+
 
 def doubts(recipe: Recipe, name: str, values: pa.StringArray) -> Iterator[tuple[str, str]]:
     """Warnings, each with its topic, about distinct values that the recipe has made of a column."""
@@ -29,6 +31,12 @@ def doubts(recipe: Recipe, name: str, values: pa.StringArray) -> Iterator[tuple[
                 f"The items of '{name}' keep the brackets around its lists, as in {cut[0].as_py()!r:.40}. To drop "
                 "them, add brackets = true to its [[lists]], and check its separator.",
             )
+    if isinstance(rule, Lists) and 2 * len(joined := values.filter(cells.matches(values, _JOINED))) > len(values):
+        yield (
+            f"separator:{name}",
+            f"Most items of '{name}' look like whole lists, as {joined[0].as_py()!r:.40} "
+            f"does. Check the separator of its [[lists]], which is {rule.separator!r}.",
+        )
     if len(floats := values.filter(pc.ends_with(values, ".0"))) and not recipe.own_ids(name):
         whole = pc.utf8_slice_codeunits(floats, 0, -2)
         twins = whole.filter(pc.and_(pc.is_in(whole, values), pc.match_substring_regex(whole, r"^-?\d+$")))

@@ -1,6 +1,5 @@
 """`ctrmill init`."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Unpack
@@ -19,6 +18,7 @@ class Draft:
     fields: tuple[str, ...]
     keys: tuple[str, ...]
     recipe: str
+    targets: tuple[str, ...] = ()
 
     def __rich__(self) -> RenderableType:
         return Segments([Segment(self.recipe)])  # never folded, so that it stays TOML
@@ -29,24 +29,24 @@ def init(
     *,
     out: Annotated[Location | None, Flag("Also write the recipe to this new file.", "FILE")] = None,
     label: Annotated[Sequence[str], Flag("A column to predict; repeat it for several. Guessed by default.")] = (),
+    target: Annotated[Sequence[str], Flag("A column of real numbers to predict. May be repeated.")] = (),
     **flags: Unpack[reading.Flags],
 ) -> Draft:
-    """Draft a recipe from the first rows of the first log, with a comment on each guess."""
-    from ctrmill.formats.core import documents, files, terminal
-    from ctrmill.formats.core.errors import DataError, UsageError
-    from ctrmill.formats.core.find import find_logs
-    from ctrmill.formats.features.recipe import Recipe
-    from ctrmill.formats.logs.draft import draft
+    """Draft a recipe from the first rows of a few of the logs, with a comment on each guess.
+    \f
+    In Python, `logs` may be a pandas, Polars, Arrow or Spark frame.
+    """
+    from ctrmill.formats.core import files, terminal
+    from ctrmill.formats.core.errors import UsageError
+    from ctrmill.formats.logs import frames
+    from ctrmill.formats.logs.draft.writing import draft
     from ctrmill.formats.logs.log import Reading
 
     path = None if out is None else files.absolute(out)
     if path and files.exists(path):
         raise UsageError(f"{out} exists, and may hold your edits. Delete it, or choose another --out.")
-    found = find_logs(each(logs))
-    first = next((log for log in found if files.info(log).size), found[0])
-    text = draft(first, Reading(**flags), [label] if isinstance(label, str) else label)
-    recipe = documents.check(Recipe, tomllib.loads(text), f"no recipe can be drafted for {first}", DataError)
+    text, recipe = draft(frames.given(logs), Reading(**flags), each(label), each(target))
     if path:
         files.write_bytes(path, text.encode())
         terminal.log.info(f"Wrote {out}. Check it, then give `ctrmill prepare` --recipe {out}.")
-    return Draft(path, recipe.labels, recipe.schema.fields, recipe.keys, text)
+    return Draft(path, recipe.labels, recipe.schema.fields, recipe.keys, text, recipe.targets)

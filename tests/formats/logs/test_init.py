@@ -30,7 +30,7 @@ def test_a_draft_finds_roles_and_remarks_on_a_leak(cli, log, tmp_path):
     schema = recipe.schema
     assert (schema.labels, schema.keys) == (("click", "converted"), ("id", "userId"))
     assert (schema.dense, schema.lists) == (("price",), ("tags",))
-    assert set(schema.sparse) == {"userId", "mobile", "zip", "f1", "f2", "f3"}
+    assert set(schema.sparse) == {"userId", "mobile", "zip", "f1", "f2", "f3", "timestamp_hour", "timestamp_weekday"}
     assert len(prepare(log, recipe, tmp_path).batch) == 300
 
 
@@ -58,10 +58,28 @@ def test_an_outcome_that_is_not_chosen_is_no_field(cli, log):
     assert cli("init", log, "--label", "price").code == 2
 
 
-@pytest.mark.parametrize("day", ["2024-02-01", "1.2.2024", "1 Feb 2024", "01/Feb/2024:09:30:00", "February 1, 2024"])
-def test_a_date_is_no_field(day, cli, tmp_path):
-    log = save(tmp_path / "log", "click\tseen\tsite\n" + f"1\t{day}\ta\n0\t{day}\tb\n")
-    assert cli("init", log, "--json").json["fields"] == ["site"]
+@pytest.mark.parametrize(
+    ("name", "cell", "format", "parts"),
+    [
+        ("seen", "2024-02-01", None, ["weekday"]),
+        ("seen", "2024-02-01T09:30:00+01:00", None, ["hour", "weekday"]),
+        ("seen", "1.2.2024", "%d.%m.%Y", ["weekday"]),
+        ("seen", "02/13/2024 9:30 AM", "%m/%d/%Y %I:%M %p", ["hour", "weekday"]),
+        ("seen", "01/Feb/2024:09:30:00", "%d/%b/%Y:%H:%M:%S", ["hour", "weekday"]),
+        ("seen", "February 1, 2024", "%b %d, %Y", ["weekday"]),
+        ("seen", "01/02/2024", None, []),
+        ("hour", "14102100", "%y%m%d%H", ["hour", "weekday"]),
+        ("dt", "20120310", "%Y%m%d", ["weekday"]),
+        ("ts", "1700000000", "seconds", ["hour", "weekday"]),
+        ("event_time", "1700000000123", "milliseconds", ["hour", "weekday"]),
+    ],
+)
+def test_a_time_gives_calendar_parts_unless_it_is_ambiguous(name, cell, format, parts, cli, tmp_path):
+    log = save(tmp_path / "log", f"click\t{name}\tsite\n1\t{cell}\ta\n0\t{cell}\tb\n")
+    recipe = recipe_of(cli("init", log).out)
+    assert list(recipe.schema.fields) == ["site", *(f"{name}_{part}" for part in parts)]
+    assert (recipe.time, recipe.time_format(name).format) == (name if parts else None, format)
+    assert len(read(log, recipe).rows) == 2
 
 
 def test_a_recipe_is_never_overwritten(cli, log, tmp_path):

@@ -1,0 +1,185 @@
+"""A role for each column that is not predicted: a field of some kind, a key, or none."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.formats.features import cells
+from ctrmill.formats.logs import typed
+from ctrmill.formats.logs.draft import cell_shapes
+from ctrmill.formats.logs.draft.columns import Column
+from ctrmill.formats.logs.draft.outcomes import OUTCOME, Outcomes, could_be_label
+from ctrmill.formats.records.codecs import arrays
+
+# Words in a column's name.
+_ID = "ids?|uid|uuid|guid|key"
+_GROUP = "user|uid|customer|visitor|session|search|query|request|segment"
+_THING = f"{_GROUP}|item|ad|product|sku|movie|video|shop|brand|campaign|creative|advertiser|site|app|author|city"
+_CODE = f"{_ID}|c|cat|category|categorical|code|type|zip|pos|hour|weekday|month"
+_QUANTITY = "i|num|number|numeric|numerical|count|cnt|total|sum|avg|mean|price|amount|cost|age|year|score|rate"
+_HISTORY = "hist|history|seq|sequence|seen|viewed|clicked|bought|watched|recent|past|last|prev|previous|behaviou?rs?"
+
+_AMOUNT = r"^([-+]?\p{Sc} ?-?\d[\d.,]*|[-+]?\d[\d.,]*( ?[%\p{Sc}]| [A-Za-z]{1,3}))$"  # $6.74, 12%, 3 kg
+
+
+@dataclass(frozen=True)
+class Role:
+    """A table of the recipe, with its settings and its comment. Columns of one role share a table."""
+
+    table: str
+    comment: str
+    settings: tuple[tuple[str, Any], ...] = ()
+
+
+STANDARD = Role("numbers", "Centred and scaled.", (("transform", "standard"),))
+TAILED = Role("numbers", "Long-tailed, so the log is taken first.", (("transform", "log-standard"),))
+CATEGORY = Role("categories", "Text, or numbers that are codes by their name or their leading zeros.")
+INTEGER = Role(
+    "categories",
+    "Whole numbers, taken as codes. Move any that measure something to [[numbers]]. If a field's values are ids that "
+    "will stay below N, `ids = N` keeps them as they are.",
+)
+
+
+@dataclass
+class Fields:
+    roles: dict[str, Role] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list)
+    time: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def assign(columns: Sequence[Column], outcomes: Outcomes) -> Fields:
+    """`columns` are all but the outcomes."""
+    result, usable = Fields(), []
+    for column in columns:
+        if reason := _unfit(column, outcomes):
+            result.notes.append(f'Left out: "{column.name}", which {reason}.')
+        else:
+            usable.append(column)
+    times = {column.name: time for column in usable if (time := cell_shapes.time_of(column))}
+    _add_times(result, [column for column in usable if column.name in times], times, {each.name for each in columns})
+    listings = {}
+    for column in (each for each in usable if each.name not in times):
+        if length := cell_shapes.vector_length(column):
+            result.roles[column.name] = Role(
+                "vectors", "The same number of floats in every row.", (("length", length),)
+            )
+        elif reason := _unread(column):
+            result.notes.append(f'Left out: "{column.name}", which {reason}.')
+        elif listing := None if _has_unit(column) else cell_shapes.listing_of(column):
+            listings[column.name] = listing
+        else:
+            _add_single(result, column)
+    owners = [column for column in usable if result.roles.get(column.name) in (CATEGORY, INTEGER)]
+    for column in (each for each in usable if each.name in listings):
+        result.roles[column.name] = _list_role(column, listings[column.name], owners)
+    return result
+
+
+def _unfit(column: Column, outcomes: Outcomes) -> str | None:
+    """Why the column should not be a field, whatever its cells are made of."""
+    if not typed.is_plain(column.kind):
+        return "holds nested values"
+    if any(2 * typed.as_utf8(part)[1].sum() >= len(part) > 0 for part in column.parts):
+        return "holds bytes that are not UTF-8 text"
+    if column.called(OUTCOME) and could_be_label(column):
+        return "seems to be another outcome, and so unknown when a row is scored"
+    if column.is_scalar and (name := outcomes.leak(column)):
+        return f'alone all but gives away "{name}": a LEAK, unless it is known before the outcome'
+    return None
+
+
+def _unread(column: Column) -> str | None:
+    """Why a column that is neither a time nor a vector should not be a field."""
+    if not column.is_scalar:
+        floats = pa.types.is_floating(arrays.item_type(column.kind))
+        return "holds lists of floats that differ in length" if floats else None
+    stamps = column.named("time|timestamp|ts|date|datetime|hour|day") and column.numeric
+    if (stamps and np.median(column.present) > 1e6) or column.share(cell_shapes.DATE) > 0.5:
+        return (
+            "is a date or a time whose format is unclear. To use its hour or weekday, list it under [[times]] with one"
+        )
+    return None
+
+
+def _add_times(
+    result: Fields, columns: Sequence[Column], times: Mapping[str, cell_shapes.Time], taken: set[str]
+) -> None:
+    """The event's time is one that every row has, and the finest."""
+    whole = [column for column in columns if len(column.filled) > 0.99 * len(column.texts)]
+    own = "time|timestamp|ts|datetime|when|hour|(event|click|request|impression|log)(time|timestamp|ts)"
+    event = min(whole, key=lambda each: (not times[each.name].has_clock, not each.called(own)), default=None)
+    result.time = event.name if event else None
+    for column in columns:
+        time = times[column.name]
+        if event and column is not event and not time.has_clock:
+            result.notes.append(f'Left out: "{column.name}", a date. To use its parts, list it under [[times]].')
+            continue
+        parts = [part for part in ("hour", "weekday")[not time.has_clock :] if f"{column.name}_{part}" not in taken]
+        settings = (("format", time.format),) * bool(time.format) + (("zone", "UTC"), ("parts", tuple(parts)))
+        comment = "Each part becomes a category. Set `zone` to the one whose clock your users live by."
+        result.roles[column.name] = Role("times", comment, settings)
+
+
+def _has_unit(column: Column) -> bool:
+    return column.is_scalar and not column.numeric and column.share(_AMOUNT) > 0.5
+
+
+def _add_single(result: Fields, column: Column) -> None:
+    lone = column.unique and (column.named(_ID) or not column.numeric)
+    if lone or (column.named(_GROUP) and (column.named(_ID) or column.called(_GROUP))):
+        result.keys.append(column.name)
+    if not lone:
+        result.roles[column.name] = _single_role(column)
+    if _has_unit(column):
+        result.notes.append(f'"{column.name}" looks like numbers with a unit. Remove the unit to use them.')
+
+
+def _single_role(column: Column) -> Role:
+    values = column.present
+    if not column.numeric or column.share(r"^0\d") or column.declared in ("token", "str", "string"):
+        return CATEGORY
+    tailed = np.abs(values).max() > 20 * max(float(np.median(np.abs(values))), 1)
+    quantity = column.declared.startswith(("float", "double")) or (column.named(_QUANTITY) and not column.named(_ID))
+    if (values == np.floor(values)).all() and not quantity:
+        if column.named(_CODE) or column.called(_THING):
+            return CATEGORY
+        if not (tailed or column.unique):
+            return INTEGER
+    return TAILED if tailed else STANDARD
+
+
+def _list_role(column: Column, listing: cell_shapes.Listing, others: Sequence[Column]) -> Role:
+    settings: list[tuple[str, Any]] = [("separator", listing.separator), *[("brackets", True)] * listing.brackets]
+    comment, items = "Several values a row.", listing.items(column)
+    scores = [_kinship(column, items, other) for other in others]
+    if max(scores, default=0):
+        owner = others[scores.index(max(scores))].name
+        settings.append(("shares", owner))
+        comment = f'Several values a row. They are values of "{owner}", so the two share their ids and embeddings.'
+    return Role("lists", comment, tuple(settings))
+
+
+def _kinship(column: Column, items: pa.StringArray, other: Column) -> float:
+    """Above 0 if a list's items are plainly another column's values. Whole numbers also overlap by chance."""
+    if not (len(items) and len(other.filled)):
+        return 0
+    overlap: float = min(pc.is_in(a, b).true_count / len(a) for a, b in ((items, other.filled), (other.filled, items)))
+    stems = [{word.removesuffix("s") for word in each.words} - {"id", "column"} for each in (column, other)]
+    if (
+        overlap >= 0.2
+        and stems[1]
+        and stems[1] <= stems[0]
+        and not (other.called(f"({_GROUP})(id)?") and stems[0] - stems[1])
+    ):
+        return 1 + overlap
+    if len(other.filled.unique()) < 10:
+        return 0
+    if cells.matches(items, r"^-?\d{1,6}$").mean() < 0.5:
+        return overlap * (overlap >= 0.2)
+    return overlap * (overlap >= 0.5 and column.named(_HISTORY) and not other.named(_GROUP))

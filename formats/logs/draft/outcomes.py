@@ -1,0 +1,158 @@
+"""What to predict: the labels and the targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features import cells
+from ctrmill.formats.logs.draft.columns import Column
+from ctrmill.formats.logs.matching import fold
+
+MOST_GUESSED = 3  # labels side by side at the edge of a log
+
+_PLAIN = "labels?|click(ed)?|conver(sion|ted)|purchased?|bought|attributed"
+_OTHER = "target|y|pay|paid|buy|liked?|follow(ed)?|forward(ed)?|finish(ed)?|install(ed)?|ordered|addtocart|longview"
+_SURE, OUTCOME = rf"(is|has|did)?({_PLAIN})", rf"(is|has|did)?({_PLAIN}|{_OTHER})"
+_NEGATIVE = "f", "n", "no", "false", "off", "neg", "negative", "fail", "failure", "skip", "skipped", "miss", "-"
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    labels: Sequence[Column]
+    targets: Sequence[Column]
+    why: str
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in (*self.labels, *self.targets)]
+
+    @property
+    def optional(self) -> list[str]:
+        """Those that many rows lack. A few empty cells are more likely faults."""
+        return [each.name for each in (*self.labels, *self.targets) if not _usually_filled(each)]
+
+    @property
+    def spellings(self) -> dict[str, tuple[str, str]]:
+        return {each.name: pair for each in self.labels if not is_binary(each) and (pair := _two_values(each))}
+
+    def leak(self, column: Column) -> str | None:
+        """The outcome that the column alone all but gives away, if there is one."""
+        for label in self.labels:
+            values = cells.labels(label.texts, self.spellings.get(label.name, ()))
+            if _separation(column, values == 1) > 0.99:
+                return label.name
+        for target in self.targets if column.numeric else ():
+            known = np.isfinite(column.numbers) & np.isfinite(target.numbers)
+            pair = np.stack([column.numbers[known], target.numbers[known]])
+            if known.sum() >= 20 and pair.std(1).all() and np.abs(np.corrcoef(pair)).min() > 0.999:
+                return target.name
+        return None
+
+
+def _usually_filled(column: Column) -> bool:
+    return len(column.filled) > 0.95 * len(column.texts)
+
+
+def is_binary(column: Column) -> bool:
+    """Whether it holds 0s and 1s, but for a few faults. An amount that is mostly 0 does not."""
+    if not column.is_scalar:
+        return False
+    values = cells.labels(column.filled)
+    return bool(
+        (values >= 0).any() and (values == cells.NO_LABEL).sum() <= min(len(values) / 20, (values == 1).sum() / 5)
+    )
+
+
+def _two_values(column: Column) -> tuple[str, str] | None:
+    """Its spellings for 0 and for 1, if it has two. Where they do not show which is which, the rarer stands for 1."""
+    if not column.is_scalar:
+        return None
+    counts = pc.value_counts(pc.ascii_lower(column.filled))
+    common = sorted(counts.to_pylist(), key=lambda each: -each["counts"])[:3] if len(counts) < 20 else []
+    if len(common) < 2 or len(column.filled) - common[0]["counts"] - common[1]["counts"] > common[1]["counts"] / 20:
+        return None
+    pair = [each["values"] for each in common[:2]]
+    if column.numeric and not column.decimal:
+        pair.sort(
+            key=lambda value: float(
+                cells.numbers(column.texts.filter(pc.equal(pc.ascii_lower(column.texts), value)))[0]
+            )
+        )
+    else:
+        pair.sort(key=lambda value: not (value in _NEGATIVE or value.startswith(("no", "un"))))
+    return pair[0], pair[1]
+
+
+def could_be_label(column: Column) -> bool:
+    return is_binary(column) or bool(_two_values(column))
+
+
+def _given(columns: Sequence[Column], names: Sequence[str], flag: str, path: str) -> list[Column]:
+    fit = [each for each in columns if (could_be_label(each) if flag == "--label" else each.numeric)]
+    known = {fold(each.name): each for each in fit} | {each.name: each for each in fit}
+    for name in names:
+        if name not in known and fold(name) not in known:
+            kind = "0s and 1s, or of two other values" if flag == "--label" else "numbers"
+            others = ", ".join(each.name for each in fit[:20]) or "none"
+            raise UsageError(f"{flag}: {path} has no column '{name}' of {kind}. It has: {others}.")
+    return [known.get(name) or known[fold(name)] for name in dict.fromkeys(names)]
+
+
+def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str], path: str, named: bool) -> Outcomes:
+    """Those that the user gave, or else a guess. `named` says whether the log names its columns."""
+    real = _given(columns, targets, "--target", path)
+    if labels:
+        return Outcomes(_given(columns, labels, "--label", path), real, "What to predict.")
+    columns = [each for each in columns if not any(each is target for target in real)]
+    by_name = [each for each in columns if each.called(rf"{OUTCOME}\d?") and could_be_label(each)]
+    by_name = [each for each in by_name if is_binary(each) or each.called(rf"{_SURE}\d?")] or by_name
+    if by_name or real:
+        return Outcomes(by_name, real, "What to predict: guessed by name, from the columns of two values.")
+    binary = [each for each in columns if is_binary(each) and _usually_filled(each)]
+    for column in (each for each in columns if each.is_scalar):
+        values = sorted(column.filled.unique().to_pylist())
+        if column.numeric and len(values) > 10 and column.called("labels?" if binary else "labels?|target|y"):
+            return Outcomes([], [column], "")
+        if column.called(_SURE):
+            raise DataError(
+                f"{path}: '{column.name}' seems to be the label, but it holds {', '.join(values[:6]) or 'nothing':.80}. "
+                "A label has two values. Pass --target to predict it as a number, or --label to name another."
+            )
+    if not binary:
+        raise DataError(
+            f"{path} has no column of 0s and 1s to predict. Name one of two other values with --label, or one of "
+            "numbers with --target; or check --separator and --header."
+        )
+    return _guess(columns, binary, named)
+
+
+def _guess(columns: Sequence[Column], binary: Sequence[Column], named: bool) -> Outcomes:
+    """Labels stand first or last, and several stand side by side."""
+    varied = [each for each in binary if len(each.filled.unique()) > 1] or binary
+    words = f"{_PLAIN}|{_OTHER}"
+    guess = min(varied, key=lambda each: (not each.named(words), each is not columns[0], each is not columns[-1]))
+    inwards = columns if guess is columns[0] else columns[::-1] if guess is columns[-1] else [guess]
+    run = list(takewhile(lambda each: any(each is other for other in varied), inwards))
+    alike = named and len(run) <= MOST_GUESSED and 2 * len(run) < len(columns)
+    chosen = [each for each in columns if any(each is other for other in run)] if alike else [guess]
+    among = ", ".join(f'"{each.name}"' for each in binary[:20])
+    return Outcomes(chosen, [], f"What to predict: A GUESS, among the columns of 0s and 1s: {among}.")
+
+
+def _separation(column: Column, positive: NDArray[np.bool_]) -> float:
+    """The AUC of the column alone: of each value's rate where values recur, or else of the numbers, either way up."""
+    if min(positive.sum(), (~positive).sum()) < 10:
+        return 0.5
+    codes = np.asarray(column.texts.dictionary_encode().indices)
+    if codes.max() < min(positive.sum(), (~positive).sum()) / 2:
+        scores = (np.bincount(codes, positive) / np.bincount(codes))[codes]
+    else:  # text is told only from an empty cell, which is enough to catch the time of a purchase
+        scores = np.where(np.isnan(column.numbers), -np.inf, column.numbers)
+    negatives = np.sort(scores[~positive])
+    below = np.searchsorted(negatives, scores[positive]) + np.searchsorted(negatives, scores[positive], "right")
+    return 0.5 + abs(float(below.mean()) / 2 / len(negatives) - 0.5)

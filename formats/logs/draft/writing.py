@@ -1,0 +1,130 @@
+"""Drafts the text of a recipe."""
+
+import json
+import re
+import shlex
+import textwrap
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import fields as dataclass_fields
+from typing import Any
+
+from ctrmill.formats.core import documents
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs import discovery, frames
+from ctrmill.formats.logs.draft import columns, fields, outcomes
+from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.inspection import inspect, open_each, spread
+from ctrmill.formats.logs.log import Reading
+
+SAMPLE_ROWS = 20_000
+SAMPLE_LOGS = 8
+
+_TABLES = "numbers", "vectors", "categories", "times", "lists"
+
+
+def draft(given: Given, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> tuple[str, Recipe]:
+    """A recipe's text, and the recipe. The sampled logs are then inspected with it, just as `prepare` will."""
+    given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
+    found, order = discovery.every_column(given, reading)
+    logs = [found[index] for index in spread(len(found), SAMPLE_LOGS)]
+    text = _text(logs, order, reading, labels, targets)
+    source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
+    recipe = documents.check(Recipe, tomllib.loads(text), source, DataError)
+    inspect(logs, recipe, reading)
+    return text, recipe
+
+
+def _text(
+    logs: Sequence[str | Frame], order: Recipe, reading: Reading, labels: Sequence[str], targets: Sequence[str]
+) -> str:
+    """`order` is the recipe that reads all columns as they stand."""
+    opened = [each for each in open_each(logs, order, reading, SAMPLE_ROWS // len(logs)) if each.lines]
+    found, rows = columns.gather(opened), sum(len(each.lines) for each in opened)
+    named = not order.columns or bool(reading.names)
+    chosen = outcomes.find(found, labels, targets, opened[0].log.path, named)
+    roles = fields.assign([column for column in found if column.name not in chosen.names], chosen)
+
+    text = _comment(f"Drafted by `ctrmill init` from {rows:,} rows. These are guesses: check them.")
+    if flags := list(_flags(reading)):
+        text += _comment(f"The logs were read with {' '.join(flags)}. Give `prepare` the same.")
+    text += "\n"
+    if order.columns:
+        text += _entry("The columns in order, as the log does not name them.", "columns", list(order.columns))
+        text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.") * (
+            len(found) == 40
+        )
+    text += _outcomes(chosen)
+    text += _entry("Kept as raw text beside each row, to join on and to group metrics by.", "keys", roles.keys)
+    text += _entry(
+        "The event's time. To hold out the latest rows, pass --split-by time or --test-from.", "time", roles.time
+    )
+    read = {*chosen.names, *roles.keys, *(name for name, role in roles.roles.items() if role.table != "numbers")}
+    missing = dict.fromkeys(each for column in found if column.name in read for each in column.missing)
+    text += _entry("Other spellings of an empty cell.", "missing", tuple(missing))
+    rare = "A value that the training rows hold fewer times is rare, and shares its field's rare id."
+    text += _entry(rare, "min_count", 10 if rows >= 1000 else 2)
+    text += "\n" * bool(roles.notes) + "".join(map(_comment, roles.notes))
+    for role in sorted(dict.fromkeys(roles.roles.values()), key=lambda role: (_TABLES.index(role.table), role.comment)):
+        names = [name for name, own in roles.roles.items() if own == role]
+        text += f"\n{_comment(role.comment)}[[{role.table}]]\n{_names('fields', names)}"
+        text += "".join(f"{key} = {_value(value)}\n" for key, value in role.settings)
+    return text
+
+
+def _flags(reading: Reading) -> Iterator[str]:
+    for flag in dataclass_fields(reading):
+        if (value := getattr(reading, flag.name)) != flag.default and flag.name not in ("where", "columns"):
+            spelled = "" if value is True else " tab" if value == "\t" else f" {shlex.quote(str(value))}"
+            yield f"--{flag.name.replace('_', '-')}{spelled}"
+
+
+def _outcomes(chosen: outcomes.Outcomes) -> str:
+    return (
+        _entry(chosen.why, "labels", [column.name for column in chosen.labels])
+        + _entry("How each label spells 0, and then 1. Check the order.", "label_values", chosen.spellings)
+        + _entry("Real numbers to predict.", "targets", [column.name for column in chosen.targets])
+        + _entry("Many rows lack these, and do not count for them.", "optional", chosen.optional)
+    )
+
+
+def _entry(comment: str, key: str, value: Any) -> str:
+    """A key under its comment, or nothing if it has no value. A list holds columns' names."""
+    if not value:
+        return ""
+    return _comment(comment) + (_names(key, value) if isinstance(value, list) else f"{key} = {_value(value)}\n")
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_value(key)} = {_value(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_value, value))}]"
+    return _printable(json.dumps(value, ensure_ascii=False))
+
+
+def _printable(text: str) -> str:
+    """With no character that could end a comment or steer a terminal."""
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+
+
+def _comment(text: str) -> str:
+    return (
+        textwrap.fill(_printable(text), 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False) + "\n"
+    )
+
+
+def _names(key: str, names: Sequence[str]) -> str:
+    """Runs such as C1, C2, C3 become ranges."""
+    runs: list[list[str]] = []
+    for name in names:
+        last = re.fullmatch(r"(.*?)(0|[1-9]\d{0,7})", runs[-1][-1]) if runs else None
+        if last and name == f"{last[1]}{int(last[2]) + 1}":
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    items = [_value(item) for run in runs for item in ([f"{run[0]}..{run[-1]}"] if len(run) > 2 else run)]
+    if len(line := f"{key} = [{', '.join(items)}]\n") <= 100:
+        return line
+    return f"{key} = [\n" + "".join(f"    {item},\n" for item in items) + "]\n"
