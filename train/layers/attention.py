@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from ctrmill.train.layers.dense import FieldDense
 
+FIRST_WEIGHT = 0.3  # of every item. Near 0, the items' embeddings would get almost no gradient at the start
+
 
 class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
     """Σⱼ aⱼ eⱼ over a list's items eⱼ, where aⱼ is a small network's output for [eⱼ, q ⊙ eⱼ, q], and q the candidate.
@@ -19,7 +21,7 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
         sizes = (2 * dim, *units)
         self.hidden = [FieldDense(("",) * sizes[index], size, name=str(index)) for index, size in enumerate(units)]
         self.query = FieldDense(("",) * dim, units[0], None, "query")  # the first layer's part that a row's items share
-        self.last = FieldDense(("",) * units[-1], 1, None if softmax else 0.0, "output")
+        self.last = FieldDense(("",) * units[-1], 1, None if softmax else FIRST_WEIGHT, "output")
         self.softmax, self.built = softmax, True
 
     def call(self, candidate: tf.Tensor, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:

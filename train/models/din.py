@@ -1,8 +1,11 @@
 """DIN: each list is pooled by how much its items eⱼ have to do with the candidate q, the field whose table it shares.
 
-    u = Σⱼ a(q, eⱼ) eⱼ, where a is a small network        logit = MLP([numbers, embeddings, u, q ⊙ u])
+    u = Σⱼ a(q, eⱼ) eⱼ, where a is a small network
+    logit = MLP([numbers, embeddings, u, q ⊙ u]) + w · (q ⊙ u)
 
 As in the paper, the weights a are not normalised unless that is asked for. ReLU stands in for the paper's Dice.
+The last term is not in the paper. With w starting at 1, it teaches the embeddings which items are alike from the first
+step, where hidden layers alone take many epochs.
 Zhou et al., Deep Interest Network for Click-Through Rate Prediction, 2018.
 """
 
@@ -14,7 +17,7 @@ import tensorflow as tf
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.attention import TargetAttention
-from ctrmill.train.layers.dense import FieldDense, layer_name
+from ctrmill.train.layers.dense import FieldDense, add_field_weight, layer_name
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
@@ -61,10 +64,13 @@ class Din(Model):
         products = tuple((name, candidate) for name, candidate in self.pairs.items() for _ in range(dims[name]))
         self.deep = settings.mlp("deep", columns + products)
         self.last = FieldDense(self.deep.outputs, 1, self.prior_logit, "output")
+        self.direct = add_field_weight(self, "output.products", [products, 1], "ones")
 
     def call(self, features: Features) -> tf.Tensor:
         found = {name: features[name] for name in self.order if name not in self.attention}
         for name, attend in self.attention.items():
             found[name] = attend(found[self.pairs[name]], *features.sequence(name))
         products = [found[name] * found[candidate] for name, candidate in self.pairs.items()]
-        return self.last([self.deep([tf.concat([features.dense, *map(found.get, self.order), *products], 1)])])
+        inputs = tf.concat([features.dense, *map(found.get, self.order), *products], 1)
+        direct = tf.concat(products, 1) @ self.direct.value if products else 0.0
+        return self.last([self.deep([inputs])]) + direct

@@ -109,12 +109,13 @@ def din(row):
     for seen in row.w["vectors"][row.history]:
         hidden = row.dense("attention.seen.0", seen, seen * item) + row.dense("attention.seen.query", item)
         pooled += row.dense("attention.seen.output", np.maximum(hidden, 0)) * seen
-    return row.dense("output", row.hidden("deep", row.numbers, user, item, pooled, pooled * item))
+    deep = row.hidden("deep", row.numbers, user, item, pooled, pooled * item)
+    return row.dense("output", deep) + (pooled * item) @ row.w["output.products"]
 
 
 def din_mean(row):
     _, item, mean = row.embeddings()
-    return row.dense("output", row.hidden("deep", row.x, mean * item))
+    return row.dense("output", row.hidden("deep", row.x, mean * item)) + (mean * item) @ row.w["output.products"]
 
 
 def shared_bottom(row):
