@@ -242,3 +242,11 @@ def test_the_rule_sets_widths_from_the_first_sizes():
 def test_settings_that_the_data_cannot_serve_are_refused(settings, words):
     with pytest.raises(UsageError, match=words):
         network(**settings)
+
+
+@pytest.mark.parametrize("kept", ["x", "item", "seen"])
+@pytest.mark.parametrize("settings", [{"architecture": "finalmlp"} | FINAL, {"architecture": "dlrm"}, {"architecture": "din"}])
+def test_a_model_trains_when_slimmed_to_any_one_field(settings, kept):
+    made = network(replace(FIELDS, dropped=tuple(set(FIELDS.names) - {kept})), **settings)
+    made.randomise()
+    assert made.step(made.stage(BATCH)).loss.numpy() == pytest.approx(2 / 3 * np.log(2), abs=0.3)

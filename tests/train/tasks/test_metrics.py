@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss, roc_auc_score, roc_curve
 
 from ctrmill import DataError
 from ctrmill.train.evaluation.groups import GroupedAuc, Groups
-from ctrmill.train.tasks.metrics import Metrics, ScoreCounts, measure
+from ctrmill.train.tasks.metrics import ErrorSums, Metrics, ScoreCounts, measure
 
 
 def grouped_auc(labels, logits, groups, weights=None):
@@ -124,3 +124,12 @@ def test_roc_points_are_a_thin_part_of_the_whole_curve():
 def test_calibration_bins_keep_ties_together():
     bins = calibration_bins([0, 1, 0, 1, 1, 0], [0, 0, 0, 0, 50, 50], [1, 1, 1, 1, 3, 1], bins=3)
     assert [(found.rows, found.score, found.rate) for found in bins] == [(4, 0.5, 0.5), (2, 1.0, 0.75)]
+
+
+def test_a_targets_errors_are_weighted_and_merge_across_hosts():
+    one = ErrorSums().add([1, 2], [4, 2], [1, 2])
+    other = ErrorSums().add([5, 0], [1, 7], [1, 0], np.array([0, 1]))
+    one.add_piece(next(other.pieces(2)))
+    first, weightless = one.by_segment()
+    assert (first.rows, first.rmse, first.mae) == (3, ((9 + 16) / 4) ** 0.5, (3 + 4) / 4)
+    assert weightless == Metrics(1, None, None, None)
