@@ -27,7 +27,7 @@ COMMANDS = {
     name: name
     for name in (
         *("demo", "run", "synth", "init", "prepare", "convert", "head", "fit", "evaluate"),
-        *("rank", "slim", "predict", "export", "compare", "similar"),
+        *("rank", "slim", "predict", "export", "compare", "similar", "embeddings", "tune", "runs"),
     )
 }
 VERSION_COMMANDS = {

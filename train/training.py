@@ -61,7 +61,7 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
     return record.last.state if record.last else State()
 
 
-def _save(run: Run, network: Network, resumable: bool, state: State) -> None:
+def _save(run: Run, network: Network, request: Request, state: State) -> None:
     last, scheduled = run.record.last, run.record.scheduled
     if last and last.state == state:
         return
@@ -77,10 +77,11 @@ def _save(run: Run, network: Network, resumable: bool, state: State) -> None:
         if network.towers.hosts.chief:
             run.commit()
     except OSError as error:
-        if not resumable:
+        if not request.resumable:
             raise
         kept = f"the checkpoint of step {last.state.step}" if last else "the start"
         raise UsageError(f"Step {state.step} was not saved, and --resume will go on from {kept}. {error}") from None
+    request.after_save(run)
 
 
 def _warn(network: Network, versions: Sequence[Version]) -> None:
@@ -161,7 +162,7 @@ def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
     network.model.read_counts(versions[-1])
     _warn(network, versions)
     validate = partial(scoring.metrics, network, parts.of_split(versions, "valid"))
-    state, save = _start(network, planned, request.vectors), partial(_save, run, network, request.resumable)
+    state, save = _start(network, planned, request.vectors), partial(_save, run, network, request)
     return Loop(network, training, validate, state, request.max_steps, request.watch, save=save)
 
 

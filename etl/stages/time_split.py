@@ -60,7 +60,8 @@ def _time_alone(piece: Piece) -> Piece:
     assert recipe.time
     spelling = recipe.time_format(recipe.time)
     group = Times(fields=(recipe.time,), format=spelling.format, log_zone=spelling.zone, parts=("minute",))
-    return replace(piece, log=replace(log, recipe=Recipe(time=recipe.time, times=(group,), missing=recipe.missing)))
+    alone = Recipe(time=recipe.time, times=(group,), missing=recipe.missing)
+    return replace(piece, log=replace(log.only([recipe.time]), recipe=alone))
 
 
 def _read_times(pieces: Sequence[Piece], _: int, batches: Batches) -> Outputs[list[int]]:

@@ -7,7 +7,7 @@ import difflib
 import json
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import field, fields, is_dataclass
 from importlib import resources
 from importlib.resources.abc import Traversable
 from typing import Any, ClassVar, TypeVar
@@ -25,6 +25,20 @@ class Document:
     """Base of the dataclasses that are read from files: unknown keys and loose types are errors."""
 
     __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "strict": True, "allow_inf_nan": False}
+
+
+def later(default: T) -> T:
+    """A key that a released document has gained. It is not written at its default, so old requests give old files."""
+    return field(default=default, metadata={"later": True})
+
+
+def _content(value: Any) -> Any:
+    if is_dataclass(value):
+        pairs = ((key, getattr(value, key.name)) for key in fields(value))
+        return {key.name: _content(own) for key, own in pairs if not (key.metadata.get("later") and own == key.default)}
+    if isinstance(value, dict):
+        return {key: _content(own) for key, own in value.items()}
+    return list(map(_content, value)) if isinstance(value, tuple | list) else value
 
 
 def check(kind: type[T], content: object, source: str, error: type[CtrmillError] = UsageError) -> T:
@@ -116,7 +130,7 @@ def read_json(kind: type[T], path: str, layout: int, upgrade: Callable[[object],
 
 def write_json(path: str, document: Any, *, sealed: bool = False) -> None:
     """A `sealed` document carries a checksum, so that `read_json` notices a changed number."""
-    content = asdict(document)
+    content = _content(document)
     if sealed:
         content["checksum"] = digest(content)
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)

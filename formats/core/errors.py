@@ -2,6 +2,7 @@
 
 import errno
 import os
+from importlib.util import find_spec
 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 ROOM = "Make room there, or choose another place"
@@ -59,3 +60,9 @@ def explain(error: Exception, path: str | None = None, verb: str = "used", room:
         return str(error)
     fix = room if error.errno in _FULL else _FIXES.get(error.errno, "Check the disk or the mount, and run it again")
     return f"{path} cannot be {verb}: {os.strerror(error.errno)}. {fix}."
+
+
+def require_extra(extra: str, user: str, *modules: str) -> None:
+    """Refuse to go on unless the packages of one of ctrmill's extras are installed. `user` is what needs them."""
+    if absent := [name for name in modules if not find_spec(name)]:
+        raise UsageError(f"{user} needs {absent[0]}. Install the extra that has it: `pip install 'ctrmill[{extra}]'`.")

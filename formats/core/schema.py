@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.documents import Document, later
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Schema(Document):
     keys: tuple[str, ...] = ()  # raw text, carried through; a key may share its name with a field
     weight: str | None = None
     features: Features = field(default_factory=Features)
-    targets: tuple[str, ...] = ()  # real numbers to predict
-    vectors: tuple[tuple[str, int], ...] = ()  # each with its length
-    optional: tuple[str, ...] = ()  # the labels and targets that a row may lack
+    targets: tuple[str, ...] = later(())  # real numbers to predict
+    vectors: tuple[tuple[str, int], ...] = later(())  # each with its length
+    optional: tuple[str, ...] = later(())  # the labels and targets that a row may lack
 
     def __post_init__(self) -> None:
         if self.crosses and self.sparse[-len(self.crosses) :] != self.crosses:

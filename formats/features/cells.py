@@ -19,7 +19,9 @@ LACKING, NO_LABEL = -2, -1  # what `labels` gives for an empty cell, and for any
 BRACKETS, QUOTES = r"^[\[({]|[\])}]$", "^['\"]|['\"]$"  # around a list, and around an item
 ZERO_FRACTION = r"^([+-]?\d+)\.0*$"
 
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan(\(\w*\))?)$"
+DIGITS, DECIMAL = r"^\d{1,18}$", r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?"
+
+_NUMBER = rf"(?i)^({DECIMAL}|[+-]?nan(\(\w*\))?)$"
 _CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
@@ -144,7 +146,7 @@ def labels(column: Column, spellings: Sequence[object] = (), missing: Collection
 def own_ids(values: pa.StringArray, count: int) -> NDArray[np.int64]:
     """Each value as a whole number below `count`; `count` itself where it is empty; and otherwise -1."""
     digits = pc.replace_substring_regex(values, ZERO_FRACTION, r"\1")
-    found = np.asarray(pc.if_else(pc.match_substring_regex(digits, r"^\d{1,18}$"), digits, "-1").cast(pa.int64()))
+    found = np.asarray(pc.if_else(pc.match_substring_regex(digits, DIGITS), digits, "-1").cast(pa.int64()))
     return np.select([flags(pc.equal(values, "")), found < count], [count, found], -1)
 
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.digests import canonical, digest
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.documents import Document, later
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.groups import Vectors
@@ -93,7 +93,7 @@ class FieldSummary(Document):
     unreadable: int = 0
     rare: int = 0
     distinct: int = 0  # different values counted, rare ones included
-    shares: str | None = None  # the field whose ids it uses
+    shares: str | None = later(None)  # the field whose ids it uses
 
     @property
     def owner(self) -> str:

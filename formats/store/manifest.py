@@ -6,13 +6,13 @@ It holds no clock and nothing that depends on Spark's parallelism, so the same r
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.documents import Document, later
 from ctrmill.formats.core.schema import Schema
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
 
-LAYOUT = 2  # layout 1 is the same without the later keys, whose defaults hold for it
+LAYOUT = 2  # layout 1 is the same without the `later` keys, and the later keys of recipes and settings
 ID_SCHEME = 1  # enters every version's id, which must not change with the layout
 SPLITS = ("train", "valid", "test")
 
@@ -23,8 +23,8 @@ class Split(Document):
 
     parts: tuple[Part, ...] = ()
     positives: tuple[int, ...] = ()  # stored rows with a 1, for each label
-    lacking: tuple[int, ...] = ()  # stored rows that lack it, if any row lacks one
-    since: str | None = None  # where a split by time starts, in ISO 8601
+    lacking: tuple[int, ...] = later(())  # stored rows that lack it, if any row lacks one
+    since: str | None = later(None)  # where a split by time starts, in ISO 8601
 
     def labelled(self, label: int) -> int:
         """The rows that have the label at this place."""

@@ -1,13 +1,15 @@
 """`ctrmill export`."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, get_args
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import UsageError, require_extra
 from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
 from ctrmill.jobs.starting import start
+from ctrmill.train.inference.export.origin import Format, Quantize, Quantized
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.exported import ExportedVectors
 
@@ -20,14 +22,30 @@ class Exported:
     raw_rows: int  # that it was checked on
     stored_rows: int
     difference: float  # the largest from a score of `predict`
+    format: str
+    bytes: int | None
+    quantized: Quantized | None
 
     def __rich__(self) -> Group:
         summary = terminal.plain(
-            f"Exported {self.path}, with {len(self.inputs):,} inputs. On {self.raw_rows:,} raw and "
-            f"{self.stored_rows:,} stored rows, its scores are within {self.difference:.1e} of those of `predict`."
+            f"Exported {self.path}, with {len(set(self.inputs.values())):,} inputs. On {self.raw_rows:,} raw and "
+            f"{self.stored_rows:,} stored rows, its scores are within {self.difference:.1e} of those of `predict`"
+            f"{' with the same rounded tables' * bool(self.quantized)}."
         )
         renamed = [(column, name) for column, name in self.inputs.items() if column != name]
-        return Group(summary, terminal.table(("column", "input"), renamed)) if renamed else Group(summary)
+        names = [terminal.table(("column", "input"), renamed)] if renamed else []
+        return Group(summary, *names, *([_cost(self.quantized)] if self.quantized else []))
+
+
+def _cost(cost: Quantized) -> RenderableType:
+    rows: list[tuple[object, ...]] = [("bytes in tables", cost.table_bytes_before, cost.table_bytes)]
+    for task, before in cost.before.items():
+        for key, title in (("auc", "AUC"), ("logloss", "log loss"), ("rmse", "RMSE")):
+            if getattr(before, key) is not None:
+                rows.append(
+                    (f"{title} of {task}", *(f"{getattr(each, key):.6f}" for each in (before, cost.after[task])))
+                )
+    return terminal.table(("", "as trained", cost.type), rows)
 
 
 def export(
@@ -35,18 +53,34 @@ def export(
     *,
     out: Annotated[Location, Flag("The model's folder. Each export adds the next numbered folder to it.", "DIR")],
     plugin: Plugin = (),
+    quantize: Annotated[Quantize | None, Flag("Store the tables in this type, and report what that costs.")] = None,
+    format: Annotated[Format, Flag("An ONNX model takes encoded rows, and needs the extra `onnx`.")] = "savedmodel",
 ) -> Exported | ExportedVectors:
     """Write a SavedModel that takes raw values, and needs only TensorFlow.
 
     For a word2vec run, write its vectors to DIR itself, in the word2vec formats and for the embedding projector.
     """
+    if format not in get_args(Format) or quantize not in (None, *get_args(Quantize)):
+        raise UsageError(f"--format is savedmodel or onnx, and --quantize int8 or float16, not {format}, {quantize}.")
+    if format == "onnx":
+        require_extra("onnx", "--format onnx", "tf2onnx", "onnxruntime")
     opened = Run.open(run)
     start(plugin)
     if opened.record.settings["architecture"] == "word2vec":
+        if quantize or format == "onnx":
+            raise UsageError("A word2vec run exports vectors, and no model. Leave out --quantize and --format.")
         from ctrmill.train.vectors import export as vectors
 
         return vectors.export(opened, out)
     from ctrmill.train.inference.export import export as serving
 
-    folder, origin = serving.export(opened, out)
-    return Exported(folder, int(folder.rpartition("/")[2]), origin.inputs, **vars(origin.checked))
+    folder, origin = serving.export(opened, out, format, quantize)
+    return Exported(
+        folder,
+        int(folder.rpartition("/")[2]),
+        origin.inputs,
+        **vars(origin.checked),
+        format=format,
+        bytes=origin.bytes,
+        quantized=origin.quantized,
+    )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ctrmill.jobs.commands.compare import compare as compare
     from ctrmill.jobs.commands.convert import convert as convert
     from ctrmill.jobs.commands.demo import demo as demo
+    from ctrmill.jobs.commands.embeddings import embeddings as embeddings
     from ctrmill.jobs.commands.evaluate import evaluate as evaluate
     from ctrmill.jobs.commands.export import export as export
     from ctrmill.jobs.commands.fit import fit as fit
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
     from ctrmill.jobs.commands.predict import predict as predict
     from ctrmill.jobs.commands.rank import rank as rank
     from ctrmill.jobs.commands.run import run as run
+    from ctrmill.jobs.commands.runs import runs as runs
     from ctrmill.jobs.commands.similar import similar as similar
     from ctrmill.jobs.commands.slim import slim as slim
     from ctrmill.jobs.commands.synth import synth as synth
+    from ctrmill.jobs.commands.tune import tune as tune
     from ctrmill.jobs.commands.versions import diff_versions as diff_versions
     from ctrmill.jobs.commands.versions import gc_versions as gc_versions
     from ctrmill.jobs.commands.versions import list_versions as list_versions
@@ -62,6 +65,9 @@ _MODULES = {
     "similar": "jobs.commands.similar",
     "slim": "jobs.commands.slim",
     "synth": "jobs.commands.synth",
+    "embeddings": "jobs.commands.embeddings",
+    "runs": "jobs.commands.runs",
+    "tune": "jobs.commands.tune",
     "diff_versions": "jobs.commands.versions",
     "gc_versions": "jobs.commands.versions",
     "list_versions": "jobs.commands.versions",

@@ -36,6 +36,12 @@ def ranking(run: Run) -> Ranking | None:
     return found if found and found.step == run.best.state.step else None
 
 
+def evaluation(run: Run, split: str) -> Evaluation | None:
+    """Likewise. What was found of an earlier checkpoint, before the run was resumed, no longer holds."""
+    found = _read(Evaluation, run, split)
+    return found if found and found.step == run.best.state.step else None
+
+
 def _path(run: Run, name: str) -> str:
     return run.at("report", f"{name}.json")
 
@@ -54,12 +60,5 @@ def _read(kind: type[T], run: Run, name: str) -> T | None:
 
 
 def _draw(run: Run) -> str:
-    """What was found of an earlier checkpoint, before the run was resumed, is left out."""
-    step = run.best.state.step
-    evaluations = (_read(Evaluation, run, split) for split in reversed(SPLITS))
-    return page.draw(
-        run,
-        [found for found in evaluations if found and found.step == step],
-        ranking(run),
-        _read(Origin, run, "origin"),
-    )
+    evaluations = (evaluation(run, split) for split in reversed(SPLITS))
+    return page.draw(run, [found for found in evaluations if found], ranking(run), _read(Origin, run, "origin"))

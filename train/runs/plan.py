@@ -1,7 +1,7 @@
 """From a request to train to the run that it means: which data, which settings, and whether it goes on an older run."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
 from typing import Any
@@ -43,6 +43,7 @@ class Request:
     max_steps: int | None = None
     watch: str | None = None
     profile: bool = False
+    after_save: Callable[[Run], None] = lambda run: None  # it may raise, to end the training
 
     def __post_init__(self) -> None:
         if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.transforms import TRANSFORMS
-from ctrmill.train.inference.export.transforms import TWINS
+from ctrmill.train.inference.export.transforms import TWINS, stacked
 
 SETTINGS = {"default": 7.5, "fit_max": 40.0, "clamp": True, "quantiles": 5}
 REQUIRED = {"quantiles"}
@@ -29,7 +29,7 @@ def test_a_twin_gives_what_its_transform_does(name, keys, trained):
     fitted = transform.fit(transform.summarize(random.lognormal(2, 2, trained) - 3, np.ones(trained, np.int64)))
     raw = np.concatenate([AWKWARD, transform.examples(fitted, random, 200)])
     expected = transform.apply(cells.numbers(pa.array(raw)), fitted)
-    found = TWINS[name](transform, tf.constant(raw), fitted).numpy()
+    found = TWINS[name](transform, tf.constant(raw[None]), stacked([fitted])).numpy()[0]
     if transform.makes == "category":
         assert [text.decode() for text in found] == expected.to_pylist()
     else:

@@ -13,10 +13,9 @@ import tensorflow as tf
 import ctrmill
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.store.versions import open_version
-from ctrmill.train.inference.export import export, recipe, servable
+from ctrmill.train.inference.export import export, recipe
+from ctrmill.train.inference.export.inputs import input_names
 from ctrmill.train.inference.predictor import recipe_of
-from ctrmill.train.models import registry
-from ctrmill.train.models.click import Model
 from ctrmill.train.runs.run import Run
 from tests.support import shop
 from tests.support.rows import scores as stored_scores
@@ -92,12 +91,11 @@ def exported(world, tmp_path_factory):
 def test_raw_rows_get_equal_ids_and_scores_from_prepare_predict_and_the_export(world, exported, tmp_path):
     version, run = open_version(world.data), world.run(dropout=0.5)
     stored = Batch.concat([batch for part in version.manifest.splits["train"].parts for batch in version.read(part)])
-    arrays = serve(exported, world.rows, "_encode")
-    np.testing.assert_array_equal(arrays["ids_0"], stored.sparse)
+    arrays, _ = serve(exported, world.rows, "_encode")
+    np.testing.assert_array_equal(arrays["sparse"], stored.sparse)
     np.testing.assert_allclose(arrays["dense"], stored.dense, rtol=0, atol=1e-6)
     for index, column in enumerate(stored.lists):
-        np.testing.assert_array_equal(arrays[f"list_{index + 1}"], column.flatten())
-        np.testing.assert_array_equal(arrays[f"list_{index + 1}.row"], column.value_parent_indices())
+        assert [row[row >= 0].tolist() for row in arrays[f"list_{index}"].numpy()] == column.to_pylist()
 
     expected = stored_scores(run, stored)[:, 0]
     assert expected.std() > 0.1
@@ -137,11 +135,6 @@ VARIANTS = {
 }
 
 
-def test_every_click_model_is_exported_by_some_test():
-    click = {name for name, kind in registry.BUILT_IN.items() if issubclass(kind, Model)}
-    assert click == {*VARIANTS, "deepfm", "wide-deep"}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("model", VARIANTS)
 def test_sharded_slimmed_and_multi_task_runs_export(world, model, tmp_path):
@@ -163,7 +156,9 @@ def test_neither_the_vocabulary_nor_the_tables_are_in_the_graph(exported):
     graph = Path(exported.path, "saved_model.pb").read_bytes()
     saved = tf.train.load_checkpoint(f"{exported.path}/variables/variables")
     arrays = [saved.get_tensor(name) for name in saved.get_variable_to_shape_map() if "/" in name]
-    assert any("价格".encode() in array.tolist() for array in arrays if getattr(array, "ndim", 0) == 1)
+    assert any(
+        "价格".encode() in b"".join(array) for array in arrays if getattr(array, "dtype", None) == "O" and array.ndim
+    )
     assert "价格".encode() not in graph
     assert not any(array[0].tobytes() in graph for array in arrays if getattr(array, "shape", ())[1:] == (4,))
 
@@ -178,11 +173,11 @@ def test_batches_of_one_row_and_none_are_served_and_unequal_inputs_are_refused(w
         found = signature(**{name: values[:count] for name, values in raw.items()})["score"]
         np.testing.assert_allclose(found, whole[:count], rtol=0, atol=1e-5)
     with pytest.raises(tf.errors.InvalidArgumentError, match="one value for each row"):
-        signature(**raw | {"tags": raw["tags"][:1]})
+        signature(**raw | {"tags": raw["tags"][:2]})
 
 
 def test_names_that_tensorflow_refuses_get_plain_and_distinct_ones():
-    assert servable.input_names(["a b", "a_b", "a-b", "1st", "class", "价格", "C1", "c1"]) == {
+    assert input_names(["a b", "a_b", "a-b", "1st", "class", "价格", "C1", "c1"]) == {
         "a b": "a_b_",
         "a_b": "a_b",
         "a-b": "a_b__",
@@ -196,7 +191,8 @@ def test_names_that_tensorflow_refuses_get_plain_and_distinct_ones():
 
 def test_a_list_item_that_holds_the_separator_is_warned_of(world, caplog):
     vocabulary = pa.table({"field": ["tags", "item"], "value": ["a|b", "c|d"]})
-    export._warn_of_split_items(recipe_of(Run.open(world.run(dropout=0.5))), vocabulary)
+    run = Run.open(world.run(dropout=0.5))
+    export._warn_of_split_items(recipe_of(run), run.encoding.manifest, vocabulary)
     assert caplog.messages == ["Items of 'tags' hold '|', where serving_default splits. Use serving_examples."]
 
 

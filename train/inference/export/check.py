@@ -1,6 +1,6 @@
-"""Loads a SavedModel from its files, and holds it to what `predict` gives."""
+"""Loads an export from its files, and holds it to what `predict` gives."""
 
-from dataclasses import dataclass
+import re
 from typing import Any
 
 import numpy as np
@@ -10,59 +10,88 @@ import tensorflow as tf
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import CtrmillError, UsageError
+from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.features.groups import Lists, Numbers
+from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.log import Log, LogFile, Reading
 from ctrmill.formats.logs.rows import Verdicts, convert
 from ctrmill.formats.records.parts import rebatch
+from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.embeddings.tables import Tensors
-from ctrmill.train.inference.export import probes
-from ctrmill.train.inference.export.servable import EXAMPLES, RAW, input_names
+from ctrmill.train.inference import scoring
+from ctrmill.train.inference.export import inputs, onnx
+from ctrmill.train.inference.export.origin import Checked
+from ctrmill.train.inference.export.scorer import inputs_of
+from ctrmill.train.inference.export.servable import EXAMPLES, RAW, TEXT
 from ctrmill.train.inference.predictor import Predictor, score_columns
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import sigmoid
+from ctrmill.train.tasks.task import scales
 
 TOLERANCE = 1e-5
 STORED_ROWS = 2048
 
-
-@dataclass(frozen=True)
-class Checked:
-    raw_rows: int
-    stored_rows: int  # 0 if the store is gone
-    difference: float  # the largest, between scores
+Probes = dict[str, list[Any]]  # by column
 
 
-def _encode(predictor: Predictor, raw: dict[str, list[Any]], numbers: pa.DataType) -> Batch:
-    """What `predict` makes of a log that holds these columns."""
+def _encode(predictor: Predictor, raw: Probes, numbers: pa.DataType) -> Batch:
+    """What `predict` makes of a log that holds these columns. Its numeric fields are of this type."""
     recipe = predictor.recipe.unlabelled()
+    types = {"number": pa.float64(), "vector": pa.list_(pa.float32())}
     columns = {
-        name: pa.array(values, numbers if name in recipe.numeric else pa.string()) for name, values in raw.items()
+        name: pa.array(raw[name], numbers if _as_floats(name, recipe) else types.get(kind, pa.string()))
+        for name, kind in inputs.columns(recipe).items()
     }
     log = Log(LogFile("", 0, Reading()), recipe, tuple(raw))
     return predictor.encode(Block(convert(columns, log, Verdicts(len(next(iter(raw.values())))), 0)))
 
 
-def _example(row: dict[str, Any], recipe: Recipe) -> bytes:
-    example = tf.train.Example()
-    for name, value in row.items():
-        rule = recipe.rules[name]
-        if isinstance(rule, Numbers):
-            example.features.feature[name].float_list.value.append(value)
-        elif value:
-            items = value.split(rule.separator) if isinstance(rule, Lists) else [value]
-            example.features.feature[name].bytes_list.value.extend(item.encode() for item in items)
-    return bytes(example.SerializeToString())
+def _as_floats(name: str, recipe: Recipe) -> bool:
+    """Whether an Example gets the column as floats. A time's digits would be lost that way."""
+    return name in recipe.numeric and not any(name in group.fields for group in recipe.times)
 
 
-def _stored(run: Run) -> Batch | None:
+def _examples(raw: Probes, recipe: Recipe) -> list[bytes]:
+    examples = [tf.train.Example() for _ in next(iter(raw.values()))]
+    for name, kind in inputs.columns(recipe).items():
+        rule, floats = recipe.rules.get(name), _as_floats(name, recipe)
+        for example, value in zip(examples, raw[name], strict=True):
+            feature = example.features.feature[name]
+            if floats or kind == "vector":
+                feature.float_list.value.extend([value] if floats else value)
+            elif isinstance(rule, Lists):
+                items = (re.sub(cells.BRACKETS, "", value) if rule.brackets else value).split(rule.separator)
+                feature.bytes_list.value.extend(item.encode() for item in items)
+            elif value != "":
+                feature.bytes_list.value.append(str(value).encode())
+    return [bytes(example.SerializeToString()) for example in examples]
+
+
+def requests(raw: Probes, recipe: Recipe) -> dict[str, Tensors]:
+    """The same rows for each signature."""
+
+    def spelled(values: list[Any], spec: tf.TensorSpec) -> tf.Tensor:
+        return tf.constant(list(map(str, values)) if spec.dtype == tf.string else values, spec.dtype)
+
+    found = {
+        signature: {
+            spec.name: spelled(raw[name], spec) for name, spec in zip(raw, inputs.specs(recipe, number), strict=True)
+        }
+        for signature, number in ((RAW, tf.float64), (TEXT, tf.string))
+    }
+    return found | {EXAMPLES: {"examples": tf.constant(_examples(raw, recipe))}}
+
+
+def own_versions(run: Run) -> list[Version]:
     try:
-        versions = run.versions()
+        return run.versions()
     except UsageError:
         terminal.log.info("The run's dataset is gone, so the export is checked on raw values alone.")
-        return None
+        return []
+
+
+def _stored(versions: list[Version]) -> Batch | None:
     return next(rebatch(parts.read(parts.of_split(versions[-1:], "train")), STORED_ROWS), None)
 
 
@@ -72,9 +101,14 @@ def _require(holds: object, fault: str) -> None:
 
 
 def _difference(predictor: Predictor, batch: Batch, scores: Tensors, rows: str) -> float:
-    columns = score_columns(predictor.model.tasks)
-    expected = sigmoid(predictor.logits(batch))[:, list(columns.values())]
-    largest = float(np.abs(np.stack([scores[name] for name in columns], 1) - expected).max())
+    model = predictor.model
+    columns = score_columns(model.tasks)
+    logits, tasks = predictor.logits(batch), list(columns.values())
+    expected = np.where(np.isfinite(logits).all(1, keepdims=True), scoring.scores(model, logits), np.nan)[:, tasks]
+    found = np.stack([scores[name] for name in columns], 1)
+    _require(found.shape == expected.shape and (np.isnan(found) == np.isnan(expected)).all(), f"it scores other {rows}")
+    units = np.maximum(np.array(scales(model.tasks, model.fields)[1])[tasks], np.abs(expected))
+    largest = float(np.nan_to_num(np.abs(found - expected) / units).max())
     _require(largest <= TOLERANCE, f"its scores for {rows} differ from those of `predict` by up to {largest:.2g}")
     return largest
 
@@ -86,25 +120,27 @@ def _require_arrays(found: Tensors, expected: dict[str, Any]) -> None:
         _require(same, f"it encodes '{name}' otherwise than `prepare` does")
 
 
-def check(folder: str, run: Run, predictor: Predictor, vocabulary: pa.Table) -> Checked:
-    loaded, recipe = tf.saved_model.load(folder), predictor.recipe
-    raw = probes.draw(recipe, predictor.manifest.statistics, vocabulary)
-    inputs = {
-        name: tf.constant(raw[field], tf.float64 if field in recipe.numeric else tf.string)
-        for field, name in input_names(raw).items()
-    }
+def check_saved_model(
+    folder: str, predictor: Predictor, versions: list[Version], raw: Probes, asked: dict[str, Tensors]
+) -> Checked:
+    loaded, fields = tf.saved_model.load(folder), predictor.model.fields
     batch = _encode(predictor, raw, pa.float64())
-    arrays = loaded._encode(*inputs.values())
-    _require_arrays(arrays, predictor.model.input_layout.arrays(batch))
-    differences = [_difference(predictor, batch, loaded.signatures[RAW](**inputs), "raw values")]
+    _require_arrays(loaded._encode(*asked[RAW].values())[0], inputs_of(batch, fields))
+    batches = {RAW: batch, TEXT: batch, EXAMPLES: _encode(predictor, raw, pa.float32())}
+    differences = [
+        _difference(predictor, rows, loaded.signatures[name](**asked[name]), f"rows in {name}")
+        for name, rows in batches.items()
+    ]
+    if stored := _stored(versions):
+        differences.append(_difference(predictor, stored, loaded._score(inputs_of(stored, fields)), "stored rows"))
+    return Checked(len(batch), len(stored or ()), max(differences))
 
-    rows = zip(*raw.values(), strict=True)
-    examples = tf.constant([_example(dict(zip(raw, row, strict=True)), recipe) for row in rows])
-    scores = loaded.signatures[EXAMPLES](examples=examples)
-    differences.append(_difference(predictor, _encode(predictor, raw, pa.float32()), scores, "Examples"))
 
-    if stored := _stored(run):
-        own = predictor.model.input_layout.arrays(stored)
-        scores = loaded._score({name: tf.cast(own[name], array.dtype) for name, array in arrays.items()})
-        differences.append(_difference(predictor, stored, scores, "stored rows"))
+def check_onnx(folder: str, predictor: Predictor, versions: list[Version], raw: Probes) -> Checked:
+    score, batch, stored = onnx.load(folder), _encode(predictor, raw, pa.float64()), _stored(versions)
+    differences = (
+        _difference(predictor, rows, score(inputs_of(rows, predictor.model.fields)), "rows in onnxruntime")
+        for rows in (batch, stored)
+        if rows
+    )
     return Checked(len(batch), len(stored or ()), max(differences))

@@ -1,45 +1,34 @@
-"""A fitted recipe in standard TensorFlow ops. It repeats `cells` and `encoder` of `formats.features`.
+"""A fitted recipe in standard TensorFlow ops. It repeats `cells` and `encoder` of `formats.features`."""
 
-Raw values come by column: a number as float64 [B], a category as string [B], and a list as a ragged string [B, items].
-"""
-
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
-from ctrmill.formats.features.cells import SPACES
-from ctrmill.formats.features.groups import Categories, Cross, Lists, Numbers
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS, known_values
+from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.embeddings.tables import CHUNK_ROWS, Tensors
-from ctrmill.train.inference.export.transforms import TWINS
-
-Raw = Mapping[str, Any]
-
-
-def columns(recipe: Recipe) -> dict[str, Any]:
-    """The raw columns that a recipe reads for its fields, each with its rule."""
-    return {name: rule for name, rule in recipe.rules.items() if not isinstance(rule, Cross)}
+from ctrmill.train.embeddings.tables import CHUNK_ROWS
+from ctrmill.train.inference.export.inputs import Columns, Raw, trimmed
+from ctrmill.train.inference.export.times import calendar_parts
+from ctrmill.train.inference.export.transforms import TWINS, stacked
 
 
-def _trimmed(text: tf.Tensor) -> tf.Tensor:
-    return tf.strings.regex_replace(text, f"^[{SPACES}]+|[{SPACES}]+$", "")  # `strip` would also take \v and \f
+@dataclass(frozen=True)
+class Encoded:
+    """Rows as a version stores them, for the fields that a model kept. -1 is a value that should be an id."""
 
-
-def _items(lists: tf.RaggedTensor, rule: Lists) -> tuple[tf.Tensor, tf.Tensor]:
-    """The items that count, end to end, and the row of each."""
-    items = _trimmed(lists.values)
-    kept = tf.where(items != "")[:, 0]
-    owners = tf.gather(lists.value_rowids(), kept)
-    if rule.max_items:
-        to_end = tf.searchsorted(owners, owners, "right", tf.int64) - tf.range(tf.size(owners, tf.int64))
-        kept, owners = kept[to_end <= rule.max_items], owners[to_end <= rule.max_items]
-    return tf.gather(items, kept), owners
+    dense: tf.Tensor  # [B, D]
+    vectors: list[tf.Tensor]  # each [B, length]
+    sparse: tf.Tensor  # [B, F]
+    lists: Mapping[str, tf.RaggedTensor]  # [1 or B, items]
 
 
 def _hash(text: tf.Tensor) -> tf.Tensor:
@@ -49,56 +38,123 @@ def _hash(text: tf.Tensor) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(terms, places.value_rowids(), tf.size(text)) % HASH_PRIME
 
 
+def _whole_numbers(text: tf.Tensor) -> tf.Tensor:
+    digits = tf.strings.regex_replace(text, cells.ZERO_FRACTION, r"\1")
+    return tf.strings.to_number(tf.where(tf.strings.regex_full_match(digits, cells.DIGITS), digits, "-1"), tf.int64)
+
+
 class Encoder:
     """From raw values to dense numbers and ids."""
 
     def __init__(self, recipe: Recipe, manifest: Manifest, vocabulary: pa.Table, fields: Fields) -> None:
-        self._recipe, self._statistics = recipe, manifest.statistics
-        self._missing: dict[str, np.int64] = {}  # a field's buckets follow this id
-        # Unlike a static table, a mutable one is saved with the variables, and so outside the graph's 2 GB.
-        self.vocabularies: dict[str, Any] = {}
-        for field in (field for field in manifest.fields if field.ranges and field.name not in fields.dropped):
-            self._missing[field.name] = np.int64(field.ranges[0][0])
-            if field.name in recipe.counted:
-                table = self.vocabularies[field.name] = tf.lookup.experimental.MutableHashTable(
-                    tf.string, tf.int64, field.rare_id
-                )
-                for batch in known_values(vocabulary, field.name).to_batches(CHUNK_ROWS):
-                    table.insert(np.asarray(batch["value"]), np.asarray(batch["id"], np.int64))
+        self._recipe, self._statistics, self._fields = recipe, manifest.statistics, fields
+        self._summaries = {each.name: each for each in manifest.fields if each.name in fields.categorical}
+        owners = sorted({each.owner for each in self._summaries.values() if each.rare_id is not None})
+        # One table holds every field's values, each after a character that stands for its field. Unlike a static
+        # table, a mutable one is saved with the variables, and so outside the graph's 2 GB.
+        self._marks = {owner: chr(at + 1) for at, owner in enumerate(owners)}
+        self._id_type = np.int32 if manifest.ids < 2**31 else np.int64
+        self.vocabulary = tf.lookup.experimental.MutableHashTable(tf.string, tf.as_dtype(self._id_type), -1)
+        names, marks = pa.array(owners, pa.string()), pa.array(self._marks.values(), pa.string())
+        for batch in vocabulary.filter(pc.field("field").isin(names) & (pc.field("value") != "")).to_batches(
+            CHUNK_ROWS
+        ):
+            keys = pc.binary_join_element_wise(marks.take(pc.index_in(batch["field"], names)), batch["value"], "")
+            self.vocabulary.insert(np.asarray(keys), np.asarray(batch["id"], self._id_type))
 
-    def dense(self, raw: Raw, name: str) -> tf.Tensor:
-        return self._transformed(raw, name)
+    def encode(self, raw: Raw) -> Encoded:
+        fields, rows = self._fields, raw.rows
+        single = fields.kept(fields.schema.sparse)
+        numbers: dict[str, list[Columns]] = defaultdict(list)
+        for kind, found in self._transformed(raw):
+            numbers[kind].append(found)
+        texts = self._texts(raw, numbers["category"]).only([name for name in single if name in self._recipe.coded])
+        ids = [texts.holding(self._ids(texts))]
+        for buckets in numbers["bucket"]:
+            firsts = [self._summaries[name].ranges[0][0] + 1 for name in buckets.names]
+            ids.append(buckets.holding(buckets.values + tf.gather(np.array(firsts), buckets.owners())))
+        dense = Columns.joined([Columns.of({}, tf.float32), *numbers["number"]]).matrix(fields.numeric, rows)
+        vectors = (tf.where(tf.math.is_finite(each), each, 0.0) for each in map(raw.vectors.get, fields.vectors))
+        return Encoded(
+            tf.transpose(dense),
+            [tf.broadcast_to(each, [rows, each.shape[1]]) for each in vectors],
+            tf.transpose(Columns.joined(ids).matrix(single, rows)),
+            {name: self._listed(name, raw.lists[name], rule) for rule in self._recipe.lists for name in rule.fields},
+        )
 
-    def single(self, raw: Raw, name: str) -> tf.Tensor:
-        """The id of a field that has one value a row."""
-        if name not in self._recipe.coded:
-            return self._transformed(raw, name) + (self._missing[name] + 1)
-        return self._ids(self._text(raw, name), name)
+    def _transformed(self, raw: Raw) -> Iterator[tuple[str, Columns]]:
+        """What each transform makes, and its results. Numbers with the same settings go through it together."""
+        alike = defaultdict(list)
+        for name, transform in self._recipe.transforms.items():
+            alike[self._recipe.numeric[name].transform, transform].append(name)
+        for (kind, transform), names in alike.items():
+            fitted = stacked([self._statistics.get(name, {}) for name in names])
+            found = TWINS[kind](transform, raw.numbers.matrix(names, raw.rows), fitted)
+            yield transform.makes, Columns.of_matrix(names, found)
 
-    def listed(self, raw: Raw, name: str, array: str) -> Tensors:
-        """A list field's ids, and whose they are, as the model's `array`."""
-        items, owners = _items(raw[name], columns(self._recipe)[name])
-        places = tf.RaggedTensor.from_value_rowids(tf.range(tf.size(items, tf.int64)), owners, raw[name].nrows())
-        index = places.to_tensor(-1)
-        index = tf.pad(index, [[0, 0], [0, tf.maximum(1 - tf.shape(index)[1], 0)]], constant_values=-1)
-        return {array: self._ids(items, name), f"{array}.row": owners, f"{array}.index": index}
+    def _blanked(self, text: tf.Tensor) -> tf.Tensor:
+        for spelling in self._recipe.missing:
+            text = tf.where(text == spelling, "", text)
+        return text
 
-    def _transformed(self, raw: Raw, name: str) -> tf.Tensor:
-        twin = TWINS[self._recipe.numeric[name].transform]
-        return twin(self._recipe.transforms[name], raw[name], self._statistics.get(name, {}))
+    def _texts(self, raw: Raw, made: list[Columns]) -> Columns:
+        """The value of every field that has one text a row. `made` has those that come from numbers."""
+        recipe, given = self._recipe, raw.texts.holding(self._blanked(trimmed(raw.texts.values)))
+        defaults = {name: group.default for group in recipe.categories for name in group.fields}
+        found = given.only(list(defaults))
+        if any(defaults.values()):
+            fills = tf.gather(list(defaults.values()), found.owners())
+            found = found.holding(tf.where(found.values == "", fills, found.values))
+        pieces = [found, *made]
+        for group in recipe.times:
+            column = (raw.numbers if group.spelling.unit else given).only(group.fields)
+            for part, text in zip(group.parts, calendar_parts(group, column.values), strict=True):
+                pieces.append(Columns([f"{name}_{part}" for name in group.fields], text, column.sizes))
+        found, crosses = Columns.joined(pieces), {}
+        for cross in recipe.crosses:
+            parts = tf.strings.regex_replace(found.matrix(cross.fields, raw.rows), r"[\\|]", r"\\\0")
+            joined = tf.strings.reduce_join(parts, 0, separator="|")
+            crosses[cross.names[0]] = tf.where(joined == "|" * (len(cross.fields) - 1), "", joined)
+        return Columns.joined([found, Columns.of(crosses, tf.string)]) if crosses else found
 
-    def _text(self, raw: Raw, name: str) -> tf.Tensor:
-        rule = self._recipe.rules[name]
-        if isinstance(rule, Numbers):
-            return self._transformed(raw, name)
-        if isinstance(rule, Categories):
-            text = _trimmed(raw[name])
-            return tf.where(text == "", rule.default, text) if rule.default else text
-        parts = [tf.strings.regex_replace(self._text(raw, part), r"[\\|]", r"\\\0") for part in rule.fields]
-        joined = tf.strings.join(parts, "|")
-        return tf.where(joined == "|" * (len(parts) - 1), "", joined)
+    def _listed(self, name: str, lists: tf.RaggedTensor, rule: Lists) -> tf.RaggedTensor:
+        items = trimmed(lists.values)
+        items = self._blanked(trimmed(tf.strings.regex_replace(items, cells.QUOTES, "")) if rule.brackets else items)
+        kept = tf.where(items != "")[:, 0]
+        owners = tf.gather(lists.value_rowids(), kept)
+        if rule.max_items:
+            to_end = tf.searchsorted(owners, owners, "right", tf.int64) - tf.range(tf.size(owners, tf.int64))
+            kept, owners = kept[to_end <= rule.max_items], owners[to_end <= rule.max_items]
+        ids = self._ids(Columns.of({name: tf.gather(items, kept)}, tf.string))
+        return tf.RaggedTensor.from_value_rowids(ids, owners, lists.nrows(), validate=False)
 
-    def _ids(self, text: tf.Tensor, name: str) -> tf.Tensor:
-        missing, buckets = self._missing[name], self._recipe.rules[name].buckets
-        ids = _hash(text) % buckets + (missing + 1) if buckets else self.vocabularies[name].lookup(text)
-        return tf.where(text == "", missing, tf.ensure_shape(ids, [None]))
+    def _ids(self, texts: Columns) -> tf.Tensor:
+        recipe, text, owners = self._recipe, texts.values, texts.owners()
+        summaries = [self._summaries[name] for name in texts.names]
+
+        def each(values: list[int | None]) -> tf.Tensor:
+            return tf.gather(np.array([value or 0 for value in values], np.int64), owners)
+
+        def replaced(
+            ids: tf.Tensor, chosen: list[bool], find: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+        ) -> tf.Tensor:
+            """`find` takes the chosen fields' values with their counts of buckets, and gives places among those."""
+            if not any(chosen):
+                return ids
+            at = tf.where(tf.gather(chosen, owners))
+            counts = each([recipe.rules[name].buckets for name in texts.names])
+            places = find(tf.gather_nd(text, at), tf.gather_nd(counts, at))
+            firsts = tf.gather_nd(each([summary.ranges[0][0] for summary in summaries]), at)
+            return tf.tensor_scatter_nd_update(ids, at, tf.where(places < 0, places, firsts + places))
+
+        def own_ids(values: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+            numbers = _whole_numbers(values)
+            return tf.where(numbers < counts, numbers, np.int64(-1))
+
+        marks = tf.gather(tf.constant([self._marks.get(one.owner, "\0") for one in summaries], tf.string), owners)
+        ids = tf.cast(tf.ensure_shape(self.vocabulary.lookup(marks + text), [None]), tf.int64)
+        ids = tf.where(ids < 0, each([summary.rare_id for summary in summaries]), ids)
+        hashed = [bool(recipe.rules[name].hash_buckets) for name in texts.names]
+        ids = replaced(ids, hashed, lambda values, counts: _hash(values) % counts + 1)
+        ids = replaced(ids, [bool(recipe.own_ids(name)) for name in texts.names], own_ids)
+        return tf.where(text == "", each([summary.missing_id for summary in summaries]), ids)

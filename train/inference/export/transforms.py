@@ -1,6 +1,9 @@
-"""The TensorFlow twin of each transform in `formats.features.transforms`. Each takes float64 [B]."""
+"""The TensorFlow twin of each transform in `formats.features.transforms`.
 
-from collections.abc import Callable
+A twin takes float64 [columns, B], and the `stacked` statistics of those columns.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,15 @@ import tensorflow as tf
 
 from ctrmill.formats.features.cells import LARGEST
 from ctrmill.formats.features.transforms import DECIMALS, Fitted, Transform, Unscaled
+
+
+def stacked(columns: Sequence[Fitted]) -> Fitted:
+    """Each statistic with a row for each column. Edges are padded with infinity, so there is always one."""
+    rows = {key: [np.append(fitted[key], [np.inf][: key == "edges"]) for fitted in columns] for key in columns[0]}
+    widths = {key: max(map(len, own)) for key, own in rows.items()}
+    return {
+        key: np.array([np.pad(row, (0, widths[key] - len(row)), "edge") for row in own]) for key, own in rows.items()
+    }
 
 
 def _filled(transform: Transform, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -34,8 +46,7 @@ def _log_squared(transform: Transform, numbers: tf.Tensor, fitted: Fitted) -> tf
 
 def _quantiles(transform: Transform, numbers: tf.Tensor, fitted: Fitted) -> tf.Tensor:
     values, present = _filled(transform, numbers)
-    edges = np.array([*fitted["edges"], np.inf])  # never empty
-    return tf.where(present, tf.searchsorted(edges, values, "right", tf.int64), np.int64(-1))
+    return tf.where(present, tf.searchsorted(fitted["edges"], values, "right", tf.int64), np.int64(-1))
 
 
 # By the name that a recipe gives the transform.

@@ -1,0 +1,50 @@
+"""`ctrmill embeddings`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import pyarrow.parquet as pq
+from rich.console import RenderableType
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
+from ctrmill.jobs.starting import start
+from ctrmill.train.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    path: str
+    field: str
+    table: str
+    rows: int
+    dim: int
+
+    def __rich__(self) -> RenderableType:
+        return terminal.plain(f"Wrote {self.rows:,} vectors of {self.dim} from table '{self.table}' to {self.path}.")
+
+
+def embeddings(
+    run: RunFolder,
+    *,
+    field: Annotated[str, Flag("A category or a list.", "NAME")],
+    out: Annotated[Location, Flag("A Parquet file.", "FILE")],
+    table: Annotated[str | None, Flag("By default, the widest table that has the field.", "NAME")] = None,
+    overwrite: Annotated[bool, Flag("Replace the file that is there.")] = False,
+    plugin: Plugin = (),
+) -> Embeddings:
+    """Write a field's embeddings, each with the value that it stands for."""
+    opened, path = Run.open(run), files.absolute(out)
+    if not path.lower().endswith(".parquet"):
+        raise UsageError(f"Embeddings are written as Parquet, so --out must end in .parquet, unlike {path}.")
+    if files.exists(path) and not (overwrite and files.info(path).is_file):
+        raise UsageError(f"{path} is there already. Choose another --out, or add --overwrite to replace a file.")
+    start(plugin)
+    from ctrmill.train.vectors.fields import FieldVectors
+
+    vectors = FieldVectors(opened, field, table)
+    with files.atomic_output(path) as sink, pq.ParquetWriter(sink, vectors.schema) as writer:
+        for batch in vectors.batches():
+            writer.write_batch(batch)
+    return Embeddings(path, field, vectors.table.name, len(vectors.ids), vectors.table.dim)

@@ -1,0 +1,114 @@
+"""`ctrmill runs`."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from rich.console import Group
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.store.versions import MANIFEST
+from ctrmill.jobs.flags import Flag, Locations, each
+from ctrmill.train import report
+from ctrmill.train.runs.run import RECORD, Run
+
+MAX_DEPTH = 4
+
+_METRICS = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
+Figures = dict[str, float | None]  # by the keys of `_METRICS`
+
+
+@dataclass(frozen=True)
+class ListedRun:
+    path: str
+    model: str
+    data: tuple[str, ...]  # the versions' ids
+    task: str | None  # the main one, which the figures are of
+    step: int | None  # of the model that is kept
+    valid: Figures
+    test: Figures  # once `evaluate` has measured them
+    settings: dict[str, Any]  # those that differ among the listed runs that have them
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        auc, *losses = (self.valid.get(key) for key in _METRICS)
+        return -(auc or 0), next((loss for loss in losses if loss is not None), float("inf"))
+
+
+@dataclass(frozen=True)
+class Runs:
+    runs: tuple[ListedRun, ...]  # the best on validation first
+    unreadable: tuple[str, ...]
+
+    def __rich__(self) -> Group:
+        top = os.path.commonprefix([run.path for run in self.runs]).rpartition("/")[0]  # noqa: RUF071
+        shown = [
+            (split, key)
+            for split, keys in (("valid", ("auc", "logloss", "rmse")), ("test", ("auc", "rmse")))
+            for key in keys
+            if any(getattr(run, split).get(key) is not None for run in self.runs)
+        ]
+        rows = [
+            (
+                run.path.removeprefix(f"{top}/"),
+                run.model,
+                " ".join(version[:6] for version in run.data),
+                *("" if (value := getattr(run, split).get(key)) is None else value for split, key in shown),
+                " ".join(f"{key}={_spelled(value)}" for key, value in run.settings.items()),
+            )
+            for run in self.runs
+        ]
+        header = ("run", "model", "data", *(f"{split} {_METRICS[key]}" for split, key in shown), "settings that differ")
+        return Group(terminal.table(header, rows, top))
+
+
+def _spelled(value: object) -> str:
+    if value is None:
+        return "unset"
+    return f"{value:.3g}" if isinstance(value, float) else json.dumps(value, separators=(",", ":")).strip('"')
+
+
+def _find(folder: str, depth: int = MAX_DEPTH) -> Iterator[str]:
+    if files.exists(files.join(folder, RECORD)):
+        yield folder
+    elif depth and not files.info(folder).is_file and not files.exists(files.join(folder, MANIFEST)):
+        for name in sorted(entry.base_name for entry in files.children(folder) if not entry.is_file):
+            yield from () if name.startswith(".") else _find(files.join(folder, name), depth - 1)
+
+
+def _listed(run: Run) -> ListedRun:
+    """With all its settings."""
+    record, kept = run.record, run.record.best or run.record.last
+    task, valid = next(iter(kept.state.valid.items()), (None, None)) if kept else (None, None)
+    tested = report.evaluation(run, "test") if kept else None
+    found = valid, next(iter(tested.tasks.values())) if tested else None
+    figures = [{key: getattr(one, key) for key in _METRICS} if one else {} for one in found]
+    settings = dict(record.settings)
+    data, step = tuple(version.id for version in record.data), kept.state.step if kept else None
+    return ListedRun(str(run.folder), settings.pop("architecture"), data, task, step, figures[0], figures[1], settings)
+
+
+def runs(folders: Annotated[Locations, Flag("Runs, or folders that have runs in them.", "DIR...")]) -> Runs:
+    """List runs, the best on validation first, with their data, metrics and the settings that differ."""
+    found, unreadable = {}, []
+    for folder in each(folders):
+        if not (paths := list(_find(files.absolute(folder)))):
+            raise UsageError(f"{folder} holds no run, down to {MAX_DEPTH} levels. Give the --out of `fit` or `tune`.")
+        for path in paths:
+            try:
+                found[path] = _listed(Run.open(path))
+            except DataError as error:
+                terminal.log.warning(str(error))
+                unreadable.append(path)
+    listed = sorted(found.values(), key=lambda run: run.rank)
+    first = {key: value for run in listed for key, value in run.settings.items()}
+    differing = {key for run in listed for key, value in run.settings.items() if value != first[key]}
+    for run in listed:
+        for key in run.settings.keys() - differing:
+            del run.settings[key]
+    if len({(run.data, run.task) for run in listed if run.task}) > 1:
+        terminal.log.warning("These runs differ in data or task, so their figures may not be of the same rows.")
+    return Runs(tuple(listed), tuple(unreadable))

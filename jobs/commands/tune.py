@@ -1,0 +1,123 @@
+"""`ctrmill tune`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from rich.console import Group
+
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core.errors import DataError, UsageError, require_extra
+from ctrmill.formats.store.versions import open_version
+from ctrmill.jobs.commands import fit as fitting
+from ctrmill.jobs.flags import Flag, Location, Locations, Plugin, Towers, each
+from ctrmill.jobs.starting import start
+from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.metrics import Metrics
+
+DEFAULT_TRIALS = 30
+_STATES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    state: str  # complete, pruned, failed or unfinished
+    value: float | None  # on validation: the AUC, or else the log loss or the RMSE
+    settings: dict[str, Any]  # those that it changed
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Tuned:
+    path: str  # of the best run
+    settings_file: str
+    best: Trial
+    valid: Metrics
+    trials: tuple[Trial, ...]
+
+    def __rich__(self) -> Group:
+        counts = {
+            state: sum(each.state == state for each in self.trials) for state in (*_STATES.values(), "unfinished")
+        }
+        told = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+        values = [
+            (key, value if isinstance(value, float) else json.dumps(value)) for key, value in self.best.settings.items()
+        ]
+        return Group(
+            terminal.plain(
+                f"Of {len(self.trials)} trials ({told}), number {self.best.number} is the best on validation: "
+                f"{terminal.cell(self.best.value)}."
+            ),
+            terminal.table(("setting", "value"), values) if values else "It has the model's own settings.",
+            terminal.plain(f"Its run is {self.path}, and `fit --model {self.settings_file}` trains it again."),
+        )
+
+
+def tune(
+    datasets: Annotated[Locations, Flag("As for `fit`. They need validation rows.", "DATASET...")],
+    *,
+    out: Annotated[Location, Flag("A local or mounted folder for the search. The best run is DIR/best.", "DIR")],
+    model: fitting.Model = None,
+    trials: Annotated[int | None, Flag("How many the search has in all. By default 30, unless --minutes.", "N")] = None,
+    minutes: Annotated[float | None, Flag("Stop after so long, once a trial is complete.", "M")] = None,
+    search: Annotated[
+        Location | Mapping[str, Any] | None, Flag("A TOML file of settings' choices and ranges.", "FILE", str | None)
+    ] = None,
+    prune: Annotated[bool, Flag("Stop a trial that falls behind the median of the earlier ones.")] = True,
+    set: fitting.Set = (),
+    batch_size: fitting.BatchSize = None,
+    epochs: fitting.Epochs = None,
+    seed: fitting.FitSeed = None,
+    towers: Towers = None,
+    shard_tables: fitting.ShardTables = False,
+    device: fitting.Device = "auto",
+    plugin: Plugin = (),
+) -> Tuned:
+    """Search for a model's best settings on the validation rows.
+
+    Run the same command again to go on after a kill, or several times at once to share the work.
+    """
+    require_extra("tune", "`tune`", "optuna", "tomli_w")
+    if (trials is not None and trials < 1) or (minutes is not None and not minutes > 0):
+        raise UsageError("--trials must be 1 or more, and --minutes above 0.")
+    if files.is_uri(folder := files.absolute(out)):
+        raise UsageError(f"A search is kept in a local or mounted folder, and not at {folder}. Choose another --out.")
+    if not (versions := [open_version(dataset) for dataset in each(datasets)]):
+        raise UsageError("Name at least one dataset version to train on.")
+    changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
+    start(plugin)
+    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.tuning import study
+    from ctrmill.train.tuning.search import Search
+
+    request = Request(
+        versions=versions,
+        out=folder,
+        model=model,
+        overrides=changes,
+        towers=towers,
+        device=device,
+        shard_tables=shard_tables,
+    )
+    job = Search.open(request, search, minutes, prune)
+    job.run(trials or (None if minutes else DEFAULT_TRIALS))
+    found = {
+        study.number_of(trial): Trial(
+            study.number_of(trial),
+            _STATES.get(trial.state.name, "unfinished"),
+            None if trial.value is None else abs(trial.value),
+            job.space.settings(trial.params),
+            trial.user_attrs.get("error"),
+        )
+        for trial in job.study.trials
+    }
+    if not (best := job.study.best):
+        cause = next((f"Trial {each.number}: {each.error}" for each in found.values() if each.error), "")
+        raise DataError(f"No trial of {folder} is complete. {cause or 'Another process is still training them.'}")
+    run = Run.open(files.join(folder, study.BEST))
+    valid = next(iter(run.best.state.valid.values()))
+    return Tuned(
+        str(run.folder), files.join(folder, study.SETTINGS), found[study.number_of(best)], valid, tuple(found.values())
+    )

@@ -1,0 +1,88 @@
+"""The settings that a search may change, and the values that each may take."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from ctrmill.formats.core import documents, files
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.train.models import registry
+from ctrmill.train.settings import Settings, without_aliases
+
+Source = files.Location | Mapping[str, Any]
+
+_FIXED = "architecture", "label", "tasks", "monitor"  # with others, trials would not be measured alike
+
+
+@dataclass(frozen=True)
+class Range(Document):
+    """Of whole numbers, if both ends are."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.low < self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and above 0 with log = true")
+
+
+@dataclass(frozen=True)
+class Space:
+    values: dict[str, Range | list[Any]]  # by setting: a range, or the choices
+
+    @property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        """A choice goes to Optuna as JSON text, since it takes no lists."""
+        found: dict[str, BaseDistribution] = {}
+        for key, each in self.values.items():
+            if isinstance(each, list):
+                found[key] = CategoricalDistribution([json.dumps(choice) for choice in each])
+            elif isinstance(each.low, int) and isinstance(each.high, int):
+                found[key] = IntDistribution(each.low, each.high, each.log)
+            else:
+                found[key] = FloatDistribution(each.low, each.high, each.log)
+        return found
+
+    def settings(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
+        """A trial's settings, from what Optuna drew."""
+        return {key: json.loads(value) if isinstance(value, str) else value for key, value in drawn.items()}
+
+
+def load(search: Source | None, base: Settings, given: Collection[str]) -> Space:
+    """The user's space; or else the default one, less the keys that are `given` or that the model lacks."""
+    source, own = "--search", asdict(base)
+    content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or "default", "searches")
+    content, given = (without_aliases(each, type(base)) for each in (content, dict.fromkeys(given)))
+    if search is None:
+        content = {key: each for key, each in content.items() if key in own and key not in given}
+        if isinstance(own.get("dropout"), tuple):  # a rate for each layer, so the layers must stay
+            content.pop("hidden_units", None)
+    if not content:
+        raise UsageError("There is nothing to search. Give --search a file with settings that --set leaves free.")
+    values: dict[str, Range | list[Any]] = {}
+    for key, each in content.items():
+        if key in _FIXED or key in given:
+            cause = "--set fixes it" if key in given else "trials must be measured alike"
+            raise UsageError(f"{source}: '{key}' cannot be searched, as {cause}.")
+        if not (each and isinstance(each, list | tuple | dict)):
+            raise UsageError(f"{source}: '{key}' must be a list of choices, or a range such as {{low = 1, high = 4}}.")
+        found = documents.check(Range, each, f"{source}: {key}") if isinstance(each, dict) else list(each)
+        values[key] = found
+        _require_some_allowed(own, key, found if isinstance(found, list) else [found.low, found.high], source)
+    return Space(values)
+
+
+def _require_some_allowed(base: dict[str, Any], key: str, values: list[Any], source: str) -> None:
+    """A misspelt key would fail every trial. One bad value, or one that needs other settings, fails only its own."""
+    for value in values:
+        try:
+            registry.check_settings(base, {key: value}, source=source)
+            return
+        except UsageError:
+            if value is values[-1]:
+                raise

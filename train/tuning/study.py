@@ -1,0 +1,155 @@
+"""A search's folder. Several processes may work in it at once, and any of them may be killed.
+
+study.jsonl   Optuna's journal of the trials
+trials/N      a trial's run. A process holds claims/N while it trains there, so a killed one's trial is taken over
+best          a copy of the best run, and best.toml its settings
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import optuna
+import tomli_w
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from ctrmill.formats.core import files, locks
+from ctrmill.formats.core.digests import digest
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.tuning.space import Space
+
+LAYOUT = 1
+JOURNAL, BEST, SETTINGS = "study.jsonl", "best", "best.toml"
+RANDOM_TRIALS = 8  # before the sampler starts to follow the results
+
+
+class _Mutex:
+    """The system's lock, which ends with its process. Optuna's own would outlast a kill."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, -1
+
+    def acquire(self) -> bool:
+        self._descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o666)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        return True
+
+    def release(self) -> None:
+        os.close(self._descriptor)
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def number_of(trial: FrozenTrial | optuna.Trial) -> int:
+    """A trial that was taken over is a new one to Optuna, and keeps its first number for us."""
+    return int(trial.user_attrs.get("continues", trial.number))
+
+
+class Study:
+    def __init__(self, folder: Path, space: Space, identity: dict[str, Any], seed: int, prune: bool) -> None:
+        """`identity` says what is searched. A folder that holds another search is refused."""
+        if folder.is_file() or (not (folder / JOURNAL).exists() and any(folder.glob("[!.]*"))):
+            raise UsageError(
+                f"{folder} holds other files, and is not a search. Choose a new or empty folder for --out."
+            )
+        files.check_writable(str(folder))
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self._space, self._seed, self._mutex = folder, space, seed, _Mutex(folder / ".study")
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        pruner = optuna.pruners.MedianPruner(RANDOM_TRIALS, 4) if prune else optuna.pruners.NopPruner()
+        wanted = {"layout": LAYOUT} | {key: digest(value) for key, value in identity.items()}
+        with self._mutex:
+            backend = JournalFileBackend(str(folder / JOURNAL), _Mutex(folder / ".journal"))  # type: ignore[arg-type]
+            self._mend_journal()
+            try:
+                storage = JournalStorage(backend)
+            except (ValueError, KeyError) as error:
+                raise DataError(
+                    f"{folder / JOURNAL} is damaged: {error}. Restore it, or choose another --out."
+                ) from None
+            self._study = optuna.create_study(
+                storage=storage, pruner=pruner, study_name="ctrmill", direction="maximize", load_if_exists=True
+            )
+            if "search" not in self._study.user_attrs:
+                self._study.set_user_attr("search", wanted)
+        if other := [key for key, value in wanted.items() if self._study.user_attrs["search"].get(key) != value]:
+            raise UsageError(f"{folder} holds a search with other {other[0]}. Give the same, or choose another --out.")
+
+    def _mend_journal(self) -> None:
+        """A full disk may have cut its last line short."""
+        with _Mutex(self.folder / ".journal"):
+            os.truncate(self.folder / JOURNAL, (self.folder / JOURNAL).read_bytes().rfind(b"\n") + 1)
+
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        """Each trial's latest attempt."""
+        latest = {number_of(trial): trial for trial in self._study.get_trials(deepcopy=False)}
+        return [latest[number] for number in sorted(latest)]
+
+    @property
+    def best(self) -> FrozenTrial | None:
+        finished = (trial for trial in self.trials if trial.state == TrialState.COMPLETE)
+        return max(finished, key=lambda trial: trial.values[0], default=None)
+
+    def run_folder(self, trial: FrozenTrial | optuna.Trial) -> Path:
+        return self.folder / "trials" / str(number_of(trial))
+
+    def _claim(self, trial: FrozenTrial | optuna.Trial) -> Any:
+        return locks.lock(str(self.folder / "claims" / str(number_of(trial))), "The trial is taken.")
+
+    def _requeue_abandoned(self) -> None:
+        for trial in (each for each in self.trials if each.state == TrialState.RUNNING):
+            with suppress(UsageError), self._claim(trial):
+                self._study.enqueue_trial(trial.params, {"continues": number_of(trial)})
+                self._study.tell(trial.number, state=TrialState.FAIL)
+
+    @contextmanager
+    def next_trial(self, budget: int | None) -> Iterator[optuna.Trial | None]:
+        """An abandoned trial, or else a new one unless the study has `budget` of them. The first changes no setting."""
+        with ExitStack() as stack:
+            with self._mutex:
+                self._requeue_abandoned()
+                trials, trial = self.trials, None
+                if any(each.state == TrialState.WAITING for each in trials) or len(trials) < (budget or 2**62):
+                    seed = (self._seed * 1_000_003 + len(trials)) % 2**32
+                    self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
+                    plain = not trials or trials[0].state == TrialState.WAITING
+                    trial = self._study.ask({} if plain else self._space.distributions)
+                    stack.enter_context(self._claim(trial))
+            yield trial
+
+    def finish(self, trial: optuna.Trial, state: TrialState, merit: float | None = None) -> None:
+        """Only a trial that is complete keeps its run."""
+        self._study.tell(trial, merit, state)
+        if state != TrialState.COMPLETE:
+            shutil.rmtree(self.run_folder(trial), ignore_errors=True)
+
+    def publish_best(self) -> None:
+        with self._mutex:
+            if not (trial := self.best):
+                return
+            source, best = self.run_folder(trial), self.folder / BEST
+            if not (source / RECORD).exists() and (best / RECORD).exists():  # the user has cleared the trials' runs
+                return
+            record = Run.open(source).record
+            settings = {key: value for key, value in record.settings.items() if value is not None}
+            files.write_bytes(str(self.folder / SETTINGS), tomli_w.dumps(settings).encode())
+            if not ((best / RECORD).exists() and Run.open(best).record == record):
+                staged, old = self.folder / ".best-new", self.folder / ".best-old"
+                for leftover in (staged, old):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                shutil.copytree(source, staged)
+                if best.exists():
+                    best.rename(old)
+                staged.rename(best)
+                shutil.rmtree(old, ignore_errors=True)
