@@ -1,0 +1,117 @@
+"""Writes compiled training steps as StableHLO, with some batches and the losses that they give on this CPU.
+
+`gpu_replay.py` then checks and times them on a GPU machine that has JAX, and need not have TensorFlow. The rows are
+generated.
+"""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.gpu_replay import table_weights
+from benchmarks.steps import SCHEMA, field_sizes
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.schema import Schema
+from ctrmill.train.engine import runtime
+
+STEPS = 4
+LARGE = {"embedding_dim": 16, "hidden_units": [400] * 3, "batch_size": 4096}
+# By name: the ids, and the settings. Where the name says so, rows also have a history of 50 items and a second label.
+CASES = {
+    "DeepFM, 117,581 ids × 8, 3 × 32, batch 1,024": (117_581, {"embedding_dim": 8, "hidden_units": [32] * 3}),
+    "DeepFM, 1.6M ids × 16, 3 × 400, batch 4,096": (1_600_000, LARGE),
+    "the same, 20M ids": (20_000_000, LARGE),
+    "the same, 1.6M ids, bfloat16 tables and products": (
+        1_600_000,
+        LARGE | {"table_dtype": "bfloat16", "precision": "bfloat16"},
+    ),
+    "the same, with dropout, batch norm, L2, clipping": (
+        1_600_000,
+        LARGE | {"dropout": 0.2, "batch_norm": True, "table_l2": 1e-5, "clip_norm": 1.0},
+    ),
+    **{name: (1_600_000, LARGE | {"architecture": name}) for name in ("dcnv2", "finalmlp", "dlrm")},
+    "din, with a history": (1_600_000, LARGE | {"architecture": "din"}),
+    "ple, with a history": (1_600_000, LARGE | {"architecture": "ple", "hidden_units": [128]}),
+}
+
+
+def rows(count: int, sizes: np.ndarray, history: bool, seed: int) -> Batch:
+    random, starts = np.random.default_rng(seed), np.cumsum(sizes) - sizes
+    sparse = (sizes ** random.random((count, 26))).astype(np.int64) - 1 + starts
+    dense = random.random((count, 13), np.float32).round(1)
+    items = (sizes[-1] ** random.random(count * 50)).astype(np.int64) - 1 + starts[-1]
+    lists = (pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * 50, items),) * history
+    return Batch((random.random((count, 1 + history)) < dense[:, :1] / 2).astype(np.int32), dense, sparse, lists)
+
+
+def write(name: str, path: Path) -> None:
+    import tensorflow as tf
+
+    from ctrmill.train.data.fields import Fields
+    from ctrmill.train.devices.towers import Towers
+    from ctrmill.train.engine.network import Network
+    from ctrmill.train.models import registry
+
+    (ids, values), history = CASES[name], "history" in name
+    sizes = field_sizes(ids)
+    ranges = {
+        field: ((int(end - size), int(end)),)
+        for field, size, end in zip(SCHEMA.sparse, sizes, np.cumsum(sizes), strict=True)
+    }
+    schema = Schema(("label", "second"), SCHEMA.dense, SCHEMA.sparse, lists=("history",)) if history else SCHEMA
+    shares = {"history": SCHEMA.sparse[-1]} if history else {}
+    fields = Fields(
+        schema=schema, ids=ids, ranges=ranges | {own: ranges[of] for own, of in shares.items()}, shares=shares
+    )
+    settings = registry.check_settings({"architecture": "deepfm", "compile": True, "learning_rate": 0.002} | values)
+    network = Network(partial(registry.build, settings, fields), Towers(1, "cpu"))
+    tables = {each.handle.ref(): part for table in network.tables.values() for part, each in table.variables[0].items()}
+    owners = {each.handle.ref(): each for table in network.tables.values() for each in table.variables[0].values()}
+    owners |= {each.handle.ref(): each for each in network.dense().values()}
+    for table in network.tables.values():
+        weights = table.variables[0]["weights"]
+        weights.assign(tf.cast(table_weights(weights.shape), weights.dtype))
+
+    batches = [rows(settings.batch_size, sizes, history, seed % 2) for seed in range(STEPS)]
+    staged = [network.stage(batch, True) for batch in batches * 2][STEPS:]  # by now, all are padded alike
+    traced = network._trace("train", "replay", staged[0], (None,))
+    arrays, state = {}, []
+    for at, captured in enumerate(traced.captured_inputs):
+        value = owners.get(captured.ref(), captured)
+        part = tables.get(captured.ref())
+        state.append({"shape": list(value.shape), "dtype": value.dtype.name, "table": part})
+        if not part:
+            arrays[f"state {at}"] = value.numpy()
+    arguments = [tf.TensorSpec([5], tf.float64), *map(tf.TensorSpec.from_tensor, staged[0].tensors)]
+    whole = tf.function(lambda *given: traced(*given)[0], jit_compile=True, autograph=False)
+    program = whole.experimental_get_compiler_ir(*(tf.zeros(each.shape, each.dtype) for each in arguments))("stablehlo")
+    losses = []
+    for step, batch in enumerate(staged):
+        arrays[f"scalars {step}"] = np.array(
+            [*network.now, settings.learning_rate, settings.learning_rate, 1 / batch.weight]
+        )
+        arrays |= {f"batch {step % 2} {at}": tensor.numpy() for at, tensor in enumerate(batch.tensors)}
+        losses.append(float(network.step(batch).loss))
+    about = {
+        "name": name,
+        "rows": settings.batch_size,
+        "inputs": len(staged[0].tensors),
+        "state": state,
+        "losses": losses,
+    }
+    np.savez_compressed(path, about=json.dumps(about), program=np.frombuffer(program.encode(), np.uint8), **arrays)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("cases", nargs="*", type=int, default=range(len(CASES)), help="their places, from 0")
+    flags = parser.parse_args()
+    flags.out.mkdir(parents=True, exist_ok=True)
+    runtime.start()
+    for case in flags.cases:
+        write(list(CASES)[case], flags.out / f"{case:02d}.npz")
