@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
+import numpy as np
+
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.choice import open_engine
 from ctrmill.etl.request import Settings
@@ -18,12 +20,12 @@ from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.vocabulary import FieldSummary, Ranked, write_vocabulary
+from ctrmill.formats.features.vocabulary import FieldSummary, Forgotten, Parent, Ranked, write_vocabulary
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
-from ctrmill.formats.store.manifest import ID_SCHEME, SPLITS, Ancestor, Input, Manifest
+from ctrmill.formats.store.manifest import ID_SCHEME, MAX_LINEAGE, SPLITS, Ancestor, Input, Manifest
 from ctrmill.formats.store.versions import ID_DIGITS, MANIFEST, VOCABULARY, Version, commit
 
 
@@ -100,7 +102,8 @@ class Build:
         if not self.parent:
             return ()
         manifest = self.parent.manifest
-        return Ancestor(manifest.id, manifest.encoding, manifest.inputs), *manifest.lineage
+        lineage = Ancestor(manifest.id, manifest.encoding, manifest.inputs, manifest.numbering), *manifest.lineage
+        return lineage[:MAX_LINEAGE] if self.settings.forget_after else lineage
 
     def _fresh(self, groups: Sequence[Sequence[ScannedLog]]) -> list[list[ScannedLog]]:
         """Leaves out each log whose content was given already, or was counted by an ancestor."""
@@ -201,14 +204,17 @@ class Build:
         ranked: Ranked = lambda _: ()  # noqa: E731
         if recipe.counted:
             buckets, candidates = count.merge(
-                engine, parsed.counts, summary.counted, ranges, recipe, folder, parent, settings.frozen
+                engine, parsed.counts, summary.counted, ranges, recipe, folder, parent, settings.frozen, settings.forget_after
             )
             ranked = number.ranked(engine, recipe, buckets, candidates)
         statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)
         path = files.join(folder, VOCABULARY)
-        vocabulary = write_vocabulary(
-            path, recipe, statistics, summary.totals, ranked, parent.as_parent if parent else None
-        )
+        lost = sum((each.forgotten for each in buckets), np.zeros((2, len(recipe.counted)), np.int64))
+        forgotten = {name: Forgotten(*own) for name, own in zip(recipe.counted, lost.T.tolist(), strict=True)}
+        before = Parent(parent.vocabulary, parent.manifest.ids, parent.manifest.fields, forgotten) if parent else None
+        vocabulary = write_vocabulary(path, recipe, statistics, summary.totals, ranked, before)
+        if lost[0].any():
+            log.info(f"{lost[0].sum():,} values were not seen in {settings.forget_after} versions, and lose their ids.")
         distinct = {name: sum(int(each.distinct[i]) for each in buckets) for i, name in enumerate(recipe.counted)}
 
         schema = recipe.schema
@@ -238,6 +244,7 @@ class Build:
             fields=tuple(_completed(each, recipe, distinct, written) for each in vocabulary.fields),
             inputs=read,
             lineage=self._lineage,
+            numbering=parent.manifest.numbering + bool(lost[0].any()) if parent else 0,
             rejected=sum(part.rows for part in rejected),
             splits={name: replace(split, since=since.get(name)) for name, split in written.splits.items()},
             files=(vocabulary.file, *(each.file for each in buckets if each.file), *rejected),

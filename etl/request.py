@@ -15,6 +15,7 @@ from ctrmill.formats.features import times
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store.versions import Version, open_version
+from ctrmill.etl.stages.count import MAX_AGE
 
 MAX_PARTS = 100_000
 
@@ -34,6 +35,7 @@ class Settings:
     frozen: bool  # the parent's vocabulary is used as it is
     valid_from: str | None = None
     test_from: str | None = None
+    forget_after: int = 0  # versions; 0 for never
 
     def __post_init__(self) -> None:
         for flag, value, kind in (("--format", self.format, Format), ("--split-by", self.split_by, SplitBy)):
@@ -42,6 +44,10 @@ class Settings:
         for flag, count in (("--parts", self.parts), ("--eval-parts", self.eval_parts)):
             if count is not None and not 1 <= count <= MAX_PARTS:
                 raise UsageError(f"{flag} must be between 1 and {MAX_PARTS:,}, not {count}.")
+        if not 0 <= self.forget_after < MAX_AGE:
+            raise UsageError(f"--forget-after must be from 1 to {MAX_AGE - 1:,}, or 0 for never, not {self.forget_after}.")
+        if self.forget_after and self.frozen:
+            raise UsageError("--vocabulary keeps the ids as they are, so leave out --forget-after.")
         if not 0 < self.negative_rate <= 1:
             raise UsageError(f"--negative-rate must be above 0 and at most 1, not {self.negative_rate}.")
 

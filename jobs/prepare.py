@@ -81,6 +81,9 @@ def prepare(
     max_rejected: MaxRejected = 0.001,
     parent: Annotated[Location | None, Flag("Add to this version's counts, and keep its ids.", "DATASET")] = None,
     vocabulary: Annotated[Location | None, Flag("Encode as this version does, adding nothing.", "DATASET")] = None,
+    forget_after: Annotated[
+        int | None, Flag("A value unseen for N versions loses its id and its count. By default, as --parent does.", "N")
+    ] = None,
     unlabelled: Annotated[bool, Flag("Read no labels: the logs need have none.")] = False,
     master: Master = None,
     spark: Any = None,
@@ -105,6 +108,8 @@ def prepare(
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0
+    if forget_after is None:
+        forget_after = base.manifest.settings.get("forget_after", 0) if base and parent else 0
     settled = request.settle_recipe(recipe, min_count, max_values, base)
     if split is None and settled.sequential:  # word2vec has no use for held-out rows
         split = (1, 0, 0)
@@ -125,6 +130,7 @@ def prepare(
         seed=seed,
         negative_rate=float(negative_rate),
         frozen=vocabulary is not None,
+        forget_after=forget_after,
     )
     job = build.Build(
         files.absolute(out),

@@ -48,7 +48,7 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
         terminal.log.info("Resuming from step %d.", record.last.state.step)
     else:
         if record.warm_start:
-            sources.append(warm_start.warm_start(network, Run.open(record.warm_start), newest.manifest))
+            sources.append(warm_start.warm_start(network, Run.open(record.warm_start), newest))
         else:
             network.randomise()
         sources += [seed_field(network, newest, field, run) for field, run in vectors.items()]

@@ -4,6 +4,8 @@ Each block's counts go to ranges of their values' hashes, so a value that is in 
 unique values spread evenly. A task merges some ranges with the same ranges of the parent's counts, and stores them
 as counts/part-N.parquet, in the order of the hashes. The number of files is a power of two that follows the data and
 never falls along a lineage, so a task needs just one of the parent's.
+
+A child's files also have each value's `age`: how many versions in a row have not seen it.
 """
 
 import math
@@ -30,12 +32,14 @@ from ctrmill.formats.store.versions import VOCABULARY, Version
 
 TASK_ENTRIES = 1 << 21
 MAX_RANGES = 1 << 14
+MAX_AGE = 30_000
 
 # `number` is a count; or, for a value that has an id, -1 minus that id. `field` is an index of `Recipe.counted`.
 FORMAT = fragments.RowFormat([("number", "<i8"), ("field", "<u2")], 1)
 
 Fields = NDArray[np.uint16]
 Hashes = NDArray[np.uint64]
+Ages = NDArray[np.int16]
 Partial = Sequence[tuple[pa.Array, Numbers]]  # a block's values and their counts, for each counted field
 
 _HASHED_BYTES = 1024
@@ -146,6 +150,7 @@ class MergeReport:
     distinct: Numbers  # for each counted field
     candidates: int
     candidate_bytes: int
+    forgotten: Numbers  # [2, counted fields]: the values that lose an id, and the counts of those that had none
 
 
 @dataclass(frozen=True)
@@ -155,31 +160,42 @@ class _Merge:
     buckets: int
     parent: Version | None
     frozen: bool
+    forget_after: int
 
-    def _inherited(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes]]:
+    def _inherited(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes, Ages]]:
         if self.parent and (parts := stored(self.parent)):
             content = files.open_input(parts[bucket * len(parts) // self.buckets].check(self.parent.path))
             table = pq.ParquetFile(content, read_dictionary=["field"]).read(use_threads=False)
             fields, values, numbers = _columns(table, self.recipe, "count")
             hashed = hashes(fields, values)
             mine = slice(*np.searchsorted(range_of(hashed, self.buckets), [bucket, bucket + 1]))
-            yield fields[mine], values[mine], numbers[mine], hashed[mine]
+            ages = table["age"].to_numpy() if "age" in table.column_names else np.zeros(len(table), np.int16)
+            yield fields[mine], values[mine], numbers[mine], hashed[mine], ages[mine]
 
     def __call__(self, bucket: int, batches: Batches) -> Outputs[MergeReport]:
         # With each range's entries together, sorting them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
         fields = records["field"].copy()
-        sides = [(fields, values, records["number"], hashes(fields, values)), *self._inherited(bucket)]
-        all_fields, all_values, all_numbers, all_hashes = zip(*sides, strict=True)
+        sides = [(fields, values, records["number"], hashes(fields, values), np.zeros(len(fields), np.int16)), *self._inherited(bucket)]
+        all_fields, all_values, all_numbers, all_hashes, all_ages = zip(*sides, strict=True)
         fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
         order, starts = group(fields, values, np.concatenate(all_hashes))
         numbers, firsts = np.concatenate(all_numbers).take(order), order.take(starts)
         fields, values = fields.take(firsts), values.take(firsts).view(pa.string())
+        counted, ages = len(self.recipe.counted), None
+        forgotten = np.zeros((2, counted), np.int64)
         if self.parent:
             ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
             numbers = np.maximum(numbers, 0)
             fresh = np.add.reduceat(numbers * (order < len(records)), starts)
             total: Numbers = np.asarray(np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0), np.int64)
+            ages = (np.maximum.reduceat(np.concatenate(all_ages).take(order), starts) + 1).clip(max=MAX_AGE) * (fresh == 0)
+            if self.forget_after:
+                gone = ages >= self.forget_after
+                np.add.at(forgotten[0], fields[gone], ids[gone] >= 0)
+                np.add.at(forgotten[1], fields[gone], total[gone] * (ids[gone] < 0))
+                fields, ids, fresh, total, ages = (each[~gone] for each in (fields, ids, fresh, total, ages))
+                values = values.filter(~gone)
         else:
             ids = np.full(len(starts), -1)
             fresh = total = np.add.reduceat(numbers, starts)
@@ -187,19 +203,20 @@ class _Merge:
         chosen = ids >= 0 if self.frozen else (ids >= 0) | (total >= thresholds[fields])
         columns = {"value": values, "count": total, "fresh": fresh, "id": pa.array(ids, mask=ids < 0)}
         candidates = pa.table({"field": fields.astype(np.int32), **columns}).filter(chosen)
-        file = None if self.frozen else self._store(bucket, fields, values, total)
-        distinct = np.bincount(fields[total > 0], minlength=len(thresholds))
+        file = None if self.frozen else self._store(bucket, fields, values, total, ages)
+        distinct = np.bincount(fields[total > 0], minlength=counted)
         yield 0, fragments.single(bucket, fragments.pack(candidates))
-        return MergeReport(file, distinct, len(candidates), candidates.nbytes)
+        return MergeReport(file, distinct, len(candidates), candidates.nbytes, forgotten)
 
-    def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers) -> Part:
+    def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers, ages: Ages | None) -> Part:
         names = pa.DictionaryArray.from_arrays(fields.astype(np.int32), self.recipe.counted)
         table, name = pa.table({"field": names, "value": values, "count": counts}), f"counts/part-{bucket:05d}.parquet"
+        table = table if ages is None else table.append_column("age", pa.array(ages, pa.int16()))
         with files.atomic_output(files.join(self.folder, name)) as stream:
             pq.write_table(
                 table,
                 stream,
-                use_dictionary=["field", "count"],
+                use_dictionary=["field", "count", "age"],
                 compression="none",
                 write_statistics=False,
                 store_schema=False,
@@ -216,6 +233,7 @@ def merge(
     folder: str,
     parent: Version | None,
     frozen: bool,
+    forget_after: int,
 ) -> tuple[list[MergeReport], Dataset]:
     """Add `entries` partial counts to the parent's, and store the sums, unless the vocabulary is `frozen`.
 
@@ -226,6 +244,6 @@ def merge(
     sources = [partials, *([known(engine, parent.path, recipe, FORMAT, ranges)] if parent else [])]
     moved = engine.shuffle("Sharing out counts", sources, buckets, ranges // buckets)
     engine.release(partials)
-    reports, (candidates,) = engine.keep("Counting", moved, _Merge(recipe, folder, buckets, parent, frozen), 1)
+    reports, (candidates,) = engine.keep("Counting", moved, _Merge(recipe, folder, buckets, parent, frozen, forget_after), 1)
     engine.release(moved)
     return reports, candidates

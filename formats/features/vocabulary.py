@@ -3,6 +3,7 @@
 A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
 its buckets. Values that are ids already come first instead, and their missing id last. A field that shares another's
 ids has no rows of its own. A child version keeps all of these, and appends its new values after the last id.
+But one that forgets values numbers the rest anew, in their old order, so that no gaps are left.
 
 In the file, the value "" is the missing id, and a null value is the rare id or a bucket. A field with more than
 `MAX_LISTED_BUCKETS` buckets has no rows for them: they would hold nothing but their ids.
@@ -10,8 +11,9 @@ In the file, the value "" is the missing id, and a null value is the rare id or 
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -111,12 +113,21 @@ class FieldSummary(Document):
 
 
 @dataclass(frozen=True)
+class Forgotten:
+    """Of one field, by a child."""
+
+    ids: int = 0  # values that had one
+    rare: int = 0  # the counts of those that had none
+
+
+@dataclass(frozen=True)
 class Parent:
     """The vocabulary that a child version grows from."""
 
     path: str
     ids: int
     fields: tuple[FieldSummary, ...]
+    forgotten: Mapping[str, Forgotten] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -174,7 +185,9 @@ class _Builder:
 
     def __init__(self, recipe: Recipe, totals: Totals, parent: Parent | None) -> None:
         self.recipe, self.totals = recipe, totals
-        self.ids = parent.ids if parent else recipe.first_id
+        self.forgotten = defaultdict(Forgotten, parent.forgotten if parent else {})
+        self.anew = not parent or any(each.ids for each in self.forgotten.values())  # no id of the parent's is kept
+        self.ids = parent.ids if parent and not self.anew else recipe.first_id
         self.fields: dict[str, FieldSummary] = {}
         self.digests = hashlib.sha256(), hashlib.sha256()  # of the values' lengths, and of their bytes
         self.before = {summary.name: summary for summary in parent.fields} if parent else {}
@@ -198,9 +211,10 @@ class _Builder:
             return
         buckets, own = rule.buckets or 0, self.recipe.own_ids(name) or 0
         old = self.before.get(name)
-        first = old.ranges[0][0] if old else start
+        kept = old.ranges if old and not self.anew else ()
+        first = kept[0][0] if kept else start
         missing_id, rare_id = first + own, None if buckets else first + (not self.recipe.rare_is_missing)
-        if not old:
+        if not kept:
             self.ids = (rare_id or first + buckets) + 1
         absent = 0 if number and number.default is not None else sum(m.missing + m.unreadable for m in members)
         reserved, rare = {missing_id: absent}, 0
@@ -214,10 +228,11 @@ class _Builder:
             for batch, fresh, earlier in self._admitted(name, ranked(name), old):
                 rare, promoted = rare - fresh, promoted + earlier
                 yield batch
-            reserved[rare_id] = reserved.get(rare_id, 0) + rare - promoted
-        counts = [count + self.earlier.get(id, 0) for id, count in reserved.items()]
+            reserved[rare_id] = reserved.get(rare_id, 0) + rare - promoted - self.forgotten[name].rare
+        earlier = [self.earlier.get(id or 0, 0) for id in (old.missing_id, old.rare_id)] if old else [0, 0]
+        counts = [count + before for count, before in zip(reserved.values(), earlier, strict=False)]
         yield _batch(name, pa.array(["", None][: len(counts)], pa.string()), list(reserved), counts)
-        ranges = (old.ranges if old else ()) + (((start, self.ids),) if self.ids > start else ())
+        ranges = kept + (((start, self.ids),) if self.ids > start else ())
         for each in members:  # where several share the ids, `rare` is right only once their rows have been written
             self.fields[each.name] = replace(each, ranges=ranges, missing_id=missing_id, rare_id=rare_id, rare=rare)
 
@@ -226,7 +241,7 @@ class _Builder:
     ) -> Iterator[tuple[pa.RecordBatch, int, int]]:
         """Rows of the file; how often these logs hold their values; and how often the parent counted them as rare."""
         room = self.recipe.rules[name].max_values or self.recipe.max_values or 2**62
-        owed = old.ids - len({old.missing_id, old.rare_id}) if old else 0
+        owed = old.ids - len({old.missing_id, old.rare_id}) - self.forgotten[name].ids if old else 0
         for batch in batches:
             known = len(batch) - batch["id"].null_count if old else 0
             frequent = int(np.count_nonzero(np.asarray(batch["count"])[known:] >= self.recipe.threshold(name)))
@@ -234,10 +249,10 @@ class _Builder:
             room, owed, batch = room - known - new, owed - known, batch[: known + new]
             if not len(batch):
                 continue
-            ids = np.arange(self.ids - known, self.ids + new)
-            if known:
+            self.ids += len(batch) if self.anew else new
+            ids = np.arange(self.ids - len(batch), self.ids)
+            if known and not self.anew:
                 ids[:known] = np.asarray(batch["id"][:known])
-            self.ids += new
             values, counts = batch["value"].cast(pa.string()), np.asarray(batch["count"])
             fresh, bounds = np.asarray(batch["fresh"]) if old else counts, string_offsets(values)
             self.digests[0].update(np.diff(bounds).tobytes())

@@ -47,11 +47,12 @@ class Difference:
     ancestor: str | None  # the id of the one from which the other descends
     settings: tuple[SettingChange, ...]
     fields: tuple[FieldChange, ...]  # by falling drift
+    since: bool  # the drift is from the ancestor to the rows after it
 
     def __rich__(self) -> RenderableType:
         a, b = self.a.facts(), self.b.facts()
         changes = [(each.setting, describe.spell(each.a), describe.spell(each.b)) for each in self.settings]
-        basis = f"the rows up to {self.ancestor} with those after it" if self.ancestor else "the training rows"
+        basis = f"the rows up to {self.ancestor} with those after it" if self.since else "the counted training rows"
         return Group(
             terminal.table(("", "A", "B"), [(key, a[key], b[key]) for key in a]),
             "",
@@ -65,6 +66,7 @@ class Difference:
 
 def difference(a: Version, b: Version) -> Difference:
     ancestor = next((x for x, y in ((a, b), (b, a)) if x.manifest.id in (old.id for old in y.manifest.lineage)), None)
+    accumulated = ancestor is not None and not any(each.manifest.settings.get("forget_after") for each in (a, b))
     asked_a, asked_b = describe.settings(a.manifest), describe.settings(b.manifest)
     settings = (SettingChange(key, asked_a.get(key), asked_b.get(key)) for key in asked_a | asked_b)
     fields_a, fields_b = ({field.name: field for field in version.manifest.fields} for version in (a, b))
@@ -75,7 +77,7 @@ def difference(a: Version, b: Version) -> Difference:
         if not (in_a and in_b) or in_a.rare_id is None or in_b.rare_id is None:
             return FieldChange(name, *rates, numbers_a.gap(numbers_b, name))
         x, y = drift.Counts.read(a, in_a.owner), drift.Counts.read(b, in_b.owner)
-        distance = drift.between(x, y) if ancestor is None else drift.since(*((x, y) if ancestor is a else (y, x)))
+        distance = drift.since(*((x, y) if ancestor is a else (y, x))) if accumulated else drift.between(x, y)
         shared = int((x.indices_in(y) >= 0).sum())
         return FieldChange(name, *rates, distance, len(y.values) - shared, len(x.values) - shared)
 
@@ -86,4 +88,5 @@ def difference(a: Version, b: Version) -> Difference:
         ancestor.manifest.id if ancestor else None,
         tuple(setting for setting in settings if setting.a != setting.b),
         tuple(sorted(fields, key=lambda field: 1 if field.drift is None else -field.drift)),
+        accumulated,
     )

@@ -56,7 +56,7 @@ class _Needs:
     """Finds the versions that must stay, and why. `reasons` reads the tags and leases afresh on each call."""
 
     def __init__(self, root: str, keep: int) -> None:
-        self.root = root
+        self.root, self.keep = root, keep
         self.manifests = {name: self._read(name) for name in version_ids(root)}
         self.older = set(sorted(self.manifests, key=lambda name: -written(files.join(root, name)))[keep:])
 
@@ -82,7 +82,8 @@ class _Needs:
             reasons.setdefault(target, f"tagged {tag}")
         for name in self.manifests.keys() - self.older:
             reasons.setdefault(name, "among the newest")
-        for name in sorted(reasons.keys() & self.manifests.keys()):
+        # No version needs its ancestors. But history is only deleted for a user who has said how much of it to keep.
+        for name in () if self.keep else sorted(reasons.keys() & self.manifests.keys()):
             for ancestor in self.manifests[name].lineage:
                 reasons.setdefault(ancestor.id, f"ancestor of {name}")
         return reasons

@@ -14,6 +14,7 @@ from ctrmill.formats.records.parts import Part
 
 LAYOUT = 2  # layout 1 is the same without the `later` keys, and the later keys of recipes and settings
 ID_SCHEME = 1  # enters every version's id, which must not change with the layout
+MAX_LINEAGE = 1000  # ancestors that a version lists, if it forgets values
 SPLITS = ("train", "valid", "test")
 
 
@@ -52,6 +53,7 @@ class Ancestor(Document):
     id: str
     encoding: str
     inputs: tuple[Input, ...] = ()
+    numbering: int = later(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,8 @@ class Manifest(Document):
     settings: dict[str, Any] = field(default_factory=dict)  # the rest of the request: seed, split, parts and so on
     fields: tuple[FieldSummary, ...] = ()  # in the order of `schema.fields`
     inputs: tuple[Input, ...] = ()
-    lineage: tuple[Ancestor, ...] = ()  # the parent first. Their ids and scaling all hold in this version
+    lineage: tuple[Ancestor, ...] = ()  # the parent first. Their scaling holds here, and so do ids of this numbering
+    numbering: int = later(0)  # how often the lineage has forgotten values, and so numbered the rest anew
     rejected: int = 0
     splits: dict[str, Split]  # all of SPLITS
     files: tuple[Part, ...] = ()  # all other files: the vocabulary, counts and rejected lines
@@ -82,5 +85,9 @@ class Manifest(Document):
 
     @property
     def encodings(self) -> set[str]:
-        """The digests of its own encoding and its ancestors'. A model trained on it can read rows of any of them."""
-        return {self.encoding, *(ancestor.encoding for ancestor in self.lineage)}
+        """The digests of the encodings whose ids mean the same here: its own, and its ancestors' since it forgot."""
+        return {self.encoding, *(each.encoding for each in self.lineage if each.numbering == self.numbering)}
+
+    def descends_from(self, other: "Manifest") -> bool:
+        """Whether `other` is encoded as this version or one of its ancestors is."""
+        return other.encoding in (self.encoding, *(each.encoding for each in self.lineage))

@@ -10,7 +10,6 @@ from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.vocabulary import Parent
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.manifest import LAYOUT, Manifest
@@ -46,10 +45,6 @@ class Version:
             if part.path == VOCABULARY:
                 part.check(self.path)
         return files.join(self.path, VOCABULARY)
-
-    @property
-    def as_parent(self) -> Parent:
-        return Parent(self.vocabulary, self.manifest.ids, self.manifest.fields)
 
     @property
     def recipe(self) -> Recipe:

@@ -43,8 +43,8 @@ def tag_version(
 def gc_versions(
     store: Store,
     *,
-    keep: Annotated[int, Flag("Also keep this many of the newest versions.", "N")] = 0,
+    keep: Annotated[int, Flag("Keep this many of the newest versions. Without it, ancestors are kept.", "N")] = 0,
     delete: Annotated[bool, Flag("Really remove them. Without this, it is a dry run.")] = False,
 ) -> gc.Collected:
-    """Remove abandoned builds, and versions that no tag, running job or kept descendant needs."""
+    """Remove abandoned builds, and versions that no tag or running job needs."""
     return gc.collect(files.absolute(store), keep, delete)

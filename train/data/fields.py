@@ -68,6 +68,8 @@ class Fields(Document):
     target_spreads: tuple[float, ...] = ()  # and its standard deviation
     shares: dict[str, str] = field(default_factory=dict)  # the fields that use another's ids, each with that field
     first_sizes: dict[str, int] = field(default_factory=dict)  # each field's ids when the model was new: its width
+    # Numbers that a warm start puts back on the scale that its weights were trained on: a factor and an offset.
+    rescaled: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @staticmethod
     def of(manifest: Manifest, dropped: Collection[str] = ()) -> "Fields":

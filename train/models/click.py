@@ -143,7 +143,10 @@ class Model(BaseModel):
         return self.input_layout.arrays(batch) | {"labels": labels, "task_weights": weights}
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
-        layout = self.input_layout
+        layout, fields = self.input_layout, self.fields
+        if fields.rescaled and fields.numeric:  # a missing number is stored as 0, on any scale
+            factors, offsets = np.array([fields.rescaled.get(name, (1, 0)) for name in fields.numeric], np.float32).T
+            inputs = inputs | {"dense": tf.where(inputs["dense"] == 0, 0.0, inputs["dense"] * factors + offsets)}
         features = Features(inputs, self.fields, layout.tables, layout.id_arrays)
         keyword = list(inspect.signature(type(self).call).parameters)[1]  # Keras takes only tensors by position
         logits = tf.cast(self(**{keyword: features}, training=context.current().training), tf.float32)

@@ -20,8 +20,11 @@ from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
 from ctrmill.train.runs.sample import with_weighted_rates
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
+from ctrmill.formats.store.id_map import with_ids_of
+from ctrmill.train.runs.inheritance import Inheritance
 
 DEFAULT_MODEL = "deepfm"
+MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them
 _OWN = "trainable", "part_count", "streams", "scoring_precision"  # settings that a warm start does not inherit
 
 
@@ -61,15 +64,18 @@ class Plan:
 
 
 def _window(versions: Sequence[Version]) -> list[Version]:
-    """The versions, oldest first, if one model can read them all."""
-    ordered = sorted(
-        versions, key=lambda version: (version.manifest.ids, len(version.manifest.lineage), version.manifest.id)
-    )
+    """The versions, oldest first and with the ids of the newest, if one model can read them all."""
+
+    def age(version: Version) -> tuple[int, int, int, str]:
+        manifest = version.manifest
+        return manifest.numbering, manifest.ids, len(manifest.lineage), manifest.id
+
+    ordered = sorted(versions, key=age)
     newest = ordered[-1].manifest
     if len({version.manifest.id for version in ordered}) < len(ordered):
         raise UsageError("A version is named twice, so its rows would count double. Name each once.")
     for manifest in (version.manifest for version in ordered):
-        if manifest.encoding not in newest.encodings:
+        if not newest.descends_from(manifest):
             raise DataError(
                 f"Versions {manifest.id} and {newest.id} are not of one lineage: their vocabularies are "
                 f"{manifest.encoding[:16]} and {newest.encoding[:16]}. Prepare later days with --parent."
@@ -81,7 +87,7 @@ def _window(versions: Sequence[Version]) -> list[Version]:
                 f"Versions {manifest.id} and {newest.id} kept {manifest.negative_rate} and {newest.negative_rate} of "
                 "their negatives, and one correction cannot serve both. Prepare them at one rate."
             )
-    return ordered
+    return [with_ids_of(version, ordered[-1]) for version in ordered]
 
 
 def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Settings:
@@ -121,14 +127,8 @@ def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
         )
 
 
-def _require_kin(run: Run, newest: Version) -> None:
-    """A warm start may go either way along a lineage: ids mean the same in both."""
-    if run.encoding.manifest.encoding not in newest.manifest.encodings:
-        run.require_encoding(newest)
-
-
 def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -> Fields:
-    """A warm start keeps what its weights depend on: the sizes that set widths, and each target's scale."""
+    """A warm start keeps what its weights depend on: the sizes that set widths, and each number's and target's scale."""
     fields = with_weighted_rates(Fields.of(versions[-1].manifest, dropped), parts.of_split(versions, "train"))
     before = older.record.fields if older else fields
     sizes = {name: before.first_sizes.get(name) or fields.num_ids(name) for name in fields.categorical}
@@ -138,7 +138,7 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -
         for name, mean, spread in zip(own.targets, own.target_means, own.target_spreads, strict=True)
     }
     means, spreads = (tuple(scales[name][at] for name in fields.targets) for at in (0, 1))
-    return replace(fields, first_sizes=sizes, target_means=means, target_spreads=spreads)
+    return replace(fields, first_sizes=sizes, target_means=means, target_spreads=spreads, rescaled=Inheritance(older, versions[-1]).rescaled if older else {})
 
 
 def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
@@ -159,11 +159,10 @@ def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
         Run.open(resumed.record.warm_start) if resumed and resumed.record.warm_start else None
     )
     if older:
-        _require_kin(older, versions[-1])
         dropped |= set(older.record.fields.dropped)
     seen = (*(older.record.seen if older else ()), *(log for version in versions for log in version.manifest.inputs))
     record = Record(
-        seen=tuple(dict.fromkeys(seen)),
+        seen=tuple(dict.fromkeys(seen))[-MAX_SEEN:],
         settings=asdict(settings),
         plugin=plugin,
         fields=_fields(versions, dropped, older),

@@ -23,6 +23,7 @@ from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version, open_v
 from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.engine.state import State
 from ctrmill.train.runs import released
+from ctrmill.formats.store.id_map import with_ids_of
 
 LAYOUT = 2
 RECORD = "run.json"
@@ -152,7 +153,7 @@ class Run:
         """The versions that the run trained on; or `dataset`, if its ids mean what the model takes them to."""
         if dataset is not None:
             self.require_encoding(version := open_version(dataset))
-            return [version]
+            return [with_ids_of(version, self.encoding)]
         found = []
         for data in self.record.data:
             # A store that was moved together with the run, as `ctrmill run` lays them out, is found beside it.
@@ -179,10 +180,10 @@ class Run:
 
     def require_encoding(self, version: Version) -> None:
         own, other = self.encoding.manifest, version.manifest
-        if other.encoding not in own.encodings:
+        if not own.descends_from(other):
             fix = (
-                "That version has grown since: warm-start a run on it, or score its raw logs with `ctrmill predict`."
-                if own.encoding in other.encodings
+                "That version is a later one: warm-start a run on it, or score its raw logs with `ctrmill predict`."
+                if other.descends_from(own)
                 else "The same ids stand for other values there. Prepare those logs with --vocabulary and its version."
             )
             raise DataError(

@@ -1,10 +1,12 @@
 """Warm starts: load into a new network what an older run has for it.
 
-Table rows follow their ids, so tables may grow with a child version and shrink as fields are dropped. A dense weight
-loses the indices of dropped fields, and is loaded if its shape then fits.
+Table rows follow their field and value, and the inputs of a dense weight follow their field. A value that is new starts
+from its field's rare row. A field that is new starts with no effect on the scores.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,104 +15,188 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.store.manifest import Manifest
-from ctrmill.train.data.fields import Ids
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.data.fields import Fields, Ids
 from ctrmill.train.embeddings.tables import Arrays, Table
 from ctrmill.train.engine.network import Network
-from ctrmill.train.layers.dense import Owners, field_axes, survives
+from ctrmill.train.layers.dense import Owners, field_axes, fields_of
 from ctrmill.train.models import registry
-from ctrmill.train.models.base import BaseModel
 from ctrmill.train.runs.checkpoints import Stored
+from ctrmill.train.runs.inheritance import Inheritance
 from ctrmill.train.runs.run import Run
 
-
-def _cut(value: NDArray[Any], old_weight: Any, new: BaseModel) -> NDArray[Any]:
-    for axis, owners in field_axes(old_weight).items():
-        if value.shape[axis] == len(owners):  # row-wise optimiser state has no entry for each column
-            value = value.compress([survives(owner, new.fields.dropped) for owner in owners], axis)
-    return value
+Sources = dict[int, NDArray[np.intp]]  # for each axis over fields: each index's place in the older weight, or -1
 
 
-def _kept_axes(old_weight: Any, new: BaseModel) -> dict[int, Owners]:
-    axes, dropped = field_axes(old_weight), new.fields.dropped
-    return {axis: tuple(owner for owner in owners if survives(owner, dropped)) for axis, owners in axes.items()}
+def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] | None:
+    """None if a field that goes on, or the inputs that are no field's, have another width now."""
+    before, after = defaultdict(list), defaultdict(list)
+    for places, owners in ((before, old), (after, new)):
+        for at, owner in enumerate(owners):
+            places[frozenset(fields_of(owner))].append(at)
+    sources = np.full(len(new), -1)
+    for names, own in after.items():
+        if all(name in kept for name in names - {""}):
+            if len(before[names]) != len(own):
+                return None
+            sources[own] = before[names]
+    return sources
 
 
-def _misfits(stored: Stored, old: Mapping[str, Any], network: Network) -> dict[str, str]:
-    """The network's tables and weights that the checkpoint has nothing for, each with the reason."""
-    before = {name: stored.array(f"{name}.weights.0").shape[1:] for name in stored.ids}
-    before |= {name: _cut(stored.array(f"{name}.weights"), weight, network.model).shape for name, weight in old.items()}
-    after = {name: (table.spec.dim,) for name, table in network.tables.items()}
-    after |= {name: tuple(weight.shape) for name, weight in network.weights.items()}
-    reasons = {}
-    for name, shape in after.items():
-        if name not in before or (name in old) != (name in network.weights):
-            reasons[name] = "not in that run"
-        elif before[name] != shape:
-            reasons[name] = f"{list(before[name])} there, {list(shape)} here"
-        elif name in old and _kept_axes(old[name], network.model) != field_axes(network.weights[name]):
-            reasons[name] = "over other fields there"
-    return reasons
+def _sources(shape: Sequence[int], old: Any, new: Any, kept: Collection[str]) -> Sources | None:
+    """None if the older weight, which was stored in this shape, does not fit."""
+    before, after = field_axes(old), field_axes(new)
+    sizes = zip(shape, new.shape, strict=False)
+    if before.keys() != after.keys() or len(shape) != len(new.shape):
+        return None
+    if any(there != here for axis, (there, here) in enumerate(sizes) if axis not in after):
+        return None
+    found = {axis: sources for axis in after if (sources := _align(before[axis], after[axis], kept)) is not None}
+    return found if len(found) == len(after) else None
 
 
-def _rows(stored: Stored, network: Network, table: Table, parts: list[str], rare: Ids, rows: Ids) -> Arrays:
-    """A row starts from its own id's, or else its field's `rare` id's, or else at random."""
-    ids, old = table.spec.ids.ids_of(rows), stored.ids[table.spec.name]
-    known = old.rows_of(ids) >= 0
-    sources = ids if known.all() else np.where(known, ids, rare[network.model.fields.owners_of(ids)])
-    found = old.rows_of(sources) >= 0
-    arrays = stored.current(table.spec.name, np.where(found, sources, old.ranges[0][0]), parts)
-    if not found.all():
-        arrays["weights"][~found] = table.random_rows(network.settings.seed, rows)["weights"][~found]
-    for part in parts[1:]:  # a new id has seen no gradient, and the rare row's many would hold it back
-        arrays[part] = arrays[part] * known[:, None]
-    return arrays | ({"clock": np.tile(network.now, (len(rows), 1))} if "clock" in table.layout else {})
+def _moved(value: NDArray[Any], start: NDArray[Any], sources: Sources) -> NDArray[Any]:
+    """`start`, with the older entries in their new places."""
+    places = [
+        own if (own := sources.get(axis)) is not None and len(own) == size else np.arange(size)
+        for axis, size in enumerate(start.shape)  # row-wise optimiser state has no entry for each column
+    ]
+    start[np.ix_(*(own >= 0 for own in places))] = value[np.ix_(*(own[own >= 0] for own in places))]
+    return start
 
 
-def _report(network: Network, run: Run, old: Sequence[str], fresh: Mapping[str, str], carried: bool) -> None:
-    model, known, ours = network.model, run.encoding.manifest.ids, [*network.tables, *network.weights]
-    spans = model.fields.id_ranges(model.fields.categorical).ranges
-    grown = sum(max(0, stop - max(start, known)) for start, stop in spans)
-    news = f" {grown:,} new ids start from their fields' rare rows." if grown else ""
-    state = "with" if carried else "without"
-    terminal.log.info(
-        "Loaded %d weights from %s, %s optimiser state.%s", len(ours) - len(fresh), run.folder, state, news
-    )
-    if fresh:
-        terminal.log.warning("Not loaded: %s.", ", ".join(f"{name} ({reason})" for name, reason in fresh.items()))
-    if idle := [name for name in model.trainable_names if name in fresh and name not in network.trained]:
-        terminal.log.warning("Neither loaded nor trainable, so left at random: %s.", ", ".join(idle))
-    if unused := [name for name in old if name not in ours]:
-        terminal.log.warning("This model has no place for: %s.", ", ".join(unused))
+@dataclass
+class _WarmStart:
+    network: Network
+    stored: Stored
+    inheritance: Inheritance
+    values: int = 0  # ids of the largest table, and how many of them had a row of their own in the older run
+    known: int = 0
+
+    @property
+    def fields(self) -> Fields:
+        return self.network.model.fields
+
+    @property
+    def added(self) -> list[str]:
+        return [name for name in self.fields.names if name not in self.inheritance.kept]
+
+    def misfits(self, old: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Sources]]:
+        """The tables and weights that the checkpoint has nothing for, with the reasons; and the others' sources."""
+        reasons, sources = {}, {}
+        for name, table in self.network.tables.items():
+            if name not in self.stored.ids:
+                reasons[name] = "not in that run"
+            elif (dim := self.stored.array(f"{name}.weights.0").shape[1]) != table.spec.dim:
+                reasons[name] = f"[{dim}] there, [{table.spec.dim}] here"
+        for name, weight in self.network.weights.items():
+            if name not in old:
+                reasons[name] = "not in that run"
+                continue
+            shape = self.stored.array(f"{name}.weights").shape
+            if (found := _sources(shape, old[name], weight, self.inheritance.kept)) is not None:
+                sources[name] = found
+            elif shape == tuple(weight.shape):
+                reasons[name] = "over other fields there"
+            else:
+                reasons[name] = f"{list(shape)} there, {list(weight.shape)} here"
+        return reasons, sources
+
+    def silenced(self, weight: Any) -> NDArray[Any]:
+        """A weight's own start, with zeros for the inputs of new fields whose values are not zeros themselves."""
+        fields, start = self.fields, weight.numpy()
+        loud = {name for name in self.added if name not in fields.categorical or self._inherited_as(name)}
+        if owners := field_axes(weight).get(0):
+            start[[not loud.isdisjoint(fields_of(owner)) for owner in owners]] = 0
+        return np.asarray(start)
+
+    def _inherited_as(self, name: str) -> str | None:
+        """The field, or one that shares its ids, that goes on from the older run."""
+        shares = self.fields.shares
+        owner = shares.get(name, name)
+        sharing = (owner, *(each for each in shares if shares[each] == owner))
+        return next((each for each in sharing if each in self.inheritance.kept), None)
+
+    def _old_ids(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
+        """The id that each starts from, or -1 in a new field; and whether that is the same value's."""
+        id_map, limit = self.inheritance.ids, self.stored.fields.ids
+        if id_map.one_numbering and ids.max() < limit:
+            return ids, np.ones(len(ids), bool)
+        names, owners = list(self.fields.ranges), self.fields.owners_of(ids)
+        sources, same = np.full(len(ids), -1), np.zeros(len(ids), bool)
+        for owner in np.unique(owners):
+            if name := self._inherited_as(names[owner]):
+                sources[owners == owner], same[owners == owner] = id_map.field(name)(ids[owners == owner])
+        return sources, same
+
+    def rows(self, table: Table, parts: list[str], rows: Ids) -> Arrays:
+        network, old = self.network, self.stored.ids[table.spec.name]
+        sources, same = self._old_ids(table.spec.ids.ids_of(rows))
+        found = old.rows_of(sources) >= 0
+        arrays = self.stored.current(table.spec.name, np.where(found, sources, old.ranges[0][0]), parts)
+        if not found.all():  # a new field's rows are zeros, and those of a field that is new to this table are random
+            random = table.random_rows(network.settings.seed, rows)["weights"] * (sources >= 0)[:, None]
+            arrays["weights"][~found] = random[~found]
+        for part in parts[1:]:  # a new id has seen no gradient, and the rare row's many would hold it back
+            arrays[part] = arrays[part] * (same & found)[:, None]
+        if table is max(network.tables.values(), key=lambda each: each.spec.rows):
+            self.values, self.known = self.values + len(rows), self.known + int((same & found).sum())
+        return arrays | ({"clock": np.tile(network.now, (len(rows), 1))} if "clock" in table.layout else {})
+
+    def report(self, old: Collection[str], fresh: Mapping[str, str], carried: bool) -> None:
+        network, inheritance, log = self.network, self.inheritance, terminal.log
+        ours, state = [*network.tables, *network.weights], "with" if carried else "without"
+        news = f" {self.values - self.known:,} new ids start from their fields' rare rows." * (self.values > self.known)
+        log.info(
+            f"Loaded {len(ours) - len(fresh)} weights from {inheritance.older.folder}, {state} optimiser state, "
+            f"and kept the rows of {self.known:,} of {self.values:,} ids.{news}"
+        )
+        gone = [name for name in self.stored.fields.names if name not in self.fields.schema.fields]
+        idle = [name for name in network.model.trainable_names if name in fresh and name not in network.trained]
+        for tell, text, names in (
+            (log.info, "New fields, which have no effect at first", [n for n in self.added if n not in inheritance.changed]),
+            (log.info, "Fields that are gone", gone),
+            (log.info, "Numbers that keep that run's scaling", list(inheritance.rescaled)),
+            (log.warning, "Fields whose transform or scale changed, and that start anew", sorted(inheritance.changed)),
+            (log.warning, "Not loaded", [f"{name} ({reason})" for name, reason in fresh.items()]),
+            (log.warning, "Neither loaded nor trainable, so left at random", idle),
+            (log.warning, "This model has no place for", [name for name in old if name not in ours]),
+        ):
+            if names:
+                tell(f"{text}: {', '.join(names)}.")
 
 
-def warm_start(network: Network, run: Run, manifest: Manifest) -> Stored:
-    """Set every weight of `network`, whose data has `manifest`: from the run's best model if it fits, or at random."""
+def warm_start(network: Network, run: Run, newest: Version) -> Stored:
+    """Set every weight of `network`, whose data is `newest`: from the run's best model if it fits, or at random."""
     stored, new = Stored(run, run.best), network.model
+    start = _WarmStart(network, stored, Inheritance(run, newest))
     names = [name.removesuffix(".weights") for name in stored.checkpoint.arrays if name.endswith(".weights")]
     # Only our own models know which field each input of a layer comes from, and a user's code may have changed.
     own = stored.settings.architecture in registry.BUILT_IN
     built = registry.build(stored.settings, stored.fields).named_weights if own else {}
-    old = {name: built.get(name) for name in names if name not in stored.ids}
-    fresh = _misfits(stored, old, network)
-    if len(fresh) == len(network.tables) + len(network.weights):
-        raise UsageError(f"No weight of {run.folder} fits this model. Use its settings, or leave out --warm-start.")
+    fresh, sources = start.misfits({name: built.get(name) for name in names if name not in stored.ids})
+    if len(fresh) == len(network.tables) + len(network.weights) or len(start.added) == len(new.fields.names):
+        raise UsageError(
+            f"No weight of {run.folder} fits this model. Use its settings and its fields, or leave out --warm-start."
+        )
+    if not own and (start.added or stored.fields.names != new.fields.names):
+        terminal.log.warning("The fields differ from that run's, and a plug-in's layers are matched by shape alone.")
     wanted = {f"{name}.{part}" for name, table in network.tables.items() for part in table.layout if part != "clock"}
     # Optimiser state shares one step count, so it is taken whole or not at all.
     alike = all(getattr(stored.settings, key) == getattr(new.settings, key) for key in ("optimizer", "table_optimizer"))
     if carry := alike and not fresh and wanted | set(network.dense()) <= set(stored.checkpoint.arrays):
         network.now = np.array(stored.checkpoint.now)
 
-    for array in network.dense():
+    for array, variable in network.dense().items():
         name, _, part = array.rpartition(".")
-        if name not in fresh and (carry or part == "weights"):
-            network.assign(array, _cut(stored.array(array), old[name], new))
-    rare = np.array([-1 if each.rare_id is None else each.rare_id for each in manifest.fields if each.ranges], np.int64)
+        if name in sources and (carry or part == "weights"):
+            blank = start.silenced(network.weights[name]) if part == "weights" else variable.numpy()
+            network.assign(array, _moved(stored.array(array), blank, sources[name]) if sources[name] else stored.array(array))
     for name, table in network.tables.items():
         parts = [part for part in table.layout if part == "weights" or (carry and part != "clock")]
-        if name in fresh:
+        if name not in fresh:
+            table.fill(partial(start.rows, table, parts))
+        elif not set(table.spec.fields or new.fields.names) <= set(start.added):
             table.randomise(new.settings.seed)
-        else:
-            table.fill(partial(_rows, stored, network, table, parts, rare))
-    _report(network, run, names, fresh, carry)
+    start.report(names, fresh, carry)
     return stored

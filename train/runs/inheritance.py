@@ -1,0 +1,50 @@
+"""Which fields of a warm start's data go on from the older run's, and which are new to it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ctrmill.formats.store.id_map import IdMap
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.runs.run import Run
+
+MAX_RESCALING = 2  # a number whose spread has changed by more, or whose mean has moved by as many spreads, is another
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    older: Run
+    newest: Version
+
+    @cached_property
+    def ids(self) -> IdMap:
+        """From the new ids to the older run's."""
+        return IdMap(self.newest, self.older.encoding)
+
+    @cached_property
+    def _scalings(self) -> dict[str, tuple[float, float]]:
+        """For each number that both have: the factor and the offset that put it on the scale of the older weights."""
+        here, there = self.newest.manifest.statistics, self.older.encoding.manifest.statistics
+        before, found = self.older.record.fields, {}
+        for name in {*self.newest.manifest.schema.dense} & {*before.numeric} - self.ids.changed:
+            (shift, scale), (old_shift, old_scale) = (
+                (side.get(name, {}).get("shift", 0.0), side.get(name, {}).get("scale", 1.0)) for side in (here, there)
+            )
+            factor, offset = before.rescaled.get(name, (1.0, 0.0))
+            found[name] = factor * scale / old_scale, factor * (shift - old_shift) / old_scale + offset
+        return found
+
+    @cached_property
+    def changed(self) -> set[str]:
+        """The fields that have kept only their names."""
+        scalings, most = self._scalings.items(), MAX_RESCALING
+        far = {name for name, (factor, offset) in scalings if not (1 / most <= factor <= most and abs(offset) <= most)}
+        return (self.ids.changed | far) & {*self.older.record.fields.names}
+
+    @property
+    def rescaled(self) -> dict[str, tuple[float, float]]:
+        """As `Fields.rescaled`. Another lineage has fitted the same transforms to other rows."""
+        return {name: own for name, own in sorted(self._scalings.items()) if name not in self.changed and own != (1, 0)}
+
+    @cached_property
+    def kept(self) -> set[str]:
+        return {*self.older.record.fields.names} & {*self.newest.manifest.schema.fields} - self.changed
