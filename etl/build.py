@@ -204,7 +204,15 @@ class Build:
         ranked: Ranked = lambda _: ()  # noqa: E731
         if recipe.counted:
             buckets, candidates = count.merge(
-                engine, parsed.counts, summary.counted, ranges, recipe, folder, parent, settings.frozen, settings.forget_after
+                engine,
+                parsed.counts,
+                summary.counted,
+                ranges,
+                recipe,
+                folder,
+                parent,
+                settings.frozen,
+                settings.forget_after,
             )
             ranked = number.ranked(engine, recipe, buckets, candidates)
         statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)

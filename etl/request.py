@@ -7,6 +7,7 @@ from typing import get_args
 
 import pyarrow as pa
 
+from ctrmill.etl.stages.count import MAX_AGE
 from ctrmill.etl.stages.order import SplitBy
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
@@ -15,7 +16,6 @@ from ctrmill.formats.features import times
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store.versions import Version, open_version
-from ctrmill.etl.stages.count import MAX_AGE
 
 MAX_PARTS = 100_000
 
@@ -45,7 +45,9 @@ class Settings:
             if count is not None and not 1 <= count <= MAX_PARTS:
                 raise UsageError(f"{flag} must be between 1 and {MAX_PARTS:,}, not {count}.")
         if not 0 <= self.forget_after < MAX_AGE:
-            raise UsageError(f"--forget-after must be from 1 to {MAX_AGE - 1:,}, or 0 for never, not {self.forget_after}.")
+            raise UsageError(
+                f"--forget-after must be from 1 to {MAX_AGE - 1:,}, or 0 for never, not {self.forget_after}."
+            )
         if self.forget_after and self.frozen:
             raise UsageError("--vocabulary keeps the ids as they are, so leave out --forget-after.")
         if not 0 < self.negative_rate <= 1:

@@ -176,7 +176,10 @@ class _Merge:
         # With each range's entries together, sorting them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
         fields = records["field"].copy()
-        sides = [(fields, values, records["number"], hashes(fields, values), np.zeros(len(fields), np.int16)), *self._inherited(bucket)]
+        sides = [
+            (fields, values, records["number"], hashes(fields, values), np.zeros(len(fields), np.int16)),
+            *self._inherited(bucket),
+        ]
         all_fields, all_values, all_numbers, all_hashes, all_ages = zip(*sides, strict=True)
         fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
         order, starts = group(fields, values, np.concatenate(all_hashes))
@@ -189,7 +192,9 @@ class _Merge:
             numbers = np.maximum(numbers, 0)
             fresh = np.add.reduceat(numbers * (order < len(records)), starts)
             total: Numbers = np.asarray(np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0), np.int64)
-            ages = (np.maximum.reduceat(np.concatenate(all_ages).take(order), starts) + 1).clip(max=MAX_AGE) * (fresh == 0)
+            ages = (np.maximum.reduceat(np.concatenate(all_ages).take(order), starts) + 1).clip(max=MAX_AGE) * (
+                fresh == 0
+            )
             if self.forget_after:
                 gone = ages >= self.forget_after
                 np.add.at(forgotten[0], fields[gone], ids[gone] >= 0)
@@ -244,6 +249,8 @@ def merge(
     sources = [partials, *([known(engine, parent.path, recipe, FORMAT, ranges)] if parent else [])]
     moved = engine.shuffle("Sharing out counts", sources, buckets, ranges // buckets)
     engine.release(partials)
-    reports, (candidates,) = engine.keep("Counting", moved, _Merge(recipe, folder, buckets, parent, frozen, forget_after), 1)
+    reports, (candidates,) = engine.keep(
+        "Counting", moved, _Merge(recipe, folder, buckets, parent, frozen, forget_after), 1
+    )
     engine.release(moved)
     return reports, candidates

@@ -229,8 +229,8 @@ class _Builder:
                 rare, promoted = rare - fresh, promoted + earlier
                 yield batch
             reserved[rare_id] = reserved.get(rare_id, 0) + rare - promoted - self.forgotten[name].rare
-        earlier = [self.earlier.get(id or 0, 0) for id in (old.missing_id, old.rare_id)] if old else [0, 0]
-        counts = [count + before for count, before in zip(reserved.values(), earlier, strict=False)]
+        inherited = [self.earlier.get(id or 0, 0) for id in (old.missing_id, old.rare_id)] if old else [0, 0]
+        counts = [count + before for count, before in zip(reserved.values(), inherited, strict=False)]
         yield _batch(name, pa.array(["", None][: len(counts)], pa.string()), list(reserved), counts)
         ranges = kept + (((start, self.ids),) if self.ids > start else ())
         for each in members:  # where several share the ids, `rare` is right only once their rows have been written

@@ -13,7 +13,7 @@ from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Totals
-from ctrmill.formats.features.vocabulary import read_vocabulary, write_vocabulary
+from ctrmill.formats.features.vocabulary import Parent, read_vocabulary, write_vocabulary
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
@@ -116,7 +116,12 @@ def prepare(path, recipe, out: Path, parent=None, **options):
     counts, before = counts.rename_columns(kinds.names), parent and parent.version
     statistics = before.manifest.statistics if before else totals.fit(recipe)
     written = write_vocabulary(
-        str(out / VOCABULARY), recipe, statistics, totals, rank(counts, before), before and before.as_parent
+        str(out / VOCABULARY),
+        recipe,
+        statistics,
+        totals,
+        rank(counts, before),
+        before and Parent(before.vocabulary, before.manifest.ids, before.manifest.fields),
     )
     manifest = Manifest(
         id="0",

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -21,10 +21,6 @@ def repeated(fields: Owners, times: int) -> Owners:
 
 def fields_of(owner: Owner) -> tuple[str, ...]:
     return (owner,) if isinstance(owner, str) else owner
-
-
-def survives(owner: Owner, dropped: Collection[str]) -> bool:
-    return not any(name in dropped for name in fields_of(owner))
 
 
 def layer_name(text: str) -> str:

@@ -10,6 +10,7 @@ from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.folders import WorkingCopy
 from ctrmill.formats.core.schema import Features
+from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.data.fields import Fields
@@ -17,11 +18,10 @@ from ctrmill.train.data.order import DEFAULT_STREAMS
 from ctrmill.train.devices.gpus import Device
 from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
+from ctrmill.train.runs.inheritance import Inheritance
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
 from ctrmill.train.runs.sample import with_weighted_rates
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
-from ctrmill.formats.store.id_map import with_ids_of
-from ctrmill.train.runs.inheritance import Inheritance
 
 DEFAULT_MODEL = "deepfm"
 MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them
@@ -128,7 +128,7 @@ def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
 
 
 def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -> Fields:
-    """A warm start keeps what its weights depend on: the sizes that set widths, and each number's and target's scale."""
+    """A warm start keeps what its weights depend on: the sizes that set widths, and the scales of numbers."""
     fields = with_weighted_rates(Fields.of(versions[-1].manifest, dropped), parts.of_split(versions, "train"))
     before = older.record.fields if older else fields
     sizes = {name: before.first_sizes.get(name) or fields.num_ids(name) for name in fields.categorical}
@@ -138,7 +138,13 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -
         for name, mean, spread in zip(own.targets, own.target_means, own.target_spreads, strict=True)
     }
     means, spreads = (tuple(scales[name][at] for name in fields.targets) for at in (0, 1))
-    return replace(fields, first_sizes=sizes, target_means=means, target_spreads=spreads, rescaled=Inheritance(older, versions[-1]).rescaled if older else {})
+    return replace(
+        fields,
+        first_sizes=sizes,
+        target_means=means,
+        target_spreads=spreads,
+        rescaled=Inheritance(older, versions[-1]).rescaled if older else {},
+    )
 
 
 def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:

@@ -18,12 +18,12 @@ from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.manifest import Input
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version, open_version
 from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.engine.state import State
 from ctrmill.train.runs import released
-from ctrmill.formats.store.id_map import with_ids_of
 
 LAYOUT = 2
 RECORD = "run.json"

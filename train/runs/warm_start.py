@@ -30,7 +30,7 @@ Sources = dict[int, NDArray[np.intp]]  # for each axis over fields: each index's
 
 def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] | None:
     """None if a field that goes on, or the inputs that are no field's, have another width now."""
-    before, after = defaultdict(list), defaultdict(list)
+    before, after = (defaultdict[frozenset[str], list[int]](list) for _ in range(2))
     for places, owners in ((before, old), (after, new)):
         for at, owner in enumerate(owners):
             places[frozenset(fields_of(owner))].append(at)
@@ -154,7 +154,11 @@ class _WarmStart:
         gone = [name for name in self.stored.fields.names if name not in self.fields.schema.fields]
         idle = [name for name in network.model.trainable_names if name in fresh and name not in network.trained]
         for tell, text, names in (
-            (log.info, "New fields, which have no effect at first", [n for n in self.added if n not in inheritance.changed]),
+            (
+                log.info,
+                "New fields, which have no effect at first",
+                [n for n in self.added if n not in inheritance.changed],
+            ),
             (log.info, "Fields that are gone", gone),
             (log.info, "Numbers that keep that run's scaling", list(inheritance.rescaled)),
             (log.warning, "Fields whose transform or scale changed, and that start anew", sorted(inheritance.changed)),
@@ -191,7 +195,9 @@ def warm_start(network: Network, run: Run, newest: Version) -> Stored:
         name, _, part = array.rpartition(".")
         if name in sources and (carry or part == "weights"):
             blank = start.silenced(network.weights[name]) if part == "weights" else variable.numpy()
-            network.assign(array, _moved(stored.array(array), blank, sources[name]) if sources[name] else stored.array(array))
+            network.assign(
+                array, _moved(stored.array(array), blank, sources[name]) if sources[name] else stored.array(array)
+            )
     for name, table in network.tables.items():
         parts = [part for part in table.layout if part == "weights" or (carry and part != "clock")]
         if name not in fresh:

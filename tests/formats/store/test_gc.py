@@ -31,15 +31,15 @@ def test_a_dry_run_changes_nothing_and_foretells_the_real_one(cli, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == [".leases", C, "tags"]
 
 
-def test_tags_ancestors_and_the_newest_are_kept(tmp_path):
+def test_tags_and_the_newest_are_kept_and_ancestors_unless_a_number_is_given(tmp_path):
     build(tmp_path, "c", parent=build(tmp_path, "b", parent=build(tmp_path, "a")))
     ctrmill.tag_version(tmp_path, "prod")
     build(tmp_path, "d")
     age(tmp_path)
     build(tmp_path, "e"), build(tmp_path, "f")
     assert removed(tmp_path) == [D, "e" * 16]
-    assert removed(tmp_path, keep=2, delete=True) == [D]
-    assert len(version_ids(str(tmp_path))) == 5
+    assert removed(tmp_path, keep=2, delete=True) == ["b" * 16, "a" * 16, D]
+    assert len(version_ids(str(tmp_path))) == 3
 
 
 def test_a_killed_jobs_lease_holds_its_versions_until_it_expires(tmp_path):

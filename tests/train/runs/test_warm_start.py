@@ -27,7 +27,11 @@ def day(first, last=None):
 
     def row():
         price, own = dice.choice([None, round(dice.lognormvariate(1, 1), 2)]), item()
-        others = {"user": f"u{dice.randrange(30)}", "slot": dice.randrange(4), "seen": [item(), item()][: dice.randrange(3)]}
+        others = {
+            "user": f"u{dice.randrange(30)}",
+            "slot": dice.randrange(4),
+            "seen": [item(), item()][: dice.randrange(3)],
+        }
         news = {"city": f"c{dice.randrange(5)}", "age": dice.random(), "title": [dice.random(), 1.0]}
         return {"y": int(dice.random() < int(own[1:]) % 3 / 2), "price": price, "item": own} | others | news
 
@@ -93,9 +97,15 @@ def test_a_changed_field_starts_anew_with_a_warning(older, tmp_path, caplog):
     run = ctrmill.fit(data, out=tmp_path / "run", warm_start=older, max_steps=0).path
     assert "changed, and that start anew: price, user." in caplog.text
     rows = day(0)
-    others = rows.drop_columns(["price", "user"]).append_column("price", day(1)["price"]).append_column("user", day(1)["user"])
+    others = (
+        rows.drop_columns(["price", "user"])
+        .append_column("price", day(1)["price"])
+        .append_column("user", day(1)["user"])
+    )
     np.testing.assert_array_equal(scores(run, rows), scores(run, others))
 
-    stranger = ctrmill.prepare(day(0), recipe={"labels": ["y"], "categories": [{"fields": ["city"]}]}, out=tmp_path / "other")
+    stranger = ctrmill.prepare(
+        day(0), recipe={"labels": ["y"], "categories": [{"fields": ["city"]}]}, out=tmp_path / "other"
+    )
     with pytest.raises(ctrmill.UsageError, match="No weight"):
         ctrmill.fit(stranger.path, out=tmp_path / "none", warm_start=older)
