@@ -27,6 +27,7 @@ def in_place(program: str, first: int) -> str:
         result = int(found[1]) - first + 1
         return f"{found[0]} {{tf.aliasing_output = {result} : i32}}" if result > 0 else found[0]
 
+    program = program.replace("mhlo.copy", "stablehlo.convert")  # it marks an update, and is not StableHLO
     return re.sub("@main.*", lambda line: re.sub(r"%arg(\d+): tensor<[^>]*>", aliased, line[0]), program, count=1)
 
 
