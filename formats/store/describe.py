@@ -89,9 +89,11 @@ class Description(Summary):
     settings: dict[str, Any]
     inputs: tuple[Input, ...]
     fields: tuple[FieldRates, ...]
+    since: dict[str, str]  # where each held-out split starts, in a split by time
 
     def __rich__(self) -> RenderableType:
         facts = self.facts() | {"lineage": " < ".join((self.version, *self.lineage)) if self.lineage else ""}
+        facts |= {f"{split} from": time for split, time in self.since.items()}
         settings = [(key, spell(value)) for key, value in self.settings.items()]
         return Group(
             terminal.table(("path", self.path), [(key, terminal.cell(v)) for key, v in facts.items() if v != ""]),
@@ -163,6 +165,7 @@ def describe(version: Version) -> Description:
         settings=settings(manifest),
         inputs=manifest.inputs,
         fields=tuple(map(FieldRates.of, manifest.fields)),
+        since={name: split.since for name, split in manifest.splits.items() if split.since},
     )
 
 

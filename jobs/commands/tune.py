@@ -103,21 +103,21 @@ def tune(
     )
     job = Search.open(request, search, minutes, prune)
     job.run(trials or (None if minutes else DEFAULT_TRIALS))
-    found = {
-        study.number_of(trial): Trial(
-            study.number_of(trial),
+    found = [
+        Trial(
+            number,
             _STATES.get(trial.state.name, "unfinished"),
             None if trial.value is None else abs(trial.value),
             job.space.settings(trial.params),
             trial.user_attrs.get("error"),
         )
-        for trial in job.study.trials
-    }
+        for number, trial in enumerate(job.study.trials)
+    ]
     if not (best := job.study.best):
-        cause = next((f"Trial {each.number}: {each.error}" for each in found.values() if each.error), "")
+        cause = next((f"Trial {each.number}: {each.error}" for each in found if each.error), "")
         raise DataError(f"No trial of {folder} is complete. {cause or 'Another process is still training them.'}")
     run = Run.open(files.join(folder, study.BEST))
     valid = next(iter(run.best.state.valid.values()))
     return Tuned(
-        str(run.folder), files.join(folder, study.SETTINGS), found[study.number_of(best)], valid, tuple(found.values())
+        str(run.folder), files.join(folder, study.SETTINGS), found[job.study.number_of(best)], valid, tuple(found)
     )

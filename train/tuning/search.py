@@ -19,7 +19,7 @@ from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import DEFAULT_EPOCHS
 from ctrmill.train.training import train
 from ctrmill.train.tuning.space import Source, Space, load
-from ctrmill.train.tuning.study import Study, number_of
+from ctrmill.train.tuning.study import Study
 
 MAX_FAILURES = 10  # with no trial complete, the fault is not in the settings that are searched
 
@@ -115,7 +115,7 @@ class Search:
                 if trial is None:
                     break
                 try:
-                    terminal.log.info(f"Trial {number_of(trial)} {self._run(trial)}")
+                    terminal.log.info(f"Trial {study.number_of(trial)} {self._run(trial)}")
                 except _OutOfTime:
                     break
                 except Interrupted as stop:

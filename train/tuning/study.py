@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,6 @@ class _Mutex:
         self.release()
 
 
-def number_of(trial: FrozenTrial | optuna.Trial) -> int:
-    """A trial that was taken over is a new one to Optuna, and keeps its first number for us."""
-    return int(trial.user_attrs.get("continues", trial.number))
-
-
 class Study:
     def __init__(self, folder: Path, space: Space, identity: dict[str, Any], seed: int, prune: bool) -> None:
         """`identity` says what is searched. A folder that holds another search is refused."""
@@ -90,11 +86,20 @@ class Study:
         with _Mutex(self.folder / ".journal"):
             os.truncate(self.folder / JOURNAL, (self.folder / JOURNAL).read_bytes().rfind(b"\n") + 1)
 
+    def _numbers(self) -> list[int]:
+        """Our number for each of Optuna's trials. To Optuna, a trial that was taken over is a new one."""
+        fresh = count()
+        attrs = (trial.user_attrs for trial in self._study.get_trials(deepcopy=False))
+        return [own["continues"] if "continues" in own else next(fresh) for own in attrs]
+
+    def number_of(self, trial: FrozenTrial | optuna.Trial) -> int:
+        return self._numbers()[trial.number]
+
     @property
     def trials(self) -> list[FrozenTrial]:
-        """Each trial's latest attempt."""
-        latest = {number_of(trial): trial for trial in self._study.get_trials(deepcopy=False)}
-        return [latest[number] for number in sorted(latest)]
+        """Each trial's latest attempt, by its number."""
+        attempts = self._study.get_trials(deepcopy=False)
+        return list(dict(zip(self._numbers(), attempts, strict=False)).values())
 
     @property
     def best(self) -> FrozenTrial | None:
@@ -102,15 +107,15 @@ class Study:
         return max(finished, key=lambda trial: trial.values[0], default=None)
 
     def run_folder(self, trial: FrozenTrial | optuna.Trial) -> Path:
-        return self.folder / "trials" / str(number_of(trial))
+        return self.folder / "trials" / str(self.number_of(trial))
 
     def _claim(self, trial: FrozenTrial | optuna.Trial) -> Any:
-        return locks.lock(str(self.folder / "claims" / str(number_of(trial))), "The trial is taken.")
+        return locks.lock(str(self.folder / "claims" / str(self.number_of(trial))), "The trial is taken.")
 
     def _requeue_abandoned(self) -> None:
         for trial in (each for each in self.trials if each.state == TrialState.RUNNING):
             with suppress(UsageError), self._claim(trial):
-                self._study.enqueue_trial(trial.params, {"continues": number_of(trial)})
+                self._study.enqueue_trial(trial.params, {"continues": self.number_of(trial)})
                 self._study.tell(trial.number, state=TrialState.FAIL)
 
     @contextmanager
