@@ -26,7 +26,7 @@ from ctrmill.jobs.flags import Flag, Location, Locations
 COMMANDS = {
     name: name
     for name in (
-        *("demo", "run", "synth", "init", "prepare", "convert", "head", "fit", "evaluate"),
+        *("demo", "run", "synth", "init", "enrich", "prepare", "convert", "head", "fit", "evaluate"),
         *("rank", "slim", "predict", "export", "compare", "similar", "embeddings", "tune", "runs"),
     )
 }

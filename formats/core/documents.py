@@ -93,13 +93,15 @@ def presets(folder: str) -> dict[str, Traversable]:
     return dict(sorted((entry.name.removesuffix(".toml"), entry) for entry in entries if entry.name.endswith(".toml")))
 
 
-def read_toml(name: files.Location, folder: str, advice: str = "") -> dict[str, Any]:
+def read_toml(name: files.Location, folder: str | None = None, advice: str = "") -> dict[str, Any]:
     """One of the `presets` in `folder`, or else the user's own file."""
-    known = presets(folder)
+    known = presets(folder) if folder else {}
     if isinstance(name, str) and name in known:
         return tomllib.loads(known[name].read_text(encoding="utf-8"))
     path = files.absolute(name)
     if not files.info(path).is_file:
+        if not known:
+            raise UsageError(f"{name} is not a file. Check the path.")
         raise UsageError(
             f"'{name}' is neither a file nor a preset. The presets are: {', '.join(known)}. {advice}".strip()
         )

@@ -4,18 +4,16 @@ import gzip
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import csv
 
 from ctrmill.formats.core import files
 from ctrmill.formats.records.codecs.streams import in_order
 from ctrmill.formats.synthetic import criteo, funnel
 from ctrmill.formats.synthetic.fields import Floats, Rows
-
-Kind = Literal["criteo", "funnel"]
 
 WORLDS = {"criteo": criteo.WORLD, "funnel": funnel.WORLD}
 BLOCK = 16_384
@@ -33,7 +31,7 @@ class Block:
 class Log:
     """One day's rows. Those of a shorter log are the first rows of a longer one."""
 
-    kind: Kind
+    kind: str  # one of WORLDS
     rows: int
     seed: int = 0
     day: int = 0
@@ -63,9 +61,16 @@ class Log:
         options = csv.WriteOptions(include_header=False, batch_size=BLOCK, delimiter="\t", quoting_style="none")
         csv.write_csv(rows.table, sink, options)
         content = gzip.compress(sink.getvalue(), 1, mtime=0) if compress else sink.getvalue().to_pybytes()
-        outcomes = np.zeros((len(rows.logits), 2, _LOGIT_BINS))
-        for index, (name, logits) in enumerate(rows.logits.items()):
-            bins = np.clip((logits + 16) * (_LOGIT_BINS / 32), 0, _LOGIT_BINS - 1).astype(np.int64)
-            counted = rows.table[0].to_numpy().astype(np.float64) if index else 1.0
-            np.add.at(outcomes[index], (rows.table[name].to_numpy(), bins), counted)
-        return Block(len(rows.table), content, outcomes)
+        outcomes = [
+            count_outcomes(rows.table[name].to_numpy(), logits, rows.table[0].to_numpy() if index else 1.0)
+            for index, (name, logits) in enumerate(rows.logits.items())
+        ]
+        return Block(len(rows.table), content, np.stack(outcomes))
+
+
+def count_outcomes(labels: NDArray[np.int8], logits: Floats, weights: Floats | float = 1.0) -> Floats:
+    """Rows by their label, and by the bin of their true logit."""
+    counts = np.zeros((2, _LOGIT_BINS))
+    bins = np.clip((logits + 16) * (_LOGIT_BINS / 32), 0, _LOGIT_BINS - 1).astype(np.int64)
+    np.add.at(counts, (labels, bins), np.asarray(weights, np.float64))
+    return counts

@@ -3,17 +3,20 @@
 import posixpath
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 import numpy as np
 from rich.console import RenderableType
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
-from ctrmill.formats.synthetic.writer import WORLDS, Kind, Log
+from ctrmill.formats.synthetic.writer import WORLDS, Log
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.train.tasks import metrics
+
+Kind = Literal["criteo", "funnel", "events"]
 
 
 @dataclass(frozen=True)
@@ -52,40 +55,46 @@ class Generated:
 def synth(
     *,
     rows: Annotated[int, Flag("How many rows; with --days, in each day.", "N")],
-    out: Annotated[Location, Flag("The file to write, gzipped if it ends in .gz; with --days, a new folder.", "PATH")],
-    kind: Annotated[Kind, Flag("Criteo's shape, or a shop's users, items, clicks and conversions.")] = "criteo",
+    out: Annotated[Location, Flag("A file, gzipped if it ends in .gz; a folder for --days or events.", "PATH")],
+    kind: Annotated[Kind, Flag("Criteo's shape; a shop's clicks and conversions; or tables for `enrich`.")] = "criteo",
     days: Annotated[int | None, Flag("Write one file a day, with drift and new values.", "N")] = None,
     seed: Annotated[int, Flag("Picks the rows. The planted signal is the same for every seed.", "S")] = 0,
     overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
 ) -> Generated:
-    """Generate tab-separated click logs with a planted signal, and report the best AUC that a model could reach."""
-    path = files.absolute(out)
+    """Generate click logs with a planted signal, and report the best AUC that a model could reach."""
+    path, is_folder = files.absolute(out), days is not None or kind == "events"
     _check_request(rows, kind, days, seed)
-    _check_free(path, days is not None, overwrite)
+    _check_free(path, is_folder, overwrite)
     files.check_writable(posixpath.dirname(path))
     files.warn_of_leftovers(path)
     ending = ".tsv.gz" if path.lower().endswith(".gz") else ".tsv"
-    names = [f"day_{day:03d}{ending}" for day in range(days or 0)]
-    size, outcomes = 0, np.zeros(())
+    names = events.names(days or 1) if kind == "events" else [f"day_{day:03d}{ending}" for day in range(days or 0)]
+    total, size, outcomes = rows * (days or 1), 0, np.zeros(())
     with (
-        files.atomic_folder(path) if days and not files.is_uri(path) else nullcontext(path) as folder,
-        terminal.progress("Generating", rows * (days or 1)) as advance,
+        files.atomic_folder(path) if is_folder and not files.is_uri(path) else nullcontext(path) as folder,
+        terminal.progress("Generating", total) as advance,
     ):
-        for day, file in enumerate([files.join(folder, name) for name in names] or [path]):
-            with closing(Log(kind, rows, seed, day).write(file)) as blocks:
+        if kind == "events":
+            writers = [events.write(folder, rows, days or 1, seed)]
+        else:
+            paths = [files.join(folder, name) for name in names] or [path]
+            writers = [Log(kind, rows, seed, day).write(file) for day, file in enumerate(paths)]
+        for writer in writers:
+            with closing(writer) as blocks:
                 for block in blocks:
                     size, outcomes = size + len(block.content), outcomes + block.outcomes
                     advance(block.rows)
     written = tuple(files.join(path, name) for name in names) or (path,)
     click, conversion = _rate_and_auc(outcomes[0]), _rate_and_auc(outcomes[1]) if len(outcomes) > 1 else (None, None)
-    return Generated(path, written, rows * len(written), size, *click, *conversion, **vars(WORLDS[kind].roles))
+    roles = events.ROLES if kind == "events" else WORLDS[kind].roles
+    return Generated(path, written, total, size, *click, *conversion, **vars(roles))
 
 
 def _check_request(rows: int, kind: str, days: int | None, seed: int) -> None:
     if rows < 1:
         raise UsageError(f"--rows must be 1 or more, not {rows}.")
-    if kind not in WORLDS:
-        raise UsageError(f"--kind must be {' or '.join(WORLDS)}, not '{kind}'.")
+    if kind not in get_args(Kind):
+        raise UsageError(f"--kind must be {' or '.join(get_args(Kind))}, not '{kind}'.")
     if days is not None and not 1 <= days <= MAX_DAYS:
         raise UsageError(f"--days must be from 1 to {MAX_DAYS}, not {days}.")
     if seed < 0:
@@ -98,7 +107,7 @@ def _check_free(path: str, folder: bool, overwrite: bool) -> None:
     is_file = files.info(path).is_file
     if folder and (is_file or files.children(path)):
         raise UsageError(
-            f"{path} is taken, and --days needs a new or empty folder. Delete it, or choose another --out."
+            f"{path} is taken, and these logs need a new or empty folder. Delete it, or choose another --out."
         )
     if not folder and not is_file:
         raise UsageError(f"{path} is not a file. Give --out a file's name, such as logs.tsv.")

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ctrmill.jobs.commands.versions import show_version as show_version
     from ctrmill.jobs.commands.versions import tag_version as tag_version
     from ctrmill.jobs.commands.versions import verify_version as verify_version
+    from ctrmill.jobs.enrich import enrich as enrich
     from ctrmill.jobs.library import read_batches as read_batches
     from ctrmill.jobs.library import register as register
     from ctrmill.jobs.library import tf_dataset as tf_dataset
@@ -49,6 +50,7 @@ _MODULES = {
     "compare": "jobs.commands.compare",
     "convert": "jobs.commands.convert",
     "demo": "jobs.commands.demo",
+    "enrich": "jobs.enrich",
     "evaluate": "jobs.commands.evaluate",
     "export": "jobs.commands.export",
     "fit": "jobs.commands.fit",

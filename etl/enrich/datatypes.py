@@ -1,0 +1,70 @@
+"""Arrow's types as Spark's, and back. PySpark's own tables differ from one version to the next."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+from pyspark.sql import types
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
+
+from ctrmill.formats.records.codecs import arrays
+
+_WIDER = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.float16(): pa.float32(),
+    pa.date64(): pa.date32(),
+    pa.large_binary(): pa.binary(),
+}
+
+
+def held_as(kind: pa.DataType) -> pa.DataType:
+    """The nearest type that Spark has. That is text for the others, such as an unsigned integer of 64 bits."""
+    kind = _WIDER.get(kind, kind)
+    if pa.types.is_dictionary(kind):
+        return held_as(kind.value_type)
+    if arrays.is_list(kind):
+        return pa.list_(held_as(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(each.name, held_as(each.type)) for each in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(held_as(kind.key_type), held_as(kind.item_type))
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz and "UTC")
+    if pa.types.is_duration(kind):
+        return pa.duration("us")
+    if pa.types.is_fixed_size_binary(kind):
+        return pa.binary()
+    if pa.types.is_decimal(kind) and kind.precision <= 38:
+        return pa.decimal128(kind.precision, kind.scale)
+    same = pa.types.is_signed_integer(kind) or pa.types.is_floating(kind)
+    return kind if same or kind in (pa.bool_(), pa.binary(), pa.date32()) else pa.string()
+
+
+def common(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """One type for a column that has these in different files. A file where it is always null has no say."""
+    distinct = list(dict.fromkeys(held_as(kind) for kind in kinds if kind != pa.null()))
+    if len(distinct) == 1:
+        return distinct[0]
+    if distinct and all(map(arrays.is_list, distinct)):
+        return pa.list_(common([kind.value_type for kind in distinct]))
+    for is_alike in (pa.types.is_integer, pa.types.is_floating):
+        if distinct and all(map(is_alike, distinct)):
+            return max(distinct, key=lambda kind: kind.bit_width)
+    return pa.string()  # it holds integers and floats alike, with no rounding
+
+
+def spark_type(kind: pa.DataType) -> types.DataType:
+    return from_arrow_type(kind, prefer_timestamp_ntz=True)
+
+
+def arrow_type(kind: types.DataType) -> pa.DataType:
+    if isinstance(kind, types.TimestampType):
+        return pa.timestamp("us", "UTC")
+    if isinstance(kind, types.ArrayType):
+        return pa.list_(arrow_type(kind.elementType))
+    if isinstance(kind, types.StructType):
+        return pa.struct([(each.name, arrow_type(each.dataType)) for each in kind])
+    if isinstance(kind, types.MapType):
+        return pa.map_(arrow_type(kind.keyType), arrow_type(kind.valueType))
+    return to_arrow_type(kind)

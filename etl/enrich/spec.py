@@ -1,0 +1,164 @@
+"""The spec of `enrich`, as users write it in TOML."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.features.times import TimeFormat
+
+MAX_ITEMS = 10_000
+MAX_STEPS = 500
+SECOND = 1_000_000  # times are in microseconds since 1970
+
+_UNITS = {"ms": SECOND // 1000, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": 86_400 * SECOND}
+_UNITS["w"] = 7 * _UNITS["d"]
+_LENGTH = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(ms|[smhdw]) ?")
+
+
+def microseconds(key: str, length: str) -> int:
+    """A length of time such as "30m" or "1d12h"."""
+    total = sum(round(float(number) * _UNITS[unit]) for number, unit in _LENGTH.findall(length))
+    if _LENGTH.sub("", length) or not 0 < total <= 36_500 * _UNITS["d"]:
+        raise ValueError(
+            f'\'{key}\' must be a length of time such as "45s", "30m", "12h", "7d" or "2w", above 0 and '
+            f"at most 100 years, not {length!r:.40}"
+        )
+    return total
+
+
+def _check_format(format: str | None) -> None:
+    try:
+        TimeFormat(None if format == "auto" else format)
+    except ValueError as error:
+        raise ValueError(f"time_{error}") from None
+
+
+def _check_keys(key: str, names: tuple[str, ...], least: int) -> None:
+    if len(set(names)) < max(len(names), least):
+        raise ValueError(f"'{key}' must name {least} or more columns, each once")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SideReading(Document):
+    """How a side table is saved. The keys are the flags of the same names."""
+
+    separator: str | None = None
+    header: Literal["yes", "no"] | None = None
+    quotes: Literal["yes", "no", "backslash"] | None = None
+    columns: str | None = None
+    skip_columns: int | None = None
+    pad_rows: bool | None = None
+    decimal: Literal["point", "comma"] | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side(Document):
+    """Another log, whose rows are matched to events by the columns `on`."""
+
+    logs: str
+    on: tuple[str, ...]
+    time: str | None = None
+    time_format: str | None = None
+    reading: SideReading = SideReading()
+
+    def __post_init__(self) -> None:
+        _check_keys("on", self.on, 1)
+        _check_format(self.time_format)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join(Side):
+    columns: tuple[str, ...] | None = None  # by default, all but `on` and `time`
+    prefix: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Side):
+    name: str
+    within: str
+    where: str | None = None  # a condition on the rows of its own log
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        microseconds("within", self.within)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature(Document):
+    """A column made from the earlier rows that have the same values of `by`, and meet `where`."""
+
+    name: str
+    by: tuple[str, ...]
+    where: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_keys("by", self.by, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class History(Feature):
+    of: str
+    max_items: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.max_items <= MAX_ITEMS:
+            raise ValueError(f"'max_items' must be from 1 to {MAX_ITEMS:,}, not {self.max_items}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Count(Feature):
+    sum: str | None = None
+    over: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.over is not None:
+            microseconds("over", self.over)
+
+
+@dataclass(frozen=True)
+class Derived:
+    """An entry of [columns]."""
+
+    name: str
+    sql: str
+
+
+Entry = Join | Outcome | History | Count | Derived
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(Document):
+    time: str
+    time_format: str | None = None
+    zone: str = "UTC"
+    joins: tuple[Join, ...] = ()
+    outcomes: tuple[Outcome, ...] = ()
+    histories: tuple[History, ...] = ()
+    counts: tuple[Count, ...] = ()
+    columns: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        TimeFormat(zone=self.zone)
+        _check_format(self.time_format)
+        entries = dict(self.entries())
+        if len(entries) > MAX_STEPS:
+            raise ValueError(f"it has {len(entries):,} entries, and the limit is {MAX_STEPS}")
+        places: dict[str, str] = {}
+        for place, entry in entries.items():
+            if isinstance(entry, Join):
+                continue
+            if not entry.name.strip():
+                raise ValueError(f"{place}: 'name' is empty")
+            if (first := places.setdefault(entry.name.casefold(), place)) != place:
+                raise ValueError(f"{first} and {place} both have the name '{entry.name}'. Rename one")
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        """Each with its place in the spec, such as "counts.0", in the order of the output's columns."""
+        for table in ("joins", "outcomes", "histories", "counts"):
+            yield from ((f"{table}.{index}", entry) for index, entry in enumerate(getattr(self, table)))
+        yield from ((f"columns.{name}", Derived(name, sql)) for name, sql in self.columns.items())

@@ -1,0 +1,181 @@
+"""A shop's logs before they are joined: impressions, the clicks that follow them, users and items.
+
+A user is drawn to the categories of their last few clicks. No row shows that: only a history does.
+"""
+
+from collections.abc import Generator
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import csv
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.kernels import kernel
+from ctrmill.formats.synthetic.fields import Category, Floats, Ranks, Roles, planted
+from ctrmill.formats.synthetic.writer import BLOCK, Block, count_outcomes
+
+USER = Category("user", 500, 0.6, 30)
+ITEM = Category("item", 400, 0.7, 30)
+CATEGORIES = ("books", "games", "garden", "kitchen", "music", "office", "pets", "shoes", "sport", "tools", "toys")
+DEVICES = ("phone", "desktop", "tablet")
+ROLES = Roles(("item", "position"), ("category", "clicked_categories"), ("user",), ("device", "age", "price"))
+WINDOW = 1800  # seconds: the `within` of SPEC
+
+_FIRST_DAY, _DAY = 1_704_067_200, 86_400  # 2024-01-01
+_MEMORY, _PULL = 3, 2.5  # the clicks that a user remembers, and what one of the same category adds to the logit
+_ANONYMOUS = 0.02
+
+SPEC = """\
+time = "time"
+
+[[joins]]
+logs = "items.csv"
+on = ["item"]
+
+[[joins]]
+logs = "users.csv"
+on = ["user"]
+
+[[outcomes]]
+name = "click"
+logs = "clicks/"
+on = ["request"]
+time = "time"
+within = "30m"
+
+[[histories]]
+name = "clicked_categories"
+by = ["user"]
+of = "category"
+where = "click = 1"
+max_items = 3
+
+[[counts]]
+name = "item_views"
+by = ["item"]
+over = "7d"
+
+[[counts]]
+name = "item_clicks"
+by = ["item"]
+sum = "click"
+over = "7d"
+
+[columns]
+item_rate = "(item_clicks + 1) / (item_views + 5)"
+familiar = "array_contains(clicked_categories, category)"
+"""
+
+RECIPE = """\
+labels = ["click"]
+keys = ["user"]
+time = "time"
+min_count = 5
+
+[[numbers]]
+fields = ["position", "price", "age", "item_rate", "familiar"]
+transform = "standard"
+
+[[categories]]
+fields = ["user", "item", "category", "device"]
+
+[[lists]]
+fields = ["clicked_categories"]
+shares = "category"
+"""
+
+
+@kernel
+def _follow_interest(
+    users: Ranks, categories: Ranks, times: Ranks, delays: Ranks, noise: Floats, logits: Floats, memory: Ranks
+) -> None:
+    """Raises the `logits` of rows in time order. `memory` is [user, click, (category, time)], the last click first."""
+    for row in range(len(users)):
+        if not 0 <= users[row] < len(memory):
+            continue
+        clicks, familiar = memory[users[row]], False
+        for click in clicks:
+            familiar |= click[0] == categories[row] and click[1] < times[row]
+        logits[row] += _PULL * familiar
+        if noise[row] < logits[row]:
+            for at in range(len(clicks) - 1, 0, -1):
+                clicks[at, 0], clicks[at, 1] = clicks[at - 1, 0], clicks[at - 1, 1]
+            clicks[0, 0], clicks[0, 1] = categories[row], times[row] + delays[row]
+
+
+def _text(table: pa.Table, header: bool) -> bytes:
+    sink = pa.BufferOutputStream()
+    if "time" in table.column_names:
+        spelled = pc.replace_substring(table["time"].cast(pa.timestamp("s")).cast(pa.string()), " ", "T")
+        table = table.set_column(
+            table.column_names.index("time"), "time", pc.binary_join_element_wise(spelled, "Z", "")
+        )
+    csv.write_csv(table, sink, csv.WriteOptions(include_header=False, quoting_style="none"))
+    return (",".join(table.column_names).encode() + b"\n") * header + bytes(sink.getvalue())
+
+
+def _side_files() -> dict[str, bytes]:
+    users, items, rng = np.arange(USER.size), np.arange(ITEM.size), planted("events")
+    ages, prices = rng.integers(18, 80, USER.size), np.exp(rng.normal(3, 0.9, ITEM.size)).round(2)
+    categories = pa.array(CATEGORIES).take(items % len(CATEGORIES))
+    return {
+        "users.csv": _text(pa.table({"user": USER.text(users, 0), "age": ages}), True),
+        "items.csv": _text(pa.table({"item": ITEM.text(items, 0), "category": categories, "price": prices}), True),
+        "spec.toml": SPEC.encode(),
+        "recipe.toml": RECIPE.encode(),
+    }
+
+
+def names(days: int) -> list[str]:
+    """The files of the folder."""
+    return [*(f"{log}/day_{day:03d}.csv" for log in ("impressions", "clicks") for day in range(days)), *_side_files()]
+
+
+def _draw(rng: np.random.Generator, first: int, times: Ranks, memory: Ranks) -> tuple[pa.Table, pa.Table, Floats]:
+    """Impressions at these times, numbered from `first`; their clicks; and their `Block.outcomes`."""
+    rows = len(times)
+    user, item = np.where(rng.random(rows) < _ANONYMOUS, -1, USER.draw(rng, rows, 0)), ITEM.draw(rng, rows, 0)
+    position, noise = rng.integers(1, 11, rows), rng.logistic(size=rows)
+    delays = np.exp(rng.normal(4.5, 1.4, rows)).astype(np.int64)  # half are under 90 s, and one in 60 is too late
+    logits = -2.8 + 0.5 * ITEM.effect(item, 0, ITEM.size) + 0.2 * USER.effect(user, 0, USER.size)
+    logits -= 0.15 * (position - 5.5)
+    _follow_interest(user, item % len(CATEGORIES), times, delays, noise, logits, memory)
+    clicked: NDArray[np.bool_] = noise < logits
+    requests = pc.binary_join_element_wise("r", pa.array(np.arange(first, first + rows)).cast(pa.string()), "")
+    impressions = {
+        "request": requests,
+        "time": times,
+        "user": USER.text(user, 0),
+        "item": ITEM.text(item, 0),
+        "position": position,
+        "device": pa.array(DEVICES).take(rng.choice(3, rows, p=[0.6, 0.3, 0.1])),
+    }
+    clicks = pa.table({"request": requests, "time": times + delays}).filter(clicked)
+    outcomes = count_outcomes((clicked & (delays <= WINDOW)).astype(np.int8), logits)
+    return pa.table(impressions), clicks, outcomes[None]
+
+
+def write(folder: str, rows: int, days: int, seed: int) -> Generator[Block]:
+    """Yields each block of impressions once it is written. A click is logged on its own day, if the logs reach that."""
+    memory = np.full((USER.size, _MEMORY, 2), -1)
+    waiting = pa.table({"request": pa.array([], pa.string()), "time": pa.array([], pa.int64())})
+    for day in range(days):
+        with ExitStack() as stack:
+            paths = (files.join(folder, log, f"day_{day:03d}.csv") for log in ("impressions", "clicks"))
+            streams = [stack.enter_context(files.atomic_output(path)) for path in paths]
+            for start in range(0, rows, BLOCK):
+                times = _FIRST_DAY + day * _DAY + np.arange(start, min(start + BLOCK, rows) + 1) * _DAY // rows
+                rng = np.random.default_rng([start // BLOCK, day, seed])
+                impressions, clicks, outcomes = _draw(rng, day * rows + start, times[:-1], memory)
+                waiting = pa.concat_tables([waiting, clicks]).sort_by("time")
+                due = int(np.searchsorted(waiting["time"], times[-1]))
+                contents, waiting = [_text(each, not start) for each in (impressions, waiting[:due])], waiting[due:]
+                for stream, content in zip(streams, contents, strict=True):
+                    stream.write(content)
+                yield Block(len(impressions), b"".join(contents), outcomes)
+    for name, content in _side_files().items():
+        files.write_bytes(files.join(folder, name), content)
+        yield Block(0, content, np.zeros(()))
