@@ -2,8 +2,18 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ctrmill.formats.core.terminal import log
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.vocabulary import read_vocabulary
+from ctrmill.formats.logs import spellings
 from ctrmill.formats.store.manifest import SPLITS, Manifest
+from ctrmill.formats.store.versions import Version
+
+_CHECKED_ROWS = 1 << 18  # for numbers that never vary
 
 
 def _some(names: Sequence[str]) -> str:
@@ -42,3 +52,46 @@ def _review_training(manifest: Manifest) -> None:
         log.warning(f"No training row has a value for {_some(blank)}.")
     if rare := [each.name for each in manifest.fields if each.rare and not each.coverage]:
         log.warning(f"No value of {_some(rare)} is common enough for an id of its own. A lower --min-count keeps some.")
+
+
+def review_values(version: Version) -> None:
+    """Warns of values that their log meant otherwise, wherever they stood in it, and of numbers that never vary."""
+    recipe = version.recipe
+    if version.manifest.settings["frozen"] or recipe.sequential:
+        return
+    value = pc.field("value")
+    odd = (value == spellings.HIVE_NULL) | pc.ends_with(value, ".0")
+    if recipe.lists:
+        odd |= pc.field("field").isin(recipe.schema.lists) & pc.match_substring_regex(value, cells.BRACKETS)
+    suspects = read_vocabulary(version.vocabulary, odd)
+    if len(suspects):
+        twins = cells.whole(pc.utf8_slice_codeunits(suspects["value"], 0, -2))
+        found = pa.concat_tables([suspects, read_vocabulary(version.vocabulary, value.isin(twins))])
+        for name in suspects["field"].unique().to_pylist():
+            values = cells.whole(found.filter(pc.field("field") == name)["value"]).unique()
+            crossed = name in recipe.schema.crosses
+            for topic, warning in () if crossed else spellings.doubts(recipe, name, values):
+                log.warning(warning, extra={"topic": topic})
+    if constant := _constant_numbers(version):
+        log.warning(
+            f"Training rows hold one value of {_some(constant)}, so a model cannot learn what another means, and "
+            "would score it at random. Leave such a column out of the recipe until it varies."
+        )
+
+
+def _constant_numbers(version: Version) -> list[str]:
+    """Parts are read only if there is a number that its fit does not show to vary, as a scale other than 1 does."""
+    manifest, rows = version.manifest, 0
+    names, train = manifest.schema.dense, manifest.splits["train"]
+    filled = {each.name for each in manifest.fields if each.missing + each.unreadable < each.values}
+    unsure = np.array([name in filled and manifest.statistics.get(name, {}).get("scale", 1) == 1 for name in names])
+    if manifest.parent or train.rows < 2 or not unsure.any():
+        return []
+    first = None
+    for batch in (batch for part in train.parts for batch in version.read(part) if len(batch)):
+        first = batch.dense[0].copy() if first is None else first
+        unsure &= (batch.dense == first).all(0)
+        if (rows := rows + len(batch)) >= _CHECKED_ROWS or not unsure.any():
+            break
+    sure = rows == train.rows or manifest.settings["shuffle"]
+    return [name for name, constant in zip(names, unsure, strict=True) if constant and sure]

@@ -60,7 +60,9 @@ def _to_arrow(schema: StructType) -> pa.Schema:
 
 
 def _lossy(options: Mapping[str, str]) -> bool:
-    return options.get("lossy", "").lower() == "true"
+    if (lossy := options.get("lossy", "false").lower()) not in ("true", "false"):
+        raise UsageError(f"The option lossy must be true or false, not '{lossy}'.")
+    return lossy == "true"
 
 
 @dataclass
@@ -119,6 +121,7 @@ class _RecordSource(DataSource):
         return from_arrow_schema(datafiles.survey(self._files())[0])
 
     def reader(self, schema: StructType) -> _Reader:
+        _check_options(self.options, ("lossy", "recordType", "compression", "codec"))  # the files show the last three
         return _Reader(self._files(), _to_arrow(schema), _lossy(self.options))
 
     def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:

@@ -86,7 +86,8 @@ def _shell_parameter(parameter: inspect.Parameter) -> inspect.Parameter:
         info = typer.Option(*([] if parameter.default is True else names), help=flag.help, show_default=shown)
         info.metavar = flag.metavar or (parameter.name.upper() if kind == Sequence[str] else None)
     annotation = Annotated[shell, info]  # type: ignore[valid-type]
-    return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY)
+    default = parameter.empty if flag.required else parameter.default
+    return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY, default=default)
 
 
 def _show(result: Any, as_json: bool) -> None:

@@ -22,6 +22,7 @@ class Flag:
     help: str
     metavar: str | None = None
     shell: Any = None  # the type that the command line takes, where Python callers may pass more
+    required: bool = False  # on the command line, though Python callers may leave it out
 
 
 def parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:

@@ -96,8 +96,9 @@ def prepare(
     In Python, `logs`, `valid` and `test` may be pandas, Polars, Arrow or Spark frames, `recipe` may be a dict, and
     `spark` is the session to run on.
     """
-    from ctrmill.etl import build, request
-    from ctrmill.formats.logs import frames
+    from ctrmill.etl import build, request, review
+    from ctrmill.formats.logs import frames, remembered
+    from ctrmill.formats.logs.inspection import sources
     from ctrmill.formats.logs.log import Reading
 
     if unlabelled and vocabulary is None:
@@ -132,15 +133,14 @@ def prepare(
         frozen=vocabulary is not None,
         forget_after=forget_after,
     )
-    job = build.Build(
-        files.absolute(out),
-        settled,
-        Reading(**flags, unlabelled=unlabelled),
-        settings,
-        base,
-        max_rejected,
-    )
-    version, built = job.run(groups, spark, master)
+    how = Reading(**flags, unlabelled=unlabelled)
+    with terminal.warning_once():
+        if base and remembered.stored_flags(base.manifest.settings):
+            found = [log for group in groups if group != [] for log in sources(group, how, sidecars=settled.plain_text)]
+            how = remembered.recall(found, replace(settled, time=None), how, base.manifest.settings)
+        job = build.Build(files.absolute(out), settled, how, settings, base, max_rejected)
+        version, built = job.run(groups, spark, master)
+        review.review_values(version)
     manifest = version.manifest
     return Prepared(
         manifest.id,

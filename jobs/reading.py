@@ -8,6 +8,9 @@ from ctrmill.jobs.flags import Flag
 Logs = Annotated[
     Any, Flag("Delimited text, JSON Lines, Parquet, ORC or records: files, folders, globs or URIs.", shell=list[str])
 ]
+Where = Annotated[
+    str | None, Flag("Read only the partition folders that meet this, as in day>=2024-01-31.", "CONDITION")
+]
 
 
 class Flags(TypedDict, total=False):
@@ -24,6 +27,4 @@ class Flags(TypedDict, total=False):
     pad_rows: Annotated[bool, Flag("Read the cells that a short row lacks at its end as missing.")]
     decimal: Annotated[Literal["point", "comma"] | None, Flag("The decimal mark. The other one may group thousands.")]
     encoding: Annotated[str | None, Flag("The text's encoding, such as cp1252 or utf-16, if not UTF-8.", "NAME")]
-    where: Annotated[
-        str | None, Flag("Read only the partition folders that meet this, as in day>=2024-01-31.", "CONDITION")
-    ]
+    where: Where

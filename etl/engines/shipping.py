@@ -25,11 +25,11 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def _modules(entry: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
-    """The Python files at or below `entry`, which may itself be in a zip file that spark-submit was given."""
+    """The code and presets at or below `entry`, which may itself be in a zip file that spark-submit was given."""
     if entry.is_dir():
         for child in sorted(entry.iterdir(), key=lambda child: child.name):
             yield from _modules(child, f"{path}/{child.name}")
-    elif path.endswith(".py"):
+    elif path.endswith((".py", ".toml")):
         yield path, entry.read_bytes()
 
 
@@ -38,7 +38,7 @@ def package() -> str:
     """A zip file of the code that tasks run. Its name follows its content, so a session takes it only once."""
     root, content = resources.files("ctrmill"), io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        for name in ("__init__.py", "formats", "etl"):
+        for name in ("__init__.py", "models.py", "formats", "etl", "train", "jobs"):
             for module, source in _modules(root / name, f"ctrmill/{name}"):
                 archive.writestr(zipfile.ZipInfo(module), source)
     path = Path(_folder().name, f"ctrmill-{hashlib.sha256(content.getvalue()).hexdigest()[:16]}.zip")

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -21,6 +22,27 @@ _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 def verbose() -> bool:
     """Whether Spark's and TensorFlow's own chatter is wanted."""
     return log.isEnabledFor(logging.DEBUG)
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Within the block, a warning is dropped if it repeats another, or another's `topic`."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING or record.thread != thread:  # another thread may run another job
+            return True
+        topic = getattr(record, "topic", record.getMessage())
+        new = topic not in seen
+        seen.add(topic)
+        return new
+
+    thread = threading.get_ident()
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def plain(text: str) -> Text:

@@ -91,6 +91,10 @@ class Frame:
         """Enough of it to inspect."""
         return Frame(self.value.limit(rows), True) if is_spark(self.value) and not self.is_head else self
 
+    def collected(self) -> "Frame":
+        """A Spark frame's rows, brought to the driver; and any other frame as it is."""
+        return Frame(self.arrow) if is_spark(self.value) else self
+
     @cached_property
     def arrow(self) -> pa.Table:
         """All its rows, in this process's memory."""

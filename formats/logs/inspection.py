@@ -67,16 +67,15 @@ def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, ro
         return 2 * named > min(len(row), len(recipe.inputs)) + (len(row) == 1 < len(known)) or numbered(row)
 
     @cache
-    def all_names(index: int) -> list[str]:
-        sample = take_sample(found[index], reading, SEARCH_ROWS, is_header)
-        return [*(sample.header or ()), *sample.inner_names]
+    def searched(index: int) -> Sample:
+        return take_sample(found[index], reading, SEARCH_ROWS, is_header)
 
     for each in found:
         with _among(each, found):
             head = each.head(rows) if isinstance(each, Frame) else each
             sample = take_sample(head, reading, rows, is_header, recipe.plain_text)
             if not sample.source.has_schema:
-                sample = _with_rare_columns(sample, recipe, all_names, len(found))
+                sample = _with_rare_columns(sample, recipe, searched, len(found))
             try:
                 log = match(sample, recipe)
             except DataError:
@@ -108,16 +107,20 @@ def refuse_sparse(sample: Sample) -> None:
         )
 
 
-def _with_rare_columns(sample: Sample, recipe: Recipe, all_names: Callable[[int], list[str]], logs: int) -> Sample:
+def _with_rare_columns(sample: Sample, recipe: Recipe, searched: Callable[[int], Sample], logs: int) -> Sample:
     """A column that the first records or objects lack is missing in them, if rows further on or other logs have it."""
     present = set(map(fold, (*(sample.header or ()), *sample.inner_names, *partitions.values(sample.source.path))))
     read = recipe.unlabelled() if sample.source.reading.unlabelled else recipe
     absent = set(map(fold, read.inputs)) - present
-    rare: dict[str, str] = {}
     for index in spread(logs, SEARCHED_LOGS):
-        if absent - set(rare):
-            rare |= {fold(name): name for name in all_names(index) if fold(name) in absent}
-    return sample.with_absent(list(rare.values())) if rare else sample
+        if absent and (other := searched(index)).table is not None:
+            names = [name for name in (*other.table.schema.names, *other.inner_names) if fold(name) in absent]
+            holders = typed.holders(names, other.table.schema.names)
+            sample, absent = (
+                sample.with_absent([other.table.field(name) for name in holders]),
+                absent - set(map(fold, names)),
+            )
+    return sample
 
 
 def spread(count: int, most: int) -> list[int]:

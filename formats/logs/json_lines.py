@@ -17,10 +17,11 @@ from pyarrow import json as arrow_json
 
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import MAX_COLUMNS
-from ctrmill.formats.logs import text
+from ctrmill.formats.logs import text, typed
 from ctrmill.formats.records.codecs import arrays
 
 MAX_DEPTH = 8  # what is nested deeper is read as text
+MAX_MEMBERS = 1000
 STRETCH_ROWS = 4096
 
 _OBJECT = r"^\s*\{"
@@ -42,35 +43,52 @@ def _spelled(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value)
 
 
-def _array(values: list[Any], depth: int) -> pa.Array:
-    """Values of one type keep it. A single value among lists is a list of one, and other mixtures are text."""
+def _scalars(values: list[Any]) -> pa.Array:
+    """Values of one type keep it, and any mixture but that of whole numbers and floats is text."""
     kinds = set(map(type, values)) - {type(None)}
-    absent = np.array([value is None for value in values], bool)
-    if kinds == {dict} and depth < MAX_DEPTH and (members := _columns(values, None, depth + 1)):
-        return pa.StructArray.from_arrays(list(members.values()), list(members), mask=pa.array(absent))
-    if list in kinds and depth < MAX_DEPTH:
-        lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
-        items = _array([item for each in lists for item in each], depth + 1)
-        return arrays.join_lists(items, arrays.offsets_of(np.array(list(map(len, lists)))), absent)
-    if len(kinds) <= 1 or kinds == {int, float}:
+    if not kinds & {dict, list} and (len(kinds) <= 1 or kinds == {int, float}):
         with suppress(OverflowError, pa.ArrowInvalid):  # a whole number that the type cannot hold
-            if not kinds & {dict, list}:
-                return pa.array(values)
+            return pa.array(values)
     return pa.array(list(map(_spelled, values)), pa.string())
 
 
-def _columns(rows: Sequence[Any], names: Sequence[str] | None, depth: int) -> dict[str, pa.Array]:
-    names = list(dict.fromkeys(name for row in rows for name in row or ())) if names is None else names
-    if len(names) > MAX_COLUMNS // (1 + 9 * bool(depth)):  # keys that are data, and not the names of columns
-        names = names[: 0 if depth else MAX_COLUMNS]
-    return {name: _array([row.get(name) if row else None for row in rows], depth) for name in names}
+def _mostly_nested(values: list[Any], kinds: Any) -> bool:
+    return 2 * sum(isinstance(value, kinds) for value in values) > sum(map(bool, values))
 
 
-def parse(rows: pa.BinaryArray, names: Sequence[str] | None = None) -> tuple[pa.RecordBatch, NDArray[np.bool_]]:
-    """The lines that hold an object, in the types that they show, and a mask of the other lines."""
+def _array(values: list[Any], like: pa.DataType, depth: int) -> pa.Array:
+    """A struct, lists or single values. One odd value must not change that for the others, so `like` comes first."""
+    if pa.types.is_struct(like) or (like == pa.null() and depth < MAX_DEPTH and _mostly_nested(values, dict)):
+        objects = [value if isinstance(value, dict) else {} for value in values]
+        members = _columns(objects, None if like == pa.null() else pa.schema(list(like)), depth + 1)
+        return pa.StructArray.from_arrays(list(members.values()), list(members)) if members else pa.nulls(len(values))
+    if not any(isinstance(value, list) for value in values):
+        return _scalars(values)
+    lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
+    items = [item for each in lists for item in each]
+    if like == pa.null() and _mostly_nested(items, dict | list):  # no recipe reads these, so only their shape matters
+        return pa.array([None if value is None else [[]] for value in values], pa.list_(pa.list_(pa.null())))
+    absent = np.array([value is None for value in values], bool)
+    return arrays.join_lists(_scalars(items), arrays.offsets_of(np.array(list(map(len, lists)))), absent)
+
+
+def _columns(rows: Sequence[dict[str, Any]], like: pa.Schema | None, depth: int) -> dict[str, pa.Array]:
+    if like is None:
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        if len(names) > MAX_MEMBERS and depth:  # its keys are data, and not the names of columns
+            return {}
+        like = pa.schema(dict.fromkeys(names[:MAX_COLUMNS], pa.null()))
+    return {each.name: _array([row.get(each.name) for row in rows], each.type, depth) for each in like}
+
+
+def parse(rows: pa.BinaryArray, like: pa.Schema | None = None) -> tuple[pa.RecordBatch, NDArray[np.bool_]]:
+    """The lines that hold an object, in the types that they show, and a mask of the other lines.
+
+    It has all their columns, or only those that the schema of earlier lines has.
+    """
     found = [_object(line) for line in rows.to_pylist()]
     objects = [each for each in found if each is not None]
-    columns = _columns(objects, names, 0)
+    columns = _columns(objects, like, 0)
     batch = arrays.batch_of(list(columns.values()), list(columns), len(objects))
     return batch, np.array([each is None for each in found], bool)
 
@@ -109,6 +127,9 @@ def batches(rows: pa.BinaryArray, schema: pa.Schema) -> Iterator[tuple[pa.Record
         stretch = rows[start : start + STRETCH_ROWS]
         batch, bad = _by_arrow(stretch, schema), np.zeros(len(stretch), bool)
         if batch is None:
-            batch, bad = parse(stretch, schema.names)
-            schema = batch.schema
+            batch, bad = parse(stretch, schema)
+            pairs = zip(schema, batch.schema, strict=True)  # the next stretch is likely to have these types too
+            schema = pa.schema(
+                [new if typed.is_plain(new.type) and typed.is_plain(old.type) else old for old, new in pairs]
+            )
         yield batch, bad

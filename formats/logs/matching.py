@@ -40,7 +40,7 @@ def match(sample: Sample, full: Recipe) -> Log:
     wanted = set(recipe.inputs)
     if not (header or sample.numbers):
         return Log(source, recipe, recipe.inputs, stored=recipe.inputs)
-    folders = _renamed(partitions.values(source.path), recipe)
+    folders = partitions_of(source.path, recipe)
     inner = _renamed({name: name for name in sample.inner_names}, recipe)
     foreign = reading.header == "yes" and not set(map(fold, wanted)) & set(map(fold, header or ()))
     if header is None or reading.names or foreign or (numbered(header) and not wanted <= {*header, *folders}):
@@ -63,6 +63,11 @@ def match(sample: Sample, full: Recipe) -> Log:
         stored=() if source.is_delimited else (*(header or ()), *inner.values()),
         partitions=tuple(sorted(folders.items())),
     )
+
+
+def partitions_of(path: str, recipe: Recipe) -> dict[str, str | None]:
+    """The columns of the recipe that the file's folders give."""
+    return _renamed(partitions.values(path), recipe)
 
 
 def _renamed(found: Mapping[str, T], recipe: Recipe) -> dict[str, T]:

@@ -142,10 +142,13 @@ def settle(pieces: Sequence[Piece], scans: Sequence[Scan], first_row: int = 0) -
         if not found.files:
             settled.append(Piece(piece.log, start, piece.stop and found.stop, first_row + rows, above, found.rows))
             rows, above = rows + found.rows, above + found.lines
-    digests = b"".join(found.digests for found in scans)
-    if partitions := pieces[0].log.partitions:  # they are part of the rows
-        digests += json.dumps(partitions).encode()
-    return settled, rows, hashlib.sha256(digests).hexdigest()
+    return settled, rows, digest(scans, pieces[0].log.partitions)
+
+
+def digest(scans: Sequence[Scan], partitions: Sequence[tuple[str, str | None]]) -> str:
+    """Of a log's content. The partition columns that are read are part of it."""
+    values = json.dumps(partitions).encode() if partitions else b""
+    return hashlib.sha256(b"".join(found.digests for found in scans) + values).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -229,7 +232,7 @@ def _json_rows(log: Log, rows: pa.BinaryArray, row: int, numbers: NDArray[np.int
     for batch, bad in json_lines.batches(rows, schema):
         verdicts, stop = Verdicts(len(bad)), start + len(bad)
         verdicts.reject(bad, "not one whole JSON object in UTF-8")
-        columns = typed.plain(batch, names, log.singles, verdicts)
+        columns = typed.plain(batch, names, log.singles, verdicts, strict=True)
         yield RawRows(log, columns, verdicts, row + start, numbers[start:stop], partial(_lines_at, rows[start:stop]))
         start = stop
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -56,13 +57,12 @@ class Sample:
         kept = [index for index, row in enumerate(self.rows) if len(row) in widths]
         return replace(self, rows=[self.rows[index] for index in kept], numbers=[self.numbers[index] for index in kept])
 
-    def with_absent(self, names: list[str]) -> "Sample":
+    def with_absent(self, fields: Sequence[pa.Field]) -> "Sample":
         """With more columns, of which these records or JSON objects happen to hold no value."""
         assert self.table is not None
-        rows = len(self.table)
-        table = arrays.batch_of(
-            self.table.columns + [pa.nulls(rows)] * len(names), self.table.schema.names + names, rows
-        )
+        rows, own = len(self.table), dict(zip(self.table.schema.names, self.table.columns, strict=True))
+        own |= {each.name: pa.nulls(rows, each.type) for each in fields}
+        table = arrays.batch_of(list(own.values()), list(own), rows)
         source = self.source if self.source.json is None else replace(self.source, json=table.schema)
         return replace(self, source=source, header=table.schema.names, table=table)
 

@@ -21,6 +21,7 @@ from ctrmill.formats.records.codecs import CODECS, arrays, containers, parquet
 
 BLOCK_CELLS = 1 << 22
 BLOCK_ROWS = 1 << 17
+HEAD_BYTES = 16 << 20
 
 
 def _slices(batch: Any, rows: int) -> Iterator[Any]:
@@ -47,8 +48,15 @@ class Table(ABC):
         """Its columns, with no rows."""
 
     def head(self, rows: int) -> pa.RecordBatch:
-        groups = range(len(self.sizes()))
-        return next(filter(len, self.batches(groups, None, rows)), self.empty())
+        """Its first rows. There are fewer if its columns change before then, as those of records may."""
+        found: list[pa.RecordBatch] = []
+        for batch in filter(len, self.batches(range(len(self.sizes())), None, rows)):
+            if found and not batch.schema.equals(found[0].schema):
+                break
+            found.append(batch)
+            if sum(map(len, found)) >= rows or sum(each.nbytes for each in found) >= HEAD_BYTES:
+                break
+        return (pa.concat_batches(found) if found[1:] else found[0])[:rows] if found else self.empty()
 
 
 @dataclass

@@ -141,11 +141,12 @@ def texts(stored: pa.Array) -> pa.StringArray:
 
 
 def plain(
-    batch: pa.RecordBatch, names: Mapping[str, str], singles: Collection[str], verdicts: Verdicts
+    batch: pa.RecordBatch, names: Mapping[str, str], singles: Collection[str], verdicts: Verdicts, strict: bool = False
 ) -> dict[str, pa.Array]:
     """The columns of the rows that can be read. The others are rejected in `verdicts`, which has kept `batch` so far.
 
     `names` gives each wanted column's own name in the batch. Those among `singles` may hold one value a row.
+    If it is `strict`, none may hold nested values.
     """
     found, good = {}, np.ones(len(batch), bool)
 
@@ -157,7 +158,7 @@ def plain(
     for name, own in names.items():
         values, garbled = as_utf8(column(batch, own))
         reject(garbled, f"'{name}' is not UTF-8")
-        if name in singles and not is_plain(values.type):  # only JSON can change its shape below the sampled rows
+        if not is_plain(values.type) and strict:  # only JSON can change its shape below the sampled rows
             reject(cells.flags(values.is_valid()), f"'{name}' holds nested values")
             values = pa.nulls(len(values))
         if name in singles and arrays.is_list(values.type):

@@ -102,12 +102,13 @@ def convert_files(
     schema: pa.Schema | None,
     lossy: bool,
     overwrite: bool,
+    where: str | None = None,
 ) -> tuple[int, list[str]]:
     """Convert data files into a folder of parts. Returns the number of rows, and the new parts' paths."""
     # Before the long look at the source.
     Output(destination, pa.schema([]), format, compression, lossy).check(overwrite)
     files.warn_of_leftovers(destination)
-    found = datafiles.open_files([source], schema)
+    found = datafiles.open_files([source], schema, where=where)
     with terminal.progress("Inferring the schema" if schema is None else "Counting rows", None):
         schema, rows = datafiles.survey(found, schema)
     output = Output(destination, schema, format, compression, lossy)

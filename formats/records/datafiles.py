@@ -1,18 +1,20 @@
 """Data files with no manifest, from any writer. Their first bytes tell their format and compression."""
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from threading import Event
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ctrmill.formats.core import documents, files
+from ctrmill.formats.core import documents, files, partitions
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.find import find_logs
-from ctrmill.formats.records.codecs import CODECS, columns, inference, parquet, streams
+from ctrmill.formats.core.find import find_logs, top_folder
+from ctrmill.formats.records.codecs import CODECS, arrays, columns, containers, inference, parquet, streams
 from ctrmill.formats.records.codecs.base import Chunk, Codec
 
 TEXT_SCHEMA = "_schema.json"
@@ -27,13 +29,24 @@ class TextSchema(documents.Document):
     columns: dict[str, str]
 
 
-def find(path: str) -> list[str]:
+def find(path: str, where: str | None = None) -> list[str]:
     """A file, a folder's files, or those that a pattern matches; but no markers, such as _SUCCESS and .crc files."""
-    found = find_logs([path])
-    own = {files.join(path, entry.base_name) for entry in ([] if found == [path] else files.children(path))}
-    if own and (deeper := [name for name in found if name not in own]):  # splits, or partitions that stand for a column
-        raise UsageError(f"{path} has folders in it, with files such as {deeper[0]}. Name one, or give a pattern.")
+    found = find_logs([path], where)
+    for name in found:  # other folders than partitions may be splits, which must not be joined
+        if name.startswith(f"{path}/") and not all("=" in folder for folder in name[len(path) + 1 :].split("/")[:-1]):
+            raise UsageError(f"{path} has folders in it, with files such as {name}. Name one, or give a pattern.")
     return found
+
+
+def _partition_rows(found: Sequence[str], top: str) -> list[pa.RecordBatch]:
+    """For each file, a row of its partition columns. One is int64 if that loses nothing, and otherwise text."""
+    rows, table = [partitions.values(path, top) for path in found], {}
+    for name in partitions.names(found, top):
+        texts = pa.array([row.get(name) for row in rows], pa.string())
+        whole = pc.all(pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,17})$")).as_py()
+        table[name] = texts.cast(pa.int64()) if whole else texts
+    batch = arrays.batch_of(list(table.values()), list(table), len(found))
+    return [batch.take([index]) if table else batch[:1] for index in range(len(found))]
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,7 @@ class DataFile:
     codec: Codec | None  # None where it is empty
     compression: str | None
     blocks: pa.Schema | None = None  # of text
+    folders: pa.RecordBatch | None = None  # one row, of the columns that its partition folders give
 
     @staticmethod
     def at(path: str, schema: pa.Schema | None = None) -> "DataFile":
@@ -56,6 +70,10 @@ class DataFile:
                 head = streams.Inflated(file, path, compression).read(_HEAD_BYTES)
                 codec = _recognise(head)
         if head and (not codec or (compression and codec.name == "parquet")):
+            packing, format = containers.identify(path)  # which refuses by name all that nothing reads
+            if format == "orc" or (packing and (packing[0] != compression or format == "parquet")):
+                what = f"packed with {packing[0]}" if packing else "ORC"
+                raise DataError(f"{path} is {what}, which is read only as a log, by `init`, `prepare` and `predict`.")
             raise DataError(
                 f"{path}, offset 0: this is not how TFRecord, OFRecord, Parquet or text starts. The file is damaged, "
                 "or is something else. To leave it out, give a pattern such as part-*."
@@ -77,7 +95,19 @@ class DataFile:
     def chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
         if self.codec:
             with self._opened() as stream:
-                yield from self.codec.read_from(stream, self.path, self.blocks, skip, threads)
+                for chunk in self.codec.read_from(stream, self.path, self.blocks, skip, threads):
+                    yield chunk if self.folders is None else Chunk(chunk.rows, partial(self._with_folders, chunk))
+
+    def _from_folders(self, own: pa.Schema) -> list[pa.Field]:
+        """The partition columns. A file's own column comes before a folder's of the same name."""
+        return [] if self.folders is None else [each for each in self.folders.schema if each.name not in own.names]
+
+    def _with_folders(self, chunk: Chunk) -> pa.RecordBatch:
+        assert self.folders is not None
+        batch = chunk.decode()
+        for added in self._from_folders(batch.schema):
+            batch = batch.append_column(added, pa.repeat(self.folders[added.name][0], len(batch)))
+        return batch
 
     def declared(self) -> tuple[pa.Schema | None, int | None]:
         """Its schema and its number of rows, where they are known without reading the rows."""
@@ -85,8 +115,9 @@ class DataFile:
             with self._opened() as stream, parquet.opened(stream, self.path) as file:
                 # Some writers leave the footer's own total at 0.
                 rows = sum(file.metadata.row_group(index).num_rows for index in range(file.num_row_groups))
-                return columns.distinct(parquet.schema_of(file), self.path), rows
-        return self.blocks, None
+                own = columns.distinct(parquet.schema_of(file), self.path)
+                return pa.schema([*own, *self._from_folders(own)]), rows
+        return None if self.blocks is None else pa.schema([*self.blocks, *self._from_folders(self.blocks)]), None
 
     def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:
         """Its schema and its number of rows. Every record is looked at, as any may bring a new feature."""
@@ -122,10 +153,22 @@ def _recognise(head: bytes) -> Codec | None:
     return next((codec for codec in CODECS.values() if head and codec.recognises(head)), None)
 
 
-def open_files(paths: Iterable[str], schema: pa.Schema | None = None, format: str | None = None) -> list[DataFile]:
+def open_files(
+    paths: Iterable[str], schema: pa.Schema | None = None, format: str | None = None, where: str | None = None
+) -> list[DataFile]:
     """The parts at `paths`, which must all have one format: `format`, if that is given."""
-    found = (name for path in paths for name in find(path))
-    opened = list(streams.in_order(lambda name: DataFile.at(name, schema), found, pa.io_thread_count()))
+    paths = list(paths)
+    found = [name for path in paths for name in find(path, where)]
+    folders = _partition_rows(found, top_folder(paths))
+
+    def at(index: int) -> DataFile:
+        row = folders[index]
+        if not row.num_columns:
+            return DataFile.at(found[index], schema)
+        own = schema and pa.schema([each for each in schema if each.name not in row.schema.names])
+        return replace(DataFile.at(found[index], own), folders=row)
+
+    opened = list(streams.in_order(at, range(len(found)), pa.io_thread_count()))
     format = format or format_of(opened)
     for file in opened:
         if file.codec and file.codec.name != format:

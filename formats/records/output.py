@@ -39,6 +39,10 @@ class Output:
         fields = list(columns.distinct(schema, path))
         if format == "text" and set(schema.names) == set(text.THREE_BLOCKS.names):
             fields = [schema.field(name) for name in text.THREE_BLOCKS.names]
+        if format != "parquet":
+            fields = [
+                each.with_type(pa.list_(pa.float64())) if arrays.is_ml_vector(each.type) else each for each in fields
+            ]
         self._schema = pa.schema([(field.name, self._codec.stored(field)) for field in fields])
         self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
         self._stage = files.hidden_sibling(self.path)

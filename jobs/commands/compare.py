@@ -9,7 +9,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
+from ctrmill.jobs.flags import Flag, Location, Plugin, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.evaluation.paired import Difference, Task
 from ctrmill.train.runs.run import Run
@@ -30,7 +30,7 @@ class Compared:
         rows = [
             (name, task.rows, metric, found.a, found.b, *map(_signed, (found.difference, found.low, found.high)))
             for name, task in self.tasks.items()
-            for metric, found in (("AUC", task.auc), ("log loss", task.logloss))
+            for metric, found in task.shown
         ]
         table = terminal.table(("task", "rows", "metric", "A", "B", "B − A", "95% from", "to"), rows)
         return Group(
@@ -55,19 +55,23 @@ def compare(
     """Compare two runs on the same labelled raw logs, each with its own recipe and vocabulary.
 
     B is worse if, for any task that both predict, the whole 95% interval of the paired difference in AUC is below 0,
-    or that in log loss is above 0.
+    or that in log loss, RMSE or MAE is above 0.
+    \f
+    In Python, `logs` may be a pandas, Polars, Arrow or Spark frame. Its rows are scored in this process.
     """
+    from ctrmill.formats.logs import frames
+
     runs = Run.open(run_a), Run.open(run_b)
-    how = Reading(**flags)
+    how, given = Reading(**flags), frames.given(logs)
     start(plugin)
     from ctrmill.train.evaluation import comparison
 
-    found = comparison.compare(*runs, each(logs), how, towers)
+    found = comparison.compare(*runs, given, how, towers)
     main = next(iter(found.tasks.values()))
     worse = [f"{metric} of '{name}'" for name, task in found.tasks.items() for metric in task.worse]
     result = Compared(found.rows, found.rejected, main.auc, main.logloss, found.tasks, bool(worse), *found.seen)
     if gate and worse:
         raise GateError(f"{run_b} is worse than {run_a} in {' and in '.join(worse)}.", result)
-    if gate and main.auc.low is None:
+    if gate and main.shown[0][1].low is None:
         raise DataError("The gate cannot judge: the logs need two rows or more of each class. Give it more logs.")
     return result

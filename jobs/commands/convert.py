@@ -10,6 +10,7 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.jobs.library import GivenSchema, Parts
+from ctrmill.jobs.reading import Where
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def convert(
         bool, Flag("Allow rounding, and dropping what the schema or the format has no place for.")
     ] = False,
     overwrite: Annotated[bool, Flag("Replace the parts that the destination holds.")] = False,
+    where: Where = None,
 ) -> Converted:
     """Convert parts or a dataset version between TFRecord, OFRecord, Parquet and text.
 
@@ -60,9 +62,13 @@ def convert(
     source, destination = files.absolute(source), files.absolute(destination)
     version = datasets.version_at(source)
     given = datasets.given_schema(schema, version)
+    if version and where is not None:
+        raise UsageError(f"--where chooses among partition folders, and {source} is a dataset version.")
     if version:
         new = convert_version(version, destination, format, parts, compression)
         written = [part for split in new.manifest.splits.values() for part in split.parts]
         return Converted(new.path, format, sum(part.rows for part in written), len(written), new.manifest.id)
-    rows, paths = conversion.convert_files(source, destination, format, parts, compression, given, lossy, overwrite)
+    rows, paths = conversion.convert_files(
+        source, destination, format, parts, compression, given, lossy, overwrite, where
+    )
     return Converted(destination, format, rows, len(paths), None)

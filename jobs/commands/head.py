@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
+import pyarrow as pa
 from rich.table import Table
 
 from ctrmill.formats.core import files, terminal
@@ -15,6 +16,7 @@ from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.store import datasets
 from ctrmill.jobs.flags import Flag
 from ctrmill.jobs.library import GivenSchema, Parts
+from ctrmill.jobs.reading import Where
 
 _CELL = 60  # characters
 
@@ -38,6 +40,18 @@ def _cell(value: Any) -> str:
     return text if len(text) <= _CELL else text[:_CELL] + "…" + (f" ({len(value)} values)" * isinstance(value, list))
 
 
+def _python(value: pa.Scalar) -> Any:
+    """A time that Python cannot hold, such as the one that stands for "no end", is given as its stored number."""
+    try:
+        return value.as_py()
+    except (OverflowError, ValueError):
+        if isinstance(value, pa.ListScalar):
+            return list(map(_python, value.values))
+        if isinstance(value, pa.StructScalar):
+            return {name: _python(member) for name, member in value.items()}
+        return value.as_buffer().to_pybytes() if isinstance(value, pa.BinaryScalar) else value.value
+
+
 def _plain(value: Any, narrow: bool) -> Any:
     """`value` as JSON holds it. A float32 is `narrow`: it gets its own digits, 0.1 and not 0.10000000149."""
     if isinstance(value, list):
@@ -56,6 +70,7 @@ def head(
     decode: Annotated[bool, Flag("Show a version's raw values in place of ids; null is a rare or hashed one.")] = False,
     split: Annotated[str | None, Flag("A version's split: train by default, valid or test.", "NAME")] = None,
     schema: GivenSchema = None,
+    where: Where = None,
 ) -> Head:
     """Show the schema and the first rows of parts or of a dataset version.
 
@@ -67,17 +82,19 @@ def head(
     version = datasets.version_at(path)
     given = datasets.given_schema(schema, version)
     format: str | None
+    if version and where is not None:
+        raise UsageError(f"--where chooses among partition folders, and {path} is a dataset version.")
     if version:
         table = datasets.first_of_split(version, split or "train", rows)
         table = datasets.decoded(table, version) if decode else table
         format, count = version.manifest.format, len(version.manifest.splits[split or "train"].parts)
     else:
-        found = datafiles.open_files([path], given)
+        found = datafiles.open_files([path], given, where=where)
         if decode or split:
             raise UsageError(
                 f"--decode and --split need a dataset version, and {path} has no manifest. Name the store."
             )
         table, format, count = datasets.first_of_files(found, rows, given), datafiles.format_of(found), len(found)
     narrow = {field.name: columns.type_name(field.type).startswith("float32") for field in table.schema}
-    shown = [{name: _plain(value, narrow[name]) for name, value in row.items()} for row in table.to_pylist()]
+    shown = [{name: _plain(_python(table[name][row]), narrow[name]) for name in narrow} for row in range(len(table))]
     return Head(format, count, {field.name: columns.type_name(field.type) for field in table.schema}, shown)

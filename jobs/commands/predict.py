@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Unpack
+from typing import Annotated, Any, Unpack
 
 from rich.console import Group
 
@@ -40,16 +40,40 @@ def predict(
     run: RunFolder,
     logs: reading.Logs,
     *,
-    out: Annotated[Location, Flag("The file to write. It ends in .csv or .parquet.", "FILE")],
+    out: Annotated[
+        Location | None, Flag("The file to write. It ends in .csv or .parquet.", "FILE", required=True)
+    ] = None,
     keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
     overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
     towers: Towers = None,
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
-) -> Predicted:
-    """Score raw logs, labelled or not, in their order. A row that cannot be read gets a reason in place of a score."""
-    path, opened = files.absolute(out), Run.open(run)
-    how = Reading(**flags)
+) -> Predicted | Any:
+    """Score raw logs, labelled or not, in their order. A row that cannot be read gets a reason in place of a score.
+    \f
+    In Python, `logs` may be a pandas, Polars, Arrow or Spark frame. With no `out`, the result is an Arrow table; or,
+    for a Spark frame, a Spark frame that the executors score.
+    """
+    from ctrmill.formats.logs import frames
+
+    opened, how, given = Run.open(run), Reading(**flags), frames.given(logs)
+    path = None if out is None else _checked(out, overwrite)
+    start(plugin)
+    from ctrmill.jobs import spark_scoring
+    from ctrmill.train.inference import prediction
+
+    if path is None:
+        if isinstance(given, frames.Frame) and given.sparkSession:
+            return spark_scoring.predict(opened, given, each(keep), how, each(plugin))
+        return prediction.to_table(opened, given, each(keep), how, towers)
+    tally = prediction.to_file(opened, given, path, each(keep), how, towers)
+    unseen, trained = ({name: shares[side] for name, shares in tally.values.unseen.items()} for side in (0, 1))
+    rejected = tally.rows - tally.scored
+    return Predicted(path, tally.rows, tally.scored, rejected, unseen, dict(tally.values.unreadable), trained)
+
+
+def _checked(out: Location, overwrite: bool) -> str:
+    path = files.absolute(out)
     if not path.lower().endswith((".csv", ".parquet")):
         raise UsageError(f"--out must end in .csv or .parquet, which picks the format, not be '{out}'.")
     if files.exists(path) and not files.info(path).is_file:
@@ -58,10 +82,4 @@ def predict(
         raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
     files.check_writable(posixpath.dirname(path))
     files.warn_of_leftovers(path)
-    start(plugin)
-    from ctrmill.train.inference import prediction
-
-    tally = prediction.predict(opened, each(logs), path, each(keep), how, towers)
-    unseen, trained = ({name: shares[side] for name, shares in tally.values.unseen.items()} for side in (0, 1))
-    rejected = tally.rows - tally.scored
-    return Predicted(path, tally.rows, tally.scored, rejected, unseen, dict(tally.values.unreadable), trained)
+    return path

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,23 +10,26 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.frames import Frame, Given
 from ctrmill.formats.logs.log import Log, Reading
+from ctrmill.formats.logs.matching import partitions_of
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation import paired
-from ctrmill.train.inference.predictor import Predictor, recipe_of
+from ctrmill.train.inference.input_drift import InputDrift
+from ctrmill.train.inference.predictor import Predictor, open_for, recipe_of
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.task import targets
+from ctrmill.train.tasks.task import outcomes, scales
 
 
 @dataclass(frozen=True)
 class _Scored:
     tasks: Sequence[str]
+    real: Sequence[bool]  # whether each is of a target
     total: int  # rows, kept and rejected
     first_reason: str | None
     rows: NDArray[np.int64]  # the numbers of the N that were scored
-    targets: NDArray[np.int8]  # [N, T]: 0 or 1, and -1 where a row does not count for the task
-    logits: NDArray[np.float32]  # [N, T]
+    outcomes: NDArray[np.float32]  # [N, T]: NaN where a row does not count for the task
+    outputs: NDArray[np.float64]  # [N, T]: a label's logit, or a target's score
     weights: NDArray[np.float32]
 
 
@@ -39,20 +43,23 @@ class Outcome:
 
 def _score(run: Run, logs: Sequence[Log], towers: int | None) -> _Scored:
     predictor, found, total, reason = Predictor(run, Towers(towers)), [], 0, None
+    model, drift = predictor.model, InputDrift(predictor)
+    means, spreads = scales(model.tasks, model.fields)
     with terminal.progress(f"Scoring with {run.name}", None) as advance:
         for block, logits in predictor.score(logs):
-            labels, counted = targets(predictor.model.tasks, predictor.model.fields.labels, block.labels)
+            drift.count(block)
             weights = np.ones(len(block), np.float32) if block.weight is None else block.weight
-            found.append((block.rows, np.where(counted, labels, -1).astype(np.int8), logits, weights))
+            found.append((block.rows, outcomes(model.tasks, model.fields, block), logits * spreads + means, weights))
             total += len(block) + len(block.rejected)
             if reason is None and len(block.rejected):
                 reason = "{file}, line {line}: {reason}".format_map(block.rejected[:1].to_pylist()[0])
             advance(len(block), f"{total:,} rows")
     if not found:
         raise DataError(f"There are no rows in {logs[0].path}. Check the logs.")
-    names = [task.name for task in predictor.model.tasks]
-    scored = _Scored(names, total, reason, *map(np.concatenate, zip(*found, strict=True)))
-    if bad := np.count_nonzero(~np.isfinite(scored.logits).all(1)):
+    drift.warn(f"For {run.name}: ")
+    names, real = [task.name for task in model.tasks], [task.is_target(model.fields) for task in model.tasks]
+    scored = _Scored(names, real, total, reason, *map(np.concatenate, zip(*found, strict=True)))
+    if bad := np.count_nonzero(~np.isfinite(scored.outputs).all(1)):
         raise DataError(
             f"{run.folder} overflows on {bad:,} rows. `ctrmill predict` shows which: look for huge numbers."
         )
@@ -63,20 +70,21 @@ def _tasks(
     a: _Scored, b: _Scored, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_]
 ) -> Iterator[tuple[str, paired.Task]]:
     """Two tasks are the same if their labels are, whatever their names: one model's `click` is another's `ctr`."""
-    theirs = b.targets[in_b].T
-    for index, (name, labels) in enumerate(zip(a.tasks, a.targets[in_a].T, strict=True)):
-        same = [other for other in range(len(theirs)) if np.array_equal(theirs[other], labels)]
-        if same:
+    theirs = b.outcomes[in_b].T
+    for index, (name, own) in enumerate(zip(a.tasks, a.outcomes[in_a].T, strict=True)):
+        alike = (other for other, real in enumerate(b.real) if real == a.real[index])
+        if same := [other for other in alike if np.array_equal(theirs[other], own, equal_nan=True)]:
             twin = next((other for other in same if b.tasks[other] == name), same[0])
-            counted = (labels >= 0) & (a.weights[in_a] > 0)
-            columns = a.logits[in_a, index], b.logits[in_b, twin], a.weights[in_a]
-            yield name, paired.task(labels[counted] == 1, *(column[counted].astype(np.float64) for column in columns))
+            counted = ~np.isnan(own) & (a.weights[in_a] > 0)
+            columns = own, a.outputs[in_a, index], b.outputs[in_b, twin], a.weights[in_a]
+            values, *rest = (column[counted].astype(np.float64) for column in columns)
+            yield name, paired.target_task(values, *rest) if a.real[index] else paired.task(values == 1, *rest)
 
 
-def _seen(run: Run, digests: dict[str, str]) -> tuple[str, ...]:
+def _seen(run: Run, digests: dict[str, set[str]]) -> tuple[str, ...]:
     """Warns of the logs that the run, or one that it started from, was trained or chosen on."""
     used = {log.digest for log in run.record.seen if log.split != "test" and log.rows}
-    paths = tuple(path for path, digest in digests.items() if digest in used)
+    paths = tuple(path for path, own in digests.items() if own & used)
     if paths:
         terminal.log.warning(
             f"{run.folder} was trained or validated on {paths[0]}{f' and {len(paths) - 1} more' if paths[1:] else ''}, "
@@ -85,16 +93,22 @@ def _seen(run: Run, digests: dict[str, str]) -> tuple[str, ...]:
     return paths
 
 
-def _digest(log: Log) -> str:
-    whole = pieces.Piece(log)
-    return pieces.settle([whole], [pieces.scan(whole)])[2]
+def _digests(log: Log, runs: Sequence[Run]) -> set[str]:
+    """Those that the runs' versions may have for the log, which depend on the partition columns that were read."""
+    scans = [pieces.scan(pieces.Piece(log))]
+    read = [sorted(partitions_of(log.path, run.encoding.recipe).items()) for run in runs]
+    choices = {some for each in read for count in range(len(each) + 1) for some in combinations(each, count)}
+    return {pieces.digest(scans, partitions) for partitions in choices}
 
 
-def compare(first: Run, second: Run, patterns: Sequence[str], reading: Reading, towers: int | None) -> Outcome:
-    logs_a = open_logs(patterns, recipe_of(first), reading)
-    same = recipe_of(second) == logs_a[0].recipe
-    logs_b = logs_a if same else open_logs([log.path for log in logs_a], recipe_of(second), reading)
-    digests = {log.path: _digest(log) for log in logs_a}
+def compare(first: Run, second: Run, given: Given, reading: Reading, towers: int | None) -> Outcome:
+    given = given.collected() if isinstance(given, Frame) else given
+    with terminal.warning_once():
+        logs_a = open_for(first, given, recipe_of(first), reading)
+        same = given if isinstance(given, Frame) else [log.path for log in logs_a]
+        logs_b = open_for(second, same, recipe_of(second), reading)
+    runs = first, second
+    digests = {log.path: {given.digest()} if isinstance(given, Frame) else _digests(log, runs) for log in logs_a}
     seen = _seen(first, digests), _seen(second, digests)
     a, b = _score(first, logs_a, towers), _score(second, logs_b, towers)
     if a.total != b.total:

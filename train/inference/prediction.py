@@ -1,7 +1,8 @@
-"""Raw logs to a file of scores, a block at a time. Every row of the logs gets one row there: a score, or a reason."""
+"""Raw logs to scores, a block at a time. Every row of the logs gets one row: a score, or a reason."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,14 +16,14 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
-from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.frames import Frame, Given
 from ctrmill.formats.logs.log import Log, Reading
+from ctrmill.formats.logs.matching import fold
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.input_drift import InputDrift
-from ctrmill.train.inference.predictor import Predictor, recipe_of, score_columns
+from ctrmill.train.inference.predictor import Predictor, open_for, recipe_of, score_columns
+from ctrmill.train.inference.scoring import scores
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import sigmoid
 
 OVERFLOW = "the model's arithmetic overflows on this row: look for a huge number in it"
 
@@ -55,64 +56,81 @@ class Tally:
         return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column) if risky.true_count else column
 
 
-def _open(patterns: Sequence[str], recipe: Recipe, keep: Sequence[str], reading: Reading) -> list[Log]:
-    """The logs, with the kept columns as their recipe's keys."""
+def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
     try:
-        keys = tuple(dict.fromkeys(expand(keep)))
-        # A log with a column that the recipe does not place has another layout, which its header or --columns gives.
-        strays = [key for key in keys if recipe.columns and key not in recipe.columns]
+        return tuple(dict.fromkeys(expand(keep)))
+    except ValueError as error:
+        raise UsageError(f"--keep: {error}.") from None
+
+
+def _open(run: Run, given: Given, keep: Sequence[str], reading: Reading) -> list[Log]:
+    """The logs, with the kept columns as their recipe's keys."""
+    recipe, keys = recipe_of(run), _expanded(keep)
+    # A log with a column that the recipe does not place has another layout, which its header or --columns gives.
+    strays = [key for key in keys if recipe.columns and key not in recipe.columns]
+    try:
         recipe = replace(recipe, keys=keys, columns=() if strays else recipe.columns)
     except ValueError as error:
         raise UsageError(f"--keep: {error}.") from None
     try:
-        return open_logs(patterns, recipe, replace(reading, unlabelled=True))
+        return open_for(run, given, recipe, replace(reading, unlabelled=True))
     except DataError as error:
         cause = f"--keep '{strays[0]}' is not in the recipe's columns, so the logs must name it. " if strays else ""
         raise DataError(f"{cause}{error}") from None
 
 
-def _schema(keys: Sequence[str], scores: Sequence[str]) -> pa.Schema:
-    own = [*((name, pa.float32()) for name in scores), ("reason", pa.string())]
-    kept = [f"log_{key}" if key in (*scores, "reason") else key for key in keys]
+def kept_places(names: Sequence[str], keep: Sequence[str]) -> list[int]:
+    """Where the kept columns are among a frame's."""
+    places = {fold(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
+    for key in (keys := _expanded(keep)):
+        if key not in places and fold(key) not in places:
+            raise UsageError(f"keep: the frame has no column '{key}'. It has: {', '.join(names[:20])}.")
+    return [places[key if key in places else fold(key)] for key in keys]
+
+
+def kept_names(keys: Sequence[str], own: Sequence[str]) -> list[str]:
+    """The names that kept columns go under, beside the scores' `own`."""
+    kept = [f"log_{key}" if key in own else key for key in keys]
     if len(set(kept)) < len(kept):
         raise UsageError(f"--keep gives two columns one name, among {', '.join(kept)}. Keep only one of them.")
-    return pa.schema([*((name, pa.string()) for name in kept), *own])
+    return kept
 
 
-def _rows(block: Block, logits: NDArray[np.float32], schema: pa.Schema) -> pa.RecordBatch:
-    """The kept and the rejected rows, back in the log's order. `logits` has a column for each score."""
-    failed, rejected = ~np.isfinite(logits).all(1), block.rejected
-    with np.errstate(invalid="ignore"):
-        scores = [pa.array(column, mask=failed) for column in sigmoid(logits.T).astype(np.float32)]
-    rows = pa.record_batch([*block.keys, *scores, pc.if_else(failed, OVERFLOW, pa.scalar(None, pa.string()))], schema)
+def _schema(predictor: Predictor, keys: Sequence[str]) -> pa.Schema:
+    own = dict.fromkeys(score_columns(predictor.model.tasks), pa.float32()) | {"reason": pa.string()}
+    return pa.schema(dict.fromkeys(kept_names(keys, list(own)), pa.string()) | own)
+
+
+def _rows(
+    predictor: Predictor, block: Block, logits: NDArray[np.float32], schema: pa.Schema, placed: bool
+) -> pa.RecordBatch:
+    """The kept and the rejected rows, back in the log's order. A reason is `placed` by its file and line."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        found = scores(predictor.model, logits).astype(np.float32)
+    failed, rejected = ~(np.isfinite(logits) & np.isfinite(found)).all(1), block.rejected
+    columns = [pa.array(found[:, task], mask=failed) for task in score_columns(predictor.model.tasks).values()]
+    rows = pa.record_batch([*block.keys, *columns, pc.if_else(failed, OVERFLOW, pa.scalar(None, pa.string()))], schema)
     if not len(rejected):
         return rows
-    line = rejected["line"].cast(pa.string())
-    reasons = pc.binary_join_element_wise(rejected["file"], ", line ", line, ": ", rejected["reason"], "")
+    line, reasons = rejected["line"].cast(pa.string()), rejected["reason"]
+    reasons = pc.binary_join_element_wise(rejected["file"], ", line ", line, ": ", reasons, "") if placed else reasons
     blanks = [pa.nulls(len(rejected), kind) for kind in schema.types[:-1]]
     order = np.argsort(np.concatenate([block.rows, rejected["row"]]), kind="stable")
     return pa.concat_batches([rows, pa.record_batch([*blanks, reasons], schema)]).take(order)
 
 
-def _write(predictor: Predictor, logs: Sequence[Log], path: str) -> Tally:
-    tally, columns = Tally(InputDrift(predictor)), score_columns(predictor.model.tasks)
-    schema, text = _schema(logs[0].recipe.keys, list(columns)), path.lower().endswith(".csv")
-    if text:
-        schema = pa.schema(zip(tally.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
-    with (
-        files.atomic_output(path) as sink,
-        (csv.CSVWriter if text else pq.ParquetWriter)(sink, schema) as writer,
-        terminal.progress("Scoring", None) as advance,
-    ):
+def _scored(
+    predictor: Predictor, logs: Sequence[Log], schema: pa.Schema, tally: Tally
+) -> Generator[pa.RecordBatch, None, None]:
+    with terminal.progress("Scoring", None) as advance:
         for block, logits in predictor.score(logs):
-            rows = _rows(block, logits[:, list(columns.values())], schema)
-            writer.write_batch(pa.record_batch(list(map(tally.defuse, rows.columns)), schema) if text else rows)
+            rows = _rows(predictor, block, logits, schema, placed=True)
             tally.values.count(block)
             tally.count_rows(rows["reason"])
             advance(len(rows), f"{tally.rows:,} rows")
-        if tally.rows and not tally.scored:
-            raise DataError(f"No row could be scored, so nothing was written. The first: {tally.first_reason}.")
-    return tally
+            yield rows
+    if tally.rows and not tally.scored:
+        raise DataError(f"No row could be scored, so nothing was written. The first: {tally.first_reason}.")
 
 
 def _warn(tally: Tally) -> None:
@@ -126,13 +144,56 @@ def _warn(tally: Tally) -> None:
         warn(f"{tally.defused:,} cells would be formulas in a spreadsheet, so they start with '. Parquet adds nothing.")
 
 
-def predict(
-    run: Run, patterns: Sequence[str], path: str, keep: Sequence[str], reading: Reading, towers: int | None
-) -> Tally:
-    logs = _open(patterns, recipe_of(run), keep, reading)
+def to_file(run: Run, given: Given, path: str, keep: Sequence[str], reading: Reading, towers: int | None) -> Tally:
+    logs = _open(run, given.collected() if isinstance(given, Frame) else given, keep, reading)
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
     predictor = Predictor(run, Towers(towers))
-    tally = _write(predictor, logs, path)
+    tally, schema, text = (
+        Tally(InputDrift(predictor)),
+        _schema(predictor, logs[0].recipe.keys),
+        path.lower().endswith(".csv"),
+    )
+    if text:
+        schema = pa.schema(zip(tally.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
+    with (
+        files.atomic_output(path) as sink,
+        (csv.CSVWriter if text else pq.ParquetWriter)(sink, schema) as writer,
+        closing(_scored(predictor, logs, schema, tally)) as batches,
+    ):
+        for rows in batches:
+            writer.write_batch(pa.record_batch(list(map(tally.defuse, rows.columns)), schema) if text else rows)
     _warn(tally)
     return tally
+
+
+def _table(predictor: Predictor, logs: Sequence[Log]) -> pa.Table:
+    tally, schema = Tally(InputDrift(predictor)), _schema(predictor, logs[0].recipe.keys)
+    table = pa.Table.from_batches(_scored(predictor, logs, schema, tally), schema)
+    _warn(tally)
+    return table
+
+
+def to_table(run: Run, given: Given, keep: Sequence[str], reading: Reading, towers: int | None) -> pa.Table:
+    """The columns that are kept from a frame keep their types too. Those from files are text."""
+    frame = given.arrow if isinstance(given, Frame) else None
+    kept = None if frame is None else frame.select(kept_places(frame.column_names, keep))
+    logs = _open(run, given, keep if kept is None else (), reading)
+    table = _table(Predictor(run, Towers(towers)), logs)
+    if kept is None:
+        return table
+    return pa.table(
+        kept.columns + table.columns, kept_names(kept.column_names, table.column_names) + table.column_names
+    )
+
+
+def rehearse(run: Run, head: Frame, reading: Reading) -> tuple[Log, pa.Schema]:
+    """Scores a frame's first rows, with any warnings. Gives what `score_table` needs, and the columns that it adds."""
+    (log,) = _open(run, head, (), reading)
+    return log, _table(Predictor(run, Towers(1, "cpu")), [log]).schema
+
+
+def score_table(predictor: Predictor, log: Log, table: pa.Table) -> pa.Table:
+    """The scores of more rows of the frame that `log` was opened on."""
+    schema, scored = _schema(predictor, ()), predictor.score([replace(log, source=replace(log.source, table=table))])
+    return pa.Table.from_batches([_rows(predictor, *each, schema, placed=False) for each in scored], schema)

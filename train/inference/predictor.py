@@ -1,21 +1,26 @@
 """A run, applied to raw rows: the reader and encoder that `prepare` uses, and then the model."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import documents
+from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.log import Log
+from ctrmill.formats.logs import pieces, remembered
+from ctrmill.formats.logs.frames import Given
+from ctrmill.formats.logs.inspection import inspect, sources
+from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.records.parts import rebatch
+from ctrmill.formats.store.manifest import SPLITS
+from ctrmill.formats.store.versions import MANIFEST, VOCABULARY
 from ctrmill.train.data.parts import blank_rows
 from ctrmill.train.data.prefetch import Prefetch
 from ctrmill.train.devices.towers import Towers
@@ -33,6 +38,19 @@ def recipe_of(run: Run) -> Recipe:
     loader.require_click_model(run)
     recipe = documents.check(Recipe, run.encoding.manifest.recipe, f"{run.folder} has a damaged recipe", DataError)
     return recipe.for_scoring(set(run.record.fields.names))
+
+
+def open_for(run: Run, given: Given, recipe: Recipe, reading: Reading) -> list[Log]:
+    """Raw logs, read as those that the run was trained on were."""
+    found = sources(given, reading)
+    for folder in dict.fromkeys(posixpath.dirname(path) for path in found if isinstance(path, str)):
+        version, split = posixpath.split(folder)
+        if split in SPLITS and all(files.exists(files.join(version, name)) for name in (MANIFEST, VOCABULARY)):
+            raise UsageError(
+                f"{folder} is a split of a dataset version, whose rows hold ids and not raw values. Give raw logs, or "
+                "measure on a version with `ctrmill evaluate`."
+            )
+    return inspect(found, recipe, remembered.recall(found, recipe, reading, run.encoding.manifest.settings))
 
 
 def score_columns(tasks: Sequence[Task]) -> dict[str, int]:

@@ -120,7 +120,7 @@ def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str
             return Outcomes([], [column], "")
         if column.called(_SURE):
             raise DataError(
-                f"{path}: '{column.name}' seems to be the label, but it holds {', '.join(values[:6]) or 'nothing':.80}. "
+                f"{path}: '{column.name}' seems to be the label, but holds {', '.join(values[:6]) or 'nothing':.80}. "
                 "A label has two values. Pass --target to predict it as a number, or --label to name another."
             )
     if not binary:

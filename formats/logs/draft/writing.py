@@ -2,17 +2,17 @@
 
 import json
 import re
-import shlex
 import textwrap
 import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import fields as dataclass_fields
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ctrmill.formats.core import documents
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.schema import Features
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import discovery, frames
+from ctrmill.formats.logs import discovery, frames, remembered
 from ctrmill.formats.logs.draft import columns, fields, outcomes
 from ctrmill.formats.logs.frames import Frame, Given
 from ctrmill.formats.logs.inspection import inspect, open_each, spread
@@ -47,8 +47,8 @@ def _text(
     roles = fields.assign([column for column in found if column.name not in chosen.names], chosen)
 
     text = _comment(f"Drafted by `ctrmill init` from {rows:,} rows. These are guesses: check them.")
-    if flags := list(_flags(reading)):
-        text += _comment(f"The logs were read with {' '.join(flags)}. Give `prepare` the same.")
+    if flags := remembered.saved_flags(replace(reading, columns=None)):
+        text += _comment(f"The logs were read with {remembered.spell(flags)}. Give `prepare` the same.")
     text += "\n"
     if order.columns:
         text += _entry("The columns in order, as the log does not name them.", "columns", list(order.columns))
@@ -65,19 +65,18 @@ def _text(
     text += _entry("Other spellings of an empty cell.", "missing", tuple(missing))
     rare = "A value that the training rows hold fewer times is rare, and shares its field's rare id."
     text += _entry(rare, "min_count", 10 if rows >= 1000 else 2)
+    grouped = [name for name, role in roles.roles.items() if role.table in ("lists", "vectors")]
+    grouped += [column.name for column in chosen.targets]
+    renamed = {name: f"{name}_fields" for name in Features().names if name in grouped}
+    text += _entry(
+        "Records group the single-valued fields under these names, as the usual ones are taken.", "features", renamed
+    )
     text += "\n" * bool(roles.notes) + "".join(map(_comment, roles.notes))
     for role in sorted(dict.fromkeys(roles.roles.values()), key=lambda role: (_TABLES.index(role.table), role.comment)):
         names = [name for name, own in roles.roles.items() if own == role]
         text += f"\n{_comment(role.comment)}[[{role.table}]]\n{_names('fields', names)}"
         text += "".join(f"{key} = {_value(value)}\n" for key, value in role.settings)
     return text
-
-
-def _flags(reading: Reading) -> Iterator[str]:
-    for flag in dataclass_fields(reading):
-        if (value := getattr(reading, flag.name)) != flag.default and flag.name not in ("where", "columns"):
-            spelled = "" if value is True else " tab" if value == "\t" else f" {shlex.quote(str(value))}"
-            yield f"--{flag.name.replace('_', '-')}{spelled}"
 
 
 def _outcomes(chosen: outcomes.Outcomes) -> str:

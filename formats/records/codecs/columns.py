@@ -90,12 +90,26 @@ def plain_item(column: pa.Field, format: str) -> pa.DataType:
     item = arrays.item_type(column.type)
     if pa.types.is_fixed_size_binary(item):
         return pa.binary()
+    if pa.types.is_decimal(item):
+        return pa.float64() if item.scale > 0 else pa.int64()
     if item not in _PLAIN:
         cause = (
             f"'{column.name}' is {type_name(column.type)}, and {format} holds only numbers, strings and lists of them"
         )
         raise DataError(f"{cause}. Cast or flatten the column first, or give a schema with another type for it.")
     return _PLAIN[item]
+
+
+def _from_decimals(values: pa.Array, whole: bool, lossy: bool) -> pa.Array:
+    """As int64, or as the float64 that is written with the same digits."""
+    wide = values.cast(pa.decimal256(76, values.type.scale))
+    cast = wide.cast(pa.int64(), safe=False) if whole else values.cast(pa.string()).cast(pa.float64())
+    if lossy:
+        return cast
+    changed = pc.not_equal(cast.cast(pa.string()).cast(wide.type), wide)
+    if pc.any(changed).as_py():
+        raise ValueError(f"{values.filter(changed)[0]} would become {cast.filter(changed)[0]}")
+    return cast
 
 
 def _cast_values(values: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
@@ -105,6 +119,8 @@ def _cast_values(values: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
         values = values.cast(pa.float32())
     if values.type == kind or values.null_count == len(values):
         return values if values.type == kind else pa.nulls(len(values), kind)
+    if pa.types.is_decimal(values.type) and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return _cast_values(_from_decimals(values, pa.types.is_integer(kind), lossy), kind, lossy)
     numbers = [pa.types.is_primitive(each) or pa.types.is_decimal(each) for each in (values.type, kind)]
     cast = values.cast(kind, safe=not all(numbers))
     if any(numbers) and not lossy:
@@ -125,6 +141,8 @@ def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
         return column
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
+    if arrays.is_ml_vector(column.type) and arrays.is_list(kind):
+        column = arrays.dense_vectors(column)
     if not arrays.is_list(column.type) and not arrays.is_list(kind):
         return _cast_values(column, kind, lossy)
     (values, offsets), absent = arrays.split_lists(column), arrays.absent_rows(column)

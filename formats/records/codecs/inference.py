@@ -41,9 +41,14 @@ def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return None if item is None else pa.list_(pa.list_(item))
     items = [arrays.item_type(first), arrays.item_type(second)]
     families = (pa.types.is_integer, pa.types.is_floating, (_TEXT + _BYTES).__contains__, items[0].equals)
-    if not any(all(map(family, items)) for family in families):
+    if any(all(map(family, items)) for family in families):
+        item = pa.unify_schemas([pa.schema({"": each}) for each in items], promote_options="permissive").types[0]
+    elif any(map(pa.types.is_integer, items)) and any(map(pa.types.is_floating, items)):
+        item = next(
+            filter(pa.types.is_floating, items)
+        )  # a whole number that it would round is refused when it is cast
+    else:
         return None
-    item = pa.unify_schemas([pa.schema({"": each}) for each in items], promote_options="permissive").types[0]
     return pa.list_(item) if arrays.is_list(first) or arrays.is_list(second) else item
 
 

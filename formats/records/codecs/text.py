@@ -109,6 +109,22 @@ def _parse(words: pa.Array, kind: pa.DataType) -> pa.Array:
     return words
 
 
+def _check_assumed(words: pa.Array, values: pa.Array, name: str) -> None:
+    """With no schema the types are only assumed, and must not merge two ids, as a float does 16777216 and 16777217."""
+    if pa.types.is_floating(values.type):
+        large = words.filter(pc.greater_equal(pc.abs(values), 2**24))
+        exact, rounded = large.cast(pa.float64()), large.cast(values.type)
+        spelled = rounded.cast(pa.string()).cast(pa.float64())
+        changed = large.filter(pc.and_(pc.not_equal(exact, rounded), pc.not_equal(exact, spelled)))
+        changed = changed.filter(pc.match_substring_regex(changed, r"^[+-]?\d+(\.0)?$"))
+    else:
+        changed = words.filter(pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1)))
+    if len(changed):
+        raise ValueError(
+            f"{changed[0]} would change as the {columns.type_name(values.type)} that '{name}' is taken for"
+        )
+
+
 def _columns(lines: pa.Array, schema: pa.Schema) -> pa.RecordBatch:
     lines.validate(full=True)
     blocks, offsets = arrays.split_lists(pc.split_pattern(lines, "\t"))
@@ -121,6 +137,8 @@ def _columns(lines: pa.Array, schema: pa.Schema) -> pa.RecordBatch:
         blank = pc.or_(absent, pc.equal(block, ""))
         words, bounds = arrays.split_lists(pc.split_pattern(pc.if_else(blank, None, block), ","))
         values = _parse(words, columns.plain_item(column, "text"))
+        if schema is THREE_BLOCKS:
+            _check_assumed(words, values, column.name)
         parsed.append(arrays.join_lists(values, bounds, absent.to_numpy(zero_copy_only=False)))
     return pa.record_batch(parsed, names=schema.names)
 
@@ -130,7 +148,7 @@ def _decode(lines: pa.Array, numbers: Ints, path: str, schema: pa.Schema) -> pa.
         return _columns(lines, schema)
     except ValueError as error:
         if len(lines) == 1:
-            fix = "Mend the line, or give the blocks' schema. Raw logs go to `ctrmill prepare`"
+            fix = "Mend the line, or give the blocks' schema with --schema. Raw logs go to `ctrmill prepare`"
             raise DataError(f"{path}, line {numbers[0]}: {str(error)[:300]}. {fix}.") from None
     half = len(lines) // 2  # Arrow does not say which line it was, so halve until one is left
     halves = (slice(half), slice(half, None))

@@ -80,9 +80,13 @@ def test_kinds_that_differ_are_widened_or_need_a_schema(tmp_path):
     rows = [{"n": ("int32", [-1])}, {"n": ("int64", [2**40])}]
     assert read(oracle.write(tmp_path / "a", "ofrecord", rows))["n"].to_pylist() == [-1, 2**40]
     mixed = oracle.write(tmp_path / "b", "ofrecord", [*rows, {"n": ("float", [0.5])}])
+    assert read(mixed)["n"].to_pylist() == [-1, 2**40, 0.5]
+    rounded = oracle.write(tmp_path / "c", "ofrecord", [{"n": ("int64", [2**24 + 1])}, {"n": ("float", [0.5])}])
+    with pytest.raises(DataError, match="16777217 would become"):
+        read(rounded)
+    assert read(rounded, schema="n:float64")["n"].to_pylist() == [2**24 + 1, 0.5]
     with pytest.raises(DataError, match=r"'n' is .* in some rows and .* in others"):
-        read(mixed)
-    assert read(mixed, schema="n:float64")["n"].to_pylist() == [-1, 2**40, 0.5]
+        read(oracle.write(tmp_path / "d", "ofrecord", [*rows, {"n": ("bytes", [b"a"])}]))
 
 
 def test_parts_go_by_number_and_markers_are_ignored(tmp_path):
@@ -91,11 +95,11 @@ def test_parts_go_by_number_and_markers_are_ignored(tmp_path):
     for name, content in {"_SUCCESS": b"", ".part-0.crc": b"crc\0", "part-1.crc": b"crc\0", "part-12": b""}.items():
         (tmp_path / name).write_bytes(content)
     assert read(tmp_path)["n"].to_pylist() == [*range(12)]
-    (tmp_path / "README").write_text("notes")
+    (tmp_path / "job.log").write_text("notes")
     with pytest.raises(DataError, match="give a pattern"):
         read(tmp_path)
     assert len(read(tmp_path / "part-*")) == 12
-    oracle.write(tmp_path / "day=2" / "part-0", "ofrecord", numbered(1))
+    oracle.write(tmp_path / "test" / "part-0", "ofrecord", numbered(1))
     with pytest.raises(UsageError, match="has folders in it"):
         read(tmp_path)
 

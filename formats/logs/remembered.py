@@ -1,0 +1,73 @@
+"""New logs are read as a version's own were, unless a flag or the logs themselves say otherwise."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import combinations
+from typing import Any
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.checks import Review
+from ctrmill.formats.logs.frames import Frame
+from ctrmill.formats.logs.inspection import SAMPLE_ROWS, open_each, spread
+from ctrmill.formats.logs.log import Log, Reading
+
+# Without these, a log may be read with no error and give other values. The other flags are taken only where needed.
+_SILENT = {"decimal", "quotes", "columns"}
+_TRIED_LOGS = 8
+
+
+def saved_flags(reading: Reading) -> dict[str, Any]:
+    """Those that say how logs are saved, and are not at their defaults."""
+    own = (flag for flag in fields(reading) if flag.name not in ("where", "unlabelled"))
+    return {flag.name: getattr(reading, flag.name) for flag in own if getattr(reading, flag.name) != flag.default}
+
+
+def stored_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The same, from the `settings` of a version's manifest."""
+    return saved_flags(Reading(**settings.get("reading", {})))
+
+
+def spell(flags: Mapping[str, Any]) -> str:
+    """As on the command line."""
+    values = (
+        "" if value is True else " tab" if value == "\t" else f" {shlex.quote(str(value))}" for value in flags.values()
+    )
+    return " ".join(f"--{name.replace('_', '-')}{value}" for name, value in zip(flags, values, strict=True))
+
+
+def _attempt(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> list[Log] | None:
+    try:
+        return [
+            Review().check(each.log, each.columns, each.lines)
+            for each in open_each(found, recipe, reading, SAMPLE_ROWS)
+        ]
+    except DataError:
+        return None
+
+
+def recall(found: Sequence[str | Frame], recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
+    """`given`, with flags from the `settings` of a version's manifest. `found` are the logs to read."""
+    flags = {name: value for name, value in stored_flags(settings).items() if name not in saved_flags(given)}
+    if not (flags and found):
+        return given
+    found = [found[index] for index in spread(len(found), _TRIED_LOGS)]
+    usual = _SILENT & set(flags)
+    if "columns" in flags and _attempt(found, replace(recipe, columns=()), given):  # the logs name their own
+        usual.remove("columns")
+    choices = [set(names) for count in range(len(flags) + 1) for names in combinations(flags, count)]
+    choices.sort(key=lambda names: ("decimal" not in names, len(usual - names), len(names - usual)))
+
+    def taken(names: set[str]) -> dict[str, Any]:
+        return {name: value for name, value in flags.items() if name in names}
+
+    chosen = next((names for names in choices if _attempt(found, recipe, replace(given, **taken(names)))), usual)
+    if chosen:
+        terminal.log.info(f"Reading with {spell(taken(chosen))}, as the earlier logs were.")
+    if "decimal" in usual - chosen:
+        terminal.log.warning(
+            f"The earlier logs had --decimal {flags['decimal']}. These do not fit it, so it is not used."
+        )
+    return replace(given, **taken(chosen))

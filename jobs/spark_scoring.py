@@ -1,0 +1,74 @@
+"""`predict` on a Spark frame. Each executor's Python process loads the run once, and scores its own partitions."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.logs import frames
+from ctrmill.formats.logs.log import Log, Reading
+from ctrmill.jobs.starting import start
+from ctrmill.train.runs.run import RECORD, Run
+
+if TYPE_CHECKING:
+    from ctrmill.train.inference.predictor import Predictor
+
+CHECKED_ROWS = 2000  # the driver scores these itself, so that errors and warnings come before the job
+
+
+@lru_cache(maxsize=1)
+def _predictor(folder: str, record: bytes, plugins: tuple[str, ...]) -> "Predictor":
+    start(plugins)
+    from ctrmill.train.devices.towers import Towers
+    from ctrmill.train.inference.predictor import Predictor
+
+    run = Run.open(folder)
+    if files.read_bytes(run.at(RECORD)) != record:
+        raise DataError(f"{folder} has changed since `predict` was called. Call it again.")
+    return Predictor(run, Towers(1, "cpu"))
+
+
+@dataclass(frozen=True)
+class _Task:
+    folder: str
+    record: bytes
+    plugins: tuple[str, ...]
+    log: Log  # how the first rows were matched to the recipe
+    names: Sequence[str]
+    kept: Sequence[int]
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in filter(len, batches):
+            predictor = _predictor(self.folder, self.record, self.plugins)
+            from ctrmill.train.inference.prediction import score_table
+
+            scores = score_table(predictor, self.log, frames.Frame(batch.rename_columns(self.names)).table)
+            columns = [
+                *(batch.column(place) for place in self.kept),
+                *(each.combine_chunks() for each in scores.columns),
+            ]
+            yield pa.record_batch(columns, [f"c{place}" for place in range(len(columns))])
+
+
+def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading, plugins: Sequence[str]) -> Any:
+    """The frame with its scores. It has the columns in `keep`, or else all, as its rows have no order to go by."""
+    from ctrmill.etl.engines import session
+    from ctrmill.etl.engines.choice import LEAST_SPARK, require
+    from ctrmill.train.inference import prediction
+
+    require(frame.sparkSession, LEAST_SPARK, "`predict`")
+    names = frame.value.columns
+    kept = prediction.kept_places(names, keep) if keep else range(len(names))
+    log, scores = prediction.rehearse(run, frame.head(CHECKED_ROWS), reading)
+    session.send_package(frame.sparkSession)
+    log = replace(log, source=replace(log.source, table=None))
+    task = _Task(run.folder.location, files.read_bytes(run.at(RECORD)), tuple(plugins), log, names, kept)
+    rows = frames.numbered_columns(frame.value)
+    added = ["string(null)" if each.type == pa.string() else "float(null)" for each in scores]
+    schema = frames.numbered_columns(rows.selectExpr(*(f"c{place}" for place in kept), *added)).schema
+    titles = prediction.kept_names([names[place] for place in kept], scores.names)
+    return rows.mapInArrow(task, schema).toDF(*titles, *scores.names)
