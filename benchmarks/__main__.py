@@ -25,6 +25,10 @@ BLOCKS = {
     "daily": "daily --predict-rows 300000",
     "accuracy": "accuracy /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
     "frappe": "frappe /frappe-train.csv /frappe-valid.csv /frappe-test.csv",
+    "models-frappe": "models frappe /frappe-train.csv /frappe-valid.csv /frappe-test.csv",
+    "models-census": "models census /census-train.csv /census-valid.csv /census-test.csv",
+    "models-history": "models history",
+    "models-movielens": "models movielens /ml-100k/enriched",
     "ranking": "ranking /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
     "word2vec": "word2vec --corpus /news.txt --pairs /EN-WS-353-ALL.txt --analogies /questions-words.txt",
 }
