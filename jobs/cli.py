@@ -28,6 +28,7 @@ COMMANDS = {
     for name in (
         *("demo", "run", "synth", "init", "enrich", "prepare", "convert", "head", "fit", "evaluate"),
         *("rank", "slim", "predict", "export", "compare", "similar", "embeddings", "tune", "runs"),
+        *("daily", "rollback"),
     )
 }
 VERSION_COMMANDS = {

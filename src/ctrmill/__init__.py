@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ctrmill.formats.core.errors import UsageError as UsageError
     from ctrmill.jobs.commands.compare import compare as compare
     from ctrmill.jobs.commands.convert import convert as convert
+    from ctrmill.jobs.commands.daily import daily as daily
+    from ctrmill.jobs.commands.daily import rollback as rollback
     from ctrmill.jobs.commands.demo import demo as demo
     from ctrmill.jobs.commands.embeddings import embeddings as embeddings
     from ctrmill.jobs.commands.evaluate import evaluate as evaluate
@@ -49,6 +51,8 @@ _MODULES = {
     "UsageError": "formats.core.errors",
     "compare": "jobs.commands.compare",
     "convert": "jobs.commands.convert",
+    "daily": "jobs.commands.daily",
+    "rollback": "jobs.commands.daily",
     "demo": "jobs.commands.demo",
     "enrich": "jobs.enrich",
     "evaluate": "jobs.commands.evaluate",

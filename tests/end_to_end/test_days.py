@@ -41,5 +41,9 @@ def test_the_guide_runs_as_written(cli, tmp_path, monkeypatch):
     typo = cli("predict", "out/run2", "out/days/day_003.tsv", "--out", "typo.csv", "--keep", "c27")
     assert typo.code == 3 and "--keep 'c27'" in typo.err
 
-    _, names = run_page("serving.md", cli)
+
+@pytest.mark.slow
+def test_the_serving_page_runs_as_written(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, names = run_page("serving.md", cli, most_rows=2000)
     np.testing.assert_allclose(names["from_examples"], names["scores"][:1], rtol=0, atol=1e-5)

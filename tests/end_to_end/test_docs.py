@@ -8,8 +8,8 @@ import ctrmill
 from ctrmill.formats.store.versions import open_version
 from tests.support.pages import DOCS, run_page
 
-PAGES = "enrich esmm evaluation formats models own-model prepare profiling python ranking recipes "
-PAGES += "serving synth training tuning versions"
+PAGES = "enrich esmm evaluation formats models own-model prepare profiling python ranking recipes"
+PAGES += " synth training tuning versions"
 
 
 @pytest.mark.slow

@@ -10,8 +10,10 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def run_page(name, cli, most_rows=None):
     """Each command's outcome, and the names that the Python examples left. `most_rows` caps what is generated."""
-    outcomes, names = [], {}
-    for language, code in re.findall(r"(?s)```(sh|python)\n(.*?)```", (DOCS / name).read_text(encoding="utf-8")):
+    outcomes, names, page = [], {}, (DOCS / name).read_text(encoding="utf-8")
+    for language, code in re.findall(r"(?s)```(sh|python|toml)\n(.*?)```", page):
+        if language == "toml" and (saved := re.search(rf"{re.escape(code)}```\s+With that saved as `(.*?)`", page)):
+            Path(saved[1]).write_text(code, encoding="utf-8")
         if language == "python":
             exec(code, names)
         for line in code.splitlines() if language == "sh" else ():

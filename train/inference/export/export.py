@@ -20,11 +20,11 @@ from ctrmill.train.inference.export.origin import (
     GRAPHS,
     ORIGIN,
     Checked,
+    Exports,
     Format,
     Origin,
     Quantize,
     Quantized,
-    next_number,
 )
 from ctrmill.train.inference.export.scorer import Scorer, input_fields
 from ctrmill.train.inference.predictor import Predictor, recipe_of
@@ -74,8 +74,8 @@ def _save(
 def export(
     run: Run, out: files.Location, format: Format = "savedmodel", quantize: Quantize | None = None
 ) -> tuple[str, Origin]:
-    base, recipe = files.absolute(out), recipe_of(run)
-    folder = files.join(base, str(next_number(base)))
+    exports, recipe = Exports(files.absolute(out)), recipe_of(run)
+    folder = exports.at(exports.next_number())
     files.warn_of_leftovers(folder)
     predictor = Predictor(run, Towers(1, "cpu"))  # a table that was sharded may fit on no one GPU
     model, versions = predictor.model, check.own_versions(run)

@@ -1,12 +1,14 @@
 """A model's folder of numbered exports, and what each says of itself. Reading them needs no TensorFlow."""
 
 import re
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.folders import WorkingCopy, new_folder
 from ctrmill.train.tasks.metrics import Metrics
 
 Format = Literal["savedmodel", "onnx"]
@@ -48,18 +50,67 @@ class Origin(Document):
     format: Format = "savedmodel"
     quantized: Quantized | None = None
     bytes: int | None = None
+    withdraws: str | None = None  # in a copy that `rollback` made: the run that it took the place of,
+    previous: int | None = None  # and the export that another rollback goes to, or 0
 
 
-def numbers(path: str) -> list[int]:
-    return sorted(int(entry.base_name) for entry in files.children(path) if re.fullmatch("[0-9]+", entry.base_name))
+@dataclass(frozen=True)
+class Exports:
+    """A server takes the highest number, so that is the one being served."""
 
+    path: str
 
-def next_number(path: str) -> int:
-    if not files.is_uri(path) and (magic := re.search(r"[*?\[\\]", path)):
-        raise UsageError(
-            f"TensorFlow takes '{magic[0]}' for a pattern, and loads no model from {path}. Choose another."
-        )
-    if files.info(path).is_file or any(files.exists(files.join(path, name)) for name in GRAPHS.values()):
-        raise UsageError(f"{path} cannot hold numbered versions. Give --out the folder above them, or a new one.")
-    files.check_writable(path)
-    return max(numbers(path), default=0) + 1
+    def at(self, number: int, *names: str) -> str:
+        return files.join(self.path, str(number), *names)
+
+    def taken(self) -> list[int]:
+        names = (entry.base_name for entry in files.children(self.path))
+        return sorted(int(name) for name in names if re.fullmatch("[0-9]+", name))
+
+    def numbers(self) -> list[int]:
+        """Of the exports that are whole. On an object store, a killed job may have left one that is not."""
+        return [each for each in self.taken() if any(files.exists(self.at(each, name)) for name in GRAPHS.values())]
+
+    def next_number(self) -> int:
+        path = self.path
+        if not files.is_uri(path) and (magic := re.search(r"[*?\[\\]", path)):
+            raise UsageError(
+                f"TensorFlow takes '{magic[0]}' for a pattern, and loads no model from {path}. Choose another."
+            )
+        if files.info(path).is_file or any(files.exists(files.join(path, name)) for name in GRAPHS.values()):
+            raise UsageError(f"{path} cannot hold numbered versions. Give the folder above them, or a new one.")
+        files.check_writable(path)
+        return max(self.taken(), default=0) + 1
+
+    def origin(self, number: int) -> Origin:
+        return documents.read_json(Origin, self.at(number, ORIGIN), LAYOUT)
+
+    def history(self) -> list[int]:
+        """The export that is being served, and then those that one rollback after another would serve."""
+        numbers, found = self.numbers(), []
+        while numbers:
+            found.append(numbers.pop())
+            if (previous := self.origin(found[-1]).previous) is not None:
+                numbers = [number for number in numbers if number <= previous]
+        return found
+
+    def withdrawn(self) -> set[str]:
+        """The runs that were rolled back."""
+        return {run for number in self.numbers() if (run := self.origin(number).withdraws)}
+
+    def roll_back(self) -> tuple[int, int, int]:
+        """Copies the previous export to the next number. Gives that number, the previous one and the withdrawn one."""
+        number, history = self.next_number(), self.history()
+        if len(history) < 2:
+            raise UsageError(f"{self.path} has no earlier export to go back to. Export an older run to it instead.")
+        withdrawn, restored, previous, *_ = *history, 0
+        origin = replace(self.origin(restored), layout=LAYOUT, withdraws=self.origin(withdrawn).run, previous=previous)
+        with files.writing(self.path), new_folder(self.at(number), last=GRAPHS[origin.format]) as staged:
+            source = WorkingCopy(self.at(restored))
+            shutil.copytree(source.fetch(), staged, dirs_exist_ok=True)
+            documents.write_json(files.join(staged, ORIGIN), origin)
+        return number, restored, withdrawn
+
+    def remove(self, number: int) -> None:
+        """Its graph goes first, so that it is never taken for a whole one."""
+        WorkingCopy(self.path).remove(*(f"{number}/{name}" for name in GRAPHS.values()), str(number))

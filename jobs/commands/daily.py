@@ -1,0 +1,110 @@
+"""`ctrmill daily` and `ctrmill rollback`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from rich.console import Group, RenderableType
+
+from ctrmill.formats.core import files, locks, terminal
+from ctrmill.formats.core.errors import GateError
+from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.nightly.days import Day, find_days
+from ctrmill.jobs.nightly.job import load
+from ctrmill.jobs.nightly.night import Work
+from ctrmill.jobs.nightly.pruning import prune
+from ctrmill.jobs.nightly.state import Night, State
+from ctrmill.train.inference.export.origin import Exports
+
+
+@dataclass(frozen=True)
+class Daily:
+    nights: tuple[Night, ...]  # of this run
+    unfinished: tuple[str, ...]  # the days that are not whole yet
+    serving: str | None  # the export that is being served
+
+    def __rich__(self) -> Group:
+        header = ("day", "status", "rows", "ids", "test AUC", "of the served", "export")
+        rows = [(n.day, n.status, n.rows, n.ids, n.auc, n.served_auc, n.export) for n in self.nights]
+        table = terminal.table(header, [["" if cell is None else cell for cell in row] for row in rows])
+        lines = [f"{night.day}: {night.reason}" for night in self.nights if night.reason]
+        lines += [f"Not finished yet: {', '.join(self.unfinished)}."] * bool(self.unfinished)
+        lines += [f"Serving {self.serving}." if self.serving else "Nothing is being served."]
+        return Group(table if rows else "No day is new.", *map(terminal.plain, lines))
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    path: str  # the copy, which is now being served
+    restored: int  # the number that it is a copy of
+    withdrawn: int
+
+    def __rich__(self) -> RenderableType:
+        return terminal.plain(
+            f"{self.path} is a copy of export {self.restored}, and takes the place of {self.withdrawn}."
+        )
+
+
+def _to_do(days: Sequence[Day], state: State, accept: bool, recent: int) -> list[Day]:
+    """New days; failed ones whose files have changed since; and with `accept`, the last one if it was not served."""
+    done, found = {night.day: night for night in state.nights}, []
+    for day in days:
+        night = done.get(day.name)
+        if not night or (accept and night is state.nights[-1] and night.status in ("failed", "held")):
+            found.append(day)
+        elif (night.status == "failed" or night.number >= state.next_number - recent) and night.stamp != day.stamp():
+            if night.status == "failed":
+                found.append(day)
+            else:
+                terminal.log.warning(f"{day.name} has changed since it was used, and is not read again.")
+    return found
+
+
+def daily(
+    job: Annotated[Location, Flag("A TOML file that describes the job.", "JOB.toml")],
+    *,
+    accept: Annotated[
+        bool, Flag("Serve this run's models unchecked, starting with the last day if that was held or failed.")
+    ] = False,
+) -> Daily:
+    """Take each new day of logs to a served model: enrich, prepare, train on, gate, export and prune.
+
+    It may be killed at any point and run again. If a day fails its checks or the gate, the served model stays as it
+    is, the later days are still done, and the exit code is 4.
+    """
+    own = load(job)
+    files.check_writable(own.out)
+    exports, nights = Exports(own.serving), []
+    exports.next_number()  # a place that cannot hold exports is refused before any work
+    with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end."):
+        days, state = find_days(own.logs), State.read(own.out)
+        done = {night.day for night in state.nights}
+        finished = [day for day in days if day.name in done or day.is_finished(own.finished, day is days[-1])]
+        for day in _to_do(finished, state, accept, own.keep.days):
+            terminal.log.info(f"Working on {day.name}.")
+            state = state.withdrawing(exports.withdrawn())
+            nights.append(Work(own, state.without(day.name), day, finished[: finished.index(day)], accept).run())
+            state = state.after(nights[-1]).withdrawing(exports.withdrawn())
+            state.write(own.out)
+            prune(own, state)
+        if not nights and state.nights:  # the last run may have been killed while it was pruning
+            (state := state.withdrawing(exports.withdrawn())).write(own.out)
+            prune(own, state)
+    served = [exports.at(number) for number in exports.numbers()[-1:]]
+    unfinished = tuple(day.name for day in days if day not in finished)
+    result = Daily(tuple(nights), unfinished, served[0] if served else None)
+    if refused := [night.day for night in nights if night.status in ("failed", "held")]:
+        raise GateError(f"No model was served for {', '.join(refused)}.", result)
+    return result
+
+
+def rollback(
+    serving: Annotated[Location, Flag("The folder of a model's numbered exports.", "SERVING_DIR")],
+) -> RolledBack:
+    """Serve the previous export again, as the next number. Run it twice to go back two.
+
+    The next `daily` starts from that model and gates against it, and trains no more on the withdrawn model's day.
+    """
+    exports = Exports(files.absolute(serving))
+    number, restored, withdrawn = exports.roll_back()
+    return RolledBack(exports.at(number), restored, withdrawn)

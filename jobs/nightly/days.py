@@ -1,0 +1,45 @@
+"""The days of a job's logs, and whether each is whole yet."""
+
+from dataclasses import dataclass
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.digests import digest
+from ctrmill.formats.core.find import find_logs, top_folder
+from ctrmill.jobs.nightly.job import Finished
+
+MARKER = "_SUCCESS"
+_UNFINISHED_ENDINGS = ".tmp", ".part", ".partial", "._COPYING_"
+
+
+@dataclass(frozen=True)
+class Day:
+    name: str  # its path from the logs' folder
+    path: str
+    files: list[str]
+
+    def stamp(self) -> str:
+        """Changes when a file does, without reading any."""
+        found = [(path.removeprefix(self.path), files.info(path)) for path in self.files]
+        return digest([(name, each.size, each.mtime_ns) for name, each in found])[:16]
+
+    def is_finished(self, rule: Finished | None, last: bool) -> bool:
+        single = self.files == [self.path]
+        writing = not single and files.exists(files.join(self.path, "_temporary"))
+        if writing or any(path.endswith(_UNFINISHED_ENDINGS) for path in self.files):
+            return False
+        if rule == "next-day":
+            return not last
+        if rule == "always" or (single and rule is None):
+            return True
+        return files.exists(f"{self.path}.{MARKER}" if single else files.join(self.path, MARKER))
+
+
+def find_days(logs: str) -> list[Day]:
+    """Oldest first, which is the natural order of their names."""
+    top = top_folder([logs])
+    depth = max(logs.count("/"), top.count("/") + 1)
+    found: dict[str, list[str]] = {}
+    for path in find_logs([logs]):
+        if not path.endswith(MARKER):
+            found.setdefault("/".join(path.split("/")[: depth + 1]), []).append(path)
+    return [Day(path.removeprefix(f"{top}/"), path, own) for path, own in found.items()]

@@ -1,0 +1,117 @@
+"""A job file. docs/daily.md describes it."""
+
+import difflib
+import posixpath
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from ctrmill.formats.core import documents, files
+from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.errors import UsageError
+from ctrmill.jobs import flags
+from ctrmill.jobs.commands.compare import compare
+from ctrmill.jobs.commands.export import export
+from ctrmill.jobs.commands.fit import fit
+from ctrmill.jobs.enrich import enrich
+from ctrmill.jobs.prepare import prepare
+
+Flags = dict[str, Any]
+Finished = Literal["marker", "next-day", "always"]
+
+# By table: the command whose flags it holds, and those that the job sets itself.
+_COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
+    "enrich": (enrich, "out earlier since until overwrite"),
+    "prepare": (prepare, "out valid test valid_from test_from parent vocabulary unlabelled"),
+    "fit": (fit, "out resume overwrite warm_start plugin"),
+    "gate": (compare, "gate split plugin"),
+    "export": (export, "out plugin"),
+}
+_PRESETS = {"recipe": "recipes", "model": "models"}
+
+
+@dataclass(frozen=True)
+class Checks(Document):
+    """How far a day may differ from the last good one, before its logs are taken to be broken."""
+
+    min_rows: float = 0.2  # as a share of that day's
+    max_rate_change: float = 2.0  # the factor by which the first label's rate may rise or fall
+    max_auc_drop: float = 0.1  # of the served model, from its own day's test rows to this day's
+
+    def __post_init__(self) -> None:
+        if self.min_rows < 0 or self.max_rate_change < 1 or self.max_auc_drop < 0:
+            raise ValueError("min_rows and max_auc_drop must be 0 or more, and max_rate_change 1 or more")
+
+
+@dataclass(frozen=True)
+class Keep(Document):
+    days: int = 7
+    runs: int = 3
+    exports: int = 3
+
+    def __post_init__(self) -> None:
+        if min(self.days, self.runs, self.exports) < 1:
+            raise ValueError("days, runs and exports must each be 1 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Document):
+    logs: str  # a folder, each of whose entries is a day; or a glob, each of whose matches is
+    out: str
+    serving: str = ""  # by default, `serving` in `out`
+    finished: Finished | None = None  # by default, "marker" for a folder and "always" for a file
+    window: int = 1  # days that a night trains on
+    history: int = 30  # earlier days that `enrich` sees
+    plugin: tuple[str, ...] = ()
+    enrich: Flags = field(default_factory=dict)
+    prepare: Flags = field(default_factory=dict)
+    fit: Flags = field(default_factory=dict)
+    checks: Checks = field(default_factory=Checks)
+    gate: Flags = field(default_factory=dict)
+    export: Flags = field(default_factory=dict)
+    keep: Keep = field(default_factory=Keep)
+
+    def __post_init__(self) -> None:
+        if self.window < 1 or self.history < 0:
+            raise ValueError("window must be 1 or more, and history 0 or more")
+        if self.enrich and "spec" not in self.enrich:
+            raise ValueError("[enrich] needs a spec")
+
+    def at(self, *names: str) -> str:
+        return files.join(self.out, *names)
+
+
+def _checked(given: Flags, command: Callable[..., object], own: Collection[str], source: str) -> Flags:
+    parameters = (each for each in flags.parameters(command) if each.kind is each.KEYWORD_ONLY and each.name not in own)
+    kinds = {each.name: get_args(each.annotation)[0] for each in parameters if hasattr(each.annotation, "__metadata__")}
+    found = {key.replace("-", "_"): value for key, value in given.items()}
+    for key in (key for key in found if key not in kinds):
+        near = difflib.get_close_matches(key, kinds, 1, 0.7)
+        fix = "The job sets that itself" if key in own else f"Did you mean '{near[0]}'?" if near else ""
+        raise UsageError(f"{source}: unknown key '{key}'. {fix or 'The keys are ' + ', '.join(kinds)}")
+    return {key: documents.check(kinds[key], value, f"{source}: {key}") for key, value in found.items()}
+
+
+def load(location: files.Location) -> Job:
+    """The job, with its paths taken from the file's own folder."""
+    path = files.absolute(location)
+    job = documents.check(Job, documents.read_toml(path), path)
+
+    def placed(name: str) -> str:
+        absolute = files.is_uri(name) or name.startswith(("/", "~"))
+        return files.absolute(name if absolute else files.join(posixpath.dirname(path), name))
+
+    tables = {}
+    for table, (command, own) in _COMMANDS.items():
+        tables[table] = found = _checked(getattr(job, table), command, own.split(), f"{path}, [{table}]")
+        for key in found.keys() & {"spec", "latest", *_PRESETS}:
+            if isinstance(found[key], str) and (key in ("spec", "latest") or files.info(placed(found[key])).is_file):
+                found[key] = placed(found[key])
+    return replace(
+        job,
+        logs=placed(job.logs),
+        out=placed(job.out),
+        serving=placed(job.serving or files.join(job.out, "serving")),
+        plugin=tuple(placed(each) if each.endswith(".py") else each for each in job.plugin),
+        **tables,  # type: ignore[arg-type]
+    )

@@ -1,0 +1,72 @@
+"""What became of each day. Writing a day's entry commits it: all work before that may be done again, to the same end."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ctrmill.formats.core import documents, files
+from ctrmill.formats.core.documents import Document
+
+LAYOUT = 1
+NAME = "state.json"
+
+# `failed`: its logs are broken, and nothing of it is kept. `held`: its model lost at the gate. `skipped`: no row is new.
+Status = Literal["served", "held", "failed", "skipped", "rolled back"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Night(Document):
+    """The work on one day."""
+
+    day: str
+    number: int  # counts the nights from 1
+    stamp: str  # of the day's files
+    status: Status = "failed"
+    reason: str | None = None
+    lineage: str | None = None  # a digest of the settings that a version shares with its parent
+    version: str | None = None
+    rows: int | None = None
+    click_rate: float | None = None
+    ids: int | None = None
+    next_since: str | None = None  # where `enrich` goes on
+    run: str | None = None  # the name of its folder
+    auc: float | None = None  # on the day's test rows, as is the next
+    served_auc: float | None = None
+    export: int | None = None
+
+
+@dataclass(frozen=True)
+class State(Document):
+    nights: tuple[Night, ...] = ()  # in the order in which they ended. A day has one
+    layout: int = LAYOUT
+
+    @staticmethod
+    def read(folder: str) -> "State":
+        path = files.join(folder, NAME)
+        return documents.read_json(State, path, LAYOUT) if files.exists(path) else State()
+
+    def write(self, folder: str) -> None:
+        documents.write_json(files.join(folder, NAME), self, sealed=True)
+
+    def without(self, day: str) -> "State":
+        return replace(self, nights=tuple(night for night in self.nights if night.day != day))
+
+    def after(self, night: Night) -> "State":
+        return replace(self, nights=(*self.without(night.day).nights, night))
+
+    def withdrawing(self, runs: set[str]) -> "State":
+        """The state once these runs' exports have been rolled back."""
+        nights = (replace(each, status="rolled back") if each.run in runs else each for each in self.nights)
+        return replace(self, nights=tuple(nights))
+
+    @property
+    def next_number(self) -> int:
+        return max((night.number for night in self.nights), default=0) + 1
+
+    @property
+    def counted(self) -> list[Night]:
+        """The nights whose versions make up the lineages."""
+        return [night for night in self.nights if night.status in ("served", "held", "rolled back")]
+
+    @property
+    def served(self) -> list[Night]:
+        return [night for night in self.nights if night.status == "served"]

@@ -1,0 +1,214 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import ctrmill
+from ctrmill.formats.store.versions import version_ids
+from ctrmill.jobs.nightly import night, pruning
+from ctrmill.jobs.nightly.days import find_days
+from ctrmill.jobs.nightly.state import State
+from tests.support.pages import run_page
+
+JOB = """
+logs = "days"
+out = "work"
+window = 2
+prepare = {recipe = "recipe.toml", forget_after = 1}
+fit = {model = "lr", epochs = 2, batch_size = 200, set = {learning_rate = 0.1, tensorboard = false}}
+keep = {days = 2, runs = 1, exports = 2}
+"""
+RECIPE = 'labels = ["click"]\nmin_count = 1\ncategories = [{fields = ["item"]}]\n'
+
+
+def add_day(folder, number, rows=2000, flipped=False, finished=True):
+    """Even items are clicked more. Each day has two new ones, and loses two."""
+    random, day = np.random.default_rng(number), folder / "days" / f"day={number}"
+    items = random.integers(10, size=rows) + 2 * number
+    clicks = (random.random(rows) < np.where(items % 2, 0.2, 0.8)) != flipped
+    day.mkdir(parents=True, exist_ok=True)
+    lines = (f"{int(click)},i{item},s{item % 3}\n" for click, item in zip(clicks, items, strict=True))
+    (day / "log.csv").write_text("click,item,site\n" + "".join(lines))
+    if finished:
+        (day / "_SUCCESS").touch()
+
+
+def job(folder, days, text=JOB):
+    folder.mkdir(exist_ok=True)
+    (folder / "job.toml").write_text(text)
+    (folder / "recipe.toml").write_text(RECIPE)
+    for number in days:
+        add_day(folder, number)
+    return folder / "job.toml"
+
+
+def served(folder):
+    newest = max((folder / "work/serving").glob("[0-9]*"), key=lambda path: int(path.name))
+    model = tf.saved_model.load(str(newest))
+    return model.signatures["serving_default"](item=tf.constant([f"i{n}" for n in range(20)]))["score"].numpy().tolist()
+
+
+def files_left(folder):
+    work = folder / "work"
+    nights = [vars(each) | {"stamp": None} for each in State.read(str(work)).nights]
+    return (
+        nights,
+        version_ids(str(work / "store")),
+        *(sorted(p.name for p in (work / name).iterdir()) for name in ("runs", "serving")),
+    )
+
+
+@pytest.fixture(scope="module")
+def two_nights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nights")
+    assert [each.status for each in ctrmill.daily(job(folder, [0, 1])).nights] == ["served"] * 2
+    return folder
+
+
+@pytest.fixture
+def folder(two_nights, tmp_path):
+    return Path(shutil.copytree(two_nights, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(two_nights, tmp_path_factory):
+    folder = Path(shutil.copytree(two_nights, tmp_path_factory.mktemp("unbroken") / "copy"))
+    add_day(folder, 2)
+    ctrmill.daily(folder / "job.toml")
+    return folder
+
+
+@pytest.mark.slow
+def test_old_days_runs_and_exports_are_pruned_and_a_second_run_changes_nothing(unbroken):
+    nights, versions, runs, exports = before = files_left(unbroken)
+    assert set(versions) == {each["version"] for each in nights[1:]}
+    assert (runs, exports) == ([each["run"] for each in nights[1:]], ["2", "3"])
+    assert nights[2]["auc"] > max(0.75, nights[2]["served_auc"])
+    assert (unbroken / "work/runs" / runs[-1] / "report.html").exists()
+    again = ctrmill.daily(unbroken / "job.toml")
+    assert (again.nights, again.serving, files_left(unbroken)) == ((), str(unbroken / "work/serving/3"), before)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow
+def test_a_night_that_is_cut_after_each_stage_ends_as_an_unbroken_one(folder, unbroken, monkeypatch):
+    add_day(folder, 2)
+    for owner, name in (
+        *((night, stage) for stage in ("prepare", "fit", "compare", "export")),
+        (pruning.Exports, "remove"),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+
+            def cut(*arguments, stage=getattr(owner, name), **flags):  # noqa: B008
+                stage(*arguments, **flags)
+                raise Killed
+
+            patch.setattr(owner, name, cut)
+            ctrmill.daily(folder / "job.toml")
+    ctrmill.daily(folder / "job.toml")
+    assert (files_left(folder), served(folder)) == (files_left(unbroken), served(unbroken))
+
+
+@pytest.mark.slow
+def test_so_does_one_that_is_killed_while_it_exports(folder, unbroken):
+    add_day(folder, 2)
+    with subprocess.Popen(
+        [sys.executable, "-c", f"import ctrmill; ctrmill.daily({str(folder / 'job.toml')!r})"]
+    ) as other:
+        while not any((folder / "work/serving").glob(".3.*")):
+            with pytest.raises(subprocess.TimeoutExpired):
+                other.wait(0.02)
+        with pytest.raises(ctrmill.UsageError, match="Another `daily`"):
+            ctrmill.daily(folder / "job.toml")
+        other.kill()
+    ctrmill.daily(folder / "job.toml")
+    assert (files_left(folder)[::3], served(folder)) == (files_left(unbroken)[::3], served(unbroken))
+
+
+@pytest.mark.slow
+def test_broken_days_leave_the_served_model_and_are_done_once_mended(folder, unbroken, cli):
+    add_day(folder, 2, flipped=True), add_day(folder, 3, rows=100), add_day(folder, 4, finished=False)
+    done = cli("daily", folder / "job.toml", "--json")
+    result = json.loads(done.out)
+    assert done.code == 4 and [each["status"] for each in result["nights"]] == ["failed"] * 2
+    assert "max_auc_drop" in result["nights"][0]["reason"] and "min_rows" in result["nights"][1]["reason"]
+    assert (result["unfinished"], Path(result["serving"]).name) == (["day=4"], "2")
+    add_day(folder, 2)
+    assert [each.day for each in ctrmill.daily(folder / "job.toml").nights] == ["day=2"]
+    assert served(folder) == served(unbroken)
+
+
+@pytest.mark.slow
+def test_a_model_that_loses_at_the_gate_is_held_until_accepted(folder):
+    before = served(folder)
+    with pytest.raises(ctrmill.GateError) as refused:
+        ctrmill.daily(job(folder, [2], JOB + "gate = {min_gain = 0.4}"))
+    assert refused.value.result.nights[0].status == "held" and served(folder) == before
+    assert ctrmill.daily(folder / "job.toml", accept=True).nights[0].export == 3
+
+
+@pytest.mark.slow
+def test_the_night_after_a_rollback_starts_from_the_restored_model(folder):
+    first = tf.saved_model.load(str(folder / "work/serving/1"))
+    assert vars(ctrmill.rollback(folder / "work/serving")) == {
+        "path": str(folder / "work/serving/3"),
+        "restored": 1,
+        "withdrawn": 2,
+    }
+    assert (
+        served(folder)
+        == first.signatures["serving_default"](item=tf.constant([f"i{n}" for n in range(20)]))["score"].numpy().tolist()
+    )
+    with pytest.raises(ctrmill.UsageError, match="no earlier export"):
+        ctrmill.rollback(folder / "work/serving")
+    assert Path(ctrmill.daily(folder / "job.toml").serving).name == "3"
+
+    add_day(folder, 2)
+    (folder / "recipe.toml").write_text(RECIPE.replace('"item"', '"item", "site"'))  # a new lineage too
+    assert ctrmill.daily(folder / "job.toml").nights[0].status == "served"
+    nights = State.read(str(folder / "work")).nights
+    assert [each.status for each in nights] == ["served", "rolled back", "served"]
+    record = json.loads((folder / "work/runs" / nights[2].run / "run.json").read_text())
+    assert Path(record["warm_start"]).name == nights[0].run and len(record["data"]) == 1
+    assert ctrmill.rollback(folder / "work/serving").restored == 3
+
+
+@pytest.mark.slow
+def test_the_page_runs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcomes, _ = run_page("nightly.md", cli, most_rows=4000)
+    assert [each["status"] for each in outcomes[1].json["nights"]] == ["served"] * 2
+
+
+def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
+    for name in ("m=1/d=2/a.csv", "m=1/d=10/a.csv", "m=1/d=10/_SUCCESS", "m=2/d=1/a.csv.tmp", "m=2/d=2/a.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    days = find_days(f"{tmp_path}/*/*")
+    assert [day.name for day in days] == ["m=1/d=2", "m=1/d=10", "m=2/d=1", "m=2/d=2"]
+    for rule, expected in ((None, [0, 1, 0, 0]), ("next-day", [1, 1, 0, 0]), ("always", [1, 1, 0, 1])):
+        assert [day.is_finished(rule, day is days[-1]) for day in days] == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("gate = {min_gian = 1}", "Did you mean 'min_gain'"),
+        ("export = {out = 'x'}", "sets that itself"),
+        ("export = {quantize = 8}", "quantize"),
+        ("checks = {max_rate_change = 0.5}", "1 or more"),
+        ("enrich = {master = 'local'}", "needs a spec"),
+    ],
+)
+def test_a_bad_job_is_refused_before_any_work(tmp_path, line, message):
+    with pytest.raises(ctrmill.UsageError, match=message):
+        ctrmill.daily(job(tmp_path, [0], JOB + line))
+    assert not (tmp_path / "work").exists()
