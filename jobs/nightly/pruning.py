@@ -1,4 +1,4 @@
-"""Removes the exports, runs and versions that a job no longer needs. It can be cut short at any point, and run again."""
+"""Removes the exports, runs and versions that a job no longer needs. It is safe to kill, and to run again."""
 
 import re
 

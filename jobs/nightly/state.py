@@ -1,4 +1,4 @@
-"""What became of each day. Writing a day's entry commits it: all work before that may be done again, to the same end."""
+"""What became of each day. Writing a day's entry commits it: work before that is safe to do again."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,7 +9,7 @@ from ctrmill.formats.core.documents import Document
 LAYOUT = 1
 NAME = "state.json"
 
-# `failed`: its logs are broken, and nothing of it is kept. `held`: its model lost at the gate. `skipped`: no row is new.
+# `failed`: its logs are broken, and none of it is kept. `held`: its model lost at the gate. `skipped`: no row is new.
 Status = Literal["served", "held", "failed", "skipped", "rolled back"]
 
 
