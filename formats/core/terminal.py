@@ -17,6 +17,7 @@ log = logging.getLogger("ctrmill")
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FIGURE = re.compile(r"[~+-]\d+\.\d+")
 
 
 def verbose() -> bool:
@@ -69,7 +70,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | 
         box=box.SIMPLE_HEAD, title=title and plain(title), title_justify="left", show_edge=False, collapse_padding=True
     )
     for index, name in enumerate(header):
-        numeric = any(isinstance(row[index], int | float) for row in rows)
+        numeric = any(isinstance(row[index], int | float) or _FIGURE.fullmatch(str(row[index])) for row in rows)
         result.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         result.add_row(*(plain(cell(value)) for value in row))

@@ -1,18 +1,23 @@
 """`ctrmill compare`."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Unpack
+from typing import Annotated, Any, Unpack
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Plugin, Towers
+from ctrmill.jobs.commands.evaluate import SplitFlag
+from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
 from ctrmill.jobs.starting import start
-from ctrmill.train.evaluation.paired import Difference, Task
+from ctrmill.train.evaluation import sources
+from ctrmill.train.evaluation.gate import Gate, SegmentChange, losses
+from ctrmill.train.report import tables
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.paired import Difference, Task
 
 
 @dataclass(frozen=True)
@@ -22,56 +27,68 @@ class Compared:
     auc: Difference  # this and the next are of the first task that the models share
     logloss: Difference
     tasks: dict[str, Task]
-    worse: bool  # whether B is
+    worse: bool  # whether B is, over all rows
     seen_by_a: tuple[str, ...]  # the logs that it was trained or validated on
     seen_by_b: tuple[str, ...]
+    segments: tuple[SegmentChange, ...] = ()
+    failures: tuple[str, ...] = ()  # the rules of the gate that B breaks
 
     def __rich__(self) -> Group:
-        rows = [
-            (name, task.rows, metric, found.a, found.b, *map(_signed, (found.difference, found.low, found.high)))
-            for name, task in self.tasks.items()
-            for metric, found in task.shown
-        ]
-        table = terminal.table(("task", "rows", "metric", "A", "B", "B − A", "95% from", "to"), rows)
-        return Group(
-            table, terminal.plain("B is worse than A." if self.worse else "B is not shown to be worse than A.")
-        )
+        return Group(*self._pieces())
 
-
-def _signed(change: float | None) -> str | None:
-    return None if change is None else f"{change:+.5f}"
+    def _pieces(self) -> Iterator[RenderableType]:
+        yield terminal.table(*tables.changes("task", self.tasks.items()))
+        for name in self.tasks if self.segments else ():
+            named = ((f"{each.by}={each.value}", each.tasks[name]) for each in self.segments)
+            yield from ("", terminal.table(*tables.changes(f"{name}, where", named)))
+        yield from map(terminal.plain, self.failures or ["B is not shown to be worse than A."])
 
 
 def compare(
     run_a: Annotated[Location, Flag("The run to beat, such as the one being served.")],
     run_b: Annotated[Location, Flag("The run that would replace it.")],
-    logs: reading.Logs,
+    logs: Annotated[Any, Flag("Labelled raw logs; or a dataset version, or STORE@tag.", "LOGS|DATASET", list[str])],
     *,
-    gate: Annotated[bool, Flag("Exit with 4 if B is worse.")] = False,
+    gate: Annotated[bool, Flag("Exit with 4 if B is worse. Each of the next three flags implies it.")] = False,
+    min_gain: Annotated[float | None, Flag("B must gain this much in the main task's AUC, or RMSE.", "X")] = None,
+    calibration: Annotated[
+        str | Sequence[float] | None,
+        Flag("Bounds on B's mean score over the rate, as in 0.9,1.1.", "LOW,HIGH", str | None),
+    ] = None,
+    segments: Annotated[
+        Sequence[str],
+        Flag("B must not be worse in this segment, or in any of a column's. May be repeated.", "COLUMN[=VALUE]"),
+    ] = (),
+    split: SplitFlag = "test",
     towers: Towers = None,
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Compared:
-    """Compare two runs on the same labelled raw logs, each with its own recipe and vocabulary.
+    """Compare two runs on the same labelled rows, each with its own recipe and vocabulary.
 
     B is worse if, for any task that both predict, the whole 95% interval of the paired difference in AUC is below 0,
     or that in log loss, RMSE or MAE is above 0.
     \f
     In Python, `logs` may be a pandas, Polars, Arrow or Spark frame. Its rows are scored in this process.
     """
-    from ctrmill.formats.logs import frames
-
-    runs = Run.open(run_a), Run.open(run_b)
-    how, given = Reading(**flags), frames.given(logs)
+    runs, rules = (Run.open(run_a), Run.open(run_b)), Gate(min_gain, calibration, each(segments))
+    source, columns = sources.find(logs, split, Reading(**flags)), [each.column for each in rules.segments]
+    own = [source.for_run(run) if isinstance(source, sources.StoredSplit) else source for run in runs]
+    if isinstance(own[1], sources.StoredSplit):
+        own[1].require(columns)
     start(plugin)
+    from ctrmill.train.devices import towers as devices
     from ctrmill.train.evaluation import comparison
 
-    found = comparison.compare(*runs, given, how, towers)
-    main = next(iter(found.tasks.values()))
-    worse = [f"{metric} of '{name}'" for name, task in found.tasks.items() for metric in task.worse]
-    result = Compared(found.rows, found.rejected, main.auc, main.logloss, found.tasks, bool(worse), *found.seen)
-    if gate and worse:
-        raise GateError(f"{run_b} is worse than {run_a} in {' and in '.join(worse)}.", result)
-    if gate and main.shown[0][1].low is None:
-        raise DataError("The gate cannot judge: the logs need two rows or more of each class. Give it more logs.")
+    pair = comparison.compare(runs, own, columns, devices.Towers(towers))
+    (a, b), tasks, divided, rows = pair.scorings, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
+    main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
+    worse = bool(losses(tasks))
+    result = Compared(rows, a.total - rows, main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures)
+    if gate or rules.has_rules:
+        if a.drift.looks_encoded or b.drift.looks_encoded:
+            raise DataError("The gate cannot judge on ids. Give it raw logs, or the dataset version's own folder.")
+        if failures:
+            raise GateError(f"{run_b} (B) does not pass beside {run_a} (A). {' '.join(failures)}", result)
+        rules.require_evidence(tasks, divided)
     return result

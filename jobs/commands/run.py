@@ -16,7 +16,7 @@ from ctrmill.jobs import prepare as preparing
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Flag, Location, Plugin, Towers
+from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.data.fields import Fields, Ranges
@@ -89,7 +89,7 @@ def run(
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
     rules = load_recipe(recipe or "criteo", min_count)
     schema = rules.schema
-    if unknown := {by, gauc} - {None, *schema.keys}:
+    if unknown := ({*each(by)} - {*schema.dense, *schema.sparse, *schema.lists} | {*each(gauc)}) - {*schema.keys}:
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
     start(plugin)
     from ctrmill.train.runs.plan import Request

@@ -13,9 +13,11 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from ctrmill.formats.features.vocabulary import hash_values
-from ctrmill.train.tasks.metrics import Codes, ScoreCounts, ratios
+from ctrmill.train.tasks.intervals import Ratio
+from ctrmill.train.tasks.metrics import Codes, Floats, ScoreCounts, ratios
 
 PARTITION_ROWS = 1 << 21
+LEAST_FILES = 256
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,9 @@ class Groups:
     """
 
     def __init__(self, rows: int, stack: ExitStack) -> None:
-        """For up to `rows` rows. The files last as long as `stack`."""
-        count = math.ceil(rows / PARTITION_ROWS)
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrmill-gauc-"))) if count > 1 else None
-        self._files = [folder / f"{index}.arrows" for index in range(count)] if folder else []
+        """For about `rows` rows, or 0 if that is not known. The files last as long as `stack`."""
+        self._count, self._stack = max(LEAST_FILES, math.ceil(rows / PARTITION_ROWS)), stack
+        self._files: list[Path] = []
         self._held: list[pa.RecordBatch] = []
 
     def add(self, labels: ArrayLike, logits: ArrayLike, weights: ArrayLike, groups: pa.Array, segments: Codes) -> None:
@@ -55,10 +56,14 @@ class Groups:
         rows = pa.record_batch(
             [labels, logits, weights, groups, segments], ["label", "logit", "weight", "group", "segment"]
         )
-        rows = rows.filter(pc.not_equal(groups, ""))
-        if not self._files:
-            self._held.append(rows)
-            return
+        self._held.append(rows.filter(pc.not_equal(groups, "")))
+        if not self._files and sum(map(len, self._held)) > PARTITION_ROWS:
+            folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrmill-gauc-")))
+            self._files = [folder / f"{index}.arrows" for index in range(self._count)]
+        while self._files and self._held:
+            self._spill(self._held.pop())
+
+    def _spill(self, rows: pa.RecordBatch) -> None:
         places = hash_values(rows["group"]) % len(self._files)
         rows, ends = rows.take(np.argsort(places, kind="stable")), np.bincount(places).cumsum()
         for path, start, stop in zip(self._files, (0, *ends), ends, strict=False):
@@ -77,9 +82,10 @@ class Groups:
 
         return (read(path) for path in self._files if path.exists()) if self._files else iter([iter(self._held)])
 
-    def aucs(self, segments: int | None = None) -> list[GroupedAuc]:
-        """Over all rows, or in each of this many segments. A group that spans several counts in each."""
-        count, sums = segments or 1, np.zeros((4, segments or 1))
+    def aucs(self, count: int) -> tuple[list[GroupedAuc], Floats]:
+        """In each of `count` segments, with the bounds of its interval. A group that spans several counts in each."""
+        sums, mean = np.zeros((4, count)), Ratio()
+        mean.add(np.zeros(count), np.zeros(count), np.arange(count))
         for partition in self._partitions():
             groups, pairs, counts = (
                 Numbering(pa.large_string()),
@@ -87,11 +93,11 @@ class Groups:
                 ScoreCounts(2 * PARTITION_ROWS + 1),
             )
             for rows in partition:
-                pair = groups(rows["group"]) * count + (np.asarray(rows["segment"]) if segments else 0)
+                pair = groups(rows["group"]) * count + np.asarray(rows["segment"])
                 counts.add(rows["label"], rows["logit"], rows["weight"], pairs(pair))
             aucs, sizes, owners = counts.aucs()[0], counts.rows, np.asarray(pairs.values) % count
             used = ~np.isnan(aucs)
-            sums += [
-                np.bincount(owners, each, count) for each in (np.nan_to_num(aucs) * sizes, used * sizes, used, ~used)
-            ]
-        return list(map(GroupedAuc, ratios(sums[0], sums[1]), map(int, sums[2]), map(int, sums[3])))
+            mean.add(above := np.nan_to_num(aucs) * sizes, below := 1.0 * used * sizes, owners)
+            sums += [np.bincount(owners, each, count) for each in (above, below, used, ~used)]
+        found = map(GroupedAuc, ratios(sums[0], sums[1]), map(int, sums[2]), map(int, sums[3]))
+        return list(found), mean.bounds().clip(max=1)

@@ -2,14 +2,21 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
+from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.features.block import Block, tally
 from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Totals, Transform
+from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.inference.predictor import Predictor
+from ctrmill.train.report.findings import Coverage
+from ctrmill.train.runs.run import Run
 
 ALARM = 0.25  # how far a field's share of unseen or of missing values may rise over training's before a warning
 _NAMED = 8
@@ -17,6 +24,10 @@ _DEVIATIONS = 3  # at most a ninth of the training rows can lie so far from thei
 _ENOUGH_ROWS = 20
 
 Shares = dict[str, tuple[float, float]]  # by field: in these logs, and in training
+
+
+def _usual(transform: Transform) -> tuple[float, float]:
+    return (-_DEVIATIONS, _DEVIATIONS) if isinstance(transform, Standard) else (0, 1)
 
 
 @dataclass
@@ -31,6 +42,7 @@ class _Numbers:
     low: int = 0
 
     def count(self, block: Block, name: str, transform: Transform, fitted: Fitted) -> None:
+        """From raw numbers."""
         numbers, codes = block.coded_numbers(name)
         counts = tally(codes, len(numbers))
         held = (counts > 0) & (np.isfinite(numbers) | (transform.default is not None))
@@ -42,7 +54,10 @@ class _Numbers:
             values = (replace(transform, clamp=False) if isinstance(transform, MinMax) else transform).apply(
                 numbers, fitted
             )
-            low, high = (-_DEVIATIONS, _DEVIATIONS) if isinstance(transform, Standard) else (0, 1)
+            low, high = _usual(transform)
+        self.add(values, counts, low, high)
+
+    def add(self, values: NDArray[np.floating], counts: NDArray[np.int64], low: float, high: float) -> None:
         self.rows, self.total = self.rows + int(counts.sum()), self.total + float(values.clip(-10, 10) @ counts)
         self.least, self.most = float(values.min(initial=self.least)), float(values.max(initial=self.most))
         self.low, self.high = self.low + int(counts[values < low].sum()), self.high + int(counts[values > high].sum())
@@ -62,34 +77,26 @@ class _Numbers:
         return None
 
 
-class InputDrift:
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._totals, self._unseen = predictor, Totals(), Counter[str]()
-        # Numbers that were capped for the fit lay above its range in training too.
-        capped = {
-            name for group in predictor.manifest.recipe["numbers"] if group["fit_max"] for name in group["fields"]
-        }
-        self._numbers = {
-            name: _Numbers()
-            for name in predictor.recipe.numeric
-            if name in predictor.manifest.statistics and name not in capped
-        }
-        self._trained = {field.name: field for field in predictor.manifest.fields}
+class Drift:
+    """What raw and stored rows have in common. `unseen` counts the values that have no id of their own."""
 
-    def count(self, block: Block) -> None:
-        predictor = self._predictor
-        self._totals += Totals.of(block, predictor.recipe, fitting=False)
-        for name in predictor.model.fields.kept(predictor.recipe.looked_up):
-            self._unseen[name] += predictor.encoder.unseen(block, name)
-        for name, numbers in self._numbers.items():
-            numbers.count(block, name, predictor.recipe.transforms[name], predictor.manifest.statistics[name])
+    def __init__(self, manifest: Manifest, transforms: Mapping[str, Transform], lists: Iterable[str]) -> None:
+        self._totals, self._unseen, self._lists = Totals(), Counter[str](), {*lists}
+        self._trained = {field.name: field for field in manifest.fields}
+        # Numbers that were capped for the fit lay above its range in training too.
+        capped = {name for group in manifest.recipe.get("numbers", ()) if group["fit_max"] for name in group["fields"]}
+        self._numbers = {
+            name: (_Numbers(), transform, manifest.statistics[name])
+            for name, transform in transforms.items()
+            if name in manifest.statistics and name not in capped
+        }
 
     @property
     def unseen(self) -> Shares:
-        """Values with no id of their own, among a field's cells or a list's items."""
+        """Among a field's cells, or a list's items."""
         shares, now = {}, self._totals
         for name, count in self._unseen.items():
-            then, listed = self._trained[name], name in self._predictor.recipe.schema.lists
+            then, listed = self._trained[name], name in self._lists
             here, there = now.values[name] - listed * now.missing[name], then.values - listed * then.missing
             shares[name] = count / (here or 1), then.rare / (there or 1)
         return shares
@@ -105,14 +112,21 @@ class InputDrift:
     def unreadable(self) -> Counter[str]:
         return self._totals.unreadable
 
+    @property
+    def looks_encoded(self) -> bool:
+        """Whether what was given for raw values seems to be a dataset version's ids."""
+        return False
+
     def warn(self, prefix: str = "") -> None:
+        warn = terminal.log.warning
+        if self.looks_encoded:
+            warn(f"{prefix}The categories look like a dataset version's ids, and not raw values. Give raw logs.")
         if self.unreadable:
             counts = ", ".join(f"{name} ({count:,})" for name, count in self.unreadable.most_common(_NAMED))
-            terminal.log.warning(f"{prefix}Some numbers or times cannot be read, and count as missing: {counts}.")
-        transforms, statistics = self._predictor.recipe.transforms, self._predictor.manifest.statistics
-        faults = ((name, each.fault(transforms[name], statistics[name])) for name, each in self._numbers.items())
+            warn(f"{prefix}Some numbers or times cannot be read, and count as missing: {counts}.")
+        faults = ((name, each.fault(transform, fitted)) for name, (each, transform, fitted) in self._numbers.items())
         if shifted := [f"{name} {fault}" for name, fault in faults if fault]:
-            terminal.log.warning(
+            warn(
                 f"{prefix}Numbers are unlike training's, so scores may be far off: {'; '.join(shifted[:_NAMED])}. "
                 "Check their units and --decimal, or train on newer logs."
             )
@@ -120,10 +134,88 @@ class InputDrift:
             (self.unseen, "new to the model", "Check the columns' order, or train on newer logs"),
             (self.missing, "missing", "Check what writes these columns"),
         ):
-            risen = [
-                f"{name} {now:.0%} ({then:.0%} in training)"
-                for name, (now, then) in shares.items()
-                if now > then + ALARM
-            ]
-            if risen:
-                terminal.log.warning(f"{prefix}Many values are {fault}: {', '.join(risen[:_NAMED])}. {fix}.")
+            if risen := _risen(shares):
+                warn(f"{prefix}Many values are {fault}: {', '.join(risen[:_NAMED])}. {fix}.")
+
+
+def _risen(shares: Shares) -> list[str]:
+    return [f"{name} {now:.0%} ({then:.0%} in training)" for name, (now, then) in shares.items() if now > then + ALARM]
+
+
+class InputDrift(Drift):
+    """Of raw rows."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__(predictor.manifest, predictor.recipe.transforms, predictor.recipe.schema.lists)
+        self._predictor, self._all_ids = predictor, True
+
+    def count(self, block: Block) -> None:
+        predictor = self._predictor
+        self._totals += Totals.of(block, predictor.recipe, fitting=False)
+        for name in predictor.model.fields.kept(predictor.recipe.looked_up):
+            self._unseen[name] += predictor.encoder.unseen(block, name)
+            self._all_ids = self._all_ids and self._holds_ids(block, name)
+        for name, (numbers, transform, fitted) in self._numbers.items():
+            numbers.count(block, name, transform, fitted)
+
+    def _holds_ids(self, block: Block, name: str) -> bool:
+        """Whether each value is one of the field's ids, or one that a later version may have added."""
+        if name not in self._predictor.recipe.inputs or name in self._predictor.recipe.numeric:
+            return True
+        values, known = block.counts(name)[0], self._predictor.manifest.ids
+        if pc.match_substring_regex(values, r"^\d{1,15}$").false_count:
+            return False
+        ids = np.asarray(values.cast("int64"))
+        return bool(
+            np.any(
+                [(ids >= low) & (ids < high) for low, high in (*self._trained[name].ranges, (known, 2 * known))], 0
+            ).all()
+        )
+
+    @property
+    def looks_encoded(self) -> bool:
+        return self._all_ids and 2 * len(_risen(self.unseen)) > len(self._unseen)
+
+
+class StoredDrift(Drift):
+    """Of stored rows, in the run's ids. A missing number is stored as 0, so it cannot be told from others."""
+
+    def __init__(self, run: Run) -> None:
+        encoding, self._fields = run.encoding, run.record.fields
+        schema = self._fields.schema
+        dense = [name for name in self._fields.kept(schema.dense) if name in encoding.manifest.statistics]
+        transforms = encoding.recipe.transforms if dense else {}
+        super().__init__(encoding.manifest, {name: transforms[name] for name in dense}, schema.lists)
+
+    def count(self, batch: Batch) -> None:
+        schema, totals = self._fields.schema, self._totals
+        columns = dict(zip(schema.sparse, batch.sparse.T, strict=True)) | dict(
+            zip(schema.lists, batch.lists, strict=True)
+        )
+        for name in self._fields.kept(list(columns)):
+            ids, field, empty = columns[name], self._trained[name], 0
+            if name in self._lists:
+                ids, empty = np.asarray(pc.list_flatten(ids)), pc.equal(pc.list_value_length(ids), 0).true_count
+            totals.values[name] += len(ids) + empty
+            totals.missing[name] += empty + (field.missing_id != field.rare_id) * int(np.sum(ids == field.missing_id))
+            if field.rare_id is not None:
+                self._unseen[name] += int(np.sum(ids == field.rare_id))
+        for name, (numbers, transform, _) in self._numbers.items():
+            numbers.add(batch.dense[:, schema.dense.index(name)], np.ones(len(batch), np.int64), *_usual(transform))
+
+    @property
+    def unseen(self) -> Shares:
+        """Where one id stands for missing values too, they count as unseen on both sides."""
+        merged = {
+            name: field.missing / (field.values or 1)
+            for name, field in self._trained.items()
+            if field.missing_id == field.rare_id
+        }
+        return {name: (now, then + merged.get(name, 0)) for name, (now, then) in super().unseen.items()}
+
+    @property
+    def coverage(self) -> dict[str, Coverage]:
+        totals = self._totals
+        return {
+            name: Coverage(count, totals.missing[name], self._unseen[name]) for name, count in totals.values.items()
+        }

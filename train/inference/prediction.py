@@ -65,18 +65,7 @@ def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
 
 def _open(run: Run, given: Given, keep: Sequence[str], reading: Reading) -> list[Log]:
     """The logs, with the kept columns as their recipe's keys."""
-    recipe, keys = recipe_of(run), _expanded(keep)
-    # A log with a column that the recipe does not place has another layout, which its header or --columns gives.
-    strays = [key for key in keys if recipe.columns and key not in recipe.columns]
-    try:
-        recipe = replace(recipe, keys=keys, columns=() if strays else recipe.columns)
-    except ValueError as error:
-        raise UsageError(f"--keep: {error}.") from None
-    try:
-        return open_for(run, given, recipe, replace(reading, unlabelled=True))
-    except DataError as error:
-        cause = f"--keep '{strays[0]}' is not in the recipe's columns, so the logs must name it. " if strays else ""
-        raise DataError(f"{cause}{error}") from None
+    return open_for(run, given, recipe_of(run), replace(reading, unlabelled=True), _expanded(keep), "--keep")
 
 
 def kept_places(names: Sequence[str], keep: Sequence[str]) -> list[int]:

@@ -33,24 +33,36 @@ from ctrmill.train.tasks.task import Task
 BLOCK_BYTES = 4 << 20  # with larger blocks, the allocators' peak creeps up over a long log
 
 
-def recipe_of(run: Run) -> Recipe:
-    """The run's recipe, less its keys and the columns that its model has no use for."""
+def recipe_of(run: Run, also: Sequence[str] = ()) -> Recipe:
+    """The run's recipe, less its keys and the fields that its model has no use for, unless they are in `also`."""
     loader.require_click_model(run)
     recipe = documents.check(Recipe, run.encoding.manifest.recipe, f"{run.folder} has a damaged recipe", DataError)
-    return recipe.for_scoring(set(run.record.fields.names))
+    return recipe.for_scoring({*run.record.fields.names, *also})
 
 
-def open_for(run: Run, given: Given, recipe: Recipe, reading: Reading) -> list[Log]:
-    """Raw logs, read as those that the run was trained on were."""
+def open_for(
+    run: Run, given: Given, recipe: Recipe, reading: Reading, keys: Sequence[str] = (), flag: str = "The column"
+) -> list[Log]:
+    """Raw logs, read as those that the run was trained on were. Their blocks carry the columns in `keys` as text."""
     found = sources(given, reading)
     for folder in dict.fromkeys(posixpath.dirname(path) for path in found if isinstance(path, str)):
         version, split = posixpath.split(folder)
         if split in SPLITS and all(files.exists(files.join(version, name)) for name in (MANIFEST, VOCABULARY)):
             raise UsageError(
                 f"{folder} is a split of a dataset version, whose rows hold ids and not raw values. Give raw logs, or "
-                "measure on a version with `ctrmill evaluate`."
+                f"give {version} with --split {split} to `ctrmill evaluate` or `compare`."
             )
-    return inspect(found, recipe, remembered.recall(found, recipe, reading, run.encoding.manifest.settings))
+    # A log with a column that the recipe does not place has another layout, which its header or --columns gives.
+    strays = [key for key in keys if recipe.columns and key not in recipe.columns]
+    try:
+        recipe = replace(recipe, keys=tuple(keys), columns=() if strays else recipe.columns)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}.") from None
+    try:
+        return inspect(found, recipe, remembered.recall(found, recipe, reading, run.encoding.manifest.settings))
+    except DataError as error:
+        cause = f"{flag} '{strays[0]}' is not in the recipe's columns, so the logs must name it. " if strays else ""
+        raise DataError(f"{cause}{error}") from None
 
 
 def score_columns(tasks: Sequence[Task]) -> dict[str, int]:
@@ -69,8 +81,8 @@ def _blocks(logs: Sequence[Log]) -> Iterator[Block]:
 
 
 class Predictor:
-    def __init__(self, run: Run, towers: Towers) -> None:
-        self.recipe, self.manifest = recipe_of(run), run.encoding.manifest
+    def __init__(self, run: Run, towers: Towers, also: Sequence[str] = ()) -> None:
+        self.recipe, self.manifest = recipe_of(run, also), run.encoding.manifest
         vocabulary = read_vocabulary(run.encoding.vocabulary)
         self.encoder = Encoder(self.recipe, self.manifest.statistics, self.manifest.fields, vocabulary)
         self.network = loader.load(run, towers)

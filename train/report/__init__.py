@@ -6,8 +6,8 @@ from typing import TypeVar
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.store.manifest import SPLITS
-from ctrmill.train.report import page
-from ctrmill.train.report.findings import LAYOUT, Evaluation, Origin, Ranking
+from ctrmill.train.report import page, tables
+from ctrmill.train.report.findings import LAYOUT, Evaluation, Origin, Ranking, upgrade
 from ctrmill.train.runs.run import Run
 
 PAGE = "report.html"
@@ -49,14 +49,15 @@ def _path(run: Run, name: str) -> str:
 def _shortened(evaluation: Evaluation) -> Evaluation:
     """One segment more than the page shows tells it that there are others."""
     tasks = {
-        name: replace(task, segments=task.segments[: page.SEGMENTS + 1]) for name, task in evaluation.tasks.items()
+        name: replace(task, segments=sum((own[: page.SEGMENTS + 1] for own in tables.by_column(task).values()), ()))
+        for name, task in evaluation.tasks.items()
     }
     return replace(evaluation, tasks=tasks)
 
 
 def _read(kind: type[T], run: Run, name: str) -> T | None:
     path = _path(run, name)
-    return documents.read_json(kind, path, LAYOUT) if files.exists(path) else None
+    return documents.read_json(kind, path, LAYOUT, upgrade) if files.exists(path) else None
 
 
 def _draw(run: Run) -> str:

@@ -1,12 +1,13 @@
 """What commands find out about a run, as stored in RUN/report/. The page is drawn from these and the run alone."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ctrmill.formats.core.documents import Document
+from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.metrics import CalibrationBin
 
-LAYOUT = 1
+LAYOUT = 2
 
 Split = Literal["train", "valid", "test"]
 
@@ -26,17 +27,20 @@ class Figures(Document):
     gauc_skipped: int = 0
     rmse: float | None = None  # these two are a target's, which has none of the others
     mae: float | None = None
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the metrics that have enough rows
+    rough: bool = False  # there are few rows of one class
 
 
 @dataclass(frozen=True, kw_only=True)
 class Segment(Figures):
-    value: str  # "" where the key is missing
+    by: str  # the column
+    value: str  # "" where it is missing
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task(Figures):
     target: bool = False
-    segments: tuple[Segment, ...] = ()  # the largest first
+    segments: tuple[Segment, ...] = ()  # column by column, the largest first
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,48 @@ class Curves(Document):
     calibration: tuple[CalibrationBin, ...]
 
 
+@dataclass(frozen=True)
+class Coverage(Document):
+    """Of a categorical field in the rows that were measured. The last two count among the first."""
+
+    values: int
+    missing: int
+    rare: int  # or never seen in training
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Document):
+    """From the run that this one started from, which is A."""
+
+    tasks: dict[str, paired.Task] = field(default_factory=dict)
+    unmeasured: str | None = None  # why there are no tasks
+    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # those that differ: then, and now
+    added: tuple[str, ...] = ()  # fields, as are the next
+    removed: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Document):
     layout: int = LAYOUT
     step: int  # of the checkpoint that was scored
     split: Split
-    by: str | None = None
+    date: str | None = None
     gauc_by: str | None = None
     tasks: dict[str, Task]  # the main one first
     curves: dict[str, Curves]
     unclicked_conversions: int | None = None
+    coverage: dict[str, Coverage] = field(default_factory=dict)
+    change: Change | None = None
+
+
+def upgrade(content: Any) -> Any:
+    """From layout 1, where an evaluation had one column of segments, and named it once."""
+    if not (isinstance(content, dict) and "by" in content):
+        return content
+    by = content.pop("by")
+    for task in content["tasks"].values():
+        task["segments"] = [segment | {"by": by} for segment in task.get("segments", ())]
+    return content
 
 
 @dataclass(frozen=True, kw_only=True)

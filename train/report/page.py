@@ -2,16 +2,26 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from datetime import UTC
 from importlib import resources
 
-from ctrmill.formats.core import terminal
+from ctrmill.formats.core import files, terminal
+from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.report import charts, tables
 from ctrmill.train.report.charts import Chart, Line, chart
 from ctrmill.train.report.findings import Evaluation, Origin, Ranking
 from ctrmill.train.runs import journal
-from ctrmill.train.runs.run import Run
+from ctrmill.train.runs.run import RECORD, Run
 
 SEGMENTS = 100
+STILL_IMPROVING = 0.001  # the last validation's gain, as a share of its metric
+
+_SPLITS = {
+    "random": "Rows were split at random, which flatters a model if the logs change with time.",
+    "time": "Rows were split by time.",
+    "last-rows": "The last rows of the logs were held out.",
+    "last-files": "The last files of the logs were held out.",
+}
 
 
 def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, origin: Origin | None) -> str:
@@ -33,6 +43,9 @@ def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, o
         speeds=sorted(entry["rows_per_second"] for entry in entries if "loss" in entry),
         learning=list(filter(None, _learning(entries, run.best.state.step))),
         curves=list(filter(None, _curves(evaluations[0]))) if evaluations else [],
+        improving=_improving(entries, run.best.state.step),
+        trained=_date(run),
+        splitting=_splitting(run.encoding.manifest),
         box=charts,
         tables=tables,
         most_segments=SEGMENTS,
@@ -41,6 +54,38 @@ def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, o
 
 def _setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _date(run: Run) -> str | None:
+    """A run holds no clock, so this is when its record was last written."""
+    written = files.info(run.at(RECORD)).mtime
+    return written and f"{written.astimezone(UTC):%Y-%m-%d}"
+
+
+def _splitting(manifest: Manifest) -> Iterator[str]:
+    """How rows came to be in their splits, in sentences."""
+    settings, own = manifest.settings, {log.split for log in manifest.inputs} & {"valid", "test"}
+    if own:
+        yield f"The {' and '.join(sorted(own, reverse=True))} rows come from logs of their own."
+    if not any(split.rows for name, split in manifest.splits.items() if name not in {"train", *own}):
+        return
+    yield _SPLITS.get(settings.get("split_by", ""), "")
+    starts = [f"{split.since} ({name})" for name, split in manifest.splits.items() if split.since and split.rows]
+    if starts:
+        yield f"The splits start at: {', '.join(starts)}."
+
+
+def _improving(entries: Sequence[journal.Entry], kept: int) -> bool:
+    """Whether the last validation was the best, and by a margin."""
+    validated = {entry["step"]: entry["valid"] for entry in entries if "valid" in entry}
+    if len(validated) < 2 or max(validated) != kept:
+        return False
+    last = validated.pop(kept)
+    for metric, sign in (("auc", 1), ("rmse", -1), ("logloss", -1)):
+        earlier = [sign * each[metric] for each in validated.values() if each.get(metric) is not None]
+        if earlier and last.get(metric) is not None:
+            return bool(sign * last[metric] - max(earlier) > STILL_IMPROVING * last[metric])
+    return False
 
 
 def _learning(entries: Sequence[journal.Entry], kept: int) -> Iterator[Chart | None]:

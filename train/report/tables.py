@@ -1,25 +1,64 @@
 """An evaluation as tables and sentences, the same for the terminal and the page."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 
+from ctrmill.formats.core.terminal import cell
 from ctrmill.train.report.findings import Figures, Segment, Task
+from ctrmill.train.tasks import paired
 
-FEW_ROWS = 100  # with this many of a class, an AUC's standard error is about 0.03
+FEW_GROUPS = 30  # for GAUC
+ROUGH = "~"
 
 Table = tuple[list[str], list[list[object]]]  # a header, and rows
 
 
+def interval(found: Figures, metric: str) -> str:
+    bounds = found.intervals.get(metric)
+    return " to ".join(map(cell, bounds)) if bounds else "–"
+
+
+def value(found: Figures, metric: str) -> object:
+    """A figure, marked if it rests on too little."""
+    own, rough = getattr(found, metric), found.gauc_groups < FEW_GROUPS if metric == "gauc" else found.rough
+    return f"{ROUGH}{cell(own)}" if rough and own is not None else own
+
+
 def figures(title: str, named: Iterable[tuple[str, Figures]], gauc_by: str | None, target: bool) -> Table:
-    """Of one kind of task."""
+    """Of one kind of task. Only the first metric has its interval here."""
     if target:
-        return [title, "rows", "RMSE", "MAE"], [[name, f.rows, f.rmse, f.mae] for name, f in named]
-    header = [title, "rows", "positives", "AUC", "log loss", "calibration"]
+        return [title, "rows", "RMSE", "95%", "MAE"], [
+            [name, f.rows, value(f, "rmse"), interval(f, "rmse"), value(f, "mae")] for name, f in named
+        ]
+    header = [title, "rows", "positives", "AUC", "95%", "log loss", "calibration"]
     header += [] if gauc_by is None else [f"GAUC by {gauc_by}", "groups", "skipped"]
     rows: Iterable[list[object]] = (
-        [name, f.rows, f.positives, f.auc, f.logloss, f.calibration, f.gauc, f.gauc_groups, f.gauc_skipped]
+        [name, f.rows, f.positives, value(f, "auc"), interval(f, "auc")]
+        + [*(value(f, metric) for metric in ("logloss", "calibration", "gauc")), f.gauc_groups, f.gauc_skipped]
         for name, f in named
     )
     return header, [row[: len(header)] for row in rows]
+
+
+def changes(title: str, named: Iterable[tuple[str, paired.Task]]) -> Table:
+    """Of model B beside model A."""
+
+    def signed(change: float | None) -> str | None:
+        return None if change is None else f"{change:+.5f}"
+
+    rows: list[list[object]] = []
+    for name, task in named:
+        for metric, found in task.shown:
+            rows.append(
+                [name, task.rows, metric, found.a, found.b, *map(signed, (found.difference, found.low, found.high))]
+            )
+        if found := task.calibration:
+            rows.append([name, task.rows, "calibration", found.a, found.b, signed(found.difference), "", ""])
+    return [title, "rows", "metric", "A", "B", "B − A", "95% from", "to"], rows
+
+
+def by_column(task: Task) -> dict[str, tuple[Segment, ...]]:
+    return {by: tuple(own) for by, own in groupby(task.segments, lambda segment: segment.by)}
 
 
 def by_kind(tasks: Mapping[str, Task], gauc_by: str | None) -> Iterator[Table]:
@@ -38,13 +77,21 @@ def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Ite
         if task.rows and task.logloss is None and task.rmse is None:
             yield f"Nothing can be measured for {name}: every row has a weight of 0."
         elif task.target:
-            if task.rows < FEW_ROWS:
+            if task.rough:
                 yield f"These figures are rough for {name}: only {task.rows} rows have it."
         elif task.auc is None:
             yield f"AUC is undefined for {name}: it needs rows of both classes, with weights above 0."
-        elif (fewer := min(task.positives, task.rows - task.positives)) < FEW_ROWS:
+        elif task.rough:
+            fewer = min(task.positives, task.rows - task.positives)
             yield f"These figures are rough for {name}: its rarer class has only {fewer} rows."
+        if 0 < task.gauc_groups < FEW_GROUPS:
+            groups = "one group has" if task.gauc_groups == 1 else f"{task.gauc_groups} groups have"
+            yield f"GAUC is rough for {name}: only {groups} rows of both classes."
         if error := max(each.auc_error for each in (task, *task.segments)):
             yield f"AUC is within {error:.1g} of the exact one for {name}: there are too many scores to keep them all."
+    if any(
+        segment.rough or 0 < segment.gauc_groups < FEW_GROUPS for task in tasks.values() for segment in task.segments
+    ):
+        yield f"{ROUGH} marks a rough figure: its segment has few rows of one class, or few groups for GAUC."
     if unclicked_conversions:
         yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."

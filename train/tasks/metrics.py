@@ -81,7 +81,7 @@ def _columns(truths: ArrayLike, outputs: ArrayLike, weights: ArrayLike | None) -
     return y, z, w
 
 
-def _added(sums: Floats, more: Floats) -> Floats:
+def added(sums: Floats, more: Floats) -> Floats:
     """Two arrays of sums by segment, of which either may know more segments."""
     if more.shape[1] > sums.shape[1]:
         sums = np.pad(sums, ((0, 0), (0, more.shape[1] - sums.shape[1])))
@@ -101,14 +101,14 @@ class ErrorSums:
         y, z, w = _columns(targets, scores, weights)
         segments = np.zeros(len(z), np.int64) if segments is None else segments
         columns = np.ones_like(w), w, w * np.square(z - y), w * np.abs(z - y)
-        self._sums = _added(self._sums, np.stack([np.bincount(segments, each) for each in columns]))
+        self._sums = added(self._sums, np.stack([np.bincount(segments, each) for each in columns]))
         return self
 
     def pieces(self, count: int) -> Iterator[list[NDArray[Any]]]:
         yield [self._sums.ravel()]
 
     def add_piece(self, piece: Sequence[NDArray[Any]]) -> None:
-        self._sums = _added(self._sums, piece[0].reshape(4, -1))
+        self._sums = added(self._sums, piece[0].reshape(4, -1))
 
     @property
     def positives(self) -> Codes:
@@ -149,7 +149,7 @@ class ScoreCounts:
         return self
 
     def _include(self, keys: Codes, counts: Floats, sums: Floats) -> None:
-        self._sums = _added(self._sums, sums)
+        self._sums = added(self._sums, sums)
         self._keys.append(keys)
         self._counts.append(counts)
         if sum(map(len, self._keys[1:])) > self._limit / 2:
@@ -203,6 +203,15 @@ class ScoreCounts:
         aucs = np.bincount(segments, positive * below[1], count).clip(0, 1)
         errors = np.bincount(segments, positive * negative / 2, count) * bool(self._dropped_bits)
         return np.where(self._sums[1:3].all(0), aucs, np.nan), np.asarray(errors, np.float64)
+
+    def share_variances(self) -> Floats:
+        """[2, segments]: among positives, and among negatives, the variance of the share of the other class beaten."""
+        (segments, shares, below), count = self._shares(), self._sums.shape[1]
+        moments = [
+            [np.bincount(segments, own * other**power, count) for power in (1, 2)]
+            for own, other in zip(shares, below[::-1], strict=True)
+        ]
+        return np.array([squares - means**2 for means, squares in moments])
 
     def shares_beaten(self, labels: NDArray[np.bool_], logits: ArrayLike) -> Floats:
         """For each of these rows, which have been added: the share of the other class that scores lower."""

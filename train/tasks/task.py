@@ -95,12 +95,3 @@ def scales(tasks: Sequence[Task], fields: Fields) -> NDArray[np.float64]:
     """
     fitted = dict(zip(fields.targets, zip(fields.target_means, fields.target_spreads, strict=True), strict=False))
     return np.array([fitted.get(task.labels[0], (0.0, 1.0)) for task in tasks]).T
-
-
-def targets(
-    tasks: Sequence[Task], names: Sequence[str], labels: NDArray[np.int32]
-) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-    """From stored labels with these `names`: each task's 0 or 1, and whether the row counts for it. Both [B, T]."""
-    wanted = [labels[:, [names.index(name) for name in task.labels]].min(1) for task in tasks]
-    counted = [labels[:, names.index(task.given)] > 0 if task.given else np.ones(len(labels), bool) for task in tasks]
-    return np.stack(wanted, 1), np.stack(counted, 1)

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrmill
-from ctrmill.train.evaluation import paired
+from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.metrics import sigmoid
 from tests.support import shop
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ctrmill.train.evaluation import paired
+from ctrmill.train.tasks import paired
 
 
 def test_the_interval_of_rmse_is_the_bootstraps():

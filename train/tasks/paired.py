@@ -6,18 +6,17 @@ cancels the noise that they share. For AUC with equal weights, that is the test 
 
 import math
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.train.tasks.metrics import Floats, ScoreCounts
-
-_Z = NormalDist().inv_cdf(0.975)
+from ctrmill.formats.core.documents import Document
+from ctrmill.train.tasks.intervals import Z
+from ctrmill.train.tasks.metrics import Floats, ScoreCounts, sigmoid
 
 
 @dataclass(frozen=True)
-class Difference:
+class Difference(Document):
     """One metric of models A and B. `None` stands for "undefined"."""
 
     a: float | None = None
@@ -28,12 +27,13 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Task:
+class Task(Document):
     rows: int
     auc: Difference
     logloss: Difference
     rmse: Difference | None = None  # these two are a target's, whose others are undefined
     mae: Difference | None = None
+    calibration: Difference | None = None  # a label's mean score over its rate, with no interval
 
     @property
     def shown(self) -> list[tuple[str, Difference]]:
@@ -41,6 +41,12 @@ class Task:
         if self.rmse and self.mae:
             return [("RMSE", self.rmse), ("MAE", self.mae)]
         return [("AUC", self.auc), ("log loss", self.logloss)]
+
+    @property
+    def gain(self) -> float | None:
+        """By how much B's AUC is higher, or its RMSE lower."""
+        change = self.shown[0][1].difference
+        return change and (-change if self.rmse else change)
 
     @property
     def worse(self) -> list[str]:
@@ -54,32 +60,40 @@ def _variance(values: Floats, weights: Floats) -> float:
     return float(np.square(terms).sum()) * len(terms) / (len(terms) - 1) if len(terms) > 1 else math.nan
 
 
-def _difference(a: Floats, b: Floats, weights: Floats, more_variance: float = 0.0) -> Difference:
+def _difference(a: Floats, b: Floats, weights: Floats, z: float, more_variance: float = 0.0) -> Difference:
     first, second = (float(np.average(values, weights=weights)) for values in (a, b))
-    change, reach = second - first, _Z * math.sqrt(_variance(b - a, weights) + more_variance)
+    change, reach = second - first, z * math.sqrt(_variance(b - a, weights) + more_variance)
     return Difference(first, second, change, *(() if math.isnan(reach) else (change - reach, change + reach)))
 
 
-def _auc(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
+def _auc(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float) -> Difference:
     if clicked.all() or not clicked.any():
         return Difference()
     a, b = (ScoreCounts(math.inf).add(clicked, logits, weights).shares_beaten(clicked, logits) for logits in (a, b))
-    return _difference(a[clicked], b[clicked], weights[clicked], _variance((b - a)[~clicked], weights[~clicked]))
+    return _difference(a[clicked], b[clicked], weights[clicked], z, _variance((b - a)[~clicked], weights[~clicked]))
 
 
-def _logloss(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
+def _logloss(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float) -> Difference:
     if not len(clicked):
         return Difference()
     a, b = (np.logaddexp(0, np.where(clicked, -logits, logits)) for logits in (a, b))
-    return _difference(a, b, weights)
+    return _difference(a, b, weights, z)
 
 
-def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Task:
-    """From each model's logits, which are finite, and weights above 0."""
-    return Task(len(clicked), _auc(clicked, a, b, weights), _logloss(clicked, a, b, weights))
+def _calibration(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
+    if not clicked.any():
+        return Difference()
+    first, second = (float(weights @ sigmoid(logits) / weights[clicked].sum()) for logits in (a, b))
+    return Difference(first, second, second - first)
 
 
-def target_task(values: Floats, a: Floats, b: Floats, weights: Floats) -> Task:
+def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float = Z) -> Task:
+    """From each model's logits, which are finite, and weights above 0. Intervals reach `z` standard errors."""
+    rows = clicked, a, b, weights
+    return Task(len(clicked), _auc(*rows, z), _logloss(*rows, z), calibration=_calibration(*rows))
+
+
+def target_task(values: Floats, a: Floats, b: Floats, weights: Floats, z: float = Z) -> Task:
     """From a target's values, and each model's scores in its units."""
     rmse = mae = Difference()
     if len(values):
@@ -87,6 +101,6 @@ def target_task(values: Floats, a: Floats, b: Floats, weights: Floats) -> Task:
         # √b − √a = (b − a) / (√a + √b), so the interval of the mean squares, scaled, is that of their roots.
         roots = [math.sqrt(np.average(own, weights=weights)) for own in squares]
         first, second = (own / (sum(roots) or 1) for own in squares)
-        rmse = replace(_difference(first, second, weights), a=roots[0], b=roots[1])
-        mae = _difference(np.abs(a - values), np.abs(b - values), weights)
+        rmse = replace(_difference(first, second, weights, z), a=roots[0], b=roots[1])
+        mae = _difference(np.abs(a - values), np.abs(b - values), weights, z)
     return Task(len(values), Difference(), Difference(), rmse, mae)

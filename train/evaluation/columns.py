@@ -1,0 +1,112 @@
+"""A key or a field as text, to divide rows into segments. "" is a missing value, and a list gives each of its items."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.features.transforms import DECIMALS
+from ctrmill.formats.features.vocabulary import known_values, read_vocabulary
+from ctrmill.formats.records.codecs.arrays import join_lists, split_lists
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.tasks.metrics import Codes, Floats
+
+FEW_NUMBERS = 20  # a field with no more distinct numbers has a segment for each
+RARE = "(rare)"
+
+
+def _number(value: float) -> str:
+    return f"{value:.12g}"
+
+
+def _ranges(edges: Floats) -> pa.StringArray:
+    """The names of the ranges below, between and above the edges."""
+    ends = list(map(_number, edges))
+    between = (f"{low} to under {high}" for low, high in zip(ends, ends[1:], strict=False))
+    return pa.array([f"under {ends[0]}", *between, f"{ends[-1]} or more"] if ends else ["any"])
+
+
+def _named(values: Floats | Codes, name: Callable[[float], str]) -> pa.StringArray:
+    distinct, places = np.unique(values, return_inverse=True)
+    return pa.array(map(name, distinct.tolist()), pa.string()).take(places)
+
+
+class NumberRanges:
+    """Names numbers by their range: the deciles of the first ones that it is given, unless those are few."""
+
+    def __init__(self) -> None:
+        self._edges: Floats | None = None
+
+    def __call__(self, numbers: Floats) -> pa.StringArray:
+        present = np.isfinite(numbers)
+        if self._edges is None and present.any():
+            edges = np.unique(np.quantile(numbers[present], np.arange(1, 10) / 10, method="lower"))
+            self._edges = edges if len(np.unique(numbers[present])) > FEW_NUMBERS else edges[:0]
+        if self._edges is None or not len(self._edges):
+            return pc.if_else(present, _named(numbers + 0.0, _number), "")
+        return pc.if_else(present, _ranges(self._edges).take(np.searchsorted(self._edges, numbers, "right")), "")
+
+
+class StoredField:
+    """Turns a field of encoded rows back into text, as far as the encoding allows."""
+
+    def __init__(self, encoding: Version, name: str) -> None:
+        self._name, self._schema = name, encoding.manifest.schema
+        self._summary = next(field for field in encoding.manifest.fields if field.name == name)
+        self._fitted, self._recipe = encoding.manifest.statistics.get(name, {}), encoding.recipe
+        self._ranges, owner = NumberRanges(), self._summary.owner
+        if self._summary.rare_id is not None:
+            known = known_values(read_vocabulary(encoding.vocabulary, pc.field("field") == owner), owner).sort_by("id")
+            self._ids = np.asarray(known["id"])
+            self._values = pa.concat_arrays([*known["value"].chunks, pa.array([RARE])])
+
+    def __call__(self, batch: Batch) -> pa.Array:
+        schema, name = self._schema, self._name
+        if name in schema.dense:
+            return self._numbers(batch.dense[:, schema.dense.index(name)])
+        if name in schema.sparse:
+            return self._categories(batch.sparse[:, schema.sparse.index(name)])
+        items, offsets = split_lists(batch.lists[schema.lists.index(name)])
+        return join_lists(self._categories(np.asarray(items)), offsets)
+
+    def _numbers(self, stored: NDArray[np.float32]) -> pa.StringArray:
+        """Undoes the transform, and keeps the digits that have survived it."""
+        transform, scale = self._recipe.transforms[self._name], self._fitted.get("scale", 1.0)
+        values = stored.astype(np.float64) * scale + self._fitted.get("shift", 0.0)
+        error = scale * np.maximum(10.0**-DECIMALS, np.spacing(np.abs(stored)), dtype=np.float64)
+        if transform.log:
+            values, error = np.copysign(np.expm1(np.abs(values)), values), error * np.exp(np.abs(values))
+        unit = 10.0 ** np.floor(-np.log10(2 * error))
+        values = (values * unit).round() / unit + 0.0
+        names = self._ranges(values)
+        if transform.default is not None or not self._summary.missing + self._summary.unreadable or stored.all():
+            return names
+        return pc.if_else(stored == 0, f"{_number(values[stored == 0][0])} or missing", names)  # both are stored as 0
+
+    def _categories(self, ids: Codes) -> pa.StringArray:
+        field, first = self._summary, self._summary.ranges[0][0]
+        if field.rare_id is not None:
+            places = np.searchsorted(self._ids, ids)
+            names = self._values.take(np.where(np.append(self._ids, -1)[places] == ids, places, len(self._ids)))
+        elif self._recipe.own_ids(self._name):
+            names = pa.array(ids - first).cast(pa.string())
+        elif "edges" in self._fitted:
+            names = _ranges(np.array(self._fitted["edges"])).take((ids - first - 1).clip(0))
+        else:
+            names = _named(ids - first - 1, "(hash bucket {})".format)
+        return pc.if_else(
+            ids == field.missing_id, "(rare or missing)" if field.rare_id == field.missing_id else "", names
+        )
+
+
+def memberships(column: pa.Array) -> tuple[Codes, pa.StringArray]:
+    """Pairs of a row's place and one of its values. An item that repeats counts once, and an empty list as ""."""
+    if not pa.types.is_list(column.type):
+        return np.arange(len(column)), column
+    filled = pc.if_else(pc.equal(pc.list_value_length(column), 0), pa.scalar([""], column.type), column)
+    pairs = pa.table({"row": pc.list_parent_indices(filled), "value": pc.list_flatten(filled)})
+    pairs = pairs.group_by(["row", "value"], use_threads=False).aggregate([])
+    return np.asarray(pairs["row"], np.int64), pairs["value"].combine_chunks()

@@ -1,0 +1,190 @@
+"""A run's outputs for the rows of a source, a chunk at a time, beside the rows' outcomes and some of their columns."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import combinations
+from operator import methodcaller
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features.block import Block
+from ctrmill.formats.logs import pieces
+from ctrmill.formats.logs.frames import Frame
+from ctrmill.formats.logs.log import Log
+from ctrmill.formats.logs.matching import partitions_of
+from ctrmill.formats.store import leases
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.data import parts
+from ctrmill.train.devices.towers import Towers
+from ctrmill.train.engine.network import Network
+from ctrmill.train.evaluation.columns import NumberRanges, StoredField
+from ctrmill.train.evaluation.sources import RawLogs, Source, StoredSplit, used_logs
+from ctrmill.train.inference import loader, scoring
+from ctrmill.train.inference.input_drift import Drift, InputDrift, StoredDrift
+from ctrmill.train.inference.predictor import Predictor, open_for, recipe_of
+from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.metrics import Codes, Floats
+from ctrmill.train.tasks.task import outcomes, scales
+
+CHUNK_ROWS = 1 << 20  # numbering a column's values costs as much for a few rows as for many
+
+
+@dataclass(frozen=True)
+class Chunk:
+    numbers: Codes  # [N]: each row's place in the source
+    outcomes: NDArray[np.float32]  # [N, T]: NaN where a row does not count for the task
+    outputs: Floats  # [N, T]: a label's logit, or a target's score
+    weights: NDArray[np.float32]  # [N]
+    columns: dict[str, pa.Array]  # of text, or of lists of it
+
+    @staticmethod
+    def concat(chunks: Sequence["Chunk"]) -> "Chunk":
+        arrays = zip(*((each.numbers, each.outcomes, each.outputs, each.weights) for each in chunks), strict=True)
+        numbers, truths, outputs, weights = map(np.concatenate, arrays)
+        columns = {name: pa.concat_arrays([each.columns[name] for each in chunks]) for name in chunks[0].columns}
+        return Chunk(numbers, truths, outputs, weights, columns)
+
+
+class Scoring:
+    """The rest of its attributes are whole once `chunks` has ended."""
+
+    network: Network
+    drift: Drift
+    seen: tuple[str, ...]  # the logs behind the rows that the run was trained or chosen on
+    expected: int | None = None  # rows, if that is known beforehand
+    total = 0  # rows, kept and rejected
+    first_reason: str | None = None  # for a rejected row
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def _batches(self) -> Generator[Chunk, None, None]:
+        raise NotImplementedError
+
+    def chunks(self, most: int | None = None) -> Iterator[Chunk]:
+        """All rows, or the first batches that hold `most` of them."""
+        held, rows, self.total = [], 0, 0
+        with ExitStack() as stack:
+            stack.enter_context(self.network.towers.failures())
+            advance = stack.enter_context(terminal.progress(f"Scoring with {self.run.name}", self.expected))
+            for batch in stack.enter_context(closing(self._batches())):
+                held.append(batch)
+                advance(len(batch.numbers))
+                if (rows := rows + len(batch.numbers)) >= CHUNK_ROWS:
+                    yield Chunk.concat(held)
+                    held, rows = [], 0
+                if most and self.total >= most:
+                    break
+        if held:
+            yield Chunk.concat(held)
+
+    def warn(self, prefix: str = "") -> None:
+        """Of what makes the figures doubtful."""
+        if paths := self.seen:
+            more = f" and {len(paths) - 1} more" if paths[1:] else ""
+            terminal.log.warning(
+                f"{self.run.folder} was trained or validated on {paths[0]}{more}, so its figures here are too good. "
+                "Measure on rows that no model has seen."
+            )
+        self.drift.warn(prefix)
+
+
+class _OfSplit(Scoring):
+    def __init__(self, run: Run, source: StoredSplit, columns: Sequence[str], towers: Towers) -> None:
+        super().__init__(run)
+        self._source, self._columns, self._fields = source, columns, dict[str, StoredField]()
+        self.network, self.expected, self.seen = loader.load(run, towers), source.rows, source.seen_by(run)
+
+    def _reader(self, version: Version, name: str) -> Callable[[Batch], pa.Array]:
+        if name in (keys := version.manifest.schema.keys):
+            return lambda batch: batch.keys[keys.index(name)]
+        if name not in self._fields:
+            self._fields[name] = StoredField(self.run.encoding, name)
+        return self._fields[name]
+
+    def _batches(self) -> Generator[Chunk, None, None]:
+        split, self.drift = self._source.split, StoredDrift(self.run)
+        with leases.in_use(*(version.path for version in self._source.versions)):
+            for version in self._source.versions:
+                readers = {name: self._reader(version, name) for name in self._columns}
+                rate = version.manifest.negative_rate if split == "train" else 1.0
+                for scored in scoring.score(self.network, parts.of_split([version], split), rate):
+                    self.drift.count(batch := scored.batch)
+                    numbers, self.total = np.arange(len(batch)) + self.total, self.total + len(batch)
+                    columns = {name: read(batch) for name, read in readers.items()}
+                    yield Chunk(numbers, scored.outcomes, scored.outputs, scored.weights, columns)
+
+
+class _OfLogs(Scoring):
+    """A plain category, or any column that is no field, is read as a key: so its rare values stay apart."""
+
+    def __init__(self, run: Run, source: RawLogs, columns: Sequence[str], keys: Sequence[str], towers: Towers) -> None:
+        super().__init__(run)
+        whole = run.encoding.recipe
+        derived = {*whole.schema.fields} - {name for group in whole.categories for name in group.fields}
+        for name in {*columns} & {*whole.schema.vector_names}:
+            raise UsageError(f"'{name}' is a vector, which cannot divide rows into segments. Name another column.")
+        self._fields = [name for name in columns if name in derived and name not in keys]
+        self._keys = tuple(dict.fromkeys(name for name in (*columns, *keys) if name not in self._fields))
+        self._logs = open_for(run, source.given, recipe_of(run, self._fields), source.reading, self._keys)
+        self._predictor = Predictor(run, towers, self._fields)
+        self.network, used = self._predictor.network, used_logs(run)
+        frame = source.given if isinstance(source.given, Frame) else None
+        self.seen = tuple(log.path for log in self._logs if used & ({frame.digest()} if frame else self._digests(log)))
+
+    def _digests(self, log: Log) -> set[str]:
+        """Those that the run's versions may have for the log, which depend on the partition columns that were read."""
+        scans, read = (
+            [pieces.scan(pieces.Piece(log))],
+            sorted(partitions_of(log.path, self.run.encoding.recipe).items()),
+        )
+        return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}
+
+    def _reader(self, name: str) -> Callable[[Block], pa.Array]:
+        if name in self._predictor.recipe.numeric and name not in self._predictor.recipe.coded:
+            ranges, numbers = NumberRanges(), methodcaller("numbers", name)
+            return lambda block: ranges(numbers(block))
+        field = StoredField(self.run.encoding, name)
+        return lambda block: field(self._predictor.encode(block))
+
+    def _batches(self) -> Generator[Chunk, None, None]:
+        model, readers = self._predictor.model, {name: self._reader(name) for name in self._fields}
+        (means, spreads), self.drift, kept = scales(model.tasks, model.fields), InputDrift(self._predictor), 0
+        for block, logits in self._predictor.score(self._logs):
+            if not np.isfinite(logits).all():
+                raise DataError(
+                    f"{self.run.folder} overflows on some rows. `ctrmill predict` shows which: look for huge numbers."
+                )
+            self.drift.count(block)
+            self.total, kept = self.total + len(block) + len(block.rejected), kept + len(block)
+            if self.first_reason is None and len(block.rejected):
+                self.first_reason = "{file}, line {line}: {reason}".format_map(block.rejected[:1].to_pylist()[0])
+            weights = np.ones(len(block), np.float32) if block.weight is None else block.weight
+            columns = dict(zip(self._keys, block.keys, strict=True)) | {k: read(block) for k, read in readers.items()}
+            yield Chunk(
+                block.rows, outcomes(model.tasks, model.fields, block), logits * spreads + means, weights, columns
+            )
+        if not self.total:
+            raise DataError(f"There are no rows in {self._logs[0].path}. Check the logs.")
+        if not kept:
+            raise DataError(f"No row could be read. The first: {self.first_reason}.")
+
+
+def score(run: Run, source: Source, towers: Towers, columns: Sequence[str] = (), keys: Sequence[str] = ()) -> Scoring:
+    """`columns` may be fields, and `keys` must be raw text. A stored split must be the result of its `for_run`."""
+    if isinstance(source, StoredSplit):
+        return _OfSplit(run, source, list(dict.fromkeys((*columns, *keys))), towers)
+    return _OfLogs(run, source, columns, keys, towers)
+
+
+def same_files(source: Source, first: Scoring) -> Source:
+    """Raw logs as the files that the first run found, lest a pattern match more by now."""
+    if isinstance(source, RawLogs) and isinstance(first, _OfLogs) and not isinstance(source.given, Frame):
+        return replace(source, given=[log.path for log in first._logs])
+    return source

@@ -1,0 +1,119 @@
+"""Labelled rows to measure a run on, from a stored split or from raw logs. Checking them needs no TensorFlow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, get_args
+
+from ctrmill.formats.core import files
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.logs import frames
+from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.store.datasets import version_at
+from ctrmill.formats.store.id_map import with_ids_of
+from ctrmill.formats.store.versions import Version, open_version
+from ctrmill.train.report.findings import Split
+from ctrmill.train.runs.run import Run
+
+_SPLIT_SETTINGS = "split", "split_by", "seed", "valid_from", "test_from"
+
+
+@dataclass(frozen=True)
+class RawLogs:
+    given: Given
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class StoredSplit:
+    versions: Sequence[Version]
+    split: Split
+
+    @property
+    def rows(self) -> int:
+        return sum(version.manifest.splits[self.split].rows for version in self.versions)
+
+    def for_run(self, run: Run) -> "StoredSplit":
+        """The same rows, in the run's ids. Of several encodings of the same logs, it takes one that it can read."""
+        own, encodings = run.encoding, dict[object, list[Version]]()
+        for version in self.versions:
+            encodings.setdefault(_cut(version), []).append(version)
+        chosen = []
+        for twins in encodings.values():
+            related = (each for each in twins if each.manifest.descends_from(own.manifest))
+            version = next((each for each in twins if own.manifest.descends_from(each.manifest)), next(related, None))
+            if version is None:
+                run.require_encoding(version := twins[0])
+            run.require_labels(version)
+            chosen.append(with_ids_of(version, own))
+        return StoredSplit(chosen, self.split)
+
+    def require(self, columns: Sequence[str] = (), keys: Sequence[str] = ()) -> None:
+        """There must be rows. Each of `columns` must be a key or a field, and each of `keys` a key."""
+        for version in self.versions:
+            schema = version.manifest.schema
+            fields = set(schema.fields) - set(schema.vector_names)
+            for name in (name for name in (*keys, *(each for each in columns if each not in fields))):
+                if name not in schema.keys:
+                    raise UsageError(
+                        f"{version.path} has no key '{name}'{'' if name in keys else ', nor such a category or number'}"
+                        f". Its keys are: {', '.join(schema.keys) or 'none'}. Give the raw logs instead; or add the "
+                        "column to `keys` in the recipe, prepare the same logs again, and name that dataset here."
+                    )
+        if not self.rows:
+            filled = {name for each in self.versions for name, found in each.manifest.splits.items() if found.rows}
+            raise DataError(
+                f"The {self.split} split of {self.versions[-1].path} is empty. "
+                f"Name another dataset, or give --split {' or '.join(sorted(filled, reverse=True))}."
+            )
+
+    def seen_by(self, run: Run) -> tuple[str, ...]:
+        """The logs behind these rows that the run, or one that it started from, was trained or chosen on."""
+        own, used = run.encoding, used_logs(run)
+        line = {own.manifest.id, *(each.id for each in own.manifest.lineage), *(each.id for each in run.record.data)}
+        return tuple(
+            log.path
+            for version in self.versions
+            if not (self.split == "test" and (version.manifest.id in line or _cut(version) == _cut(own)))
+            for log in version.manifest.inputs
+            if log.digest in used and log.split in (None, self.split)
+        )
+
+
+Source: TypeAlias = RawLogs | StoredSplit
+
+
+def _cut(version: Version) -> object:
+    """What decides which rows are in which split."""
+    manifest = version.manifest
+    logs = tuple((log.digest, log.split) for log in manifest.inputs) or manifest.id
+    return logs, repr([manifest.settings.get(key) for key in _SPLIT_SETTINGS])
+
+
+def used_logs(run: Run) -> set[str]:
+    """The digests of the logs that the run, or one that it started from, was trained or chosen on."""
+    return {log.digest for log in run.record.seen if log.split != "test" and log.rows}
+
+
+def _version(location: str) -> Version | None:
+    path = files.absolute(location)
+    if not files.info(path).is_file and files.exists(files.join(path, "data", "tags")):  # as `ctrmill run` lays it out
+        return open_version(path)  # which says where the store is
+    return version_at(path)
+
+
+def find(data: Any, split: Split, reading: Reading) -> Source:
+    """What the user named: dataset versions, or raw logs, or a frame."""
+    if split not in get_args(Split):
+        raise UsageError(f"--split must be one of {', '.join(get_args(Split))}, not {split!r}.")
+    given = frames.given(data)
+    versions = [] if isinstance(given, Frame) else list(map(_version, given))
+    if not any(versions):
+        if split != "test":
+            raise UsageError("--split is for a dataset version. All rows of raw logs are measured, so leave it out.")
+        return RawLogs(given.collected() if isinstance(given, Frame) else given, reading)
+    if not all(versions):
+        raise UsageError("Give either dataset versions or raw logs, and not some of each.")
+    if reading != Reading():
+        raise UsageError("Flags such as --separator are for raw logs, and this is a dataset version. Leave them out.")
+    return StoredSplit(list(filter(None, versions)), split)
