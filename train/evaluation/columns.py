@@ -1,6 +1,7 @@
 """A key or a field as text, to divide rows into segments. "" is a missing value, and a list gives each of its items."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ def _number(value: float) -> str:
 def _ranges(edges: Floats) -> pa.StringArray:
     """The names of the ranges below, between and above the edges."""
     ends = list(map(_number, edges))
-    between = (f"{low} to under {high}" for low, high in zip(ends, ends[1:], strict=False))
+    between = (f"{low} to under {high}" for low, high in pairwise(ends))
     return pa.array([f"under {ends[0]}", *between, f"{ends[-1]} or more"] if ends else ["any"])
 
 

@@ -64,7 +64,8 @@ class Gate:
             yield f"B is worse than A in {' and in '.join(worse)}."
         main, first = next(iter(tasks.items()))
         if self.min_gain is not None and first.gain is not None and first.gain < self.min_gain:
-            yield f"B's gain in {first.shown[0][0]} of '{main}' is {first.gain:+.5f}, under --min-gain {self.min_gain:g}."
+            metric = f"{first.shown[0][0]} of '{main}'"
+            yield f"B's gain in {metric} is {first.gain:+.5f}, under --min-gain {self.min_gain:g}."
         for name, task in tasks.items() if self.calibration else ():
             low, high = self.calibration or (0, 0)
             if task.calibration and task.calibration.b is not None and not low <= task.calibration.b <= high:

@@ -71,7 +71,7 @@ def measure(
 
 
 def _change(start: str, scoring: scored.Scoring, source: StoredSplit, towers: Towers) -> Change:
-    """Beside the run that it started from, on the newest version's rows. That run may be gone, or unable to read them."""
+    """Beside the run that it started from, on the newest version's rows. That run may be gone, or not read them."""
     try:
         older, own = Run.open(start), scoring.run
     except CtrmillError:

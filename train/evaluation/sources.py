@@ -40,10 +40,11 @@ class StoredSplit:
             encodings.setdefault(_cut(version), []).append(version)
         chosen = []
         for twins in encodings.values():
-            related = (each for each in twins if each.manifest.descends_from(own.manifest))
-            version = next((each for each in twins if own.manifest.descends_from(each.manifest)), next(related, None))
-            if version is None:
-                run.require_encoding(version := twins[0])
+            related = [each for each in twins if own.manifest.descends_from(each.manifest)]
+            related += [each for each in twins if each.manifest.descends_from(own.manifest)]
+            version = (related or twins)[0]
+            if not related:
+                run.require_encoding(version)
             run.require_labels(version)
             chosen.append(with_ids_of(version, own))
         return StoredSplit(chosen, self.split)
@@ -53,7 +54,7 @@ class StoredSplit:
         for version in self.versions:
             schema = version.manifest.schema
             fields = set(schema.fields) - set(schema.vector_names)
-            for name in (name for name in (*keys, *(each for each in columns if each not in fields))):
+            for name in (*keys, *(each for each in columns if each not in fields)):
                 if name not in schema.keys:
                     raise UsageError(
                         f"{version.path} has no key '{name}'{'' if name in keys else ', nor such a category or number'}"

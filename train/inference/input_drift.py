@@ -174,7 +174,8 @@ class InputDrift(Drift):
 
     @property
     def looks_encoded(self) -> bool:
-        return self._all_ids and 2 * len(_risen(self.unseen)) > len(self._unseen)
+        strange = sum(now > min(then + ALARM, 0.99) for now, then in self.unseen.values())
+        return self._all_ids and 2 * strange > len(self._unseen)
 
 
 class StoredDrift(Drift):
@@ -192,7 +193,7 @@ class StoredDrift(Drift):
         columns = dict(zip(schema.sparse, batch.sparse.T, strict=True)) | dict(
             zip(schema.lists, batch.lists, strict=True)
         )
-        for name in self._fields.kept(list(columns)):
+        for name in self._fields.kept(tuple(columns)):
             ids, field, empty = columns[name], self._trained[name], 0
             if name in self._lists:
                 ids, empty = np.asarray(pc.list_flatten(ids)), pc.equal(pc.list_value_length(ids), 0).true_count

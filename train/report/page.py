@@ -64,9 +64,10 @@ def _date(run: Run) -> str | None:
 
 def _splitting(manifest: Manifest) -> Iterator[str]:
     """How rows came to be in their splits, in sentences."""
-    settings, own = manifest.settings, {log.split for log in manifest.inputs} & {"valid", "test"}
+    settings = manifest.settings
+    own = [name for name in ("valid", "test") if any(log.split == name for log in manifest.inputs)]
     if own:
-        yield f"The {' and '.join(sorted(own, reverse=True))} rows come from logs of their own."
+        yield f"The {' and '.join(own)} rows come from logs of their own."
     if not any(split.rows for name, split in manifest.splits.items() if name not in {"train", *own}):
         return
     yield _SPLITS.get(settings.get("split_by", ""), "")

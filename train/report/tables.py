@@ -32,12 +32,12 @@ def figures(title: str, named: Iterable[tuple[str, Figures]], gauc_by: str | Non
         ]
     header = [title, "rows", "positives", "AUC", "95%", "log loss", "calibration"]
     header += [] if gauc_by is None else [f"GAUC by {gauc_by}", "groups", "skipped"]
-    rows: Iterable[list[object]] = (
-        [name, f.rows, f.positives, value(f, "auc"), interval(f, "auc")]
-        + [*(value(f, metric) for metric in ("logloss", "calibration", "gauc")), f.gauc_groups, f.gauc_skipped]
-        for name, f in named
-    )
-    return header, [row[: len(header)] for row in rows]
+    rows = []
+    for name, f in named:
+        auc, *others = (value(f, metric) for metric in ("auc", "logloss", "calibration", "gauc"))
+        row = [name, f.rows, f.positives, auc, interval(f, "auc"), *others, f.gauc_groups, f.gauc_skipped]
+        rows.append(row[: len(header)])
+    return header, rows
 
 
 def changes(title: str, named: Iterable[tuple[str, paired.Task]]) -> Table:
@@ -52,8 +52,8 @@ def changes(title: str, named: Iterable[tuple[str, paired.Task]]) -> Table:
             rows.append(
                 [name, task.rows, metric, found.a, found.b, *map(signed, (found.difference, found.low, found.high))]
             )
-        if found := task.calibration:
-            rows.append([name, task.rows, "calibration", found.a, found.b, signed(found.difference), "", ""])
+        if ratio := task.calibration:
+            rows.append([name, task.rows, "calibration", ratio.a, ratio.b, signed(ratio.difference), "", ""])
     return [title, "rows", "metric", "A", "B", "B − A", "95% from", "to"], rows
 
 

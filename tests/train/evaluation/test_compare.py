@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,3 +124,59 @@ def test_logs_that_a_model_or_its_warm_start_trained_on_are_named(world, good, c
     assert logs == [str(world.later)]  # the parent's log gave it only a vocabulary
     assert seen(world.data, child)[1] == [str(copy), str(world.later)]
     assert seen(world.data, warm_start=alone)[1] == [str(copy), str(world.later)]
+
+
+def test_a_stored_split_gives_what_its_raw_log_gives(world, good, poor, cli, tmp_path):
+    own = ctrmill.prepare(world.later, out=tmp_path, vocabulary=world.data, split="0,0,1").path
+    other = world.run("lr")
+    raw, stored = (cli("compare", other, good, data, "--json").json for data in (world.later, own))
+    assert stored["auc"] == pytest.approx(raw["auc"], abs=1e-5) and stored["rows"] == 1500
+    assert cli("compare", poor, good, own).code == 3  # the ids mean other values to one of them
+    assert "was trained or validated on" in cli("compare", other, good, world.data, "--split", "train").err
+
+
+@pytest.mark.parametrize("min_count", [1, 1000])
+def test_the_gate_refuses_a_versions_parts_given_as_raw_logs(tmp_path, cli, min_count):
+    (tmp_path / "recipe.toml").write_text('labels = ["click"]\ncategories = [{fields = ["item", "Item"]}]')
+    log = shop.write(tmp_path / "log.csv", shop.table(600))
+    data = ctrmill.prepare(
+        log, out=tmp_path / "store", recipe=tmp_path / "recipe.toml", format="parquet", min_count=min_count
+    ).path
+    run = ctrmill.fit(data, out=tmp_path / "run", model="lr", max_steps=1, tensorboard=False).path
+    parts = sorted(Path(data).glob("train/*.parquet"))
+    copies = [shutil.copy(part, tmp_path) for part in parts]
+    for given in (parts, copies):
+        done = cli("compare", run, run, *given, "--gate")
+        assert done.code in (2, 3) and "dataset version" in done.err, done.err
+
+
+def test_compare_warns_of_strange_values_as_predict_does(good, cli, tmp_path):
+    log = shop.write(tmp_path / "log.csv", shop.table(300, items=2000))
+    assert "Many values are new to the model: item" in cli("compare", good, good, log).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        (("--min-gain", "0.01"), 0, ""),
+        (("--min-gain", "0.5"), 4, "under --min-gain 0.5"),
+        (("--calibration", "0.5,2"), 0, ""),
+        (("--calibration", "2,3"), 4, "outside 2 to 3"),
+        (("--calibration", "1.1"), 2, "such as 0.9,1.1"),
+        (("--segments", "Größe=XXL"), 3, "No row has Größe=XXL"),
+    ],
+)
+def test_each_rule_of_the_gate(world, good, poor, cli, flags, code, words):
+    done = cli("compare", poor, good, world.later, *flags)
+    assert (done.code, words in done.err) == (code, True), done.err
+
+
+def test_a_model_that_is_better_overall_fails_where_a_segment_loses(world, good, poor, cli, tmp_path):
+    rows = shop.table(3000, seed=2)
+    odd = np.array([int(item[1:]) % 2 if item else 0 for item in rows["item"].to_pylist()])
+    flipped = np.arange(3000) < 300
+    rows = shop.changed(rows, click=np.where(flipped, 1 - odd, rows["click"]), id=np.where(flipped, "new", "old"))
+    log = shop.write(tmp_path / "log.csv", rows)
+    assert cli("compare", poor, good, log, "--gate", "--segments", "id=old").code == 0
+    done = cli("compare", poor, good, log, "--segments", "id")
+    assert done.code == 4 and "where id=new" in done.err and "id=old" not in done.err

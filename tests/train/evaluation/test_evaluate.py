@@ -8,8 +8,10 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrmill
 from ctrmill.train.evaluation import groups as grouping
-from ctrmill.train.evaluation import splits
-from ctrmill.train.tasks.metrics import ScoreCounts
+from ctrmill.train.evaluation import scored
+from ctrmill.train.evaluation.summary import Summary
+from ctrmill.train.tasks.intervals import Z
+from ctrmill.train.tasks.metrics import sigmoid
 from tests.support.rows import SCHEMA, rows, version
 from tests.support.rows import scores as probabilities
 
@@ -30,13 +32,12 @@ def assert_sklearns(found, labels, scores, weights):
     assert found["calibration"] == pytest.approx(weights @ scores / (weights @ labels), abs=1e-6)
 
 
-def summarise(labels, logits, **keys):
-    columns = {"label": np.int32(labels), "logit": np.float32(logits), "weight": np.ones(len(labels), np.float32)}
+def summarise(truths, outputs, by=None, gauc=None, weights=None, target=False):
+    by, gauc = (None if values is None else pa.array(list(values), pa.string()) for values in (by, gauc))
+    columns, weights = {} if by is None else {"by": by}, np.ones(len(truths)) if weights is None else weights
     with ExitStack() as stack:
-        summary = splits.Summary(ScoreCounts(), grouping.Groups(len(labels), stack) if "gauc" in keys else None)
-        summary.add(
-            pa.record_batch(columns | {name: pa.array(list(values), pa.string()) for name, values in keys.items()})
-        )
+        summary = Summary(target, list(columns), None if gauc is None else lambda: grouping.Groups(len(truths), stack))
+        summary.add(np.array(truths, float), np.array(outputs, float), weights, columns, gauc)
         return summary.task()
 
 
@@ -51,7 +52,7 @@ def run(tmp_path_factory):
 def test_every_metric_equals_scikit_learns_overall_and_in_each_segment(cli, run, spilled, monkeypatch):
     if spilled:
         monkeypatch.setattr(grouping, "PARTITION_ROWS", 200)
-        monkeypatch.setattr(splits, "CHUNK_ROWS", 100)
+        monkeypatch.setattr(scored, "CHUNK_ROWS", 100)
         monkeypatch.setattr("ctrmill.train.inference.scoring.BATCH_ROWS", 64)
     found = cli("evaluate", run, "--by", "country", "--gauc", "user", "--json").json
     labels, scores, (users, countries) = TEST.labels[:, 0], probabilities(run, TEST)[:, 0], map(np.array, TEST.keys)
@@ -81,6 +82,35 @@ def test_gauc_weighs_raw_groups_by_rows_and_skips_those_of_one_class():
     assert (task.gauc, task.gauc_groups, task.gauc_skipped) == (pytest.approx(1 / 3), 2, 1)
     found = [(segment.value, segment.auc, segment.gauc) for segment in task.segments]
     assert found == [("B", 0, 0), ("", 1, None), ("A", 1, 1), ("C", None, None)]
+
+
+def test_the_auc_interval_is_delongs_on_the_logit_scale():
+    random = np.random.default_rng(0)
+    logits = random.normal(size=300).round(1)
+    clicked = random.random(300) < sigmoid(logits - 1)
+    wins = np.heaviside(logits[clicked, None] - logits[None, ~clicked], 0.5)
+    auc, variance = wins.mean(), sum(wins.mean(axis).var(ddof=1) / len(wins.mean(axis)) for axis in (0, 1))
+    reach = Z * np.sqrt(variance) / (auc * (1 - auc)) * np.array([-1, 1])
+    assert summarise(clicked, logits).intervals["auc"] == pytest.approx(sigmoid(np.log(auc / (1 - auc)) + reach))
+
+
+@pytest.mark.parametrize("target", [False, True])
+def test_weighted_intervals_are_as_wide_as_a_bootstraps(target):
+    random = np.random.default_rng(1)
+    outputs, weights = random.normal(size=800), random.lognormal(0, 0.5, 800)
+    truths = outputs + random.normal(size=800) if target else random.random(800) < sigmoid(outputs)
+    found = summarise(truths, outputs, weights=weights, target=target)
+    assert set(found.intervals) == ({"rmse", "mae"} if target else {"auc", "logloss", "calibration"})
+    draws = [summarise(truths, outputs, weights=weights * random.poisson(1, 800), target=target) for _ in range(200)]
+    for metric, (low, high) in found.intervals.items():
+        assert low < getattr(found, metric) < high
+        assert high - low == pytest.approx(2 * Z * np.std([getattr(each, metric) for each in draws]), rel=0.15)
+
+
+def test_figures_that_rest_on_little_are_marked(cli, run, tmp_path):
+    few = replace(TEST.slice(0, 8), keys=(pa.array(["one"] * 8),) * 2)
+    shown = cli("evaluate", run, version(tmp_path, [], test=[few], schema=KEYED).path, "--gauc", "user").out
+    assert "~0." in shown and "only one group has" in shown and "These figures are rough" in shown
 
 
 def test_a_task_with_no_rows_is_undefined():

@@ -18,6 +18,7 @@ from ctrmill.train.report import charts
 from ctrmill.train.report.findings import Agreement, Method, Origin, Ranking
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import Run
+from tests.support import shop
 from tests.support.rows import rows, version
 
 ODD = ("<script>alert(1)</script>", "=1+1", "$x$", '"><img src=x>', "{{ 7 * 7 }}")
@@ -84,6 +85,29 @@ def test_coverage_says_how_lists_count_only_where_there_are_some(run, tmp_path):
     assert "an empty list counts as one that is missing" in Page(with_lists).source
 
 
+def test_coverage_is_of_the_test_rows_and_the_change_is_from_the_first_run(world, tmp_path):
+    start, rows = world.run(dropout=0.5), shop.table(400, seed=3, items=100)
+    test, store = shop.write(tmp_path / "test.csv", rows), world.folder / "store"
+    data = ctrmill.prepare(world.later, test=test, out=store, parent=world.data).path
+    out = ctrmill.fit(data, out=tmp_path / "run", warm_start=start, epochs=1, tensorboard=False).path
+    found, page = ctrmill.evaluate(out), Page(Run.open(out))
+    covered = sum(item is not None and int(item[1:]) < 20 for item in rows["item"].to_pylist())
+    assert f"{covered / 400:.1%}" in page.texts
+    gain = found.auc - ctrmill.evaluate(start, test).auc
+    assert {"Since the run that it started from", f"{gain:+.5f}", "2 → 1"} <= set(page.texts)
+    assert "The test rows come from logs of their own." in page.source
+    assert re.search(r"measured on \d{4}-\d\d-\d\d", page.source)
+
+
+@pytest.mark.parametrize(("before", "noted"), [(0.6, True), (0.7, False)])
+def test_a_note_says_when_training_was_still_improving(run, before, noted):
+    step = run.best.state.step
+    entries = {"step": step - 1, "valid": {"auc": before}}, {"step": step, "valid": {"auc": 0.7001}}
+    (run.folder.path / journal.NAME).write_text("\n".join(map(json.dumps, entries)))
+    report.add(run)
+    assert ("still improving" in Page(run).source) == noted
+
+
 def test_users_text_stays_text_and_nothing_is_fetched(run):
     report.add(run, ranking(run, ODD))
     page = Page(run)
@@ -116,7 +140,7 @@ def test_test_keeps_the_headline_when_another_split_is_measured(trained, run):
     valid = ctrmill.evaluate(run.folder.path, split="valid")
     texts = Page(run).texts
     assert texts[texts.index("test AUC") + 1] == f"{trained[1].auc:.4f}"
-    assert f"{valid.auc:.4f}" in texts
+    assert f"~{valid.auc:.4f}" in texts
 
 
 def test_long_runs_and_many_fields_stay_small(run):

@@ -15,7 +15,7 @@ def grouped_auc(labels, logits, groups, weights=None):
         rows = Groups(len(labels), stack)
         weights, keys = np.ones(len(labels)) if weights is None else weights, pa.array(map(str, groups), pa.string())
         rows.add(np.int32(labels), np.float32(logits), weights, keys, np.zeros(len(labels), np.int64))
-        return rows.aucs()[0]
+        return rows.aucs(1)[0][0]
 
 
 def roc_points(*rows, **options):
