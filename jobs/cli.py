@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from rich.console import Console
-from typer.core import TyperArgument, TyperCommand
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 import ctrmill
 from ctrmill.formats.core import terminal
@@ -22,15 +22,17 @@ from ctrmill.formats.core.errors import CtrmillError, GateError, UsageError, exp
 from ctrmill.jobs import flags
 from ctrmill.jobs.flags import Flag, Location, Locations
 
-# A command's name, and its function's name in `ctrmill`.
-COMMANDS = {
-    name: name
-    for name in (
-        *("demo", "run", "synth", "init", "enrich", "prepare", "convert", "head", "fit", "evaluate"),
-        *("rank", "slim", "predict", "export", "compare", "similar", "embeddings", "tune", "runs"),
-        *("daily", "rollback"),
-    )
+# The commands by the job that they do, as `--help` and the reference list them.
+GROUPS = {
+    "Get started": ("demo", "run", "synth"),
+    "Prepare data": ("init", "enrich", "prepare", "versions", "head", "convert"),
+    "Train": ("fit", "tune", "runs"),
+    "Measure and improve": ("evaluate", "compare", "rank", "slim"),
+    "Use a model": ("predict", "export", "embeddings", "similar"),
+    "Retrain every night": ("daily", "rollback"),
 }
+# A command's name, and its function's name in `ctrmill`.
+COMMANDS = {name: name for names in GROUPS.values() for name in names if name != "versions"}
 VERSION_COMMANDS = {
     "list": "list_versions",
     "show": "show_version",
@@ -74,6 +76,23 @@ class _Command(TyperCommand):
                     formatter.write_dl(rows)
 
 
+class _Groups(TyperGroup):
+    """Its help lists the commands under their jobs."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        with formatter.section("Commands"):
+            for job, names in GROUPS.items():
+                with formatter.section(job):
+                    formatter.write_dl([(name.ljust(width), self.commands[name].short_help) for name in names])
+
+
+def _choices(kind: Any) -> str | None:
+    """The values of a `Literal`, or of an optional one, as `a|b`."""
+    literals = (each for each in (kind, *get_args(kind)) if get_origin(each) is Literal)
+    return "|".join(value for each in literals for value in get_args(each)) or None
+
+
 def _shell_parameter(parameter: inspect.Parameter) -> inspect.Parameter:
     kind, flag = get_args(parameter.annotation)
     assert isinstance(flag, Flag)
@@ -85,7 +104,7 @@ def _shell_parameter(parameter: inspect.Parameter) -> inspect.Parameter:
         names = ["--" + parameter.name.rstrip("_").replace("_", "-")]
         shown = parameter.default not in (None, (), False)
         info = typer.Option(*([] if parameter.default is True else names), help=flag.help, show_default=shown)
-        info.metavar = flag.metavar or (parameter.name.upper() if kind == Sequence[str] else None)
+        info.metavar = flag.metavar or (parameter.name.upper() if kind == Sequence[str] else _choices(kind))
     annotation = Annotated[shell, info]  # type: ignore[valid-type]
     default = parameter.empty if flag.required else parameter.default
     return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY, default=default)
@@ -134,6 +153,7 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
 def _group(commands: dict[str, str], chosen: Sequence[str], top: Callable[..., None]) -> typer.Typer:
     """Only the chosen command is imported, unless help or an error has to list them all."""
     group = typer.Typer(
+        cls=_Groups if commands is COMMANDS else None,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -191,17 +211,24 @@ def _version(wanted: bool) -> None:
 def _top(
     _: Annotated[bool, typer.Option("--version", help="Show ctrmill's version.", callback=_version)] = False,
 ) -> None:
-    """From raw click logs to trained click-through models."""
+    """From raw click logs to trained click-through models.
+
+    Try `ctrmill demo` first. `ctrmill COMMAND --help` gives a command's flags.
+    """
+
+
+def application(arguments: Sequence[str] = ()) -> typer.Typer:
+    """The commands that these arguments need; with none, all of them."""
+    first = arguments[0] if arguments else None
+    app = _group({} if first == "versions" else COMMANDS, arguments, _top)
+    if first not in COMMANDS:
+        summary = "List, show, compare, verify, tag and remove dataset versions."
+        versions = _group(VERSION_COMMANDS, arguments[1:], lambda: None)
+        app.add_typer(versions, name="versions", help=summary, short_help=summary)
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    versions = arguments[:1] == ["versions"]
-    app = _group({} if versions else COMMANDS, arguments, _top)
-    if versions or not arguments or arguments[0] not in COMMANDS:
-        app.add_typer(
-            _group(VERSION_COMMANDS, arguments[1:], lambda: None),
-            name="versions",
-            help="Look after a store's versions.",
-        )
+    app = application(arguments)
     run_guarded(lambda: app(arguments, prog_name="ctrmill"))
