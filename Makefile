@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CUDA's libraries take several GB, so they are installed only where there is an NVIDIA driver.
 EXTRAS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 
-.PHONY: demo test test-quick lint bench java sparks
+.PHONY: demo test test-quick lint reference bench java sparks
 
 demo: .venv/installed
 	$(BIN)/ctrmill demo
@@ -20,6 +20,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/installed
+	$(BIN)/python scripts/reference.py
 
 # About 80 minutes on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java fbgemm

@@ -31,40 +31,42 @@ TableDevice = Literal["tower", "cpu"]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Document):
-    architecture: str
-    seed: int = 0
-    batch_size: int = 1024  # over all towers
-    epochs: int | None = None  # unset: DEFAULT_EPOCHS, or as many as --max-steps takes
-    part_count: int | None = None  # the first parts of each version; unset: all
-    shuffle: bool = True
-    shuffle_buffer: int = 262_144  # rows, over all streams
-    streams: int | None = None  # that the order of rows interleaves; unset: 8, rounded up to a multiple of the hosts
+    architecture: str  # a built-in one, or a name that a plug-in registers
+    seed: int = 0  # of the first weights, the order of rows and dropout
+    batch_size: int = 1024  # rows a step, over all towers
+    epochs: int | None = None  # unset: 5; or with no `decay`, as many as --max-steps takes
+    part_count: int | None = None  # read only the first so many parts of each version; unset: all
+    shuffle: bool = True  # each epoch permutes the parts, and shuffles the rows in a buffer
+    shuffle_buffer: int = 262_144  # rows in that buffer, over all streams
+    # of parts, that each batch draws from; unset: 8, rounded up to a multiple of the hosts, or 1 with no shuffle
+    streams: int | None = None
 
-    optimizer: Optimizer = "adam"
-    table_optimizer: Optimizer | None = None  # unset: `optimizer`
-    learning_rate: float = 0.001
-    table_learning_rate: float | None = None  # unset: `learning_rate`
+    optimizer: Optimizer = "adam"  # of the dense weights
+    table_optimizer: Optimizer | None = None  # of the embedding tables' rows; unset: `optimizer`
+    learning_rate: float = 0.001  # of `optimizer`
+    table_learning_rate: float | None = None  # of `table_optimizer`; unset: `learning_rate`
     table_l2: float = 0.0  # the loss gains table_l2 / 2 × the sum of squares of every table
-    clip_norm: float | None = None  # of all gradients together
+    clip_norm: float | None = None  # a bound on the norm of all gradients together
     trainable: str | None = None  # a regular expression; weights whose name it is not found in are frozen
 
-    table_dtype: Precision = "float32"
+    table_dtype: Precision = "float32"  # the type that embedding tables are stored in
     table_device: TableDevice = "tower"  # "cpu" keeps one copy of each table in the host's memory
     compile: bool | None = None  # the step, with XLA; unset: on GPUs, and on CPUs where that is faster
     allow_tf32: bool = True  # in training, on GPUs that have it
 
-    warmup_steps: int = 0
+    warmup_steps: int = 0  # over which the learning rates rise from zero
     decay: Literal["none", "linear", "cosine"] = "none"  # to zero, at the end of the last epoch
     plateau_factor: float = 1.0  # multiplies the learning rates after `plateau_patience` validations with no gain
-    plateau_patience: int = 1
+    plateau_patience: int = 1  # see `plateau_factor`
     patience: int | None = None  # stop after this many validations with no gain
-    monitor: Literal["auc", "logloss", "rmse", "mae"] = "auc"  # of the main task. For a target, the first two mean rmse
+    # what "best" and "gain" mean, on the main task. Log loss stands in for an undefined AUC, and RMSE on a target
+    monitor: Literal["auc", "logloss", "rmse", "mae"] = "auc"
 
-    validations_per_epoch: int = 4
+    validations_per_epoch: int = 4  # at least 20 steps apart, and always one at an epoch's end
     validate_every: int | None = None  # steps; replaces `validations_per_epoch`
     checkpoint_minutes: float = 10.0  # besides the checkpoint at each validation
-    log_every: int = 20  # steps
-    tensorboard: bool = True
+    log_every: int = 20  # steps between two logs
+    tensorboard: bool = True  # write TensorBoard's files too
 
     def __post_init__(self) -> None:
         self.require_positive("batch_size", "epochs", "part_count", "shuffle_buffer", "clip_norm")
