@@ -1,30 +1,60 @@
-"""Runs the examples of a page of the manual, in order, in the working folder."""
+"""Runs the examples of a page of the manual, in order, in the working folder. CONTRIBUTING.md gives the rules."""
 
+import contextlib
+import io
+import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
+
+BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```(?:\s+With that saved as `(.*?)`)?")
+_TOO_LONG = re.compile(r"make |ctrmill demo|.* benchmarks\b")  # the demo has a test of its own
+
+
+def _words(output):
+    """Its lines as words, less what varies: their order, rules, widths, the working folder, and any word with a digit."""
+    lines = output.replace(f"{Path.cwd()}/", "").replace("─", "").splitlines()
+    return sorted(re.sub(r"\S*\d\S*", "#", line).split() for line in lines if line.strip())
+
+
+def _shell(line):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.check_output(line, shell=True, text=True, env=os.environ | {"PATH": path})
+
+
+def _command(line, cli, most_rows):
+    words = [str(ROOT / word) if word.startswith("examples/") else word for word in shlex.split(line, comments=True)]
+    if most_rows and words[1] == "synth":
+        words[words.index("--rows") + 1] = most_rows
+    outcome = cli(*words[1:])
+    assert outcome.code == 0, (line, outcome.err)
+    return outcome
 
 
 def run_page(name, cli, most_rows=None):
     """Each command's outcome, and the names that the Python examples left. `most_rows` caps what is generated."""
-    outcomes, names, page = [], {}, (DOCS / name).read_text(encoding="utf-8")
-    for language, code in re.findall(r"(?s)```(sh|python|toml)\n(.*?)```", page):
-        if language == "toml" and (saved := re.search(rf"{re.escape(code)}```\s+With that saved as `(.*?)`", page)):
-            Path(saved[1]).write_text(code, encoding="utf-8")
-        if language == "python":
-            exec(code, names)
-        for line in code.splitlines() if language == "sh" else ():
-            program, *words = shlex.split(line, comments=True)
-            if words[:1] == ["demo"] or "benchmarks." in line:  # too long, and the demo has a test of its own
+    outcomes, names, printed = [], {}, ""
+    for language, code, saved in BLOCK.findall((DOCS / name).read_text(encoding="utf-8")):
+        if language == "output":
+            assert _words(code) == _words(printed), f"{name} shows\n{code}but its example prints\n{printed}"
+        printed = ""
+        if saved:
+            Path(saved).write_text(code, encoding="utf-8")
+        elif language == "python":
+            with contextlib.redirect_stdout(io.StringIO()) as stream:
+                exec(code, names)
+            printed = stream.getvalue()
+        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
+            if _TOO_LONG.match(line):
                 continue
-            if program != "ctrmill":
-                subprocess.run(line, shell=True, check=True)
-                continue
-            if most_rows and words[0] == "synth":
-                words[words.index("--rows") + 1] = most_rows
-            outcomes.append(cli(*words))
-            assert outcomes[-1].code == 0, (line, outcomes[-1].err)
+            if line.startswith("ctrmill "):
+                outcomes.append(_command(line, cli, most_rows))
+                printed += outcomes[-1].out
+            else:
+                printed += _shell(line)
     return outcomes, names
