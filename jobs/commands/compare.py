@@ -14,7 +14,7 @@ from ctrmill.jobs.commands.evaluate import SplitFlag
 from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.evaluation import sources
-from ctrmill.train.evaluation.gate import Gate, SegmentChange, losses
+from ctrmill.train.evaluation.gate import Gate, SegmentChange, decided
 from ctrmill.train.report import tables
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.paired import Difference, Task
@@ -41,7 +41,11 @@ class Compared:
         for name in self.tasks if self.segments else ():
             named = ((f"{each.by}={each.value}", each.tasks[name]) for each in self.segments)
             yield from ("", terminal.table(*tables.changes(f"{name}, where", named)))
-        yield from map(terminal.plain, self.failures or ["B is not shown to be worse than A."])
+        if better := decided(self.tasks, better=True):
+            yield terminal.plain(f"B is better than A in {better}.")
+        yield from map(terminal.plain, self.failures)
+        if not better and not self.failures:
+            yield "Neither is shown to be better."
 
 
 def compare(
@@ -83,7 +87,7 @@ def compare(
     pair = comparison.compare(runs, own, columns, devices.Towers(towers))
     (a, b), tasks, divided, rows = pair.scorings, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
-    worse = bool(losses(tasks))
+    worse = bool(decided(tasks, better=False))
     result = Compared(rows, a.total - rows, main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures)
     if gate or rules.has_rules:
         if a.drift.looks_encoded or b.drift.looks_encoded:

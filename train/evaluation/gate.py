@@ -41,9 +41,9 @@ def _bounds(given: str | Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
-def losses(tasks: Mapping[str, Task]) -> list[str]:
-    """The metrics in which B is shown to be worse."""
-    return [f"{metric} of '{name}'" for name, task in tasks.items() for metric in task.worse]
+def decided(tasks: Mapping[str, Task], *, better: bool) -> str:
+    """The metrics in which B is shown to be better, or worse, as a phrase. It is empty if there are none."""
+    return " and in ".join(f"{metric} of '{name}'" for name, task in tasks.items() for metric in task.decided(better))
 
 
 class Gate:
@@ -60,8 +60,8 @@ class Gate:
 
     def failures(self, tasks: Mapping[str, Task], segments: Sequence[SegmentChange]) -> Iterator[str]:
         """A sentence for each rule that B breaks."""
-        if worse := losses(tasks):
-            yield f"B is worse than A in {' and in '.join(worse)}."
+        if worse := decided(tasks, better=False):
+            yield f"B is worse than A in {worse}."
         main, first = next(iter(tasks.items()))
         if self.min_gain is not None and first.gain is not None and first.gain < self.min_gain:
             metric = f"{first.shown[0][0]} of '{main}'"
@@ -71,8 +71,8 @@ class Gate:
             if task.calibration and task.calibration.b is not None and not low <= task.calibration.b <= high:
                 yield f"B's calibration of '{name}' is {task.calibration.b:.4f}, outside {low:g} to {high:g}."
         for segment in segments:
-            if worse := losses(segment.tasks):
-                yield f"B is worse than A where {segment.by}={segment.value}, in {' and in '.join(worse)}."
+            if worse := decided(segment.tasks, better=False):
+                yield f"B is worse than A where {segment.by}={segment.value}, in {worse}."
 
     def require_evidence(self, tasks: Mapping[str, Task], segments: Sequence[SegmentChange]) -> None:
         """A gate does not pass what it cannot judge."""

@@ -48,10 +48,13 @@ class Task(Document):
         change = self.shown[0][1].difference
         return change and (-change if self.rmse else change)
 
-    @property
-    def worse(self) -> list[str]:
-        """The metrics whose whole interval is on the side where B is worse."""
-        return [title for title, own in self.shown if ((own.high or 0) < 0 if title == "AUC" else (own.low or 0) > 0)]
+    def decided(self, better: bool) -> list[str]:
+        """The metrics whose whole interval is on the side where B is better, or worse."""
+        return [
+            title
+            for title, own in self.shown
+            if ((own.low or 0) > 0 if (title == "AUC") == better else (own.high or 0) < 0)
+        ]
 
 
 def _variance(values: Floats, weights: Floats) -> float:

@@ -74,6 +74,7 @@ def test_the_gate_fails_only_a_worse_model_and_still_prints_the_figures(world, g
     assert cli("compare", good, poor, world.later, "--json").json["worse"]
     better = cli("compare", poor, good, world.later, "--gate", "--json")
     assert better.json["auc"]["low"] > 0 and not better.err
+    assert "B is better than A in AUC of 'click'" in cli("compare", poor, good, world.later).out
     same = cli("compare", good, good, world.later, "--gate", "--json").json
     assert same["auc"]["low"] == same["logloss"]["high"] == 0
 

@@ -20,5 +20,5 @@ def test_the_interval_of_rmse_is_the_bootstraps():
     draws = random.integers(0, 2000, (1000, 2000))
     interval = np.quantile(rmse(b, draws) - rmse(a, draws), [0.025, 0.975])
     assert [found.rmse.low, found.rmse.high] == pytest.approx(interval, abs=0.006)
-    assert found.worse == ["RMSE", "MAE"]
-    assert paired.target_task(values, b, a, np.ones(2000)).worse == []
+    assert found.decided(better=False) == ["RMSE", "MAE"]
+    assert paired.target_task(values, b, a, np.ones(2000)).decided(better=False) == []
