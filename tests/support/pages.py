@@ -17,7 +17,7 @@ _TOO_LONG = re.compile(r"make |ctrmill demo|.* benchmarks\b")  # the demo has a 
 
 
 def _words(output):
-    """Its lines as words, less what varies: their order, rules, widths, the working folder, and any word with a digit."""
+    """Its lines as words, less what varies: order, rules, widths, the working folder, and any word with a digit."""
     lines = output.replace(f"{Path.cwd()}/", "").replace("─", "").splitlines()
     return sorted(re.sub(r"\S*\d\S*", "#", line).split() for line in lines if line.strip())
 
