@@ -17,7 +17,7 @@ log = logging.getLogger("ctrmill")
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FIGURE = re.compile(r"[~+-]\d+\.\d+")
+_FIGURE = re.compile(r"[≈+-]?\d+\.\d+")
 
 
 def verbose() -> bool:

@@ -66,6 +66,7 @@ class Evaluated:
                 yield terminal.table(*tables.segments(segments[:SHOWN_SEGMENTS], by, self.gauc_by, task.target))
                 if segments[SHOWN_SEGMENTS:]:
                     yield f"These are the {SHOWN_SEGMENTS} largest of {len(segments):,} segments. --json gives all."
+        yield from map(terminal.plain, tables.footnotes(self.tasks, self.gauc_by))
         yield from map(terminal.plain, tables.remarks(self.tasks, self.unclicked_conversions))
         if self.report:
             yield terminal.plain(f"Report: {self.report}")

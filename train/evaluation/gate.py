@@ -43,7 +43,8 @@ def _bounds(given: str | Sequence[float]) -> tuple[float, float]:
 
 def decided(tasks: Mapping[str, Task], *, better: bool) -> str:
     """The metrics in which B is shown to be better, or worse, as a phrase. It is empty if there are none."""
-    return " and in ".join(f"{metric} of '{name}'" for name, task in tasks.items() for metric in task.decided(better))
+    found = {name: task.decided(better) for name, task in tasks.items()}
+    return ", and in ".join(f"{' and '.join(metrics)} of '{name}'" for name, metrics in found.items() if metrics)
 
 
 class Gate:

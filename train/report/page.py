@@ -70,7 +70,8 @@ def _splitting(manifest: Manifest) -> Iterator[str]:
         yield f"The {' and '.join(own)} rows come from logs of their own."
     if not any(split.rows for name, split in manifest.splits.items() if name not in {"train", *own}):
         return
-    yield _SPLITS.get(settings.get("split_by", ""), "")
+    how = settings.get("split_by", "")
+    yield "The others were split at random." if how == "random" and "test" in own else _SPLITS.get(how, "")
     starts = [f"{split.since} ({name})" for name, split in manifest.splits.items() if split.since and split.rows]
     if starts:
         yield f"The splits start at: {', '.join(starts)}."

@@ -8,7 +8,8 @@ from ctrmill.train.report.findings import Figures, Segment, Task
 from ctrmill.train.tasks import paired
 
 FEW_GROUPS = 30  # for GAUC
-ROUGH = "~"
+ROUGH = "≈"
+REACH = "± 95%"
 
 Table = tuple[list[str], list[list[object]]]  # a header, and rows
 
@@ -18,6 +19,12 @@ def interval(found: Figures, metric: str) -> str:
     return " to ".join(map(cell, bounds)) if bounds else "–"
 
 
+def _reach(found: Figures, metric: str) -> object:
+    """Half the width of the interval."""
+    bounds = found.intervals.get(metric)
+    return (bounds[1] - bounds[0]) / 2 if bounds else "–"
+
+
 def value(found: Figures, metric: str) -> object:
     """A figure, marked if it rests on too little."""
     own, rough = getattr(found, metric), found.gauc_groups < FEW_GROUPS if metric == "gauc" else found.rough
@@ -25,36 +32,27 @@ def value(found: Figures, metric: str) -> object:
 
 
 def figures(title: str, named: Iterable[tuple[str, Figures]], gauc_by: str | None, target: bool) -> Table:
-    """Of one kind of task. Only the first metric has its interval here."""
+    """Of one kind of task. Only the first metric has its interval here, so that a row fits in 80 columns."""
     if target:
-        return [title, "rows", "RMSE", "95%", "MAE"], [
-            [name, f.rows, value(f, "rmse"), interval(f, "rmse"), value(f, "mae")] for name, f in named
+        return [title, "rows", "RMSE", REACH, "MAE"], [
+            [name, f.rows, value(f, "rmse"), _reach(f, "rmse"), value(f, "mae")] for name, f in named
         ]
-    header = [title, "rows", "positives", "AUC", "95%", "log loss", "calibration"]
-    header += [] if gauc_by is None else [f"GAUC by {gauc_by}", "groups", "skipped"]
-    rows = []
-    for name, f in named:
-        auc, *others = (value(f, metric) for metric in ("auc", "logloss", "calibration", "gauc"))
-        row = [name, f.rows, f.positives, auc, interval(f, "auc"), *others, f.gauc_groups, f.gauc_skipped]
-        rows.append(row[: len(header)])
-    return header, rows
+    others = {"logloss": "log loss", "calibration": "calibration"} | ({} if gauc_by is None else {"gauc": "GAUC"})
+    return [title, "rows", "positives", "AUC", REACH, *others.values()], [
+        [name, f.rows, f.positives, value(f, "auc"), _reach(f, "auc"), *(value(f, metric) for metric in others)]
+        for name, f in named
+    ]
 
 
 def changes(title: str, named: Iterable[tuple[str, paired.Task]]) -> Table:
     """Of model B beside model A."""
-
-    def signed(change: float | None) -> str | None:
-        return None if change is None else f"{change:+.5f}"
-
     rows: list[list[object]] = []
     for name, task in named:
-        for metric, found in task.shown:
-            rows.append(
-                [name, task.rows, metric, found.a, found.b, *map(signed, (found.difference, found.low, found.high))]
-            )
-        if ratio := task.calibration:
-            rows.append([name, task.rows, "calibration", ratio.a, ratio.b, signed(ratio.difference), "", ""])
-    return [title, "rows", "metric", "A", "B", "B − A", "95% from", "to"], rows
+        for metric, found in (*task.shown, *([("calibration", task.calibration)] if task.calibration else ())):
+            change = None if found.difference is None else f"{found.difference:+.5f}"
+            reach = "" if found.low is None or found.high is None else f"{(found.high - found.low) / 2:.5f}"
+            rows.append([name, task.rows, metric, found.a, found.b, change, reach])
+    return [title, "rows", "metric", "A", "B", "B − A", REACH], rows
 
 
 def by_column(task: Task) -> dict[str, tuple[Segment, ...]]:
@@ -89,9 +87,17 @@ def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Ite
             yield f"GAUC is rough for {name}: only {groups} rows of both classes."
         if error := max(each.auc_error for each in (task, *task.segments)):
             yield f"AUC is within {error:.1g} of the exact one for {name}: there are too many scores to keep them all."
-    if any(
-        segment.rough or 0 < segment.gauc_groups < FEW_GROUPS for task in tasks.values() for segment in task.segments
-    ):
-        yield f"{ROUGH} marks a rough figure: its segment has few rows of one class, or few groups for GAUC."
     if unclicked_conversions:
         yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."
+
+
+def footnotes(tasks: Mapping[str, Task], gauc_by: str | None) -> Iterator[str]:
+    """To go under the tables."""
+    for name, task in tasks.items():
+        if gauc_by is not None and not task.target:
+            yield (
+                f"GAUC of {name} is by {gauc_by}. Groups with both classes: {task.gauc_groups:,}; "
+                f"with one, and so skipped: {task.gauc_skipped:,}."
+            )
+    if any(own.rough or 0 < own.gauc_groups < FEW_GROUPS for task in tasks.values() for own in (task, *task.segments)):
+        yield f"{ROUGH} marks a rough figure: there are few rows of one class, or few groups for GAUC."

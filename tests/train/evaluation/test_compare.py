@@ -70,11 +70,11 @@ def poor(world, tmp_path_factory):
 
 def test_the_gate_fails_only_a_worse_model_and_still_prints_the_figures(world, good, poor, cli):
     failed = cli("compare", good, poor, world.later, "--gate")
-    assert failed.code == 4 and "B is worse" in failed.out and "AUC of 'click'" in failed.err
+    assert failed.code == 4 and "B is worse" in failed.out and "AUC and log loss of 'click'" in failed.err
     assert cli("compare", good, poor, world.later, "--json").json["worse"]
     better = cli("compare", poor, good, world.later, "--gate", "--json")
     assert better.json["auc"]["low"] > 0 and not better.err
-    assert "B is better than A in AUC of 'click'" in cli("compare", poor, good, world.later).out
+    assert "B is better than A in AUC and log loss of 'click'" in cli("compare", poor, good, world.later).out
     same = cli("compare", good, good, world.later, "--gate", "--json").json
     assert same["auc"]["low"] == same["logloss"]["high"] == 0
 

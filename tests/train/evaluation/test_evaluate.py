@@ -110,7 +110,7 @@ def test_weighted_intervals_are_as_wide_as_a_bootstraps(target):
 def test_figures_that_rest_on_little_are_marked(cli, run, tmp_path):
     few = replace(TEST.slice(0, 8), keys=(pa.array(["one"] * 8),) * 2)
     shown = cli("evaluate", run, version(tmp_path, [], test=[few], schema=KEYED).path, "--gauc", "user").out
-    assert "~0." in shown and "only one group has" in shown and "These figures are rough" in shown
+    assert "≈0." in shown and "only one group has" in shown and "These figures are rough" in shown
 
 
 def test_a_task_with_no_rows_is_undefined():

@@ -140,7 +140,7 @@ def test_test_keeps_the_headline_when_another_split_is_measured(trained, run):
     valid = ctrmill.evaluate(run.folder.path, split="valid")
     texts = Page(run).texts
     assert texts[texts.index("test AUC") + 1] == f"{trained[1].auc:.4f}"
-    assert f"~{valid.auc:.4f}" in texts
+    assert f"≈{valid.auc:.4f}" in texts
 
 
 def test_long_runs_and_many_fields_stay_small(run):
