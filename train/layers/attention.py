@@ -26,13 +26,30 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
 
     def call(self, candidate: tf.Tensor, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         """From [B, K], [B, L, K] and the mask [B, L], to [B, K]."""
-        shape, (first, *others) = tf.shape(present), self.hidden
+        shape, first = tf.shape(present), self.hidden[0]
         values = first([tf.reshape(each, [-1, items.shape[2]]) for each in (items, items * candidate[:, None])])
         values = tf.reshape(values, [shape[0], shape[1], first.units]) + self.query([candidate])[:, None]
-        values = tf.nn.relu(tf.reshape(values, [-1, first.units]))
-        for dense in others:
+        return tf.matmul(self._weights(tf.nn.relu(values), shape, present)[:, None], items)[:, 0]
+
+    def over_one_list(self, candidate: tf.Tensor, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
+        """`call`, where all rows share the items [L, K] and the mask [L].
+
+        The first layer is linear in q: [eⱼ, q ⊙ eⱼ, q] W = eⱼ W₁ + q (diag(eⱼ) W₂ + W₃). So it is one product of
+        [B, K] by [K, L × U], and no array of [B, L, K] is made.
+        """
+        first, shape = self.hidden[0], tf.stack([tf.shape(candidate)[0], tf.shape(items)[0]])
+        of_items, of_products = tf.split(first.kernel.value, 2)
+        kernel = tf.transpose(items)[:, :, None] * of_products[:, None] + self.query.kernel.value[:, None]
+        bias = tf.reshape(items @ of_items + first.bias.value, [-1])
+        values = tf.nn.relu(tf.nn.bias_add(candidate @ tf.reshape(kernel, [items.shape[1], -1]), bias))
+        return self._weights(values, shape, present[None]) @ items
+
+    def _weights(self, values: tf.Tensor, shape: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
+        """From the first layer's outputs to the aⱼ, whose `shape` is [B, L]."""
+        values = tf.reshape(values, [-1, self.hidden[0].units])
+        for dense in self.hidden[1:]:
             values = tf.nn.relu(dense([values]))
         weights = tf.reshape(self.last([values]), shape)
         if self.softmax:
             weights = tf.nn.softmax(tf.where(present, weights, tf.float32.min))
-        return tf.matmul(tf.where(present, weights, 0.0)[:, None], items)[:, 0]
+        return tf.where(present, weights, 0.0)

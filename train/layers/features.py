@@ -1,6 +1,6 @@
 """What a model is given: a batch's numbers, vectors and embeddings, by the names of their fields."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -27,6 +27,7 @@ class Section:
 
 
 Tables = Mapping[str, tuple[Section, ...]]  # by the name that `add_table` was given
+Pooling = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # from a list's embeddings and its mask
 
 
 def vector_columns(fields: Fields) -> tuple[str, ...]:
@@ -105,6 +106,20 @@ class Features:
             counted = tf.cast(mask, tf.float32)[:, :, None]
             values = counted * self._toward_mean(values, self._gates((name,))[:, :, None], counted, (0, 1))
         return values, mask
+
+    def pool(self, name: str, each: Pooling, shared: Pooling) -> tf.Tensor:
+        """`each(*self.sequence(name))`. But where an export is sent one list for all rows, `shared` gets that one, as
+        [L, K] and [L].
+        """
+        section, array = self._find(name, None)
+        if (mask := self._inputs.get(f"{array}.present")) is None:
+            return each(*self.sequence(name))
+        items = self._inputs[f"{section.spec.name}:{array}"]
+        return tf.cond(
+            tf.shape(mask)[0] == 1,
+            lambda: shared(self._projected(items, section, name), mask[0]),
+            lambda: each(*self.sequence(name)),
+        )
 
     def _table(self, name: str | None) -> tuple[Section, ...]:
         if found := next((sections for own, sections in self._tables.items() if name in (None, own)), None):

@@ -19,8 +19,8 @@ from ctrmill.train.models.settings import DeepSettings
 
 @dataclass(frozen=True, kw_only=True)
 class DeepFmSettings(DeepSettings):
-    first_order_dropout: float = 0.0
-    second_order_dropout: float = 0.0
+    first_order_dropout: float = 0.0  # on the FM's first-order terms
+    second_order_dropout: float = 0.0  # on its second-order terms
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,6 +10,7 @@ Zhou et al., Deep Interest Network for Click-Through Rate Prediction, 2018.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import tensorflow as tf
@@ -25,7 +26,7 @@ from ctrmill.train.models.settings import DeepSettings
 
 @dataclass(frozen=True, kw_only=True)
 class DinSettings(DeepSettings):
-    attention_units: tuple[int, ...] = (32,)
+    attention_units: tuple[int, ...] = (32,)  # the hidden layers of the network that weighs a list's items
     pooling: Literal["attention", "softmax", "mean"] = "attention"  # "mean" is the same model without attention
 
     def __post_init__(self) -> None:
@@ -69,7 +70,8 @@ class Din(Model):
     def call(self, features: Features) -> tf.Tensor:
         found = {name: features[name] for name in self.order if name not in self.attention}
         for name, attend in self.attention.items():
-            found[name] = attend(found[self.pairs[name]], *features.sequence(name))
+            candidate = found[self.pairs[name]]
+            found[name] = features.pool(name, partial(attend, candidate), partial(attend.over_one_list, candidate))
         products = [found[name] * found[candidate] for name, candidate in self.pairs.items()]
         inputs = tf.concat([features.dense, *map(found.get, self.order), *products], 1)
         direct = tf.concat(products, 1) @ self.direct.value if products else 0.0

@@ -22,8 +22,8 @@ from ctrmill.train.models.settings import CrossSettings
 
 @dataclass(frozen=True, kw_only=True)
 class DlrmSettings(CrossSettings):
-    bottom_units: tuple[int, ...] = (64,)  # before a last layer of `embedding_dim`. `hidden_units` are the top's
-    interaction: Literal["dot", "cross"] = "dot"
+    bottom_units: tuple[int, ...] = (64,)  # the layers over the numbers, before a last one of `embedding_dim`
+    interaction: Literal["dot", "cross"] = "dot"  # the dot product of each pair of fields, or cross layers
     cross_rank: int | None = 64
 
     def __post_init__(self) -> None:

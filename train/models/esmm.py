@@ -24,7 +24,7 @@ from ctrmill.train.tasks.task import Task
 
 @dataclass(frozen=True, kw_only=True)
 class EsmmSettings(DeepSettings):
-    conversion: str | None = None  # its label; unset: the first that is not the click's `label`
+    conversion: str | None = None  # the conversion's label; unset: the first that is not the click's `label`
 
 
 def with_pay(click: tf.Tensor, conversion: tf.Tensor) -> tf.Tensor:

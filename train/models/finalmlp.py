@@ -21,11 +21,11 @@ from ctrmill.train.models.settings import DeepSettings
 
 @dataclass(frozen=True, kw_only=True)
 class FinalMlpSettings(DeepSettings):
-    second_hidden_units: tuple[int, ...] = (400,)  # `hidden_units` are the first stream's
-    first_gate_fields: tuple[str, ...] = ()  # such as the user's
-    second_gate_fields: tuple[str, ...] = ()  # such as the item's
-    gate_units: tuple[int, ...] = (64,)
-    fusion_heads: int = 1
+    second_hidden_units: tuple[int, ...] = (400,)  # the second stream; `hidden_units` are the first
+    first_gate_fields: tuple[str, ...] = ()  # what the first stream's gate reads, such as the user's fields
+    second_gate_fields: tuple[str, ...] = ()  # and the second's, such as the item's. With none, it is learned
+    gate_units: tuple[int, ...] = (64,)  # a gate's hidden layers
+    fusion_heads: int = 1  # the pieces that are fused apart; it divides both streams' last sizes
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,7 +15,7 @@ from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
 
 @dataclass(frozen=True, kw_only=True)
 class MmoeSettings(MultiTaskSettings):
-    experts: int = 4
+    experts: int = 4  # how many the tasks share
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -17,7 +17,7 @@ from ctrmill.train.tasks.task import Task, require_labels
 class MultiTaskSettings(DeepSettings):
     """`hidden_units` are those of an expert, or of the shared bottom."""
 
-    hidden_units: tuple[int, ...] = (128, 64)
+    hidden_units: tuple[int, ...] = (128, 64)  # of an expert, or of the shared bottom
     head_units: tuple[int, ...] = (32,)  # of each task's own layers, which the papers call its tower
     tasks: tuple[str, ...] = ()  # none: every label and target. The first is the main one, unless `label` names it
     task_weights: dict[str, float] = field(default_factory=dict)  # multiply the tasks' losses; 1 where left out

@@ -18,9 +18,9 @@ from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
 
 @dataclass(frozen=True, kw_only=True)
 class PleSettings(MultiTaskSettings):
-    levels: int = 2
-    shared_experts: int = 2
-    task_experts: int = 1  # of each task
+    levels: int = 2  # of experts and gates
+    shared_experts: int = 2  # in each level
+    task_experts: int = 1  # of each task, in each level
 
     def __post_init__(self) -> None:
         super().__post_init__()

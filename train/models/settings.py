@@ -16,9 +16,9 @@ MAX_DIM, MAX_LAYERS, MAX_UNITS, MAX_INIT_RANGE = 1024, 64, 16_384, 1000
 
 @dataclass(frozen=True, kw_only=True)
 class ClickSettings(Settings):
-    label: str | None = None  # or target, to predict; unset: the first label, or else the first target
+    label: str | None = None  # the label or target to predict; unset: the first label, or else the first target
     target_loss: TargetLoss | dict[str, TargetLoss] = "squared"  # one for all targets, or by target
-    huber_delta: float = 1.0  # the error, in the target's spreads, past which Huber's loss grows linearly
+    huber_delta: float = 1.0  # the error, in standard deviations, past which Huber's loss grows linearly
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,9 +33,10 @@ class ModelSettings(ClickSettings):
     take them, their types are checked, and the run stores them.
     """
 
-    embedding_dim: int = 16
-    embedding_dims: dict[str, int] = field(default_factory=dict)  # by field, in place of the above or of the rule
-    embedding_dim_factor: float | None = None  # the rule: this × ids^¼, up to a multiple of 4, at most `embedding_dim`
+    embedding_dim: int = 16  # the width of embeddings, up to 1,024
+    embedding_dims: dict[str, int] = field(default_factory=dict)  # widths by field, such as `{user = 32}`
+    # other fields' widths: this × ids^¼, rounded up to a multiple of 4, at most `embedding_dim`
+    embedding_dim_factor: float | None = None
     init_range: float = 0.01  # embeddings start uniform within ± this
 
     def __post_init__(self) -> None:
@@ -66,11 +67,11 @@ class ModelSettings(ClickSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSettings(ModelSettings):
-    hidden_units: tuple[int, ...] = (400, 400, 400)
+    hidden_units: tuple[int, ...] = (400, 400, 400)  # the sizes of the hidden layers
     dropout: float | tuple[float, ...] = 0.0  # after each hidden layer: one rate for all, or one each
-    batch_norm: bool = False
+    batch_norm: bool = False  # after each hidden layer, with statistics over the whole batch
     precision: Precision = "float32"  # of the hidden layers' products in training; weights stay float32
-    scoring_precision: Precision = "float32"
+    scoring_precision: Precision = "float32"  # the same, in validation and scoring
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,8 +110,8 @@ class DeepSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossSettings(DeepSettings):
-    cross_layers: int = 3
-    cross_rank: int | None = None  # unset: full matrices
+    cross_layers: int = 3  # how many
+    cross_rank: int | None = None  # each layer's matrix is the product of two this thin; unset: full matrices
 
     def __post_init__(self) -> None:
         super().__post_init__()

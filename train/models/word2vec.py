@@ -31,21 +31,21 @@ MAX_SIZE = 1024
 class Word2VecSettings(Settings):
     """`batch_size` and `shuffle_buffer` count words."""
 
-    batch_size: int = 4096
-    shuffle_buffer: int = 1 << 20
+    batch_size: int = 4096  # words a step
+    shuffle_buffer: int = 1 << 20  # words
     optimizer: Optimizer = "rowwise-adagrad"
     learning_rate: float = 0.17
     decay: Literal["none", "linear", "cosine"] = "linear"
-    compile: bool | None = True  # it is faster on CPUs too
+    compile: bool | None = True  # the step, with XLA; it is faster on CPUs too
     validations_per_epoch: int = 1  # there is nothing to validate, so this only paces checkpoints
 
-    embedding_dim: int = 128
+    embedding_dim: int = 128  # the width of the vectors
     window: int = 5  # words on each side
     negatives: int = 5  # for each pair: what the shared ones weigh together
     subsample: float = 0.001  # words with a larger share of the text are thinned out; 0 keeps all
     power: float = 0.75  # negatives are drawn by their counts to this power
     segment: int = 16  # words that share their negatives
-    shared_negatives: int = 32
+    shared_negatives: int = 32  # how many are drawn for each segment
 
     def __post_init__(self) -> None:
         super().__post_init__()

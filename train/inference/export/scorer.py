@@ -90,7 +90,7 @@ class Scorer:
                 index = tf.where(present, tf.reshape(tf.range(tf.size(ids, tf.int64)), tf.shape(ids)), np.int64(-1))
                 own = tf.minimum(tf.range(rows), tf.shape(ids, tf.int64)[0] - 1)  # a shared list is pooled once
                 arrays |= {key: tf.reshape(items, [-1, spec.dim]), f"{key}.mean": tf.gather(mean, own)}
-                arrays[f"{array}.index"] = tf.gather(index, own)
+                arrays |= {f"{array}.index": tf.gather(index, own), f"{array}.present": present}
         logits = model.forward(arrays)
         finite = tf.reduce_all(tf.abs(logits) <= tf.float32.max, 1, keepdims=True)
         scores = tf.where(finite, scoring.scores(model, logits), np.float32("nan"))
