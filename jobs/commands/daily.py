@@ -1,7 +1,9 @@
 """`ctrmill daily` and `ctrmill rollback`."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Annotated
 
 from rich.console import Group, RenderableType
@@ -10,8 +12,8 @@ from ctrmill.formats.core import files, locks, terminal
 from ctrmill.formats.core.errors import GateError
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.jobs.nightly.days import Day, find_days
-from ctrmill.jobs.nightly.job import load
-from ctrmill.jobs.nightly.night import Work
+from ctrmill.jobs.nightly.job import Job, load
+from ctrmill.jobs.nightly.night import Work, unrecorded
 from ctrmill.jobs.nightly.pruning import prune
 from ctrmill.jobs.nightly.state import Night, State
 from ctrmill.train.inference.export.origin import Exports
@@ -45,19 +47,26 @@ class RolledBack:
         )
 
 
-def _to_do(days: Sequence[Day], state: State, accept: bool, recent: int) -> list[Day]:
-    """New days; failed ones whose files have changed since; and with `accept`, the last one if it was not served."""
+def _to_do(job: Job, days: Sequence[Day], state: State, accept: bool) -> list[Day]:
+    """New days; failed ones, once something has changed for them; and with `accept`, the last if it was not served."""
     done, found = {night.day: night for night in state.nights}, []
+    again = {night.day for night in state.failing if night.job != job.stamp()}
+    again |= {night.day for night in state.nights[-1:] if accept and night.status in ("failed", "held")}
+    watched = {night.day for night in state.counted[-job.keep.days :]}
     for day in days:
         night = done.get(day.name)
-        if not night or (accept and night is state.nights[-1] and night.status in ("failed", "held")):
+        if not night or day.name in again or (night.status in ("failed", "skipped") and night.stamp != day.stamp()):
             found.append(day)
-        elif (night.status == "failed" or night.number >= state.next_number - recent) and night.stamp != day.stamp():
-            if night.status == "failed":
-                found.append(day)
-            else:
-                terminal.log.warning(f"{day.name} has changed since it was used, and is not read again.")
+        elif day.name in watched and night.stamp != day.stamp():
+            terminal.log.warning(f"{day.name} has changed since it was used, and is not read again.")
     return found
+
+
+def _commit(job: Job, state: State) -> State:
+    state = state.withdrawing(Exports(job.serving).withdrawn())
+    state.write(job.out)
+    prune(job, state)
+    return state
 
 
 def daily(
@@ -74,22 +83,21 @@ def daily(
     """
     own = load(job)
     files.check_writable(own.out)
-    exports, nights = Exports(own.serving), []
+    exports = Exports(own.serving)
     exports.next_number()  # a place that cannot hold exports is refused before any work
+    days = find_days(own.logs)
     with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end."):
-        days, state = find_days(own.logs), State.read(own.out)
-        done = {night.day for night in state.nights}
-        finished = [day for day in days if day.name in done or day.is_finished(own.finished, day is days[-1])]
-        for day in _to_do(finished, state, accept, own.keep.days):
+        state = State.read(own.out)
+        nights = list(unrecorded(own, state))
+        if (state := reduce(State.after, nights, state)).nights:  # the last job may have been killed while it pruned
+            state = _commit(own, state)
+        used = {night.day for night in state.counted}
+        finished = [day for day in days if day.name in used or day.is_finished(own.finished, day is days[-1])]
+        for day in _to_do(own, finished, state, accept):
             terminal.log.info(f"Working on {day.name}.")
-            state = state.withdrawing(exports.withdrawn())
-            nights.append(Work(own, state.without(day.name), day, finished[: finished.index(day)], accept).run())
-            state = state.after(nights[-1]).withdrawing(exports.withdrawn())
-            state.write(own.out)
-            prune(own, state)
-        if not nights and state.nights:  # the last run may have been killed while it was pruning
-            (state := state.withdrawing(exports.withdrawn())).write(own.out)
-            prune(own, state)
+            nights.append(Work(own, state.without(day.name), day, finished, accept).run())
+            state = _commit(own, state.after(nights[-1]))
+            gc.collect()  # a network's graphs are freed only with their cycles
     served = [exports.at(number) for number in exports.numbers()[-1:]]
     unfinished = tuple(day.name for day in days if day not in finished)
     result = Daily(tuple(nights), unfinished, served[0] if served else None)

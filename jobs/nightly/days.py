@@ -1,14 +1,24 @@
 """The days of a job's logs, and whether each is whole yet."""
 
+import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.digests import digest
 from ctrmill.formats.core.find import find_logs, top_folder
-from ctrmill.jobs.nightly.job import Finished
+
+Finished = Literal["marker", "next-day", "always"]
 
 MARKER = "_SUCCESS"
 _UNFINISHED_ENDINGS = ".tmp", ".part", ".partial", "._COPYING_"
+
+
+def stamp(paths: Sequence[str]) -> str:
+    """Changes when one of the files does, without reading any."""
+    found = zip(map(posixpath.basename, paths), map(files.info, paths), strict=True)
+    return digest([(name, each.size, each.mtime_ns) for name, each in found])[:16]
 
 
 @dataclass(frozen=True)
@@ -18,9 +28,7 @@ class Day:
     files: list[str]
 
     def stamp(self) -> str:
-        """Changes when a file does, without reading any."""
-        found = [(path.removeprefix(self.path), files.info(path)) for path in self.files]
-        return digest([(name, each.size, each.mtime_ns) for name, each in found])[:16]
+        return stamp(self.files)
 
     def is_finished(self, rule: Finished | None, last: bool) -> bool:
         single = self.files == [self.path]

@@ -1,23 +1,27 @@
-"""A job file. docs/daily.md describes it."""
+"""A job file. docs/nightly.md describes it."""
 
 import difflib
 import posixpath
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, get_args
 
 from ctrmill.formats.core import documents, files
+from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.find import find_logs
+from ctrmill.formats.features.recipe import Recipe, load_recipe
 from ctrmill.jobs import flags
 from ctrmill.jobs.commands.compare import compare
 from ctrmill.jobs.commands.export import export
 from ctrmill.jobs.commands.fit import fit
 from ctrmill.jobs.enrich import enrich
+from ctrmill.jobs.nightly.days import Finished, stamp
 from ctrmill.jobs.prepare import prepare
+from ctrmill.train.evaluation.gate import Gate
 
 Flags = dict[str, Any]
-Finished = Literal["marker", "next-day", "always"]
 
 # By table: the command whose flags it holds, and those that the job sets itself.
 _COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
@@ -27,7 +31,7 @@ _COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
     "gate": (compare, "gate split plugin"),
     "export": (export, "out plugin"),
 }
-_PRESETS = {"recipe": "recipes", "model": "models"}
+_SIDE_TABLES = "joins", "outcomes"
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,36 @@ class Job(Document):
     def at(self, *names: str) -> str:
         return files.join(self.out, *names)
 
+    def recipe(self) -> Recipe:
+        flags = self.prepare
+        return load_recipe(flags.get("recipe", "criteo"), flags.get("min_count"), flags.get("max_values"))
+
+    def lineage(self) -> str:
+        """A digest of what a version must share with its parent. When it changes, a new lineage starts."""
+        return digest([canonical(self.recipe(), "recipe"), float(self.prepare.get("negative_rate", 1))])[:16]
+
+    def training(self) -> Flags:
+        """The flags of `fit`, with the model's file read."""
+        model = self.fit["model"]
+        return self.fit | {"model": documents.read_toml(model, "models") if "/" in model else model}
+
+    def stamp(self) -> str:
+        """Changes with the job, the files that it names, and the side tables of `enrich`."""
+        spec = self.enrich.get("spec", {})
+        sides = [stamp(find_logs([side["logs"]])) for side in _sides(spec)]
+        return digest([repr(asdict(self)), self.lineage(), self.training(), sides])[:16]
+
+
+def _sides(spec: Flags) -> list[Flags]:
+    """The entries of a spec that name logs. `enrich` refuses whatever else stands there."""
+    entries = (entry for table in _SIDE_TABLES if isinstance(spec.get(table), list) for entry in spec[table])
+    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("logs"), str)]
+
+
+def _placed(name: str, beside: str) -> str:
+    absolute = files.is_uri(name) or name.startswith(("/", "~"))
+    return files.absolute(name if absolute else files.join(posixpath.dirname(beside), name))
+
 
 def _checked(given: Flags, command: Callable[..., object], own: Collection[str], source: str) -> Flags:
     parameters = (each for each in flags.parameters(command) if each.kind is each.KEYWORD_ONLY and each.name not in own)
@@ -92,26 +126,37 @@ def _checked(given: Flags, command: Callable[..., object], own: Collection[str],
     return {key: documents.check(kinds[key], value, f"{source}: {key}") for key, value in found.items()}
 
 
+def _place_files(tables: dict[str, Flags], path: str) -> None:
+    enriching, fitting = tables["enrich"], tables["fit"]
+    # With no model named, a night would inherit the served one's settings, even those that have left the job file.
+    fitting.setdefault("model", "deepfm")
+    for table, key in ((tables["prepare"], "recipe"), (fitting, "model")):
+        if isinstance(name := table.get(key), str) and (name.endswith(".toml") or "/" in name):
+            table[key] = _placed(name, path)
+    if vectors := fitting.get("vectors"):
+        pairs = vectors.items() if isinstance(vectors, dict) else (text.partition("=")[::2] for text in vectors)
+        fitting["vectors"] = {name: run and _placed(run, path) for name, run in pairs}
+    if "latest" in enriching:
+        enriching["latest"] = _placed(enriching["latest"], path)
+    if isinstance(name := enriching.get("spec"), str):
+        enriching["spec"] = documents.read_toml(path := _placed(name, path))
+    for side in _sides(enriching.get("spec", {})):
+        side["logs"] = _placed(side["logs"], path)
+
+
 def load(location: files.Location) -> Job:
     """The job, with its paths taken from the file's own folder."""
     path = files.absolute(location)
     job = documents.check(Job, documents.read_toml(path), path)
-
-    def placed(name: str) -> str:
-        absolute = files.is_uri(name) or name.startswith(("/", "~"))
-        return files.absolute(name if absolute else files.join(posixpath.dirname(path), name))
-
-    tables = {}
-    for table, (command, own) in _COMMANDS.items():
-        tables[table] = found = _checked(getattr(job, table), command, own.split(), f"{path}, [{table}]")
-        for key in found.keys() & {"spec", "latest", *_PRESETS}:
-            if isinstance(found[key], str) and (key in ("spec", "latest") or files.info(placed(found[key])).is_file):
-                found[key] = placed(found[key])
-    return replace(
-        job,
-        logs=placed(job.logs),
-        out=placed(job.out),
-        serving=placed(job.serving or files.join(job.out, "serving")),
-        plugin=tuple(placed(each) if each.endswith(".py") else each for each in job.plugin),
-        **tables,  # type: ignore[arg-type]
-    )
+    tables = {
+        table: _checked(getattr(job, table), command, own.split(), f"{path}, [{table}]")
+        for table, (command, own) in _COMMANDS.items()
+    }
+    _place_files(tables, path)
+    Gate(tables["gate"].get("min_gain"), tables["gate"].get("calibration"), ())  # or the second night would refuse it
+    logs, out = _placed(job.logs, path), _placed(job.out, path)
+    serving = _placed(job.serving, path) if job.serving else files.join(out, "serving")
+    if any(f"{folder}/".startswith(f"{logs}/") for folder in (out, serving)) or serving == out:
+        raise UsageError(f"{path}: `out` and `serving` must be outside `logs`, and differ from each other.")
+    plugin = tuple(_placed(each, path) if each.endswith(".py") else each for each in job.plugin)
+    return replace(job, logs=logs, out=out, serving=serving, plugin=plugin, **tables)  # type: ignore[arg-type]

@@ -1,19 +1,18 @@
 """One day, from its logs to an export.
 
-Every step finds what a killed run of it left: `prepare` its version, `fit` its checkpoint, and the export its number.
+Every step finds what a killed run of it left: `prepare` its version, `fit` its checkpoint, and `unrecorded` the export.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrmill.formats.core import documents, files, terminal
-from ctrmill.formats.core.digests import canonical, digest
+from ctrmill.formats.core.digests import digest
 from ctrmill.formats.core.errors import DataError, GateError, UsageError
-from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.store.describe import click_rate
-from ctrmill.formats.store.versions import Version
+from ctrmill.formats.store.versions import Version, read_tags
 from ctrmill.jobs.commands.compare import Compared, compare
 from ctrmill.jobs.commands.evaluate import measure
 from ctrmill.jobs.commands.export import export
@@ -25,17 +24,20 @@ from ctrmill.jobs.nightly.job import Job
 from ctrmill.jobs.nightly.state import Night, State
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.inference.export.origin import Exports
+from ctrmill.train.runs.inheritance import NothingFits
 from ctrmill.train.runs.run import RECORD, Run
 
 STORE, RUNS, ENRICHED = "store", "runs", "enriched"
+_PENDING = "night.json"  # in a run that is about to be exported: the entry that its day then gets
 _OF_THE_LINEAGE = "recipe", "min_count", "max_values", "negative_rate", "forget_after"
 
 
-def _lineage(job: Job) -> str:
-    """A night whose recipe or sampling differs from the last one's starts a new lineage."""
-    flags = job.prepare
-    recipe = load_recipe(flags.get("recipe", "criteo"), flags.get("min_count"), flags.get("max_values"))
-    return digest([canonical(recipe, "recipe"), flags.get("negative_rate", 1.0)])[:16]
+def unrecorded(job: Job, state: State) -> Iterator[Night]:
+    """The night of a job that was killed between its export and its entry in the state."""
+    exports, recorded = Exports(job.serving), {night.run for night in state.nights if night.export}
+    for run in dict.fromkeys(exports.origin(number).run for number in exports.numbers()):
+        if run not in recorded and files.exists(path := job.at(RUNS, run, _PENDING)):
+            yield from documents.read_json(State, path, State.layout).nights
 
 
 @dataclass
@@ -43,21 +45,33 @@ class Work:
     job: Job
     state: State  # before this night
     day: Day
-    earlier: Sequence[Day]  # the finished days before it
+    days: Sequence[Day]  # all that are finished, in order
     accept: bool  # serve its model, whatever the checks and the gate say
 
     def __post_init__(self) -> None:
-        self.night = Night(day=self.day.name, number=self.state.next_number, stamp=self.day.stamp())
-        self.exports, self.logs = Exports(self.job.serving), self.day.files
+        self.night = Night(
+            day=self.day.name, number=self.state.next_number, stamp=self.day.stamp(), job=self.job.stamp()
+        )
+        self.exports, self.logs, place = Exports(self.job.serving), self.day.files, self.days.index(self.day)
+        self.earlier, later = self.days[:place], {day.name for day in self.days[place + 1 :]}
+        self.overtaken_by = [night for night in self.state.counted if night.day in later]
 
     def _note(self, **found: Any) -> None:
         self.night = replace(self.night, **found)
 
+    def _version(self, night: Night) -> str:
+        return self.job.at(STORE, str(night.version))
+
     def run(self) -> Night:
+        """A fault that is not the day's is raised. That ends the job, and the next one takes the day up again."""
         try:
             self._run()
-        except DataError as error:  # any other fault is not the day's, so it ends the run, and the next one goes on
-            self._note(status="failed", reason=str(error))
+        except DataError as error:
+            counted = self.state.counted
+            stored = *map(self._version, counted), *(self.job.at(RUNS, str(night.run)) for night in counted)
+            if any(path in str(error) for path in (*stored, self.job.serving)):
+                raise
+            self._note(status="failed", reason=str(error), export=None)
         return self.night
 
     def _run(self) -> None:
@@ -67,31 +81,44 @@ class Work:
         good = self.state.served[-1] if self.state.served and not self.accept else None
         if good:
             checks.check_rows(self.night, good, self.job.checks)
-        if self._was_exported():
-            return
-        while True:  # a rollback during training changes the model to start from
-            served = self._served()
+        number = lost = None
+        while number != self.exports.next_number():  # a rollback meanwhile changes the model to start from
+            number, served = self.exports.next_number(), self._served()
+            self.state = self.state.withdrawing(self.exports.withdrawn())
             run = self._fit(served)
-            if served == self._served():
-                break
-        self._note(run=run.name, auc=self._test_auc(run))
-        if served and not self.accept and (lost := self._gate(Run.open(served), run, good)):
+            self._note(run=run.name, auc=self._measure(run, None))  # which also draws its report
+            if served and not self.accept:
+                lost = self._gate(Run.open(served), run)
+            elif run.record.data[1:]:
+                self._note(auc=self._measure(run, self._version(self.night)))
+        if good:
+            checks.check_served_auc(self.night, good, self.job.checks)
+        if lost:
             self._note(status="held", reason=lost)
             return
-        self._note(status="served", export=self.exports.next_number())
-        documents.write_json(self.job.at(RUNS, run.name, "night.json"), State((self.night,)), sealed=True)
+        self._note(status="served", export=number)
+        documents.write_json(run.at(_PENDING), State((self.night,)), sealed=True)
         for leftover in files.hidden_siblings(self.exports.at(self.exports.next_number())):
             files.remove_folder(leftover)
         export(run.folder.location, out=self.job.serving, plugin=self.job.plugin, **self.job.export)
 
     def _enrich(self) -> bool:
-        job, broken = self.job, {night.day for night in self.state.nights if night.status == "failed"}
+        """A day that comes late gives its own rows alone, and leaves the later days' `since` and `latest` as they are."""
+        job, late = self.job, bool(self.overtaken_by)
+        broken = {night.day for night in self.state.nights if night.status == "failed"}
         earlier = [day for day in self.earlier if day.name not in broken][::-1][: job.history][::-1]
-        before = next((night for night in reversed(self.state.nights) if night.next_since), None)
-        late = before and before.day not in {day.name for day in self.earlier}  # a later day was done first
-        since = None if late or not before else before.next_since
-        logs = [path for day in earlier for path in day.files] or None
-        done = enrich(self.logs, out=job.at(ENRICHED), earlier=logs, since=since, overwrite=True, **job.enrich)
+        starts = [night.next_since for night in self.state.nights if night.next_since and night.day not in broken]
+        flags: dict[str, Any] = job.enrich | {"out": job.at(ENRICHED), "overwrite": True}
+        flags |= {"earlier": [path for day in earlier for path in day.files] or None}
+        since = starts[-1] if starts and not late else None
+        done = enrich(self.logs, since=since, **flags | ({"latest": None} if late else {}))
+        if since and done.next_since == since:  # one row from the far future would have every later day skipped
+            if not self.accept:
+                raise DataError(
+                    f"None of its rows is later than {since}, where the days before it end. If one of those has a "
+                    "wrong time, mend its log, and run once with --accept."
+                )
+            done = enrich(self.logs, **flags)
         self._note(next_since=None if late else done.next_since)
         self.logs = [done.path]
         return bool(done.rows)
@@ -99,18 +126,16 @@ class Work:
     @property
     def _prepare_flags(self) -> dict[str, Any]:
         """Rows are held out by time, or else the gate would favour the model that has seen their neighbours."""
-        flags = self.job.prepare
-        timed = load_recipe(flags.get("recipe", "criteo")).time
-        return {"out": self.job.at(STORE), "split_by": "time" if timed else "last-rows"} | flags
+        usual = {"out": self.job.at(STORE), "split_by": "time" if self.job.recipe().time else "last-rows"}
+        return usual | {"forget_after": 0} | self.job.prepare
 
     def _prepare(self) -> bool:
-        last, lineage = next(reversed(self.state.counted), None), _lineage(self.job)
-        parent = last.version if last and last.lineage == lineage else None
+        last, lineage = next(reversed(self.state.counted), None), self.job.lineage()
+        parent = last if last and last.lineage == lineage else None
         if last and not parent:
             terminal.log.info("The recipe has changed, so counting starts anew. The model keeps what still applies.")
-        flags = {"forget_after": 0} | self._prepare_flags
-        done = prepare(self.logs, parent=parent and self.job.at(STORE, parent), **flags)
-        if done.version == parent:
+        done = prepare(self.logs, parent=parent and self._version(parent), **self._prepare_flags)
+        if parent and done.version == parent.version:
             return False
         if not done.rows["test"]:
             raise DataError("It has no test rows to judge a model on. Check its logs, and `split` under [prepare].")
@@ -118,15 +143,6 @@ class Work:
         rows, rate = sum(each.rows for each in manifest.inputs), click_rate(manifest)
         self._note(lineage=lineage, version=done.version, rows=rows, click_rate=rate, ids=done.ids)
         return True
-
-    def _was_exported(self) -> bool:
-        """Whether a killed run got as far as this night's export, which may even have been rolled back since."""
-        for origin in map(self.exports.origin, self.exports.numbers()):
-            path = self.job.at(RUNS, origin.run, "night.json")
-            if origin.datasets[-1] == self.night.version and files.exists(path):
-                (self.night,) = documents.read_json(State, path, State.layout).nights
-                return True
-        return False
 
     def _served(self) -> str | None:
         """The folder of the run that is being served."""
@@ -141,50 +157,56 @@ class Work:
             "once with --accept to train a new model and serve it unchecked."
         )
 
+    def _kept(self, nights: Sequence[Night]) -> list[Night]:
+        """Those of this night's lineage whose versions have not been pruned."""
+        tags = read_tags(self.job.at(STORE))
+        return [night for night in nights if night.lineage == self.night.lineage and night.tag in tags]
+
     def _fit(self, served: str | None) -> Run:
         job, night = self.job, self.night
-        before = [each for each in self.state.served if each.lineage == night.lineage][::-1][: job.window - 1]
-        versions = [job.at(STORE, str(each.version)) for each in (*before, night)]
-        model = documents.read_toml(path, "models") if "/" in (path := job.fit.get("model", "")) else None
-        request = digest(
-            [[each.rpartition("/")[2] for each in (*versions, served or "")], job.fit | {"model": model or path}]
-        )
-        name = f"{night.number:05d}-{re.sub(r'(?a)[^0-9A-Za-z-]+', '_', night.day)[:60]}-{request[:6]}"
-        flags = {key: value for key, value in job.fit.items() if not (served and key == "vectors")}
-        return Run.open(
-            fit(versions, out=job.at(RUNS, name), resume=True, warm_start=served, plugin=job.plugin, **flags).path
-        )
+        window = [night, *reversed(self._kept(self.state.served))][: job.window]
+        request = digest([[each.version for each in window], served and served.rpartition("/")[2], job.training()])
+        out = job.at(RUNS, f"{night.number:05d}-{re.sub(r'[^0-9A-Za-z-]+', '_', night.day)[:60]}-{request[:6]}")
+        versions, flags = [*map(self._version, window)], job.fit | {"out": out, "resume": True, "plugin": job.plugin}
+        if served:
+            try:
+                return Run.open(fit(versions, warm_start=served, **flags | {"vectors": ()}).path)
+            except NothingFits:
+                terminal.log.warning("No weight of the served model fits the job's, so training starts from nothing.")
+        return Run.open(fit(versions, **flags).path)
 
-    def _test_auc(self, run: Run) -> float | None:
-        """Also draws the run's report."""
-        job, own = self.job, self.job.at(STORE, str(self.night.version))
-        place = job.fit.get("towers"), job.plugin, job.fit.get("device", "auto")
-        found = measure(run, None, "test", None, None, *place)
-        return (measure(run, own, "test", None, None, *place) if run.record.data[1:] else found).auc
+    def _measure(self, run: Run, dataset: str | None) -> float | None:
+        place = self.job.fit.get("towers"), self.job.plugin, self.job.fit.get("device", "auto")
+        return measure(run, dataset, "test", None, None, *place).auc
 
-    def _gate(self, served: Run, run: Run, good: Night | None) -> str | None:
-        """Why the new model is not to be served, if it is not. Neither model has seen the day's test rows."""
-        datasets = [self.job.at(STORE, str(self.night.version))]
-        own, other = Version.at(datasets[0]).manifest, served.encoding.manifest
-        if not own.descends_from(other):  # the same rows once more, as the served model's recipe encodes them
-            flags = {key: value for key, value in self._prepare_flags.items() if key not in _OF_THE_LINEAGE}
-            datasets.insert(0, prepare(self.logs, vocabulary=self.job.at(STORE, other.id), **flags).path)
+    def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
+        runs = served.folder.location, run.folder.location
         try:
-            found, lost = (
-                compare(
-                    served.folder.location,
-                    run.folder.location,
-                    datasets,
-                    gate=True,
-                    plugin=self.job.plugin,
-                    **self.job.gate,
-                ),
-                None,
-            )
+            return compare(*runs, datasets, gate=True, plugin=self.job.plugin, **self.job.gate), None
         except GateError as error:
             assert isinstance(error.result, Compared)
-            found, lost = error.result, str(error)
-        self._note(served_auc=found.auc.a)
-        if good:
-            checks.check_served_auc(self.night, good, self.job.checks)
+            return error.result, str(error)
+
+    def _gate(self, served: Run, run: Run) -> str | None:
+        """Why the new model is not to be served, if it is not. Neither model has seen any day's test rows."""
+        datasets = [self._version(self.night)]
+        if not (related := Version.at(datasets[0]).manifest.descends_from(served.encoding.manifest)):
+            datasets.insert(0, self._as_encoded_by(served))
+        found, lost = self._compare(served, run, datasets)
+        self._note(served_auc=found.auc.a, auc=found.auc.b)
+        # On its own rows, a model that was last trained on an old day would win. It is to serve the newest ones.
+        for newer in self._kept(self.overtaken_by)[-1:] if related and not lost else ():
+            if lost := self._compare(served, run, [self._version(newer)])[1]:
+                return f"On {newer.day}, which is later, {lost}"
         return lost
+
+    def _as_encoded_by(self, served: Run) -> str:
+        """The day's rows once more, by the served model's recipe and vocabulary."""
+        flags = {key: value for key, value in self._prepare_flags.items() if key not in _OF_THE_LINEAGE}
+        try:
+            return prepare(self.logs, vocabulary=served.encoding.path, **flags).path
+        except (DataError, UsageError) as error:
+            raise UsageError(
+                f"The served model's recipe cannot read {self.day.name}, so the gate cannot judge the new one. To "
+                f"serve that unchecked, run once with --accept. {error}"
+            ) from None

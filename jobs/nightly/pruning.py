@@ -24,10 +24,9 @@ def prune(job: Job, state: State) -> None:
     """The exports that `rollback` would go back through stay, and with each its run and its version."""
     exports, store = Exports(job.serving), job.at(STORE)
     kept = exports.history()[: job.keep.exports]
-    ours = {night.run for night in state.nights}
     whole = exports.numbers()
     for number in sorted(set(exports.taken()) - set(kept)):
-        if exports.origin(number).run in ours if number in whole else kept and number < kept[0]:
+        if _RUN.fullmatch(exports.origin(number).run) if number in whole else kept and number < kept[0]:
             exports.remove(number)
     exported = {exports.origin(number).run for number in kept}
     runs = {*exported, *[night.run for night in state.nights if night.run][-job.keep.runs :]}
@@ -37,10 +36,12 @@ def prune(job: Job, state: State) -> None:
     WorkingCopy(job.out).remove(ENRICHED)
     _clear_temporaries(job.out)
 
-    needed = [*state.counted[-job.keep.days :], *state.served[-job.window :]]
+    # The last day's parent stays too, while `--accept` may do that day again.
+    days = max(job.keep.days, 1 + any(night.status == "held" for night in state.counted[-1:]))
+    needed = [*state.counted[-days:], *state.served[-job.window :]]
     needed += [night for night in state.nights if night.run in exported]
     present = version_ids(store)
-    tags = {f"night-{night.number}": night.version for night in needed if night.version in present}
+    tags = {night.tag: night.version for night in needed if night.version in present}
     if tags:
         for tag, version in (tags | {"latest": state.counted[-1].version}).items():
             write_tag(store, tag, str(version))

@@ -1,6 +1,7 @@
 """What became of each day. Writing a day's entry commits it: work before that is safe to do again."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 from ctrmill.formats.core import documents, files
@@ -20,6 +21,7 @@ class Night(Document):
     day: str
     number: int  # counts the nights from 1
     stamp: str  # of the day's files
+    job: str  # `Job.stamp`
     status: Status = "failed"
     reason: str | None = None
     lineage: str | None = None  # a digest of the settings that a version shares with its parent
@@ -32,6 +34,11 @@ class Night(Document):
     auc: float | None = None  # on the day's test rows, as is the next
     served_auc: float | None = None
     export: int | None = None
+
+    @property
+    def tag(self) -> str:
+        """What keeps its version in the store."""
+        return f"night-{self.number}"
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,12 @@ class State(Document):
     def counted(self) -> list[Night]:
         """The nights whose versions make up the lineages."""
         return [night for night in self.nights if night.status in ("served", "held", "rolled back")]
+
+    @property
+    def failing(self) -> list[Night]:
+        """The nights that have failed since the last one that counted."""
+        since = takewhile(lambda night: night.status in ("failed", "skipped"), reversed(self.nights))
+        return [night for night in since if night.status == "failed"]
 
     @property
     def served(self) -> list[Night]:

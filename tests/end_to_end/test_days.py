@@ -28,17 +28,11 @@ def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_befor
 
 
 @pytest.mark.slow
-def test_the_guide_runs_as_written(cli, tmp_path, monkeypatch):
+def test_the_scoring_page_runs_as_written(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    outcomes, _ = run_page("daily.md", cli)
-    assert not any("trained or validated on" in outcome.err for outcome in outcomes)
-
-    versions = {tag: open_version(f"out/store@{tag}").manifest for tag in ("day1", "day2", "latest")}
-    assert versions["latest"].parent == versions["day1"].id and versions["latest"].id != versions["day2"].id
-    assert sorted(path.name for path in Path("out/serving").iterdir()) == ["1", "2"]
-    assert len(shop.scores(Path("out/scores.csv"))) == 20_000
-
-    typo = cli("predict", "out/run2", "out/days/day_003.tsv", "--out", "typo.csv", "--keep", "c27")
+    run_page("predict.md", cli, most_rows=2000)
+    assert len(shop.scores(Path("out/scores.csv"))) == 2000
+    typo = cli("predict", "out/clicks/run", "out/clicks.tsv", "--out", "typo.csv", "--keep", "c27")
     assert typo.code == 3 and "--keep 'c27'" in typo.err
 
 

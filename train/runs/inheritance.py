@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.store.id_map import IdMap
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.runs.run import Run
 
 MAX_RESCALING = 2  # a number whose spread has changed by more, or whose mean has moved by as many spreads, is another
+
+
+class NothingFits(UsageError):
+    """The older run has no weight that the new model can start from."""
 
 
 @dataclass(frozen=True)

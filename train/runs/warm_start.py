@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data.fields import Fields, Ids
 from ctrmill.train.embeddings.tables import Arrays, Table
@@ -22,7 +21,7 @@ from ctrmill.train.engine.network import Network
 from ctrmill.train.layers.dense import Owners, field_axes, fields_of
 from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import Stored
-from ctrmill.train.runs.inheritance import Inheritance
+from ctrmill.train.runs.inheritance import Inheritance, NothingFits
 from ctrmill.train.runs.run import Run
 
 Sources = dict[int, NDArray[np.intp]]  # for each axis over fields: each index's place in the older weight, or -1
@@ -180,7 +179,7 @@ def warm_start(network: Network, run: Run, newest: Version) -> Stored:
     built = registry.build(stored.settings, stored.fields).named_weights if own else {}
     fresh, sources = start.misfits({name: built.get(name) for name in names if name not in stored.ids})
     if len(fresh) == len(network.tables) + len(network.weights) or len(start.added) == len(new.fields.names):
-        raise UsageError(
+        raise NothingFits(
             f"No weight of {run.folder} fits this model. Use its settings and its fields, or leave out --warm-start."
         )
     if not own and (start.added or stored.fields.names != new.fields.names):
