@@ -17,8 +17,10 @@ def check_rows(night: Night, good: Night, limits: Checks) -> None:
         raise DataError(f"Its click rate is {now:.3%}, and {good.day} had {then:.3%} (max_rate_change). {_ADVICE}.")
 
 
-def check_served_auc(night: Night, good: Night, limits: Checks) -> None:
-    if night.served_auc is not None and good.auc is not None and night.served_auc < good.auc - limits.max_auc_drop:
+def check_served_auc(night: Night, good: Night, limits: Checks, interval: tuple[float, float]) -> None:
+    """`interval` is that of the night's test AUC. On few rows, chance alone moves an AUC by half its width."""
+    most = limits.max_auc_drop + (interval[1] - interval[0]) / 2
+    if night.served_auc is not None and good.auc is not None and night.served_auc < good.auc - most:
         raise DataError(
             f"The served model's AUC on it is {night.served_auc:.4f}, and was {good.auc:.4f} on {good.day} "
             f"(max_auc_drop). {_ADVICE}."

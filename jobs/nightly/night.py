@@ -14,7 +14,7 @@ from ctrmill.formats.core.errors import DataError, GateError, UsageError
 from ctrmill.formats.store.describe import click_rate
 from ctrmill.formats.store.versions import Version, read_tags
 from ctrmill.jobs.commands.compare import Compared, compare
-from ctrmill.jobs.commands.evaluate import measure
+from ctrmill.jobs.commands.evaluate import Evaluated, measure
 from ctrmill.jobs.commands.export import export
 from ctrmill.jobs.commands.fit import fit
 from ctrmill.jobs.enrich import enrich
@@ -86,13 +86,14 @@ class Work:
             number, served = self.exports.next_number(), self._served()
             self.state = self.state.withdrawing(self.exports.withdrawn())
             run = self._fit(served)
-            self._note(run=run.name, auc=self._measure(run, None))  # which also draws its report
+            measured = self._measure(run, None)  # which also draws its report
+            self._note(run=run.name, auc=measured.auc)
             if served and not self.accept:
                 lost = self._gate(Run.open(served), run)
             elif run.record.data[1:]:
-                self._note(auc=self._measure(run, self._version(self.night)))
+                self._note(auc=self._measure(run, self._version(self.night)).auc)
         if good:
-            checks.check_served_auc(self.night, good, self.job.checks)
+            checks.check_served_auc(self.night, good, self.job.checks, measured.intervals.get("auc", (0, 1)))
         if lost:
             self._note(status="held", reason=lost)
             return
@@ -103,7 +104,7 @@ class Work:
         export(run.folder.location, out=self.job.serving, plugin=self.job.plugin, **self.job.export)
 
     def _enrich(self) -> bool:
-        """A day that comes late gives its own rows alone, and leaves the later days' `since` and `latest` as they are."""
+        """A day that comes late gives its own rows alone, and leaves `since` and `latest` as they are."""
         job, late = self.job, bool(self.overtaken_by)
         broken = {night.day for night in self.state.nights if night.status == "failed"}
         earlier = [day for day in self.earlier if day.name not in broken][::-1][: job.history][::-1]
@@ -175,9 +176,9 @@ class Work:
                 terminal.log.warning("No weight of the served model fits the job's, so training starts from nothing.")
         return Run.open(fit(versions, **flags).path)
 
-    def _measure(self, run: Run, dataset: str | None) -> float | None:
+    def _measure(self, run: Run, dataset: str | None) -> Evaluated:
         place = self.job.fit.get("towers"), self.job.plugin, self.job.fit.get("device", "auto")
-        return measure(run, dataset, "test", None, None, *place).auc
+        return measure(run, dataset, "test", None, None, *place)
 
     def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
         runs = served.folder.location, run.folder.location

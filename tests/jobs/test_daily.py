@@ -20,13 +20,13 @@ logs = "days"
 out = "work"
 window = 2
 prepare = {recipe = "recipe.toml", forget_after = 1}
-fit = {model = "lr", epochs = 2, batch_size = 200, set = {learning_rate = 0.1, tensorboard = false}}
+fit = {model = "lr", epochs = 2, batch_size = 600, set = {learning_rate = 0.1, tensorboard = false}}
 keep = {days = 2, runs = 1, exports = 2}
 """
 RECIPE = 'labels = ["click"]\nmin_count = 1\ncategories = [{fields = ["item"]}]\n'
 
 
-def add_day(folder, number, rows=2000, flipped=False, finished=True):
+def add_day(folder, number, rows=6000, flipped=False, finished=True):
     """Even items are clicked more. Each day has two new ones, and loses two."""
     random, day = np.random.default_rng(number), folder / "days" / f"day={number}"
     items = random.integers(10, size=rows) + 2 * number
