@@ -205,7 +205,7 @@ class Work:
         """The day's rows once more, by the served model's recipe and vocabulary."""
         flags = {key: value for key, value in self._prepare_flags.items() if key not in _OF_THE_LINEAGE}
         try:
-            return prepare(self.logs, vocabulary=served.encoding.path, **flags).path
+            return prepare(self.logs, vocabulary=self.job.at(STORE, served.encoding.manifest.id), **flags).path
         except (DataError, UsageError) as error:
             raise UsageError(
                 f"The served model's recipe cannot read {self.day.name}, so the gate cannot judge the new one. To "

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def served(folder):
 
 def files_left(folder):
     work = folder / "work"
-    nights = [vars(each) | {"stamp": None} for each in State.read(str(work)).nights]
+    nights = [vars(each) | {"stamp": None, "job": None} for each in State.read(str(work)).nights]
     return (
         nights,
         version_ids(str(work / "store")),
@@ -99,27 +100,18 @@ class Killed(BaseException):
 
 
 @pytest.mark.slow
-def test_a_night_that_is_cut_after_each_stage_ends_as_an_unbroken_one(folder, unbroken, monkeypatch):
-    add_day(folder, 2)
-    for owner, name in (
-        *((night, stage) for stage in ("prepare", "fit", "compare", "export")),
-        (pruning.Exports, "remove"),
-    ):
-        with monkeypatch.context() as patch, pytest.raises(Killed):
+def test_a_night_that_is_cut_after_each_stage_or_killed_as_it_exports_ends_as_an_unbroken_one(folder, unbroken):
+    def cut_after(owner, name):
+        def cut(*arguments, stage=getattr(owner, name), **flags):  # noqa: B008
+            stage(*arguments, **flags)
+            raise Killed
 
-            def cut(*arguments, stage=getattr(owner, name), **flags):  # noqa: B008
-                stage(*arguments, **flags)
-                raise Killed
-
-            patch.setattr(owner, name, cut)
+        with mock.patch.object(owner, name, cut), pytest.raises(Killed):
             ctrmill.daily(folder / "job.toml")
-    ctrmill.daily(folder / "job.toml")
-    assert (files_left(folder), served(folder)) == (files_left(unbroken), served(unbroken))
 
-
-@pytest.mark.slow
-def test_so_does_one_that_is_killed_while_it_exports(folder, unbroken):
     add_day(folder, 2)
+    for stage in ("prepare", "fit", "compare"):
+        cut_after(night, stage)
     with subprocess.Popen(
         [sys.executable, "-c", f"import ctrmill; ctrmill.daily({str(folder / 'job.toml')!r})"]
     ) as other:
@@ -129,8 +121,10 @@ def test_so_does_one_that_is_killed_while_it_exports(folder, unbroken):
         with pytest.raises(ctrmill.UsageError, match="Another `daily`"):
             ctrmill.daily(folder / "job.toml")
         other.kill()
+    cut_after(night, "export")
+    cut_after(pruning.Exports, "remove")
     ctrmill.daily(folder / "job.toml")
-    assert (files_left(folder)[::3], served(folder)) == (files_left(unbroken)[::3], served(unbroken))
+    assert (files_left(folder), served(folder)) == (files_left(unbroken), served(unbroken))
 
 
 @pytest.mark.slow
