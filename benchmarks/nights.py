@@ -41,7 +41,11 @@ def forgetting(days: int, rows: int) -> list[tuple[float, ...]]:
     for number in range(days):
         pq.write_table(day(number, rows), FOLDER / "days" / f"{number}.parquet")
         began = time.perf_counter()
-        (night,) = ctrmill.daily(FOLDER / "job.toml").nights
+        try:
+            (night,) = ctrmill.daily(FOLDER / "job.toml").nights
+        except ctrmill.GateError as refused:  # a 95% interval holds back a sound model now and then
+            (night,) = refused.result.nights
+            print(f"{night.day} was {night.status}: {night.reason}")
         seconds = time.perf_counter() - began
         found.append((night.ids, size(FOLDER / "work/store"), size(FOLDER / "work"), seconds, night.auc))
     return found

@@ -20,7 +20,7 @@ from ctrmill.jobs.commands.fit import fit
 from ctrmill.jobs.enrich import enrich
 from ctrmill.jobs.nightly import checks
 from ctrmill.jobs.nightly.days import Day
-from ctrmill.jobs.nightly.job import Job
+from ctrmill.jobs.nightly.job import Flags, Job
 from ctrmill.jobs.nightly.state import Night, State
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.inference.export.origin import Exports
@@ -109,10 +109,12 @@ class Work:
         broken = {night.day for night in self.state.nights if night.status == "failed"}
         earlier = [day for day in self.earlier if day.name not in broken][::-1][: job.history][::-1]
         starts = [night.next_since for night in self.state.nights if night.next_since and night.day not in broken]
-        flags: dict[str, Any] = job.enrich | {"out": job.at(ENRICHED), "overwrite": True}
+        flags: Flags = job.enrich | {"out": job.at(ENRICHED), "overwrite": True}
         flags |= {"earlier": [path for day in earlier for path in day.files] or None}
         since = starts[-1] if starts and not late else None
-        done = enrich(self.logs, since=since, **flags | ({"latest": None} if late else {}))
+        if late:
+            flags["latest"] = None
+        done = enrich(self.logs, since=since, **flags)
         if since and done.next_since == since:  # one row from the far future would have every later day skipped
             if not self.accept:
                 raise DataError(
@@ -125,7 +127,7 @@ class Work:
         return bool(done.rows)
 
     @property
-    def _prepare_flags(self) -> dict[str, Any]:
+    def _prepare_flags(self) -> Flags:
         """Rows are held out by time, or else the gate would favour the model that has seen their neighbours."""
         usual = {"out": self.job.at(STORE), "split_by": "time" if self.job.recipe().time else "last-rows"}
         return usual | {"forget_after": 0} | self.job.prepare
@@ -135,7 +137,7 @@ class Work:
         parent = last if last and last.lineage == lineage else None
         if last and not parent:
             terminal.log.info("The recipe has changed, so counting starts anew. The model keeps what still applies.")
-        done = prepare(self.logs, parent=parent and self._version(parent), **self._prepare_flags)
+        done = prepare(self.logs, parent=self._version(parent) if parent else None, **self._prepare_flags)
         if parent and done.version == parent.version:
             return False
         if not done.rows["test"]:
@@ -168,10 +170,12 @@ class Work:
         window = [night, *reversed(self._kept(self.state.served))][: job.window]
         request = digest([[each.version for each in window], served and served.rpartition("/")[2], job.training()])
         out = job.at(RUNS, f"{night.number:05d}-{re.sub(r'[^0-9A-Za-z-]+', '_', night.day)[:60]}-{request[:6]}")
-        versions, flags = [*map(self._version, window)], job.fit | {"out": out, "resume": True, "plugin": job.plugin}
+        versions = [*map(self._version, window)]
+        flags: Flags = job.fit | {"out": out, "resume": True, "plugin": job.plugin}
         if served:
             try:
-                return Run.open(fit(versions, warm_start=served, **flags | {"vectors": ()}).path)
+                own = {key: value for key, value in flags.items() if key != "vectors"}
+                return Run.open(fit(versions, warm_start=served, **own).path)
             except NothingFits:
                 terminal.log.warning("No weight of the served model fits the job's, so training starts from nothing.")
         return Run.open(fit(versions, **flags).path)

@@ -71,7 +71,9 @@ class Din(Model):
         found = {name: features[name] for name in self.order if name not in self.attention}
         for name, attend in self.attention.items():
             candidate = found[self.pairs[name]]
-            found[name] = features.pool(name, partial(attend, candidate), partial(attend.over_one_list, candidate))
+            found[name] = features.pool(
+                name, partial(attend.__call__, candidate), partial(attend.over_one_list, candidate)
+            )
         products = [found[name] * found[candidate] for name, candidate in self.pairs.items()]
         inputs = tf.concat([features.dense, *map(found.get, self.order), *products], 1)
         direct = tf.concat(products, 1) @ self.direct.value if products else 0.0

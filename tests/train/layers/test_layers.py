@@ -50,3 +50,15 @@ def test_attention_weighs_items_and_ignores_padding(softmax, expected):
     give(attention.last, [[1]], None if softmax else [0])
     items, present = floats([[[1], [2], [99]], [[99], [99], [99]]]), tf.constant([[True, True, False], [False] * 3])
     np.testing.assert_allclose(attention(floats([[2], [2]]), items, present), [[expected], [0]], 1e-6)
+
+
+@pytest.mark.parametrize(("units", "softmax"), [((5,), False), ((5, 3), True)])
+def test_attention_over_a_shared_list_is_that_over_its_copies(units, softmax):
+    random, layer = np.random.default_rng(0), TargetAttention(4, units, softmax, "attention")
+    candidates, items = (tf.constant(random.normal(size=(rows, 4)), tf.float32) for rows in (3, 6))
+    present = tf.range(6) < 4
+    copies = tf.tile(items[None], [3, 1, 1]), tf.tile(present[None], [3, 1])
+    layer(candidates, *copies)
+    for weight in layer.weights:
+        weight.assign(random.normal(size=weight.shape))
+    np.testing.assert_allclose(layer.over_one_list(candidates, items, present), layer(candidates, *copies), atol=1e-4)
