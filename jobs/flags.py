@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_type_hints
 
 from ctrmill.formats.core import documents
+from ctrmill.formats.core.files import Location as Location
 
-Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
 
 
