@@ -50,10 +50,14 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_runs_the_whole_chain(source, tmp_path, package):
+def install(package, site):
+    call(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package, cwd=site.parent)
+    return {path.relative_to(site): path.read_bytes() for path in (site / "ctrmill").rglob("*") if path.is_file()}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_which_run_the_whole_chain(source, tmp_path):
     site = tmp_path / "site"
-    call(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source), cwd=tmp_path)
+    assert install(git_url(source), tmp_path / "from-git") == install(wheel(source), site)
     shutil.rmtree(source)
     place = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     assert call(sys.executable, "-c", "import ctrmill; print(*ctrmill.__path__)", **place) == f"{site / 'ctrmill'}\n"
