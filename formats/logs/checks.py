@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.features import cells
+from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import decimals, spellings, typed
@@ -39,6 +40,9 @@ class Review:
         for name in (*recipe.numeric, *([recipe.weight] if recipe.weight else []), *recipe.targets):
             if warning := _check_numbers(log, name, texts[name], lines, name in spelled):
                 self.warnings.setdefault(f"unreadable:{name}", warning)
+        for name in (name for group in recipe.times if group.parts for name in group.fields):
+            if warning := _check_times(log, name, columns[name], texts[name], lines):
+                self.warnings.setdefault(f"times:{name}", warning)
         coded = [name for group in recipe.categories for name in group.fields] + list(recipe.keys)
         if damaged := [name for name in coded if name in texts and cells.matches(texts[name], _SCIENTIFIC).any()]:
             self.warnings.setdefault(
@@ -77,7 +81,8 @@ def _singles(log: Log, columns: Mapping[str, pa.Array]) -> frozenset[str]:
         several = name in _several(recipe)
         if not typed.is_plain(column.type) or (arrays.is_list(column.type) and not (several or _mostly_single(column))):
             raise DataError(
-                f"{log.path}: '{name}' holds {column.type}. Flatten it. A plain list goes in [[lists]] or [[vectors]]."
+                f"{log.path}: '{name}' holds {column.type!s:.200}. Flatten it. A plain list goes in [[lists]] or "
+                "[[vectors]]."
             )
         if several and log.source.is_records and typed.is_single(column):  # one string may spell a whole list
             separator = getattr(recipe.rules[name], "separator", ",")
@@ -106,6 +111,26 @@ def _check_label(log: Log, name: str, column: pa.StringArray, lines: Sequence[in
             f"rows it is not {spelled}. {fix}; if it is in another column, name the columns with --columns. "
             f"{UNLABELLED}."
         )
+
+
+def _check_times(log: Log, name: str, column: pa.Array, texts: pa.StringArray, lines: Sequence[int]) -> str | None:
+    """Refuses times that are not in the recipe's format, and warns of those that seem to be in another unit."""
+    spelling = log.recipe.time_format(name)
+    instants = spelling.parse(column if pa.types.is_temporal(column.type) else texts, log.recipe.missing)
+    bad, read = instants == times.UNREADABLE, instants > times.UNREADABLE
+
+    def place(marked: NDArray[np.bool_]) -> str:
+        return f"{log.path}, line {lines[marked.argmax()]}: '{name}' is {texts[marked.argmax()].as_py()!r:.40}"
+
+    if bad.sum() >= ENOUGH_ROWS and bad.sum() > read.sum():
+        raise DataError(
+            f"{place(bad)}, and most of its values are not times in {spelling.format or 'ISO 8601'}. Spell them so, "
+            "or give their `format` in the recipe's [[times]]."
+        )
+    early = read & (instants > 0) & (instants < 365 * times.DAY * times.MICROS)
+    if (spelling.unit or times.MICROS) < times.MICROS and 2 * early.sum() > read.sum():
+        return f"{place(early)}, which as {spelling.format} is in 1970. Check the unit, the `format` of its [[times]]."
+    return None
 
 
 def _check_numbers(log: Log, name: str, column: pa.StringArray, lines: Sequence[int], spelled: bool) -> str | None:

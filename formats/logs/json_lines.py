@@ -18,6 +18,7 @@ from pyarrow import json as arrow_json
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import MAX_COLUMNS
 from ctrmill.formats.logs import text, typed
+from ctrmill.formats.logs.layout import ENOUGH_ROWS
 from ctrmill.formats.records.codecs import arrays
 
 MAX_DEPTH = 8  # what is nested deeper is read as text
@@ -35,6 +36,15 @@ def _object(line: bytes) -> dict[str, Any] | None:
                 json.dumps(found, ensure_ascii=False).encode()  # fails on half of a surrogate pair
             return found
     return None
+
+
+def is_whole_table(line: bytes) -> bool:
+    """Whether the object holds a table's columns, or its `columns` and `data`, as pandas's `to_json` writes them."""
+    found = _object(line) or {}
+    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in found.values()}
+    shapes = {tuple(value) if isinstance(value, dict) else () for value in found.values()}
+    by_columns = len(found) > 1 and len(sizes) == len(shapes) == 1 and max(sizes) >= ENOUGH_ROWS
+    return by_columns or (isinstance(found.get("data"), list) and bool({"columns", "schema"} & set(found)))
 
 
 def _spelled(value: Any) -> str | None:

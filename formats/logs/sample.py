@@ -20,7 +20,7 @@ from ctrmill.formats.records.codecs import arrays, containers
 _JSON_OBJECT = r'\s*\{\s*["}]'
 # Other text that is no table, by how it starts.
 _NOT_READ = {
-    "JSON, but not one object a line. Save it as JSON Lines, as `jq -c '.[]'` does": r'\s*(\[\s*)?\{\s*"',
+    "JSON, but not one object a line. Save it as JSON Lines (pandas's lines=True, or `jq -c '.[]'`)": r'\s*(\[\s*)?\{\s*"',
     "XML or a web page, which is not read. Give the log itself, or save it as CSV": r"(?i)\s*<(\?xml|!doctype|html)\b",
 }
 
@@ -143,9 +143,9 @@ def _below_header(source: LogFile, data: bytes, final: bool, count: int, is_head
 
 
 def _json(source: LogFile, top: lines.Lines, count: int) -> Sample | None:
-    """None if few of the lines are whole objects, as in an array that has one element a line."""
+    """None if few of the lines are whole objects, as in an array that has one element a line, or if one is all rows."""
     head, bad = json_lines.parse(top.rows[:count])
-    if bad.mean() > 0.5:
+    if bad.mean() > 0.5 or (len(top.rows) == 1 and json_lines.is_whole_table(top.rows[0].as_py())):
         return None
     numbers = (top.numbers[:count][~bad] + 1).tolist()
     return Sample(replace(source, json=head.schema), head.schema.names, [], numbers, head)

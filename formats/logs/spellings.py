@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,6 +13,16 @@ from ctrmill.formats.features.recipe import Recipe
 HIVE_NULL = "\\N"
 
 _JOINED = r"\x02|^\W?\d+([ ,;|^] ?\d+)+\W?$"
+# The start of a list in brackets, or a whole one. A value such as "(no genres listed)" is neither.
+_BRACKETED = r"^(\[[^\]]*|\([^)]*|\{[^}]*|\[\]|[\[({].*(,|' '|\d \d).*[\])}])$"
+
+
+def _joined(items: pa.StringArray) -> pa.StringArray:
+    """The items that look like lists: runs of numbers, or of other items."""
+    pieces = pc.split_pattern_regex(items, "[,;|^#] ?")
+    foreign = ~cells.flags(pc.is_in(pieces.flatten(), items))
+    strays = np.bincount(np.asarray(pc.list_parent_indices(pieces))[foreign], minlength=len(items))
+    return items.filter(cells.matches(items, _JOINED) | ((np.asarray(pieces.value_lengths()) > 1) & (strays == 0)))
 
 
 def doubts(recipe: Recipe, name: str, values: pa.StringArray) -> Iterator[tuple[str, str]]:
@@ -24,14 +35,14 @@ def doubts(recipe: Recipe, name: str, values: pa.StringArray) -> Iterator[tuple[
         )
     rule = recipe.rules.get(name)
     if isinstance(rule, Lists) and not rule.brackets:
-        cut = values.filter(cells.matches(values, r"^(\[[^\]]*|\([^)]*|\{[^}]*|\[\]|\[.*, .*\])$"))
+        cut = values.filter(cells.matches(values, _BRACKETED))
         if len(cut) and cells.matches(values, r"[\])}]$").any():
             yield (
                 f"brackets:{name}",
                 f"The items of '{name}' keep the brackets around its lists, as in {cut[0].as_py()!r:.40}. To drop "
                 "them, add brackets = true to its [[lists]], and check its separator.",
             )
-    if isinstance(rule, Lists) and 2 * len(joined := values.filter(cells.matches(values, _JOINED))) > len(values):
+    if isinstance(rule, Lists) and 2 * len(joined := _joined(values)) > len(values):
         yield (
             f"separator:{name}",
             f"Most items of '{name}' look like whole lists, as {joined[0].as_py()!r:.40} "

@@ -134,6 +134,21 @@ def test_values_that_the_log_meant_otherwise_earn_one_warning(spell, warning, ab
     assert [warning in message for message in caplog.messages] == [True]
 
 
+@pytest.mark.parametrize(
+    ("spelled", "warning"),
+    [
+        ("(a, b)|(b,)|(b, c)", "brackets = true"),
+        ("{a,b}|{b}", "brackets = true"),
+        ("['a' 'b']|['b']", "brackets = true"),
+        ("a;b|a|b|b;a|a;b;a", "Check the separator"),
+        ("(no genres listed)|Rock, hard|Pop, soft|a, b", None),
+    ],
+)
+def test_lists_that_the_recipe_does_not_split_earn_a_warning(spelled, warning, prepare, caplog):
+    prepare(clicks.TABLE.drop_columns("tags").append_column("tags", [(spelled.split("|") * 150)[:300]]))
+    assert any(warning in message for message in caplog.messages) if warning else not caplog.messages
+
+
 @pytest.mark.parametrize("transform", ["none", "min-max", "log-standard"])
 def test_a_number_that_never_varies_earns_a_warning(transform, prepare, caplog):
     table = clicks.TABLE.append_column("budget", [[0] * 300]).append_column("flag", [[0] * 299 + [1]])

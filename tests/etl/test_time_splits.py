@@ -51,6 +51,16 @@ def test_given_times_are_in_the_recipes_zone_and_shares_apply_before_them(tmp_pa
     assert found == [moments[:60], moments[60:80], moments[80:]]
 
 
+def test_times_in_another_format_are_refused_and_in_another_unit_earn_a_warning(tmp_path, caplog):
+    with pytest.raises(ctrmill.DataError, match=r"line 2: 'when' is '31/01/2024', .* not times in seconds"):
+        split(tmp_path, ["31/01/2024"] * 20)
+    recipe = save(tmp_path / "r.toml", RECIPE.replace("seconds", "milliseconds"))
+    prepare(tmp_path, log(tmp_path, range(START * 1000, START * 1000 + 20)), recipe=recipe)
+    assert "1970" not in caplog.text
+    prepare(tmp_path, log(tmp_path, range(START, START + 20)), recipe=recipe)
+    assert f"'when' is '{START}', which as milliseconds is in 1970" in caplog.text
+
+
 def test_a_row_needs_a_time_only_to_be_split_by_it(tmp_path):
     moments = [*range(START, START + 98), "", "soon"]
     path, recipe = log(tmp_path, moments), save(tmp_path / "r.toml", RECIPE)

@@ -45,6 +45,10 @@ def _text(
     named = not order.columns or bool(reading.names)
     chosen = outcomes.find(found, labels, targets, opened[0].log.path, named)
     roles = fields.assign([column for column in found if column.name not in chosen.names], chosen)
+    if roles.notes and not roles.roles:
+        raise DataError(
+            f"{opened[0].log.path} has no column to use as a field. {_printable(' '.join(roles.notes[:5]))}"
+        )
 
     text = _comment(f"Drafted by `ctrmill init` from {rows:,} rows. These are guesses: check them.")
     if flags := remembered.saved_flags(replace(reading, columns=None)):

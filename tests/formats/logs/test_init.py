@@ -95,7 +95,14 @@ def test_a_draft_reads_its_own_log(header, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("", "no rows"), ("a,b\n5,x\n", "no column of 0s and 1s"), ("y;n\n1;2,5\n", "--decimal")]
+    ("content", "cause"),
+    [
+        ("", "no rows"),
+        ("a,b\n5,x\n", "no column of 0s and 1s"),
+        ("y;n\n1;2,5\n", "--decimal"),
+        ("click,site\n" + "0,a\n1,b\n" * 10, "a LEAK"),
+    ],
+    ids=range(4),
 )
 def test_a_log_that_gives_no_recipe_says_why(content, cause, cli, tmp_path):
     done = cli("init", save(tmp_path / "log", content))
