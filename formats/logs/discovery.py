@@ -60,10 +60,15 @@ def _own_names(sample: Sample) -> list[str]:
     return names
 
 
-def every_column(logs: Given, reading: Reading) -> tuple[Sequence[str | Frame], Recipe]:
-    """The logs from the first that has rows, and a recipe that reads all columns and partitions as they stand."""
+def every_column(
+    logs: Given, reading: Reading, needed: Sequence[str] = (), beside: Sequence[str] = ()
+) -> tuple[Sequence[str | Frame], Recipe]:
+    """The logs from the first that has rows, and a recipe that reads all columns and partitions as they stand.
+
+    The partitions are those that are `needed`, and those below the folder of the logs and of any `beside` them.
+    """
     found, rows = _filled(sources(logs, reading)), GUESS_ROWS
-    top = "" if isinstance(logs, Frame) else find.top_folder(logs)
+    top = "" if isinstance(logs, Frame) else find.top_folder([*logs, *beside])
     first = _guessed_sample(found[0], reading, rows)
     samples = [first]
     if not first.source.has_schema:
@@ -71,7 +76,9 @@ def every_column(logs: Given, reading: Reading) -> tuple[Sequence[str | Frame], 
         samples += [take_sample(found[index], reading, rows, layout.looks_like_names) for index in others]
     names = [name for sample in samples if sample.numbers for name in _own_names(sample)]
     taken = set(map(fold, names))
-    folders = partitions.names([path for path in found if isinstance(path, str)], top)
+    paths, wanted = [path for path in found if isinstance(path, str)], set(map(fold, needed))
+    below = partitions.names(paths, top)
+    folders = [name for name in partitions.names(paths) if name in below or fold(name) in wanted]
     names = [
         *(names if reading.names else dict.fromkeys(names)),
         *(name for name in folders if fold(name) not in taken),
@@ -84,10 +91,12 @@ def every_column(logs: Given, reading: Reading) -> tuple[Sequence[str | Frame], 
         raise DataError(f"{first.source.path}: {error}. Rename its columns, or pass --columns.") from None
 
 
-def open_columns(logs: Given, reading: Reading | None = None, needed: Sequence[str] = ()) -> list[Log]:
+def open_columns(
+    logs: Given, reading: Reading | None = None, needed: Sequence[str] = (), beside: Sequence[str] = ()
+) -> list[Log]:
     """Logs with no recipe, for `pieces.raw`. A `needed` name is given to the column that only spells it otherwise."""
     reading = reading or Reading()
-    found, recipe = every_column(logs, reading)
+    found, recipe = every_column(logs, reading, needed, beside)
     spelled = {fold(name): name for name in needed if name not in recipe.inputs}
     inputs, order = (tuple(spelled.get(fold(name), name) for name in each) for each in (recipe.inputs, recipe.columns))
     recipe, result = Recipe(columns=order, categories=(Categories(fields=inputs),)), []

@@ -62,6 +62,18 @@ def test_the_command_holds_back_open_windows_and_a_later_run_writes_them(spark, 
     assert "is not empty" in cli("enrich", "log.csv", "--spec", "job/spec.toml", "--out", "two").err
 
 
+def test_the_earlier_logs_may_be_the_table_that_holds_the_new_partition(spark, logs):
+    for day in (1, 2):
+        (folder := logs / "shop=a" / "table" / f"day={day}").mkdir(parents=True)
+        (folder / "0.csv").write_text(f"time,user\n2024-03-0{day} 10:00,ann\n2024-03-0{day} 11:00,ann\n")
+    spec = {"time": "time", "counts": [{"name": "n", "by": ["shop", "user"]}]}
+    run = partial(ctrmill.enrich, earlier="shop=a/table", spec=spec, out="out", spark=spark)
+    with pytest.raises(ctrmill.UsageError, match="--earlier names only the new logs"):
+        run("shop=a/table", where="day = 2")
+    run(["shop=a/table/day=2", "shop=a/table/day=2/0.csv"])
+    assert [(row["shop"], row["day"], row["n"]) for row in written("out")] == [("a", "2", 2), ("a", "2", 3)]
+
+
 def test_expressions_take_text_as_numbers_where_they_use_it_so_in_any_session(spark, logs, request):
     settings = {"spark.sql.ansi.enabled": "true", "spark.sql.session.timeZone": "Asia/Tokyo"}
     for key, value in settings.items():
