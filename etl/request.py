@@ -15,9 +15,8 @@ from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import times
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.records.conversion import MAX_PARTS
 from ctrmill.formats.store.versions import Version, open_version
-
-MAX_PARTS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)

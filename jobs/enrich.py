@@ -58,7 +58,7 @@ class Enriched:
         ]
         if derived := [name for name in self.labels if name not in self.positives]:
             lines.append(f"Made from the row's own outcome, so labels and not features: {', '.join(derived)}.")
-        return Group(*map(terminal.plain, [*lines, *self.latest, self.path]))
+        return Group(*map(terminal.plain, [*lines, *(f"Latest values: {path}" for path in self.latest), self.path]))
 
 
 def enrich(

@@ -92,6 +92,7 @@ def run(request: Request, spark: SparkSession | None, master: str | None) -> Res
         sizes = {
             "spark.sql.shuffle.partitions": str(rows // timeline.SLICE_ROWS + 1),
             "spark.sql.execution.arrow.maxRecordsPerBatch": "4096",  # it shapes the files
+            "spark.sql.constraintPropagation.enabled": "false",  # it finds nothing here, and takes long to
         }
         stack.enter_context(_settings(spark, meaning | sizes))
         zone, limit = request.spec.zone, request.max_rejected
@@ -204,9 +205,10 @@ class _Job:
         known, closed = min(end for end, _ in ends), min(end - within for end, within in ends)
         asked = f"row >= {events.starts[-2]}L" if self.since is None else f"time >= {self.since}L"
         wanted = f"{asked} and time <= {closed}L"
-        ((held_back, passed_over, first, last),) = events.frame.selectExpr(
+        ((held_back, passed_over, newest, first, last),) = events.frame.selectExpr(
             f"count_if({asked} and time > {closed}L)",
             f"count_if(row >= {events.starts[-2]}L and not {asked})",
+            f"max(if({asked}, time, null))",
             *(f"{end}(if({wanted}, row, null))" for end in ("min", "max")),
         ).collect()
         if passed_over and self.request.earlier:
@@ -226,12 +228,14 @@ class _Job:
             folders[-1].write(self.engine, writing.in_key_order(values, "latest_key", events.rows), {})
         published = [folder.publish(self.request.overwrite) for folder in reversed(folders)]
         self._review(counts, held_back)
+        # Other logs may reach past these events, and so close the windows of rows that are yet to be given.
+        resumed = self.since if newest is None else max(min(closed, newest) + 1, self.since or -_NEVER)
         return Result(
             files=published[-1],
             columns=[column.name for column in self.plan.output],
             rows=counts["rows"],
             held_back=held_back,
-            next_since=times.spell(max(closed + 1, self.since or -_NEVER)) if events.last is not None else None,
+            next_since=None if resumed is None else times.spell(resumed),
             rejected=sum(table.rejected for table in self.context.tables.values()),
             unmatched={join.place: counts[join.place] / max(counts["rows"], 1) for join in joins},
             positives={label.column.name: counts[label.place] for label in labels},

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions, types
 
+from ctrmill.etl.engines import session
 from ctrmill.etl.enrich import timeline
 from ctrmill.etl.enrich.columns import Column, key_of
 from ctrmill.etl.enrich.expressions import Expression
@@ -22,6 +23,18 @@ _LARGEST_TERM = 1e16
 _SMALL_INTEGERS = types.BooleanType | types.ByteType | types.ShortType | types.IntegerType
 
 
+def _without_plan(frame: DataFrame) -> DataFrame:
+    """The same rows, under a plan of one node. Otherwise each step would copy the plan of all before it several times.
+
+    Unlike a local checkpoint, this keeps the RDD's lineage, and so outlasts an executor. Spark Connect has no RDDs.
+    """
+    spark = frame.sparkSession
+    if not session.is_classic(spark):
+        return frame
+    rows = frame._jdf.queryExecution().toRdd()
+    return DataFrame(spark._jsparkSession.internalCreateDataFrame(rows, frame._jdf.schema(), False), spark)
+
+
 @dataclass(frozen=True)
 class Context:
     """What steps share while a job runs."""
@@ -32,7 +45,7 @@ class Context:
 
     def held(self, frame: DataFrame) -> DataFrame:
         """`frame`, for a step that reads it several times. The events as they were read are cached already."""
-        return frame if frame is self.events.frame else self.cache(frame)
+        return frame if frame is self.events.frame else _without_plan(self.cache(frame))
 
     def keyed(self, frame: DataFrame, by: Sequence[Column], at: str = "time") -> DataFrame:
         return frame.selectExpr("*", f"{key_of(by)} as key", f"{at} as at")

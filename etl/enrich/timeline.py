@@ -95,7 +95,8 @@ class Slices:
         lasts = {key: index for index, (key, _, _) in enumerate(self.cuts, 1)}
         last = f"map({', '.join(f'{key}L, {index}' for key, index in lasts.items())})[xxhash64(key)]"
         others = [name for name in summary.columns if name != "slice"]
-        return summary.where(f"slice < {last}").selectExpr(*others, f"explode(sequence(slice + 1, {last})) as slice")
+        # Spark would push a filter on `slice` through the search in `assign`, and grow it tenfold at each step.
+        return summary.selectExpr(*others, f"explode(if(slice < {last}, sequence(slice + 1, {last}), null)) as slice")
 
 
 def _last_of_each_slice(facts: DataFrame, items: int, time: str = "at") -> DataFrame:

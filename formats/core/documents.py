@@ -8,9 +8,10 @@ import json
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, fields, is_dataclass
+from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.digests import digest
@@ -41,16 +42,29 @@ def _content(value: Any) -> Any:
     return list(map(_content, value)) if isinstance(value, tuple | list) else value
 
 
+@cache
+def _adapter(kind: Any) -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(kind)
+
+
 def check(kind: type[T], content: object, source: str, error: type[CtrmillError] = UsageError) -> T:
     """`content`, as parsed from TOML or JSON, as a `kind`. A `ValueError` from `__post_init__` is reported too."""
     import pydantic
 
-    adapter = pydantic.TypeAdapter(kind)
+    adapter = _adapter(kind)
     try:
-        return adapter.validate_json(json.dumps(content, default=str))
+        return cast(T, adapter.validate_json(json.dumps(content, default=str)))
     except pydantic.ValidationError as invalid:
-        faults = "; ".join(_describe(fault, adapter.json_schema()) for fault in invalid.errors()[:5])
-        raise error(f"{source}: {faults}") from None
+        schema = adapter.json_schema()
+        faults = [_describe(fault, schema) for fault in invalid.errors()[:5]]
+        hints = [fault.partition(" (the keys are ")[2] for fault in faults]  # the last of a table's faults keeps it
+        faults = [
+            fault.partition(" (the keys are ")[0] if hints[at] in hints[at + 1 :] else fault
+            for at, fault in enumerate(faults)
+        ]
+        raise error(f"{source}: {'; '.join(faults)}") from None
 
 
 def _keys(schema: Mapping[str, Any], part: Mapping[str, Any], place: Sequence[str | int]) -> set[str]:

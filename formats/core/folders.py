@@ -72,11 +72,6 @@ class WorkingCopy:
                 (files.delete if files.info(self._at(name)).is_file else files.remove_folder)(self._at(name))
             _delete(self.path / name)
 
-    def evict(self, name: str) -> None:
-        """Free the disk of a remote folder's local files. They can be fetched again."""
-        if self.is_remote:
-            _delete(self.path / name)
-
     @contextmanager
     def lock(self, busy: str) -> Iterator[None]:
         """Be the one job that writes the folder, or raise a `UsageError` that says `busy`. Fetch only after this."""

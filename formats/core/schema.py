@@ -10,10 +10,10 @@ from ctrmill.formats.core.documents import Document, later
 class Features(Document):
     """How TFRecord and OFRecord parts group the fields. What is not named here goes under its own name."""
 
-    label: str = "label"
-    dense: str = "dense"
-    sparse: str = "sparse"
-    crosses: str | None = None  # a feature of their own; otherwise they end `sparse`
+    label: str = "label"  # the feature that holds the labels
+    dense: str = "dense"  # the feature that holds the numbers
+    sparse: str = "sparse"  # the feature that holds the ids
+    crosses: str | None = None  # a feature for the crosses' ids; otherwise they end `sparse`
     int32: bool = False  # OFRecord stores labels and ids as int32 lists, as OneFlow's scripts expect
     part_digits: int = 5  # part numbers are padded to this width
 

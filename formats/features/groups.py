@@ -40,9 +40,9 @@ def require(holds: object, rule: str) -> None:
 class Group(Document):
     """Fields that share their settings. The last three say how a field's values get ids."""
 
-    fields: tuple[str, ...]
-    min_count: int | None = None  # by default, the recipe's
-    max_values: int | None = None  # keep only this many of the commonest values
+    fields: tuple[str, ...]  # the columns. `I1..I13` is a range
+    min_count: int | None = None  # the least count that earns an id; wins over the recipe's and --min-count
+    max_values: int | None = None  # only this many of the commonest values get ids; wins likewise
     hash_buckets: int | None = None  # hash every value, and keep no vocabulary
 
     def __post_init__(self) -> None:
@@ -71,10 +71,10 @@ class Group(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Numbers(Group):
-    transform: str = "log-standard"  # a key of `TRANSFORMS`
-    default: float | None = None  # stands in for a missing or unreadable number, before the transform
-    quantiles: int | None = None  # how many buckets
-    fit_max: tuple[float, ...] = ()  # one a field: a larger number counts as this when the scale is fitted
+    transform: str = "log-standard"  # how a number is scaled, or put in buckets
+    default: float | None = None  # stands in for a missing or unreadable number, before the transform and in the fit
+    quantiles: int | None = None  # how many buckets that transform makes, 2 to 1,024
+    fit_max: tuple[float, ...] = ()  # one a field: a larger number counts as this in the fit, but is stored unclipped
     clamp: bool = False  # keep min-max results inside [0, 1]
 
     def __post_init__(self) -> None:
@@ -104,8 +104,10 @@ class Numbers(Group):
 class Values(Group):
     """Fields whose cells hold the values that get ids: one a row, or a list."""
 
-    shares: str | None = None  # the field whose vocabulary and ids these use too
-    ids: int | None = None  # the values are whole numbers below this, and are not counted
+    # the field whose vocabulary, ids and embeddings these use too; values are counted over all of them
+    shares: str | None = None
+    # the values are ids already, from 0 to below this. Nothing is counted, and a row with any other is rejected
+    ids: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,14 +122,14 @@ class Values(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class Categories(Values):
-    default: str = ""  # stands in for a missing value
+    default: str = ""  # stands in for a missing value, which then counts as this one
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lists(Values):
-    separator: str = "|"  # between items, in text
+    separator: str = "|"  # between items, in text; empty items are dropped
     max_items: int | None = None  # keep only the last so many
-    brackets: bool = False  # text may have brackets around the list, and quotes around each item
+    brackets: bool = False  # text may be like `[3, 8]` or `['a', 'b']`: brackets and quotes are dropped
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,9 +141,11 @@ class Lists(Values):
 class Times(Group):
     """Columns of times. Each makes a category `<column>_<part>` for each calendar part."""
 
-    format: str | None = None  # as in `TimeFormat`
+    # unset: ISO 8601. Or `seconds`, `milliseconds`, `microseconds`, or directives such as `%y%m%d%H`
+    format: str | None = None
     zone: str = "UTC"  # whose calendar the parts follow
     log_zone: str | None = None  # of the times that state no offset; by default, `zone`
+    # also minute, weekend, day, day_of_year, week (ISO), month, quarter, year. Monday is 0
     parts: tuple[str, ...] = ("hour", "weekday")
 
     def __post_init__(self) -> None:
@@ -168,7 +172,7 @@ class Times(Group):
 class Vectors(Group):
     """Columns that hold the same number of floats in every row."""
 
-    length: int | None = None  # by default, `prepare` takes it from the first rows
+    length: int | None = None  # up to 16,384; by default, `prepare` takes it from the first rows
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -180,7 +184,7 @@ class Vectors(Group):
 class Cross(Group):
     """One field, whose value is the combination of the values of `fields`."""
 
-    name: str | None = None
+    name: str | None = None  # of the new field; by default, such as `site_x_device`
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -36,34 +36,35 @@ RecipeSource = files.Location | Mapping[str, Any]
 class Sequences(Document):
     """The log's rows are events. Those that share `by` become one list, in the order of `order`."""
 
-    by: str
-    order: str
+    by: str  # the column whose rows become one list, such as the user
+    order: str  # the column that orders a list, such as the time
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Document):
-    columns: tuple[str, ...] = ()  # their order in a log that has no header
-    labels: tuple[str, ...] = ()
-    keys: tuple[str, ...] = ()
-    weight: str | None = None
-    min_count: int = 200
-    max_values: int | None = None  # for each field whose group sets none
-    first_id: int = 0
+    columns: tuple[str, ...] = ()  # their order in a log that has no header; `_` skips one
+    labels: tuple[str, ...] = ()  # columns of 0 or 1
+    keys: tuple[str, ...] = ()  # columns stored as raw text, to join on or to group metrics by; may be fields too
+    weight: str | None = None  # a column of row weights, 0 or more
+    min_count: int = 200  # the least count at which a value gets its own id; --min-count replaces it
+    max_values: int | None = None  # only so many of a field's commonest values get ids; --max-values replaces it
+    first_id: int = 0  # where ids start
     rare_is_missing: bool = False  # one id a field stands for missing, rare and unseen values
-    numbers: tuple[Numbers, ...] = ()
-    categories: tuple[Categories, ...] = ()
-    lists: tuple[Lists, ...] = ()
-    crosses: tuple[Cross, ...] = ()
+    numbers: tuple[Numbers, ...] = ()  # columns of numbers
+    categories: tuple[Categories, ...] = ()  # columns with one value a row
+    lists: tuple[Lists, ...] = ()  # columns with any number of values a row
+    crosses: tuple[Cross, ...] = ()  # one field from two or more categories, calendar parts or log-squared numbers
     plain_text: bool = False  # a line has no columns: its words are the one list's items
-    sequences: Sequences | None = None
-    features: Features = field(default_factory=Features)
-    targets: tuple[str, ...] = ()  # real numbers to predict
-    optional: tuple[str, ...] = ()  # the labels and targets that a row may lack
-    label_values: dict[str, tuple[str | int, str | int]] = field(default_factory=dict, hash=False)  # for 0, and for 1
-    missing: tuple[str, ...] = ()  # other spellings of an empty cell
-    time: str | None = None  # the column that a split by time follows
-    times: tuple[Times, ...] = ()
-    vectors: tuple[Vectors, ...] = ()
+    sequences: Sequences | None = None  # turns a log of events into lists, for word2vec
+    features: Features = field(default_factory=Features)  # names and types in TFRecord and OFRecord parts
+    targets: tuple[str, ...] = ()  # columns of real numbers to predict, stored as they are
+    optional: tuple[str, ...] = ()  # the labels and targets that a row may lack; it then does not count for that task
+    # a label's own spellings, for 0 and then for 1, in any case: `{click = ["f", "t"]}`
+    label_values: dict[str, tuple[str | int, str | int]] = field(default_factory=dict, hash=False)
+    missing: tuple[str, ...] = ()  # other spellings of an empty cell or item, such as Hive's `'\N'`; not for numbers
+    time: str | None = None  # the column that a split by time follows; read as its `[[times]]` says, or as ISO 8601
+    times: tuple[Times, ...] = ()  # columns of times; each makes a category for each calendar part, such as `when_hour`
+    vectors: tuple[Vectors, ...] = ()  # columns with the same number of floats in every row
 
     def __post_init__(self) -> None:
         for key in ("columns", "labels", "keys", "targets", "optional"):

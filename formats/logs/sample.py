@@ -20,7 +20,7 @@ from ctrmill.formats.records.codecs import arrays, containers
 _JSON_OBJECT = r'\s*\{\s*["}]'
 # Other text that is no table, by how it starts.
 _NOT_READ = {
-    "JSON, but not one object a line. Save it as JSON Lines (pandas's lines=True, or `jq -c '.[]'`)": r'\s*(\[\s*)?\{\s*"',
+    "JSON, but not one object a line. Save it as JSON Lines (pandas's lines=True, `jq -c '.[]'`)": r'\s*(\[\s*)?\{\s*"',
     "XML or a web page, which is not read. Give the log itself, or save it as CSV": r"(?i)\s*<(\?xml|!doctype|html)\b",
 }
 

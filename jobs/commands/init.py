@@ -28,8 +28,10 @@ def init(
     logs: reading.Logs,
     *,
     out: Annotated[Location | None, Flag("Also write the recipe to this new file.", "FILE")] = None,
-    label: Annotated[Sequence[str], Flag("A column to predict; repeat it for several. Guessed by default.")] = (),
-    target: Annotated[Sequence[str], Flag("A column of real numbers to predict. May be repeated.")] = (),
+    label: Annotated[
+        Sequence[str], Flag("A column to predict; repeat it for several. Guessed by default.", "COLUMN")
+    ] = (),
+    target: Annotated[Sequence[str], Flag("A column of real numbers to predict. May be repeated.", "COLUMN")] = (),
     **flags: Unpack[reading.Flags],
 ) -> Draft:
     """Draft a recipe from the first rows of a few of the logs, with a comment on each guess.

@@ -21,6 +21,7 @@ _GROUP = "user|uid|customer|visitor|session|search|query|request|segment"
 _THING = f"{_GROUP}|item|ad|product|sku|movie|video|shop|brand|campaign|creative|advertiser|site|app|author|city"
 _CODE = f"{_ID}|c|cat|category|categorical|code|type|zip|pos|hour|weekday|month"
 _QUANTITY = "i|num|number|numeric|numerical|count|cnt|total|sum|avg|mean|price|amount|cost|age|year|score|rate"
+_QUANTITY += "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits"
 _HISTORY = "hist|history|seq|sequence|seen|viewed|clicked|bought|watched|recent|past|last|prev|previous|behaviou?rs?"
 
 _AMOUNT = r"^([-+]?\p{Sc} ?-?\d[\d.,]*|[-+]?\d[\d.,]*( ?[%\p{Sc}]| [A-Za-z]{1,3}))$"  # $6.74, 12%, 3 kg

@@ -70,7 +70,8 @@ def test_the_earlier_logs_may_be_the_table_that_holds_the_new_partition(spark, l
     run = partial(ctrmill.enrich, earlier="shop=a/table", spec=spec, out="out", spark=spark)
     with pytest.raises(ctrmill.UsageError, match="--earlier names only the new logs"):
         run("shop=a/table", where="day = 2")
-    run(["shop=a/table/day=2", "shop=a/table/day=2/0.csv"])
+    done = run(["shop=a/table/day=2", "shop=a/table/day=2/0.csv"], until="2024-04-01")
+    assert done.next_since == "2024-03-02T11:00:00.000001Z"
     assert [(row["shop"], row["day"], row["n"]) for row in written("out")] == [("a", "2", 2), ("a", "2", 3)]
 
 

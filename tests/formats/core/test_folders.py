@@ -40,8 +40,7 @@ def test_what_one_copy_publishes_another_fetches(uri):
         writer.remove("checkpoints/step-1", "empty", "absent")
     left = {"run.json": b"{}", "checkpoints/step-10/a b.npy": b"10"}
     assert contents(writer.path) == left
-    reader.evict("")
-    assert contents(reader.fetch()) == left
+    assert contents((later := WorkingCopy(f"{uri}/run")).fetch()) == left and later.path != reader.path
     path = reader.path
     del reader
     gc.collect()
@@ -57,7 +56,6 @@ def test_a_local_folder_is_its_own_working_copy(tmp_path):
         fill(run.path, RUN)
         (run.path / "link").symlink_to(tmp_path / "other")
         run.publish("")
-        run.evict("")
         run.remove("checkpoints", "link", "empty", "absent")
     assert run.names() == ["run.json"] and run.fetch("run.json") == tmp_path / "run" / "run.json"
     del run
