@@ -6,7 +6,7 @@ The dataclasses travel to executors, which have no pydantic, so it is imported o
 import difflib
 import json
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import field, fields, is_dataclass
 from functools import cache
 from importlib import resources
@@ -53,7 +53,7 @@ def check(kind: type[T], content: object, source: str, error: type[CtrmillError]
     """`content`, as parsed from TOML or JSON, as a `kind`. A `ValueError` from `__post_init__` is reported too."""
     import pydantic
 
-    adapter = _adapter(kind)
+    adapter = _adapter(cast(Hashable, kind))
     try:
         return cast(T, adapter.validate_json(json.dumps(content, default=str)))
     except pydantic.ValidationError as invalid:

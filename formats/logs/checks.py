@@ -120,7 +120,8 @@ def _check_times(log: Log, name: str, column: pa.Array, texts: pa.StringArray, l
     bad, read = instants == times.UNREADABLE, instants > times.UNREADABLE
 
     def place(marked: NDArray[np.bool_]) -> str:
-        return f"{log.path}, line {lines[marked.argmax()]}: '{name}' is {texts[marked.argmax()].as_py()!r:.40}"
+        at = int(marked.argmax())
+        return f"{log.path}, line {lines[at]}: '{name}' is {texts[at].as_py()!r:.40}"
 
     if bad.sum() >= ENOUGH_ROWS and bad.sum() > read.sum():
         raise DataError(
