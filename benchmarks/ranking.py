@@ -24,6 +24,7 @@ def one_seed(dataset, folder, seed, settings):
     ctrmill.fit(dataset, out=folder / "full", seed=seed, set=["patience=3", *settings], tensorboard=False)
     ranked = ctrmill.rank(folder / "full", seed=seed)
 
+    from ctrmill.train.devices.towers import Towers
     from ctrmill.train.importance import slimming  # TensorFlow has been started quietly by now
     from ctrmill.train.runs.plan import Request
 
@@ -36,7 +37,7 @@ def one_seed(dataset, folder, seed, settings):
         slimming.fine_tune(Request(versions=run.versions(), out=folder / f"slim-{index}", warm_start=run, drop=removed))
         for index, (_, removed) in enumerate(ways)
     ]
-    before, *afters = slimming.compare([run, *runs], run.versions(), None)
+    before, *afters = slimming.compare([run, *runs], run.versions(), Towers())
     for (name, _), after in zip(ways, afters, strict=True):
         yield name, before, after
 

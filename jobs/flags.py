@@ -13,6 +13,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 from ctrmill.formats.core import documents
 from ctrmill.formats.core.files import Location as Location
+from ctrmill.train import settings
 
 Locations = Location | Sequence[Location]
 
@@ -49,6 +50,9 @@ def each(locations: Locations | None) -> list[str]:
 
 
 Dataset = Annotated[Location, Flag("A version's folder, STORE@tag, STORE@id-prefix, or STORE for its latest.")]
+Device = Annotated[
+    settings.Device, Flag("Where to compute. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu")
+]
 RunFolder = Annotated[Location, Flag("A run's folder, as `fit` wrote it.")]
 Plugin = Annotated[
     Locations, Flag("A Python file or module that registers a model of your own. May be repeated.", "FILE|MODULE")

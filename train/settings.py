@@ -24,6 +24,7 @@ ALIASES = {
     "hidden": "hidden_units",
 }
 
+Device = Literal["auto", "cpu", "gpu"]
 Optimizer = Literal["adam", "adagrad", "rowwise-adagrad", "sgd"]
 Precision = Literal["float32", "bfloat16"]
 TableDevice = Literal["tower", "cpu"]

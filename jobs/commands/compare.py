@@ -11,7 +11,7 @@ from ctrmill.formats.core.errors import DataError, GateError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands.evaluate import SplitFlag
-from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.evaluation import sources
 from ctrmill.train.evaluation.gate import Gate, SegmentChange, decided
@@ -65,6 +65,7 @@ def compare(
     ] = (),
     split: SplitFlag = "test",
     towers: Towers = None,
+    device: Device = "auto",
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Compared:
@@ -84,7 +85,7 @@ def compare(
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.evaluation import comparison
 
-    pair = comparison.compare(runs, own, columns, devices.Towers(towers))
+    pair = comparison.compare(runs, own, columns, devices.Towers(towers, device))
     (a, b), tasks, divided, rows = pair.scorings, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
     worse = bool(decided(tasks, better=False))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from typing import Annotated, Any, Unpack
 
 from rich.console import Group, RenderableType
 
@@ -10,7 +10,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Locations, Plugin, RunFolder, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Locations, Plugin, RunFolder, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.evaluation import sources
@@ -18,9 +18,6 @@ from ctrmill.train.report import tables
 from ctrmill.train.report.findings import Split, Task
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.scores import VectorScores
-
-if TYPE_CHECKING:
-    from ctrmill.train.devices.gpus import Device
 
 SplitFlag = Annotated[Split, Flag("The rows of a dataset version to score.")]
 By = Annotated[
@@ -88,6 +85,7 @@ def evaluate(
     by: By = None,
     gauc: Gauc = None,
     towers: Towers = None,
+    device: Device = "auto",
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Evaluated | VectorScores:
@@ -100,7 +98,7 @@ def evaluate(
     """
     opened = Run.open(run)
     if opened.record.settings.get("architecture") != "word2vec":
-        return measure(opened, dataset, split, by, gauc, towers, plugin, how=Reading(**flags))
+        return measure(opened, dataset, split, by, gauc, towers, plugin, device, Reading(**flags))
     if split != "test" or by or gauc is not None or each(dataset)[1:]:
         raise UsageError(f"{opened.folder} is a word2vec run, which takes one file, and no --split, --by or --gauc.")
     start()
@@ -117,7 +115,7 @@ def measure(
     gauc: str | None,
     towers: int | None,
     plugin: Locations = (),
-    device: "Device" = "auto",
+    device: Device = "auto",
     how: Reading | None = None,
 ) -> Evaluated:
     if data is None or (isinstance(data, list | tuple) and not data):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.store.versions import open_version
-from ctrmill.jobs.flags import Flag, Location, Locations, Plugin, Towers, each, preset
+from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.runs.run import Run
@@ -24,10 +24,6 @@ Model = Annotated[Location | None, preset("models", "deepfm. A --plugin adds its
 Set = Annotated[
     Sequence[str] | Mapping[str, Any],
     Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),
-]
-Device = Annotated[
-    Literal["auto", "cpu", "gpu"],
-    Flag("Where to train. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu"),
 ]
 BatchSize = Annotated[int | None, Flag("Rows a step, over all towers.", "N")]
 Epochs = Annotated[int | None, Flag("Passes over the training rows.", "N")]

@@ -11,7 +11,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
@@ -46,6 +46,7 @@ def predict(
     keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
     overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
     towers: Towers = None,
+    device: Device = "auto",
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Predicted | Any:
@@ -60,13 +61,14 @@ def predict(
     path = None if out is None else _checked(out, overwrite)
     start(plugin)
     from ctrmill.jobs import spark_scoring
+    from ctrmill.train.devices import towers as devices
     from ctrmill.train.inference import prediction
 
     if path is None:
         if isinstance(given, frames.Frame) and given.sparkSession:
             return spark_scoring.predict(opened, given, each(keep), how, each(plugin))
-        return prediction.to_table(opened, given, each(keep), how, towers)
-    tally = prediction.to_file(opened, given, path, each(keep), how, towers)
+        return prediction.to_table(opened, given, each(keep), how, devices.Towers(towers, device))
+    tally = prediction.to_file(opened, given, path, each(keep), how, devices.Towers(towers, device))
     unseen, trained = ({name: shares[side] for name, shares in tally.values.unseen.items()} for side in (0, 1))
     rejected = tally.rows - tally.scored
     return Predicted(path, tally.rows, tally.scored, rejected, unseen, dict(tally.values.unreadable), trained)

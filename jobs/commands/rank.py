@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder, Seed, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Seed, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.report.findings import Agreement
@@ -89,6 +89,7 @@ def rank(
     rows: Annotated[int, Flag("Use at most this many validation rows.", "N")] = 100_000,
     seed: Seed = 0,
     towers: Towers = None,
+    device: Device = "auto",
     plugin: Plugin = (),
 ) -> Ranked:
     """Score a run's fields by how much the model needs them, and add that to its report.
@@ -98,12 +99,13 @@ def rank(
     opened = Run.open(run)
     versions, costs = opened.versions(dataset), _costs(cost)
     start(plugin)
+    from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods
     from ctrmill.train.importance.ranked_model import Options
 
     names = list(dict.fromkeys(each(method) or methods.available(opened)))
     options = Options(rows=rows, steps=steps, joint=joint, penalty=penalty, costs=costs, seed=seed)
-    ranking = methods.rank(opened, versions, names, options, towers)
+    ranking = methods.rank(opened, versions, names, options, devices.Towers(towers, device))
     found = {name: ranking.methods[name] for name in names}
     return Ranked(
         methods={name: [Score(*pair) for pair in own.scores.items()] for name, own in found.items()},

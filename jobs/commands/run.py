@@ -16,7 +16,7 @@ from ctrmill.jobs import prepare as preparing
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Flag, Location, Plugin, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.data.fields import Fields, Ranges
@@ -72,7 +72,7 @@ def run(
     resume: fitting.Resume = False,
     overwrite: fitting.Overwrite = False,
     master: preparing.Master = None,
-    device: fitting.Device = "auto",
+    device: Device = "auto",
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Ran:

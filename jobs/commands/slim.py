@@ -10,7 +10,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, overrides
 from ctrmill.jobs.commands.rank import OwnDataset
-from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder, Towers
+from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
@@ -62,6 +62,7 @@ def slim(
     max_steps: MaxSteps = None,
     seed: FitSeed = None,
     towers: Towers = None,
+    device: Device = "auto",
     plugin: Plugin = (),
 ) -> Slimmed:
     """Remove a run's least important fields, with their table rows, and fine-tune what is left into a new run."""
@@ -73,6 +74,7 @@ def slim(
     files.check_writable(os.path.dirname(folder))
     files.warn_of_leftovers(folder)
     start(plugin)
+    from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods, slimming
     from ctrmill.train.runs.plan import Request, choose_settings
 
@@ -83,12 +85,14 @@ def slim(
         overrides=changes,
         warm_start=opened,
         towers=towers,
+        device=device,
         shard_tables=opened.best.sharded,
         max_steps=max_steps,
     )
     choose_settings(request, None)  # ranking may take minutes, so bad settings are refused first
-    order = methods.order(opened, versions, method, towers, named=dataset is not None)
+    scoring = devices.Towers(towers, device)
+    order = methods.order(opened, versions, method, scoring, named=dataset is not None)
     removed = slimming.losers(order, quotas)
     smaller = slimming.fine_tune(replace(request, drop=removed))
-    before, after = slimming.compare((opened, smaller), versions, towers)
+    before, after = slimming.compare((opened, smaller), versions, scoring)
     return Slimmed(folder, method, [name for name in order if name not in removed], removed, before, after)

@@ -11,7 +11,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError, require_extra
 from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Flag, Location, Locations, Plugin, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import Metrics
@@ -72,7 +72,7 @@ def tune(
     seed: fitting.FitSeed = None,
     towers: Towers = None,
     shard_tables: fitting.ShardTables = False,
-    device: fitting.Device = "auto",
+    device: Device = "auto",
     plugin: Plugin = (),
 ) -> Tuned:
     """Search for a model's best settings on the validation rows.

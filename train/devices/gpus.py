@@ -6,14 +6,13 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib import metadata
-from typing import Literal, get_args
+from typing import get_args
 
 import tensorflow as tf
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-
-Device = Literal["auto", "cpu", "gpu"]
+from ctrmill.train.settings import Device
 
 _INSTALL = "Run `pip install '.[gpu]'` in ctrmill's folder"
 

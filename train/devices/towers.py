@@ -13,6 +13,7 @@ import tensorflow as tf
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.train.devices import gpus, hosts
 from ctrmill.train.devices.collectives import Group
+from ctrmill.train.settings import Device
 
 CPU_DEVICES = 8  # made at the start, as TensorFlow cannot add any later. They share one thread pool and cost nothing
 MAX_TOWERS = 256
@@ -34,7 +35,7 @@ def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
 
 
 class Towers:
-    def __init__(self, count: int | None = None, device: gpus.Device = "auto", *, cluster: bool = False) -> None:
+    def __init__(self, count: int | None = None, device: Device = "auto", *, cluster: bool = False) -> None:
         """`count` towers; by default one for each GPU. With `cluster`, they span any hosts in TF_CONFIG."""
         if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_TOWERS):
             raise UsageError(f"--towers must be from 1 to {MAX_TOWERS}, not {count!r}.")

@@ -79,12 +79,11 @@ def _scored(name: str, ranked: RankedModel) -> Method:
     return replace(method, scores=scores, meaning=f"{method.meaning} Higher matters more.")
 
 
-def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: Options, towers: int | None) -> Ranking:
+def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: Options, towers: Towers) -> Ranking:
     """What these methods find, with what others have found before on the same rows."""
     _check(run, versions[-1], names, options)
-    devices = Towers(towers)
-    with leases.in_use(*(version.path for version in versions)), devices.failures():
-        ranked = RankedModel(run, versions, devices, options)
+    with leases.in_use(*(version.path for version in versions)), towers.failures():
+        ranked = RankedModel(run, versions, towers, options)
         if run.best.probe:
             _ = ranked.network  # loading it checks that a user's code is still what it was
         methods = {name: _scored(name, ranked) for name in names}
@@ -98,7 +97,7 @@ def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: O
     return Ranking(step=run.best.state.step, versions=ids, split=split, rows=rows, methods=methods, agreement=agreement)
 
 
-def order(run: Run, versions: Sequence[Version], name: str, towers: int | None, *, named: bool) -> list[str]:
+def order(run: Run, versions: Sequence[Version], name: str, towers: Towers, *, named: bool) -> list[str]:
     """The fields by one method, the most important first: as the run has them stored, or else as it will from now.
 
     If the user `named` the versions, a ranking that was made on others will not do.

@@ -110,11 +110,11 @@ def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[in
     return [round(len(batch) / each) for each in seconds]
 
 
-def compare(runs: Sequence[Run], versions: Sequence[Version], towers: int | None) -> list[Figures]:
+def compare(runs: Sequence[Run], versions: Sequence[Version], towers: Towers) -> list[Figures]:
     def main(network: Network, split: str) -> Metrics:
         return next(iter(scoring.metrics(network, parts.of_split(versions, split)).values()), UNDEFINED)
 
-    networks, found = [loader.load(run, Towers(towers)) for run in runs], []
+    networks, found = [loader.load(run, towers) for run in runs], []
     for network, speed in zip(networks, _speeds(networks, versions), strict=True):
         model = network.model
         arrays = [(spec.rows * spec.dim, spec.dtype) for spec in model.table_specs]

@@ -133,11 +133,11 @@ def _warn(tally: Tally) -> None:
         warn(f"{tally.defused:,} cells would be formulas in a spreadsheet, so they start with '. Parquet adds nothing.")
 
 
-def to_file(run: Run, given: Given, path: str, keep: Sequence[str], reading: Reading, towers: int | None) -> Tally:
+def to_file(run: Run, given: Given, path: str, keep: Sequence[str], reading: Reading, towers: Towers) -> Tally:
     logs = _open(run, given.collected() if isinstance(given, Frame) else given, keep, reading)
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
-    predictor = Predictor(run, Towers(towers))
+    predictor = Predictor(run, towers)
     tally, schema, text = (
         Tally(InputDrift(predictor)),
         _schema(predictor, logs[0].recipe.keys),
@@ -163,12 +163,12 @@ def _table(predictor: Predictor, logs: Sequence[Log]) -> pa.Table:
     return table
 
 
-def to_table(run: Run, given: Given, keep: Sequence[str], reading: Reading, towers: int | None) -> pa.Table:
+def to_table(run: Run, given: Given, keep: Sequence[str], reading: Reading, towers: Towers) -> pa.Table:
     """The columns that are kept from a frame keep their types too. Those from files are text."""
     frame = given.arrow if isinstance(given, Frame) else None
     kept = None if frame is None else frame.select(kept_places(frame.column_names, keep))
     logs = _open(run, given, keep if kept is None else (), reading)
-    table = _table(Predictor(run, Towers(towers)), logs)
+    table = _table(Predictor(run, towers), logs)
     if kept is None:
         return table
     return pa.table(

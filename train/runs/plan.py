@@ -15,13 +15,12 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import DEFAULT_STREAMS
-from ctrmill.train.devices.gpus import Device
 from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.inheritance import Inheritance
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
 from ctrmill.train.runs.sample import with_weighted_rates
-from ctrmill.train.settings import FREE_ON_RESUME, Settings
+from ctrmill.train.settings import FREE_ON_RESUME, Device, Settings
 
 DEFAULT_MODEL = "deepfm"
 MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them

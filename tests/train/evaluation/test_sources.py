@@ -59,6 +59,20 @@ def test_a_column_that_the_recipe_lacks_serves_in_raw_logs_only(world, run, stor
     assert refused.code in (2, 3) and "city" in refused.err
 
 
+@pytest.mark.parametrize("command", ["evaluate", "compare", "predict", "rank", "slim"])
+def test_every_command_that_scores_refuses_a_gpu_that_is_absent(world, run, cli, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("tensorflow.config.get_visible_devices", lambda kind: [])
+    words = {
+        "evaluate": [world.later],
+        "compare": [run, world.later],
+        "predict": [world.later, "--out", tmp_path / "scores.csv"],
+        "rank": [],
+        "slim": ["--keep", 3, "--out", tmp_path / "slim"],
+    }
+    done = cli(command, run, *words[command], "--device", "gpu")
+    assert done.code == 2 and "can use no GPU" in done.err
+
+
 def test_bad_rows_and_logs_that_were_trained_on_are_named(world, run, cli, tmp_path):
     log = shop.write(tmp_path / "log.csv", shop.changed(shop.table(300), click=[7] + [0, 1] * 149 + [0]))
     done = cli("evaluate", run, log, "--json")
