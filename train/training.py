@@ -31,6 +31,10 @@ from ctrmill.train.tasks.task import scales
 from ctrmill.train.vectors.seeding import seed_field
 
 
+class NotSaved(UsageError):
+    """A checkpoint could not be written, through no fault of the settings or the data."""
+
+
 @dataclass(frozen=True)
 class Trained:
     run: Run
@@ -80,7 +84,7 @@ def _save(run: Run, network: Network, request: Request, state: State) -> None:
         if not request.resumable:
             raise
         kept = f"the checkpoint of step {last.state.step}" if last else "the start"
-        raise UsageError(f"Step {state.step} was not saved, and --resume will go on from {kept}. {error}") from None
+        raise NotSaved(f"Step {state.step} was not saved, and --resume will go on from {kept}. {error}") from error
     request.after_save(run)
 
 

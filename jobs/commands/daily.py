@@ -85,6 +85,7 @@ def daily(
     files.check_writable(own.out)
     exports = Exports(own.serving)
     exports.next_number()  # a place that cannot hold exports is refused before any work
+    exports.require_format(own.export.get("format", "savedmodel"))
     days = find_days(own.logs)
     with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end."):
         state = State.read(own.out)

@@ -94,9 +94,13 @@ def _listed(run: Run) -> ListedRun:
 def runs(folders: Annotated[Locations, Flag("Runs, or folders that have runs in them.", "DIR...")]) -> Runs:
     """List runs, the best on validation first, with their data, metrics and the settings that differ."""
     found, unreadable = {}, []
-    for folder in each(folders):
-        if not (paths := list(_find(files.absolute(folder)))):
-            raise UsageError(f"{folder} holds no run, down to {MAX_DEPTH} levels. Give the --out of `fit` or `tune`.")
+    held = {folder: list(_find(files.absolute(folder))) for folder in each(folders)}
+    if empty := ", ".join(str(folder) for folder, paths in held.items() if not paths):
+        message = f"No run is in {empty}, down to {MAX_DEPTH} levels."
+        if not any(held.values()):
+            raise UsageError(f"{message} Give the --out of `fit` or `tune`.")
+        terminal.log.warning(message)
+    for paths in held.values():
         for path in paths:
             try:
                 found[path] = _listed(Run.open(path))

@@ -171,7 +171,7 @@ class Work:
         request = digest([[each.version for each in window], served and served.rpartition("/")[2], job.training()])
         out = job.at(RUNS, f"{night.number:05d}-{re.sub(r'[^0-9A-Za-z-]+', '_', night.day)[:60]}-{request[:6]}")
         versions = [*map(self._version, window)]
-        flags: Flags = job.fit | {"out": out, "resume": True, "plugin": job.plugin}
+        flags: Flags = job.fit | {"out": out, "resume": files.exists(files.join(out, RECORD)), "plugin": job.plugin}
         if served:
             try:
                 own = {key: value for key, value in flags.items() if key != "vectors"}

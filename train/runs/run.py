@@ -107,8 +107,9 @@ class Run:
     def open(location: files.Location) -> "Run":
         folder = WorkingCopy(location)
         if not files.info(path := files.join(folder.location, RECORD)).is_file:
-            inner = folder.exists(f"run/{RECORD}")  # as `ctrmill run` lays it out
-            fix = f"Did you mean {folder}/run?" if inner else "Give the --out of `ctrmill fit`."
+            # As `ctrmill run` and `tune` lay them out.
+            inner = next((name for name in ("run", "best") if folder.exists(f"{name}/{RECORD}")), None)
+            fix = f"Did you mean {folder}/{inner}?" if inner else "Give the --out of `ctrmill fit`."
             raise UsageError(f"{folder} is not a run: it has no {RECORD}. {fix}")
         return Run(folder, documents.read_json(Record, path, LAYOUT, partial(released.upgrade, path)))
 

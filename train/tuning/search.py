@@ -15,9 +15,9 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.plan import Request, choose_settings
-from ctrmill.train.runs.run import Run
+from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.settings import DEFAULT_EPOCHS
-from ctrmill.train.training import train
+from ctrmill.train.training import NotSaved, train
 from ctrmill.train.tuning.space import Source, Space, load
 from ctrmill.train.tuning.study import Study
 
@@ -49,10 +49,10 @@ class Search:
     @staticmethod
     def open(request: Request, search: Source | None, minutes: float | None, prune: bool) -> "Search":
         base = choose_settings(request, None)
-        if base.architecture == "word2vec" or not any(v.manifest.splits["valid"].rows for v in request.versions):
-            raise UsageError(
-                "`tune` chooses a click model by its validation rows. Prepare some, with --split or --valid."
-            )
+        if base.architecture == "word2vec":
+            raise UsageError("`tune` is for click models: word2vec has no validation metric to choose by.")
+        if not any(v.manifest.splits["valid"].rows for v in request.versions):
+            raise UsageError("`tune` chooses by the validation rows. Prepare some, with --split or --valid.")
         own = load(search, base, request.overrides)
         identity = {
             "data": sorted(version.manifest.id for version in request.versions),
@@ -86,7 +86,7 @@ class Search:
             self.request,
             out=self.study.run_folder(trial),
             overrides=self.request.overrides | self.space.settings(trial.params),
-            resume=True,
+            resume=(self.study.run_folder(trial) / RECORD).exists(),
             after_save=lambda run: self._judge(trial, run),
         )
         try:
@@ -97,6 +97,8 @@ class Search:
         except optuna.TrialPruned:
             self.study.finish(trial, TrialState.PRUNED)
             return "was pruned"
+        except NotSaved as error:
+            raise UsageError(f"The search has stopped. {error.__cause__} The same command then goes on.") from None
         except (Interrupted, OSError, _OutOfTime):  # the trial is not at fault, and goes on in the next process
             raise
         except Exception as error:
@@ -105,7 +107,9 @@ class Search:
             self.study.finish(trial, TrialState.FAIL)
             return f"failed: {reason}"
         self.study.finish(trial, TrialState.COMPLETE, merit)
-        return f"reached {abs(merit):.4f}"
+        main = next(iter(run.best.state.valid.values()))
+        figures = {"AUC": main.auc, "log loss": main.logloss, "RMSE": main.rmse, "MAE": main.mae}
+        return f"reached {next(name for name, value in figures.items() if value == abs(merit))} {abs(merit):.4f}"
 
     def run(self, budget: int | None) -> None:
         """Until the study has `budget` trials, or the time is up. A trial that the time cuts short can be resumed."""

@@ -148,6 +148,8 @@ class TestServed:
         }
         (found,) = onnxruntime.InferenceSession(f"{exported.path}/model.onnx").run(["score"], inputs)
         np.testing.assert_allclose(found, served.predict(ROWS), atol=slack)
+        with pytest.raises(ctrmill.UsageError, match="another format"):
+            ctrmill.export(served.run, out=tmp_path / "models")
 
     def test_a_fields_embeddings_are_the_exports_rows(self, served, tmp_path):
         done = ctrmill.embeddings(served.run, field="history", out=tmp_path / "items.parquet")

@@ -4,12 +4,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import ctrmill
 from ctrmill.formats.core import documents
 from ctrmill.train.models import registry
+from ctrmill.train.runs import checkpoints
 from ctrmill.train.tuning import space, study
 from tests.support import media
 from tests.support.rows import assert_same, weights
@@ -93,8 +95,11 @@ def test_two_processes_share_a_study_and_a_killed_ones_trial_is_taken_over(data,
 
 
 @pytest.mark.slow
-def test_minutes_end_the_search_once_a_trial_is_complete(data, tmp_path):
-    assert len(tune(data, tmp_path, minutes=1e-6).trials) == 1
+def test_a_full_disk_costs_no_trial_and_minutes_end_the_search_once_one_is_complete(data, tmp_path):
+    full = mock.patch.object(checkpoints, "save", side_effect=OSError("No space left on device."))
+    with full, pytest.raises(ctrmill.UsageError, match=r"stopped\. No space"):
+        tune(data, tmp_path, trials=2)
+    assert [trial.state for trial in tune(data, tmp_path, minutes=1e-6).trials] == ["complete"]
 
 
 @pytest.mark.parametrize(

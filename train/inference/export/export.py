@@ -76,6 +76,7 @@ def export(
 ) -> tuple[str, Origin]:
     exports, recipe = Exports(files.absolute(out)), recipe_of(run)
     folder = exports.at(exports.next_number())
+    exports.require_format(format)
     files.warn_of_leftovers(folder)
     predictor = Predictor(run, Towers(1, "cpu"))  # a table that was sharded may fit on no one GPU
     model, versions = predictor.model, check.own_versions(run)

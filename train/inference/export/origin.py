@@ -1,14 +1,15 @@
 """A model's folder of numbered exports, and what each says of itself. Reading them needs no TensorFlow."""
 
 import re
-import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.folders import WorkingCopy, new_folder
+from ctrmill.train.runs.run import RECORD
 from ctrmill.train.tasks.metrics import Metrics
 
 Format = Literal["savedmodel", "onnx"]
@@ -77,10 +78,15 @@ class Exports:
             raise UsageError(
                 f"TensorFlow takes '{magic[0]}' for a pattern, and loads no model from {path}. Choose another."
             )
-        if files.info(path).is_file or any(files.exists(files.join(path, name)) for name in GRAPHS.values()):
+        if files.info(path).is_file or any(files.exists(files.join(path, name)) for name in (*GRAPHS.values(), RECORD)):
             raise UsageError(f"{path} cannot hold numbered versions. Give the folder above them, or a new one.")
         files.check_writable(path)
         return max(self.taken(), default=0) + 1
+
+    def require_format(self, format: Format) -> None:
+        """A server would try to load the newest folder, whatever it holds."""
+        if (numbers := self.numbers()) and not files.exists(self.at(numbers[-1], GRAPHS[format])):
+            raise UsageError(f"{self.path} holds exports in another format than {format}. Choose another folder.")
 
     def origin(self, number: int) -> Origin:
         return documents.read_json(Origin, self.at(number, ORIGIN), LAYOUT)
@@ -101,13 +107,17 @@ class Exports:
     def roll_back(self) -> tuple[int, int, int]:
         """Copies the previous export to the next number. Gives that number, the previous one and the withdrawn one."""
         number, history = self.next_number(), self.history()
+        if not history:
+            raise UsageError(f"{self.path} holds no exports. Give the folder above the numbered ones.")
         if len(history) < 2:
             raise UsageError(f"{self.path} has no earlier export to go back to. Export an older run to it instead.")
         withdrawn, restored, previous, *_ = *history, 0
         origin = replace(self.origin(restored), layout=LAYOUT, withdraws=self.origin(withdrawn).run, previous=previous)
         with files.writing(self.path), new_folder(self.at(number), last=GRAPHS[origin.format]) as staged:
             source = WorkingCopy(self.at(restored))
-            shutil.copytree(source.fetch(), staged, dirs_exist_ok=True)
+            for path in source.fetch().rglob("*"):
+                copy = Path(staged, path.relative_to(source.path))
+                copy.mkdir(parents=True, exist_ok=True) if path.is_dir() else files.copy(str(path), str(copy))
             documents.write_json(files.join(staged, ORIGIN), origin)
         return number, restored, withdrawn
 
