@@ -9,17 +9,27 @@ import tensorflow as tf
 from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import FieldDense, Owners
 
+MAX_PRODUCT_DIM = 16  # a sum by a product takes F × K² constants, in the graph of an export too
+
+
+def _sum_of_fields(embeddings: tf.Tensor, dim: int) -> tf.Tensor:
+    """[B, F × K] to [B, K]. The gradient of a product costs far less than that of a reduction, until K is large."""
+    count = embeddings.shape[1] // dim
+    if dim > MAX_PRODUCT_DIM:
+        return tf.reduce_sum(tf.reshape(embeddings, [tf.shape(embeddings)[0], count, dim]), 1)
+    return embeddings @ np.tile(np.eye(dim, dtype=np.float32), (count, 1))
+
 
 def second_order(numbers: tf.Tensor, numeric: tf.Tensor, embeddings: tf.Tensor) -> tf.Tensor:
     """Σ over pairs of fields i < j of vᵢ ⊙ vⱼ, as ½((Σv)² − Σv²): [B, K]. Rendle, Factorization Machines, 2010.
 
     A numeric field's v is its number ([B, D]) times its row of `numeric` ([D, K]). The others' are side by side in
-    `embeddings` ([B, F × K]). The sums are matrix products, whose gradients cost far less than those of a reduction.
+    `embeddings` ([B, F × K]).
     """
     dim = numeric.shape[1]
-    adder = np.tile(np.eye(dim, dtype=np.float32), (embeddings.shape[1] // dim, 1))
-    sums = numbers @ numeric + embeddings @ adder
-    return 0.5 * (tf.square(sums) - tf.square(numbers) @ tf.square(numeric) - tf.square(embeddings) @ adder)
+    sums = numbers @ numeric + _sum_of_fields(embeddings, dim)
+    squares = _sum_of_fields(tf.square(embeddings), dim)
+    return 0.5 * (tf.square(sums) - tf.square(numbers) @ tf.square(numeric) - squares)
 
 
 def dot_products(embeddings: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from ctrmill.train.layers.attention import TargetAttention
 from ctrmill.train.layers.experts import Gate
-from ctrmill.train.layers.interaction import BilinearFusion, CrossNetwork, dot_products
+from ctrmill.train.layers.interaction import BilinearFusion, CrossNetwork, dot_products, second_order
 
 
 def floats(values):
@@ -62,3 +62,10 @@ def test_attention_over_a_shared_list_is_that_over_its_copies(units, softmax):
     for weight in layer.weights:
         weight.assign(random.normal(size=weight.shape))
     np.testing.assert_allclose(layer.over_one_list(candidates, items, present), layer(candidates, *copies), atol=1e-4)
+
+
+@pytest.mark.parametrize("dim", [2, 40])
+def test_second_order_terms_are_the_sum_over_pairs_at_any_width(dim):
+    a, b, c = np.random.default_rng(0).normal(size=(3, 1, dim))
+    found = second_order(floats([[2]]), floats(a), floats(np.hstack([b, c])))
+    np.testing.assert_allclose(found, 2 * a * b + 2 * a * c + b * c, atol=1e-5)
