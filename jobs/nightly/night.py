@@ -186,8 +186,9 @@ class Work:
 
     def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
         runs = served.folder.location, run.folder.location
+        flags = {key: value for key, value in self.job.fit.items() if key in ("towers", "device")} | self.job.gate
         try:
-            return compare(*runs, datasets, gate=True, plugin=self.job.plugin, **self.job.gate), None
+            return compare(*runs, datasets, gate=True, plugin=self.job.plugin, **flags), None
         except GateError as error:
             assert isinstance(error.result, Compared)
             return error.result, str(error)

@@ -183,6 +183,22 @@ def test_the_page_runs(cli, tmp_path, monkeypatch):
     assert not any("trained or validated on" in outcome.err for outcome in outcomes)
 
 
+@pytest.mark.slow
+def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead(spark, tmp_path):
+    ctrmill.synth(kind="events", rows=2000, days=2, out=tmp_path / "in")
+    spec = (tmp_path / "in/spec.toml").read_text()
+    (tmp_path / "in/spec.toml").write_text('time = "time"\n' + spec[spec.index("[[outcomes]]") : spec.index("[[hist")])
+    text = JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}\nchecks = {max_auc_drop = 1}'
+    done = ctrmill.daily(job(tmp_path, [], text))
+    whole = ctrmill.enrich(tmp_path / "in/impressions", spec=tmp_path / "in/spec.toml", out=tmp_path / "whole")
+    assert sum(each.rows for each in done.nights) == whole.rows > 3900
+
+    shutil.copy(tmp_path / "in/impressions/day_000.csv", tmp_path / "in/impressions/day_002.csv")
+    with pytest.raises(ctrmill.GateError) as refused:
+        ctrmill.daily(tmp_path / "job.toml")
+    assert "None of its rows is later" in refused.value.result.nights[0].reason
+
+
 def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
     for name in ("m=1/d=2/a.csv", "m=1/d=10/a.csv", "m=1/d=10/_SUCCESS", "m=2/d=1/a.csv.tmp", "m=2/d=2/a.csv"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
