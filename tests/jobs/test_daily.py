@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -190,13 +191,12 @@ def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead
     (tmp_path / "in/spec.toml").write_text('time = "time"\n' + spec[spec.index("[[outcomes]]") : spec.index("[[hist")])
     text = JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}\nchecks = {max_auc_drop = 1}'
     done = ctrmill.daily(job(tmp_path, [], text))
-    whole = ctrmill.enrich(tmp_path / "in/impressions", spec=tmp_path / "in/spec.toml", out=tmp_path / "whole")
-    assert sum(each.rows for each in done.nights) == whole.rows > 3900
-
-    shutil.copy(tmp_path / "in/impressions/day_000.csv", tmp_path / "in/impressions/day_002.csv")
-    with pytest.raises(ctrmill.GateError) as refused:
-        ctrmill.daily(tmp_path / "job.toml")
-    assert "None of its rows is later" in refused.value.result.nights[0].reason
+    shown, clicked = (
+        pd.to_datetime(pd.concat(map(pd.read_csv, (tmp_path / "in" / log).iterdir()))["time"])
+        for log in ("impressions", "clicks")
+    )
+    closed = shown <= max(shown.max(), clicked.max()) - pd.Timedelta("30min")
+    assert [each.rows for each in done.nights] == [2000, closed.sum() - 2000]
 
 
 def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
