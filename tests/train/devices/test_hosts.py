@@ -60,7 +60,7 @@ def test_a_lost_host_is_an_error_and_two_sharded_hosts_resume(data, plain, tmp_p
 
 # `ctrmill fit`, which prints the parts that it opens, and its threads and memory every 100 steps.
 MEASURED = """
-import json, sys, psutil
+import json, os, sys, psutil
 from ctrmill.train.engine import runtime
 runtime.start()
 from ctrmill.formats.store.versions import Version
@@ -69,13 +69,16 @@ from ctrmill.train.engine.network import Network
 
 read, step, process = Version.read, Network.step, psutil.Process()
 
+def say(**values):
+    os.write(1, f"{json.dumps(values)}\\n".encode())  # in one write, as several threads speak
+
 def reading(version, part):
-    print(json.dumps({"part": part.path}))
+    say(part=part.path)
     return read(version, part)
 
 def stepping(network, *rest):
     if network.now[0] % 100 == 99:
-        print(json.dumps({"threads": process.num_threads(), "bytes": process.memory_info().rss}))
+        say(threads=process.num_threads(), bytes=process.memory_info().rss)
     return step(network, *rest)
 
 Version.read, Network.step = reading, stepping
