@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.embeddings.tables import TableSpec, Tensors
+from ctrmill.train.embeddings.tables import TableSpec
 from ctrmill.train.layers import context
 
 
@@ -39,7 +39,7 @@ class Features:
     """One batch. Where a method takes a `table`, it may be left out for the first table that was added."""
 
     def __init__(
-        self, inputs: Tensors, fields: Fields, tables: Tables, id_arrays: Mapping[str, tuple[str, ...]]
+        self, inputs: Mapping[str, tf.Tensor], fields: Fields, tables: Tables, id_arrays: Mapping[str, tuple[str, ...]]
     ) -> None:
         self._inputs, self._fields, self._tables, self._id_arrays = inputs, fields, tables, id_arrays
         self._rows = tf.shape(inputs["dense"])[0]

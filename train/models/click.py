@@ -3,7 +3,8 @@
 import inspect
 import math
 import re
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, get_args
 
 import keras
@@ -144,10 +145,12 @@ class Model(BaseModel):
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
         layout, fields = self.input_layout, self.fields
+        given: Mapping[str, tf.Tensor] = inputs
         if fields.rescaled and fields.numeric:  # a missing number is stored as 0, on any scale
             factors, offsets = np.array([fields.rescaled.get(name, (1, 0)) for name in fields.numeric], np.float32).T
-            inputs = inputs | {"dense": tf.where(inputs["dense"] == 0, 0.0, inputs["dense"] * factors + offsets)}
-        features = Features(inputs, self.fields, layout.tables, layout.id_arrays)
+            dense = tf.where(inputs["dense"] == 0, 0.0, inputs["dense"] * factors + offsets)
+            given = ChainMap({"dense": dense}, inputs)  # no copy, since `probe` notes which inputs are read
+        features = Features(given, self.fields, layout.tables, layout.id_arrays)
         keyword = list(inspect.signature(type(self).call).parameters)[1]  # Keras takes only tensors by position
         logits = tf.cast(self(**{keyword: features}, training=context.current().training), tf.float32)
         return context.note("logits", logits[:, None] if logits.shape.rank == 1 else logits)

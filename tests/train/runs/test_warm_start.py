@@ -70,8 +70,8 @@ def test_across_expiry_and_in_a_window_over_it(first, older, tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["deepfm", "dcnv2", "dlrm"])
-def test_with_fields_added_in_another_lineage(first, model, tmp_path):
+@pytest.mark.parametrize("model", ["deepfm", "dcnv2", "dlrm", "din"])
+def test_with_fields_added_in_another_lineage(first, model, tmp_path, caplog):
     older = ctrmill.fit(first, out=tmp_path / "older", model=model, set=SMALL, max_steps=12).path
     added = {
         "numbers": [{"fields": ["age", "price"]}],
@@ -81,6 +81,7 @@ def test_with_fields_added_in_another_lineage(first, model, tmp_path):
     data = ctrmill.prepare(day(3), recipe=RECIPE | added, min_count=2, out=tmp_path / "store").path
     run = ctrmill.fit(data, out=tmp_path / "run", warm_start=older, max_steps=0).path
     before = scores(run, day(3))
+    assert "never reads" not in caplog.text
     np.testing.assert_allclose(before, scores(older, day(3)), atol=2e-5)
     ctrmill.fit(data, out=run, resume=True, max_steps=3)
     ranked = ctrmill.rank(run, method="permutation").methods["permutation"]
