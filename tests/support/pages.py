@@ -31,6 +31,8 @@ def _command(line, cli, most_rows):
     words = [str(ROOT / word) if word.startswith("examples/") else word for word in shlex.split(line, comments=True)]
     if most_rows and words[1] == "synth":
         words[words.index("--rows") + 1] = most_rows
+    if most_rows and words[1] == "rank":
+        words += ["--steps", 5]
     outcome = cli(*words[1:])
     allowed = (0, 4) if most_rows and "--gate" in words else (0,)  # on fewer rows, the other model may win
     assert outcome.code in allowed, (line, outcome.err)
