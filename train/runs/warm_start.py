@@ -122,6 +122,9 @@ class _WarmStart:
         if id_map.one_numbering and ids.max() < limit:
             return ids, np.ones(len(ids), bool)
         names, owners = list(self.fields.ranges), self.fields.owners_of(ids)
+        if id_map.one_numbering:  # the ids that were added are of values, and no vocabulary need be read
+            rare = {each.name: each.rare_id or 0 for each in self.inheritance.newest.manifest.fields}
+            return np.where(ids < limit, ids, np.array([rare[name] for name in names])[owners]), ids < limit
         sources, same = np.full(len(ids), -1), np.zeros(len(ids), bool)
         for owner in np.unique(owners):
             if name := self._inherited_as(names[owner]):
