@@ -8,6 +8,7 @@ import tensorflow as tf
 from ctrmill.train.layers.dense import FieldDense
 
 FIRST_WEIGHT = 0.3  # of every item. Near 0, the items' embeddings would get almost no gradient at the start
+PIECES = 4  # of a request's rows, so that their hidden values stay in the processor's cache
 
 
 class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
@@ -29,7 +30,8 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
         shape, first = tf.shape(present), self.hidden[0]
         values = first([tf.reshape(each, [-1, items.shape[2]]) for each in (items, items * candidate[:, None])])
         values = tf.reshape(values, [shape[0], shape[1], first.units]) + self.query([candidate])[:, None]
-        return tf.matmul(self._weights(tf.nn.relu(values), shape, present)[:, None], items)[:, 0]
+        weights = self._masked(tf.reshape(self._outputs(tf.nn.relu(values)), shape), present)
+        return tf.matmul(weights[:, None], items)[:, 0]
 
     def over_one_list(self, candidate: tf.Tensor, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         """`call`, where all rows share the items [L, K] and the mask [L].
@@ -37,19 +39,22 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
         The first layer is linear in q: [eⱼ, q ⊙ eⱼ, q] W = eⱼ W₁ + q (diag(eⱼ) W₂ + W₃). So it is one product of
         [B, K] by [K, L × U], and no array of [B, L, K] is made.
         """
-        first, shape = self.hidden[0], tf.stack([tf.shape(candidate)[0], tf.shape(items)[0]])
+        first, rows = self.hidden[0], tf.shape(candidate)[0]
         of_items, of_products = tf.split(first.kernel.value, 2)
         kernel = tf.transpose(items)[:, :, None] * of_products[:, None] + self.query.kernel.value[:, None]
-        bias = tf.reshape(items @ of_items + first.bias.value, [-1])
-        values = tf.nn.relu(tf.nn.bias_add(candidate @ tf.reshape(kernel, [items.shape[1], -1]), bias))
-        return self._weights(values, shape, present[None]) @ items
+        kernel, bias = tf.reshape(kernel, [items.shape[1], -1]), tf.reshape(items @ of_items + first.bias.value, [-1])
+        pieces = tf.split(candidate, (rows + tf.range(PIECES)) // PIECES, num=PIECES)
+        outputs = tf.concat([self._outputs(tf.nn.relu(tf.nn.bias_add(each @ kernel, bias))) for each in pieces], 0)
+        return self._masked(tf.reshape(outputs, [rows, tf.shape(items)[0]]), present[None]) @ items
 
-    def _weights(self, values: tf.Tensor, shape: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
-        """From the first layer's outputs to the aⱼ, whose `shape` is [B, L]."""
+    def _outputs(self, values: tf.Tensor) -> tf.Tensor:
+        """From the first layer's outputs to the last one's, [B × L, 1]."""
         values = tf.reshape(values, [-1, self.hidden[0].units])
         for dense in self.hidden[1:]:
             values = tf.nn.relu(dense([values]))
-        weights = tf.reshape(self.last([values]), shape)
+        return self.last([values])
+
+    def _masked(self, weights: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         if self.softmax:
             weights = tf.nn.softmax(tf.where(present, weights, tf.float32.min))
         return tf.where(present, weights, 0.0)
