@@ -74,7 +74,7 @@ def test_compare_takes_a_frame_and_refuses_a_versions_parts(run, expected):
     found = ctrmill.compare(run, run, pl.DataFrame(ROWS))
     assert found.auc.a == pytest.approx(roc_auc_score(TABLE["click"].to_pylist(), expected), abs=1e-3)
     with pytest.raises(ctrmill.UsageError, match="hold ids and not raw values"):
-        ctrmill.compare(run, run, f"{run}/../store")
+        ctrmill.compare(run, run, f"{run}/../store/*/train")
 
 
 def test_the_decimal_mark_is_remembered(run, tmp_path):
