@@ -1,24 +1,72 @@
-"""The manual's examples run, on fewer rows, and its links lead somewhere."""
+"""The manual's examples run, on fewer rows; its reference is current; and its links lead somewhere."""
 
 import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import ctrmill
+from ctrmill.etl.engines import choice
 from ctrmill.formats.store.versions import open_version
-from tests.support.pages import DOCS, run_page
+from scripts import reference
+from tests.support.pages import BLOCK, DOCS, ROOT, run_page
 
-PAGES = "enrich esmm evaluation formats models own-model prepare profiling python ranking recipes"
-PAGES += " synth training tuning versions"
+README = ROOT / "README.md"
+PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])}
+ROWS = 2000
+
+
+def pages_to_run():
+    """Every page with an example, but for those that a test runs by name, to check more."""
+    tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r'run_page\("([\w.-]+)"', tests)
+    return [path for path, text in PAGES.items() if re.search(r"(?m)^```(sh|python)$", text) and path.name not in named]
+
+
+@pytest.fixture
+def cli(cli, request, tmp_path, monkeypatch):
+    """In an empty folder. `enrich` takes the process's Spark session, as one of its own would stop that one."""
+
+    def run(*words):
+        spark = request.getfixturevalue("spark") if words[0] == "enrich" else None
+        with mock.patch.object(choice, "running_session", lambda: spark):
+            return cli(*words)
+
+    monkeypatch.chdir(tmp_path)
+    return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES.split())
-def test_a_page_runs(page, cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    outcomes, names = run_page(f"{page}.md", cli, most_rows=4000)
-    assert outcomes or names
+@pytest.mark.parametrize("page", pages_to_run(), ids=lambda path: path.stem)
+def test_a_page_runs(page, cli, request):
+    if "SparkSession" in PAGES[page]:
+        request.getfixturevalue("spark")
+    outcomes, _ = run_page(page, cli, most_rows=ROWS)
     assert all(outcome.out.strip() for outcome in outcomes)
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_in_full_and_its_claims_hold(cli):
+    _, names = run_page("tutorial.md", cli)
+    aucs = {Path(each.path).name: each.valid["auc"] for each in ctrmill.runs("runs").runs}
+    assert aucs["din"] > aucs["lr"] + 0.1
+    assert set(names["items"].nlargest(3, "score")["category"]) <= set(names["user"]["recent"])
+
+
+def test_an_example_that_is_not_run_says_why():
+    command = r"(ctrmill[ .]|spark-submit |python |pip |curl |export )"
+    for path, text in PAGES.items():
+        assert not re.search(rf"(?m)^ {{4}}{command}", BLOCK.sub("", text)), f"{path.name} has an indented example"
+        for language, code, _ in BLOCK.findall(text):
+            if language not in ("sh", "python", "output") and re.search(rf"(?m)^{command}", code):
+                assert code.startswith("# Not run in the tests: "), f"{path.name}:\n{code}"
+
+
+def test_the_reference_is_current_and_explains_every_key():
+    for path, text in reference.pages().items():
+        assert PAGES[path] == text, "Run `make reference`."
+        assert re.findall(r"(?m)^\| (`.*?`) .*\|  \|$", text) == [], "Give each of these a comment in the code."
 
 
 def test_the_example_recipe_does_what_its_page_says(tmp_path):
@@ -35,11 +83,25 @@ def test_the_example_recipe_does_what_its_page_says(tmp_path):
     assert ids == {"age": 1 + 16, "site": 3, "device": 3, "user": 1 + 100_000, "site_x_device": 3, "history": 3}
 
 
-def test_links_lead_to_files_and_the_readme_lists_every_page():
-    readme = DOCS.parent / "README.md"
-    links = {
-        page: {(page.parent / target).resolve() for target in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())}
-        for page in (readme, *DOCS.glob("*.md"))
-    }
-    assert [(page.name, target) for page in links for target in links[page] if not target.exists()] == []
-    assert links[readme] >= {page.resolve() for page in DOCS.glob("*.md")}
+def anchors(text):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", text))
+    return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
+
+
+def links(page):
+    found = re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[page])
+    return [((page.parent / target).resolve() if target else page, anchor) for target, anchor in found]
+
+
+def test_links_lead_to_files_and_headings():
+    broken = [
+        (page.name, target.name, anchor)
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or anchor not in anchors(PAGES.get(target, ""))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert PAGES.keys() - {README} <= {target for target, _ in links(README)}
