@@ -100,4 +100,4 @@ def footnotes(tasks: Mapping[str, Task], gauc_by: str | None) -> Iterator[str]:
                 f"with one, and so skipped: {task.gauc_skipped:,}."
             )
     if any(own.rough or 0 < own.gauc_groups < FEW_GROUPS for task in tasks.values() for own in (task, *task.segments)):
-        yield f"{ROUGH} marks a rough figure: there are few rows of one class, or few groups for GAUC."
+        yield f"{ROUGH} marks a rough figure: it rests on few rows, on few of one class, or on few groups."
