@@ -32,7 +32,8 @@ def prune(job: Job, state: State) -> None:
     runs = {*exported, *[night.run for night in state.nights if night.run][-job.keep.runs :]}
     folder = WorkingCopy(job.at(RUNS))
     for name in (name for name in folder.names() if _RUN.fullmatch(name) and name not in runs):
-        folder.remove(f"{name}/{RECORD}", name)
+        if int(name.partition("-")[0]) < state.next_number:  # or else a killed night will go on from its checkpoint
+            folder.remove(f"{name}/{RECORD}", name)
     WorkingCopy(job.out).remove(ENRICHED)
     _clear_temporaries(job.out)
 

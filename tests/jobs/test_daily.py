@@ -101,7 +101,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.slow
-def test_a_night_that_is_cut_after_each_stage_or_killed_as_it_exports_ends_as_an_unbroken_one(folder, unbroken):
+def test_a_night_that_is_cut_at_each_stage_or_killed_ends_as_an_unbroken_one(folder, unbroken, caplog):
     def cut_after(owner, name):
         def cut(*arguments, stage=getattr(owner, name), **flags):  # noqa: B008
             stage(*arguments, **flags)
@@ -111,8 +111,11 @@ def test_a_night_that_is_cut_after_each_stage_or_killed_as_it_exports_ends_as_an
             ctrmill.daily(folder / "job.toml")
 
     add_day(folder, 2)
-    for stage in ("prepare", "fit", "compare"):
+    for stage in ("prepare", "fit"):
         cut_after(night, stage)
+    caplog.set_level("INFO", "ctrmill")
+    cut_after(night, "compare")
+    assert "Resuming from step" in caplog.text
     with subprocess.Popen(
         [sys.executable, "-c", f"import ctrmill; ctrmill.daily({str(folder / 'job.toml')!r})"]
     ) as other:
