@@ -91,6 +91,6 @@ def test_a_target_alone_runs_from_logs_to_the_report(folder, tmp_path, cli):
     (tmp_path / "recipe.toml").write_text('targets = ["watch"]\noptional = ["watch"]\nvectors = [{fields = ["title"]}]')
     flags = "--recipe", tmp_path / "recipe.toml", "--model", "fm", "--set", "learning_rate=0.05", "--max-steps", 60
     done = cli("run", folder / "0.parquet", "--out", tmp_path / "out", *flags)
-    assert done.code == 0 and "RMSE" in done.out and " AUC" not in done.out
+    assert done.code == 0 and "RMSE" in done.out and "AUC" not in done.out
     assert ctrmill.evaluate(tmp_path / "out" / "run").rmse < 5
     assert "test RMSE: watch" in (tmp_path / "out" / "run" / "report.html").read_text()
