@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 reference: .venv/installed
 	$(BIN)/python scripts/reference.py
 
-# About 80 minutes on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
+# A few hours on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java fbgemm
 	$(BIN)/python -m benchmarks
 

@@ -9,11 +9,10 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from ctrmill.formats.core import documents
 from ctrmill.formats.core.files import Location as Location
-from ctrmill.train import settings
 
 Locations = Location | Sequence[Location]
 
@@ -51,7 +50,8 @@ def each(locations: Locations | None) -> list[str]:
 
 Dataset = Annotated[Location, Flag("A version's folder, STORE@tag, STORE@id-prefix, or STORE for its latest.")]
 Device = Annotated[
-    settings.Device, Flag("Where to compute. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu")
+    Literal["auto", "cpu", "gpu"],
+    Flag("Where to compute. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu"),
 ]
 RunFolder = Annotated[Location, Flag("A run's folder, as `fit` wrote it.")]
 Plugin = Annotated[

@@ -70,7 +70,8 @@ def test_with_nothing_held_out_there_is_still_a_report(cli, log, tmp_path):
         (("--max-steps", -1), "0 or more"),
         (("--towers", 0), "--towers must be"),
         (("--set", "trainable=nothing"), "matches nothing"),
-        (("--by", "C1"), "no key 'C1'"),
+        (("--by", "city"), "no key 'city'"),
+        (("--gauc", "C1"), "no key 'C1'"),
         (("--resume", "--overwrite"), "not both"),
     ],
 )

@@ -19,7 +19,8 @@ from tests.support.prepare_rig import digests, lines, prepare, save
 
 # `ctrmill`, where neither Spark nor TensorFlow can be imported. It may signal itself inside a file of a given folder.
 PROGRAM = """
-import contextlib, os, sys, time
+import contextlib, os, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for jobs in the background
 sys.modules.update(dict.fromkeys(["pyspark", "py4j", "tensorflow", "keras"]))
 from ctrmill.formats.core import files
 from ctrmill.jobs.cli import main

@@ -54,7 +54,7 @@ def test_every_row_has_one_place_in_one_part_and_one_chunk(pooled, held, random,
         assert (np.diff(positions[splits == split]) > 0).all()
 
     row_bytes = write.CHUNK_BYTES // data.draw(st.integers(2, 500))
-    plan = write.plan("", Schema(sparse=("c",)), "parquet", 9, order, (parts, None, None), row_bytes)
+    plan = write.plan("", Schema(sparse=("c",)), "parquet", 9, order, (parts, None, None), row_bytes, {})
     owners = np.searchsorted(plan.edges, positions, "right") - 1
     assert [plan.names[part][0] for part in owners] == splits.tolist()
     tasks = plan.keys[np.searchsorted(plan.cuts, positions, "right") - 1] >> 32
@@ -64,7 +64,7 @@ def test_every_row_has_one_place_in_one_part_and_one_chunk(pooled, held, random,
 def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
     rows = 4 * 10**9
     order = Order(rows, (rows, rows), (0, 0), False, True, 1, 0)
-    plan = write.plan("", Schema(sparse=tuple("abcdefgh")), "parquet", 10**9, order, (1, None, None), 0)
+    plan = write.plan("", Schema(sparse=tuple("abcdefgh")), "parquet", 10**9, order, (1, None, None), 0, {})
     assert len(plan.names) == 1
     assert np.diff(plan.cuts, append=rows).max() * plan.row_format.record.itemsize <= write.CHUNK_BYTES
 
@@ -72,7 +72,7 @@ def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
 def test_where_chunks_are_many_blocks_share_their_fragments(monkeypatch):
     monkeypatch.setattr(write, "CHUNK_BYTES", 20_000)
     order = Order(5000, (5000, 5000), (0, 0), False, True, 1, 0)
-    plan = write.plan("", Schema(sparse=("c",), keys=("row",)), "parquet", 5000, order, (None,) * 3, 50)
+    plan = write.plan("", Schema(sparse=("c",), keys=("row",)), "parquet", 5000, order, (None,) * 3, 50, {})
     rows, none = np.arange(5000), np.zeros((5000, 0), np.int32)
     batch, positions = Batch(none, none, rows[:, None], (), (pa.array(map(str, rows)),), None), order.positions(rows)
     blocks = [(batch.slice(at, at + 100), positions[at : at + 100]) for at in range(0, 5000, 100)]

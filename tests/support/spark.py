@@ -4,6 +4,7 @@
 depends on those that ran before it.
 """
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ def spark():
     with (
         session.start("local[2,2]", {"spark.sql.shuffle.partitions": "2"}) as started,
         mock.patch.object(choice, "running_session", lambda: None),
+        mock.patch.object(session, "start", lambda *_: nullcontext(started)),  # or a job's end would stop this one
     ):
         yield started
 

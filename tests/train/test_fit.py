@@ -245,7 +245,7 @@ def test_frozen_weights_stay_bit_identical(data, parent, tmp_path):
 def test_a_warm_start_grows_tables_from_the_rare_row_and_keeps_optimiser_state(cli, data, parent, tmp_path):
     child = version(tmp_path / "store", [rows(20, 9)], parent=data, grow=3)
     outcome = cli("fit", data.path, child.path, "--out", tmp_path / "run", "--warm-start", parent, "--max-steps", 0)
-    assert "with optimiser state. 3 new ids" in outcome.err
+    assert "with optimiser state, and kept the rows of 80 of 83 ids. 3 new ids" in outcome.err
     before, after = weights(parent, "best"), weights(tmp_path / "run")
     for table in ("vectors", "linear"):
         before[table] = np.vstack([before[table], before[table][[1, 1, 1]]])
@@ -264,13 +264,12 @@ def test_a_warm_start_says_what_it_did_not_load(cli, data, parent, tmp_path):
     np.testing.assert_array_equal(weights(tmp_path)["deep.0.kernel"], weights(parent, "best")["deep.0.kernel"])
 
 
-def test_another_vocabulary_of_the_same_size_is_refused_naming_both(cli, data, parent, tmp_path):
+def test_a_window_over_another_vocabulary_of_the_same_size_is_refused_naming_both(cli, data, tmp_path):
     other = version(tmp_path / "store", [rows(20)], encoding="encoding-other")
-    for arguments in ((other.path, "--warm-start", parent), (other.path, data.path)):
-        outcome = cli("fit", *arguments, "--out", tmp_path / "run")
-        assert outcome.code == 3
-        assert "encoding-0" in outcome.err
-        assert "encoding-other" in outcome.err
+    outcome = cli("fit", other.path, data.path, "--out", tmp_path / "run")
+    assert outcome.code == 3
+    assert "encoding-0" in outcome.err
+    assert "encoding-other" in outcome.err
 
 
 def test_a_later_layout_is_refused(cli, data, parent, tmp_path):
@@ -309,6 +308,6 @@ def test_settings_may_be_numpy_values(data, tmp_path):
 
 
 def test_help_names_arguments_as_the_docs_do(cli):
-    assert "ctrmill evaluate RUN [DATASET] [OPTIONS]" in cli("evaluate", "--help").out
+    assert "ctrmill evaluate RUN [DATASET|LOGS...] [OPTIONS]" in cli("evaluate", "--help").out
     shown = cli("fit", "--help").out
     assert ("ctrmill fit DATASET... [OPTIONS]" in shown, "<" in shown) == (True, False)

@@ -126,6 +126,7 @@ class _OfLogs(Scoring):
 
     def __init__(self, run: Run, source: RawLogs, columns: Sequence[str], keys: Sequence[str], towers: Towers) -> None:
         super().__init__(run)
+        loader.require_click_model(run)
         whole = run.encoding.recipe
         derived = {*whole.schema.fields} - {name for group in whole.categories for name in group.fields}
         for name in {*columns} & {*whole.schema.vector_names}:

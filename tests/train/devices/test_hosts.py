@@ -4,13 +4,14 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ctrmill
 from ctrmill.train.runs.run import Run
-from tests.support.rows import assert_same, rows, version, weights
+from tests.support.rows import SCHEMA, assert_same, rows, version, weights
 from tests.support.trainers import RANDOM, SETTINGS, configs, finish, start
 
 pytestmark = pytest.mark.slow
@@ -87,7 +88,9 @@ main(sys.argv[1:])
 
 
 def test_two_sharded_hosts_each_read_half_stay_flat_and_match_one_host(tmp_path, monkeypatch):
-    data = version(tmp_path / "store", [rows(800, seed) for seed in range(8)], [rows(300, 8), rows(300, 9)])
+    schema = replace(SCHEMA, weight=None)  # with weights, every host first samples some parts for the labels' rates
+    train, valid = [rows(800, seed, schema) for seed in range(8)], [rows(300, seed, schema) for seed in (8, 9)]
+    data = version(tmp_path / "store", train, valid, schema=schema)
     changes = RANDOM | {"batch_size": 16, "validate_every": 200, "log_every": 50, "optimizer": "sgd", "epochs": 1}
     settings = [word for key, value in changes.items() for word in ("--set", f"{key}={json.dumps(value)}")]
     command = [sys.executable, "-c", MEASURED, "fit", data.path, "--out", tmp_path / "two", "--shard-tables", "--json"]
