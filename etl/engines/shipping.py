@@ -36,11 +36,10 @@ def _modules(entry: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
 @cache
 def package() -> str:
     """A zip file of the code that tasks run. Its name follows its content, so a session takes it only once."""
-    root, content = resources.files("ctrmill"), io.BytesIO()
+    content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        for name in ("__init__.py", "models.py", "formats", "etl", "train", "jobs"):
-            for module, source in _modules(root / name, f"ctrmill/{name}"):
-                archive.writestr(zipfile.ZipInfo(module), source)
+        for module, source in _modules(resources.files("ctrmill"), "ctrmill"):
+            archive.writestr(zipfile.ZipInfo(module), source)
     path = Path(_folder().name, f"ctrmill-{hashlib.sha256(content.getvalue()).hexdigest()[:16]}.zip")
     path.write_bytes(content.getvalue())
     return str(path)

@@ -11,8 +11,9 @@ import pytest
 from pyspark import SparkContext
 
 import ctrmill
-from ctrmill.etl.engines import local, session, spark
+from ctrmill.etl.engines import local, spark
 from ctrmill.etl.engines.base import STOP
+from ctrmill.etl.engines.session import start
 from ctrmill.formats.core import files
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
@@ -89,7 +90,7 @@ def test_missing_java_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(SparkContext, "_gateway", None)
     monkeypatch.delenv("JAVA_HOME", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(ctrmill.UsageError, match="no `java` on the PATH"), session.start():
+    with pytest.raises(ctrmill.UsageError, match="no `java` on the PATH"), start():
         pass
 
 
