@@ -93,7 +93,7 @@ class Build:
             manifest = whole or self._manifest(engine, version_id, folder, groups)
             self._check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), folder)
             if published and not whole:
-                documents.write_json(files.join(folder, MANIFEST), manifest, sealed=True)
+                documents.write_json(files.join(folder, MANIFEST), manifest, checksum=True)
             commit(self.store, manifest)
             return Version.at(folder), not whole
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs import spellings
+from ctrmill.formats.logs import value_warnings
 from ctrmill.formats.store.manifest import SPLITS, Manifest
 from ctrmill.formats.store.versions import Version
 
@@ -60,17 +60,17 @@ def review_values(version: Version) -> None:
     if version.manifest.settings["frozen"] or recipe.sequential:
         return
     value = pc.field("value")
-    odd = (value == spellings.HIVE_NULL) | pc.ends_with(value, ".0")
+    odd = (value == value_warnings.HIVE_NULL) | pc.ends_with(value, ".0")
     if recipe.lists:
         odd |= pc.field("field").isin(recipe.schema.lists) & pc.match_substring_regex(value, cells.BRACKETS)
     suspects = read_vocabulary(version.vocabulary, odd)
     if len(suspects):
-        twins = cells.whole(pc.utf8_slice_codeunits(suspects["value"], 0, -2))
+        twins = cells.unchunked(pc.utf8_slice_codeunits(suspects["value"], 0, -2))
         found = pa.concat_tables([suspects, read_vocabulary(version.vocabulary, value.isin(twins))])
         for name in suspects["field"].unique().to_pylist():
-            values = cells.whole(found.filter(pc.field("field") == name)["value"]).unique()
+            values = cells.unchunked(found.filter(pc.field("field") == name)["value"]).unique()
             crossed = name in recipe.schema.crosses
-            for topic, warning in () if crossed else spellings.doubts(recipe, name, values):
+            for topic, warning in () if crossed else value_warnings.check(recipe, name, values):
                 log.warning(warning, extra={"topic": topic})
     if constant := _constant_numbers(version):
         log.warning(

@@ -100,8 +100,8 @@ def enrich(
     if unknown := set(tables or ()) - set(paths):
         raise UsageError(f"`tables` has '{min(unknown)}', and the spec's `logs` are: {', '.join(paths) or 'none'}.")
     paths = {name: name if files.is_uri(name) else files.join(folder, os.path.expanduser(name)) for name in paths}
-    sides = {name: frames.given(given) for name, given in {**paths, **(tables or {})}.items()}
-    new, old = frames.given(logs), frames.given(earlier)
+    sides = {name: frames.paths_or_frame(given) for name, given in {**paths, **(tables or {})}.items()}
+    new, old = frames.paths_or_frame(logs), frames.paths_or_frame(earlier)
     out, latest = files.absolute(out), None if latest is None else files.absolute(latest)
     if not new:
         raise UsageError("No logs were given. Name a file, a folder or a glob.")

@@ -97,7 +97,7 @@ def prepare(
     `spark` is the session to run on.
     """
     from ctrmill.etl import build, request, review
-    from ctrmill.formats.logs import frames, remembered
+    from ctrmill.formats.logs import frames, saved_flags
     from ctrmill.formats.logs.inspection import sources
     from ctrmill.formats.logs.log import Reading
 
@@ -105,7 +105,7 @@ def prepare(
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
     if not 0 <= max_rejected <= 1:
         raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {max_rejected}.")
-    groups = [frames.given(each) for each in (logs, valid, test)]
+    groups = [frames.paths_or_frame(each) for each in (logs, valid, test)]
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0
@@ -135,9 +135,9 @@ def prepare(
     )
     how = Reading(**flags, unlabelled=unlabelled)
     with terminal.warning_once():
-        if base and remembered.stored_flags(base.manifest.settings):
+        if base and saved_flags.from_manifest(base.manifest.settings):
             found = [log for group in groups if group != [] for log in sources(group, how, sidecars=settled.plain_text)]
-            how = remembered.recall(found, replace(settled, time=None), how, base.manifest.settings)
+            how = saved_flags.inherit(found, replace(settled, time=None), how, base.manifest.settings)
         job = build.Build(files.absolute(out), settled, how, settings, base, max_rejected)
         version, built = job.run(groups, spark, master)
         review.review_values(version)

@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes, allocate, offsets_of
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.intrinsics import copy
 from ctrmill.formats.core.kernels import in_place_kernel
-from ctrmill.formats.features.strings import Offsets, pooled, unwrap
-from ctrmill.formats.records.codecs.arrays import Bytes, offsets_of
-from ctrmill.formats.records.codecs.protobuf.memory import copy
+from ctrmill.formats.features.strings import Offsets, unwrap
 
 SCHEMA = pa.schema([("key", pa.int64()), ("records", pa.binary()), ("strings", pa.binary())])
 
@@ -65,8 +65,8 @@ class RowFormat:
         ]
         offsets, content = unwrap(pc.binary_join_element_wise(*columns, b"") if columns[1:] else columns[0])
         packed, joined, ends = (
-            pooled(records.nbytes, np.uint8),
-            pooled(len(content), np.uint8),
+            allocate(records.nbytes, np.uint8),
+            allocate(len(content), np.uint8),
             np.zeros((2, len(keys)), np.int64),
         )
         rows = np.ascontiguousarray(records).view(np.uint8)
@@ -120,7 +120,7 @@ def _partition(
 
 
 def _joined(buffers: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    return np.concatenate([np.empty(0, np.uint8), *buffers], out=pooled(sum(map(len, buffers)), np.uint8))
+    return np.concatenate([np.empty(0, np.uint8), *buffers], out=allocate(sum(map(len, buffers)), np.uint8))
 
 
 def sorted_by_key(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch]:

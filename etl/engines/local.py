@@ -22,7 +22,8 @@ from numpy.typing import NDArray
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import STOP, Batches, Engine, Outputs, R, T, drain
 from ctrmill.formats.core import files, machine, terminal
-from ctrmill.formats.features.strings import pooled, unwrap
+from ctrmill.formats.core.arrays import allocate
+from ctrmill.formats.features.strings import unwrap
 
 ROOM = "Scratch files take about as much as the unpacked logs: make room, or point TMPDIR at a larger disk"
 
@@ -47,7 +48,7 @@ class _Saved:
         cells = []
         for start, offsets in self.columns:
             bounds = offsets[low : high + 1] - offsets[low]
-            content = pooled(int(bounds[-1]), np.uint8)
+            content = allocate(int(bounds[-1]), np.uint8)
             if len(content) and os.preadv(self.file.fileno(), [content.data], start + int(offsets[low])) < len(content):
                 raise OSError(f"A scratch file in {tempfile.gettempdir()} was cut short. Run the job again.")
             cells.append(fragments.binary(bounds, content))

@@ -8,7 +8,7 @@ from itertools import count
 from pyspark.sql import types
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.matching import fold
+from ctrmill.formats.logs.matching import name_key
 
 _NUMBERS = count()
 
@@ -89,7 +89,9 @@ class Columns:
         return iter(self._columns)
 
     def find(self, name: str) -> Column | None:
-        alike = [each for each in self if each.name == name] or [each for each in self if fold(each.name) == fold(name)]
+        alike = [each for each in self if each.name == name] or [
+            each for each in self if name_key(each.name) == name_key(name)
+        ]
         return alike[0] if len(alike) == 1 else None
 
     def get(self, name: str, place: str) -> Column:

@@ -40,9 +40,9 @@ _SQL_ERROR = re.compile(
 @dataclass(frozen=True)
 class Request:
     spec: Spec
-    logs: frames.Given
-    earlier: frames.Given
-    sides: Mapping[str, frames.Given]  # by the spec's `logs`
+    logs: frames.PathsOrFrame
+    earlier: frames.PathsOrFrame
+    sides: Mapping[str, frames.PathsOrFrame]  # by the spec's `logs`
     reading: Reading
     out: str
     latest: str | None
@@ -235,7 +235,7 @@ class _Job:
             columns=[column.name for column in self.plan.output],
             rows=counts["rows"],
             held_back=held_back,
-            next_since=None if resumed is None else times.spell(resumed),
+            next_since=None if resumed is None else times.isoformat(resumed),
             rejected=sum(table.rejected for table in self.context.tables.values()),
             unmatched={join.place: counts[join.place] / max(counts["rows"], 1) for join in joins},
             positives={label.column.name: counts[label.place] for label in labels},

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.logs import decimals, pieces
-from ctrmill.formats.logs.matching import fold
-from ctrmill.formats.records.codecs import arrays
+from ctrmill.formats.logs.matching import name_key
+from ctrmill.formats.logs.piece_reader import read_raw
 
 # As seconds this is the year 5138, and as milliseconds 1973. So a number's size tells its unit.
 LEAST_MILLISECONDS = 1e11
@@ -40,15 +41,15 @@ def _counted(column: cells.Column) -> times.Instants:
 
 def _as(column: cells.Column, kind: pa.DataType) -> pa.Array:
     """Text is trimmed, and an empty cell is null, so a CSV file and its Parquet copy give the same."""
-    column = cells.whole(column)
+    column = cells.unchunked(column)
     if kind == pa.string():
         if pa.types.is_dictionary(column.type):
             return _as(column.dictionary, kind).take(column.indices)
-        text = cells.trimmed(cells.shown(column))
+        text = cells.trimmed(cells.flat_text(column))
         return pc.if_else(pc.equal(text, ""), None, text)
     if kind == pa.list_(pa.string()) and arrays.is_list(column.type):
         values, offsets = arrays.split_lists(column)
-        return arrays.join_lists(cells.whole(cells.text(values)), offsets, arrays.absent_rows(column)).cast(kind)
+        return arrays.join_lists(cells.unchunked(cells.text(values)), offsets, arrays.absent_rows(column)).cast(kind)
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
     return column.cast(options=pc.CastOptions(kind, allow_time_truncate=True))
@@ -75,13 +76,13 @@ class Parser:
 
     def own_names(self, names: Sequence[str]) -> dict[str, str]:
         """Each wanted column that a file has, with its spelling there."""
-        folded = {fold(name): name for name in names}
-        found = {name: name if name in names else folded.get(fold(name)) for name in self.columns}
+        folded = {name_key(name): name for name in names}
+        found = {name: name if name in names else folded.get(name_key(name)) for name in self.columns}
         return {name: own for name, own in found.items() if own is not None}
 
     def batches(self, piece: pieces.Piece, log_name: str, first_row: int) -> Iterator[pa.RecordBatch]:
         own = self.own_names(piece.log.names)
-        for raw in pieces.raw(piece):
+        for raw in read_raw(piece):
             count, lines = len(raw.rows), raw.lines[raw.verdicts.kept]
             cell = {name: raw.columns[own[name]] if name in own else pa.nulls(count) for name in self.columns}
             instants = read_times(cell[self.time], self.time_format, self.zone) if self.time else np.zeros(count, int)
@@ -117,7 +118,7 @@ class Parser:
         numbers = cells.numbers(column, decimal)
         if not decimal and len(unread := np.flatnonzero(np.isinf(numbers))):
             spelled = cells.trimmed(column.take(unread))
-            for at in np.flatnonzero(decimals.doubtful(spelled))[:1]:
+            for at in np.flatnonzero(decimals.ambiguous(spelled))[:1]:
                 cause = f"'{name}' is {spelled[at].as_py()!r:.40}"
                 raise DataError(f"{log_name}, line {lines[unread[at]]}: {cause}. {decimals.ADVICE}")
         return pa.array(numbers, from_pandas=True)

@@ -11,7 +11,7 @@ from ctrmill.etl.enrich.reading import Table
 from ctrmill.etl.enrich.spec import Count, Derived, Entry, Feature, History, Join, Outcome, Spec, microseconds
 from ctrmill.etl.enrich.steps import Attach, Derive, Gather, Label, Past
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.matching import fold
+from ctrmill.formats.logs.matching import name_key
 
 Round = list[Past]  # features that do not read each other
 Step = Derive | Attach | Label | Round
@@ -119,9 +119,11 @@ class _Planner:
 def make(spark: SparkSession, spec: Spec, events: Table, sides: Mapping[str, Table]) -> Plan:
     """`sides` has the table of each join and outcome, by its place in the spec."""
     planner, pending = _Planner(spark, events, sides), dict(spec.entries())
-    makes = {place: set(map(fold, planner.names_made(place, entry))) for place, entry in pending.items()}
+    makes = {place: set(map(name_key, planner.names_made(place, entry))) for place, entry in pending.items()}
     own = {column.name for column in events.columns}
-    reads = {place: {fold(name) for name in names_read(entry) if name not in own} for place, entry in pending.items()}
+    reads = {
+        place: {name_key(name) for name in names_read(entry) if name not in own} for place, entry in pending.items()
+    }
     steps: list[Step] = []
     while pending:
         ready = {

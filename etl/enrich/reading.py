@@ -18,14 +18,13 @@ from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.parsing import Parser
 from ctrmill.etl.enrich.spec import SECOND
 from ctrmill.etl.stages import scan
-from ctrmill.formats.core import terminal
+from ctrmill.formats.core import arrays, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs import frames
 from ctrmill.formats.logs.discovery import open_columns
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import fold
+from ctrmill.formats.logs.matching import name_key
 from ctrmill.formats.logs.pieces import Piece
-from ctrmill.formats.records.codecs import arrays
 
 _PACKED_DATE = re.compile(r"((19|20)\d\d|\d\d(?=\d{4}$|\d{6}$))(0[1-9]|1[0-2])([0-2]\d|3[01])(\d\d){0,3}")
 
@@ -44,7 +43,7 @@ class Table:
     """Logs that have been inspected and not yet read. They come in groups, each some files or one frame."""
 
     name: str
-    groups: Sequence[frames.Given]
+    groups: Sequence[frames.PathsOrFrame]
     logs: Sequence[Sequence[Log]]  # of each group
     columns: Columns
     stored: dict[Column, tuple[str, pa.DataType]]  # each column's name and type as it is read
@@ -71,7 +70,9 @@ def _type(log: Log, kind: pa.DataType) -> pa.DataType:
     return pa.string()
 
 
-def open_table(groups: Sequence[frames.Given], reading: Reading, needed: Sequence[str], prefix: str = "") -> Table:
+def open_table(
+    groups: Sequence[frames.PathsOrFrame], reading: Reading, needed: Sequence[str], prefix: str = ""
+) -> Table:
     """Its columns are those of all the files. A file may lack those that are not `needed`."""
     # The spec names columns, so a log has a header unless the user names them.
     reading = reading if reading.header or reading.columns else replace(reading, header="yes")
@@ -81,7 +82,7 @@ def open_table(groups: Sequence[frames.Given], reading: Reading, needed: Sequenc
     kinds: dict[str, list[pa.DataType]] = {}
     having: dict[str, set[str]] = {}
     for log in (log for group in logs for log in group):
-        folded = [fold(name) for name in log.names]
+        folded = [name_key(name) for name in log.names]
         assert log.schema is not None
         having[log.path] = set()
         for name, key in zip(log.names, folded, strict=True):
@@ -114,21 +115,23 @@ def _each_once(groups: Sequence[Sequence[Log]]) -> list[list[Log]]:
 
 
 def _check_shared(having: dict[str, set[str]], names: Sequence[str], needed: Sequence[str]) -> None:
-    wanted = set(map(fold, needed))
+    wanted = set(map(name_key, needed))
     for name in names:
         if lacking := [path for path, own in having.items() if own and name not in own]:
-            if fold(name) in wanted:
+            if name_key(name) in wanted:
                 raise DataError(f"{lacking[0]} has no column '{name}', which the other logs have and the spec reads.")
             terminal.log.warning(f"{lacking[0]} has no column '{name}', so its rows have no value for it.")
 
 
 def scan_table(engine: SparkEngine, table: Table) -> list[list[scan.ScannedLog]]:
     """Counts each group's rows, and cuts it into pieces for tasks."""
-    wanted = {fold(table.stored[column][0]) for column in table.used}
+    wanted = {name_key(table.stored[column][0]) for column in table.used}
     return [
         [scan_frame(engine, given, None, logs[0].source.reading)]
         if isinstance(given, frames.Frame)
-        else scan.scan_logs(engine, [log.only([name for name in log.names if fold(name) in wanted]) for log in logs])
+        else scan.scan_logs(
+            engine, [log.only([name for name in log.names if name_key(name) in wanted]) for log in logs]
+        )
         for given, logs in zip(table.groups, table.logs, strict=True)
     ]
 

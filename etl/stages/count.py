@@ -23,10 +23,10 @@ from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.formats.core import files
+from ctrmill.formats.core.arrays import Bytes, allocate, read_only
 from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.strings import Offsets, hash_at, pooled, read_only, same_bytes, unwrap
-from ctrmill.formats.records.codecs.arrays import Bytes
+from ctrmill.formats.features.strings import Offsets, hash_at, same_bytes, unwrap
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import VOCABULARY, Version
 
@@ -47,7 +47,7 @@ _HASHED_BYTES = 1024
 
 def hashes(fields: Fields, values: pa.Array) -> Hashes:
     """Stored counts are laid out by these, so they can never change. Different values may share one."""
-    result = pooled(len(values), np.uint64)
+    result = allocate(len(values), np.uint64)
     _hash(read_only(fields), *unwrap(values), result)
     return result
 
@@ -109,7 +109,7 @@ def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
 
 
 def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
-    records, start = pooled(sum(len(values) for block in blocks for values, _ in block), FORMAT.record), 0
+    records, start = allocate(sum(len(values) for block in blocks for values, _ in block), FORMAT.record), 0
     for block in blocks:
         for field, (_, counts) in enumerate(block):
             own, start = records[start : start + len(counts)], start + len(counts)

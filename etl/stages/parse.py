@@ -13,7 +13,7 @@ from ctrmill.etl.stages.reader import Reader, Summary
 from ctrmill.etl.stages.time_split import TimeSplit
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.transforms import Totals
+from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.records.parts import Part
 
 _BLOCKS, _COUNTS = range(2)  # a task's outputs

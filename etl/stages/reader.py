@@ -16,8 +16,9 @@ from ctrmill.etl.stages.order import Numbers
 from ctrmill.etl.stages.scan import ScannedLog, partitions
 from ctrmill.formats.core import files
 from ctrmill.formats.features.block import REJECTED, Block
-from ctrmill.formats.features.transforms import Totals
-from ctrmill.formats.logs.pieces import Piece, read
+from ctrmill.formats.features.totals import Totals
+from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.pieces import Piece
 from ctrmill.formats.records.parts import Part
 
 _REASONS = 20
@@ -91,7 +92,7 @@ class Reader:
         entry = self.pieces[number]
         piece, writer, lines = entry.piece, None, 0
         with ExitStack() as stack:
-            for block in read(piece):
+            for block in read_blocks(piece):
                 if rejected := block.rejected:
                     rejected = rejected.set_column(0, "file", pa.repeat(entry.log, len(rejected)))
                     writer = writer or stack.enter_context(_rejected_writer(self._own_file(entry)))

@@ -69,7 +69,7 @@ def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
     scans = iter(engine.map("Scanning", partial(_scan, size), requests, partitions(total)))
     scanned = []
     for log, cut, modified in zip(logs, cuts, times, strict=True):
-        settled, rows, digest = pieces.settle(cut, list(islice(scans, len(cut))))
+        settled, rows, digest = pieces.finalize(cut, list(islice(scans, len(cut))))
         scanned.append(ScannedLog(log.path, rows, log.size, digest, settled, modified))
     return scanned
 

@@ -49,8 +49,8 @@ def _sequences(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in chain(batches, [None]):
         held = held if batch is None else pa.concat_tables([held, pa.table(batch)])
         while len(held) > (0 if batch is None else TASK_EVENTS):
-            users, items = map(cells.whole, held[:TASK_EVENTS].columns)
-            starts = row_starts(np.cumsum(np.append(True, cells.flags(pc.not_equal(users[1:], users[:-1])))))
+            users, items = map(cells.unchunked, held[:TASK_EVENTS].columns)
+            starts = row_starts(np.cumsum(np.append(True, cells.to_mask(pc.not_equal(users[1:], users[:-1])))))
             bounds = starts if len(held) > TASK_EVENTS else np.append(starts, len(held))  # the last row may go on
             lists = pa.ListArray.from_arrays(bounds.astype(np.int32), items)
             yield pa.record_batch({"user": users.take(bounds[:-1]), "items": lists})

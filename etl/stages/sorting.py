@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.formats.core import files
+from ctrmill.formats.core.arrays import allocate
 from ctrmill.formats.core.kernels import in_place_kernel
-from ctrmill.formats.features.strings import pooled
 
 RUN_BYTES = 256 << 20
 _PAGES = 256  # in a run. A merge holds about two pages of each
@@ -23,12 +23,12 @@ Keys = Sequence[tuple[str, str]]  # as `Table.sort_by` takes them. Nulls come la
 
 def argsort(numbers: NDArray[np.uint64]) -> NDArray[np.int32]:
     """A stable `np.argsort`, in linear time for numbers that are spread evenly, as hashes and positions are."""
-    order = pooled(len(numbers), np.int32)
+    order = allocate(len(numbers), np.int32)
     if len(numbers):
         least = numbers.min()
         span = int(numbers.max() - least)
         shift = max(span.bit_length() - len(numbers).bit_length(), 0)
-        _bucket_sort(numbers, least, np.uint64(shift), pooled((span >> shift) + 2, np.int32), order)
+        _bucket_sort(numbers, least, np.uint64(shift), allocate((span >> shift) + 2, np.int32), order)
     return order
 
 

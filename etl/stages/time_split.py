@@ -17,7 +17,8 @@ from ctrmill.formats.features import times
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import Times
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.pieces import Piece, read
+from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.pieces import Piece
 
 NEVER = 2**62
 _PROBES = 1024  # instants tried in each round of the search for a cut
@@ -52,7 +53,7 @@ class TimeSplit:
     @property
     def since(self) -> dict[str, str]:
         sizes = zip(("valid", "test"), self.cuts, self.starts[-1, 1:], strict=True)
-        return {name: times.spell(cut) for name, cut, rows in sizes if rows}
+        return {name: times.isoformat(cut) for name, cut, rows in sizes if rows}
 
 
 def _time_alone(piece: Piece) -> Piece:
@@ -68,7 +69,7 @@ def _read_times(pieces: Sequence[Piece], _: int, batches: Batches) -> Outputs[li
     """Keeps each block's instants, sorted. Reports the ends of their range."""
     ends: list[int] = []
     for number in keys(batches):
-        for block in filter(len, read(pieces[number])):
+        for block in filter(len, read_blocks(pieces[number])):
             instants = np.sort(np.asarray(block.table["instant"]))
             ends += instants[[0, -1]].tolist()
             yield 0, fragments.single(number, instants.tobytes())

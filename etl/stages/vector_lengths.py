@@ -9,13 +9,13 @@ from ctrmill.etl.stages.scan import ScannedLog
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.groups import MAX_VECTOR
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.pieces import read
+from ctrmill.formats.logs.piece_reader import read_blocks
 
 
 def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> Recipe:
     """The recipe with every length: the commonest in the first block where the vector is not always empty."""
     lengths = dict(recipe.schema.vectors)
-    blocks = (block for log in logs for piece in log.pieces for block in read(piece))
+    blocks = (block for log in logs for piece in log.pieces for block in read_blocks(piece))
     while unknown := [name for name, length in lengths.items() if not length]:
         if (block := next(blocks, None)) is None:
             raise DataError(f"No good row has the vector '{unknown[0]}'. Check the logs, or state its `length`.")

@@ -19,9 +19,10 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine
 from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers, Order
+from ctrmill.formats.core.arrays import allocate
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.schema import Schema
-from ctrmill.formats.features.strings import pooled, unwrap
+from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
@@ -87,7 +88,7 @@ class Plan:
 
     def _rows(self, batch: Batch, positions: Numbers) -> Sequence[Any]:
         """The records, and then each column of varying width."""
-        records = pooled(len(batch), self.row_format.record)
+        records = allocate(len(batch), self.row_format.record)
         records["position"], records["sparse"] = positions, batch.sparse
         records["dense"], records["labels"] = batch.dense, batch.labels
         records["targets"] = batch.targets

@@ -1,6 +1,6 @@
 """The one batch type. Shapes: B rows, L labels, T targets, D dense fields, F sparse fields."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -70,3 +70,18 @@ class Batch:
             np.concatenate([batch.targets for batch in batches]),
             tuple(map(np.concatenate, zip(*(batch.vectors for batch in batches), strict=True))),
         )
+
+
+def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in batches of `size`, but for the last."""
+    held, rows = [], 0
+    for batch in batches:
+        start = 0
+        while start < len(batch):
+            held.append(batch.slice(start, start + size - rows))
+            start, rows = start + len(held[-1]), rows + len(held[-1])
+            if rows == size:
+                yield Batch.concat(held)
+                held, rows = [], 0
+    if held:
+        yield Batch.concat(held)

@@ -28,15 +28,19 @@ class Document:
     __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "strict": True, "allow_inf_nan": False}
 
 
-def later(default: T) -> T:
+def omit_default(default: T) -> T:
     """A key that a released document has gained. It is not written at its default, so old requests give old files."""
-    return field(default=default, metadata={"later": True})
+    return field(default=default, metadata={"omit_default": True})
 
 
 def _content(value: Any) -> Any:
     if is_dataclass(value):
         pairs = ((key, getattr(value, key.name)) for key in fields(value))
-        return {key.name: _content(own) for key, own in pairs if not (key.metadata.get("later") and own == key.default)}
+        return {
+            key.name: _content(own)
+            for key, own in pairs
+            if not (key.metadata.get("omit_default") and own == key.default)
+        }
     if isinstance(value, dict):
         return {key: _content(own) for key, own in value.items()}
     return list(map(_content, value)) if isinstance(value, tuple | list) else value
@@ -144,10 +148,10 @@ def read_json(kind: type[T], path: str, layout: int, upgrade: Callable[[object],
     return document
 
 
-def write_json(path: str, document: Any, *, sealed: bool = False) -> None:
-    """A `sealed` document carries a checksum, so that `read_json` notices a changed number."""
+def write_json(path: str, document: Any, *, checksum: bool = False) -> None:
+    """Write a dataclass, whole or not at all. With a `checksum`, `read_json` notices any change to the file."""
     content = _content(document)
-    if sealed:
+    if checksum:
         content["checksum"] = digest(content)
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
     files.write_bytes(path, text.encode() + b"\n")

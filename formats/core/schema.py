@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ctrmill.formats.core.documents import Document, later
+from ctrmill.formats.core.documents import Document, omit_default
 
 
 @dataclass(frozen=True)
-class Features(Document):
+class RecordFeatures(Document):
     """How TFRecord and OFRecord parts group the fields. What is not named here goes under its own name."""
 
     label: str = "label"  # the feature that holds the labels
@@ -37,10 +37,10 @@ class Schema(Document):
     lists: tuple[str, ...] = ()  # any number of ids a row
     keys: tuple[str, ...] = ()  # raw text, carried through; a key may share its name with a field
     weight: str | None = None
-    features: Features = field(default_factory=Features)
-    targets: tuple[str, ...] = later(())  # real numbers to predict
-    vectors: tuple[tuple[str, int], ...] = later(())  # each with its length
-    optional: tuple[str, ...] = later(())  # the labels and targets that a row may lack
+    features: RecordFeatures = field(default_factory=RecordFeatures)
+    targets: tuple[str, ...] = omit_default(())  # real numbers to predict
+    vectors: tuple[tuple[str, int], ...] = omit_default(())  # each with its length
+    optional: tuple[str, ...] = omit_default(())  # the labels and targets that a row may lack
 
     def __post_init__(self) -> None:
         if self.crosses and self.sparse[-len(self.crosses) :] != self.crosses:

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.arrays import read_only, split_lists
 from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.strings import read_only
-from ctrmill.formats.records.codecs.arrays import split_lists
 
 REJECTED = pa.schema(
     [("file", pa.string()), ("line", pa.int64()), ("row", pa.int64()), ("reason", pa.string()), ("text", pa.string())]
@@ -68,7 +68,7 @@ class Block:
         return np.asarray(self.table["weight"]) if "weight" in self.table.schema.names else None
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        return np.asarray(cells.plain(self.table[f"number:{name}"]), np.float64)
+        return np.asarray(arrays.decoded(self.table[f"number:{name}"]), np.float64)
 
     def coded_numbers(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.integer]]:
         """Numbers, and the place among them of each row's. There may be some that no row holds."""
@@ -94,14 +94,14 @@ class Block:
         """The values that occur in the rows of `mask`, but for the missing one, and how often each does."""
         values, offsets = self.values(name), self.offsets(name)
         items = mask if mask is None or offsets is None else np.repeat(mask, np.diff(offsets))
-        counts = tally(self.codes(name), len(values), items)
+        counts = bincount(self.codes(name), len(values), items)
         wanted = (counts > 0) & (np.asarray(pc.binary_length(values)) > 0)
         return values.filter(wanted), counts[wanted]
 
     def unreadable_times(self, name: str, mask: NDArray[np.bool_]) -> int:
         """How many rows of `mask` lack a calendar part because their time cannot be read. 0 for other fields."""
         column = self.table.schema.get_field_index(f"unreadable:{name}")
-        return int(np.count_nonzero(cells.flags(self.table[column]) & mask)) if column >= 0 else 0
+        return int(np.count_nonzero(cells.to_mask(self.table[column]) & mask)) if column >= 0 else 0
 
     def pooled_counts(self, names: Sequence[str], mask: Mask) -> tuple[pa.StringArray, NDArray[np.int64]]:
         """The `counts` of several fields, end to end. A value may come more than once."""
@@ -121,7 +121,9 @@ class Block:
     def plain_size(self) -> int:
         """The size in bytes with no number dictionary-encoded. It must not change: the count of parts follows it."""
         names = self.table.schema.names
-        columns = [cells.plain(self.table[name]) if name.startswith("number:") else self.table[name] for name in names]
+        columns = [
+            arrays.decoded(self.table[name]) if name.startswith("number:") else self.table[name] for name in names
+        ]
         return _write(_narrowed(pa.record_batch(columns, names)), pa.MockOutputStream())
 
     @staticmethod
@@ -137,16 +139,16 @@ class Block:
         return column.values if pa.types.is_list(column.type) else column
 
 
-def tally(codes: NDArray[np.integer], size: int, mask: Mask = None) -> NDArray[np.int64]:
+def bincount(codes: NDArray[np.integer], size: int, mask: Mask = None) -> NDArray[np.int64]:
     """How often each code below `size` occurs where `mask` is true."""
     counts, mask = np.zeros(size, np.int64), np.ones(len(codes), bool) if mask is None else mask
-    if len(mask) != len(codes) or not _tally(read_only(codes.astype(np.int32, copy=False)), read_only(mask), counts):
+    if len(mask) != len(codes) or not _bincount(read_only(codes.astype(np.int32, copy=False)), read_only(mask), counts):
         raise IndexError("the codes do not match their mask or their dictionary")
     return counts
 
 
 @in_place_kernel
-def _tally(codes: NDArray[np.int32], mask: NDArray[np.bool_], counts: NDArray[np.int64]) -> bool:
+def _bincount(codes: NDArray[np.int32], mask: NDArray[np.bool_], counts: NDArray[np.int64]) -> bool:
     for row in range(len(codes)):
         if not 0 <= codes[row] < len(counts):
             return False

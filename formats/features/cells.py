@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import decoded, is_list, join_lists, split_lists
 from ctrmill.formats.features.strings import unwrap
-from ctrmill.formats.records.codecs.arrays import is_list, join_lists, split_lists
 
 SPACES = " \t\r\n"
 LARGEST = float(np.finfo(np.float32).max)
@@ -27,16 +27,16 @@ _CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
-def whole(column: Column) -> pa.Array:
+def unchunked(column: Column) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def flags(column: Column) -> NDArray[np.bool_]:
-    return np.array(whole(column).to_numpy(zero_copy_only=False), bool)
+def to_mask(column: Column) -> NDArray[np.bool_]:
+    return np.array(unchunked(column).to_numpy(zero_copy_only=False), bool)
 
 
 def matches(column: Column, pattern: str) -> NDArray[np.bool_]:
-    return flags(pc.match_substring_regex(column, pattern))
+    return to_mask(pc.match_substring_regex(column, pattern))
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -63,7 +63,7 @@ def text(column: Column) -> Column:
 
 
 def trimmed(column: Column) -> pa.StringArray:
-    return whole(pc.ascii_trim(text(column), SPACES))
+    return unchunked(pc.ascii_trim(text(column), SPACES))
 
 
 def blanked(values: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
@@ -72,7 +72,9 @@ def blanked(values: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
 
 def categories(column: Column, default: str = "", missing: Collection[str] = ()) -> pa.DictionaryArray:
     """Distinct values and codes. Only the distinct values are trimmed and filled. Those in `missing` count as empty."""
-    coded = whole(column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode())
+    coded = unchunked(
+        column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode()
+    )
     padded = unwrap(coded.dictionary)[1].min(initial=255) <= ord(" ")
     values = blanked(trimmed(coded.dictionary) if padded else coded.dictionary, missing)
     if default:
@@ -86,20 +88,16 @@ def categories(column: Column, default: str = "", missing: Collection[str] = ())
 
 def numbers(column: Column, decimal: str | None = None) -> NDArray[np.float64]:
     """NaN where missing, and infinity where unreadable or beyond a 32-bit float."""
-    return np.asarray(plain(coded_numbers(column, decimal)))
+    return np.asarray(decoded(coded_numbers(column, decimal)))
 
 
 def coded_numbers(column: Column, decimal: str | None = None) -> pa.Array:
     """The same `numbers`. Those read from text stay dictionary-encoded, as few of them differ."""
     if column.type == pa.float64() or pa.types.is_integer(column.type):
-        return _in_range(np.asarray(whole(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)))
+        return _in_range(np.asarray(unchunked(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)))
     coded = categories(column)
     values = _parse(coded.dictionary, decimal if is_text(column.type) else None)
     return pa.DictionaryArray.from_arrays(coded.indices, _in_range(values), safe=False)
-
-
-def plain(column: pa.Array) -> pa.Array:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 def _in_range(values: NDArray[np.float64]) -> pa.Array:
@@ -138,21 +136,21 @@ def labels(column: Column, spellings: Sequence[object] = (), missing: Collection
     else:
         words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])([.,]0+)?(e[+-]?0+)?$", r"\1")
         choices = [pa.array(FALSE), pa.array(TRUE)]
-    known = [flags(pc.is_in(words, choice)) for choice in choices]
-    empty = flags(pc.is_in(coded.dictionary, pa.array([*NO_NUMBER, "nan", "NaN"])))
+    known = [to_mask(pc.is_in(words, choice)) for choice in choices]
+    empty = to_mask(pc.is_in(coded.dictionary, pa.array([*NO_NUMBER, "nan", "NaN"])))
     return np.select([*known, empty], [0, 1, LACKING], NO_LABEL).astype(np.int8).take(np.asarray(coded.indices))
 
 
-def own_ids(values: pa.StringArray, count: int) -> NDArray[np.int64]:
+def parse_ids(values: pa.StringArray, count: int) -> NDArray[np.int64]:
     """Each value as a whole number below `count`; `count` itself where it is empty; and otherwise -1."""
     digits = pc.replace_substring_regex(values, ZERO_FRACTION, r"\1")
     found = np.asarray(pc.if_else(pc.match_substring_regex(digits, DIGITS), digits, "-1").cast(pa.int64()))
-    return np.select([flags(pc.equal(values, "")), found < count], [count, found], -1)
+    return np.select([to_mask(pc.equal(values, "")), found < count], [count, found], -1)
 
 
 def vectors(column: Column, decimal: str | None = None, missing: Collection[str] = ()) -> pa.ListArray:
     """Each row's floats, as `numbers` reads them. In text, any of `,;|` and spaces part them, within any brackets."""
-    column = whole(column)
+    column = unchunked(column)
     if not is_list(column.type):
         cell = pc.replace_substring_regex(blanked(trimmed(column), [*NO_NUMBER, "nan", *missing]), BRACKETS, "")
         spaced = pc.replace_substring_regex(cell, r"[\s;|]+" if decimal == "comma" else r"[\s;|,]+", " ")
@@ -170,7 +168,7 @@ def lists(
     missing: Collection[str] = (),
 ) -> pa.ListArray:
     """Each row's items, without the empty ones, and at most the last `max_items`."""
-    column = whole(column)
+    column = unchunked(column)
     if not is_list(column.type):
         cell = pc.replace_substring_regex(trimmed(column), BRACKETS, "") if brackets else text(column)
         column = pc.split_pattern(cell, separator)
@@ -185,9 +183,9 @@ def lists(
     return pa.ListArray.from_arrays(offsets, items.take(kept).dictionary_encode())
 
 
-def shown(column: Column) -> pa.StringArray:
+def flat_text(column: Column) -> pa.StringArray:
     """A column as text, even if it holds lists."""
     if not is_list(column.type):
-        return whole(text(column))
+        return unchunked(text(column))
     items = lists(column)
     return pc.binary_join(pa.ListArray.from_arrays(items.offsets, text(items.values)), "|")

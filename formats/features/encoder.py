@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import allocate
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.strings import Lookup, pooled
+from ctrmill.formats.features.strings import Lookup
 from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, hash_values
 
@@ -22,14 +23,14 @@ Coded = tuple[NDArray[Any], NDArray[np.integer]]  # a column as values, and the 
 
 def _matrix(columns: Sequence[Coded], rows: int, dtype: Any) -> NDArray[Any]:
     """The columns side by side: [rows, columns], laid out column by column."""
-    result = pooled((len(columns), rows), dtype)
+    result = allocate((len(columns), rows), dtype)
     for target, (values, codes) in zip(result, columns, strict=True):
         values.astype(dtype).take(codes, out=target, mode="clip")  # checking would take a copy
     return result.T
 
 
 def _lookup(rows: pa.Table) -> Lookup:
-    return Lookup(cells.whole(rows["value"]), np.asarray(rows["id"], np.int64))
+    return Lookup(cells.unchunked(rows["value"]), np.asarray(rows["id"], np.int64))
 
 
 class Encoder:
@@ -76,7 +77,7 @@ class Encoder:
             return bucket + missing_id + 1, codes
         values = block.values(name)
         if count := self.recipe.own_ids(name):  # here the missing id comes last
-            return cells.own_ids(values, count) + summary.ranges[0][0], block.codes(name)
+            return cells.parse_ids(values, count) + summary.ranges[0][0], block.codes(name)
         if buckets := self.recipe.rules[name].buckets:
             ids = hash_values(values) % buckets + missing_id + 1
         else:

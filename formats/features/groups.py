@@ -152,10 +152,10 @@ class Times(Group):
         super().__post_init__()
         for part in self.parts:
             require(part in PARTS, f"parts must be among {', '.join(PARTS)}, not {part!r:.40}")
-        _ = self.spelling, TimeFormat(zone=self.zone)
+        _ = self.time_format, TimeFormat(zone=self.zone)
 
     @property
-    def spelling(self) -> TimeFormat:
+    def time_format(self) -> TimeFormat:
         return TimeFormat(self.format, self.log_zone or self.zone)
 
     @property

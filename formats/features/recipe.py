@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
-from ctrmill.formats.core.schema import Features, Schema
+from ctrmill.formats.core.schema import RecordFeatures, Schema
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import (
     MAX_COLUMNS,
@@ -56,7 +56,7 @@ class Recipe(Document):
     crosses: tuple[Cross, ...] = ()  # one field from two or more categories, calendar parts or log-squared numbers
     plain_text: bool = False  # a line has no columns: its words are the one list's items
     sequences: Sequences | None = None  # turns a log of events into lists, for word2vec
-    features: Features = field(default_factory=Features)  # names and types in TFRecord and OFRecord parts
+    features: RecordFeatures = field(default_factory=RecordFeatures)  # names and types in TFRecord and OFRecord parts
     targets: tuple[str, ...] = ()  # columns of real numbers to predict, stored as they are
     optional: tuple[str, ...] = ()  # the labels and targets that a row may lack; it then does not count for that task
     # a label's own spellings, for 0 and then for 1, in any case: `{click = ["f", "t"]}`
@@ -177,7 +177,7 @@ class Recipe(Document):
         return np.maximum(labels, -1), labels == cells.NO_LABEL if name in self.optional else labels < 0
 
     def time_format(self, column: str) -> TimeFormat:
-        return next((group.spelling for group in self.times if column in group.fields), TimeFormat())
+        return next((group.time_format for group in self.times if column in group.fields), TimeFormat())
 
     @cached_property
     def numeric(self) -> dict[str, Numbers]:

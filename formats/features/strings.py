@@ -3,16 +3,13 @@
 A column is passed as Arrow lays it out: `offsets` [N + 1] into `content`, the bytes of all its values end to end.
 """
 
-import math
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes, read_only
+from ctrmill.formats.core.intrinsics import load8, load64
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.records.codecs.arrays import Bytes
-from ctrmill.formats.records.codecs.protobuf.memory import load8, load64
 
 Offsets = NDArray[np.int32]
 
@@ -20,19 +17,6 @@ WHOLE = 1 << 31  # as `hash_at`'s limit: every byte counts
 
 _GOLDEN, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
-
-
-def read_only(array: NDArray[Any]) -> NDArray[Any]:
-    """Numba compiles a kernel once for arrays that can be written, and again for those that cannot."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
-
-
-def pooled(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """`np.empty` from Arrow's pool, which reuses memory. A large new array costs more in page faults than in work."""
-    size = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, pa.allocate_buffer(size))
 
 
 def unwrap(column: pa.Array) -> tuple[Offsets, Bytes]:

@@ -188,7 +188,7 @@ class TimeFormat:
 
     def parse(self, column: cells.Column, missing: Collection[str] = ()) -> Instants:
         """A typed timestamp or date needs no format. The spellings in `missing` are empty cells."""
-        column = cells.whole(column)
+        column = cells.unchunked(column)
         if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
             return self._typed(column)
         if self.unit:
@@ -206,7 +206,7 @@ class TimeFormat:
         seconds, rest = np.divmod(np.asarray(column.cast(pa.int64()).fill_null(0)), each)
         known = (seconds >= FIRST_SECOND) & (seconds < END_SECOND)
         instants = (seconds if column.type.tz else self._in_utc(seconds)) * MICROS + rest * MICROS // each
-        return np.select([cells.flags(column.is_null()), known], [MISSING, instants], UNREADABLE)
+        return np.select([cells.to_mask(column.is_null()), known], [MISSING, instants], UNREADABLE)
 
     def _spelled(self, texts: pa.StringArray) -> Instants:
         groups = pc.extract_regex(texts, self.pattern)
@@ -220,9 +220,9 @@ class TimeFormat:
         clock, exists = clock_time(found)
         stated = found.get("z", NO_OFFSET)
         seconds = np.where(stated == NO_OFFSET, self._in_utc(clock), clock - offset_seconds(stated))
-        read = exists & cells.flags(groups.is_valid())
+        read = exists & cells.to_mask(groups.is_valid())
         instants = seconds * MICROS + found.get("f", 0)
-        return np.select([read, cells.flags(pc.equal(texts, ""))], [instants, MISSING], UNREADABLE)
+        return np.select([read, cells.to_mask(pc.equal(texts, ""))], [instants, MISSING], UNREADABLE)
 
 
 def _counted(column: pa.Array, unit: int) -> Instants:
@@ -238,6 +238,6 @@ def local_clock(instants: Instants, name: str) -> Instants:
     return np.asarray(seconds + own.offsets[np.searchsorted(own.changes, seconds, "right")])
 
 
-def spell(instant: int) -> str:
+def isoformat(instant: int) -> str:
     """In ISO 8601, in UTC."""
     return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=instant)).isoformat().replace("+00:00", "Z")

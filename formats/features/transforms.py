@@ -1,24 +1,18 @@
-"""The transforms of numeric fields, one class each, and the totals of training rows that they are fitted to.
+"""The transforms of numeric fields, one class each.
 
 To add one, list its class in `TRANSFORMS`, and write its TensorFlow twin in `train/inference/export/transforms.py`.
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.block import Block, Mask, tally
 from ctrmill.formats.features.summaries import Counts, Floats, Histogram, Moments, exact_squares, exact_sum
-
-if TYPE_CHECKING:
-    from ctrmill.formats.features.recipe import Recipe
 
 DECIMALS = 6  # all that the text format holds
 MAX_QUANTILES = 1024
@@ -188,57 +182,3 @@ TRANSFORMS: dict[str, type[Transform]] = {
     "log-squared": LogSquared,
     "quantiles": Quantiles,
 }
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Tallies and summaries of training rows, by field. `Totals()` is zero, and totals add."""
-
-    values: Counter[str] = field(default_factory=Counter)  # these three as in a `FieldSummary`
-    missing: Counter[str] = field(default_factory=Counter)
-    unreadable: Counter[str] = field(default_factory=Counter)
-    numbers: dict[str, Any] = field(default_factory=dict)  # from `Transform.summarize`
-
-    @staticmethod
-    def of(block: Block, recipe: "Recipe", mask: Mask = None, *, fitting: bool = True) -> "Totals":
-        """The totals of the rows of `mask`. `numbers` is left empty unless they are for `fitting`."""
-        totals = Totals()
-        mask = np.ones(len(block), bool) if mask is None else mask
-        rows = int(np.count_nonzero(mask))
-        lengths = dict(recipe.schema.vectors)
-        for name in recipe.rules:
-            totals.values[name] = rows
-            if transform := recipe.transforms.get(name):
-                numbers, codes = block.coded_numbers(name)
-                counts = tally(codes, len(numbers), mask)
-                totals.missing[name] = int(counts[np.isnan(numbers)].sum())
-                totals.unreadable[name] = int(counts[np.isinf(numbers)].sum())
-                if fitting and (summary := transform.summarize(numbers, counts)):
-                    totals.numbers[name] = summary
-            elif name in lengths:
-                vectors = block.vectors(name, lengths[name])[mask]
-                totals.missing[name] = int(np.isnan(vectors).all(1).sum())
-                totals.unreadable[name] = int(np.isinf(vectors).any(1).sum())
-            elif (offsets := block.offsets(name)) is not None:
-                sizes = np.diff(offsets)[mask]
-                empty = int(np.count_nonzero(sizes == 0))
-                totals.values[name], totals.missing[name] = int(sizes.sum()) + empty, empty
-            else:
-                blank = block.codes(name) == pc.index(block.values(name), "").as_py()
-                totals.unreadable[name] = block.unreadable_times(name, mask)
-                totals.missing[name] = int(np.count_nonzero(blank & mask)) - totals.unreadable[name]
-        for name, values in zip(recipe.targets, block.targets.T, strict=True) if fitting else ():
-            if summary := Standard().summarize(values.astype(np.float64), mask.astype(np.int64)):
-                totals.numbers[name] = summary
-        return totals
-
-    def __add__(self, other: "Totals") -> "Totals":
-        both = {name: self.numbers[name] + other.numbers[name] for name in self.numbers.keys() & other.numbers.keys()}
-        tallies = self.values + other.values, self.missing + other.missing, self.unreadable + other.unreadable
-        return Totals(*tallies, self.numbers | other.numbers | both)
-
-    def fit(self, recipe: "Recipe") -> Statistics:
-        """The statistics of a manifest. Targets are stored as they are, but a model wants their mean and spread."""
-        transforms = recipe.transforms | dict.fromkeys(recipe.targets, Standard())
-        fits = ((name, transform.fit(self.numbers.get(name))) for name, transform in transforms.items())
-        return {name: fitted for name, fitted in fits if fitted}

@@ -22,16 +22,17 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import files
+from ctrmill.formats.core.arrays import Bytes, string_offsets
 from ctrmill.formats.core.digests import canonical, digest
-from ctrmill.formats.core.documents import Document, later
+from ctrmill.formats.core.documents import Document, omit_default
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.groups import Vectors
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.strings import Offsets, unwrap
-from ctrmill.formats.features.transforms import Statistics, Totals
+from ctrmill.formats.features.totals import Totals
+from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.records.codecs import parquet
-from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
 from ctrmill.formats.records.parts import Part
 
 SCHEMA = pa.schema([("field", pa.string()), ("value", pa.string()), ("id", pa.int64()), ("count", pa.int64())])
@@ -67,7 +68,7 @@ def _hash(offsets: Offsets, content: Bytes, hashes: NDArray[np.int64]) -> None:
 
 
 def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
-    with files.open_input(path) as file, parquet.blamed(path):
+    with files.open_input(path) as file, parquet.explaining_errors(path):
         return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
 
 
@@ -95,7 +96,7 @@ class FieldSummary(Document):
     unreadable: int = 0
     rare: int = 0
     distinct: int = 0  # different values counted, rare ones included
-    shares: str | None = later(None)  # the field whose ids it uses
+    shares: str | None = omit_default(None)  # the field whose ids it uses
 
     @property
     def owner(self) -> str:

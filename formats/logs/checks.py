@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import decimals, spellings, typed
+from ctrmill.formats.logs import decimals, typed, value_warnings
 from ctrmill.formats.logs.layout import ENOUGH_ROWS
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.matching import UNLABELLED
-from ctrmill.formats.records.codecs import arrays
 
 _SCIENTIFIC = r"^\d([.,]\d+)?E\+\d+$"
 _KEPT_VALUES = 200
@@ -67,7 +67,7 @@ class Review:
                     found = cells.categories(column, missing=recipe.missing)
                 known = self._values.get(name, found.dictionary)[:_KEPT_VALUES]
                 self._values[name] = pa.concat_arrays([known, found.dictionary]).unique()
-                self.warnings = dict(spellings.doubts(recipe, name, self._values[name])) | self.warnings
+                self.warnings = dict(value_warnings.check(recipe, name, self._values[name])) | self.warnings
 
 
 def _several(recipe: Recipe) -> set[str]:
@@ -143,7 +143,7 @@ def _check_numbers(log: Log, name: str, column: pa.StringArray, lines: Sequence[
     decimal = log.source.reading.decimal
     numbers = cells.numbers(column, decimal if spelled else None)
     bad, plain = np.isinf(numbers), np.isfinite(numbers).sum()
-    if spelled and not decimal and (doubtful := decimals.doubtful(column)).any():
+    if spelled and not decimal and (doubtful := decimals.ambiguous(column)).any():
         if doubtful.sum() > min(_LONE_CELLS, plain // 20):
             raise DataError(f"{place(int(doubtful.argmax()))}. {decimals.ADVICE}")
         bad &= ~doubtful

@@ -10,7 +10,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.logs.log import Log
-from ctrmill.formats.logs.rows import Verdicts
+from ctrmill.formats.logs.verdicts import Verdicts
 
 ADVICE = "Pass --decimal comma if the log's numbers are like 1.234,5, or --decimal point if like 1,234.5."
 
@@ -22,7 +22,7 @@ def hides_mark(column: pa.StringArray) -> bool:
     return bool(cells.matches(column, _SMALL).any() and cells.matches(column, f"{_SMALL}|{_POINTED}|^$").all())
 
 
-def doubtful(column: pa.StringArray) -> NDArray[np.bool_]:
+def ambiguous(column: pa.StringArray) -> NDArray[np.bool_]:
     """The cells that are numbers only once the mark is known, and those like 3.157 in a column that hides it."""
     if (pointed := cells.matches(column, _POINTED)).sum() >= 3 and hides_mark(column):
         return pointed
@@ -63,7 +63,7 @@ def check(
             cell = column[kept[places[0]]].as_py()
             raise DataError(f"{log.path}, line {lines[places[0]]}: '{name}' is {str(cell)!r:.40}. {ADVICE}")
         if cells.is_text(column.type) and (bad := np.isinf(numbers)).any():
-            bad[bad] = doubtful(cells.trimmed(column.take(kept[bad])))
+            bad[bad] = ambiguous(cells.trimmed(column.take(kept[bad])))
             verdicts.reject(bad[good], f"'{name}' needs --decimal: comma if like 1.234,5, or point if like 1,234.5")
             good &= ~bad
     return table if good.all() else table.filter(good)

@@ -15,20 +15,10 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes, allocate, read_only
+from ctrmill.formats.core.intrinsics import copy, load8, store64
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.features.strings import (
-    WHOLE,
-    Offsets,
-    hash_at,
-    pooled,
-    read_only,
-    same_bytes,
-    table_bits,
-    unwrap,
-    word_at,
-)
-from ctrmill.formats.records.codecs.arrays import Bytes
-from ctrmill.formats.records.codecs.protobuf.memory import copy, load8, store64
+from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, same_bytes, table_bits, unwrap, word_at
 
 Keys = NDArray[np.uint64]
 
@@ -107,14 +97,14 @@ def columns(rows: pa.BinaryArray, separator: str, width: int, wanted: Sequence[i
         raise pa.ArrowInvalid("a row is short")
     targets = np.full(width, len(wanted))  # the keys of the other columns go to one spare row
     targets[list(wanted)] = range(len(wanted))
-    keys = pooled((len(wanted) + 1, len(rows) // 16 * 16 + 24), np.uint64)  # an odd number of cache lines apart
+    keys = allocate((len(wanted) + 1, len(rows) // 16 * 16 + 24), np.uint64)  # an odd number of cache lines apart
     if not _find_keys(offsets, content, ord(separator), targets, keys):
         raise pa.ArrowInvalid("a row is malformed")
     bits, result = table_bits(2 * len(rows)), []
     slots, distinct = np.full(1 << bits, -1, np.int32), np.empty(len(rows), np.uint64)
     used = np.empty(len(rows), np.int32)
     for column in keys[:-1]:
-        codes = pooled(len(rows), np.int32)
+        codes = allocate(len(rows), np.int32)
         count, size = _encode(column, content, slots, np.uint64(64 - bits), used, distinct, codes)
         bounds, texts = np.empty(count + 1, np.int32), np.empty(size + 8, np.uint8)
         _write_values(distinct, content, bounds, texts)

@@ -7,18 +7,17 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from ctrmill.formats.core import find, partitions
+from ctrmill.formats.core import arrays, find, partitions
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.groups import Categories
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import layout, typed
-from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.inspection import SAMPLE_ROWS, SEARCHED_LOGS, open_each, refuse_sparse, sources, spread
 from ctrmill.formats.logs.layout import numbered
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import TYPED, fold
+from ctrmill.formats.logs.matching import TYPED, name_key
 from ctrmill.formats.logs.sample import Sample, take_sample
-from ctrmill.formats.records.codecs import arrays
 
 GUESS_ROWS = 2000
 
@@ -61,7 +60,7 @@ def _own_names(sample: Sample) -> list[str]:
 
 
 def every_column(
-    logs: Given, reading: Reading, needed: Sequence[str] = (), beside: Sequence[str] = ()
+    logs: PathsOrFrame, reading: Reading, needed: Sequence[str] = (), beside: Sequence[str] = ()
 ) -> tuple[Sequence[str | Frame], Recipe]:
     """The logs from the first that has rows, and a recipe that reads all columns and partitions as they stand.
 
@@ -75,13 +74,13 @@ def every_column(
         others = spread(len(found), SEARCHED_LOGS)[1:]
         samples += [take_sample(found[index], reading, rows, layout.looks_like_names) for index in others]
     names = [name for sample in samples if sample.numbers for name in _own_names(sample)]
-    taken = set(map(fold, names))
-    paths, wanted = [path for path in found if isinstance(path, str)], set(map(fold, needed))
+    taken = set(map(name_key, names))
+    paths, wanted = [path for path in found if isinstance(path, str)], set(map(name_key, needed))
     below = partitions.names(paths, top)
-    folders = [name for name in partitions.names(paths) if name in below or fold(name) in wanted]
+    folders = [name for name in partitions.names(paths) if name in below or name_key(name) in wanted]
     names = [
         *(names if reading.names else dict.fromkeys(names)),
-        *(name for name in folders if fold(name) not in taken),
+        *(name for name in folders if name_key(name) not in taken),
     ]
     positional = first.header is None or reading.names or (numbered(first.header) and first.source.has_schema)
     try:
@@ -92,13 +91,15 @@ def every_column(
 
 
 def open_columns(
-    logs: Given, reading: Reading | None = None, needed: Sequence[str] = (), beside: Sequence[str] = ()
+    logs: PathsOrFrame, reading: Reading | None = None, needed: Sequence[str] = (), beside: Sequence[str] = ()
 ) -> list[Log]:
-    """Logs with no recipe, for `pieces.raw`. A `needed` name is given to the column that only spells it otherwise."""
+    """Logs with no recipe, for `read_raw`. A `needed` name is given to the column that only spells it otherwise."""
     reading = reading or Reading()
     found, recipe = every_column(logs, reading, needed, beside)
-    spelled = {fold(name): name for name in needed if name not in recipe.inputs}
-    inputs, order = (tuple(spelled.get(fold(name), name) for name in each) for each in (recipe.inputs, recipe.columns))
+    spelled = {name_key(name): name for name in needed if name not in recipe.inputs}
+    inputs, order = (
+        tuple(spelled.get(name_key(name), name) for name in each) for each in (recipe.inputs, recipe.columns)
+    )
     recipe, result = Recipe(columns=order, categories=(Categories(fields=inputs),)), []
     for opened in open_each(found, recipe, reading, SAMPLE_ROWS):
         columns = {name: typed.as_utf8(column)[0] for name, column in opened.columns.items()}

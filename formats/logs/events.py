@@ -1,7 +1,6 @@
 """From a log's columns to events, which `prepare` then groups into sequences: who met which item, and when."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +9,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.log import Log
-
-if TYPE_CHECKING:
-    from ctrmill.formats.logs.rows import Verdicts
+from ctrmill.formats.logs.verdicts import Verdicts
 
 # `time` is a float, so its spelling goes along to tell apart two times of over 15 digits.
 SCHEMA = pa.schema([("user", pa.string()), ("item", pa.string()), ("time", pa.float64()), ("spelled", pa.string())])
@@ -36,7 +33,7 @@ def _seconds(texts: pa.StringArray) -> NDArray[np.float64]:
     )
 
 
-def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: "Verdicts", first_row: int) -> pa.RecordBatch:
+def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
     """The rows that `verdicts` still keeps, less those that cannot take a place in a sequence."""
     rule, (field,) = log.recipe.sequences, log.recipe.schema.lists
     assert rule
@@ -46,8 +43,8 @@ def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: "Verdicts",
     time[numeric] = cells.numbers(columns[rule.order].filter(pa.array(numeric)), log.source.reading.decimal)
     good = np.ones(len(time), bool)
     for reason, bad in (
-        (f"'{rule.by}' is empty", cells.flags(pc.equal(user, ""))),
-        (f"'{field}' is empty", cells.flags(pc.equal(item, ""))),
+        (f"'{rule.by}' is empty", cells.to_mask(pc.equal(user, ""))),
+        (f"'{field}' is empty", cells.to_mask(pc.equal(item, ""))),
         (f"'{rule.order}' is neither a number nor a time such as 2024-01-31 09:30:00", ~np.isfinite(time)),
     ):
         verdicts.reject(bad[good], reason)

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.records.codecs import arrays
 
 NAME = "DataFrame"  # stands for a log's path
 PIECE_ROWS = 1 << 18
@@ -129,10 +129,10 @@ def joint_digest(digests: Iterable[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-Given: TypeAlias = Sequence[str] | Frame  # logs, as patterns or as a frame
+PathsOrFrame: TypeAlias = Sequence[str] | Frame  # logs, as patterns or as a frame
 
 
-def given(logs: Any) -> list[str] | Frame:
+def paths_or_frame(logs: Any) -> list[str] | Frame:
     """What a caller passed as logs: no location, one or several; or a frame."""
     if isinstance(logs, Frame):
         return logs

@@ -12,10 +12,10 @@ from ctrmill.formats.core import find, partitions, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import checks, typed
-from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.layout import Row, numbered
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import fold, match
+from ctrmill.formats.logs.matching import match, name_key
 from ctrmill.formats.logs.sample import Sample, take_sample
 
 SAMPLE_ROWS = 200
@@ -34,7 +34,7 @@ class Opened:
     titles: Mapping[str, str]  # how its header spells their names
 
 
-def sources(logs: Given, reading: Reading, *, sidecars: bool = False) -> Sequence[str | Frame]:
+def sources(logs: PathsOrFrame, reading: Reading, *, sidecars: bool = False) -> Sequence[str | Frame]:
     """The files that patterns match, or the frame."""
     if not isinstance(logs, Frame):
         return find.find_logs(logs, reading.where, sidecars=sidecars)
@@ -43,7 +43,7 @@ def sources(logs: Given, reading: Reading, *, sidecars: bool = False) -> Sequenc
     return [logs]
 
 
-def open_logs(logs: Given, recipe: Recipe, reading: Reading | None = None) -> list[Log]:
+def open_logs(logs: PathsOrFrame, recipe: Recipe, reading: Reading | None = None) -> list[Log]:
     """Find the logs, and match each to the recipe. Each warning is given once, for the first log that earns it."""
     reading = reading or Reading()
     return inspect(sources(logs, reading, sidecars=recipe.plain_text), recipe, reading)
@@ -60,10 +60,10 @@ def inspect(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> l
 
 def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, rows: int) -> Iterator[Opened]:
     """Matches each log to the recipe, by so many of its `rows`."""
-    known = {fold(name) for name in (*recipe.inputs, *(reading.names or recipe.columns))}
+    known = {name_key(name) for name in (*recipe.inputs, *(reading.names or recipe.columns))}
 
     def is_header(row: Row) -> bool:
-        named = len(known & set(map(fold, row)))
+        named = len(known & set(map(name_key, row)))
         return 2 * named > min(len(row), len(recipe.inputs)) + (len(row) == 1 < len(known)) or numbered(row)
 
     @cache
@@ -109,16 +109,16 @@ def refuse_sparse(sample: Sample) -> None:
 
 def _with_rare_columns(sample: Sample, recipe: Recipe, searched: Callable[[int], Sample], logs: int) -> Sample:
     """A column that the first records or objects lack is missing in them, if rows further on or other logs have it."""
-    present = set(map(fold, (*(sample.header or ()), *sample.inner_names, *partitions.values(sample.source.path))))
+    present = set(map(name_key, (*(sample.header or ()), *sample.inner_names, *partitions.values(sample.source.path))))
     read = recipe.unlabelled() if sample.source.reading.unlabelled else recipe
-    absent = set(map(fold, read.inputs)) - present
+    absent = set(map(name_key, read.inputs)) - present
     for index in spread(logs, SEARCHED_LOGS):
         if absent and (other := searched(index)).table is not None:
-            names = [name for name in (*other.table.schema.names, *other.inner_names) if fold(name) in absent]
+            names = [name for name in (*other.table.schema.names, *other.inner_names) if name_key(name) in absent]
             holders = typed.holders(names, other.table.schema.names)
             sample, absent = (
                 sample.with_absent([other.table.field(name) for name in holders]),
-                absent - set(map(fold, names)),
+                absent - set(map(name_key, names)),
             )
     return sample
 

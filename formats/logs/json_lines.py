@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import json as arrow_json
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import MAX_COLUMNS
 from ctrmill.formats.logs import text, typed
 from ctrmill.formats.logs.layout import ENOUGH_ROWS
-from ctrmill.formats.records.codecs import arrays
 
 MAX_DEPTH = 8  # what is nested deeper is read as text
 MAX_MEMBERS = 1000

@@ -11,13 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes, allocate, string_offsets
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.cells import matches
-from ctrmill.formats.features.strings import pooled
 from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.log import LogFile
 from ctrmill.formats.records.codecs import containers
-from ctrmill.formats.records.codecs.arrays import Bytes, string_offsets
 from ctrmill.formats.records.codecs.base import check_blank_lines
 
 CHUNK_BYTES = 1 << 20
@@ -66,7 +65,7 @@ def blocks(source: LogFile, text: Iterator[tuple[int, bytes]], start: int, stop:
     most = source.block_bytes or BLOCK_BYTES
     while not final and not (aligned and stop is not None and position >= stop):
         wanted = most if stop is None else min(most, stop - position)
-        room = pooled(max(wanted, len(data)) + CHUNK_BYTES, np.uint8)
+        room = allocate(max(wanted, len(data)) + CHUNK_BYTES, np.uint8)
         room[: len(data)], size = data, len(data)
         for offset, chunk in text:
             new = np.frombuffer(chunk, np.uint8)[max(position - offset, 0) :]

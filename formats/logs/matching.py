@@ -28,7 +28,7 @@ _FIT = "Check that the recipe is for these logs (`ctrmill init` drafts one)"
 UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --vocabulary DATASET`"
 
 
-def fold(name: str) -> str:
+def name_key(name: str) -> str:
     """A name, less the case, accents, punctuation and type that differ between copies of a file."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", TYPED.sub("", name)).casefold()) or name.strip()
 
@@ -42,7 +42,7 @@ def match(sample: Sample, full: Recipe) -> Log:
         return Log(source, recipe, recipe.inputs, stored=recipe.inputs)
     folders = partitions_of(source.path, recipe)
     inner = _renamed({name: name for name in sample.inner_names}, recipe)
-    foreign = reading.header == "yes" and not set(map(fold, wanted)) & set(map(fold, header or ()))
+    foreign = reading.header == "yes" and not set(map(name_key, wanted)) & set(map(name_key, header or ()))
     if header is None or reading.names or foreign or (numbered(header) and not wanted <= {*header, *folders}):
         if not source.has_schema:
             raise DataError(f"{source.path} has its columns in no fixed order, so the recipe must use their names.")
@@ -72,8 +72,8 @@ def partitions_of(path: str, recipe: Recipe) -> dict[str, str | None]:
 
 def _renamed(found: Mapping[str, T], recipe: Recipe) -> dict[str, T]:
     """Those that the recipe reads, under its names for them."""
-    folded = {fold(name): value for name, value in found.items()}
-    return {name: found.get(name, folded[fold(name)]) for name in recipe.inputs if fold(name) in folded}
+    folded = {name_key(name): value for name, value in found.items()}
+    return {name: found.get(name, folded[name_key(name)]) for name in recipe.inputs if name_key(name) in folded}
 
 
 def _some(names: Sequence[str]) -> str:
@@ -87,9 +87,9 @@ def _by_name(sample: Sample, header: Row, recipe: Recipe, elsewhere: Collection[
         names = [""] * skip + names
     names[:skip] = [""] * len(names[:skip])
     exact = set(names)
-    by_folded = {fold(name): name for name in recipe.inputs if name not in exact}
+    by_folded = {name_key(name): name for name in recipe.inputs if name not in exact}
     wanted = set(recipe.inputs)
-    names = [name if name in wanted else by_folded.get(fold(name), name) for name in names]
+    names = [name if name in wanted else by_folded.get(name_key(name), name) for name in names]
     found = set(names)
     if absent := [name for name in recipe.inputs if name not in found and name not in elsewhere]:
         near = difflib.get_close_matches(absent[0], found - wanted, n=1)

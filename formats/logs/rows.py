@@ -8,36 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.arrays import offsets_of, split_lists
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import events
 from ctrmill.formats.logs.log import Log
-from ctrmill.formats.records.codecs.arrays import offsets_of, split_lists
-
-
-class Verdicts:
-    """Tracks which rows of a block are kept, and why each other was rejected. The first reason found stands."""
-
-    def __init__(self, count: int) -> None:
-        self.kept = np.arange(count)
-        self._rejected: list[pa.RecordBatch] = []
-
-    def reject(self, bad: NDArray[np.bool_], reasons: str | pa.StringArray) -> None:
-        """`bad` marks rows among those still kept. There is one reason for all, or one for each."""
-        places = self.kept[bad]
-        if len(places):
-            reasons = pa.repeat(reasons, len(places)) if isinstance(reasons, str) else reasons
-            self._rejected.append(pa.record_batch({"place": places, "reason": reasons}))
-            self.kept = self.kept[~bad]
-
-    def rejected(self) -> tuple[NDArray[np.int64], pa.StringArray]:
-        if not self._rejected:
-            return np.zeros(0, np.int64), pa.array([], pa.string())
-        found = pa.concat_batches(self._rejected).sort_by("place")
-        return np.asarray(found["place"]), found["reason"]
-
-
-Faults = list[tuple[str, NDArray[np.bool_]]]  # a reason, and the rows that it holds for
+from ctrmill.formats.logs.verdicts import Faults, Verdicts
 
 
 def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
@@ -48,7 +25,7 @@ def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, f
     faults: Faults = []
     result = _outcomes(columns, recipe, decimal, faults) | _fields(columns, recipe, decimal, faults)
     for name in recipe.keys:
-        result[f"key:{name}"] = cells.blanked(cells.trimmed(cells.shown(columns[name])), recipe.missing)
+        result[f"key:{name}"] = cells.blanked(cells.trimmed(cells.flat_text(columns[name])), recipe.missing)
     for name in recipe.coded:
         if count := recipe.own_ids(name):
             faults += [(f"'{name}' is not an id from 0 to {count - 1:,}", _not_ids(result[f"field:{name}"], count))]
@@ -111,7 +88,7 @@ def _fields(
     for name, transform in recipe.transforms.items():
         result[f"number:{name}"] = numbers = cells.coded_numbers(columns[name], decimal)
         if transform.makes == "category":
-            result[f"field:{name}"] = transform.apply(np.asarray(cells.plain(numbers)), {})
+            result[f"field:{name}"] = transform.apply(np.asarray(arrays.decoded(numbers)), {})
     for name, length in recipe.schema.vectors:
         result[f"vector:{name}"] = vectors = cells.vectors(columns[name], decimal, recipe.missing)
         if length:
@@ -132,7 +109,7 @@ def _fields(
 def _not_ids(column: pa.Array, count: int) -> NDArray[np.bool_]:
     """The rows that hold a value which is not an id below `count`."""
     items, offsets = split_lists(column)
-    bad = (cells.own_ids(items.dictionary, count) < 0).take(np.asarray(items.indices))
+    bad = (cells.parse_ids(items.dictionary, count) < 0).take(np.asarray(items.indices))
     return np.diff(offsets_of(bad)[offsets]) > 0
 
 

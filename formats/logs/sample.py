@@ -8,14 +8,14 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core import arrays, files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import MAX_COLUMNS
 from ctrmill.formats.logs import frames, json_lines, layout, lines, tables, text, typed
 from ctrmill.formats.logs.layout import ENOUGH_ROWS, MAX_TITLE_LINES, IsHeader, Row
 from ctrmill.formats.logs.log import LogFile, Reading
-from ctrmill.formats.records.codecs import arrays, containers
+from ctrmill.formats.records.codecs import containers
 
 _JSON_OBJECT = r'\s*\{\s*["}]'
 # Other text that is no table, by how it starts.

@@ -13,11 +13,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core import arrays, files
 from ctrmill.formats.logs import typed
 from ctrmill.formats.logs.lines import CHUNK_BYTES
 from ctrmill.formats.logs.log import LogFile
-from ctrmill.formats.records.codecs import CODECS, arrays, containers, parquet
+from ctrmill.formats.records.codecs import CODECS, containers, parquet
 
 BLOCK_CELLS = 1 << 22
 BLOCK_ROWS = 1 << 17
@@ -168,7 +168,7 @@ def opened(source: LogFile) -> Iterator[Table]:
     elif source.format == "orc":
         from pyarrow import orc
 
-        with _seekable(source) as file, parquet.blamed(source.path, "ORC"):
+        with _seekable(source) as file, parquet.explaining_errors(source.path, "ORC"):
             yield _Orc(orc.ORCFile(file))
     else:
         with containers.unpacked(source.path, source.packing) as stream:

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
+from ctrmill.formats.core.arrays import string_offsets
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.logs import delimited
 from ctrmill.formats.logs.lines import QUOTED, Lines, escaped
 from ctrmill.formats.logs.log import Log, LogFile
-from ctrmill.formats.logs.rows import Verdicts
-from ctrmill.formats.records.codecs.arrays import string_offsets
+from ctrmill.formats.logs.verdicts import Verdicts
 
 _PARSE_BYTES = 512 << 10  # Arrow walks what it has parsed once for each column, so that should fit the cache
 _BROKEN = 'a quote is not closed at the end of its value (pass --quotes backslash if \\" means one, or --quotes no)'

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.features import cells
-from ctrmill.formats.logs.rows import Verdicts
 from ctrmill.formats.logs.text import UTF8
-from ctrmill.formats.records.codecs import arrays, columns
+from ctrmill.formats.logs.verdicts import Verdicts
+from ctrmill.formats.records.codecs import columns
 
 _ITEM = re.compile(r"(.+)\[(\d{1,6})\]", re.DOTALL)
 _BYTES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.string(), pa.large_string(), pa.string_view()
@@ -135,7 +136,7 @@ def as_utf8(stored: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
 def texts(stored: pa.Array) -> pa.StringArray:
     """Any column as text for people to read: empty where it has no such form."""
     try:
-        return cells.shown(as_utf8(stored)[0])
+        return cells.flat_text(as_utf8(stored)[0])
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return pa.repeat("", len(stored))
 
@@ -159,7 +160,7 @@ def plain(
         values, garbled = as_utf8(column(batch, own))
         reject(garbled, f"'{name}' is not UTF-8")
         if not is_plain(values.type) and strict:  # only JSON can change its shape below the sampled rows
-            reject(cells.flags(values.is_valid()), f"'{name}' holds nested values")
+            reject(cells.to_mask(values.is_valid()), f"'{name}' holds nested values")
             values = pa.nulls(len(values))
         if name in singles and arrays.is_list(values.type):
             reject(lengths(values) > 1, f"'{name}' holds several values (if it is a list, put it under [[lists]])")

@@ -11,10 +11,11 @@ from threading import Event
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import documents, files, partitions
+from ctrmill.formats.core import arrays, documents, files, partitions
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.find import find_logs, top_folder
-from ctrmill.formats.records.codecs import CODECS, arrays, columns, containers, inference, parquet, streams
+from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.records.codecs import CODECS, columns, containers, inference, parquet, streams
 from ctrmill.formats.records.codecs.base import Chunk, Codec
 
 TEXT_SCHEMA = "_schema.json"
@@ -129,7 +130,7 @@ class DataFile:
             return inference.observe(chunk.decode()) if infer and schema is None else pa.schema([]), chunk.rows
 
         merged, rows = schema or pa.schema([]), 0
-        for seen, count in streams.in_order(look, self.chunks(), threads):
+        for seen, count in ordered_map(look, self.chunks(), threads):
             if stop.is_set():
                 raise CancelledError
             merged, rows = inference.merge(merged, seen, self.path) if infer else merged, rows + count
@@ -146,7 +147,7 @@ class DataFile:
                 columns.refuse_others(batch, schema, self.path)
             return columns.conform(batch, schema, self.path, lossy)
 
-        return streams.in_order(decode, self.chunks(skip, threads), threads)
+        return ordered_map(decode, self.chunks(skip, threads), threads)
 
 
 def _recognise(head: bytes) -> Codec | None:
@@ -168,7 +169,7 @@ def open_files(
         own = schema and pa.schema([each for each in schema if each.name not in row.schema.names])
         return replace(DataFile.at(found[index], own), folders=row)
 
-    opened = list(streams.in_order(at, range(len(found)), pa.io_thread_count()))
+    opened = list(ordered_map(at, range(len(found)), pa.io_thread_count()))
     format = format or format_of(opened)
     for file in opened:
         if file.codec and file.codec.name != format:
@@ -184,7 +185,7 @@ def format_of(parts: list[DataFile]) -> str | None:
 def survey(parts: list[DataFile], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
     """The schema of all `parts`, unless it is given, and the rows of each."""
     lanes, stop = min(pa.cpu_count(), len(parts)), Event()
-    surveys = streams.in_order(lambda f: f.survey(schema is None, pa.cpu_count() // lanes, stop), parts, lanes, stop)
+    surveys = ordered_map(lambda f: f.survey(schema is None, pa.cpu_count() // lanes, stop), parts, lanes, stop)
     merged, rows = pa.schema([]), []
     for file, (seen, count) in zip(parts, surveys, strict=True):
         merged = inference.merge(merged, seen, file.path) if schema is None else schema

@@ -10,11 +10,12 @@ from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
-from ctrmill.formats.core import documents, files
+from ctrmill.formats.core import arrays, documents, files
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.find import UNFINISHED
+from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records import datafiles
-from ctrmill.formats.records.codecs import CODECS, arrays, columns, streams, text
+from ctrmill.formats.records.codecs import CODECS, columns, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
 from ctrmill.formats.records.codecs.records import RecordCodec
 
@@ -185,7 +186,7 @@ class Output:
             if moves[name] != files.join(self.path, name):
                 files.move(moves[name], files.join(self.path, name))
 
-        list(streams.in_order(move, moves, pa.io_thread_count() if marked else 1))
+        list(ordered_map(move, moves, pa.io_thread_count() if marked else 1))
         for name in set(stale) - {*moves, "_SUCCESS", UNFINISHED}:
             files.delete(files.join(self.path, name))
         self._uploads = None  # they are published, and stay whatever happens next

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import CODECS, Format
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES
-from ctrmill.formats.records.codecs.streams import in_order
 from ctrmill.formats.records.conversion import Rows, reshard, warn_of_empty
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
@@ -56,7 +56,7 @@ def convert_version(
             old, layout=LAYOUT, id=new_id, format=format, compression=compression, settings=settings, splits=splits
         )
         if published:
-            documents.write_json(files.join(folder, MANIFEST), new, sealed=True)
+            documents.write_json(files.join(folder, MANIFEST), new, checksum=True)
         return commit(destination, new)
 
 
@@ -65,7 +65,7 @@ def _if_intact(folder: str) -> Version | None:
         version = Version.at(folder)
     except DataError:
         return None
-    return version if all(in_order(lambda part: part.is_intact(folder), version.parts, pa.cpu_count())) else None
+    return version if all(ordered_map(lambda part: part.is_intact(folder), version.parts, pa.cpu_count())) else None
 
 
 def _convert_splits(

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core import arrays, files
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import vocabulary
-from ctrmill.formats.records import datafiles, parts
-from ctrmill.formats.records.codecs import arrays, columns, inference
+from ctrmill.formats.records import datafiles
+from ctrmill.formats.records.codecs import columns, inference
+from ctrmill.formats.records.part_layout import Layout
 from ctrmill.formats.store.manifest import Split
 from ctrmill.formats.store.versions import MANIFEST, Version, open_version, version_ids
 
@@ -48,7 +49,7 @@ def split_rows(version: Version, split: str) -> Iterator[Batch]:
 
 def read_version(version: Version, split: str) -> pa.RecordBatchReader:
     """A split with one column a field, whatever its format."""
-    layout = parts.Layout(version.manifest.schema, "parquet")
+    layout = Layout(version.manifest.schema, "parquet")
     return pa.RecordBatchReader.from_batches(layout.columns, map(layout.to_arrow, split_rows(version, split)))
 
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import join_lists, split_lists
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.features.groups import Cross, Times, Vectors
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Scaled
 from ctrmill.formats.features.vocabulary import FieldSummary, known_values, read_vocabulary
-from ctrmill.formats.records.codecs.arrays import join_lists, split_lists
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import Version
 

@@ -6,13 +6,13 @@ It holds no clock and nothing that depends on Spark's parallelism, so the same r
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctrmill.formats.core.documents import Document, later
+from ctrmill.formats.core.documents import Document, omit_default
 from ctrmill.formats.core.schema import Schema
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.parts import Part
 
-LAYOUT = 2  # layout 1 is the same without the `later` keys, and the later keys of recipes and settings
+LAYOUT = 2  # layout 1 is the same without the `omit_default` keys, and the later keys of recipes and settings
 ID_SCHEME = 1  # enters every version's id, which must not change with the layout
 MAX_LINEAGE = 1000  # ancestors that a version lists, if it forgets values
 SPLITS = ("train", "valid", "test")
@@ -24,8 +24,8 @@ class Split(Document):
 
     parts: tuple[Part, ...] = ()
     positives: tuple[int, ...] = ()  # stored rows with a 1, for each label
-    lacking: tuple[int, ...] = later(())  # stored rows that lack it, if any row lacks one
-    since: str | None = later(None)  # where a split by time starts, in ISO 8601
+    lacking: tuple[int, ...] = omit_default(())  # stored rows that lack it, if any row lacks one
+    since: str | None = omit_default(None)  # where a split by time starts, in ISO 8601
 
     def labelled(self, label: int) -> int:
         """The rows that have the label at this place."""
@@ -53,7 +53,7 @@ class Ancestor(Document):
     id: str
     encoding: str
     inputs: tuple[Input, ...] = ()
-    numbering: int = later(0)
+    numbering: int = omit_default(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,7 @@ class Manifest(Document):
     fields: tuple[FieldSummary, ...] = ()  # in the order of `schema.fields`
     inputs: tuple[Input, ...] = ()
     lineage: tuple[Ancestor, ...] = ()  # the parent first. Their scaling holds here, and so do ids of this numbering
-    numbering: int = later(0)  # how often the lineage has forgotten values, and so numbered the rest anew
+    numbering: int = omit_default(0)  # how often the lineage has forgotten values, and so numbered the rest anew
     rejected: int = 0
     splits: dict[str, Split]  # all of SPLITS
     files: tuple[Part, ...] = ()  # all other files: the vocabulary, counts and rejected lines

@@ -13,7 +13,7 @@ from rich.console import RenderableType
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.filesystems import StoreError
-from ctrmill.formats.records.codecs.streams import in_order
+from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import ID, MANIFEST, Version
 
@@ -40,7 +40,7 @@ def verify(version: Version) -> Verified:
     with terminal.progress("Verifying", size) as advance:
         for name, split in manifest.splits.items():
             found = []
-            for part, outcome in in_order(lambda part: (part, _scan(version, part)), split.parts, pa.cpu_count()):
+            for part, outcome in ordered_map(lambda part: (part, _scan(version, part)), split.parts, pa.cpu_count()):
                 if isinstance(outcome, str):
                     faults.append(f"{part.path}: {outcome}")
                 else:

@@ -103,7 +103,7 @@ def commit(store: str, manifest: Manifest) -> Version:
     path = files.join(store, manifest.id)
     if not files.exists(files.join(path, MANIFEST)):
         _clear_temporaries(path)
-        documents.write_json(files.join(path, MANIFEST), manifest, sealed=True)
+        documents.write_json(files.join(path, MANIFEST), manifest, checksum=True)
     # Rows for scoring must not take the place of the version that `fit STORE` and `--parent STORE` mean.
     if not manifest.settings.get("frozen") or "latest" not in read_tags(store):
         write_tag(store, "latest", manifest.id)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from ctrmill.formats.core import files
-from ctrmill.formats.records.codecs.streams import in_order
+from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.synthetic import criteo, funnel
 from ctrmill.formats.synthetic.fields import Floats, Rows
 
@@ -28,7 +28,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Log:
+class SyntheticLog:
     """One day's rows. Those of a shorter log are the first rows of a longer one."""
 
     kind: str  # one of WORLDS
@@ -45,7 +45,7 @@ class Log:
         """Yields each block once it is written. The file appears after the last."""
         make = partial(self._block, compress=path.lower().endswith(".gz"))
         with files.atomic_output(path) as stream:
-            for block in in_order(make, range(0, self.rows, BLOCK), pa.cpu_count()):
+            for block in ordered_map(make, range(0, self.rows, BLOCK), pa.cpu_count()):
                 stream.write(block.content)
                 yield block
 

@@ -47,7 +47,7 @@ def init(
     path = None if out is None else files.absolute(out)
     if path and files.exists(path):
         raise UsageError(f"{out} exists, and may hold your edits. Delete it, or choose another --out.")
-    text, recipe = draft(frames.given(logs), Reading(**flags), each(label), each(target))
+    text, recipe = draft(frames.paths_or_frame(logs), Reading(**flags), each(label), each(target))
     if path:
         files.write_bytes(path, text.encode())
         terminal.log.info(f"Wrote {out}. Check it, then give `ctrmill prepare` --recipe {out}.")

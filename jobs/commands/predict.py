@@ -57,7 +57,7 @@ def predict(
     """
     from ctrmill.formats.logs import frames
 
-    opened, how, given = Run.open(run), Reading(**flags), frames.given(logs)
+    opened, how, given = Run.open(run), Reading(**flags), frames.paths_or_frame(logs)
     path = None if out is None else _checked(out, overwrite)
     start(plugin)
     from ctrmill.jobs import spark_scoring

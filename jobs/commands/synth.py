@@ -12,7 +12,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
-from ctrmill.formats.synthetic.writer import WORLDS, Log
+from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.train.tasks import metrics
 
@@ -78,7 +78,7 @@ def synth(
             writers = [events.write(folder, rows, days or 1, seed)]
         else:
             paths = [files.join(folder, name) for name in names] or [path]
-            writers = [Log(kind, rows, seed, day).write(file) for day, file in enumerate(paths)]
+            writers = [SyntheticLog(kind, rows, seed, day).write(file) for day, file in enumerate(paths)]
         for writer in writers:
             with closing(writer) as blocks:
                 for block in blocks:

@@ -98,7 +98,7 @@ class Work:
             self._note(status="held", reason=lost)
             return
         self._note(status="served", export=number)
-        documents.write_json(run.at(_PENDING), State((self.night,)), sealed=True)
+        documents.write_json(run.at(_PENDING), State((self.night,)), checksum=True)
         for leftover in files.hidden_siblings(self.exports.at(self.exports.next_number())):
             files.remove_folder(leftover)
         export(run.folder.location, out=self.job.serving, plugin=self.job.plugin, **self.job.export)

@@ -52,7 +52,7 @@ class State(Document):
         return documents.read_json(State, path, LAYOUT) if files.exists(path) else State()
 
     def write(self, folder: str) -> None:
-        documents.write_json(files.join(folder, NAME), self, sealed=True)
+        documents.write_json(files.join(folder, NAME), self, checksum=True)
 
     def without(self, day: str) -> "State":
         return replace(self, nights=tuple(night for night in self.nights if night.day != day))

@@ -16,7 +16,7 @@ from pyarrow import csv
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.stages import count, sorting
 from ctrmill.etl.stages.xxhash import xxhash64
-from ctrmill.formats.features.block import tally
+from ctrmill.formats.features.block import bincount
 from ctrmill.formats.features.strings import Lookup
 from ctrmill.formats.features.vocabulary import hash_values
 from ctrmill.formats.logs import delimited
@@ -99,7 +99,7 @@ def test_counts_are_arrows(dice):
 
         coded, mask = values.dictionary_encode(), fields > 0
         tallied = zip(
-            coded.dictionary.to_pylist(), tally(np.asarray(coded.indices), len(coded.dictionary), mask), strict=True
+            coded.dictionary.to_pylist(), bincount(np.asarray(coded.indices), len(coded.dictionary), mask), strict=True
         )
         assert Counter(dict(tallied)) == Counter(values.filter(mask).to_pylist())
 
@@ -144,7 +144,7 @@ def test_fragments_hold_the_rows_in_the_order_of_a_stable_sort(dice):
 def test_a_code_or_a_key_out_of_range_is_an_error(code):
     codes, layout = np.array([0, code]), fragments.RowFormat([("row", "<i8")], 0)
     with pytest.raises(IndexError, match="do not match"):
-        tally(codes, 3)
+        bincount(codes, 3)
     with pytest.raises(IndexError, match="does not exist"):
         layout.scatter(np.arange(3), codes, np.zeros(2, layout.record), [])
 

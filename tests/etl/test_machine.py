@@ -15,10 +15,10 @@ from ctrmill.etl.engines import local, spark
 from ctrmill.etl.engines.base import STOP
 from ctrmill.etl.engines.session import start
 from ctrmill.formats.core import files
+from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.records import datafiles
-from ctrmill.formats.records.codecs.streams import in_order
 from tests.support.logs_rig import SMALL, save
 
 
@@ -70,7 +70,7 @@ def test_after_an_interrupt_threads_do_not_read_their_files_to_the_end(parts, tm
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        list(in_order(stop.wait, items(), 2, stop))
+        list(ordered_map(stop.wait, items(), 2, stop))
     (log,) = open_logs([str(save(tmp_path / "log", "1\t2\ta\n"))], SMALL)
     with pytest.raises(CancelledError):
         pieces.scan(pieces.Piece(log), stop)

@@ -15,6 +15,7 @@ from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.piece_reader import read_blocks
 from ctrmill.formats.store.versions import VOCABULARY, open_version, version_ids
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -110,7 +111,7 @@ def test_times_are_numbers_or_iso_times_in_any_zone(tmp_path):
     bad = ["", "1970-13-01", "1970-01-01 25:00", "inf"]
     (tmp_path / "events").write_text("".join(f"u\ti\t{time}\n" for time in (*times, *bad)))
     (log,) = open_logs([str(tmp_path / "events")], load_recipe("sequences"))
-    (block,) = pieces.read(pieces.Piece(log))
+    (block,) = read_blocks(pieces.Piece(log))
     assert block.table["time"].to_pylist() == list(times.values())
     assert len(block.rejected) == len(bad)
 

@@ -12,11 +12,12 @@ from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.transforms import Totals
+from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.vocabulary import Parent, read_vocabulary, write_vocabulary
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.piece_reader import read_blocks
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.formats.store.versions import VOCABULARY, Version
 
@@ -63,8 +64,8 @@ def read(path, recipe, piece_bytes=pieces.PIECE_BYTES, **flags):
     blocks, count, digest = [], 0, ""
     for log in open_logs([str(path)], recipe, Reading(**flags)):
         cut = pieces.cut(log, piece_bytes)
-        settled, rows, digest = pieces.settle(cut, [pieces.scan(piece) for piece in cut], count)
-        blocks += [block for piece in settled for block in pieces.read(piece)]
+        settled, rows, digest = pieces.finalize(cut, [pieces.scan(piece) for piece in cut], count)
+        blocks += [block for piece in settled for block in read_blocks(piece)]
         count += rows
     return Read(blocks, count, digest)
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from hypothesis import strategies as st
 
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Features, Schema
+from ctrmill.formats.core.schema import RecordFeatures, Schema
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts
@@ -27,7 +27,7 @@ RICH = Schema(
     lists=("tags",),
     keys=("user", "row"),
     weight="w",
-    features=Features("labels", "x", "deep", "wide", int32=True),
+    features=RecordFeatures("labels", "x", "deep", "wide", int32=True),
 )
 
 

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.schema import Features, Schema
+from ctrmill.formats.core.schema import RecordFeatures, Schema
 from ctrmill.formats.records import datafiles
-from ctrmill.formats.records.parts import Layout
+from ctrmill.formats.records.part_layout import Layout
 from ctrmill.train.data.parts import PartReader
 
 
@@ -23,7 +23,7 @@ def schema(dense: int, wide: int, deep: int) -> Schema:
         dense=tuple(f"dense{index}" for index in range(dense)),
         sparse=(*(f"deep{index}" for index in range(deep)), *crosses),
         crosses=crosses,
-        features=Features("labels", "dense_fields", "deep_sparse_fields", "wide_sparse_fields"),
+        features=RecordFeatures("labels", "dense_fields", "deep_sparse_fields", "wide_sparse_fields"),
     )
 
 

@@ -12,10 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.batch import Batch, rebatch
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.schema import Schema
-from ctrmill.formats.records.parts import rebatch
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.parts import PartReader, blank_rows, count_rows, read
 from ctrmill.train.data.prefetch import Prefetch

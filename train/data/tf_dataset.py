@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ctrmill.formats.records import parts
-from ctrmill.formats.records.codecs import arrays
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.batch import rebatch
+from ctrmill.formats.records.part_layout import Layout
 from ctrmill.formats.store import datasets
 from ctrmill.formats.store.versions import Version
 
@@ -16,7 +17,7 @@ _HANDED_ROWS = 16384
 
 def split_dataset(version: Version, split: str, batch_size: int) -> tf.data.Dataset:
     schema, rows = version.manifest.schema, datasets.split_of(version, split).rows
-    layout = parts.Layout(schema, "tfrecord")
+    layout = Layout(schema, "tfrecord")
     signature: dict[str, Any] = {
         name: tf.TensorSpec([None, width], tf.float32 if name == schema.features.dense else tf.int64)
         for name, width in layout.widths.items()
@@ -28,7 +29,7 @@ def split_dataset(version: Version, split: str, batch_size: int) -> tf.data.Data
     signature |= {name: tf.TensorSpec([None, length], tf.float32) for name, length in schema.vectors}
 
     def blocks() -> Iterator[dict[str, Any]]:
-        for block in parts.rebatch(datasets.split_rows(version, split), -(-_HANDED_ROWS // batch_size) * batch_size):
+        for block in rebatch(datasets.split_rows(version, split), -(-_HANDED_ROWS // batch_size) * batch_size):
             columns, features = layout.to_arrow(block), {}
             for name in signature:
                 values, offsets = arrays.split_lists(columns[name])

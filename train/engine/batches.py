@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrmill.formats.core.machine import available_cores
-from ctrmill.formats.records.codecs.streams import in_order
+from ctrmill.formats.core.threads import ordered_map
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Share
 from ctrmill.train.data.prefetch import Prefetch
@@ -158,7 +158,7 @@ class Stager:
     def ahead(self, shares: Iterable[Share], votes: Callable[[], Votes] = tuple) -> Generator[Staged, None, None]:
         """The shares, staged a few before they are wanted. Every host must take the same number."""
         threads = min(available_cores() // 2, MAX_THREADS)  # reading, and the towers' own threads, need cores too
-        coming = Prefetch((self._finish(each, votes()) for each in in_order(self._divide, shares, threads)), AHEAD)
+        coming = Prefetch((self._finish(each, votes()) for each in ordered_map(self._divide, shares, threads)), AHEAD)
         for staged in (items := iter(coming)):
             try:
                 yield staged

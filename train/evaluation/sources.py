@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, get_args
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs import frames
-from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.store.datasets import version_at
 from ctrmill.formats.store.id_map import with_ids_of
@@ -20,7 +20,7 @@ _SPLIT_SETTINGS = "split", "split_by", "seed", "valid_from", "test_from"
 
 @dataclass(frozen=True)
 class RawLogs:
-    given: Given
+    given: PathsOrFrame
     reading: Reading
 
 
@@ -107,7 +107,7 @@ def find(data: Any, split: Split, reading: Reading) -> Source:
     """What the user named: dataset versions, or raw logs, or a frame."""
     if split not in get_args(Split):
         raise UsageError(f"--split must be one of {', '.join(get_args(Split))}, not {split!r}.")
-    given = frames.given(data)
+    given = frames.paths_or_frame(data)
     versions = [] if isinstance(given, Frame) else list(map(_version, given))
     if not any(versions):
         if split != "test":

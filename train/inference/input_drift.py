@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.features.block import Block, tally
-from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Totals, Transform
+from ctrmill.formats.features.block import Block, bincount
+from ctrmill.formats.features.totals import Totals
+from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Transform
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.inference.predictor import Predictor
 from ctrmill.train.report.findings import Coverage
@@ -44,7 +45,7 @@ class _Numbers:
     def count(self, block: Block, name: str, transform: Transform, fitted: Fitted) -> None:
         """From raw numbers."""
         numbers, codes = block.coded_numbers(name)
-        counts = tally(codes, len(numbers))
+        counts = bincount(codes, len(numbers))
         held = (counts > 0) & (np.isfinite(numbers) | (transform.default is not None))
         numbers, counts = numbers[held], counts[held]
         if isinstance(transform, Quantiles):

@@ -16,9 +16,9 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
-from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import fold
+from ctrmill.formats.logs.matching import name_key
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.input_drift import InputDrift
 from ctrmill.train.inference.predictor import Predictor, open_for, recipe_of, score_columns
@@ -63,18 +63,18 @@ def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
         raise UsageError(f"--keep: {error}.") from None
 
 
-def _open(run: Run, given: Given, keep: Sequence[str], reading: Reading) -> list[Log]:
+def _open(run: Run, given: PathsOrFrame, keep: Sequence[str], reading: Reading) -> list[Log]:
     """The logs, with the kept columns as their recipe's keys."""
     return open_for(run, given, recipe_of(run), replace(reading, unlabelled=True), _expanded(keep), "--keep")
 
 
 def kept_places(names: Sequence[str], keep: Sequence[str]) -> list[int]:
     """Where the kept columns are among a frame's."""
-    places = {fold(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
+    places = {name_key(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
     for key in (keys := _expanded(keep)):
-        if key not in places and fold(key) not in places:
+        if key not in places and name_key(key) not in places:
             raise UsageError(f"keep: the frame has no column '{key}'. It has: {', '.join(names[:20])}.")
-    return [places[key if key in places else fold(key)] for key in keys]
+    return [places[key if key in places else name_key(key)] for key in keys]
 
 
 def kept_names(keys: Sequence[str], own: Sequence[str]) -> list[str]:
@@ -133,7 +133,7 @@ def _warn(tally: Tally) -> None:
         warn(f"{tally.defused:,} cells would be formulas in a spreadsheet, so they start with '. Parquet adds nothing.")
 
 
-def to_file(run: Run, given: Given, path: str, keep: Sequence[str], reading: Reading, towers: Towers) -> Tally:
+def to_file(run: Run, given: PathsOrFrame, path: str, keep: Sequence[str], reading: Reading, towers: Towers) -> Tally:
     logs = _open(run, given.collected() if isinstance(given, Frame) else given, keep, reading)
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
@@ -163,7 +163,7 @@ def _table(predictor: Predictor, logs: Sequence[Log]) -> pa.Table:
     return table
 
 
-def to_table(run: Run, given: Given, keep: Sequence[str], reading: Reading, towers: Towers) -> pa.Table:
+def to_table(run: Run, given: PathsOrFrame, keep: Sequence[str], reading: Reading, towers: Towers) -> pa.Table:
     """The columns that are kept from a frame keep their types too. Those from files are text."""
     frame = given.arrow if isinstance(given, Frame) else None
     kept = None if frame is None else frame.select(kept_places(frame.column_names, keep))

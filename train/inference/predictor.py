@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.batch import Batch, rebatch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs import pieces, remembered
-from ctrmill.formats.logs.frames import Given
+from ctrmill.formats.logs import pieces, saved_flags
+from ctrmill.formats.logs.frames import PathsOrFrame
 from ctrmill.formats.logs.inspection import inspect, sources
 from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.records.parts import rebatch
+from ctrmill.formats.logs.piece_reader import read_blocks
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY
 from ctrmill.train.data.parts import blank_rows
@@ -41,7 +41,7 @@ def recipe_of(run: Run, also: Sequence[str] = ()) -> Recipe:
 
 
 def open_for(
-    run: Run, given: Given, recipe: Recipe, reading: Reading, keys: Sequence[str] = (), flag: str = "The column"
+    run: Run, given: PathsOrFrame, recipe: Recipe, reading: Reading, keys: Sequence[str] = (), flag: str = "The column"
 ) -> list[Log]:
     """Raw logs, read as those that the run was trained on were. Their blocks carry the columns in `keys` as text."""
     found = sources(given, reading)
@@ -59,7 +59,7 @@ def open_for(
     except ValueError as error:
         raise UsageError(f"{flag}: {error}.") from None
     try:
-        return inspect(found, recipe, remembered.recall(found, recipe, reading, run.encoding.manifest.settings))
+        return inspect(found, recipe, saved_flags.inherit(found, recipe, reading, run.encoding.manifest.settings))
     except DataError as error:
         cause = f"{flag} '{strays[0]}' is not in the recipe's columns, so the logs must name it. " if strays else ""
         raise DataError(f"{cause}{error}") from None
@@ -75,7 +75,7 @@ def _blocks(logs: Sequence[Log]) -> Iterator[Block]:
     first = 0
     for log in logs:
         small = replace(log, source=replace(log.source, block_bytes=BLOCK_BYTES))
-        for block in pieces.read(pieces.Piece(small, first_row=first)):
+        for block in read_blocks(pieces.Piece(small, first_row=first)):
             first += len(block) + len(block.rejected)
             yield block
 

@@ -9,7 +9,7 @@ from typing import Any
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.folders import WorkingCopy
-from ctrmill.formats.core.schema import Features
+from ctrmill.formats.core.schema import RecordFeatures
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
@@ -79,7 +79,7 @@ def _window(versions: Sequence[Version]) -> list[Version]:
                 f"Versions {manifest.id} and {newest.id} are not of one lineage: their vocabularies are "
                 f"{manifest.encoding[:16]} and {newest.encoding[:16]}. Prepare later days with --parent."
             )
-        if replace(manifest.schema, features=Features()) != replace(newest.schema, features=Features()):
+        if replace(manifest.schema, features=RecordFeatures()) != replace(newest.schema, features=RecordFeatures()):
             raise DataError(f"Versions {manifest.id} and {newest.id} hold different columns. Train on one of them.")
         if manifest.negative_rate != newest.negative_rate:
             raise DataError(

@@ -133,7 +133,7 @@ class Run:
 
     def commit(self) -> None:
         """Write the record, and then delete every checkpoint that it does not name."""
-        documents.write_json(str(self.folder.path / RECORD), self.record, sealed=True)
+        documents.write_json(str(self.folder.path / RECORD), self.record, checksum=True)
         self.folder.publish(*LOGS, last=RECORD)
         kept = (self.record.last, self.record.best, self.record.scheduled)
         self.folder.remove(*_steps(self.folder) - {checkpoint_name(each.state.step) for each in kept if each})

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs import decimals, typed
 from ctrmill.formats.logs.inspection import Opened
-from ctrmill.formats.logs.matching import TYPED, fold
-from ctrmill.formats.logs.spellings import HIVE_NULL
-from ctrmill.formats.records.codecs import arrays
+from ctrmill.formats.logs.matching import TYPED, name_key
+from ctrmill.formats.logs.value_warnings import HIVE_NULL
 
 MAX_POSITIONS = 500  # of a list whose items become fields of their own
 
@@ -90,7 +90,7 @@ class Column:
 
     def called(self, pattern: str) -> bool:
         """Whether its whole name matches."""
-        return bool(re.fullmatch(pattern, fold(self.name)))
+        return bool(re.fullmatch(pattern, name_key(self.name)))
 
     def share(self, pattern: str) -> float:
         """Of the cells that are not empty."""

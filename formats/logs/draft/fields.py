@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs import typed
-from ctrmill.formats.logs.draft import cell_shapes
+from ctrmill.formats.logs.draft import cell_types
 from ctrmill.formats.logs.draft.columns import Column
 from ctrmill.formats.logs.draft.outcomes import OUTCOME, Outcomes, could_be_label
-from ctrmill.formats.records.codecs import arrays
 
 # Words in a column's name.
 _ID = "ids?|uid|uuid|guid|key"
@@ -62,17 +62,17 @@ def assign(columns: Sequence[Column], outcomes: Outcomes) -> Fields:
             result.notes.append(f'Left out: "{column.name}", which {reason}.')
         else:
             usable.append(column)
-    times = {column.name: time for column in usable if (time := cell_shapes.time_of(column))}
+    times = {column.name: time for column in usable if (time := cell_types.time_of(column))}
     _add_times(result, [column for column in usable if column.name in times], times, {each.name for each in columns})
     listings = {}
     for column in (each for each in usable if each.name not in times):
-        if length := cell_shapes.vector_length(column):
+        if length := cell_types.vector_length(column):
             result.roles[column.name] = Role(
                 "vectors", "The same number of floats in every row.", (("length", length),)
             )
         elif reason := _unread(column):
             result.notes.append(f'Left out: "{column.name}", which {reason}.')
-        elif listing := None if _has_unit(column) else cell_shapes.listing_of(column):
+        elif listing := None if _has_unit(column) else cell_types.listing_of(column):
             listings[column.name] = listing
         else:
             _add_single(result, column)
@@ -101,7 +101,7 @@ def _unread(column: Column) -> str | None:
         floats = pa.types.is_floating(arrays.item_type(column.kind))
         return "holds lists of floats that differ in length" if floats else None
     stamps = column.named("time|timestamp|ts|date|datetime|hour|day") and column.numeric
-    if (stamps and np.median(column.present) > 1e6) or column.share(cell_shapes.DATE) > 0.5:
+    if (stamps and np.median(column.present) > 1e6) or column.share(cell_types.DATE) > 0.5:
         return (
             "is a date or a time whose format is unclear. To use its hour or weekday, list it under [[times]] with one"
         )
@@ -109,7 +109,7 @@ def _unread(column: Column) -> str | None:
 
 
 def _add_times(
-    result: Fields, columns: Sequence[Column], times: Mapping[str, cell_shapes.Time], taken: set[str]
+    result: Fields, columns: Sequence[Column], times: Mapping[str, cell_types.Time], taken: set[str]
 ) -> None:
     """The event's time is one that every row has, and the finest."""
     whole = [column for column in columns if len(column.filled) > 0.99 * len(column.texts)]
@@ -155,7 +155,7 @@ def _single_role(column: Column) -> Role:
     return TAILED if tailed else STANDARD
 
 
-def _list_role(column: Column, listing: cell_shapes.Listing, others: Sequence[Column]) -> Role:
+def _list_role(column: Column, listing: cell_types.Listing, others: Sequence[Column]) -> Role:
     settings: list[tuple[str, Any]] = [("separator", listing.separator), *[("brackets", True)] * listing.brackets]
     comment, items = "Several values a row.", listing.items(column)
     scores = [_kinship(column, items, other) for other in others]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.draft.columns import Column
-from ctrmill.formats.logs.matching import fold
+from ctrmill.formats.logs.matching import name_key
 
 MOST_GUESSED = 3  # labels side by side at the edge of a log
 
@@ -94,13 +94,13 @@ def could_be_label(column: Column) -> bool:
 
 def _given(columns: Sequence[Column], names: Sequence[str], flag: str, path: str) -> list[Column]:
     fit = [each for each in columns if (could_be_label(each) if flag == "--label" else each.numeric)]
-    known = {fold(each.name): each for each in fit} | {each.name: each for each in fit}
+    known = {name_key(each.name): each for each in fit} | {each.name: each for each in fit}
     for name in names:
-        if name not in known and fold(name) not in known:
+        if name not in known and name_key(name) not in known:
             kind = "0s and 1s, or of two other values" if flag == "--label" else "numbers"
             others = ", ".join(each.name for each in fit[:20]) or "none"
             raise UsageError(f"{flag}: {path} has no column '{name}' of {kind}. It has: {others}.")
-    return [known.get(name) or known[fold(name)] for name in dict.fromkeys(names)]
+    return [known.get(name) or known[name_key(name)] for name in dict.fromkeys(names)]
 
 
 def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str], path: str, named: bool) -> Outcomes:

@@ -10,11 +10,11 @@ from typing import Any
 
 from ctrmill.formats.core import documents
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.schema import Features
+from ctrmill.formats.core.schema import RecordFeatures
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import discovery, frames, remembered
+from ctrmill.formats.logs import discovery, frames, saved_flags
 from ctrmill.formats.logs.draft import columns, fields, outcomes
-from ctrmill.formats.logs.frames import Frame, Given
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.inspection import inspect, open_each, spread
 from ctrmill.formats.logs.log import Reading
 
@@ -24,7 +24,7 @@ SAMPLE_LOGS = 8
 _TABLES = "numbers", "vectors", "categories", "times", "lists"
 
 
-def draft(given: Given, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> tuple[str, Recipe]:
+def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> tuple[str, Recipe]:
     """A recipe's text, and the recipe. The sampled logs are then inspected with it, just as `prepare` will."""
     given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
     found, order = discovery.every_column(given, reading)
@@ -51,8 +51,8 @@ def _text(
         )
 
     text = _comment(f"Drafted by `ctrmill init` from {rows:,} rows. These are guesses: check them.")
-    if flags := remembered.saved_flags(replace(reading, columns=None)):
-        text += _comment(f"The logs were read with {remembered.spell(flags)}. Give `prepare` the same.")
+    if flags := saved_flags.non_default(replace(reading, columns=None)):
+        text += _comment(f"The logs were read with {saved_flags.command_line(flags)}. Give `prepare` the same.")
     text += "\n"
     if order.columns:
         text += _entry("The columns in order, as the log does not name them.", "columns", list(order.columns))
@@ -71,7 +71,7 @@ def _text(
     text += _entry(rare, "min_count", 10 if rows >= 1000 else 2)
     grouped = [name for name, role in roles.roles.items() if role.table in ("lists", "vectors")]
     grouped += [column.name for column in chosen.targets]
-    renamed = {name: f"{name}_fields" for name in Features().names if name in grouped}
+    renamed = {name: f"{name}_fields" for name in RecordFeatures().names if name in grouped}
     text += _entry(
         "Records group the single-valued fields under these names, as the usual ones are taken.", "features", renamed
     )

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.records.codecs import arrays
 
 TYPES = {
     "int32": pa.int32(),

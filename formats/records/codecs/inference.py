@@ -5,8 +5,9 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.records.codecs import arrays, columns
+from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.codecs.base import MAX_FEATURES
 
 _TEXT, _BYTES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())

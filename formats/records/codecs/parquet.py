@@ -6,18 +6,19 @@ from contextlib import closing, contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.filesystems import StoreError, is_uri
-from ctrmill.formats.records.codecs import arrays
+from ctrmill.formats.core.threads import prefetch
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Chunk, Codec, skip_rows
-from ctrmill.formats.records.codecs.streams import Readable, Writable, ahead
+from ctrmill.formats.records.codecs.streams import Readable, Writable
 
 _GROUP_BYTES = 16 << 20
 _REMOTE_BUFFER = 2 << 20
 
 
 @contextmanager
-def blamed(path: str, format: str = "Parquet") -> Iterator[None]:
+def explaining_errors(path: str, format: str = "Parquet") -> Iterator[None]:
     """Turn Arrow's errors, in a block that reads a file, into a `DataError` that names the file."""
     try:
         yield
@@ -33,7 +34,7 @@ def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[
     """Open a Parquet file to read `column_buffer` bytes of a column at a time; more if each read is a request."""
     if is_uri(path):
         column_buffer = max(column_buffer, _REMOTE_BUFFER)
-    with blamed(path):
+    with explaining_errors(path):
         yield pq.ParquetFile(
             file,
             pre_buffer=False,
@@ -113,7 +114,7 @@ class Parquet(Codec):
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
             # Arrow encodes a file on one thread. Another can meanwhile gather the next row group.
             groups = _row_groups(batches, schema)
-            with closing(ahead(groups) if threads > 1 else groups) as ready:
+            with closing(prefetch(groups) if threads > 1 else groups) as ready:
                 for group in ready:
                     writer.write_table(group)
 

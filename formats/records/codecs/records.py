@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.arrays import Bytes, Ints, allocate
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.records.codecs import arrays, columns, streams
-from ctrmill.formats.records.codecs.arrays import Bytes, Ints
+from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.records.codecs import columns, streams
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, MAX_RECORD_BYTES, Chunk, Codec
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ class RecordCodec(Codec):
         compression: str | None,
         threads: int,
     ) -> None:
-        streams.write_blocks(sink, streams.in_order(self._encode, batches, threads), compression, threads)
+        streams.write_blocks(sink, ordered_map(self._encode, batches, threads), compression, threads)
 
     def _encode(self, batch: pa.RecordBatch) -> Bytes:
         from ctrmill.formats.records.codecs.protobuf.frames import write_frames
@@ -65,7 +67,7 @@ class RecordCodec(Codec):
         rest, offset = np.empty(0, np.uint8), 0  # the start of a frame that is not whole yet, and its place in the file
         while True:
             # A long record's buffer doubles, so memory follows what the file holds and not what a length claims.
-            buffer = wire.allocate(len(rest) + max(CHUNK_BYTES, len(rest)) + wire.PADDING, np.uint8)
+            buffer = allocate(len(rest) + max(CHUNK_BYTES, len(rest)) + wire.PADDING, np.uint8)
             buffer.data[: len(rest)] = rest.data
             at, end = 0, len(rest) + stream.readinto(buffer.data[len(rest) : -wire.PADDING])
             if end == len(rest):

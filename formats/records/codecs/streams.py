@@ -1,17 +1,12 @@
-"""Streams of bytes: gzip and zlib over a whole file, and work in order on several threads."""
+"""Streams of bytes, and gzip and zlib over a whole file."""
 
 import struct
 import zlib
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Event
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from ctrmill.formats.core.errors import DataError
-
-T = TypeVar("T")
-R = TypeVar("R")
+from ctrmill.formats.core.threads import ordered_map
 
 _WINDOWS = {"gzip": 31, "zlib": 15}
 _LEVEL = 3
@@ -101,39 +96,7 @@ def _deflate_in_parallel(sink: Writable, blocks: Iterable[Any], compression: str
     extend = zlib.crc32 if gzip else zlib.adler32
     checksum, size = extend(b""), 0
     sink.write(zlib.compress(b"", _LEVEL, _WINDOWS[compression])[: 10 if gzip else 2])
-    for block, packed in in_order(deflate, blocks, threads):
+    for block, packed in ordered_map(deflate, blocks, threads):
         checksum, size = extend(block, checksum), size + len(block)
         sink.write(packed)
     sink.write(_LAST_BLOCK + (struct.pack("<II", checksum, size % 2**32) if gzip else struct.pack(">I", checksum)))
-
-
-def ahead(items: Iterable[T]) -> Generator[T, None, None]:
-    """Prefetch: yield `items`, while another thread makes the next one. No item may be None."""
-    source = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(next, source, None)
-        while (item := pending.result()) is not None:
-            pending = pool.submit(next, source, None)
-            yield item
-
-
-def in_order(work: Callable[[T], R], items: Iterable[T], threads: int, stop: Event | None = None) -> Iterator[R]:
-    """`map` on threads. Unlike an executor's own, it takes items only as fast as results are used.
-
-    `stop` is set when no more results are wanted, as after Ctrl-C, so that long `work` can give up.
-    """
-    if threads <= 1:
-        yield from map(work, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[R]] = deque()
-        try:
-            for item in items:
-                pending.append(pool.submit(work, item))
-                if len(pending) > threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            if stop:
-                stop.set()

@@ -12,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.arrays import Ints
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.records.codecs import arrays, columns, streams
-from ctrmill.formats.records.codecs.arrays import Ints
+from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.records.codecs import columns, streams
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, MAX_RECORD_BYTES, Chunk, Codec, check_blank_lines
 
 THREE_BLOCKS = pa.schema(
@@ -43,7 +45,7 @@ class Text(Codec):
         compression: str | None,
         threads: int,
     ) -> None:
-        streams.write_blocks(sink, streams.in_order(_lines, batches, threads), compression, threads)
+        streams.write_blocks(sink, ordered_map(_lines, batches, threads), compression, threads)
 
     def read(self, stream: streams.Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
         schema, line = THREE_BLOCKS if schema is None else schema, 1

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import google_crc32c
 import pyarrow as pa
 
-from ctrmill.formats.records.codecs import arrays, columns
+from ctrmill.formats.core import arrays
+from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.codecs.records import RecordCodec
 
 if TYPE_CHECKING:

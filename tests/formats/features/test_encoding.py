@@ -17,7 +17,7 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import summaries
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import load_recipe
-from ctrmill.formats.features.transforms import Totals
+from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.vocabulary import hash_values
 from tests.support.logs_rig import SMALL, encoder_of, prepare, read, recipe_of, save
 

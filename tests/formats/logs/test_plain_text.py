@@ -12,6 +12,7 @@ from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs import lines, pieces, plain_text
 from ctrmill.formats.logs.inspection import open_logs
 from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.piece_reader import read_blocks
 
 RECIPE = load_recipe("text")
 
@@ -19,8 +20,8 @@ RECIPE = load_recipe("text")
 def blocks(path, piece_bytes=1 << 30, **reading):
     (log,) = open_logs([str(path)], RECIPE, Reading(**reading))
     cut = pieces.cut(log, piece_bytes)
-    settled, _, _ = pieces.settle(cut, [pieces.scan(piece) for piece in cut])
-    return (block for piece in settled for block in pieces.read(piece))
+    settled, _, _ = pieces.finalize(cut, [pieces.scan(piece) for piece in cut])
+    return (block for piece in settled for block in read_blocks(piece))
 
 
 def rows(*arguments, **reading):

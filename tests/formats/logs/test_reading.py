@@ -23,6 +23,7 @@ from ctrmill.formats.core.find import find_logs
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs import lines, pieces
 from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.piece_reader import read_blocks
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 
 CRITEO = load_recipe("criteo")
@@ -144,10 +145,10 @@ def test_an_endless_line_is_refused(log, monkeypatch):
 
 def test_a_log_that_changes_after_its_scan_is_refused(log):
     cut = pieces.cut(open_logs([str(save(log, "y,n,c\n0,1,a\n"))], SMALL)[0])
-    (piece,), _, _ = pieces.settle(cut, [pieces.scan(cut[0])])
+    (piece,), _, _ = pieces.finalize(cut, [pieces.scan(cut[0])])
     save(log, "y,n,c\n0,1,a\n0,1,a\n")
     with pytest.raises(DataError, match="changed while"):
-        list(pieces.read(piece))
+        list(read_blocks(piece))
 
 
 def test_typed_columns_read_as_their_text_does(tmp_path):
@@ -214,8 +215,8 @@ def test_a_task_needs_no_library_of_the_driver(log):
     piece = pieces.Piece(open_logs([str(save(log, "y,n,c\n0,1,a\n"))], SMALL)[0])
     task = (
         "import pickle, sys; sys.modules.update(dict.fromkeys(['pydantic', 'rich', 'typer']));"
-        "import ctrmill.formats.features.encoder; from ctrmill.formats.logs.pieces import read;"
-        "print(sum(map(len, read(pickle.load(sys.stdin.buffer)))))"
+        "import ctrmill.formats.features.encoder; from ctrmill.formats.logs.piece_reader import read_blocks;"
+        "print(sum(map(len, read_blocks(pickle.load(sys.stdin.buffer)))))"
     )
     assert subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps(piece)) == b"1\n"
 

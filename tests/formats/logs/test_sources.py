@@ -17,6 +17,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.find import find_logs
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs import discovery, json_lines, pieces
+from ctrmill.formats.logs.piece_reader import read_raw
 from tests.support import clicks
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 
@@ -217,7 +218,7 @@ def test_logs_are_read_raw_with_no_recipe(tmp_path):
     (tmp_path / "day=3").mkdir()
     save(tmp_path / "day=3" / "part-0", clicks.records("tfrecord"))
     (log,) = discovery.open_columns([str(tmp_path)], needed=["Slot"])
-    (rows,) = pieces.raw(pieces.Piece(log.only(["Slot", "tags", "day"])))
+    (rows,) = read_raw(pieces.Piece(log.only(["Slot", "tags", "day"])))
     assert pa.table(rows.columns).to_pylist()[1] == {
         "Slot": clicks.ROWS[1]["slot"],
         "tags": clicks.ROWS[1]["tags"],

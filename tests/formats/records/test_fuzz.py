@@ -13,8 +13,8 @@ from hypothesis import given
 
 import ctrmill
 from ctrmill import DataError
+from ctrmill.formats.core.intrinsics import load64
 from ctrmill.formats.core.kernels import in_place_kernel
-from ctrmill.formats.records.codecs.protobuf.memory import load64
 from tests.support import oracle, samples
 
 RECORDS = ["tfrecord", "ofrecord"]

@@ -6,7 +6,7 @@ import pytest
 
 from ctrmill import DataError
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Features, Schema
+from ctrmill.formats.core.schema import RecordFeatures, Schema
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import parquet
 from tests.support import oracle
@@ -85,7 +85,7 @@ def test_text_is_numbers_then_ids_then_the_label(tmp_path):
 def test_part_names():
     names = [parts.part_name("valid", 12, PLAIN, format) for format in FORMATS]
     assert names == [f"valid/part-00012{ending}" for ending in (".tfrecord", "", ".parquet", ".txt")]
-    assert parts.part_name("test", 7, Schema(features=Features(part_digits=0)), "ofrecord") == "test/part-7"
+    assert parts.part_name("test", 7, Schema(features=RecordFeatures(part_digits=0)), "ofrecord") == "test/part-7"
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -128,7 +128,7 @@ def test_an_id_beyond_int32_is_refused_and_leaves_no_file(tmp_path):
         {"lists": ("dense",)},
         {"dense": ("a",), "weight": "a"},
         {"sparse": ("a", "a_key"), "keys": ("a",)},
-        {"features": Features(dense="sparse")},
+        {"features": RecordFeatures(dense="sparse")},
     ],
 )
 def test_stored_names_cannot_collide(fields):

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import ctrmill
 from ctrmill.formats.synthetic import criteo
-from ctrmill.formats.synthetic.writer import BLOCK, Log
+from ctrmill.formats.synthetic.writer import BLOCK, SyntheticLog
 
 NUMBERS, CATEGORIES = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 ROWS = 60_000
@@ -51,7 +51,7 @@ def test_rows_have_criteos_shape(made):
 
 def test_true_probabilities_match_the_labels_and_give_the_best_auc(made):
     result, rows = made
-    truth = Log("criteo", ROWS, 3).probabilities()["label"]
+    truth = SyntheticLog("criteo", ROWS, 3).probabilities()["label"]
     assert result.best_auc == pytest.approx(roc_auc_score(rows.label, truth), abs=1e-5)
     deciles = pd.qcut(truth, 10)
     assert (rows.label - truth).groupby(deciles).mean().abs().max() < 0.02
@@ -99,7 +99,7 @@ def test_days_drift_and_bring_new_values(made, cli, tmp_path):
 
 def test_funnel_converts_only_after_a_click_and_its_clicks_are_a_biased_sample(tmp_path):
     result = ctrmill.synth(rows=ROWS, out=tmp_path / "shop.tsv", kind="funnel")
-    rows, truth = pd.read_csv(result.path, sep="\t"), Log("funnel", ROWS).probabilities()
+    rows, truth = pd.read_csv(result.path, sep="\t"), SyntheticLog("funnel", ROWS).probabilities()
     assert sorted(rows.columns[2:]) == sorted(result.strong + result.weak + result.noise)
     assert rows.tags.str.count(r"\|").max() == 3
     assert rows.groupby("user").segment.nunique().max() == 1
@@ -130,14 +130,14 @@ def test_a_bad_flag_is_named(cli, tmp_path, flag):
 
 @pytest.mark.parametrize("days", [None, 2])
 def test_a_failure_leaves_nothing_behind(tmp_path, monkeypatch, days):
-    block = Log._block
+    block = SyntheticLog._block
 
     def fail_late(log, start, compress):
         if start or log.day:
             raise OSError("disk full")
         return block(log, start, compress)
 
-    monkeypatch.setattr(Log, "_block", fail_late)
+    monkeypatch.setattr(SyntheticLog, "_block", fail_late)
     with pytest.raises(OSError, match="disk full"):
         ctrmill.synth(rows=10 if days else BLOCK + 1, out=tmp_path / "logs", days=days)
     assert not list(tmp_path.iterdir())

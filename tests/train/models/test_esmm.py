@@ -7,7 +7,7 @@ import tensorflow as tf
 import ctrmill
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.schema import Schema
-from ctrmill.formats.synthetic.writer import Log
+from ctrmill.formats.synthetic.writer import SyntheticLog
 from ctrmill.train.models import registry
 from ctrmill.train.models.esmm import with_pay
 from ctrmill.train.runs.run import Run
@@ -100,7 +100,7 @@ def funnel(tmp_path_factory):
 @pytest.mark.slow
 def test_conversion_over_all_impressions_is_nearer_the_truth_than_from_clicks_alone(funnel):
     folder, test = funnel
-    truth = Log("funnel", 60_000).probabilities()["conversion"][55_000:]
+    truth = SyntheticLog("funnel", 60_000).probabilities()["conversion"][55_000:]
     errors = {}
     for name, task in (("esmm", 1), ("rival", 0)):
         errors[name] = np.abs(scores(folder / name, test)[:, task] - truth).mean()

@@ -26,7 +26,7 @@ def columns(recipe: Recipe) -> dict[str, Kind]:
     found: dict[str, Kind] = dict.fromkeys(recipe.numeric, "number")
     found |= dict.fromkeys(recipe.schema.vector_names, "vector")
     found |= {name: "text" for group in recipe.categories for name in group.fields}
-    found |= {name: "number" if group.spelling.unit else "text" for group in recipe.times for name in group.fields}
+    found |= {name: "number" if group.time_format.unit else "text" for group in recipe.times for name in group.fields}
     return found | dict.fromkeys(recipe.schema.lists, "list")
 
 

@@ -64,7 +64,7 @@ class _Draws:
         ]
         near = self.random.choice(marks, ROWS) + self.random.integers(-30, 30, ROWS) * 1799
         seconds = np.concatenate([near, self.random.integers(10**9, 2 * 10**9, ROWS)])
-        spelling = group.spelling
+        spelling = group.time_format
         if spelling.unit:
             return self._mixed((seconds * (times.MICROS / spelling.unit)).tolist(), _ODD_NUMBERS)
         moments = [datetime.fromtimestamp(second, ZoneInfo(spelling.zone)) for second in seconds.tolist()]

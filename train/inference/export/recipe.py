@@ -107,7 +107,7 @@ class Encoder:
             found = found.holding(tf.where(found.values == "", fills, found.values))
         pieces = [found, *made]
         for group in recipe.times:
-            column = (raw.numbers if group.spelling.unit else given).only(group.fields)
+            column = (raw.numbers if group.time_format.unit else given).only(group.fields)
             for part, text in zip(group.parts, calendar_parts(group, column.values), strict=True):
                 pieces.append(Columns([f"{name}_{part}" for name in group.fields], text, column.sizes))
         found, crosses = Columns.joined(pieces), {}

@@ -38,7 +38,7 @@ def _counted(unit: int, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def calendar_parts(group: Times, values: tf.Tensor) -> list[tf.Tensor]:
     """Each of the group's parts as text, which is empty where there is no time. `values` are numbers or trimmed."""
-    spelling, own = group.spelling, times.zone(group.zone)
+    spelling, own = group.time_format, times.zone(group.zone)
     seconds, known = _counted(spelling.unit, values) if spelling.unit else _spelled(spelling, values)
     clock = seconds + _offsets(own.changes, own.offsets, seconds)
     return [tf.where(known, tf.strings.as_string(times.PARTS[part](clock)), "") for part in group.parts]

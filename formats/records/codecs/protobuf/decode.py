@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.arrays import Bytes, Ints, allocate
+from ctrmill.formats.core.intrinsics import copy, store32
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.records.codecs import arrays
-from ctrmill.formats.records.codecs.arrays import Bytes, Ints
 from ctrmill.formats.records.codecs.protobuf import scan, uniform, wire
-from ctrmill.formats.records.codecs.protobuf.memory import copy, store32
 
 _TYPES = {kind: item for item, kind in wire.KINDS.items()} | {wire.STEPS: pa.binary()}
 _ALIGNMENT = 64
@@ -66,8 +66,8 @@ def _extract(
         columns["count"] *= rows
     if not alike:
         columns, runs = _scan(buffer, starts, ends, message, items)
-    block = wire.allocate(_lay_out(columns), np.uint8)
-    offsets = wire.allocate(len(columns) * (rows + 1), np.int32).reshape(len(columns), rows + 1)
+    block = allocate(_lay_out(columns), np.uint8)
+    offsets = allocate(len(columns) * (rows + 1), np.int32).reshape(len(columns), rows + 1)
     if alike:
         uniform.fill(buffer, starts, runs, columns, block, offsets)
     elif (row := _fill(buffer, runs, columns, block, offsets)) >= 0:
@@ -81,7 +81,7 @@ def _scan(
     kinds = np.array([wire.NO_LIST, *(wire.KINDS[items[number]] for number in sorted(items))])
     room = 16 + int(ends[-1] - starts[0]) // 16 if len(starts) else 0
     while True:
-        columns, runs = wire.allocate(min(room, scan.MAX_COLUMNS) + 1, scan.COLUMN), wire.allocate(room, scan.RUN)
+        columns, runs = allocate(min(room, scan.MAX_COLUMNS) + 1, scan.COLUMN), allocate(room, scan.RUN)
         slots, totals = np.frombuffer(bytearray(b"\xff" * 2 * scan.SLOTS), np.int16), np.zeros(1, scan.TOTALS)
         fault = scan.scan(buffer, starts, ends, message, kinds, slots, columns, runs, totals)
         if fault == scan.SOUND:

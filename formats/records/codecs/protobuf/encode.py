@@ -6,17 +6,16 @@ shape have the same headers, and decode fast. A version's digests depend on thes
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.core import arrays
+from ctrmill.formats.core.arrays import Bytes, Ints, allocate
+from ctrmill.formats.core.intrinsics import copy, load32, load64, store8, store32
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.records.codecs import arrays
-from ctrmill.formats.records.codecs.arrays import Bytes, Ints
 from ctrmill.formats.records.codecs.protobuf import wire
-from ctrmill.formats.records.codecs.protobuf.memory import copy, load32, load64, store8, store32
 
 _NOTHING = np.zeros(1, np.int64)
 
@@ -27,13 +26,6 @@ def _width(largest: int) -> int:
 
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
-
-
-def _read_only(array: NDArray[Any]) -> NDArray[Any]:
-    """Numba would compile a kernel once for each mix of writable and read-only arguments."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,7 @@ class _Values:
             if kind >= wire.INT32:
                 width = _width(int(np.bitwise_or.reduce(numbers)))
                 width = width if width <= wire.MAX_PADDED else 0
-        return _Values(kind, _read_only(content), offsets, strings, width)
+        return _Values(kind, arrays.read_only(content), offsets, strings, width)
 
     def sizes(self) -> Ints:
         sizes: Ints = np.diff(self.offsets)
@@ -113,7 +105,7 @@ class Piece:
     def join(self, before: int = 0, after: int = 0) -> tuple[Bytes, Ints]:
         """All rows end to end, with so many unwritten bytes around each, and their bounds."""
         bounds = arrays.offsets_of(self.sizes() + (before + after))
-        out = wire.allocate(int(bounds[-1]), np.uint8)
+        out = allocate(int(bounds[-1]), np.uint8)
         self.write(out, bounds[:-1] + before)
         return out, bounds
 

@@ -1,9 +1,9 @@
 """The frames around records: 8 bytes of length, then the payload. TFRecord adds a checksum after each."""
 
+from ctrmill.formats.core.arrays import Bytes, Ints
+from ctrmill.formats.core.intrinsics import load32, load64, store32, store64
 from ctrmill.formats.core.kernels import in_place_kernel
-from ctrmill.formats.records.codecs.arrays import Bytes, Ints
 from ctrmill.formats.records.codecs.protobuf.checksum import checksum
-from ctrmill.formats.records.codecs.protobuf.memory import load32, load64, store32, store64
 
 
 @in_place_kernel

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes, Ints
+from ctrmill.formats.core.intrinsics import load8
 from ctrmill.formats.core.kernels import in_place_kernel, inlined
-from ctrmill.formats.records.codecs.arrays import Bytes, Ints
 from ctrmill.formats.records.codecs.base import MAX_FEATURES
 from ctrmill.formats.records.codecs.protobuf import wire
-from ctrmill.formats.records.codecs.protobuf.memory import load8
 from ctrmill.formats.records.codecs.protobuf.wire import FIRST, SECOND, read_field, same_bytes
 
 Structs = NDArray[np.void]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes, Ints
+from ctrmill.formats.core.intrinsics import copy, load64, store8, unpack_four
 from ctrmill.formats.core.kernels import in_place_kernel
-from ctrmill.formats.records.codecs.arrays import Bytes, Ints
 from ctrmill.formats.records.codecs.protobuf import wire
-from ctrmill.formats.records.codecs.protobuf.memory import copy, load64, store8, unpack_four
 
 
 @in_place_kernel

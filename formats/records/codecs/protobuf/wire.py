@@ -4,16 +4,13 @@ A buffer that is read has `PADDING` bytes after its last message. So a read that
 whole word, or run a little past the message's end and be checked afterwards.
 """
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import Bytes
+from ctrmill.formats.core.intrinsics import load8, load32, load64, store8, store64
 from ctrmill.formats.core.kernels import inlined
-from ctrmill.formats.records.codecs.arrays import Bytes
-from ctrmill.formats.records.codecs.protobuf.memory import load8, load32, load64, store8, store64
 
 PADDING = 32
 MAX_PADDED = 4  # bytes. Wider varints are hashes or negative numbers, and padding would swell their small neighbours
@@ -27,11 +24,6 @@ KINDS = {pa.binary(): BYTES, pa.float32(): FLOAT32, pa.float64(): FLOAT64, pa.in
 ITEM_BYTES = np.array([0, 4, 4, 4, 8, 4, 8])  # by kind, in Arrow; a byte string has an offset
 
 _LOW_BITS = 0x0101010101010101
-
-
-def allocate(count: int, dtype: Any) -> NDArray[Any]:
-    """An unfilled array from Arrow's pool, which reuses memory. NumPy's large arrays would page-fault each time."""
-    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
 
 
 @inlined

@@ -19,18 +19,18 @@ _SILENT = {"decimal", "quotes", "columns"}
 _TRIED_LOGS = 8
 
 
-def saved_flags(reading: Reading) -> dict[str, Any]:
+def non_default(reading: Reading) -> dict[str, Any]:
     """Those that say how logs are saved, and are not at their defaults."""
     own = (flag for flag in fields(reading) if flag.name not in ("where", "unlabelled"))
     return {flag.name: getattr(reading, flag.name) for flag in own if getattr(reading, flag.name) != flag.default}
 
 
-def stored_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
+def from_manifest(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The same, from the `settings` of a version's manifest."""
-    return saved_flags(Reading(**settings.get("reading", {})))
+    return non_default(Reading(**settings.get("reading", {})))
 
 
-def spell(flags: Mapping[str, Any]) -> str:
+def command_line(flags: Mapping[str, Any]) -> str:
     """As on the command line."""
     values = (
         "" if value is True else " tab" if value == "\t" else f" {shlex.quote(str(value))}" for value in flags.values()
@@ -48,9 +48,9 @@ def _attempt(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> 
         return None
 
 
-def recall(found: Sequence[str | Frame], recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
+def inherit(found: Sequence[str | Frame], recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
     """`given`, with flags from the `settings` of a version's manifest. `found` are the logs to read."""
-    flags = {name: value for name, value in stored_flags(settings).items() if name not in saved_flags(given)}
+    flags = {name: value for name, value in from_manifest(settings).items() if name not in non_default(given)}
     if not (flags and found):
         return given
     found = [found[index] for index in spread(len(found), _TRIED_LOGS)]
@@ -65,7 +65,7 @@ def recall(found: Sequence[str | Frame], recipe: Recipe, given: Reading, setting
 
     chosen = next((names for names in choices if _attempt(found, recipe, replace(given, **taken(names)))), usual)
     if chosen:
-        terminal.log.info(f"Reading with {spell(taken(chosen))}, as the earlier logs were.")
+        terminal.log.info(f"Reading with {command_line(taken(chosen))}, as the earlier logs were.")
     if "decimal" in usual - chosen:
         terminal.log.warning(
             f"The earlier logs had --decimal {flags['decimal']}. These do not fit it, so it is not used."

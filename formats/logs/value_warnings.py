@@ -20,12 +20,12 @@ _BRACKETED = r"^(\[[^\]]*|\([^)]*|\{[^}]*|\[\]|[\[({].*(,|' '|\d \d).*[\])}])$"
 def _joined(items: pa.StringArray) -> pa.StringArray:
     """The items that look like lists: runs of numbers, or of other items."""
     pieces = pc.split_pattern_regex(items, "[,;|^#] ?")
-    foreign = ~cells.flags(pc.is_in(pieces.flatten(), items))
+    foreign = ~cells.to_mask(pc.is_in(pieces.flatten(), items))
     strays = np.bincount(np.asarray(pc.list_parent_indices(pieces))[foreign], minlength=len(items))
     return items.filter(cells.matches(items, _JOINED) | ((np.asarray(pieces.value_lengths()) > 1) & (strays == 0)))
 
 
-def doubts(recipe: Recipe, name: str, values: pa.StringArray) -> Iterator[tuple[str, str]]:
+def check(recipe: Recipe, name: str, values: pa.StringArray) -> Iterator[tuple[str, str]]:
     """Warnings, each with its topic, about distinct values that the recipe has made of a column."""
     if pc.index(values, HIVE_NULL).as_py() >= 0:
         yield (

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.formats.core import arrays
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import MAX_VECTOR
 from ctrmill.formats.logs.draft.columns import Column, list_lengths
-from ctrmill.formats.records.codecs import arrays
 
 TIME_WORDS = r"\w*time|time\w*|ts|date\w*|hour|day|dt|ds|at|when|created|epoch"
 
@@ -81,7 +81,7 @@ class Listing:
     brackets: bool = False
 
     def items(self, column: Column) -> pa.StringArray:
-        return cells.plain(cells.lists(column.filled, self.separator, None, self.brackets).flatten())
+        return arrays.decoded(cells.lists(column.filled, self.separator, None, self.brackets).flatten())
 
 
 def listing_of(column: Column) -> Listing | None:

@@ -1,5 +1,6 @@
-"""Arrow's lists and byte strings as NumPy sees them: flat values, and offsets that start at 0."""
+"""Between Arrow and NumPy: lists and byte strings as flat values, with offsets that start at 0."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,19 @@ MAX_VECTOR_CELLS = 1 << 28  # in a batch of sparse vectors, once they are filled
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
+
+
+def allocate(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """`np.empty` from Arrow's pool, which reuses memory. A large new array costs more in page faults than in work."""
+    size = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, pa.allocate_buffer(size))
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous view that cannot be written. Numba would compile a kernel again for each mix of the two kinds."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def is_list(kind: pa.DataType) -> bool:
