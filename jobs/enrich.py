@@ -96,10 +96,9 @@ def enrich(
     else:
         checked = documents.check(Spec, documents.read_toml(spec), os.fspath(spec))
         folder = posixpath.dirname(files.absolute(spec))
-    paths = {side.logs: side.logs for side in (*checked.joins, *checked.outcomes)}
+    paths = checked.side_paths(folder)
     if unknown := set(tables or ()) - set(paths):
         raise UsageError(f"`tables` has '{min(unknown)}', and the spec's `logs` are: {', '.join(paths) or 'none'}.")
-    paths = {name: name if files.is_uri(name) else files.join(folder, os.path.expanduser(name)) for name in paths}
     sides = {name: frames.paths_or_frame(given) for name, given in {**paths, **(tables or {})}.items()}
     new, old = frames.paths_or_frame(logs), frames.paths_or_frame(earlier)
     out, latest = files.absolute(out), None if latest is None else files.absolute(latest)

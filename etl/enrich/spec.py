@@ -1,10 +1,12 @@
 """The spec of `enrich`, as users write it in TOML."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ctrmill.formats.core import files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.features.times import TimeFormat
 
@@ -156,6 +158,13 @@ class Spec(Document):
                 raise ValueError(f"{place}: 'name' is empty")
             if (first := places.setdefault(entry.name.casefold(), place)) != place:
                 raise ValueError(f"{first} and {place} both have the name '{entry.name}'. Rename one")
+
+    def side_paths(self, folder: str) -> dict[str, str]:
+        """For the `logs` of each join and outcome, its absolute path. A relative one starts from `folder`."""
+        return {
+            name: files.absolute(name if files.is_uri(name) else files.join(folder, os.path.expanduser(name)))
+            for name in (side.logs for side in (*self.joins, *self.outcomes))
+        }
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         """Each with its place in the spec, such as "counts.0", in the order of the output's columns."""

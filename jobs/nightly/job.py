@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
+from ctrmill.etl.enrich.spec import Spec
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.documents import Document
@@ -31,7 +32,6 @@ _COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
     "gate": (compare, "gate split plugin"),
     "export": (export, "out plugin"),
 }
-_SIDE_TABLES = "joins", "outcomes"
 
 
 @dataclass(frozen=True)
@@ -99,15 +99,8 @@ class Job(Document):
 
     def stamp(self) -> str:
         """Changes with the job, the files that it names, and the side tables of `enrich`."""
-        spec = self.enrich.get("spec", {})
-        sides = [stamp(find_logs([side["logs"]])) for side in _sides(spec)]
+        sides = [stamp(find_logs([logs])) for logs in self.enrich.get("tables", {}).values()]
         return digest([repr(asdict(self)), self.lineage(), self.training(), sides])[:16]
-
-
-def _sides(spec: Flags) -> list[Flags]:
-    """The entries of a spec that name logs. `enrich` refuses whatever else stands there."""
-    entries = (entry for table in _SIDE_TABLES if isinstance(spec.get(table), list) for entry in spec[table])
-    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("logs"), str)]
 
 
 def _placed(name: str, beside: str) -> str:
@@ -140,8 +133,8 @@ def _place_files(tables: dict[str, Flags], path: str) -> None:
         enriching["latest"] = _placed(enriching["latest"], path)
     if isinstance(name := enriching.get("spec"), str):
         enriching["spec"] = documents.read_toml(path := _placed(name, path))
-    for side in _sides(enriching.get("spec", {})):
-        side["logs"] = _placed(side["logs"], path)
+    if enriching:
+        enriching["tables"] = documents.check(Spec, enriching["spec"], path).side_paths(posixpath.dirname(path))
 
 
 def load(location: files.Location) -> Job:
