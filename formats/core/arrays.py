@@ -45,7 +45,7 @@ def item_type(kind: pa.DataType) -> pa.DataType:
 
 
 def decoded(column: pa.Array) -> pa.Array:
-    """The column with no dictionary, for itself or for its lists' items."""
+    """Undo the dictionary encoding of a column, or of its lists' items."""
     if pa.types.is_dictionary(column.type):
         values = column.dictionary  # Arrow cannot take from views
         return (values.cast(pa.large_string()) if values.type == pa.string_view() else values).take(column.indices)
@@ -124,10 +124,10 @@ def split_bytes(strings: pa.Array) -> tuple[Bytes, Ints]:
     return np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
-def join_bytes(content: Bytes | bytes, offsets: Ints) -> pa.Array:
-    """The inverse of `split_bytes`."""
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+def join_bytes(content: Bytes | bytes | pa.Buffer, offsets: Ints | NDArray[np.int32]) -> pa.Array:
+    """The inverse of `split_bytes`, with no copy: `binary` for int32 offsets, and `large_binary` for int64."""
+    kind = pa.binary() if offsets.dtype == np.int32 else pa.large_binary()
+    return pa.Array.from_buffers(kind, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(content)])
 
 
 def batch_of(columns: list[pa.Array], names: list[str], rows: int) -> pa.RecordBatch:
@@ -138,3 +138,9 @@ def batch_of(columns: list[pa.Array], names: list[str], rows: int) -> pa.RecordB
 def string_offsets(rows: pa.Array) -> NDArray[np.int32]:
     """Where each string or list starts among the array's values, and where the last one ends. Nothing is copied."""
     return np.frombuffer(rows.buffers()[1], np.int32)[rows.offset : rows.offset + len(rows) + 1]
+
+
+def string_content(rows: pa.Array) -> pa.Buffer:
+    """The bytes of all strings end to end. Nothing is copied."""
+    offsets = string_offsets(rows)
+    return rows.buffers()[2][int(offsets[0]) : int(offsets[-1])]

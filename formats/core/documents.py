@@ -29,18 +29,16 @@ class Document:
 
 
 def omit_default(default: T) -> T:
-    """A key that a released document has gained. It is not written at its default, so old requests give old files."""
+    """A field that is not written at its default. Use it for a key added after a release, so old files stay alike."""
     return field(default=default, metadata={"omit_default": True})
 
 
 def _content(value: Any) -> Any:
+    """`dataclasses.asdict`, less the `omit_default` fields that are at their defaults."""
     if is_dataclass(value):
-        pairs = ((key, getattr(value, key.name)) for key in fields(value))
-        return {
-            key.name: _content(own)
-            for key, own in pairs
-            if not (key.metadata.get("omit_default") and own == key.default)
-        }
+        omitted = {key.name: key.default for key in fields(value) if key.metadata.get("omit_default")}
+        pairs = ((key.name, getattr(value, key.name)) for key in fields(value))
+        return {name: _content(own) for name, own in pairs if not (name in omitted and own == omitted[name])}
     if isinstance(value, dict):
         return {key: _content(own) for key, own in value.items()}
     return list(map(_content, value)) if isinstance(value, tuple | list) else value
@@ -54,7 +52,7 @@ def _adapter(kind: Any) -> Any:
 
 
 def check(kind: type[T], content: object, source: str, error: type[CtrmillError] = UsageError) -> T:
-    """`content`, as parsed from TOML or JSON, as a `kind`. A `ValueError` from `__post_init__` is reported too."""
+    """Validate parsed TOML or JSON as the dataclass `kind`. A `ValueError` from `__post_init__` is reported too."""
     import pydantic
 
     adapter = _adapter(cast(Hashable, kind))
@@ -62,12 +60,9 @@ def check(kind: type[T], content: object, source: str, error: type[CtrmillError]
         return cast(T, adapter.validate_json(json.dumps(content, default=str)))
     except pydantic.ValidationError as invalid:
         schema = adapter.json_schema()
-        faults = [_describe(fault, schema) for fault in invalid.errors()[:5]]
-        hints = [fault.partition(" (the keys are ")[2] for fault in faults]  # the last of a table's faults keeps it
-        faults = [
-            fault.partition(" (the keys are ")[0] if hints[at] in hints[at + 1 :] else fault
-            for at, fault in enumerate(faults)
-        ]
+        causes, hints = zip(*(_describe(fault, schema) for fault in invalid.errors()[:5]), strict=True)
+        # Faults in one table share a hint, which is shown after the last of them.
+        faults = [cause + hints[at] * (hints[at] not in hints[at + 1 :]) for at, cause in enumerate(causes)]
         raise error(f"{source}: {'; '.join(faults)}") from None
 
 
@@ -83,20 +78,20 @@ def _keys(schema: Mapping[str, Any], part: Mapping[str, Any], place: Sequence[st
     return _keys(schema, inner, place[1:]) if isinstance(inner, dict) else set()
 
 
-def _describe(fault: Mapping[str, Any], schema: Mapping[str, Any]) -> str:
+def _describe(fault: Mapping[str, Any], schema: Mapping[str, Any]) -> tuple[str, str]:
+    """One of pydantic's errors in words, and a hint that lists the table's keys, or ""."""
     place = ".".join(map(str, fault["loc"]))
     if fault["type"] == "unexpected_keyword_argument":
         known = _keys(schema, schema, fault["loc"][:-1])
         spellings = {key.partition("_")[0]: key for key in sorted(known, reverse=True)} | {key: key for key in known}
-        near = [spellings[each] for each in difflib.get_close_matches(str(fault["loc"][-1]), spellings, 1, 0.7)]
-        return f"unknown key '{place}'" + (
-            f" (did you mean '{near[0]}'?)" if near else f" (the keys are {', '.join(sorted(known))})"
-        )
+        if near := difflib.get_close_matches(str(fault["loc"][-1]), spellings, 1, 0.7):
+            return f"unknown key '{place}' (did you mean '{spellings[near[0]]}'?)", ""
+        return f"unknown key '{place}'", f" (the keys are {', '.join(sorted(known))})"
     if fault["type"] == "missing":
-        return f"'{place}' is missing"
+        return f"'{place}' is missing", ""
     if fault["type"] == "value_error":
-        return (f"{place}: " if place else "") + str(fault["ctx"]["error"])
-    return f"{place}: {fault['msg']}, not {fault['input']!r:.60}"
+        return (f"{place}: " if place else "") + str(fault["ctx"]["error"]), ""
+    return f"{place}: {fault['msg']}, not {fault['input']!r:.60}", ""
 
 
 def _read(path: str, error: type[CtrmillError]) -> bytes:
@@ -112,7 +107,7 @@ def presets(folder: str) -> dict[str, Traversable]:
 
 
 def read_toml(name: files.Location, folder: str | None = None, advice: str = "") -> dict[str, Any]:
-    """One of the `presets` in `folder`, or else the user's own file."""
+    """Parse the preset of that name in `folder`, or else the user's own file. `advice` ends the error for neither."""
     known = presets(folder) if folder else {}
     if isinstance(name, str) and name in known:
         return tomllib.loads(known[name].read_text(encoding="utf-8"))
@@ -130,7 +125,7 @@ def read_toml(name: files.Location, folder: str | None = None, advice: str = "")
 
 
 def read_json(kind: type[T], path: str, layout: int, upgrade: Callable[[object], object] | None = None) -> T:
-    """A stored document, whose `layout` must be one that this release knows. An earlier one goes through `upgrade`."""
+    """Read a stored document. One with a later `layout` is refused, and one with an earlier goes through `upgrade`."""
     try:
         content = json.loads(_read(path, DataError))
     except FileNotFoundError:

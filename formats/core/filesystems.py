@@ -65,7 +65,7 @@ def is_hadoop(path: str) -> bool:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """The same place, spelled so that another process in another folder finds it."""
+    """An absolute path or a normalised URI, which another process in another folder can use."""
     text = os.fspath(path)
     if not (match := _SCHEME.fullmatch(text)):
         return text.rstrip("/") if is_uri(text) else os.path.abspath(os.path.expanduser(text))
@@ -105,7 +105,7 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
 def connect(
     scheme: str, host: str, s3_endpoint: str | None, endpoint: str | None, region: str | None, *_: str | None
 ) -> tuple[fs.FileSystem, str]:
-    """A client, and its name for the URI's root. Each is kept, as a new one would ask for its keys again."""
+    """A client, and its name for the URI's root. It is cached, as a new one would fetch its credentials again."""
     if scheme not in _S3:
         system, top = fs.FileSystem.from_uri(f"{scheme}://{host}/")
         return system, top.rstrip("/") or "/" * (scheme in _HADOOP)

@@ -32,7 +32,7 @@ def find_logs(patterns: Sequence[str], where: str | None = None, *, sidecars: bo
     found: list[str] = []
     for pattern in patterns:
         path = files.absolute(pattern)
-        matches = sorted(set(_expand(path)), key=_natural)
+        matches = sorted(set(_expand(path)), key=_natural_order)
         if not matches:
             cause = "holds no logs" if files.exists(path) else "matches no file"
             raise UsageError(f"{pattern} {cause}. Check the path. Names that start with . or _ are passed over.")
@@ -55,18 +55,18 @@ def top_folder(patterns: Sequence[str]) -> str:
     return "/".join(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, zip(*fixed, strict=False)))
 
 
-def ending(path: str) -> str:
+def extension(path: str) -> str:
     return posixpath.splitext(path)[1].lower()
 
 
 def _without_sidecars(paths: list[str]) -> list[str]:
-    """Files that describe logs are told by their names. A schema.csv among CSV files may be a log, so it stays."""
+    """Drop READMEs, schemas and the like, by name. A schema.csv among CSV files may be a log, so it stays."""
     stems = {path: posixpath.basename(path).lower().partition(".")[0] for path in paths}
-    sure = {path for path in paths if stems[path] in _DOCUMENTS or _NEVER_LOGS.fullmatch(ending(path))}
+    sure = {path for path in paths if stems[path] in _DOCUMENTS or _NEVER_LOGS.fullmatch(extension(path))}
     likely = {path for path in paths if _DESCRIPTIONS.search(stems[path])}
-    endings = {ending(path) for path in paths if path not in sure and path not in likely}
-    passed = sure | {path for path in likely if ending(path) not in endings}
-    if not (endings and passed):
+    extensions = {extension(path) for path in paths if path not in sure and path not in likely}
+    passed = sure | {path for path in likely if extension(path) not in extensions}
+    if not (extensions and passed):
         return paths
     names = sorted({posixpath.basename(path) for path in passed})
     logging.getLogger("ctrmill").warning(f"Passed over, as they are not logs: {', '.join(names[:8])}.")
@@ -74,7 +74,7 @@ def _without_sidecars(paths: list[str]) -> list[str]:
 
 
 def _check_folders(found: Sequence[str]) -> None:
-    """The files of some folders are not their rows, and reading them all would give wrong ones."""
+    """Refuse folders whose files are not just their rows: Delta and Hudi tables, and unfinished output."""
     for top in sorted({_PARTITIONS.sub("", posixpath.dirname(path)) for path in found}):
         for mark, kind in _TABLES.items():
             if files.exists(files.join(top, mark)):
@@ -90,7 +90,7 @@ def _check_folders(found: Sequence[str]) -> None:
             logging.getLogger("ctrmill").warning(warning)
 
 
-def _natural(path: str) -> tuple[list[str | int], str]:
+def _natural_order(path: str) -> tuple[list[str | int], str]:
     return [int(run) if index % 2 else run for index, run in enumerate(re.split("([0-9]+)", path))], path
 
 

@@ -31,7 +31,7 @@ class WorkingCopy:
         self.location = files.absolute(location)
         self.is_remote = files.is_uri(self.location)
         self.path = Path(tempfile.mkdtemp(prefix="ctrmill-") if self.is_remote else self.location)
-        self._in_step: dict[str, tuple[int, ...]] = {}  # each file's `_stamp` when it was last fetched or published
+        self._synced: dict[str, tuple[int, ...]] = {}  # each file's `_stamp` when it was last fetched or published
         self._check_lock: Callable[[], None] = lambda: None
         if self.is_remote:
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
@@ -60,7 +60,7 @@ class WorkingCopy:
             return
         others = {each for name in names for each in self._local_files(name)} - {last}
         for group in (others, self._local_files(last) if last else ()):
-            if changed := sorted(each for each in group if self._stamp(each) != self._in_step.get(each)):
+            if changed := sorted(each for each in group if self._stamp(each) != self._synced.get(each)):
                 self._check_lock()
                 _each(self._upload, changed)
 
@@ -107,12 +107,12 @@ class WorkingCopy:
 
     def _download(self, name: str) -> None:
         files.copy(self._at(name), str(self.path / name))
-        self._in_step[name] = self._stamp(name)
+        self._synced[name] = self._stamp(name)
 
     def _upload(self, name: str) -> None:
         stamp = self._stamp(name)
         files.copy(str(self.path / name), self._at(name))
-        self._in_step[name] = stamp
+        self._synced[name] = stamp
 
 
 def _delete(path: Path) -> None:

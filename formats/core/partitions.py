@@ -33,7 +33,7 @@ _EXAMPLE = "day >= '2024-01-01' and country in ('FR', 'US')"
 def values(path: str, top: str = "") -> dict[str, str | None]:
     """The partition columns of a file: from the folders on its path, or only from those below `top`."""
     pairs = (folder.partition("=") for folder in path.removeprefix(top).split("/")[:-1])
-    return {unquote(name): None if value == _NULL else unquote(value) for name, _, value in pairs if name and _}
+    return {unquote(name): None if value == _NULL else unquote(value) for name, sign, value in pairs if name and sign}
 
 
 def names(paths: Iterable[str], top: str = "") -> list[str]:
@@ -51,11 +51,8 @@ def select(paths: Sequence[str], condition: str) -> list[str]:
             if name.lower() not in found:
                 known = list(values(path))
                 near = difflib.get_close_matches(name, known, 1)
-                has = (
-                    f"Did you mean '{near[0]}'?"
-                    if near
-                    else f"Its partition columns are: {', '.join(known) or 'none'}."
-                )
+                listed = f"Its partition columns are: {', '.join(known) or 'none'}."
+                has = f"Did you mean '{near[0]}'?" if near else listed
                 raise UsageError(
                     f"--where: '{name}' is not a partition column of {path}. {has} --where chooses among folders "
                     "such as day=3, and does not filter the rows of a file."
@@ -102,7 +99,7 @@ class _Parser:
         self.names: list[str] = []  # the columns that it has met
 
     def parse(self) -> Test:
-        test = self._either(0)
+        test = self._expression(0)
         if self._tokens:
             raise self._expected("'and', 'or' or the end")
         return test
@@ -111,11 +108,11 @@ class _Parser:
         found = f"{self._tokens[-1]!r:.40}" if self._tokens else "the end"
         return UsageError(f"--where: expected {what}, but found {found}. A condition looks like: {_EXAMPLE}")
 
-    def _takes(self, word: str) -> bool:
+    def _accept(self, word: str) -> bool:
         return bool(self._tokens and self._tokens[-1].lower() == word and self._tokens.pop())
 
-    def _need(self, word: str) -> None:
-        if not self._takes(word):
+    def _expect(self, word: str) -> None:
+        if not self._accept(word):
             raise self._expected(f"'{word}'")
 
     def _word(self, what: str) -> str:
@@ -124,43 +121,43 @@ class _Parser:
         token: str = self._tokens.pop()
         return token[1:-1].replace("''", "'") if token[0] in "'\"`" else token
 
-    def _either(self, depth: int) -> Test:
-        choices = [[self._simple(depth)]]
-        while (both := self._takes("and")) or self._takes("or"):
+    def _expression(self, depth: int) -> Test:
+        choices = [[self._term(depth)]]
+        while (both := self._accept("and")) or self._accept("or"):
             if not both:
                 choices.append([])
-            choices[-1].append(self._simple(depth))
+            choices[-1].append(self._term(depth))
         return _joined(max, [_joined(min, tests) for tests in choices])
 
-    def _simple(self, depth: int) -> Test:
+    def _term(self, depth: int) -> Test:
         if depth > MAX_NESTING:
             raise UsageError(f"--where is nested over {MAX_NESTING} deep, the limit.")
-        if self._takes("not"):
-            return _negated(self._simple(depth + 1))
-        if self._takes("("):
-            test = self._either(depth + 1)
-            self._need(")")
+        if self._accept("not"):
+            return _negated(self._term(depth + 1))
+        if self._accept("("):
+            test = self._expression(depth + 1)
+            self._expect(")")
             return test
         self.names.append(name := self._word("a partition column"))
-        if self._takes("is"):
-            negate = self._takes("not")
-            self._need("null")
+        if self._accept("is"):
+            negate = self._accept("not")
+            self._expect("null")
             return _negated(lambda found: float(found[name.lower()] is None), negate)
         if self._tokens and self._tokens[-1] in _COMPARISONS:
             return _comparison(name, self._tokens.pop(), self._word("a value"))
-        negate = self._takes("not")
-        return _negated(self._among(name), negate)
+        negate = self._accept("not")
+        return _negated(self._in_or_between(name), negate)
 
-    def _among(self, name: str) -> Test:
-        if self._takes("between"):
+    def _in_or_between(self, name: str) -> Test:
+        if self._accept("between"):
             low = _comparison(name, ">=", self._word("a value"))
-            self._need("and")
+            self._expect("and")
             return _joined(min, [low, _comparison(name, "<=", self._word("a value"))])
-        if not self._takes("in"):
+        if not self._accept("in"):
             raise self._expected("a comparison, 'in', 'between' or 'is'")
-        self._need("(")
+        self._expect("(")
         tests = [_comparison(name, "=", self._word("a value"))]
-        while self._takes(","):
+        while self._accept(","):
             tests.append(_comparison(name, "=", self._word("a value")))
-        self._need(")")
+        self._expect(")")
         return _joined(max, tests)

@@ -17,7 +17,7 @@ log = logging.getLogger("ctrmill")
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FIGURE = re.compile(r"[≈+-]?\d+\.\d+")
+_FIGURE = re.compile(r"≈?[+-]?\d+\.\d+(e[+-]\d+)?|[+-]\d+%")
 
 
 def verbose() -> bool:
@@ -56,11 +56,19 @@ def size(count: int) -> str:
 
 
 def cell(value: object) -> str:
+    """A value as tables show it: 1,234 or 0.7512, and "undefined" for None."""
     if value is None:
         return "undefined"
     if isinstance(value, float):
         return f"{value:.4f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.2e}"
     return f"{value:,}" if type(value) is int else str(value)
+
+
+def _is_numeric(column: Sequence[object]) -> bool:
+    """Whether it holds numbers, or no other text than formatted ones, such as +0.0012."""
+    texts = [value for value in column if isinstance(value, str) and value]
+    figures = bool(texts) and all(map(_FIGURE.fullmatch, texts))
+    return figures or any(isinstance(value, int | float) for value in column)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
@@ -70,7 +78,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | 
         box=box.SIMPLE_HEAD, title=title and plain(title), title_justify="left", show_edge=False, collapse_padding=True
     )
     for index, name in enumerate(header):
-        numeric = any(isinstance(row[index], int | float) or _FIGURE.fullmatch(str(row[index])) for row in rows)
+        numeric = _is_numeric([row[index] for row in rows])
         result.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         result.add_row(*(plain(cell(value)) for value in row))

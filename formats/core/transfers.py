@@ -36,7 +36,7 @@ class Download(io.RawIOBase):
         system, inner = locate(path)
         self._file = retrying(path, "read", partial(system.open_input_file, inner))
         self._size: int = retrying(path, "read", self._file.size)
-        self._position, self._streak = 0, 2 * REQUESTS * BLOCK_BYTES * whole  # the bytes read since the last jump
+        self._position, self._sequential_bytes = 0, 2 * REQUESTS * BLOCK_BYTES * whole
 
     def readable(self) -> bool:
         return True
@@ -51,7 +51,7 @@ class Download(io.RawIOBase):
     def read(self, size: int = -1, /) -> bytes:
         end = self._size if size < 0 else min(self._position + size, self._size)
         if self._blocks and not self._blocks[0][0] <= self._position <= self._blocks[-1][1]:
-            self._streak = 0
+            self._sequential_bytes = 0
             while self._blocks:
                 self._blocks.pop()[2].cancel()
         pieces = []
@@ -62,12 +62,12 @@ class Download(io.RawIOBase):
             start, _, block = self._blocks[0]
             pieces.append(memoryview(block.result())[self._position - start : end - start])
             self._position += len(pieces[-1])
-            self._streak += len(pieces[-1])
+            self._sequential_bytes += len(pieces[-1])
         return b"".join(pieces)
 
     def _request(self, needed: int) -> None:
         """Ask for the bytes up to `needed` and some more, but for no more than `REQUESTS` blocks past the position."""
-        start, ahead = self._blocks[-1][1] if self._blocks else self._position, self._streak // 2
+        start, ahead = self._blocks[-1][1] if self._blocks else self._position, self._sequential_bytes // 2
         limit = min(needed + ahead, self._position + REQUESTS * BLOCK_BYTES, self._size)
         while start < limit:
             end = min(start + min(BLOCK_BYTES, max(limit - start, ahead, _LEAST_BYTES)), self._size)
@@ -94,10 +94,10 @@ def upload(path: str) -> Iterator[pa.NativeFile]:
 
     Arrow cannot abandon an upload: closing its stream publishes whatever was written, even after an error.
     """
-    with tempfile.TemporaryFile() as spool:
-        with pa.PythonFile(open(os.dup(spool.fileno()), "wb"), "w") as stream:
+    with tempfile.TemporaryFile() as local:
+        with pa.PythonFile(open(os.dup(local.fileno()), "wb"), "w") as stream:
             yield stream
-        send(spool, path)
+        send(local, path)
 
 
 def send(file: IO[bytes], path: str) -> None:

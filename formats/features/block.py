@@ -71,7 +71,7 @@ class Block:
         return np.asarray(arrays.decoded(self.table[f"number:{name}"]), np.float64)
 
     def coded_numbers(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.integer]]:
-        """Numbers, and the place among them of each row's. There may be some that no row holds."""
+        """A field's numbers, dictionary-encoded: values, which may include unused ones, and each row's index."""
         column = self.table[f"number:{name}"]
         if pa.types.is_dictionary(column.type):
             return np.asarray(column.dictionary), np.asarray(column.indices)
@@ -82,7 +82,7 @@ class Block:
         return self._items(name).dictionary
 
     def codes(self, name: str) -> NDArray[np.integer]:
-        """The place in `values` of each row's value, or of each item of a list."""
+        """The index in `values` of each row's value, or of each item of a list."""
         return np.asarray(self._items(name).indices)
 
     def offsets(self, name: str) -> NDArray[np.int32] | None:
@@ -112,7 +112,7 @@ class Block:
         return Block(self.table.filter(mask))
 
     def to_bytes(self) -> pa.Buffer:
-        """The kept rows less their numbers and instants, in the narrowest types that lose nothing."""
+        """Serialise the kept rows, without `row` and `instant`, in the narrowest types that lose nothing."""
         table = _narrowed(self.table.drop_columns([*{"row", "instant"}.intersection(self.table.schema.names)]))
         content = pa.allocate_buffer(_write(table, pa.MockOutputStream()))  # a stream that grows would copy itself
         _write(table, pa.FixedSizeBufferWriter(content))
@@ -140,7 +140,7 @@ class Block:
 
 
 def bincount(codes: NDArray[np.integer], size: int, mask: Mask = None) -> NDArray[np.int64]:
-    """How often each code below `size` occurs where `mask` is true."""
+    """`np.bincount(codes[mask], minlength=size)`, with no copy and without the GIL."""
     counts, mask = np.zeros(size, np.int64), np.ones(len(codes), bool) if mask is None else mask
     if len(mask) != len(codes) or not _bincount(read_only(codes.astype(np.int32, copy=False)), read_only(mask), counts):
         raise IndexError("the codes do not match their mask or their dictionary")

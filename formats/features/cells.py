@@ -13,9 +13,9 @@ from ctrmill.formats.features.strings import unwrap
 
 SPACES = " \t\r\n"
 LARGEST = float(np.finfo(np.float32).max)
-NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
 FALSE, TRUE = ["0", "false", "no"], ["1", "true", "yes"]
-LACKING, NO_LABEL = -2, -1  # what `labels` gives for an empty cell, and for any other that is not a label
+EMPTY_LABEL, BAD_LABEL = -2, -1  # what `labels` gives for an empty cell, and for any other that is not a label
 BRACKETS, QUOTES = r"^[\[({]|[\])}]$", "^['\"]|['\"]$"  # around a list, and around an item
 ZERO_FRACTION = r"^([+-]?\d+)\.0*$"
 
@@ -39,7 +39,7 @@ def matches(column: Column, pattern: str) -> NDArray[np.bool_]:
     return to_mask(pc.match_substring_regex(column, pattern))
 
 
-def is_text(kind: pa.DataType) -> bool:
+def may_need_decimal(kind: pa.DataType) -> bool:
     """Whether a column of this type may spell its numbers with a decimal comma or with marks between thousands."""
     return not (pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
@@ -63,15 +63,17 @@ def text(column: Column) -> Column:
 
 
 def trimmed(column: Column) -> pa.StringArray:
+    """A column as `text`, with no white space around its values."""
     return unchunked(pc.ascii_trim(text(column), SPACES))
 
 
 def blanked(values: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
+    """The values, with "" in place of those in `missing`."""
     return pc.if_else(pc.is_in(values, pa.array(missing)), "", values) if missing else values
 
 
 def categories(column: Column, default: str = "", missing: Collection[str] = ()) -> pa.DictionaryArray:
-    """Distinct values and codes. Only the distinct values are trimmed and filled. Those in `missing` count as empty."""
+    """A column as trimmed, dictionary-encoded text. Empty values, and those in `missing`, become `default`."""
     coded = unchunked(
         column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode()
     )
@@ -79,24 +81,22 @@ def categories(column: Column, default: str = "", missing: Collection[str] = ())
     values = blanked(trimmed(coded.dictionary) if padded else coded.dictionary, missing)
     if default:
         values = pc.if_else(pc.equal(values, ""), default, values)
-    return (
-        coded
-        if not (padded or default or missing) or values.equals(coded.dictionary)
-        else values.dictionary_encode().take(coded.indices)
-    )
+    if not (padded or default or missing) or values.equals(coded.dictionary):
+        return coded
+    return values.dictionary_encode().take(coded.indices)
 
 
 def numbers(column: Column, decimal: str | None = None) -> NDArray[np.float64]:
-    """NaN where missing, and infinity where unreadable or beyond a 32-bit float."""
+    """A column as floats: NaN where missing, and infinity where unreadable or beyond a 32-bit float."""
     return np.asarray(decoded(coded_numbers(column, decimal)))
 
 
 def coded_numbers(column: Column, decimal: str | None = None) -> pa.Array:
-    """The same `numbers`. Those read from text stay dictionary-encoded, as few of them differ."""
+    """`numbers` as an Arrow array. Those parsed from text stay dictionary-encoded, as few of them differ."""
     if column.type == pa.float64() or pa.types.is_integer(column.type):
         return _in_range(np.asarray(unchunked(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)))
     coded = categories(column)
-    values = _parse(coded.dictionary, decimal if is_text(column.type) else None)
+    values = _parse(coded.dictionary, decimal if may_need_decimal(column.type) else None)
     return pa.DictionaryArray.from_arrays(coded.indices, _in_range(values), safe=False)
 
 
@@ -106,7 +106,7 @@ def _in_range(values: NDArray[np.float64]) -> pa.Array:
 
 
 def _parse(values: pa.StringArray, decimal: str | None) -> NDArray[np.float64]:
-    values = pc.if_else(pc.is_in(values, pa.array(NO_NUMBER)), "nan", values)
+    values = pc.if_else(pc.is_in(values, pa.array(NULLS)), "nan", values)
     if decimal:
         mark, groups = (".", "[, '\u00a0\u202f’]") if decimal == "point" else (",", "[. '\u00a0\u202f’]")
         grouped = pc.match_substring_regex(
@@ -129,7 +129,7 @@ def _plain_words(words: pa.StringArray) -> pa.StringArray:
 
 
 def labels(column: Column, spellings: Sequence[object] = (), missing: Collection[str] = ()) -> NDArray[np.int8]:
-    """0 or 1, `LACKING` or `NO_LABEL`. Two `spellings`, for 0 and for 1, take the place of the usual ones."""
+    """0 or 1, `EMPTY_LABEL` or `BAD_LABEL`. Two `spellings`, for 0 and for 1, take the place of the usual ones."""
     coded = categories(column, missing=missing)
     if spellings:
         words, choices = _plain_words(coded.dictionary), [_plain_words(pa.array([str(each)])) for each in spellings]
@@ -137,8 +137,8 @@ def labels(column: Column, spellings: Sequence[object] = (), missing: Collection
         words = pc.replace_substring_regex(pc.ascii_lower(coded.dictionary), r"^([01])([.,]0+)?(e[+-]?0+)?$", r"\1")
         choices = [pa.array(FALSE), pa.array(TRUE)]
     known = [to_mask(pc.is_in(words, choice)) for choice in choices]
-    empty = to_mask(pc.is_in(coded.dictionary, pa.array([*NO_NUMBER, "nan", "NaN"])))
-    return np.select([*known, empty], [0, 1, LACKING], NO_LABEL).astype(np.int8).take(np.asarray(coded.indices))
+    empty = to_mask(pc.is_in(coded.dictionary, pa.array([*NULLS, "nan", "NaN"])))
+    return np.select([*known, empty], [0, 1, EMPTY_LABEL], BAD_LABEL).astype(np.int8).take(np.asarray(coded.indices))
 
 
 def parse_ids(values: pa.StringArray, count: int) -> NDArray[np.int64]:
@@ -152,7 +152,7 @@ def vectors(column: Column, decimal: str | None = None, missing: Collection[str]
     """Each row's floats, as `numbers` reads them. In text, any of `,;|` and spaces part them, within any brackets."""
     column = unchunked(column)
     if not is_list(column.type):
-        cell = pc.replace_substring_regex(blanked(trimmed(column), [*NO_NUMBER, "nan", *missing]), BRACKETS, "")
+        cell = pc.replace_substring_regex(blanked(trimmed(column), [*NULLS, "nan", *missing]), BRACKETS, "")
         spaced = pc.replace_substring_regex(cell, r"[\s;|]+" if decimal == "comma" else r"[\s;|,]+", " ")
         column = lists(spaced, " ")
     items, offsets = split_lists(column)
@@ -184,7 +184,7 @@ def lists(
 
 
 def flat_text(column: Column) -> pa.StringArray:
-    """A column as text, even if it holds lists."""
+    """A column as `text`, with the items of any lists joined by `|`."""
     if not is_list(column.type):
         return unchunked(text(column))
     items = lists(column)

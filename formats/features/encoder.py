@@ -18,7 +18,7 @@ from ctrmill.formats.features.strings import Lookup
 from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, hash_values
 
-Coded = tuple[NDArray[Any], NDArray[np.integer]]  # a column as values, and the place among them of each row's
+Coded = tuple[NDArray[Any], NDArray[np.integer]]  # a dictionary-encoded column: values, and each row's index in them
 
 
 def _matrix(columns: Sequence[Coded], rows: int, dtype: Any) -> NDArray[Any]:
@@ -34,6 +34,8 @@ def _lookup(rows: pa.Table) -> Lookup:
 
 
 class Encoder:
+    """Turns a `Block` into a `Batch`: it scales the numbers, and looks up or hashes the other values."""
+
     def __init__(
         self, recipe: Recipe, statistics: Statistics, fields: Sequence[FieldSummary], vocabulary: pa.Table
     ) -> None:
@@ -46,12 +48,12 @@ class Encoder:
         self._known = {name: lookups[owner] for name, owner in owners.items()}
 
     def encode(self, block: Block) -> Batch:
-        """The block's kept rows. Labels, keys and the weight are those that it was read with."""
+        """Encode the block's kept rows. Labels, targets, keys and the weight pass through."""
         batch = self.encode_by_columns(block, np.int64)
         return replace(batch, dense=np.ascontiguousarray(batch.dense), sparse=np.ascontiguousarray(batch.sparse))
 
     def encode_by_columns(self, block: Block, id_type: Any) -> Batch:
-        """The same, for a caller that copies it anyway: matrices are column-major, and `sparse` has `id_type`."""
+        """`encode`, for a caller that copies it anyway: matrices are column-major, and `sparse` has `id_type`."""
         schema = self.recipe.schema
         dense = _matrix([self._transformed(block, name) for name in schema.dense], len(block), np.float32)
         sparse = _matrix([self._ids(block, name) for name in schema.sparse], len(block), id_type)

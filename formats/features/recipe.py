@@ -148,7 +148,7 @@ class Recipe(Document):
 
     @cached_property
     def rules(self) -> dict[str, Group]:
-        """Each field's settings. One that shares another's ids has that field's buckets, if there are any."""
+        """Each field's group of settings. A field that shares another's ids gets its `hash_buckets` and `ids`."""
         rules = {name: group for group in self.groups for name in group.names}
         for name, owner in self.shares.items():
             own, shared = rules[name], rules[owner]
@@ -158,7 +158,7 @@ class Recipe(Document):
 
     @cached_property
     def shares(self) -> dict[str, str]:
-        """The fields that use another's ids, each with that field."""
+        """Maps each field that shares another's ids to that field."""
         pairs = ((name, group.shares) for group in (*self.categories, *self.lists) for name in group.fields)
         return {name: owner for name, owner in pairs if owner and owner != name}
 
@@ -174,7 +174,7 @@ class Recipe(Document):
     def read_label(self, name: str, column: cells.Column) -> tuple[NDArray[np.int8], NDArray[np.bool_]]:
         """A label's values, with -1 where there is none; and the rows that must be rejected for it."""
         labels = cells.labels(column, self.label_values.get(name, ()), self.missing)
-        return np.maximum(labels, -1), labels == cells.NO_LABEL if name in self.optional else labels < 0
+        return np.maximum(labels, -1), labels == cells.BAD_LABEL if name in self.optional else labels < 0
 
     def time_format(self, column: str) -> TimeFormat:
         return next((group.time_format for group in self.times if column in group.fields), TimeFormat())
@@ -227,11 +227,11 @@ class Recipe(Document):
         return rule.min_count or (1 if isinstance(rule, Times) else self.min_count)
 
     def unlabelled(self) -> "Recipe":
-        """The same fields, from logs that have no labels, targets or weight."""
+        """This recipe for logs that have no labels, targets or weight."""
         return replace(self, labels=(), targets=(), optional=(), label_values={}, weight=None)
 
     def with_lengths(self, lengths: Mapping[str, int]) -> "Recipe":
-        """The same, with these lengths for the vectors that state none."""
+        """This recipe with `lengths` filled in for the vectors that state none."""
         vectors: list[Vectors] = []
         for group in self.vectors:
             measured = (Vectors(fields=(name,), length=lengths.get(name)) for name in group.fields)
@@ -239,12 +239,12 @@ class Recipe(Document):
         return replace(self, vectors=tuple(vectors))
 
     def for_scoring(self, fields: Collection[str]) -> "Recipe":
-        """What a model of these fields reads, once fitted: no keys, no `time`, and no column that it has no use for."""
+        """This recipe cut down to what a trained model of these fields reads: no keys, `time` or unused columns."""
         crosses = tuple(cross for cross in self.crosses if cross.names[0] in fields)
         wanted = {*fields, *(name for cross in crosses for name in cross.fields)}
 
         def kept(groups: Sequence[Group]) -> tuple[Any, ...]:
-            return tuple(self._alone(name) for group in groups for name in group.fields if name in wanted)
+            return tuple(self._own_group(name) for group in groups for name in group.fields if name in wanted)
 
         times = (
             replace(group, fields=(column,), parts=tuple(part for part in group.parts if f"{column}_{part}" in wanted))
@@ -263,7 +263,7 @@ class Recipe(Document):
             crosses=crosses,
         )
 
-    def _alone(self, name: str) -> Group:
+    def _own_group(self, name: str) -> Group:
         """A fitted field's settings, in a group of its own. The manifest says whose ids it shares."""
         rule = self.rules[name]
         if isinstance(rule, Numbers):
@@ -272,7 +272,7 @@ class Recipe(Document):
 
 
 def load_recipe(name: RecipeSource, min_count: int | None = None, max_values: int | None = None) -> Recipe:
-    """A preset, a file or a dict. The two limits replace the recipe's own, but not those that a group sets."""
+    """Load a preset, a file or a dict. The two limits replace the recipe's own, but not those that a group sets."""
     limits = {key: value for key, value in (("min_count", min_count), ("max_values", max_values)) if value is not None}
     if isinstance(name, Mapping):
         return documents.check(Recipe, dict(name) | limits, "The recipe")

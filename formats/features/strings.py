@@ -41,6 +41,7 @@ def word_at(content: Bytes, at: int, size: int) -> np.uint64:
 
 @inlined
 def same_bytes(left: Bytes, left_at: int, right: Bytes, right_at: int, size: int) -> bool:
+    """Whether two ranges of `size` bytes are equal. Unlike `wire.same_bytes`, it needs no padding after them."""
     for at in range(0, size, 8):
         step = min(size - at, 8)
         if word_at(left, left_at + at, step) != word_at(right, right_at + at, step):

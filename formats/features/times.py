@@ -1,7 +1,7 @@
 """Reads times, and takes their calendar parts in a time zone.
 
 `prepare` and the export share the patterns and the arithmetic: Arrow and TensorFlow both match with RE2, and the
-functions on `Whole` numbers use only operators, which NumPy arrays and tensors both have.
+functions on `Integers` numbers use only operators, which NumPy arrays and tensors both have.
 """
 
 import calendar
@@ -23,7 +23,7 @@ from ctrmill.formats.features import cells
 
 Instants = NDArray[np.int64]  # microseconds since 1970 in UTC, or one of these two:
 MISSING, UNREADABLE = -(2**63), 1 - 2**63
-Whole: TypeAlias = Any  # int64, as an array or a tensor
+Integers: TypeAlias = Any  # int64, as an array or a tensor
 
 MICROS, DAY = 10**6, 86_400
 EPOCH_UNITS = {"seconds": MICROS, "milliseconds": 1000, "microseconds": 1}
@@ -45,7 +45,6 @@ _PATTERNS = {
     "p": "[ap]m",
 }
 _SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%B": "%b", "%A": "%a"}
-# The replacements that turn a directive's text into a whole number.
 _AS_NUMBER = {
     "f": [("^(.*)$", r"\1000000"), (r"^(\d{6}).*", r"\1")],
     "z": [("(?i)^[a-z]+$", "0"), (":", ""), (r"^([+-]\d\d)$", r"\100"), (r"\+", ""), ("^$", str(NO_OFFSET))],
@@ -55,16 +54,17 @@ _AS_NUMBER = {
 
 
 def replacements(directive: str) -> list[tuple[str, str]]:
+    """The regex replacements that turn the text matched by a directive, such as `b` for "Mar", into a whole number."""
     return [*_AS_NUMBER.get(directive, ()), ("^$", "0")]
 
 
-def days_since_1970(year: Whole, month: Whole, day: Whole) -> Whole:
+def days_since_1970(year: Integers, month: Integers, day: Integers) -> Integers:
     """Years are counted from March, so that a leap day comes last (Howard Hinnant's `days_from_civil`)."""
     year, month = year + (month - 3) // 12, (month - 3) % 12
     return year * 365 + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719_469
 
 
-def _date(days: Whole) -> tuple[Whole, Whole, Whole]:
+def _date(days: Integers) -> tuple[Integers, Integers, Integers]:
     """The inverse: year, month and day."""
     era, day = (days + 719_468) // 146_097, (days + 719_468) % 146_097
     year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
@@ -73,12 +73,12 @@ def _date(days: Whole) -> tuple[Whole, Whole, Whole]:
     return era * 400 + year + month // 10, (month + 2) % 12 + 1, day - (153 * month + 2) // 5 + 1
 
 
-def _day_of_year(days: Whole) -> Whole:
+def _day_of_year(days: Integers) -> Integers:
     return days - days_since_1970(_date(days)[0], 1, 0)
 
 
 # Each takes the seconds since 1970 on the zone's own clock.
-PARTS: dict[str, Callable[[Whole], Whole]] = {
+PARTS: dict[str, Callable[[Integers], Integers]] = {
     "minute": lambda clock: clock // 60 % 60,
     "hour": lambda clock: clock // 3600 % 24,
     "weekday": lambda clock: (clock // DAY + 3) % 7,  # Monday is 0
@@ -92,7 +92,7 @@ PARTS: dict[str, Callable[[Whole], Whole]] = {
 }
 
 
-def clock_time(found: Mapping[str, Whole]) -> tuple[Whole, Any]:
+def clock_time(found: Mapping[str, Integers]) -> tuple[Integers, Any]:
     """From each directive's number: the seconds since 1970 on the clock that was written, and whether that exists."""
     year = found["Y"] if "Y" in found else (found["y"] + 31) % 100 + 1969
     month, day = found["m" if "m" in found else "b"], found["d"]
@@ -103,7 +103,7 @@ def clock_time(found: Mapping[str, Whole]) -> tuple[Whole, Any]:
     return days * DAY + hour * 3600 + minute * 60 + second, exists
 
 
-def offset_seconds(hhmm: Whole) -> Whole:
+def offset_seconds(hhmm: Integers) -> Integers:
     """An offset such as -0330, read as the number -330."""
     sign = hhmm // 10_000 * 2 + 1
     return sign * (abs(hhmm) // 100 * 3600 + abs(hhmm) % 100 * 60)
@@ -140,6 +140,7 @@ def zone(name: str) -> Zone:
 
 
 def _pattern(format: str) -> str:
+    """A `strptime` format as a regex, with a named group for each directive."""
     tokens = re.findall("(?s)%.?|.", re.sub("%.", lambda found: _SHORTHANDS.get(found[0], found[0]), format))
     named = [token[1:] for token in tokens if token[0] == "%" and token not in ("%%", "%a")]
     if unknown := set(named) - set(_PATTERNS):
@@ -187,20 +188,20 @@ class TimeFormat:
         return f"(?i)^{_pattern(self.format) if self.format and not self.unit else _ISO}$"
 
     def parse(self, column: cells.Column, missing: Collection[str] = ()) -> Instants:
-        """A typed timestamp or date needs no format. The spellings in `missing` are empty cells."""
+        """A column as instants. Typed timestamps and dates need no format. Values in `missing` count as empty."""
         column = cells.unchunked(column)
         if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-            return self._typed(column)
+            return self._from_timestamps(column)
         if self.unit:
-            return _counted(column, self.unit)
-        coded = cells.categories(column, missing=[*cells.NO_NUMBER, "NaT", *missing])
-        return self._spelled(coded.dictionary).take(np.asarray(coded.indices))
+            return _from_epoch(column, self.unit)
+        coded = cells.categories(column, missing=[*cells.NULLS, "NaT", *missing])
+        return self._from_text(coded.dictionary).take(np.asarray(coded.indices))
 
     def _in_utc(self, clock: Instants) -> Instants:
         own = zone(self.zone)
         return np.asarray(clock - own.offsets[np.searchsorted(own.clock_changes, clock, "right")])
 
-    def _typed(self, column: pa.Array) -> Instants:
+    def _from_timestamps(self, column: pa.Array) -> Instants:
         column = column.cast(pa.timestamp("s")) if pa.types.is_date(column.type) else column
         each = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
         seconds, rest = np.divmod(np.asarray(column.cast(pa.int64()).fill_null(0)), each)
@@ -208,7 +209,7 @@ class TimeFormat:
         instants = (seconds if column.type.tz else self._in_utc(seconds)) * MICROS + rest * MICROS // each
         return np.select([cells.to_mask(column.is_null()), known], [MISSING, instants], UNREADABLE)
 
-    def _spelled(self, texts: pa.StringArray) -> Instants:
+    def _from_text(self, texts: pa.StringArray) -> Instants:
         groups = pc.extract_regex(texts, self.pattern)
         found = {}
         for field, column in zip(groups.type, groups.flatten(), strict=True):
@@ -225,7 +226,7 @@ class TimeFormat:
         return np.select([read, cells.to_mask(pc.equal(texts, ""))], [instants, MISSING], UNREADABLE)
 
 
-def _counted(column: pa.Array, unit: int) -> Instants:
+def _from_epoch(column: pa.Array, unit: int) -> Instants:
     numbers = cells.numbers(column)
     micros = np.round(numbers * unit)
     known = (micros >= FIRST_SECOND * MICROS) & (micros < END_SECOND * MICROS)
@@ -239,5 +240,5 @@ def local_clock(instants: Instants, name: str) -> Instants:
 
 
 def isoformat(instant: int) -> str:
-    """In ISO 8601, in UTC."""
+    """An instant in ISO 8601, in UTC."""
     return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=instant)).isoformat().replace("+00:00", "Z")

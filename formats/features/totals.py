@@ -14,7 +14,7 @@ from ctrmill.formats.features.transforms import Standard, Statistics
 
 @dataclass(frozen=True)
 class Totals:
-    """Tallies and summaries of training rows, by field. `Totals()` is zero, and totals add."""
+    """Counts and numeric summaries of training rows, by field. `Totals()` is zero, and totals add."""
 
     values: Counter[str] = field(default_factory=Counter)  # these three as in a `FieldSummary`
     missing: Counter[str] = field(default_factory=Counter)

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import files
-from ctrmill.formats.core.arrays import Bytes, string_offsets
+from ctrmill.formats.core.arrays import Bytes, string_content, string_offsets
 from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.documents import Document, omit_default
 from ctrmill.formats.core.errors import DataError
@@ -68,6 +68,7 @@ def _hash(offsets: Offsets, content: Bytes, hashes: NDArray[np.int64]) -> None:
 
 
 def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
+    """The rows of a vocabulary file, in `SCHEMA`: all of them, or those that pass the filter `wanted`."""
     with files.open_input(path) as file, parquet.explaining_errors(path):
         return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
 
@@ -115,10 +116,10 @@ class FieldSummary(Document):
 
 @dataclass(frozen=True)
 class Forgotten:
-    """Of one field, by a child."""
+    """What a child version dropped from one field of its parent's vocabulary, under --forget-after."""
 
-    ids: int = 0  # values that had one
-    rare: int = 0  # the counts of those that had none
+    ids: int = 0  # how many values that had an id
+    rare: int = 0  # the total count of the values that had none
 
 
 @dataclass(frozen=True)
@@ -187,8 +188,8 @@ class _Builder:
     def __init__(self, recipe: Recipe, totals: Totals, parent: Parent | None) -> None:
         self.recipe, self.totals = recipe, totals
         self.forgotten = defaultdict(Forgotten, parent.forgotten if parent else {})
-        self.anew = not parent or any(each.ids for each in self.forgotten.values())  # no id of the parent's is kept
-        self.ids = parent.ids if parent and not self.anew else recipe.first_id
+        self.renumbers = not parent or any(each.ids for each in self.forgotten.values())  # no parent's id is kept
+        self.ids = parent.ids if parent and not self.renumbers else recipe.first_id
         self.fields: dict[str, FieldSummary] = {}
         self.digests = hashlib.sha256(), hashlib.sha256()  # of the values' lengths, and of their bytes
         self.before = {summary.name: summary for summary in parent.fields} if parent else {}
@@ -212,7 +213,7 @@ class _Builder:
             return
         buckets, own = rule.buckets or 0, self.recipe.own_ids(name) or 0
         old = self.before.get(name)
-        kept = old.ranges if old and not self.anew else ()
+        kept = old.ranges if old and not self.renumbers else ()
         first = kept[0][0] if kept else start
         missing_id, rare_id = first + own, None if buckets else first + (not self.recipe.rare_is_missing)
         if not kept:
@@ -242,22 +243,22 @@ class _Builder:
     ) -> Iterator[tuple[pa.RecordBatch, int, int]]:
         """Rows of the file; how often these logs hold their values; and how often the parent counted them as rare."""
         room = self.recipe.rules[name].max_values or self.recipe.max_values or 2**62
-        owed = old.ids - len({old.missing_id, old.rare_id}) - self.forgotten[name].ids if old else 0
+        expected = old.ids - len({old.missing_id, old.rare_id}) - self.forgotten[name].ids if old else 0
         for batch in batches:
             known = len(batch) - batch["id"].null_count if old else 0
             frequent = int(np.count_nonzero(np.asarray(batch["count"])[known:] >= self.recipe.threshold(name)))
             new = max(min(frequent, room - known), 0)
-            room, owed, batch = room - known - new, owed - known, batch[: known + new]
+            room, expected, batch = room - known - new, expected - known, batch[: known + new]
             if not len(batch):
                 continue
-            self.ids += len(batch) if self.anew else new
+            self.ids += len(batch) if self.renumbers else new
             ids = np.arange(self.ids - len(batch), self.ids)
-            if known and not self.anew:
+            if known and not self.renumbers:
                 ids[:known] = np.asarray(batch["id"][:known])
             values, counts = batch["value"].cast(pa.string()), np.asarray(batch["count"])
-            fresh, bounds = np.asarray(batch["fresh"]) if old else counts, string_offsets(values)
-            self.digests[0].update(np.diff(bounds).tobytes())
-            self.digests[1].update(values.buffers()[2][int(bounds[0]) : int(bounds[-1])])
+            fresh = np.asarray(batch["fresh"]) if old else counts
+            self.digests[0].update(np.diff(string_offsets(values)).tobytes())
+            self.digests[1].update(string_content(values))
             yield _batch(name, values, ids, counts), int(fresh.sum()), int((counts - fresh)[known:].sum())
-        if owed:
+        if expected:
             raise DataError(f"The parent's counts and vocabulary disagree on '{name}'. Run `ctrmill versions verify`.")

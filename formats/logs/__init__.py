@@ -1,5 +1,8 @@
 """From the bytes of logs to parsed blocks.
 
-The driver finds and inspects each log (`inspection`, `matching`), and cuts it into pieces (`pieces`). A task reads a
-piece alone: bytes become lines (`lines`), lines become columns (`text`), and columns become a `Block` (`rows`).
+1. The driver opens each log (`inspection`). It reads the first rows (`sample`), guesses the separator and the header
+   (`layout`), matches the columns to the recipe (`matching`), and checks the values (`checks`). That gives a `Log`.
+2. It cuts each log into pieces that can be read in parallel, and numbers their rows (`pieces`).
+3. A task reads one piece (`piece_reader`). Text becomes lines (`lines`) and then columns (`text`, `json_lines`).
+   Parquet, ORC and records give columns at once (`tables`, `typed`). The recipe turns columns into a `Block` (`rows`).
 """

@@ -1,7 +1,8 @@
-"""Checks a log's first rows against the recipe: a wrong layout is refused, and a doubt earns a warning."""
+"""Checks a log's first rows against the recipe: a wrong layout is refused, and a likely mistake gets a warning."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +20,10 @@ from ctrmill.formats.logs.matching import UNLABELLED
 
 _SCIENTIFIC = r"^\d([.,]\d+)?E\+\d+$"
 _KEPT_VALUES = 200
-_LONE_CELLS = 2  # so many doubtful numbers among plain ones are bad rows, and not the log's habit
+_LONE_CELLS = 2  # so many ambiguous numbers among plain ones are bad rows, and not the log's habit
 
 
-class Review:
+class LogChecker:
     """Checks logs one by one, and gathers one warning for each topic."""
 
     def __init__(self) -> None:
@@ -30,13 +31,13 @@ class Review:
         self._values: dict[str, pa.StringArray] = {}  # some of each field's, from the logs so far
 
     def check(self, log: Log, columns: Mapping[str, pa.Array], lines: Sequence[int]) -> Log:
-        """The log, with what its first rows settle. `lines` are theirs."""
-        recipe = log.recipe
+        """Check a log's first rows, whose line numbers are `lines`. Returns it with `singles` and `unmarked` set."""
+        recipe, lists = log.recipe, _list_fields(log.recipe)
         log = replace(log, singles=_singles(log, columns))
-        texts = {name: cells.trimmed(typed.texts(columns[name])) for name in columns if name not in _several(recipe)}
+        texts = {name: cells.trimmed(typed.texts(columns[name])) for name in columns if name not in lists}
         for name in recipe.labels if len(lines) >= ENOUGH_ROWS else ():
             _check_label(log, name, texts[name], lines)
-        spelled = {name for name in texts if cells.is_text(arrays.item_type(columns[name].type))}
+        spelled = {name for name in texts if cells.may_need_decimal(arrays.item_type(columns[name].type))}
         for name in (*recipe.numeric, *([recipe.weight] if recipe.weight else []), *recipe.targets):
             if warning := _check_numbers(log, name, texts[name], lines, name in spelled):
                 self.warnings.setdefault(f"unreadable:{name}", warning)
@@ -60,7 +61,7 @@ class Review:
         for group in () if recipe.sequential else (*recipe.categories, *recipe.lists):
             for name in group.fields:
                 column = typed.as_utf8(columns[name])[0]
-                column = typed.single(column) if name in log.singles and arrays.is_list(column.type) else column
+                column = typed.item_at(column, 0) if name in log.singles and arrays.is_list(column.type) else column
                 if isinstance(group, Lists):
                     found = cells.lists(column, group.separator, None, group.brackets, recipe.missing).values
                 else:
@@ -70,7 +71,7 @@ class Review:
                 self.warnings = dict(value_warnings.check(recipe, name, self._values[name])) | self.warnings
 
 
-def _several(recipe: Recipe) -> set[str]:
+def _list_fields(recipe: Recipe) -> set[str]:
     return {*recipe.schema.lists, *recipe.schema.vector_names}
 
 
@@ -78,7 +79,7 @@ def _singles(log: Log, columns: Mapping[str, pa.Array]) -> frozenset[str]:
     """The columns that hold one value a row. One whose type cannot be read is refused."""
     recipe, singles = log.recipe, set()
     for name, column in columns.items():
-        several = name in _several(recipe)
+        several = name in _list_fields(recipe)
         if not typed.is_plain(column.type) or (arrays.is_list(column.type) and not (several or _mostly_single(column))):
             raise DataError(
                 f"{log.path}: '{name}' holds {column.type!s:.200}. Flatten it. A plain list goes in [[lists]] or "
@@ -94,6 +95,12 @@ def _singles(log: Log, columns: Mapping[str, pa.Array]) -> frozenset[str]:
 
 def _mostly_single(lists: pa.Array) -> bool:
     return bool(20 * (typed.lengths(lists) > 1).sum() <= len(lists))
+
+
+def _first_cell(log: Log, name: str, column: pa.StringArray, lines: Sequence[int], mask: NDArray[np.bool_]) -> str:
+    """The start of a message: the file, line, column and text of the first cell in `mask`."""
+    at = int(mask.argmax())
+    return f"{log.path}, line {lines[at]}: '{name}' is {column[at].as_py()!r:.40}"
 
 
 def _check_label(log: Log, name: str, column: pa.StringArray, lines: Sequence[int]) -> None:
@@ -115,45 +122,33 @@ def _check_label(log: Log, name: str, column: pa.StringArray, lines: Sequence[in
 
 def _check_times(log: Log, name: str, column: pa.Array, texts: pa.StringArray, lines: Sequence[int]) -> str | None:
     """Refuses times that are not in the recipe's format, and warns of those that seem to be in another unit."""
-    spelling = log.recipe.time_format(name)
-    instants = spelling.parse(column if pa.types.is_temporal(column.type) else texts, log.recipe.missing)
+    expected = log.recipe.time_format(name)
+    instants = expected.parse(column if pa.types.is_temporal(column.type) else texts, log.recipe.missing)
     bad, read = instants == times.UNREADABLE, instants > times.UNREADABLE
-
-    def place(marked: NDArray[np.bool_]) -> str:
-        at = int(marked.argmax())
-        return f"{log.path}, line {lines[at]}: '{name}' is {texts[at].as_py()!r:.40}"
-
+    place = partial(_first_cell, log, name, texts, lines)
     if bad.sum() >= ENOUGH_ROWS and bad.sum() > read.sum():
         raise DataError(
-            f"{place(bad)}, and most of its values are not times in {spelling.format or 'ISO 8601'}. Spell them so, "
+            f"{place(bad)}, and most of its values are not times in {expected.format or 'ISO 8601'}. Spell them so, "
             "or give their `format` in the recipe's [[times]]."
         )
     early = read & (instants > 0) & (instants < 365 * times.DAY * times.MICROS)
-    if (spelling.unit or times.MICROS) < times.MICROS and 2 * early.sum() > read.sum():
-        return f"{place(early)}, which as {spelling.format} is in 1970. Check the unit, the `format` of its [[times]]."
+    if (expected.unit or times.MICROS) < times.MICROS and 2 * early.sum() > read.sum():
+        return f"{place(early)}, which as {expected.format} is in 1970. Check the unit, the `format` of its [[times]]."
     return None
 
 
 def _check_numbers(log: Log, name: str, column: pa.StringArray, lines: Sequence[int], spelled: bool) -> str | None:
     """Refuses numbers that cannot be right, or gives a warning. Only `spelled` ones can have a decimal comma."""
-
-    def place(at: int) -> str:
-        return f"{log.path}, line {lines[at]}: '{name}' is {column[at].as_py()!r:.40}"
-
-    decimal = log.source.reading.decimal
+    decimal, place = log.source.reading.decimal, partial(_first_cell, log, name, column, lines)
     numbers = cells.numbers(column, decimal if spelled else None)
     bad, plain = np.isinf(numbers), np.isfinite(numbers).sum()
-    if spelled and not decimal and (doubtful := decimals.ambiguous(column)).any():
-        if doubtful.sum() > min(_LONE_CELLS, plain // 20):
-            raise DataError(f"{place(int(doubtful.argmax()))}. {decimals.ADVICE}")
-        bad &= ~doubtful
+    if spelled and not decimal and (ambiguous := decimals.ambiguous(column)).any():
+        if ambiguous.sum() > min(_LONE_CELLS, plain // 20):
+            raise DataError(f"{place(ambiguous)}. {decimals.ADVICE}")
+        bad &= ~ambiguous
     if bad.sum() >= ENOUGH_ROWS and bad.sum() > plain:
         raise DataError(
-            f"{place(int(bad.argmax()))}, and most of its values are not plain numbers. Remove any units, check "
+            f"{place(bad)}, and most of its values are not plain numbers. Remove any units, check "
             "--decimal and the columns' order, or put it under [[categories]] in the recipe."
         )
-    return (
-        f"{place(int(bad.argmax()))}, which is not a plain number. Such cells are read as missing."
-        if bad.any()
-        else None
-    )
+    return f"{place(bad)}, which is not a plain number. Such cells are read as missing." if bad.any() else None

@@ -1,4 +1,4 @@
-"""Numbers whose meaning hangs on the decimal mark. With no --decimal, none is guessed at."""
+"""Numbers whose value depends on the decimal mark, such as 1,5 and 3.157. With no --decimal, none is guessed at."""
 
 from collections.abc import Mapping
 
@@ -48,12 +48,11 @@ def check(
     lines: NDArray[np.int64],
     verdicts: Verdicts,
 ) -> pa.RecordBatch:
-    """The table of a `Block`, less the rows with a number such as 1,5. Its rows stand at `kept` in `columns`.
+    """Reject the rows of a `Block`'s table that hold a number such as 1,5. `kept` has their indices in `columns`.
 
     One such as 3.157 stops the work: if it stands for 3157, then 3.000 has been misread, and nothing shows that.
     """
-    block, good = Block(table), np.ones(len(table), bool)
-    lines = lines[verdicts.kept]
+    block, lines, faults = Block(table), lines[verdicts.kept], []
     for name in () if log.source.reading.decimal else log.recipe.numeric:
         values = block.coded_numbers(name)[0]
         if not (np.isinf(values).any() or (name in log.unmarked and (values > np.floor(values)).any())):
@@ -62,8 +61,8 @@ def check(
         if name in log.unmarked and len(places := _thousands(numbers)):
             cell = column[kept[places[0]]].as_py()
             raise DataError(f"{log.path}, line {lines[places[0]]}: '{name}' is {str(cell)!r:.40}. {ADVICE}")
-        if cells.is_text(column.type) and (bad := np.isinf(numbers)).any():
+        if cells.may_need_decimal(column.type) and (bad := np.isinf(numbers)).any():
             bad[bad] = ambiguous(cells.trimmed(column.take(kept[bad])))
-            verdicts.reject(bad[good], f"'{name}' needs --decimal: comma if like 1.234,5, or point if like 1,234.5")
-            good &= ~bad
+            faults += [(f"'{name}' needs --decimal: comma if like 1.234,5, or point if like 1,234.5", bad)]
+    good = verdicts.reject_all(faults)
     return table if good.all() else table.filter(good)

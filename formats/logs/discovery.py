@@ -13,8 +13,8 @@ from ctrmill.formats.features.groups import Categories
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import layout, typed
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.inspection import SAMPLE_ROWS, SEARCHED_LOGS, open_each, refuse_sparse, sources, spread
-from ctrmill.formats.logs.layout import numbered
+from ctrmill.formats.logs.inspection import SAMPLE_ROWS, SEARCHED_LOGS, evenly_spaced, open_each, refuse_sparse, sources
+from ctrmill.formats.logs.layout import is_generic_header
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import TYPED, name_key
 from ctrmill.formats.logs.sample import Sample, take_sample
@@ -27,14 +27,17 @@ def _guessed_sample(log: str | Frame, reading: Reading, rows: int) -> Sample:
     log = log.head(rows) if isinstance(log, Frame) else log
     sample = take_sample(log, reading, rows, layout.looks_like_names)
     refuse_sparse(sample)
-    if not sample.numbers or sample.width < 2 - (not sample.source.is_delimited):
+    if not sample.line_numbers or sample.width < 2 - (not sample.source.is_delimited):
         fix = "Check the file, or pass --separator" if sample.source.is_delimited else "Check it"
         raise DataError(f"{sample.source.path} has no rows of two or more columns. {fix}.")
     if reading.header or not sample.source.is_delimited:
         return sample
     first = sample.header or sample.rows[0]
     below = [sample.column(index)[sample.header is None :] for index in range(sample.width)]
-    named = (numbered(first) or not layout.recurs(first, below)) if sample.header else layout.stands_out(first, below)
+    if sample.header:
+        named: bool | None = is_generic_header(first) or not layout.repeats_below(first, below)
+    else:
+        named = layout.differs_from_rows(first, below)
     if named is None:
         raise DataError(
             f"{sample.source.path} starts with {', '.join(first)[:80]!r}, which may be names or values. "
@@ -49,7 +52,7 @@ def _own_names(sample: Sample) -> list[str]:
     """Each column's name, or _ for one to skip."""
     path, reading, header = sample.source.path, sample.source.reading, sample.header
     skip, width = reading.skip_columns, max(map(len, sample.rows)) if reading.pad_rows and sample.rows else sample.width
-    if reading.names or header is None or (numbered(header) and sample.source.has_schema):
+    if reading.names or header is None or (is_generic_header(header) and sample.source.has_schema):
         skip = max(skip, header is not None and header[0] == "" and not reading.names)
         return list(reading.names) or [f"column{number + 1}" for number in range(width - skip)]
     names = [TYPED.sub("", name).strip() or "_" for name in header[skip * (width != len(header) + skip) :]]
@@ -66,14 +69,14 @@ def every_column(
 
     The partitions are those that are `needed`, and those below the folder of the logs and of any `beside` them.
     """
-    found, rows = _filled(sources(logs, reading)), GUESS_ROWS
+    found, rows = _from_first_with_rows(sources(logs, reading)), GUESS_ROWS
     top = "" if isinstance(logs, Frame) else find.top_folder([*logs, *beside])
     first = _guessed_sample(found[0], reading, rows)
     samples = [first]
     if not first.source.has_schema:
-        others = spread(len(found), SEARCHED_LOGS)[1:]
+        others = evenly_spaced(len(found), SEARCHED_LOGS)[1:]
         samples += [take_sample(found[index], reading, rows, layout.looks_like_names) for index in others]
-    names = [name for sample in samples if sample.numbers for name in _own_names(sample)]
+    names = [name for sample in samples if sample.line_numbers for name in _own_names(sample)]
     taken = set(map(name_key, names))
     paths, wanted = [path for path in found if isinstance(path, str)], set(map(name_key, needed))
     below = partitions.names(paths, top)
@@ -82,7 +85,7 @@ def every_column(
         *(names if reading.names else dict.fromkeys(names)),
         *(name for name in folders if name_key(name) not in taken),
     ]
-    positional = first.header is None or reading.names or (numbered(first.header) and first.source.has_schema)
+    positional = first.header is None or reading.names or (is_generic_header(first.header) and first.source.has_schema)
     try:
         fields = Categories(fields=tuple(name for name in names if name != "_"))
         return found, Recipe(columns=tuple(names) if positional else (), categories=(fields,))
@@ -109,7 +112,7 @@ def open_columns(
     return result
 
 
-def _filled(found: Sequence[str | Frame]) -> Sequence[str | Frame]:
+def _from_first_with_rows(found: Sequence[str | Frame]) -> Sequence[str | Frame]:
     """The logs from the first that has any rows."""
     for index, each in enumerate(found[:100]):
         if isinstance(each, Frame) or _has_rows(each):
@@ -119,6 +122,6 @@ def _filled(found: Sequence[str | Frame]) -> Sequence[str | Frame]:
 
 def _has_rows(path: str) -> bool:
     try:
-        return bool(take_sample(path, Reading(), 2, layout.looks_like_names).numbers)
+        return bool(take_sample(path, Reading(), 2, layout.looks_like_names).line_numbers)
     except DataError:  # for the caller to meet again, with its own flags
         return True

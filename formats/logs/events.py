@@ -34,20 +34,17 @@ def _seconds(texts: pa.StringArray) -> NDArray[np.float64]:
 
 
 def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
-    """The rows that `verdicts` still keeps, less those that cannot take a place in a sequence."""
+    """The events, in `SCHEMA` with their `row`. Rows that lack a user, an item or a time are rejected in `verdicts`."""
     rule, (field,) = log.recipe.sequences, log.recipe.schema.lists
     assert rule
     user, item, spelled = (cells.trimmed(columns[name]) for name in (rule.by, field, rule.order))
     time = _seconds(spelled)
     numeric = np.isnan(time)
     time[numeric] = cells.numbers(columns[rule.order].filter(pa.array(numeric)), log.source.reading.decimal)
-    good = np.ones(len(time), bool)
-    for reason, bad in (
+    faults = [
         (f"'{rule.by}' is empty", cells.to_mask(pc.equal(user, ""))),
         (f"'{field}' is empty", cells.to_mask(pc.equal(item, ""))),
         (f"'{rule.order}' is neither a number nor a time such as 2024-01-31 09:30:00", ~np.isfinite(time)),
-    ):
-        verdicts.reject(bad[good], reason)
-        good &= ~bad
-    table = pa.record_batch([user, item, time, spelled], schema=SCHEMA)
+    ]
+    table, good = pa.record_batch([user, item, time, spelled], schema=SCHEMA), verdicts.reject_all(faults)
     return table.filter(good).append_column("row", pa.array(verdicts.kept + first_row))

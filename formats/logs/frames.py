@@ -59,17 +59,17 @@ def numbered_columns(frame: Any) -> Any:
     return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
 
 
-def _usual(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _normalized(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Each library has types of its own for the same values, such as Polars's string views and categoricals."""
     chunks = [arrays.decoded(chunk) for chunk in column.chunks or [column.combine_chunks()]]
-    return pa.chunked_array([chunk.cast(_usual_type(chunk.type)) for chunk in chunks])
+    return pa.chunked_array([chunk.cast(_normalized_type(chunk.type)) for chunk in chunks])
 
 
-def _usual_type(kind: pa.DataType) -> pa.DataType:
+def _normalized_type(kind: pa.DataType) -> pa.DataType:
     if arrays.is_list(kind):
-        return pa.large_list(_usual_type(kind.value_type))
+        return pa.large_list(_normalized_type(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([member.with_type(_usual_type(member.type)) for member in kind])
+        return pa.struct([member.with_type(_normalized_type(member.type)) for member in kind])
     if kind in (pa.string(), pa.string_view()):
         return pa.large_string()
     return pa.large_binary() if kind in (pa.binary(), pa.binary_view()) else kind
@@ -88,7 +88,7 @@ class Frame:
         return self.value.sparkSession if is_spark(self.value) else None
 
     def head(self, rows: int) -> "Frame":
-        """Enough of it to inspect."""
+        """A Spark frame cut to its first `rows`, so that inspecting it collects no more. Any other stays whole."""
         return Frame(self.value.limit(rows), True) if is_spark(self.value) and not self.is_head else self
 
     def collected(self) -> "Frame":
@@ -108,8 +108,8 @@ class Frame:
 
     @cached_property
     def table(self) -> pa.Table:
-        """The same, in types that do not depend on the library."""
-        return pa.table(list(map(_usual, self.arrow.columns)), self.arrow.column_names)
+        """`arrow`, in types that do not depend on the frame's library."""
+        return pa.table(list(map(_normalized, self.arrow.columns)), self.arrow.column_names)
 
     def parquet_files(self) -> Iterator[tuple[int, pa.Buffer]]:
         """Its rows as Parquet files, each with its number of rows. Their digests identify the frame's content."""
@@ -126,6 +126,7 @@ class Frame:
 
 
 def joint_digest(digests: Iterable[str]) -> str:
+    """A frame's digest, from those of its Parquet files."""
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
@@ -136,9 +137,8 @@ def paths_or_frame(logs: Any) -> list[str] | Frame:
     """What a caller passed as logs: no location, one or several; or a frame."""
     if isinstance(logs, Frame):
         return logs
-    if is_spark(logs) or _is_from(logs, "polars", "LazyFrame") or hasattr(logs, "__arrow_c_stream__"):
-        return Frame(logs)
-    if _is_from(logs, "pandas") or isinstance(logs, pa.RecordBatch):
+    known = is_spark(logs) or _is_from(logs, "pandas") or _is_from(logs, "polars", "LazyFrame")
+    if known or isinstance(logs, pa.RecordBatch) or hasattr(logs, "__arrow_c_stream__"):
         return Frame(logs)
     several = isinstance(logs, Iterable) and not isinstance(logs, str | bytes | dict)
     locations = list(logs) if several else [] if logs is None else [logs]

@@ -13,7 +13,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import checks, typed
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.layout import Row, numbered
+from ctrmill.formats.logs.layout import Row, is_generic_header
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import match, name_key
 from ctrmill.formats.logs.sample import Sample, take_sample
@@ -50,28 +50,33 @@ def open_logs(logs: PathsOrFrame, recipe: Recipe, reading: Reading | None = None
 
 
 def inspect(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> list[Log]:
-    result, review = [], checks.Review()
-    for opened in open_each(found, recipe, reading, SAMPLE_ROWS):
-        result.append(review.check(opened.log, opened.columns, opened.lines))
-    for topic, warning in review.warnings.items():
+    """`open_logs`, for logs that have been found already."""
+    result, warnings = check_logs(found, recipe, reading)
+    for topic, warning in warnings.items():
         terminal.log.warning(warning, extra={"topic": topic})
     return result
 
 
+def check_logs(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> tuple[list[Log], dict[str, str]]:
+    """Match each log to the recipe, and check its first rows. Returns the logs, and the warnings by topic."""
+    checker, opened = checks.LogChecker(), open_each(found, recipe, reading, SAMPLE_ROWS)
+    return [checker.check(each.log, each.columns, each.lines) for each in opened], checker.warnings
+
+
 def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, rows: int) -> Iterator[Opened]:
-    """Matches each log to the recipe, by so many of its `rows`."""
+    """Sample the first `rows` of each log, and match its columns to the recipe."""
     known = {name_key(name) for name in (*recipe.inputs, *(reading.names or recipe.columns))}
 
     def is_header(row: Row) -> bool:
         named = len(known & set(map(name_key, row)))
-        return 2 * named > min(len(row), len(recipe.inputs)) + (len(row) == 1 < len(known)) or numbered(row)
+        return 2 * named > min(len(row), len(recipe.inputs)) + (len(row) == 1 < len(known)) or is_generic_header(row)
 
     @cache
     def searched(index: int) -> Sample:
         return take_sample(found[index], reading, SEARCH_ROWS, is_header)
 
     for each in found:
-        with _among(each, found):
+        with _with_glob_advice(each, found):
             head = each.head(rows) if isinstance(each, Frame) else each
             sample = take_sample(head, reading, rows, is_header, recipe.plain_text)
             if not sample.source.has_schema:
@@ -85,21 +90,22 @@ def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, ro
 
 
 @contextmanager
-def _among(path: str | Frame, found: Sequence[str | Frame]) -> Iterator[None]:
+def _with_glob_advice(path: str | Frame, found: Sequence[str | Frame]) -> Iterator[None]:
     """Where a file that fails is not named as most are, the error says how to leave it out."""
     try:
         yield
     except DataError as error:
-        endings = Counter(find.ending(each) for each in found if isinstance(each, str) and each != path)
-        if isinstance(path, Frame) or not endings or find.ending(path) in endings:
+        extensions = Counter(find.extension(each) for each in found if isinstance(each, str) and each != path)
+        if isinstance(path, Frame) or not extensions or find.extension(path) in extensions:
             raise
-        pattern = f"{path.rpartition('/')[0]}/*{endings.most_common(1)[0][0]}"
+        pattern = f"{path.rpartition('/')[0]}/*{extensions.most_common(1)[0][0]}"
         raise DataError(
             f"{error} If this file is not a log, give a pattern that leaves it out, such as '{pattern}'."
         ) from None
 
 
 def refuse_sparse(sample: Sample) -> None:
+    """Refuse text in a format such as LIBSVM, by name."""
     if sample.sparse:
         raise DataError(
             f"{sample.source.path} is in the format of {sample.sparse}, which is not read. Save it with one column "
@@ -112,19 +118,17 @@ def _with_rare_columns(sample: Sample, recipe: Recipe, searched: Callable[[int],
     present = set(map(name_key, (*(sample.header or ()), *sample.inner_names, *partitions.values(sample.source.path))))
     read = recipe.unlabelled() if sample.source.reading.unlabelled else recipe
     absent = set(map(name_key, read.inputs)) - present
-    for index in spread(logs, SEARCHED_LOGS):
+    for index in evenly_spaced(logs, SEARCHED_LOGS):
         if absent and (other := searched(index)).table is not None:
             names = [name for name in (*other.table.schema.names, *other.inner_names) if name_key(name) in absent]
-            holders = typed.holders(names, other.table.schema.names)
-            sample, absent = (
-                sample.with_absent([other.table.field(name) for name in holders]),
-                absent - set(map(name_key, names)),
-            )
+            holders = typed.top_columns(names, other.table.schema.names)
+            sample = sample.with_absent([other.table.field(name) for name in holders])
+            absent -= set(map(name_key, names))
     return sample
 
 
-def spread(count: int, most: int) -> list[int]:
-    """At most so many of the numbers below `count`, evenly apart, from the first to the last."""
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """At `most` so many indices below `count`, evenly spaced from the first to the last."""
     return sorted({index * (count - 1) // (most - 1) for index in range(most)})
 
 
@@ -135,6 +139,6 @@ def _opened(sample: Sample, log: Log) -> Opened:
     else:
         named = ((name, own) for name, own in zip(log.columns, log.stored, strict=True) if name)
         columns = {name: typed.column(sample.table, own) for name, own in named}
-    columns |= {name: pa.repeat(value or "", len(sample.numbers)) for name, value in log.partitions}
+    columns |= {name: pa.repeat(value or "", len(sample.line_numbers)) for name, value in log.partitions}
     titles = dict(zip(log.columns[::-1], (sample.header or [])[::-1], strict=False))
-    return Opened(log, columns, sample.numbers, titles)
+    return Opened(log, columns, sample.line_numbers, titles)

@@ -47,7 +47,7 @@ def is_whole_table(line: bytes) -> bool:
     return by_columns or (isinstance(found.get("data"), list) and bool({"columns", "schema"} & set(found)))
 
 
-def _spelled(value: Any) -> str | None:
+def _as_text(value: Any) -> str | None:
     if isinstance(value, float):  # as `cells.text` spells it
         return None if value != value else str(int(value)) if value.is_integer() else repr(value)
     return value if value is None or isinstance(value, str) else json.dumps(value)
@@ -59,7 +59,7 @@ def _scalars(values: list[Any]) -> pa.Array:
     if not kinds & {dict, list} and (len(kinds) <= 1 or kinds == {int, float}):
         with suppress(OverflowError, pa.ArrowInvalid):  # a whole number that the type cannot hold
             return pa.array(values)
-    return pa.array(list(map(_spelled, values)), pa.string())
+    return pa.array(list(map(_as_text, values)), pa.string())
 
 
 def _mostly_nested(values: list[Any], kinds: Any) -> bool:
@@ -103,19 +103,19 @@ def parse(rows: pa.BinaryArray, like: pa.Schema | None = None) -> tuple[pa.Recor
     return batch, np.array([each is None for each in found], bool)
 
 
-def _rounds(column: pa.Array) -> bool:
+def _may_be_rounded(column: pa.Array) -> bool:
     """Whether reading it as floats may have merged two long ids."""
     if pa.types.is_struct(column.type):
-        return any(map(_rounds, column.flatten()))
+        return any(map(_may_be_rounded, column.flatten()))
     if arrays.is_list(column.type):
-        return _rounds(column.flatten())
+        return _may_be_rounded(column.flatten())
     return column.type == pa.float64() and bool(pc.any(pc.greater_equal(pc.abs(column), float(_EXACT))).as_py())
 
 
-def _by_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch | None:
+def _read_with_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch | None:
     if text.not_utf8(rows).any() or not cells.matches(rows, _OBJECT).all():
         return None
-    content = text.content_of(rows)
+    content = arrays.string_content(rows)
     with suppress(pa.ArrowException):
         table = arrow_json.read_json(
             pa.BufferReader(content),
@@ -123,19 +123,19 @@ def _by_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch | None:
             arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
         )
         (batch,) = table.combine_chunks().to_batches()
-        if len(batch) == len(rows) and not any(map(_rounds, batch.columns)):
+        if len(batch) == len(rows) and not any(map(_may_be_rounded, batch.columns)):
             return batch
     return None
 
 
 def batches(rows: pa.BinaryArray, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, NDArray[np.bool_]]]:
     """Consecutive stretches of the lines, each as `parse` gives it. `schema` has the columns and likely types."""
-    if (batch := _by_arrow(rows, schema)) is not None:
+    if (batch := _read_with_arrow(rows, schema)) is not None:
         yield batch, np.zeros(len(rows), bool)
         return
     for start in range(0, len(rows), STRETCH_ROWS):
         stretch = rows[start : start + STRETCH_ROWS]
-        batch, bad = _by_arrow(stretch, schema), np.zeros(len(stretch), bool)
+        batch, bad = _read_with_arrow(stretch, schema), np.zeros(len(stretch), bool)
         if batch is None:
             batch, bad = parse(stretch, schema)
             pairs = zip(schema, batch.schema, strict=True)  # the next stretch is likely to have these types too

@@ -22,7 +22,7 @@ IsHeader = Callable[[Row], bool]
 
 _SEPARATORS = "\t,;|\x01 "
 _NEVER_IN_CELLS = "\t\x01"
-_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_NUMBER = f"(?i:{cells.DECIMAL})"
 # Text whose lines name their own features, and so have no columns.
 _SPARSE = {
     "LIBFFM (label field:index:value ...)": rf"{_NUMBER}([ \t]+\w+:\w+:{_NUMBER})+",
@@ -32,6 +32,7 @@ _SPARSE = {
 
 
 def split(line: str, separator: str, quoted: bool) -> Row:
+    """One sampled line's cells."""
     line = line.strip("\r\n")
     if quoted and '"' in line:
         try:
@@ -41,8 +42,8 @@ def split(line: str, separator: str, quoted: bool) -> Row:
     return line.split(separator)
 
 
-def separator(texts: Sequence[str], is_header: IsHeader) -> str:
-    """The mark that gives a header, and rows of one width. Spaces, which most text holds, count for less."""
+def guess_separator(texts: Sequence[str], is_header: IsHeader) -> str:
+    """The character that gives a header, and rows of one width. Spaces, which most text holds, count for less."""
 
     def evidence(mark: str) -> tuple[bool, float, bool, int]:
         rows = [split(line, mark, mark != "\t") for line in texts]
@@ -63,8 +64,8 @@ def _holds_separator(name: str, mark: str) -> bool:
     return bool(re.search(runs, name.strip()))
 
 
-def quoted(texts: Sequence[str], mark: str, reading: Reading) -> bool:
-    """Between tabs a quote is text, unless the file's writer plainly put them round values."""
+def guess_quoted(texts: Sequence[str], mark: str, reading: Reading) -> bool:
+    """Whether quotes enclose values. Between tabs a quote is text, unless most lines have a value in quotes."""
     if reading.quotes or mark not in _NEVER_IN_CELLS:
         return reading.quotes != "no"
     enclosed = re.compile(f"(?:^|{mark}){lines.QUOTED}(?:{mark}|\r?$)")
@@ -72,7 +73,7 @@ def quoted(texts: Sequence[str], mark: str, reading: Reading) -> bool:
     return len(marked) > 1 and sum(marked) >= max(2, len(marked) / 2)
 
 
-def header_place(rows: Sequence[Row], width: int, said: str | None, is_header: IsHeader) -> int | None:
+def find_header(rows: Sequence[Row], width: int, said: str | None, is_header: IsHeader) -> int | None:
     """Which of the first rows is the header. `said` is the value of --header."""
     top = rows[:MAX_TITLE_LINES]
     # Only a title may be passed over, so the search ends at the first row that is wide and filled enough to be data.
@@ -82,7 +83,7 @@ def header_place(rows: Sequence[Row], width: int, said: str | None, is_header: I
     return min(headers, key=lambda index: len(rows[index]) < width - 1, default=None)  # a title is narrower
 
 
-def numbered(row: Row) -> bool:
+def is_generic_header(row: Row) -> bool:
     """Whether these are the names that pandas, Spark or R make up: 0, 1, 2 or _c0, _c1, _c2."""
     names = [name.strip() for name in (row[1:] if row[:1] == [""] else row)]
     stem = names[0][:-1] if names else ""
@@ -94,10 +95,10 @@ def looks_like_names(row: Row) -> bool:
     """Whether the row is a header, where no recipe says which names to expect."""
     names = pa.array([name.strip() for name in row if name.strip()], pa.string())
     values = np.isfinite(cells.numbers(names)) | (cells.labels(names) >= 0)
-    return numbered(row) or (len(names) >= max(2, len(row) - 2) and not values.any())
+    return is_generic_header(row) or (len(names) >= max(2, len(row) - 2) and not values.any())
 
 
-def recurs(first: Row, below: Sequence[pa.StringArray]) -> bool:
+def repeats_below(first: Row, below: Sequence[pa.StringArray]) -> bool:
     """Whether most cells of the first row come again in the columns below it, as values do and names do not."""
     again = (
         cell.strip() and pc.index(column, cell.strip()).as_py() >= 0 for cell, column in zip(first, below, strict=False)
@@ -105,7 +106,7 @@ def recurs(first: Row, below: Sequence[pa.StringArray]) -> bool:
     return 2 * sum(map(bool, again)) > len(first)
 
 
-def stands_out(first: Row, below: Sequence[pa.StringArray]) -> bool | None:
+def differs_from_rows(first: Row, below: Sequence[pa.StringArray]) -> bool | None:
     """Whether a first row that holds numbers is a header all the same, as 0,1,2,click is. None if that is unclear."""
     first = [cell.strip() for cell in first]
     if len(below[0]) < ENOUGH_ROWS or len(set(first)) != len(below) or len(first) != len(below) or not all(first[1:]):
@@ -127,9 +128,7 @@ def stands_out(first: Row, below: Sequence[pa.StringArray]) -> bool | None:
 def sparse_format(texts: Sequence[str]) -> str | None:
     """The name of the format, if most of these lines are labels with features such as 12:0.5."""
     stripped = [line.strip()[:1000].rpartition(" ")[0] if len(line) > 1000 else line.strip() for line in texts]
-    found = (
-        name
-        for name, line in _SPARSE.items()
-        if 2 * sum(bool(re.fullmatch(line, each)) for each in stripped) > len(texts)
-    )
-    return next(found, None)
+    for name, pattern in _SPARSE.items():
+        if 2 * sum(bool(re.fullmatch(pattern, line)) for line in stripped) > len(texts):
+            return name
+    return None

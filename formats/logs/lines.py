@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import Bytes, allocate, string_offsets
+from ctrmill.formats.core.arrays import Bytes, allocate, join_bytes, string_offsets
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.cells import matches
 from ctrmill.formats.logs import delimited
@@ -29,8 +29,10 @@ QUOTED = '"(?:[^"]|"")*"'
 
 @dataclass(frozen=True)
 class Lines:
+    """A block of text, split into rows."""
+
     rows: pa.BinaryArray  # each with its line end
-    numbers: NDArray[np.int64]  # the line that each row starts on, from 0 at `start`
+    line_numbers: NDArray[np.int64]  # the line that each row starts on, from 0 at `start`
     broken: NDArray[np.bool_]  # rows whose quotes do not pair up
     count: int  # lines of every kind
     start: int  # offsets in the text
@@ -38,6 +40,7 @@ class Lines:
 
 
 def escaped(mark: str) -> str:
+    """A character as RE2 matches it literally."""
     return f"\\x{ord(mark):02x}"
 
 
@@ -99,7 +102,7 @@ def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None,
     if final and len(data) and data[-1] != ord("\n"):
         ends = np.append(ends, len(data))
     bounds = np.concatenate([[0], ends]).astype(np.int32)
-    lines = _cut(data, bounds)
+    lines = join_bytes(data, bounds)
     if _starts_with(lines, b"\xef\r").any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
@@ -110,15 +113,15 @@ def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None,
         firsts, broken = _pair_quotes(lines, source.separator, bounds, final)
     if stop is not None:
         firsts = firsts[: np.searchsorted(bounds[firsts], stop - start) + 1]
-    rows = _cut(lines.buffers()[2], string_offsets(lines)[firsts])
+    rows = join_bytes(lines.buffers()[2], string_offsets(lines)[firsts])
     if quotes and source.separator != " " and b' "' in data.tobytes():  # Arrow would take such a quote for text
         rows = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}) *({QUOTED})", r"\1\2")
     if backslashed:
         rows = _single_backslashes(rows)
     count, firsts = int(firsts[-1]), firsts[:-1]
-    if (idle := _not_rows(rows, source)).any():
-        check_blank_lines(source.path, int(idle.sum()))
-        rows, firsts = rows.filter(~idle), firsts[~idle]
+    if (skipped := _not_rows(rows, source)).any():
+        check_blank_lines(source.path, int(skipped.sum()))
+        rows, firsts = rows.filter(~skipped), firsts[~skipped]
     return Lines(rows, firsts, broken[firsts], count, start, start + int(bounds[count]))
 
 
@@ -131,10 +134,6 @@ def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
     return pc.binary_join(pa.ListArray.from_arrays(starts, segments), pa.scalar(b'"'))
 
 
-def _cut(data: Bytes | pa.Buffer, bounds: NDArray[np.int32]) -> pa.BinaryArray:
-    return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
-
-
 def _starts_with(rows: pa.BinaryArray, any_of: bytes) -> NDArray[np.bool_]:
     """Which rows start with one of these bytes. An empty row gets either answer."""
     data, wanted = np.frombuffer(rows.buffers()[2], np.uint8), np.zeros(256, bool)
@@ -143,14 +142,15 @@ def _starts_with(rows: pa.BinaryArray, any_of: bytes) -> NDArray[np.bool_]:
 
 
 def _not_rows(rows: pa.BinaryArray, source: LogFile) -> NDArray[np.bool_]:
+    """A mask of the blank lines, which may hold separators and empty quotes, and of the repeats of the header."""
     blank = source.separator + ' \t\r\n\x1a"'
     suspects = _starts_with(rows, blank.encode() + source.header[:1]) | (np.diff(string_offsets(rows)) == 0)
     if suspects.any():
         found = rows.filter(suspects)
-        idle = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')
+        skipped = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')
         for end in (b"", b"\n", b"\r\n"):
-            idle |= np.asarray(pc.equal(found, source.header + end))
-        suspects[suspects] = idle
+            skipped |= np.asarray(pc.equal(found, source.header + end))
+        suspects[suspects] = skipped
     return np.asarray(suspects)
 
 

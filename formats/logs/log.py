@@ -1,4 +1,4 @@
-"""How the user says logs are saved, and what inspecting one has settled."""
+"""The flags that say how to read logs, and what inspecting a log has found out about it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from ctrmill.formats.features.recipe import Recipe
 
 @dataclass(frozen=True)
 class Reading:
-    """The flags that settle an ambiguous log. None leaves the matter to inspection."""
+    """The flags that say how to read a log, such as --separator. One that is None is detected from the file."""
 
     separator: str | None = None
     header: Literal["yes", "no"] | None = None
@@ -100,9 +100,7 @@ class Log:
     unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is
     stored: tuple[str, ...] = ()  # of a typed log or JSON: its own name for each of `columns`
     singles: frozenset[str] = frozenset()  # the columns in which a list stands for its one item
-    partitions: tuple[
-        tuple[str, str | None], ...
-    ] = ()  # the columns that are read from folders' names, and their values
+    partitions: tuple[tuple[str, str | None], ...] = ()  # the columns read from folders' names, with their values
     schema: pa.Schema | None = None  # all that is read, in the types that the first rows have
 
     @property

@@ -13,7 +13,7 @@ from ctrmill.formats.core import partitions
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.layout import ENOUGH_ROWS, Row, numbered
+from ctrmill.formats.logs.layout import ENOUGH_ROWS, Row, is_generic_header
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.sample import Sample
 
@@ -29,21 +29,21 @@ UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --
 
 
 def name_key(name: str) -> str:
-    """A name, less the case, accents, punctuation and type that differ between copies of a file."""
+    """A column's name, normalised for matching: with no case, accents, punctuation or type suffix."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", TYPED.sub("", name)).casefold()) or name.strip()
 
 
 def match(sample: Sample, full: Recipe) -> Log:
-    """The log, with the place of each column that the recipe reads. A file's own column comes before a folder's."""
+    """Find each column that the recipe reads. A file's own column wins over a partition folder's of that name."""
     source, reading, header = sample.source, sample.source.reading, sample.header
     recipe = full.unlabelled() if reading.unlabelled else full
     wanted = set(recipe.inputs)
-    if not (header or sample.numbers):
+    if not (header or sample.line_numbers):
         return Log(source, recipe, recipe.inputs, stored=recipe.inputs)
     folders = partitions_of(source.path, recipe)
     inner = _renamed({name: name for name in sample.inner_names}, recipe)
     foreign = reading.header == "yes" and not set(map(name_key, wanted)) & set(map(name_key, header or ()))
-    if header is None or reading.names or foreign or (numbered(header) and not wanted <= {*header, *folders}):
+    if header is None or reading.names or foreign or (is_generic_header(header) and not wanted <= {*header, *folders}):
         if not source.has_schema:
             raise DataError(f"{source.path} has its columns in no fixed order, so the recipe must use their names.")
         names = _by_position(sample, full, folders)
@@ -71,7 +71,7 @@ def partitions_of(path: str, recipe: Recipe) -> dict[str, str | None]:
 
 
 def _renamed(found: Mapping[str, T], recipe: Recipe) -> dict[str, T]:
-    """Those that the recipe reads, under its names for them."""
+    """The entries of `found` that the recipe reads, under its own spelling of their names."""
     folded = {name_key(name): value for name, value in found.items()}
     return {name: found.get(name, folded[name_key(name)]) for name in recipe.inputs if name_key(name) in folded}
 
@@ -81,6 +81,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _by_name(sample: Sample, header: Row, recipe: Recipe, elsewhere: Collection[str]) -> list[str]:
+    """Each column's name, from the header, as the recipe spells it. The names in `elsewhere` need not be there."""
     path, skip = sample.source.path, sample.source.reading.skip_columns
     names = [name.strip() for name in header]
     if sample.width == len(names) + skip:  # R writes no name above its row names
@@ -118,7 +119,8 @@ def _ends_empty(sample: Sample) -> bool:
 
 
 def _check_trimmed(sample: Sample, width: int) -> None:
-    short = [line for line, row in zip(sample.numbers, sample.rows, strict=False) if len(row) < width]
+    """Refuse a log whose short rows seem to have lost their empty last cells, unless --pad-rows is given."""
+    short = [line for line, row in zip(sample.line_numbers, sample.rows, strict=False) if len(row) < width]
     habit = len(short) >= ENOUGH_ROWS and all(row[-1] for row in sample.rows)
     if habit and not sample.source.reading.pad_rows:
         raise DataError(
@@ -131,10 +133,11 @@ def _check_trimmed(sample: Sample, width: int) -> None:
 def _label_share(sample: Sample, names: Sequence[str], recipe: Recipe) -> float:
     """The share of rows that hold labels where these names put them."""
     valid = [~recipe.read_label(name, sample.column(names.index(name)))[1] for name in recipe.labels if name in names]
-    return float(np.all(valid, axis=0).mean()) if valid and sample.numbers else 1.0
+    return float(np.all(valid, axis=0).mean()) if valid and sample.line_numbers else 1.0
 
 
 def _by_position(sample: Sample, recipe: Recipe, folders: Collection[str]) -> list[str]:
+    """Each column's name, from the order in --columns or the recipe, and "" for one to skip."""
     path, reading = sample.source.path, sample.source.reading
     order = reading.names or recipe.columns
     if not order:
@@ -182,12 +185,12 @@ def _advice(sample: Sample, names: list[str], recipe: Recipe) -> str:
 
 
 def _check_first_row(sample: Sample, names: list[str], recipe: Recipe) -> None:
-    """Names that are not the recipe's say nothing of the columns' order, so they are not passed over unasked."""
+    """Refuse a first row that looks like a header with other names than the recipe's: the order may differ too."""
     if sample.header is not None or sample.source.reading.header or len(sample.rows[0]) != len(names):
         return
     numeric = {*recipe.outcomes, *recipe.numeric} - set(recipe.label_values)
     typed = [cell for name, cell in zip(names, sample.rows[0], strict=True) if name in numeric]
-    if len(typed) > 1 and all(re.match(r"\s*[^\W\d]", cell) and cell not in cells.NO_NUMBER for cell in typed):
+    if len(typed) > 1 and all(re.match(r"\s*[^\W\d]", cell) and cell not in cells.NULLS for cell in typed):
         raise DataError(
             f"{sample.source.path} starts with names that are not the recipe's: {_some(sample.rows[0])}. If its "
             "columns are in the recipe's order, pass --header yes; if not, also name them with --columns."

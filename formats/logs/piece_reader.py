@@ -36,6 +36,7 @@ class RawRows:
         return self.verdicts.kept + self.first_row
 
     def rejected(self) -> pa.RecordBatch:
+        """The rows that are rejected so far, in the schema `REJECTED`."""
         bad, reasons = self.verdicts.rejected()
         texts = self.texts(bad) if len(bad) else reasons
         columns = [pa.repeat(self.log.path, len(bad)), self.lines[bad], bad + self.first_row, reasons, texts]
@@ -57,7 +58,7 @@ def read_raw(piece: Piece) -> Iterator[RawRows]:
 
 
 def read_blocks(piece: Piece) -> Iterator[Block]:
-    """The same rows, with the recipe applied. Every row is either kept or rejected."""
+    """The piece's rows in order, with the recipe applied. Every row is either kept or rejected."""
     for rows in read_raw(piece):
         log, verdicts, parsed = rows.log, rows.verdicts, rows.verdicts.kept
         table = convert(rows.columns, log, verdicts, rows.first_row)
@@ -71,7 +72,7 @@ def _stored_names(log: Log) -> dict[str, str]:
     stored = log.stored
     if not stored:
         with tables.opened(log.source) as table:
-            stored = table.empty().schema.names
+            stored = table.schema().names
     return {name: own for name, own in zip(log.columns, stored, strict=True) if name}
 
 
@@ -81,11 +82,11 @@ def _text_rows(piece: Piece) -> Iterator[RawRows]:
     chunks = lines.chunks(source, max(piece.start - 1, 0))
     for found in unpacked.load(piece.unpacked) if piece.unpacked else line_blocks(piece, chunks):
         if len(found.rows) and source.json is not None:
-            yield from _json_rows(log, found.rows, row, found.numbers + line)
+            yield from _json_rows(log, found.rows, row, found.line_numbers + line)
         elif len(found.rows):
             verdicts = Verdicts(len(found.rows))
             columns = dict(text.parse(found, log, verdicts))
-            yield RawRows(log, columns, verdicts, row, found.numbers + line, partial(_lines_at, found.rows))
+            yield RawRows(log, columns, verdicts, row, found.line_numbers + line, partial(_lines_at, found.rows))
         row, line = row + len(found.rows), line + found.count
 
 
@@ -96,11 +97,11 @@ def _lines_at(rows: pa.BinaryArray, places: NDArray[np.int64]) -> pa.StringArray
 def _json_rows(log: Log, rows: pa.BinaryArray, row: int, numbers: NDArray[np.int64]) -> Iterator[RawRows]:
     names, sampled, start = _stored_names(log), log.source.json, 0
     assert sampled is not None
-    schema = pa.schema([sampled.field(name) for name in typed.holders(list(names.values()), sampled.names)])
+    schema = pa.schema([sampled.field(name) for name in typed.top_columns(list(names.values()), sampled.names)])
     for batch, bad in json_lines.batches(rows, schema):
         verdicts, stop = Verdicts(len(bad)), start + len(bad)
         verdicts.reject(bad, "not one whole JSON object in UTF-8")
-        columns = typed.plain(batch, names, log.singles, verdicts, strict=True)
+        columns = typed.plain_columns(batch, names, log.singles, verdicts, strict=True)
         yield RawRows(log, columns, verdicts, row + start, numbers[start:stop], partial(_lines_at, rows[start:stop]))
         start = stop
 
@@ -115,6 +116,6 @@ def _typed_rows(piece: Piece) -> Iterator[RawRows]:
     own = list(names.values()) or list(log.stored[:1])  # where only partitions are read, any column gives the rows
     for batch in tables.batches(log.source, slice(piece.start, piece.stop), own):
         verdicts = Verdicts(len(batch))
-        columns = typed.plain(batch, names, log.singles, verdicts)
+        columns = typed.plain_columns(batch, names, log.singles, verdicts)
         yield RawRows(log, columns, verdicts, row, np.arange(len(batch)) + line, partial(_cells_at, batch, own))
         row, line = row + len(batch), line + len(batch)

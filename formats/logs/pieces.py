@@ -1,4 +1,4 @@
-"""A log in pieces that tasks read alone: `cut`, then `scan` each, `settle` them, and `read` each.
+"""Divides a log into pieces that tasks read in parallel: `cut` it, `scan` each piece, and `finalize` them together.
 
 Rows, their numbers and the log's digest are the same wherever it is cut.
 """
@@ -53,16 +53,15 @@ def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
     if source.groups is not None and not source.packing:
         before = np.cumsum((0, *source.groups[:-1])) // piece_bytes
         starts = np.flatnonzero(np.diff(before, prepend=-1)).tolist()
+    elif source.size and not (source.is_stream or source.packing):
+        starts = list(range(0, source.size, piece_bytes))
     else:
-        starts = (
-            list(range(0, source.size, piece_bytes))
-            if source.size and not (source.is_stream or source.packing)
-            else [0]
-        )
+        starts = [0]
     return [Piece(log, start, stop) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
 
 
 def line_blocks(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[lines.Lines]:
+    """The rows of a piece of text, in blocks. `content` is from `lines.chunks`."""
     cutter = plain_text.blocks if piece.log.recipe.plain_text else lines.blocks
     return cutter(piece.log.source, content, piece.start, piece.stop)
 
@@ -138,6 +137,6 @@ def finalize(pieces: Sequence[Piece], scans: Sequence[Scan], first_row: int = 0)
 
 
 def digest(scans: Sequence[Scan], partitions: Sequence[tuple[str, str | None]]) -> str:
-    """Of a log's content. The partition columns that are read are part of it."""
+    """The digest of a log's content, which includes the partition columns that are read."""
     values = json.dumps(partitions).encode() if partitions else b""
     return hashlib.sha256(b"".join(found.digests for found in scans) + values).hexdigest()

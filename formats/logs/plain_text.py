@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.arrays import join_bytes
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.logs.lines import MAX_ROW_BYTES, Lines
 from ctrmill.formats.logs.log import LogFile
@@ -62,5 +62,4 @@ def _split(data: bytes, start: int, final: bool) -> Lines:
     end = len(data) if final else max([data.rfind(b"\n") + 1, *words[firsts[-1:]].tolist()])
     firsts = firsts[words[firsts] < end]
     bounds = np.append(words[firsts], end).astype(np.int32)
-    rows = pa.Array.from_buffers(pa.binary(), len(firsts), [None, pa.py_buffer(bounds), pa.py_buffer(view)])
-    return Lines(rows, lines[firsts], np.zeros(len(firsts), bool), len(breaks), start, start + end)
+    return Lines(join_bytes(view, bounds), lines[firsts], np.zeros(len(firsts), bool), len(breaks), start, start + end)

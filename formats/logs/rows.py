@@ -18,7 +18,7 @@ from ctrmill.formats.logs.verdicts import Faults, Verdicts
 
 
 def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
-    """The rows that `verdicts` still keeps, less those with a bad label, target, weight, time, vector or id."""
+    """A `Block`'s table. Rows with a bad label, target, weight, time, vector or id are rejected in `verdicts`."""
     recipe, decimal = log.recipe, log.source.reading.decimal
     if recipe.sequences:
         return events.convert(columns, log, verdicts, first_row)
@@ -29,12 +29,7 @@ def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, f
     for name in recipe.coded:
         if count := recipe.own_ids(name):
             faults += [(f"'{name}' is not an id from 0 to {count - 1:,}", _not_ids(result[f"field:{name}"], count))]
-
-    good = np.ones(len(verdicts.kept), bool)
-    for reason, bad in faults:
-        verdicts.reject(bad[good], reason)
-        good &= ~bad
-    table = pa.record_batch(result)
+    table, good = pa.record_batch(result), verdicts.reject_all(faults)
     return (table if good.all() else table.filter(good)).append_column("row", pa.array(verdicts.kept + first_row))
 
 

@@ -32,7 +32,7 @@ class Sample:
     source: LogFile
     header: Row | None
     rows: list[Row]
-    numbers: list[int]  # each row's line
+    line_numbers: list[int]
     table: pa.RecordBatch | None = None
     sparse: str | None = None  # the name of a format such as LIBSVM, if the text looks like one
 
@@ -47,15 +47,17 @@ class Sample:
         return [] if self.table is None else list(typed.inner_names(self.table))
 
     def column(self, index: int) -> pa.StringArray:
+        """One column as trimmed text."""
         if self.table is not None:
             return cells.trimmed(typed.texts(typed.column(self.table, self.table.schema.names[index])))
         return cells.trimmed(pa.array([row[index] if index < len(row) else "" for row in self.rows], pa.string()))
 
     def only(self, widths: range) -> "Sample":
+        """This sample, without the rows of delimited text that have another number of cells."""
         if self.table is not None:
             return self
         kept = [index for index, row in enumerate(self.rows) if len(row) in widths]
-        return replace(self, rows=[self.rows[index] for index in kept], numbers=[self.numbers[index] for index in kept])
+        return replace(self, rows=[self.rows[at] for at in kept], line_numbers=[self.line_numbers[at] for at in kept])
 
     def with_absent(self, fields: Sequence[pa.Field]) -> "Sample":
         """With more columns, of which these records or JSON objects happen to hold no value."""
@@ -101,8 +103,8 @@ def take_sample(
     for what, start in _NOT_READ.items():
         if re.match(start, "".join(texts[:3])):
             raise DataError(f"{log} is {what}.")
-    separator = reading.separator or layout.separator(texts[:100], is_header)
-    source = replace(source, separator=separator, quoted=layout.quoted(texts, separator, reading))
+    separator = reading.separator or layout.guess_separator(texts[:100], is_header)
+    source = replace(source, separator=separator, quoted=layout.guess_quoted(texts, separator, reading))
     sparse = None if reading.separator else layout.sparse_format(texts[:100])
     return replace(_below_header(source, data, final, count, is_header), sparse=sparse)
 
@@ -121,19 +123,20 @@ def _head(source: LogFile, count: int) -> tuple[bytes, bool]:
 
 
 def _below_header(source: LogFile, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
+    """Split the head of delimited text into cells, find any header, and sample the rows below it."""
     found = lines.split(source, data, 0, None, final)
     if not source.reading.quotes and (escapes := found.broken & cells.matches(found.rows, r'\\"')).any():
         raise DataError(
-            f'{source.path}, line {found.numbers[escapes][0] + 1}: a quoted value holds \\". If that stands for a '
+            f'{source.path}, line {found.line_numbers[escapes][0] + 1}: a quoted value holds \\". If that stands for a '
             "quote, as in Spark's CSV, pass --quotes backslash; to set such lines aside, --quotes yes."
         )
     texts = found.rows[: count + MAX_TITLE_LINES].to_pylist()
     rows = [layout.split(row.decode(errors="replace"), source.separator, source.quoted) for row in texts]
     if max(map(len, rows), default=0) > MAX_COLUMNS:
         raise DataError(f"{source.path} has over {MAX_COLUMNS:,} columns, the limit. Check --separator.")
-    numbers = (found.numbers[: len(rows)] + 1).tolist()
+    numbers = (found.line_numbers[: len(rows)] + 1).tolist()
     sample = Sample(source, None, rows, numbers)
-    if (at := layout.header_place(rows, sample.width, source.reading.header, is_header)) is None:
+    if (at := layout.find_header(rows, sample.width, source.reading.header, is_header)) is None:
         return sample
     taken = numbers[at] + texts[at].rstrip(b"\n").count(b"\n")
     start = sum(len(line) + 1 for line in data.split(b"\n", taken)[:taken])
@@ -143,11 +146,11 @@ def _below_header(source: LogFile, data: bytes, final: bool, count: int, is_head
 
 
 def _json(source: LogFile, top: lines.Lines, count: int) -> Sample | None:
-    """None if few of the lines are whole objects, as in an array that has one element a line, or if one is all rows."""
+    """A sample of JSON Lines. None if few lines are whole objects, as in an array, or if one line holds all rows."""
     head, bad = json_lines.parse(top.rows[:count])
     if bad.mean() > 0.5 or (len(top.rows) == 1 and json_lines.is_whole_table(top.rows[0].as_py())):
         return None
-    numbers = (top.numbers[:count][~bad] + 1).tolist()
+    numbers = (top.line_numbers[:count][~bad] + 1).tolist()
     return Sample(replace(source, json=head.schema), head.schema.names, [], numbers, head)
 
 

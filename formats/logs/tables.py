@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ctrmill.formats.core import arrays, files
+from ctrmill.formats.core import files
 from ctrmill.formats.logs import typed
 from ctrmill.formats.logs.lines import CHUNK_BYTES
 from ctrmill.formats.logs.log import LogFile
@@ -44,8 +44,8 @@ class Table(ABC):
         """At most so many `rows` at a time, with all columns, or at least those that `names` are taken from."""
 
     @abstractmethod
-    def empty(self) -> pa.RecordBatch:
-        """Its columns, with no rows."""
+    def schema(self) -> pa.Schema:
+        """Its columns, as far as they are known without reading rows."""
 
     def head(self, rows: int) -> pa.RecordBatch:
         """Its first rows. There are fewer if its columns change before then, as those of records may."""
@@ -56,7 +56,9 @@ class Table(ABC):
             found.append(batch)
             if sum(map(len, found)) >= rows or sum(each.nbytes for each in found) >= HEAD_BYTES:
                 break
-        return (pa.concat_batches(found) if found[1:] else found[0])[:rows] if found else self.empty()
+        if not found:
+            return pa.RecordBatch.from_pylist([], self.schema())
+        return (pa.concat_batches(found) if found[1:] else found[0])[:rows]
 
 
 @dataclass
@@ -73,11 +75,11 @@ class _Parquet(Table):
 
     def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
         if groups:
-            stored = typed.holders(names, self.file.schema_arrow.names) if names else None
+            stored = typed.top_columns(names, self.file.schema_arrow.names) if names else None
             yield from parquet.batches_of(self.file, rows, list(groups), stored)
 
-    def empty(self) -> pa.RecordBatch:
-        return pa.RecordBatch.from_pylist([], parquet.schema_of(self.file))
+    def schema(self) -> pa.Schema:
+        return parquet.schema_of(self.file)
 
 
 @dataclass
@@ -94,12 +96,12 @@ class _Orc(Table):
         return sum(len(self.file.read_stripe(group, self.file.schema.names[:1])) for group in groups)
 
     def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        stored = names and typed.holders(names, self.file.schema.names)
+        stored = names and typed.top_columns(names, self.file.schema.names)
         for group in groups:
             yield from _slices(self.file.read_stripe(group, stored), rows)
 
-    def empty(self) -> pa.RecordBatch:
-        return pa.RecordBatch.from_pylist([], self.file.schema)
+    def schema(self) -> pa.Schema:
+        return self.file.schema
 
 
 @dataclass
@@ -122,8 +124,8 @@ class _Records(Table):
         for chunk in self._chunks():
             yield from _slices(typed.of_records(chunk.decode()), rows)
 
-    def empty(self) -> pa.RecordBatch:
-        return arrays.batch_of([], [], 0)
+    def schema(self) -> pa.Schema:
+        return pa.schema([])
 
 
 @dataclass
@@ -137,11 +139,11 @@ class _InMemory(Table):
         return len(self.table)
 
     def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        table = self.table.select(typed.holders(names, self.table.column_names)) if names else self.table
+        table = self.table.select(typed.top_columns(names, self.table.column_names)) if names else self.table
         return (batch for part in _slices(table, rows) for batch in part.combine_chunks().to_batches())
 
-    def empty(self) -> pa.RecordBatch:
-        return pa.RecordBatch.from_pylist([], self.table.schema)
+    def schema(self) -> pa.Schema:
+        return self.table.schema
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from ctrmill.formats.core.arrays import string_offsets
+from ctrmill.formats.core.arrays import string_content, string_offsets
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.logs import delimited
@@ -55,14 +55,10 @@ def readable(rows: pa.BinaryArray) -> pa.StringArray:
     return pc.ascii_rtrim(rows.cast(pa.string()), "\r\n")
 
 
-def content_of(rows: pa.BinaryArray) -> pa.Buffer:
-    bounds = string_offsets(rows)
-    return rows.buffers()[2][int(bounds[0]) : int(bounds[-1])]
-
-
 def not_utf8(rows: pa.BinaryArray) -> NDArray[np.bool_]:
+    """A mask of the rows that are not valid UTF-8."""
     try:
-        if len(rows) and np.frombuffer(content_of(rows), np.uint8).max() >= 0x80:
+        if len(rows) and np.frombuffer(string_content(rows), np.uint8).max() >= 0x80:
             rows.cast(pa.string())
     except pa.ArrowInvalid:
         return ~cells.matches(rows, UTF8)
@@ -78,14 +74,12 @@ def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict
         return dict(zip(types, delimited.columns(rows, source.separator, len(log.columns), wanted), strict=True))
     block_size = max(_PARSE_BYTES, 2 * int(np.diff(string_offsets(rows)).max()))
     table = csv.read_csv(
-        pa.BufferReader(content_of(rows)),
+        pa.BufferReader(string_content(rows)),
         csv.ReadOptions(use_threads=False, block_size=block_size, column_names=log.columns),
         csv.ParseOptions(
             delimiter=source.separator, quote_char=source.quoted and '"', newlines_in_values=source.quoted
         ),
-        csv.ConvertOptions(
-            check_utf8=False, column_types=types, include_columns=list(types), null_values=cells.NO_NUMBER
-        ),
+        csv.ConvertOptions(check_utf8=False, column_types=types, include_columns=list(types), null_values=cells.NULLS),
     )
     if len(table) != len(rows):  # Arrow also ends a row at a lone carriage return
         raise pa.ArrowInvalid("the rows are not those that were counted")
@@ -93,11 +87,12 @@ def _read(rows: pa.BinaryArray, log: Log, types: dict[str, pa.DataType]) -> dict
 
 
 def _well_formed(rows: pa.BinaryArray, source: LogFile, width: int, verdicts: Verdicts) -> pa.BinaryArray:
+    """Reject the rows with a stray carriage return, or with other than `width` cells after any --pad-rows."""
     bare = rows
     if source.quoted:
         bare = pc.replace_substring_regex(rows, f"(^|{escaped(source.separator)}){QUOTED}", r"\1_")
     widths = _widths(bare, source.separator)
-    if (np.frombuffer(content_of(bare), np.uint8) == 13).any():
+    if (np.frombuffer(string_content(bare), np.uint8) == 13).any():
         bad = cells.matches(bare, r"\r[^\r\n]")
         verdicts.reject(bad, "a carriage return stands inside the row, outside quotes")
         rows, widths = rows.filter(~bad), widths[~bad]
@@ -115,5 +110,5 @@ def _well_formed(rows: pa.BinaryArray, source: LogFile, width: int, verdicts: Ve
 
 def _widths(rows: pa.BinaryArray, separator: str) -> NDArray[np.int32]:
     bounds = string_offsets(rows)
-    marks = np.frombuffer(content_of(rows), np.uint8) == ord(separator)
+    marks = np.frombuffer(string_content(rows), np.uint8) == ord(separator)
     return np.asarray(np.add.reduceat(marks.view(np.uint8), bounds[:-1] - bounds[0], dtype=np.int32) + 1)

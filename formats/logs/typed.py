@@ -35,8 +35,8 @@ def is_single(stored: pa.Array) -> bool:
     return arrays.is_list(stored.type) and bool(lengths(stored).max(initial=0) <= 1)
 
 
-def holders(names: Sequence[str], stored: Sequence[str]) -> list[str]:
-    """The stored columns that these names are taken from."""
+def top_columns(names: Sequence[str], stored: Sequence[str]) -> list[str]:
+    """The stored columns that hold these names: `user` for `user.age`."""
     known = set(stored)
     found = ([name] if name in known else [top for top in stored if _is_inside(name, top)] for name in names)
     return list(dict.fromkeys(top for tops in found for top in tops))
@@ -50,13 +50,13 @@ def _members(struct: pa.Array, name: str) -> pa.RecordBatch:
     return arrays.batch_of(struct.flatten(), [f"{name}.{member.name}" for member in struct.type], len(struct))
 
 
-def inner_names(batch: pa.RecordBatch, items: bool = True) -> Iterator[str]:
-    """The names that reach inside its columns: members of structs, and `items` of lists that all have one length."""
+def inner_names(batch: pa.RecordBatch) -> Iterator[str]:
+    """The names that reach inside its columns: members of structs, and items of lists that all have one length."""
     for name, stored in zip(batch.schema.names, map(_unwrapped, batch.columns), strict=True):
         if pa.types.is_struct(stored.type):
             members = _members(stored, name)
-            yield from (*members.schema.names, *inner_names(members, items))
-        elif items and arrays.is_list(stored.type) and len(sizes := set(lengths(stored).tolist()) - {0}) == 1:
+            yield from (*members.schema.names, *inner_names(members))
+        elif arrays.is_list(stored.type) and len(sizes := set(lengths(stored).tolist()) - {0}) == 1:
             yield from (f"{name}[{index}]" for index in range(sizes.pop()))
 
 
@@ -74,8 +74,7 @@ def column(batch: pa.RecordBatch, name: str) -> pa.Array:
     if places := batch.schema.get_all_field_indices(name):
         return _unwrapped(batch.column(places[0]))
     if (item := _ITEM.fullmatch(name)) and arrays.is_list((lists := column(batch, item[1])).type):
-        values, offsets = arrays.split_lists(lists)
-        return values.take(pa.array(offsets[:-1] + int(item[2]), mask=np.diff(offsets) <= int(item[2])))
+        return item_at(lists, int(item[2]))
     for top in batch.schema:
         if pa.types.is_struct(top.type) and _is_inside(name, top.name):
             return column(_members(batch[top.name], top.name), name)
@@ -107,10 +106,10 @@ def _merged(versions: list[pa.Array]) -> pa.Array:
     return pc.coalesce(*spelled)
 
 
-def single(lists: pa.Array) -> pa.Array:
-    """Each list's first item, and null for an empty one."""
+def item_at(lists: pa.Array, index: int) -> pa.Array:
+    """Each list's item at `index`, and null where it is too short."""
     values, offsets = arrays.split_lists(lists)
-    return values.take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
+    return values.take(pa.array(offsets[:-1] + index, mask=np.diff(offsets) <= index))
 
 
 def as_utf8(stored: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
@@ -141,7 +140,7 @@ def texts(stored: pa.Array) -> pa.StringArray:
         return pa.repeat("", len(stored))
 
 
-def plain(
+def plain_columns(
     batch: pa.RecordBatch, names: Mapping[str, str], singles: Collection[str], verdicts: Verdicts, strict: bool = False
 ) -> dict[str, pa.Array]:
     """The columns of the rows that can be read. The others are rejected in `verdicts`, which has kept `batch` so far.
@@ -149,21 +148,17 @@ def plain(
     `names` gives each wanted column's own name in the batch. Those among `singles` may hold one value a row.
     If it is `strict`, none may hold nested values.
     """
-    found, good = {}, np.ones(len(batch), bool)
-
-    def reject(bad: NDArray[np.bool_], reason: str) -> None:
-        if bad.any():
-            verdicts.reject(bad[good], reason)
-            good[bad] = False
-
+    found, faults = {}, []
     for name, own in names.items():
         values, garbled = as_utf8(column(batch, own))
-        reject(garbled, f"'{name}' is not UTF-8")
+        faults += [(f"'{name}' is not UTF-8", garbled)]
         if not is_plain(values.type) and strict:  # only JSON can change its shape below the sampled rows
-            reject(cells.to_mask(values.is_valid()), f"'{name}' holds nested values")
+            faults += [(f"'{name}' holds nested values", cells.to_mask(values.is_valid()))]
             values = pa.nulls(len(values))
         if name in singles and arrays.is_list(values.type):
-            reject(lengths(values) > 1, f"'{name}' holds several values (if it is a list, put it under [[lists]])")
-            values = single(values)
+            several = lengths(values) > 1
+            faults += [(f"'{name}' holds several values (if it is a list, put it under [[lists]])", several)]
+            values = item_at(values, 0)
         found[name] = values
+    good = verdicts.reject_all(faults)
     return found if good.all() else {name: values.filter(good) for name, values in found.items()}

@@ -32,7 +32,7 @@ def save(blocks: Iterable[Lines], folder: str, file_bytes: int) -> Iterator[Unpa
         path, rows, lines = files.join(folder, f"{number:06d}.arrows"), 0, 0
         with files.atomic_output(path) as stream, pa.ipc.new_stream(stream, _SCHEMA) as writer:
             for block in chain([first], blocks):
-                batch = pa.record_batch([block.rows, block.numbers, block.broken], schema=_SCHEMA)
+                batch = pa.record_batch([block.rows, block.line_numbers, block.broken], schema=_SCHEMA)
                 writer.write_batch(batch, {name: str(getattr(block, name)) for name in _COUNTS})
                 rows, lines = rows + len(batch), lines + block.count
                 if block.stop - first.start >= file_bytes:

@@ -1,4 +1,4 @@
-"""Values that a recipe reads as they stand, though their log meant something else: Hive's \\N, [3, 8], and 7.0."""
+"""Warnings about values that a recipe takes literally, though the log meant something else: \\N, [3, 8], and 7.0."""
 
 from collections.abc import Iterator
 

@@ -22,7 +22,17 @@ class Verdicts:
             self._rejected.append(pa.record_batch({"place": places, "reason": reasons}))
             self.kept = self.kept[~bad]
 
+    def reject_all(self, faults: Faults) -> NDArray[np.bool_]:
+        """Reject the rows of several masks, each over the rows kept so far. Returns the mask of those that stay."""
+        good = np.ones(len(self.kept), bool)
+        for reason, bad in faults:
+            if bad.any():
+                self.reject(bad[good], reason)
+                good &= ~bad
+        return good
+
     def rejected(self) -> tuple[NDArray[np.int64], pa.StringArray]:
+        """The indices of the rejected rows, in order, and the reason for each."""
         if not self._rejected:
             return np.zeros(0, np.int64), pa.array([], pa.string())
         found = pa.concat_batches(self._rejected).sort_by("place")

@@ -56,28 +56,28 @@ def reshard(
 ) -> list[R]:
     """Regroup the rows of `sources`, in order, into `count` even parts, or one for each source.
 
-    `write(index, batches, threads)` writes a part, and its results are returned. Each lane is a thread that writes a
+    `write(index, batches, threads)` writes a part, and its results are returned. Each worker thread writes a
     consecutive range of parts, with an equal share of the cores.
     """
     sizes = [rows for rows, _ in sources]
     total = sum(sizes)
     if count:
         sizes = [total // count + (index < total % count) for index in range(count)]
-    starts, lanes, stop = [0, *accumulate(sizes)], max(1, min(pa.cpu_count(), len(sizes))), Event()
-    threads = pa.cpu_count() // lanes
+    starts, workers, stop = [0, *accumulate(sizes)], max(1, min(pa.cpu_count(), len(sizes))), Event()
+    threads = pa.cpu_count() // workers
 
     def tick(rows: int) -> None:
         if stop.is_set():
             raise CancelledError
         advance(rows)
 
-    def run(lane: int) -> list[R]:
-        own = range(len(sizes) * lane // lanes, len(sizes) * (lane + 1) // lanes)
+    def run(worker: int) -> list[R]:
+        own = range(len(sizes) * worker // workers, len(sizes) * (worker + 1) // workers)
         cursor = _Cursor(sources, starts[own.start], threads)
         return [write(index, cursor.take(sizes[index], tick), threads) for index in own]
 
-    with terminal.progress(title, total) as advance, ThreadPoolExecutor(lanes) as pool:
-        futures = [pool.submit(run, lane) for lane in range(lanes)]
+    with terminal.progress(title, total) as advance, ThreadPoolExecutor(workers) as pool:
+        futures = [pool.submit(run, worker) for worker in range(workers)]
         try:
             for future in as_completed(futures):
                 future.result()

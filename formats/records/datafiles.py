@@ -82,10 +82,8 @@ class DataFile:
         beside = files.join(posixpath.dirname(path), TEXT_SCHEMA)
         if (not codec or codec.name == "text") and files.exists(beside):
             spelled = documents.read_json(TextSchema, beside, TextSchema.layout).columns
-            codec, schema = (
-                CODECS["text"],
-                pa.schema({name: columns.parse_type(each) for name, each in spelled.items()}),
-            )
+            codec = CODECS["text"]
+            schema = pa.schema({name: columns.parse_type(each) for name, each in spelled.items()})
         return DataFile(path, codec, compression, schema if codec and codec.name == "text" else None)
 
     @contextmanager
@@ -94,6 +92,7 @@ class DataFile:
             yield streams.Inflated(file, self.path, self.compression) if self.compression else file
 
     def chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
+        """Its rows after the first `skip`, in the file's own types, with the partition columns added."""
         if self.codec:
             with self._opened() as stream:
                 for chunk in self.codec.read_from(stream, self.path, self.blocks, skip, threads):
@@ -184,8 +183,8 @@ def format_of(parts: list[DataFile]) -> str | None:
 
 def survey(parts: list[DataFile], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
     """The schema of all `parts`, unless it is given, and the rows of each."""
-    lanes, stop = min(pa.cpu_count(), len(parts)), Event()
-    surveys = ordered_map(lambda f: f.survey(schema is None, pa.cpu_count() // lanes, stop), parts, lanes, stop)
+    workers, stop = min(pa.cpu_count(), len(parts)), Event()
+    surveys = ordered_map(lambda f: f.survey(schema is None, pa.cpu_count() // workers, stop), parts, workers, stop)
     merged, rows = pa.schema([]), []
     for file, (seen, count) in zip(parts, surveys, strict=True):
         merged = inference.merge(merged, seen, file.path) if schema is None else schema

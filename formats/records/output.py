@@ -47,7 +47,7 @@ class Output:
         self._schema = pa.schema([(field.name, self._codec.stored(field)) for field in fields])
         self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
         self._stage = files.hidden_sibling(self.path)
-        self._sign = files.join(self._stage, "open")  # it is there from `begin` to `end`
+        self._open_marker = files.join(self._stage, "open")  # it is there from `begin` to `end`
         self._unfinished = files.join(self.path, UNFINISHED)
         self._uploads: list[str] | None = None  # the parts that went straight to their names, if they may
 
@@ -67,11 +67,11 @@ class Output:
 
     def begin(self) -> None:
         """Make the stage."""
-        files.write_bytes(self._sign, b"")
+        files.write_bytes(self._open_marker, b"")
 
     def end(self) -> None:
         """Remove all that was not published."""
-        files.delete(self._sign)  # first, so that a task that is still writing knows to clear up after itself
+        files.delete(self._open_marker)  # first, so that a task that is still writing knows to clear up after itself
         files.remove_folder(self._stage)
 
     @contextmanager
@@ -114,18 +114,19 @@ class Output:
         if self._uploads is not None:
             path = files.join(self.path, self._codec.file_name(index, _DIGITS, self._compression))
             self._uploads.append(path)
-        if not files.exists(self._sign):
+        if not files.exists(self._open_marker):
             cause = "the job has ended, or this machine does not see the driver's files"
             raise UsageError(f"{self.path} cannot be written: {cause}. On a cluster, use a shared mount or a URI.")
         try:
             with files.atomic_output(path) as sink:
                 self._codec.write(sink, self._schema, self._stored(batches), self._compression, threads)
         finally:
-            if not files.exists(self._sign):  # a slow twin must not leave its part behind a job that has ended
+            if not files.exists(self._open_marker):  # a speculative task that outlives its job must leave no part
                 self.end()
         return path
 
     def _stored(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The rows in batches of bounded size, cast to the types that the format stores."""
         for whole in batches:
             if len(whole) and not self._schema:
                 raise DataError(f"{self.path}: the rows have no columns, so there is nothing to write.")
@@ -139,14 +140,16 @@ class Output:
                     if column.null_count < len(column):
                         self._has_values[name] = True
                 if self._codec.name != "parquet":
-                    batch = pa.record_batch(list(map(self._filled, batch.schema.names, batch.columns)), batch.schema)
+                    batch = pa.record_batch(
+                        list(map(self._without_null_items, batch.schema.names, batch.columns)), batch.schema
+                    )
                 yield batch
 
-    def _filled(self, name: str, column: pa.Array) -> pa.Array:
+    def _without_null_items(self, name: str, column: pa.Array) -> pa.Array:
         """Only Parquet can hold a null inside a list. A sequence's step may be null, but not a value within one."""
         if arrays.is_sequence(column.type):
             steps, offsets = arrays.split_lists(column)
-            return arrays.join_lists(self._filled(name, steps), offsets, arrays.absent_rows(column))
+            return arrays.join_lists(self._without_null_items(name, steps), offsets, arrays.absent_rows(column))
         if not (arrays.is_list(column.type) and column.flatten().null_count):
             return column
         if not self._lossy:

@@ -47,6 +47,7 @@ class Layout:
         self.columns = pa.schema([pa.field(name, kind, nullable=False) for name, kind in columns])
 
     def to_arrow(self, batch: Batch) -> pa.RecordBatch:
+        """A `Batch` as the format's `columns`."""
         columns = []
         for _, role, where in self._groups:
             values = getattr(batch, role)[:, where]
@@ -75,6 +76,7 @@ class Layout:
             else:
                 matrix = held[0] if len(held) == 1 else np.hstack([each.reshape(count, -1) for each in held])
             matrices.append(np.require(matrix.reshape(shape), dtype, "C"))
+        targets = np.array([_values(rows[name]) for name in schema.targets], np.float32)
         return Batch(
             matrices[0],
             matrices[1],
@@ -82,9 +84,7 @@ class Layout:
             tuple(rows[name].cast(pa.list_(pa.int64())) for name in schema.lists),
             tuple(_values(rows[name]).cast(pa.string()) for name in schema.key_columns),
             _values(rows[schema.weight]).to_numpy() if schema.weight else None,
-            np.array([_values(rows[name]) for name in schema.targets], np.float32)
-            .reshape(len(schema.targets), count)
-            .T,
+            targets.reshape(len(schema.targets), count).T,
             tuple(_values(rows[name]).to_numpy().reshape(count, length) for name, length in schema.vectors),
         )
 

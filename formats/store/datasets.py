@@ -37,6 +37,7 @@ def given_schema(schema: pa.Schema | str | None, version: Version | None) -> pa.
 
 
 def split_of(version: Version, split: str) -> Split:
+    """The split of that name, or a `UsageError`."""
     splits = version.manifest.splits
     if split not in splits:
         raise UsageError(f"'{split}' is not a split. Choose from: {', '.join(splits)}.")
@@ -44,6 +45,7 @@ def split_of(version: Version, split: str) -> Split:
 
 
 def split_rows(version: Version, split: str) -> Iterator[Batch]:
+    """A split's rows, in stored order."""
     return (batch for part in split_of(version, split).parts for batch in version.read(part))
 
 

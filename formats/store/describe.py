@@ -94,7 +94,7 @@ class Description(Summary):
     def __rich__(self) -> RenderableType:
         facts = self.facts() | {"lineage": " < ".join((self.version, *self.lineage)) if self.lineage else ""}
         facts |= {f"{split} from": time for split, time in self.since.items()}
-        settings = [(key, spell(value)) for key, value in self.settings.items()]
+        settings = [(key, as_json(value)) for key, value in self.settings.items()]
         return Group(
             terminal.table(("path", self.path), [(key, terminal.cell(v)) for key, v in facts.items() if v != ""]),
             "",
@@ -109,7 +109,7 @@ class Description(Summary):
         )
 
 
-def written(folder: str) -> float:
+def created_at(folder: str) -> float:
     """When a version was made, in Unix time: the date of its manifest's file, as a manifest holds none."""
     return float(files.info(files.join(folder, MANIFEST)).mtime.timestamp())
 
@@ -130,7 +130,7 @@ def summarise(version: Version, tags: dict[str, str] | None = None) -> Summary:
     return Summary(
         version=manifest.id,
         path=version.path,
-        created=datetime.fromtimestamp(written(version.path), UTC).isoformat(timespec="microseconds"),
+        created=datetime.fromtimestamp(created_at(version.path), UTC).isoformat(timespec="microseconds"),
         tags=tuple(tag for tag, target in tags.items() if target == manifest.id),
         parent=manifest.parent,
         format=manifest.format,
@@ -185,5 +185,5 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def spell(setting: object) -> str:
+def as_json(setting: object) -> str:
     return "" if setting is None else json.dumps(setting, ensure_ascii=False)

@@ -51,7 +51,7 @@ class Difference:
 
     def __rich__(self) -> RenderableType:
         a, b = self.a.facts(), self.b.facts()
-        changes = [(each.setting, describe.spell(each.a), describe.spell(each.b)) for each in self.settings]
+        changes = [(each.setting, describe.as_json(each.a), describe.as_json(each.b)) for each in self.settings]
         basis = f"the rows up to {self.ancestor} with those after it" if self.since else "the counted training rows"
         return Group(
             terminal.table(("", "A", "B"), [(key, a[key], b[key]) for key in a]),
@@ -70,14 +70,18 @@ def difference(a: Version, b: Version) -> Difference:
     asked_a, asked_b = describe.settings(a.manifest), describe.settings(b.manifest)
     settings = (SettingChange(key, asked_a.get(key), asked_b.get(key)) for key in asked_a | asked_b)
     fields_a, fields_b = ({field.name: field for field in version.manifest.fields} for version in (a, b))
-    numbers_a, numbers_b = drift.Numbers(a), drift.Numbers(b)
+    numbers_a, numbers_b = drift.NumberSample(a), drift.NumberSample(b)
 
     def change(name: str, in_a: FieldSummary | None, in_b: FieldSummary | None) -> FieldChange:
         rates = FieldRates.of(in_a) if in_a else None, FieldRates.of(in_b) if in_b else None
         if not (in_a and in_b) or in_a.rare_id is None or in_b.rare_id is None:
-            return FieldChange(name, *rates, numbers_a.gap(numbers_b, name))
+            return FieldChange(name, *rates, numbers_a.ks_statistic(numbers_b, name))
         x, y = drift.Counts.read(a, in_a.owner), drift.Counts.read(b, in_b.owner)
-        distance = drift.since(*((x, y) if ancestor is a else (y, x))) if accumulated else drift.between(x, y)
+        distance = (
+            drift.distance_since(*((x, y) if ancestor is a else (y, x)))
+            if accumulated
+            else drift.distance_between(x, y)
+        )
         shared = int((x.indices_in(y) >= 0).sum())
         return FieldChange(name, *rates, distance, len(y.values) - shared, len(x.values) - shared)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.summaries import Floats
 from ctrmill.formats.features.transforms import DECIMALS
+from ctrmill.formats.store.datasets import split_rows
 from ctrmill.formats.store.versions import Version
 
 SAMPLE_ROWS = 100_000
@@ -46,7 +47,7 @@ class Counts:
         return np.append(counts, [self.missing or 0, self.total - counts.sum() - (self.missing or 0)])
 
 
-def since(ancestor: Counts, child: Counts) -> float | None:
+def distance_since(ancestor: Counts, child: Counts) -> float | None:
     """Total variation distance between an ancestor's rows and those counted after it, on the ancestor's ids.
 
     Counts accumulate, and the values that the child admitted were rare before, so the subtraction is exact.
@@ -55,7 +56,7 @@ def since(ancestor: Counts, child: Counts) -> float | None:
     return _distance(before, child.histogram(np.append(child.counts, 0)[ancestor.indices_in(child)]) - before)
 
 
-def between(a: Counts, b: Counts) -> float | None:
+def distance_between(a: Counts, b: Counts) -> float | None:
     """Total variation distance between two vocabularies' rows.
 
     A value that one side lacks may hide among that side's rare values. It is given the benefit of that doubt, or else
@@ -85,12 +86,12 @@ def _distance(a: Floats, b: Floats) -> float | None:
     return float(np.abs(a / a.sum() - b / b.sum()).sum() / 2) if a.sum() > 0 and b.sum() > 0 else None
 
 
-class Numbers:
+class NumberSample:
     """A sample of a version's numeric fields: its first training rows."""
 
     def __init__(self, version: Version) -> None:
         manifest, chunks, rows = version.manifest, [], 0
-        for batch in (batch for part in manifest.splits["train"].parts for batch in version.read(part)):
+        for batch in split_rows(version, "train"):
             chunks.append(batch.dense[: SAMPLE_ROWS - rows].astype(np.float64))
             rows += len(chunks[-1])
             if rows == SAMPLE_ROWS:
@@ -105,7 +106,7 @@ class Numbers:
         # Clamped numbers, and missing ones that are stored as 0, cannot be put back on their own scale.
         self.lossy = {name for name, rule in rules.items() if rule.clamp or (name in absent and rule.default is None)}
 
-    def gap(self, other: "Numbers", name: str) -> float | None:
+    def ks_statistic(self, other: "NumberSample", name: str) -> float | None:
         """The Kolmogorov-Smirnov statistic: the largest gap between the two samples' cumulative shares."""
         if name not in self.stored or name not in other.stored:
             return None

@@ -13,7 +13,7 @@ from rich.console import Group, RenderableType
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.store import leases
-from ctrmill.formats.store.describe import written
+from ctrmill.formats.store.describe import created_at
 from ctrmill.formats.store.manifest import SPLITS, Manifest
 from ctrmill.formats.store.versions import ID, MANIFEST, Version, read_tags, version_ids
 
@@ -25,7 +25,7 @@ _SCRATCH_LIFETIME = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     """Why a version is kept or removed, and its size."""
 
     version: str
@@ -38,8 +38,8 @@ class Collected:
     """The result of `versions gc`."""
 
     dry_run: bool
-    removed: tuple[Verdict, ...]  # in a dry run, what would be
-    kept: tuple[Verdict, ...]
+    removed: tuple[Decision, ...]  # in a dry run, what would be
+    kept: tuple[Decision, ...]
     bytes: int
 
     def __rich__(self) -> RenderableType:
@@ -58,7 +58,7 @@ class _Needs:
     def __init__(self, root: str, keep: int) -> None:
         self.root, self.keep = root, keep
         self.manifests = {name: self._read(name) for name in version_ids(root)}
-        self.older = set(sorted(self.manifests, key=lambda name: -written(files.join(root, name)))[keep:])
+        self.older = set(sorted(self.manifests, key=lambda name: -created_at(files.join(root, name)))[keep:])
 
     def _read(self, name: str) -> Manifest:
         try:
@@ -104,23 +104,23 @@ def collect(root: str, keep: int, delete: bool) -> Collected:
         if not ours:
             continue
         size = sum(entry.size for entry in ours.values())
-        verdict = Verdict(name, "not needed" if finished else "abandoned build", size)
-        reason = reasons.get(name) or _doubt(folder, ours, needs.manifests.get(name))
+        decision = Decision(name, "not needed" if finished else "abandoned build", size)
+        reason = reasons.get(name) or _reason_to_spare(folder, ours, needs.manifests.get(name))
         if delete and not reason:
             with leases.lease(root, name, "remove"):
                 reasons |= needs.reasons()
                 if not (reason := reasons.get(name)):
                     _remove(folder, list(ours))
         if reason:
-            kept.append(replace(verdict, reason=reason))
+            kept.append(replace(decision, reason=reason))
         else:
-            removed.append(verdict)
-    removed += _litter(root, delete)
-    return Collected(not delete, tuple(removed), tuple(kept), sum(verdict.bytes for verdict in removed))
+            removed.append(decision)
+    removed += _leftovers(root, delete)
+    return Collected(not delete, tuple(removed), tuple(kept), sum(decision.bytes for decision in removed))
 
 
-def _litter(root: str, delete: bool) -> Iterator[Verdict]:
-    """Clears what killed jobs left outside their versions: void leases, and scratch folders."""
+def _leftovers(root: str, delete: bool) -> Iterator[Decision]:
+    """Clears what killed jobs left outside their versions: expired leases, and scratch folders."""
     for lease in leases.leases(root):
         if delete and not lease.live:
             files.delete(lease.path)
@@ -130,7 +130,7 @@ def _litter(root: str, delete: bool) -> Iterator[Verdict]:
         if found and not os.path.islink(folder) and _idle(found) > _SCRATCH_LIFETIME:
             if delete:
                 files.remove_folder(folder)
-            yield Verdict(name, "abandoned scratch", sum(entry.size for entry in found))
+            yield Decision(name, "abandoned scratch", sum(entry.size for entry in found))
 
 
 def _idle(entries: Iterable[fs.FileInfo]) -> float:
@@ -155,7 +155,7 @@ def _our_files(folder: str) -> dict[str, fs.FileInfo]:
     }
 
 
-def _doubt(folder: str, ours: dict[str, fs.FileInfo], manifest: Manifest | None) -> str | None:
+def _reason_to_spare(folder: str, ours: dict[str, fs.FileInfo], manifest: Manifest | None) -> str | None:
     """A reason to leave alone a folder that nothing is known to need."""
     if manifest:
         return None if manifest.id == posixpath.basename(folder) else f"holds version {manifest.id}"

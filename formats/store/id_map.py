@@ -40,7 +40,7 @@ def _meaning(recipe: Recipe, version: Version, name: str) -> object:
 
 @dataclass(frozen=True)
 class FieldMap:
-    """`sources` ascend, and each has its id in `targets`. Any other id gets `otherwise`."""
+    """Maps one field's ids: `sources`, which are sorted, to `targets`, and any other id to `otherwise`."""
 
     sources: Ids
     targets: Ids
@@ -56,7 +56,7 @@ class FieldMap:
 
 
 class IdMap:
-    """A value that `target` has no id for gets its field's rare id there. Only manifests and vocabularies are read."""
+    """Maps the ids of `source` to those of `target`. A value that has no id there gets its field's rare id."""
 
     def __init__(self, source: Version, target: Version) -> None:
         self._versions = source, target
@@ -79,7 +79,7 @@ class IdMap:
         return {name for name in both if _meaning(*sides[0], name) != _meaning(*sides[1], name)}
 
     def field(self, name: str) -> FieldMap:
-        """Of a categorical field that both have, and that has not changed."""
+        """The map for a categorical field that both versions have, and that is not `changed`."""
         source, target = (summaries[name] for summaries in self._summaries)
         if (owners := (source.owner, target.owner)) not in self._maps:
             self._maps[owners] = self._build(source, target)
@@ -104,6 +104,8 @@ class IdMap:
 
 @dataclass(frozen=True)
 class _Renumbered(Version):
+    """A version whose ids are mapped as its rows are read."""
+
     ids: IdMap
 
     def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:

@@ -1,7 +1,7 @@
 """Leases: how a running job and `gc` keep out of each other's way.
 
 A lease is a small file, STORE/.leases/<version id>.<token>.<use|remove>, that its holder writes again every minute.
-One that has not been written for `LIFETIME` is void, so a killed job frees its versions, and no lock is needed.
+One that has not been written for `LIFETIME` has expired, so a killed job frees its versions, and no lock is needed.
 Each side writes its own lease first and looks for the other's second, so at least one of them sees the other.
 """
 

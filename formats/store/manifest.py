@@ -28,7 +28,7 @@ class Split(Document):
     since: str | None = omit_default(None)  # where a split by time starts, in ISO 8601
 
     def labelled(self, label: int) -> int:
-        """The rows that have the label at this place."""
+        """How many rows have the label with this index."""
         return self.rows - (self.lacking[label] if self.lacking else 0)
 
     @property

@@ -88,7 +88,7 @@ def write_tag(store: str, tag: str, version_id: str) -> None:
 
 
 def _clear_temporaries(folder: str) -> None:
-    """Delete the unfinished files of a killed build. They predate every finished one, and a running twin's do not."""
+    """Delete the unfinished files of a killed build. They predate every finished file, and a running job's do not."""
     if files.is_object_store(folder):
         return
     found = [entry for entry in files.children(folder, recursive=True) if entry.is_file]
@@ -99,7 +99,7 @@ def _clear_temporaries(folder: str) -> None:
 
 
 def commit(store: str, manifest: Manifest) -> Version:
-    """Publish a version whose files are all in place, unless a twin job has, and make it the store's `latest`."""
+    """Publish a version whose files are all in place, unless another job has, and make it the store's `latest`."""
     path = files.join(store, manifest.id)
     if not files.exists(files.join(path, MANIFEST)):
         _clear_temporaries(path)

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.formats.synthetic.fields import Category, Count, Floats, Roles, Rows, World, flip
+from ctrmill.formats.synthetic.fields import Category, Count, Floats, Roles, Rows, World, draw_labels
 
 COUNTS = (
     Count("I1", 0.1, 1.55, 5_775, 0.45),
@@ -78,7 +78,7 @@ def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
             pair *= _signs(field, day)[ranks]
     logits = BIAS + pair + sum(strength * effects[name] for name, strength in strengths.items())
     logits += sum(strength * effects[one] * effects[other] for (one, other), strength in CROSSED.items())
-    return Rows(pa.table({"label": flip(rng, logits), **columns}), {"label": logits})
+    return Rows(pa.table({"label": draw_labels(rng, logits), **columns}), {"label": logits})
 
 
 @cache

@@ -10,12 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pyarrow import csv
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.kernels import kernel
-from ctrmill.formats.synthetic.fields import Category, Floats, Ranks, Roles, planted
-from ctrmill.formats.synthetic.writer import BLOCK, Block, count_outcomes
+from ctrmill.formats.synthetic.fields import Category, Floats, Ranks, Roles, world_rng
+from ctrmill.formats.synthetic.writer import BLOCK, WrittenBlock, count_outcomes, to_text
 
 USER = Category("user", 500, 0.6, 30)
 ITEM = Category("item", 400, 0.7, 30)
@@ -107,18 +106,17 @@ def _follow_interest(
 
 
 def _text(table: pa.Table, header: bool) -> bytes:
-    sink = pa.BufferOutputStream()
+    """A table as CSV, with its `time` in ISO 8601."""
     if "time" in table.column_names:
         spelled = pc.replace_substring(table["time"].cast(pa.timestamp("s")).cast(pa.string()), " ", "T")
         table = table.set_column(
             table.column_names.index("time"), "time", pc.binary_join_element_wise(spelled, "Z", "")
         )
-    csv.write_csv(table, sink, csv.WriteOptions(include_header=False, quoting_style="none"))
-    return (",".join(table.column_names).encode() + b"\n") * header + bytes(sink.getvalue())
+    return to_text(table, ",", header)
 
 
 def _side_files() -> dict[str, bytes]:
-    users, items, rng = np.arange(USER.size), np.arange(ITEM.size), planted("events")
+    users, items, rng = np.arange(USER.size), np.arange(ITEM.size), world_rng("events")
     ages, prices = rng.integers(18, 80, USER.size), np.exp(rng.normal(3, 0.9, ITEM.size)).round(2)
     categories = pa.array(CATEGORIES).take(items % len(CATEGORIES))
     return {
@@ -135,7 +133,7 @@ def names(days: int) -> list[str]:
 
 
 def _draw(rng: np.random.Generator, first: int, times: Ranks, memory: Ranks) -> tuple[pa.Table, pa.Table, Floats]:
-    """Impressions at these times, numbered from `first`; their clicks; and their `Block.outcomes`."""
+    """Impressions at these times, numbered from `first`; their clicks; and their `WrittenBlock.outcomes`."""
     rows = len(times)
     user, item = np.where(rng.random(rows) < _ANONYMOUS, -1, USER.draw(rng, rows, 0)), ITEM.draw(rng, rows, 0)
     position, noise = rng.integers(1, 11, rows), rng.logistic(size=rows)
@@ -158,7 +156,7 @@ def _draw(rng: np.random.Generator, first: int, times: Ranks, memory: Ranks) -> 
     return pa.table(impressions), clicks, outcomes[None]
 
 
-def write(folder: str, rows: int, days: int, seed: int) -> Generator[Block]:
+def write(folder: str, rows: int, days: int, seed: int) -> Generator[WrittenBlock]:
     """Yields each block of impressions once it is written. A click is logged on its own day, if the logs reach that."""
     memory = np.full((USER.size, _MEMORY, 2), -1)
     waiting = pa.table({"request": pa.array([], pa.string()), "time": pa.array([], pa.int64())})
@@ -175,7 +173,7 @@ def write(folder: str, rows: int, days: int, seed: int) -> Generator[Block]:
                 contents, waiting = [_text(each, not start) for each in (impressions, waiting[:due])], waiting[due:]
                 for stream, content in zip(streams, contents, strict=True):
                     stream.write(content)
-                yield Block(len(impressions), b"".join(contents), outcomes)
+                yield WrittenBlock(len(impressions), b"".join(contents), outcomes)
     for name, content in _side_files().items():
         files.write_bytes(files.join(folder, name), content)
-        yield Block(0, content, np.zeros(()))
+        yield WrittenBlock(0, content, np.zeros(()))

@@ -1,4 +1,4 @@
-"""What the generated worlds are made of."""
+"""The building blocks of generated logs: categorical and count fields, with their frequencies and effects."""
 
 import binascii
 import zlib
@@ -27,6 +27,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Roles:
+    """The fields, by how much they say about the label."""
+
     strong: tuple[str, ...]
     pair: tuple[str, ...]  # these matter only through their interaction
     weak: tuple[str, ...]
@@ -35,17 +37,19 @@ class Roles:
 
 @dataclass(frozen=True)
 class World:
+    """The distribution of one kind of log."""
+
     draw: Callable[[np.random.Generator, int, int], Rows]  # (generator, rows, day)
     roles: Roles
     header: bool
 
 
-def flip(rng: np.random.Generator, logits: Floats) -> NDArray[np.int8]:
+def draw_labels(rng: np.random.Generator, logits: Floats) -> NDArray[np.int8]:
     return (rng.logistic(size=len(logits)) < logits).astype(np.int8)
 
 
-def planted(*key: object) -> np.random.Generator:
-    """The world's own randomness."""
+def world_rng(*key: object) -> np.random.Generator:
+    """A generator for the distribution's own parameters. It depends on `key`, and never on the user's seed."""
     return np.random.default_rng(zlib.crc32(" ".join(map(str, key)).encode()))
 
 
@@ -77,7 +81,7 @@ class Category:
         return table[np.minimum(ranks, len(table) - 1)]
 
     def generations(self, ranks: Ranks, day: int) -> Ranks:
-        """How often each rank has changed hands."""
+        """How often each rank has been given to a new value by that day."""
         return (day + ranks * 7 % _LIFETIME) // _LIFETIME if day and self.size > 500 else np.zeros_like(ranks)
 
     def text(self, ranks: Ranks, day: int) -> pa.StringArray:
@@ -105,7 +109,7 @@ def _effects(field: Category, day: int, head: int, purpose: str) -> Floats:
     generations = field.generations(np.arange(len(shares)), day)
     effects = np.zeros(len(shares))
     for generation in np.unique(generations):
-        start, later = planted(field.name, purpose, generation).uniform(-1, 1, (2, len(shares)))
+        start, later = world_rng(field.name, purpose, generation).uniform(-1, 1, (2, len(shares)))
         effects += (generations == generation) * (start * np.cos(_TURN * day) + later * np.sin(_TURN * day))
     effects -= np.average(effects, weights=shares)
     return np.append(effects / np.sqrt((shares * effects**2).sum()), 0)

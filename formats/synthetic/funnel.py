@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.synthetic.fields import Category, Roles, Rows, World, flip
+from ctrmill.formats.synthetic.fields import Category, Roles, Rows, World, draw_labels
 
 USER = Category("user", 2_000, 0.8, 30)
 ITEM = Category("item", 1_000, 0.9, 15)
@@ -34,10 +34,10 @@ def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
     click = -2.7 + appeal - 0.18 * (position - 5.5) + 0.3 * tag_effect / np.maximum(lengths, 1)
     conversion = -2.6 + 0.9 * appeal - 0.5 * dearness * ~unpriced
     conversion += 0.3 * CATEGORY.effect(category, day, CATEGORY.size, "conversion")
-    clicked = flip(rng, click)
+    clicked = draw_labels(rng, click)
     columns = {
         "click": clicked,
-        "conversion": clicked * flip(rng, conversion),
+        "conversion": clicked * draw_labels(rng, conversion),
         "user": USER.text(user, day),
         "segment": pa.array(SEGMENTS).take(segment),
         "item": ITEM.text(item, day),

@@ -21,7 +21,9 @@ _LOGIT_BINS = 8192  # over [-16, 16). Their ties move an AUC by less than 1e-5
 
 
 @dataclass(frozen=True)
-class Block:
+class WrittenBlock:
+    """Rows that have been written, with what `synth` needs to report their click rate and best AUC."""
+
     rows: int
     content: bytes
     outcomes: Floats  # [label, 0 or 1, bin of the true logit]: rows. Labels after the first count clicked rows alone
@@ -41,7 +43,7 @@ class SyntheticLog:
         blocks = [self._draw(start).logits for start in range(0, self.rows, BLOCK)]
         return {name: 1 / (1 + np.exp(-np.concatenate([block[name] for block in blocks]))) for name in blocks[0]}
 
-    def write(self, path: str) -> Generator[Block]:
+    def write(self, path: str) -> Generator[WrittenBlock]:
         """Yields each block once it is written. The file appears after the last."""
         make = partial(self._block, compress=path.lower().endswith(".gz"))
         with files.atomic_output(path) as stream:
@@ -54,18 +56,25 @@ class SyntheticLog:
         wanted = self.rows - start
         return Rows(whole.table[:wanted], {name: logits[:wanted] for name, logits in whole.logits.items()})
 
-    def _block(self, start: int, compress: bool) -> Block:
-        rows, sink = self._draw(start), pa.BufferOutputStream()
-        if start == 0 and WORLDS[self.kind].header:
-            sink.write("\t".join(rows.table.column_names).encode() + b"\n")
-        options = csv.WriteOptions(include_header=False, batch_size=BLOCK, delimiter="\t", quoting_style="none")
-        csv.write_csv(rows.table, sink, options)
-        content = gzip.compress(sink.getvalue(), 1, mtime=0) if compress else sink.getvalue().to_pybytes()
+    def _block(self, start: int, compress: bool) -> WrittenBlock:
+        rows = self._draw(start)
+        content = to_text(rows.table, "\t", start == 0 and WORLDS[self.kind].header)
+        content = gzip.compress(content, 1, mtime=0) if compress else content
         outcomes = [
             count_outcomes(rows.table[name].to_numpy(), logits, rows.table[0].to_numpy() if index else 1.0)
             for index, (name, logits) in enumerate(rows.logits.items())
         ]
-        return Block(len(rows.table), content, np.stack(outcomes))
+        return WrittenBlock(len(rows.table), content, np.stack(outcomes))
+
+
+def to_text(table: pa.Table, separator: str, header: bool) -> bytes:
+    """A table as delimited text with no quotes. Arrow's own header would have them."""
+    sink = pa.BufferOutputStream()
+    if header:
+        sink.write(separator.join(table.column_names).encode() + b"\n")
+    options = csv.WriteOptions(include_header=False, batch_size=BLOCK, delimiter=separator, quoting_style="none")
+    csv.write_csv(table, sink, options)
+    return bytes(sink.getvalue())
 
 
 def count_outcomes(labels: NDArray[np.int8], logits: Floats, weights: Floats | float = 1.0) -> Floats:

@@ -39,9 +39,9 @@ def time_of(column: Column) -> Time | None:
         return None
     values = column.filled.unique()
     if column.numeric:
-        if not column.named(TIME_WORDS):
+        if not column.name_has(TIME_WORDS):
             return None
-        formats = sorted(_DIGITS, key=lambda format: not (format == "%y%m%d%H" and column.named("hour")))
+        formats = sorted(_DIGITS, key=lambda format: not (format == "%y%m%d%H" and column.name_has("hour")))
         found = next((format for format in formats if _fits(values, format, 1.0)), None)
         return Time(found, found != "%Y%m%d") if found else None
     if column.share(DATE) < 0.9:
@@ -76,7 +76,7 @@ def vector_length(column: Column) -> int | None:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ListFormat:
     separator: str = "|"
     brackets: bool = False
 
@@ -84,27 +84,27 @@ class Listing:
         return arrays.decoded(cells.lists(column.filled, self.separator, None, self.brackets).flatten())
 
 
-def listing_of(column: Column) -> Listing | None:
+def list_format_of(column: Column) -> ListFormat | None:
     """How the column spells lists, if it does."""
     if not column.is_scalar:
-        return Listing()
+        return ListFormat()
     if column.declared.endswith(("_seq", "[]")):
-        return Listing(next((mark for mark in (*_SURE_MARKS, ",", ";") if column.share(re.escape(mark))), " "))
+        return ListFormat(next((mark for mark in (*_SURE_MARKS, ",", ";") if column.share(re.escape(mark))), " "))
     if column.numeric and not np.isinf(column.numbers).any():
         return None
     if column.share(r"(?s)^(\[.*\]|\(.*\)|\{[^:]*\}|set\(\))$") > 0.9:
         mark = next((mark for mark in (",", ";", "|", " ") if column.share(rf"[^\s\[({{]{re.escape(mark)}")), ",")
-        return Listing(mark, True)
-    return next((Listing(mark) for mark in (*_SURE_MARKS, *_TEXT_MARKS) if _splits_at(column, mark)), None)
+        return ListFormat(mark, True)
+    return next((ListFormat(mark) for mark in (*_SURE_MARKS, *_TEXT_MARKS) if _splits_at(column, mark)), None)
 
 
 def _splits_at(column: Column, mark: str) -> bool:
     share = column.share(rf"\S\x{ord(mark):02x} ?\S")
     if not share or (mark in _SURE_MARKS and share > 0.1):
         return bool(share)
-    items, whole = Listing(mark).items(column), column.filled.unique()
+    items, whole = ListFormat(mark).items(column), column.filled.unique()
     if share <= 0.1:  # few rows have several items, but those items also stand alone
-        several = Listing(mark).items(Column("", [whole.filter(pc.match_substring(whole, mark))]))
+        several = ListFormat(mark).items(Column("", [whole.filter(pc.match_substring(whole, mark))]))
         return share > 0.01 and pc.is_in(several, whole).true_count > 0.9 * len(several)
     sizes = pc.count_substring(whole, mark).unique()
     codes = len(sizes) > 2 and cells.matches(items, r"^[\w-]*\d[\w-]*$").all()

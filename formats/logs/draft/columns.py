@@ -28,6 +28,8 @@ _SIDE_BY_SIDE = r"(deep|wide)?(sparse|cats?|categorical)(fields|features|ids)?|f
 
 @dataclass(frozen=True)
 class Column:
+    """One column of the sampled logs, and the views of it that the guesses look at."""
+
     name: str
     parts: Sequence[pa.Array]  # from each sampled log
     decimal: str | None = None
@@ -35,7 +37,7 @@ class Column:
 
     @cached_property
     def kind(self) -> pa.DataType:
-        """Its type where it is filled."""
+        """Its Arrow type, from the logs in which it has values."""
         filled = [part.type for part in self.parts if part.null_count < len(part)]
         return next(filter(arrays.is_list, filled), filled[0]) if filled else pa.string()
 
@@ -45,6 +47,7 @@ class Column:
 
     @cached_property
     def written(self) -> pa.StringArray:
+        """Its cells as trimmed text. `texts` has "" for the missing ones, and `filled` leaves those out."""
         return cells.trimmed(pa.concat_arrays([typed.texts(part) for part in self.parts]))
 
     @cached_property
@@ -66,10 +69,11 @@ class Column:
 
     @cached_property
     def numbers(self) -> NDArray[np.float64]:
-        return cells.numbers(self.texts, self.decimal if cells.is_text(self.kind) else None)
+        return cells.numbers(self.texts, self.decimal if cells.may_need_decimal(self.kind) else None)
 
     @cached_property
     def present(self) -> NDArray[np.float64]:
+        """The `numbers` that are neither missing nor unreadable."""
         return self.numbers[np.isfinite(self.numbers)]
 
     @property
@@ -84,16 +88,16 @@ class Column:
     def words(self) -> list[str]:
         return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", self.name)]
 
-    def named(self, pattern: str) -> bool:
+    def name_has(self, pattern: str) -> bool:
         """Whether any word of its name matches."""
         return any(re.fullmatch(pattern, word) for word in self.words)
 
-    def called(self, pattern: str) -> bool:
+    def name_is(self, pattern: str) -> bool:
         """Whether its whole name matches."""
         return bool(re.fullmatch(pattern, name_key(self.name)))
 
     def share(self, pattern: str) -> float:
-        """Of the cells that are not empty."""
+        """The share of its filled cells that match."""
         return float(cells.matches(self.filled, pattern).mean()) if len(self.filled) else 0.0
 
 
@@ -145,13 +149,10 @@ def _fields_side_by_side(column: Column, length: int) -> list[Column]:
         half = len(one.texts) // 2
         own += pc.is_in(one.texts[half:], one.texts[:half]).true_count
         others += pc.is_in(one.texts[half:], other.texts[:half]).true_count
-    apart = column.called(_SIDE_BY_SIDE) or (own >= 20 and 5 * others < own)
-    quantities = column.named("dense|num|numeric|numerical")
-    return [
-        Column(each.name, each.parts, declared="float" if quantities else "token")
-        for each in places
-        if apart or quantities
-    ]
+    apart = column.name_is(_SIDE_BY_SIDE) or (own >= 20 and 5 * others < own)
+    quantities = column.name_has("dense|num|numeric|numerical")
+    declared = "float" if quantities else "token"
+    return [Column(each.name, each.parts, declared=declared) for each in places] if apart or quantities else []
 
 
 def _check_decimal_mark(column: Column, path: str) -> None:

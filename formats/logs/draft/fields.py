@@ -55,52 +55,52 @@ class Fields:
 
 
 def assign(columns: Sequence[Column], outcomes: Outcomes) -> Fields:
-    """`columns` are all but the outcomes."""
+    """Give each column a role, or a note on why it is left out. `columns` excludes the labels and targets."""
     result, usable = Fields(), []
     for column in columns:
-        if reason := _unfit(column, outcomes):
+        if reason := _why_excluded(column, outcomes):
             result.notes.append(f'Left out: "{column.name}", which {reason}.')
         else:
             usable.append(column)
     times = {column.name: time for column in usable if (time := cell_types.time_of(column))}
     _add_times(result, [column for column in usable if column.name in times], times, {each.name for each in columns})
-    listings = {}
+    lists = {}
     for column in (each for each in usable if each.name not in times):
         if length := cell_types.vector_length(column):
             result.roles[column.name] = Role(
                 "vectors", "The same number of floats in every row.", (("length", length),)
             )
-        elif reason := _unread(column):
+        elif reason := _why_unreadable(column):
             result.notes.append(f'Left out: "{column.name}", which {reason}.')
-        elif listing := None if _has_unit(column) else cell_types.listing_of(column):
-            listings[column.name] = listing
+        elif list_format := None if _has_unit(column) else cell_types.list_format_of(column):
+            lists[column.name] = list_format
         else:
             _add_single(result, column)
     owners = [column for column in usable if result.roles.get(column.name) in (CATEGORY, INTEGER)]
-    for column in (each for each in usable if each.name in listings):
-        result.roles[column.name] = _list_role(column, listings[column.name], owners)
+    for column in (each for each in usable if each.name in lists):
+        result.roles[column.name] = _list_role(column, lists[column.name], owners)
     return result
 
 
-def _unfit(column: Column, outcomes: Outcomes) -> str | None:
+def _why_excluded(column: Column, outcomes: Outcomes) -> str | None:
     """Why the column should not be a field, whatever its cells are made of."""
     if not typed.is_plain(column.kind):
         return "holds nested values"
     if any(2 * typed.as_utf8(part)[1].sum() >= len(part) > 0 for part in column.parts):
         return "holds bytes that are not UTF-8 text"
-    if column.called(OUTCOME) and could_be_label(column):
+    if column.name_is(OUTCOME) and could_be_label(column):
         return "seems to be another outcome, and so unknown when a row is scored"
     if column.is_scalar and (name := outcomes.leak(column)):
         return f'alone all but gives away "{name}": a LEAK, unless it is known before the outcome'
     return None
 
 
-def _unread(column: Column) -> str | None:
+def _why_unreadable(column: Column) -> str | None:
     """Why a column that is neither a time nor a vector should not be a field."""
     if not column.is_scalar:
         floats = pa.types.is_floating(arrays.item_type(column.kind))
         return "holds lists of floats that differ in length" if floats else None
-    stamps = column.named("time|timestamp|ts|date|datetime|hour|day") and column.numeric
+    stamps = column.name_has("time|timestamp|ts|date|datetime|hour|day") and column.numeric
     if (stamps and np.median(column.present) > 1e6) or column.share(cell_types.DATE) > 0.5:
         return (
             "is a date or a time whose format is unclear. To use its hour or weekday, list it under [[times]] with one"
@@ -111,10 +111,10 @@ def _unread(column: Column) -> str | None:
 def _add_times(
     result: Fields, columns: Sequence[Column], times: Mapping[str, cell_types.Time], taken: set[str]
 ) -> None:
-    """The event's time is one that every row has, and the finest."""
+    """Add the columns of times. The finest one that nearly every row has becomes the event's `time`."""
     whole = [column for column in columns if len(column.filled) > 0.99 * len(column.texts)]
     own = "time|timestamp|ts|datetime|when|hour|(event|click|request|impression|log)(time|timestamp|ts)"
-    event = min(whole, key=lambda each: (not times[each.name].has_clock, not each.called(own)), default=None)
+    event = min(whole, key=lambda each: (not times[each.name].has_clock, not each.name_is(own)), default=None)
     result.time = event.name if event else None
     for column in columns:
         time = times[column.name]
@@ -132,8 +132,8 @@ def _has_unit(column: Column) -> bool:
 
 
 def _add_single(result: Fields, column: Column) -> None:
-    lone = column.unique and (column.named(_ID) or not column.numeric)
-    if lone or (column.named(_GROUP) and (column.named(_ID) or column.called(_GROUP))):
+    lone = column.unique and (column.name_has(_ID) or not column.numeric)
+    if lone or (column.name_has(_GROUP) and (column.name_has(_ID) or column.name_is(_GROUP))):
         result.keys.append(column.name)
     if not lone:
         result.roles[column.name] = _single_role(column)
@@ -146,19 +146,24 @@ def _single_role(column: Column) -> Role:
     if not column.numeric or column.share(r"^0\d") or column.declared in ("token", "str", "string"):
         return CATEGORY
     tailed = np.abs(values).max() > 20 * max(float(np.median(np.abs(values))), 1)
-    quantity = column.declared.startswith(("float", "double")) or (column.named(_QUANTITY) and not column.named(_ID))
+    quantity = column.declared.startswith(("float", "double")) or (
+        column.name_has(_QUANTITY) and not column.name_has(_ID)
+    )
     if (values == np.floor(values)).all() and not quantity:
-        if column.named(_CODE) or column.called(_THING):
+        if column.name_has(_CODE) or column.name_is(_THING):
             return CATEGORY
         if not (tailed or column.unique):
             return INTEGER
     return TAILED if tailed else STANDARD
 
 
-def _list_role(column: Column, listing: cell_types.Listing, others: Sequence[Column]) -> Role:
-    settings: list[tuple[str, Any]] = [("separator", listing.separator), *[("brackets", True)] * listing.brackets]
-    comment, items = "Several values a row.", listing.items(column)
-    scores = [_kinship(column, items, other) for other in others]
+def _list_role(column: Column, list_format: cell_types.ListFormat, others: Sequence[Column]) -> Role:
+    settings: list[tuple[str, Any]] = [
+        ("separator", list_format.separator),
+        *[("brackets", True)] * list_format.brackets,
+    ]
+    comment, items = "Several values a row.", list_format.items(column)
+    scores = [_sharing_score(column, items, other) for other in others]
     if max(scores, default=0):
         owner = others[scores.index(max(scores))].name
         settings.append(("shares", owner))
@@ -166,7 +171,7 @@ def _list_role(column: Column, listing: cell_types.Listing, others: Sequence[Col
     return Role("lists", comment, tuple(settings))
 
 
-def _kinship(column: Column, items: pa.StringArray, other: Column) -> float:
+def _sharing_score(column: Column, items: pa.StringArray, other: Column) -> float:
     """Above 0 if a list's items are plainly another column's values. Whole numbers also overlap by chance."""
     if not (len(items) and len(other.filled)):
         return 0
@@ -176,11 +181,11 @@ def _kinship(column: Column, items: pa.StringArray, other: Column) -> float:
         overlap >= 0.2
         and stems[1]
         and stems[1] <= stems[0]
-        and not (other.called(f"({_GROUP})(id)?") and stems[0] - stems[1])
+        and not (other.name_is(f"({_GROUP})(id)?") and stems[0] - stems[1])
     ):
         return 1 + overlap
     if len(other.filled.unique()) < 10:
         return 0
     if cells.matches(items, r"^-?\d{1,6}$").mean() < 0.5:
         return overlap * (overlap >= 0.2)
-    return overlap * (overlap >= 0.5 and column.named(_HISTORY) and not other.named(_GROUP))
+    return overlap * (overlap >= 0.5 and column.name_has(_HISTORY) and not other.name_has(_GROUP))

@@ -33,7 +33,7 @@ class Outcomes:
 
     @property
     def optional(self) -> list[str]:
-        """Those that many rows lack. A few empty cells are more likely faults."""
+        """The labels and targets that many rows lack. A few empty cells are more likely faults."""
         return [each.name for each in (*self.labels, *self.targets) if not _usually_filled(each)]
 
     @property
@@ -64,7 +64,7 @@ def is_binary(column: Column) -> bool:
         return False
     values = cells.labels(column.filled)
     return bool(
-        (values >= 0).any() and (values == cells.NO_LABEL).sum() <= min(len(values) / 20, (values == 1).sum() / 5)
+        (values >= 0).any() and (values == cells.BAD_LABEL).sum() <= min(len(values) / 20, (values == 1).sum() / 5)
     )
 
 
@@ -78,11 +78,8 @@ def _two_values(column: Column) -> tuple[str, str] | None:
         return None
     pair = [each["values"] for each in common[:2]]
     if column.numeric and not column.decimal:
-        pair.sort(
-            key=lambda value: float(
-                cells.numbers(column.texts.filter(pc.equal(pc.ascii_lower(column.texts), value)))[0]
-            )
-        )
+        lowered = pc.ascii_lower(column.texts)
+        pair.sort(key=lambda value: cells.numbers(column.texts.filter(pc.equal(lowered, value)))[0])
     else:
         pair.sort(key=lambda value: not (value in _NEGATIVE or value.startswith(("no", "un"))))
     return pair[0], pair[1]
@@ -104,21 +101,21 @@ def _given(columns: Sequence[Column], names: Sequence[str], flag: str, path: str
 
 
 def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str], path: str, named: bool) -> Outcomes:
-    """Those that the user gave, or else a guess. `named` says whether the log names its columns."""
+    """The labels and targets that the user gave, or else a guess. `named` says whether the log names its columns."""
     real = _given(columns, targets, "--target", path)
     if labels:
         return Outcomes(_given(columns, labels, "--label", path), real, "What to predict.")
     columns = [each for each in columns if not any(each is target for target in real)]
-    by_name = [each for each in columns if each.called(rf"{OUTCOME}\d?") and could_be_label(each)]
-    by_name = [each for each in by_name if is_binary(each) or each.called(rf"{_SURE}\d?")] or by_name
+    by_name = [each for each in columns if each.name_is(rf"{OUTCOME}\d?") and could_be_label(each)]
+    by_name = [each for each in by_name if is_binary(each) or each.name_is(rf"{_SURE}\d?")] or by_name
     if by_name or real:
         return Outcomes(by_name, real, "What to predict: guessed by name, from the columns of two values.")
     binary = [each for each in columns if is_binary(each) and _usually_filled(each)]
     for column in (each for each in columns if each.is_scalar):
         values = sorted(column.filled.unique().to_pylist())
-        if column.numeric and len(values) > 10 and column.called("labels?" if binary else "labels?|target|y"):
+        if column.numeric and len(values) > 10 and column.name_is("labels?" if binary else "labels?|target|y"):
             return Outcomes([], [column], "")
-        if column.called(_SURE):
+        if column.name_is(_SURE):
             raise DataError(
                 f"{path}: '{column.name}' seems to be the label, but holds {', '.join(values[:6]) or 'nothing':.80}. "
                 "A label has two values. Pass --target to predict it as a number, or --label to name another."
@@ -132,10 +129,10 @@ def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str
 
 
 def _guess(columns: Sequence[Column], binary: Sequence[Column], named: bool) -> Outcomes:
-    """Labels stand first or last, and several stand side by side."""
+    """Pick labels among the 0/1 columns by position: they stand first or last, and several stand side by side."""
     varied = [each for each in binary if len(each.filled.unique()) > 1] or binary
     words = f"{_PLAIN}|{_OTHER}"
-    guess = min(varied, key=lambda each: (not each.named(words), each is not columns[0], each is not columns[-1]))
+    guess = min(varied, key=lambda each: (not each.name_has(words), each is not columns[0], each is not columns[-1]))
     inwards = columns if guess is columns[0] else columns[::-1] if guess is columns[-1] else [guess]
     run = list(takewhile(lambda each: any(each is other for other in varied), inwards))
     alike = named and len(run) <= MOST_GUESSED and 2 * len(run) < len(columns)

@@ -15,7 +15,7 @@ from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import discovery, frames, saved_flags
 from ctrmill.formats.logs.draft import columns, fields, outcomes
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.inspection import inspect, open_each, spread
+from ctrmill.formats.logs.inspection import evenly_spaced, inspect, open_each
 from ctrmill.formats.logs.log import Reading
 
 SAMPLE_ROWS = 20_000
@@ -28,7 +28,7 @@ def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets:
     """A recipe's text, and the recipe. The sampled logs are then inspected with it, just as `prepare` will."""
     given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
     found, order = discovery.every_column(given, reading)
-    logs = [found[index] for index in spread(len(found), SAMPLE_LOGS)]
+    logs = [found[index] for index in evenly_spaced(len(found), SAMPLE_LOGS)]
     text = _text(logs, order, reading, labels, targets)
     source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
     recipe = documents.check(Recipe, tomllib.loads(text), source, DataError)
@@ -56,9 +56,8 @@ def _text(
     text += "\n"
     if order.columns:
         text += _entry("The columns in order, as the log does not name them.", "columns", list(order.columns))
-        text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.") * (
-            len(found) == 40
-        )
+        if len(found) == 40:
+            text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.")
     text += _outcomes(chosen)
     text += _entry("Kept as raw text beside each row, to join on and to group metrics by.", "keys", roles.keys)
     text += _entry(
@@ -108,7 +107,7 @@ def _value(value: Any) -> str:
 
 
 def _printable(text: str) -> str:
-    """With no character that could end a comment or steer a terminal."""
+    """Escape any character that could end a comment or steer a terminal."""
     return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
 
 
@@ -119,7 +118,7 @@ def _comment(text: str) -> str:
 
 
 def _names(key: str, names: Sequence[str]) -> str:
-    """Runs such as C1, C2, C3 become ranges."""
+    """A TOML list of names, in which runs such as C1, C2, C3 become ranges."""
     runs: list[list[str]] = []
     for name in names:
         last = re.fullmatch(r"(.*?)(0|[1-9]\d{0,7})", runs[-1][-1]) if runs else None

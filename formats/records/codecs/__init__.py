@@ -1,6 +1,5 @@
 """Files to Arrow batches and back. A format is one module with a `Codec`, and one line in `CODECS`."""
 
-# In the order in which they are tried on a file's first bytes: the surest signs first.
 from typing import Literal
 
 from ctrmill.formats.records.codecs.base import Codec
@@ -11,9 +10,5 @@ from ctrmill.formats.records.codecs.tfrecord import TFRecord
 
 Format = Literal["tfrecord", "ofrecord", "parquet", "text"]
 
-CODECS: dict[str, Codec] = {
-    "tfrecord": TFRecord(),
-    "parquet": Parquet(),
-    "ofrecord": OFRecord(),
-    "text": Text(),
-}
+# In the order in which they are tried on a file's first bytes: the surest signs first.
+CODECS: dict[str, Codec] = {"tfrecord": TFRecord(), "parquet": Parquet(), "ofrecord": OFRecord(), "text": Text()}

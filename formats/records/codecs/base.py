@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from ctrmill.formats.core.arrays import Bytes
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.records.codecs.streams import Readable, Writable
+from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.records.codecs.streams import Readable, Writable, write_blocks
 
 # A chunk of this size stays in the processor's cache, and is still large enough to hide Python's cost a call.
 CHUNK_BYTES = 2 << 20
@@ -15,6 +17,8 @@ CHUNK_ROWS = 16384
 MAX_RECORD_BYTES = 256 << 20
 MAX_FEATURES = 10_000
 MAX_BLANK_LINES = 1_500_000  # more than a spreadsheet has rows
+
+Batches = Iterable[pa.RecordBatch]
 
 
 def check_blank_lines(path: str, count: int) -> None:
@@ -47,7 +51,7 @@ class Codec(ABC):
     """The reader and writer of one file format, between bytes and Arrow record batches."""
 
     name: str
-    ending: str
+    extension: str
     compressions: tuple[str, ...] = ()
 
     @abstractmethod
@@ -69,14 +73,7 @@ class Codec(ABC):
         return skip_rows(self.read(stream, path, schema), skip)
 
     @abstractmethod
-    def write(
-        self,
-        sink: Writable,
-        schema: pa.Schema,
-        batches: Iterable[pa.RecordBatch],
-        compression: str | None,
-        threads: int,
-    ) -> None:
+    def write(self, sink: Writable, schema: pa.Schema, batches: Batches, compression: str | None, threads: int) -> None:
         """Write a whole file, from batches of stored types."""
 
     def compression(self, asked: str | None) -> str | None:
@@ -89,4 +86,15 @@ class Codec(ABC):
         return asked
 
     def file_name(self, index: int, digits: int, compression: str | None) -> str:
-        return f"part-{index:0{digits}d}{self.ending}" + {"gzip": ".gz", "zlib": ".zz"}.get(compression or "", "")
+        return f"part-{index:0{digits}d}{self.extension}" + {"gzip": ".gz", "zlib": ".zz"}.get(compression or "", "")
+
+
+class RowCodec(Codec):
+    """A format whose files are just their rows end to end, so that batches can be encoded apart and joined."""
+
+    @abstractmethod
+    def encode(self, batch: pa.RecordBatch) -> Bytes:
+        """The bytes of a batch's rows."""
+
+    def write(self, sink: Writable, schema: pa.Schema, batches: Batches, compression: str | None, threads: int) -> None:
+        write_blocks(sink, ordered_map(self.encode, batches, threads), compression, threads)

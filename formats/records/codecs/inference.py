@@ -35,6 +35,7 @@ def _item(lists: pa.Array) -> pa.DataType:
 
 
 def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """The narrowest type that holds both, or None if there is none."""
     if first == second or pa.null() in (first, second):
         return second if first == pa.null() else first
     if arrays.is_sequence(first) and arrays.is_sequence(second):
@@ -45,9 +46,7 @@ def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if any(all(map(family, items)) for family in families):
         item = pa.unify_schemas([pa.schema({"": each}) for each in items], promote_options="permissive").types[0]
     elif any(map(pa.types.is_integer, items)) and any(map(pa.types.is_floating, items)):
-        item = next(
-            filter(pa.types.is_floating, items)
-        )  # a whole number that it would round is refused when it is cast
+        item = next(filter(pa.types.is_floating, items))  # the cast later refuses an integer that this would round
     else:
         return None
     return pa.list_(item) if arrays.is_list(first) or arrays.is_list(second) else item

@@ -1,6 +1,6 @@
 """Parquet, through Arrow's own reader and writer."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.filesystems import StoreError, is_uri
 from ctrmill.formats.core.threads import prefetch
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Chunk, Codec, skip_rows
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Batches, Chunk, Codec, skip_rows
 from ctrmill.formats.records.codecs.streams import Readable, Writable
 
 _GROUP_BYTES = 16 << 20
@@ -67,7 +67,7 @@ def batches_of(
 
 
 class Parquet(Codec):
-    name, ending, compressions = "parquet", ".parquet", ("snappy", "zstd", "gzip")
+    name, extension, compressions = "parquet", ".parquet", ("snappy", "zstd", "gzip")
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(b"PAR1\x15")
@@ -93,14 +93,7 @@ class Parquet(Codec):
                     yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
                 skip -= group.num_rows
 
-    def write(
-        self,
-        sink: Writable,
-        schema: pa.Schema,
-        batches: Iterable[pa.RecordBatch],
-        compression: str | None,
-        threads: int,
-    ) -> None:
+    def write(self, sink: Writable, schema: pa.Schema, batches: Batches, compression: str | None, threads: int) -> None:
         # Packed deltas make ids about as small as a dictionary does, and are several times as fast to write.
         kinds = {
             column.name + ".list.element" * arrays.is_list(column.type): arrays.item_type(column.type)
@@ -119,7 +112,7 @@ class Parquet(Codec):
                     writer.write_table(group)
 
 
-def _row_groups(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Generator[pa.Table, None, None]:
+def _row_groups(batches: Batches, schema: pa.Schema) -> Generator[pa.Table, None, None]:
     group, size = [], 0
     for batch in batches:
         group.append(batch)

@@ -4,7 +4,7 @@ The kernels are imported where they are used, so that commands that read no reco
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,15 +14,14 @@ import pyarrow as pa
 from ctrmill.formats.core import arrays
 from ctrmill.formats.core.arrays import Bytes, Ints, allocate
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records.codecs import columns, streams
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, MAX_RECORD_BYTES, Chunk, Codec
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, MAX_RECORD_BYTES, Chunk, RowCodec
 
 if TYPE_CHECKING:
-    from ctrmill.formats.records.codecs.protobuf.encode import Piece
+    from ctrmill.formats.records.codecs.protobuf.encode import FieldWriter
 
 
-class RecordCodec(Codec):
+class RecordCodec(RowCodec):
     """A format whose files are a series of protobuf messages, one for each row."""
 
     items: Mapping[int, pa.DataType]  # the type of the list in each field of the message `Feature`
@@ -30,7 +29,7 @@ class RecordCodec(Codec):
     examples: bool  # whether a payload is an `Example` around the map, or the map itself
 
     @abstractmethod
-    def payloads(self, batch: pa.RecordBatch) -> "Piece":
+    def payloads(self, batch: pa.RecordBatch) -> "FieldWriter":
         """Each row as a message."""
 
     @property
@@ -44,17 +43,7 @@ class RecordCodec(Codec):
             item = pa.int64() if pa.types.is_integer(item) else pa.float32()
         return pa.list_(item) if arrays.is_list(column.type) else item
 
-    def write(
-        self,
-        sink: streams.Writable,
-        schema: pa.Schema,
-        batches: Iterable[pa.RecordBatch],
-        compression: str | None,
-        threads: int,
-    ) -> None:
-        streams.write_blocks(sink, ordered_map(self._encode, batches, threads), compression, threads)
-
-    def _encode(self, batch: pa.RecordBatch) -> Bytes:
+    def encode(self, batch: pa.RecordBatch) -> Bytes:
         from ctrmill.formats.records.codecs.protobuf.frames import write_frames
 
         content, bounds = self.payloads(batch).join(*self._margins)

@@ -24,7 +24,7 @@ class Writable(Protocol):
 
 
 def compression_of(head: bytes) -> str | None:
-    """ "gzip", "zlib" or None, from a file's first bytes."""
+    """The compression that a file's first bytes show: gzip, zlib or None."""
     if head.startswith(b"\x1f\x8b\x08"):
         return "gzip"
     deflated = len(head) > 1 and head[0] & 0x8F == 0x08  # with a window of any size

@@ -5,7 +5,7 @@ a line up, and other bytes are in hex.
 """
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -15,9 +15,8 @@ import pyarrow.compute as pc
 from ctrmill.formats.core import arrays
 from ctrmill.formats.core.arrays import Ints
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records.codecs import columns, streams
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES, MAX_RECORD_BYTES, Chunk, Codec, check_blank_lines
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, MAX_RECORD_BYTES, Chunk, RowCodec, check_blank_lines
 
 THREE_BLOCKS = pa.schema(
     {"dense": pa.list_(pa.float32()), "sparse": pa.list_(pa.int64()), "label": pa.list_(pa.int64())}
@@ -27,8 +26,8 @@ _ESCAPES = {character: "".join(f"%{byte:02X}" for byte in character.encode()) fo
 _NULL, _EMPTY = "%N", "%E"  # an empty block is an empty list, so the empty string needs a spelling too
 
 
-class Text(Codec):
-    name, ending, compressions = "text", ".txt", ("gzip",)
+class Text(RowCodec):
+    name, extension, compressions = "text", ".txt", ("gzip",)
 
     def recognises(self, head: bytes) -> bool:
         return b"\0" not in head and "\ufffd" not in codecs.utf_8_decode(head, "replace")[0]
@@ -37,15 +36,13 @@ class Text(Codec):
         item = columns.plain_item(column, self.name)
         return pa.list_(item) if arrays.is_list(column.type) else item
 
-    def write(
-        self,
-        sink: streams.Writable,
-        schema: pa.Schema,
-        batches: Iterable[pa.RecordBatch],
-        compression: str | None,
-        threads: int,
-    ) -> None:
-        streams.write_blocks(sink, ordered_map(_lines, batches, threads), compression, threads)
+    def encode(self, batch: pa.RecordBatch) -> arrays.Bytes:
+        pieces = []
+        for column in batch.columns:
+            values, offsets = arrays.split_lists(column)
+            block = pc.binary_join(arrays.join_lists(_format(values), offsets, arrays.absent_rows(column)), ",")
+            pieces += [block.fill_null(_NULL), "\t"]
+        return arrays.split_bytes(pc.binary_join_element_wise(*pieces[:-1], "\n", ""))[0]
 
     def read(self, stream: streams.Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
         schema, line = THREE_BLOCKS if schema is None else schema, 1
@@ -69,7 +66,8 @@ class Text(Codec):
             content = rest + more
 
 
-def _spell(values: pa.Array) -> pa.Array:
+def _format(values: pa.Array) -> pa.Array:
+    """Single values as text that holds no comma, tab or line end."""
     if values.type == pa.binary():
         content, offsets = arrays.split_bytes(values)
         values = arrays.join_bytes(content.tobytes().hex().encode(), offsets * 2).cast(pa.string())
@@ -81,16 +79,8 @@ def _spell(values: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(values, ""), _EMPTY, values)
 
 
-def _lines(batch: pa.RecordBatch) -> arrays.Bytes:
-    pieces = []
-    for column in batch.columns:
-        values, offsets = arrays.split_lists(column)
-        block = pc.binary_join(arrays.join_lists(_spell(values), offsets, arrays.absent_rows(column)), ",")
-        pieces += [block.fill_null(_NULL), "\t"]
-    return arrays.split_bytes(pc.binary_join_element_wise(*pieces[:-1], "\n", ""))[0]
-
-
 def _parse(words: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The inverse of `_format`."""
     if kind not in (pa.string(), pa.binary()):
         values = words.cast(kind)
         if (

@@ -13,11 +13,11 @@ from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.codecs.records import RecordCodec
 
 if TYPE_CHECKING:
-    from ctrmill.formats.records.codecs.protobuf.encode import Piece
+    from ctrmill.formats.records.codecs.protobuf.encode import FieldWriter
 
 
 class TFRecord(RecordCodec):
-    name, ending, compressions = "tfrecord", ".tfrecord", ("gzip", "zlib")
+    name, extension, compressions = "tfrecord", ".tfrecord", ("gzip", "zlib")
     items = {1: pa.binary(), 2: pa.float32(), 3: pa.int64()}  # noqa: RUF012
     checksums = examples = True
 
@@ -30,8 +30,8 @@ class TFRecord(RecordCodec):
             return pa.list_(super().stored(column.with_type(column.type.value_type)))
         return super().stored(column)
 
-    def payloads(self, batch: pa.RecordBatch) -> "Piece":
-        from ctrmill.formats.records.codecs.protobuf.encode import Piece, feature_map
+    def payloads(self, batch: pa.RecordBatch) -> "FieldWriter":
+        from ctrmill.formats.records.codecs.protobuf.encode import FieldWriter, feature_map
 
         sequences = [field.name for field in batch.schema if arrays.is_sequence(field.type)]
         if not sequences:
@@ -39,4 +39,4 @@ class TFRecord(RecordCodec):
         context = feature_map(batch.drop_columns(sequences), self.items).as_field(1)
         names = [name.removesuffix(columns.STEPS) for name in sequences]
         lists = batch.select(sequences).rename_columns(names if len(set(names)) == len(names) else sequences)
-        return Piece(len(batch), inner=(context, feature_map(lists, self.items).as_field(2)))
+        return FieldWriter(len(batch), inner=(context, feature_map(lists, self.items).as_field(2)))

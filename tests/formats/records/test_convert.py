@@ -30,22 +30,31 @@ def listing(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMATS, repeat=2)))
+WITH_DOUBLES = [format for format in FORMATS if format != "tfrecord"]
+
+
+@pytest.mark.parametrize(
+    ("first", "others"),
+    [("tfrecord", FORMATS), *itertools.product(WITH_DOUBLES, (["tfrecord"], WITH_DOUBLES))],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
 @settings(max_examples=12)
 @given(data=st.data(), count=st.integers(1, 3))
-def test_round_trips_through_every_pair_of_formats(tmp_path_factory, first, second, data, count):
-    table, folder = data.draw(tables(doubles="tfrecord" not in (first, second))), tmp_path_factory.mktemp("pair")
+def test_round_trips_through_every_pair_of_formats(tmp_path_factory, first, others, data, count):
+    table, folder = data.draw(tables(doubles="tfrecord" not in (first, *others))), tmp_path_factory.mktemp("pair")
     ctrmill.write_batches(table, folder / "first", format=first)
     if first.endswith("record") and len(table) and all(column.null_count == len(table) for column in table.columns):
         assert oracle.values(read(folder / "first").to_pylist()) == [{}] * len(table)
         return
-    assert ctrmill.convert(folder / "first", folder / "second", format=second, parts=count).rows == len(table)
-    for name, format in (("first", first), ("second", second)):
-        assert oracle.values(read(folder / name, schema=table.schema).to_pylist()) == oracle.values(table.to_pylist())
-        assert oracle.values(read(folder / name).to_pylist()) == oracle.values(table.to_pylist())
+    for format in others:
+        assert ctrmill.convert(folder / "first", folder / format, format=format, parts=count).rows == len(table)
+    expected = oracle.values(table.to_pylist())
+    for name, format in {"first": first, **{format: format for format in others}}.items():
+        assert oracle.values(read(folder / name, schema=table.schema).to_pylist()) == expected
+        assert oracle.values(read(folder / name).to_pylist()) == expected
         if format.endswith("record"):
             rows = [row for path in sorted((folder / name).iterdir()) for row in oracle.read(path, format)]
-            assert oracle.values(rows) == oracle.values(table.to_pylist())
+            assert oracle.values(rows) == expected
 
 
 @pytest.fixture(params=[1, 5])

@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 
 
 class BadRecord(Exception):
-    """A record that cannot be decoded. With a `fix`, it is sound but has no form in Arrow."""
+    """A record that cannot be decoded. With a `fix`, it is valid but has no form in Arrow."""
 
     def __init__(self, row: int, cause: str, fix: str | None = None) -> None:
         self.row, self.cause, self.fix = row, cause, fix
@@ -84,7 +84,7 @@ def _scan(
         columns, runs = allocate(min(room, scan.MAX_COLUMNS) + 1, scan.COLUMN), allocate(room, scan.RUN)
         slots, totals = np.frombuffer(bytearray(b"\xff" * 2 * scan.SLOTS), np.int16), np.zeros(1, scan.TOTALS)
         fault = scan.scan(buffer, starts, ends, message, kinds, slots, columns, runs, totals)
-        if fault == scan.SOUND:
+        if fault == scan.OK:
             return columns[: totals["columns"][0]], runs[: totals["runs"][0]]
         if fault != scan.NO_ROOM:
             raise BadRecord(int(totals["row"][0]), scan.CAUSES[fault])

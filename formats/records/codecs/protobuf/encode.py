@@ -1,4 +1,4 @@
-"""Arrow to records. Each piece of a record is sized first, and then written for all rows at once.
+"""Arrow to records. Each field of a record is sized first, and then written for all rows at once.
 
 Varints, lengths included, are padded to the widest in their column of the batch, which protobuf allows. So rows of one
 shape have the same headers, and decode fast. A version's digests depend on these bytes: they must never change.
@@ -61,10 +61,10 @@ class _Values:
         return sizes * (self.width or 1)
 
 
-class Piece:
-    """A field of each row: a header of tags, lengths and a name, and then values or other pieces."""
+class FieldWriter:
+    """One protobuf field for all rows of a batch: a header of tags, lengths and a name, then values or inner fields."""
 
-    def __init__(self, rows: int, values: _Values | None = None, inner: tuple["Piece", ...] = ()) -> None:
+    def __init__(self, rows: int, values: _Values | None = None, inner: tuple["FieldWriter", ...] = ()) -> None:
         self._values, self._inner = values, inner
         self._body: Ints = values.sizes() if values else sum((each.sizes() for each in inner), np.zeros(rows, np.int64))
         self._largest = int(self._body.max(initial=0))
@@ -72,20 +72,20 @@ class Piece:
         self._lengths: list[tuple[int, int]] = []  # each one's width, and the bytes of the header after it
         self._absent = np.zeros(rows, np.bool_)
 
-    def as_field(self, number: int) -> "Piece":
+    def as_field(self, number: int) -> "FieldWriter":
         """Make what it holds so far the content of a field."""
         length = _varint(self._largest + len(self._header))
         self._lengths.append((len(length), len(self._header)))
         self._header = bytes([number << 3 | wire.DELIMITED]) + length + self._header
         return self
 
-    def as_entry(self, name: str, absent: NDArray[np.bool_] | None) -> "Piece":
+    def as_entry(self, name: str, absent: NDArray[np.bool_] | None) -> "FieldWriter":
         """Make it the value of an entry in a map, which the `absent` rows leave out."""
         self.as_field(2)
         self._header = bytes([wire.FIRST]) + _varint(len(name.encode())) + name.encode() + self._header
         return self.as_field(1).without(absent)
 
-    def without(self, absent: NDArray[np.bool_] | None) -> "Piece":
+    def without(self, absent: NDArray[np.bool_] | None) -> "FieldWriter":
         self._absent = self._absent if absent is None else np.require(absent, requirements="W")
         return self
 
@@ -99,8 +99,8 @@ class Piece:
         _write_headers(out, cursors, self._body, self._absent, header, lengths, self._largest)
         if values := self._values:
             _write_values(out, cursors, values.kind, values.content, values.offsets, values.strings, values.width)
-        for piece in self._inner:
-            piece.write(out, cursors)
+        for field in self._inner:
+            field.write(out, cursors)
 
     def join(self, before: int = 0, after: int = 0) -> tuple[Bytes, Ints]:
         """All rows end to end, with so many unwritten bytes around each, and their bounds."""
@@ -110,25 +110,25 @@ class Piece:
         return out, bounds
 
 
-def _feature(column: pa.Array, numbers: Mapping[pa.DataType, int]) -> Piece:
+def _feature(column: pa.Array, numbers: Mapping[pa.DataType, int]) -> FieldWriter:
     """Each row as a `Feature`; or, for lists of lists, as a `FeatureList`, in which a null step has no kind."""
     values, offsets = arrays.split_lists(column)
     if arrays.is_list(values.type):
         steps = arrays.join_bytes(*_feature(values, numbers).without(arrays.absent_rows(values)).join())
-        return Piece(len(column), _Values.of(steps, offsets))
-    piece = Piece(len(column), _Values.of(values, offsets))
+        return FieldWriter(len(column), _Values.of(steps, offsets))
+    field = FieldWriter(len(column), _Values.of(values, offsets))
     if pa.types.is_primitive(values.type):
-        piece.as_field(1)  # packed
-    return piece.as_field(numbers[values.type])
+        field.as_field(1)  # packed
+    return field.as_field(numbers[values.type])
 
 
-def feature_map(batch: pa.RecordBatch, items: Mapping[int, pa.DataType]) -> Piece:
+def feature_map(batch: pa.RecordBatch, items: Mapping[int, pa.DataType]) -> FieldWriter:
     """Each row as a map from names to features, less its nulls. `items` has the type of each field of `Feature`."""
     numbers = {item: number for number, item in items.items()}
     numbers[pa.string()] = numbers[pa.binary()]
     columns = zip(batch.schema.names, batch.columns, strict=True)
     entries = (_feature(column, numbers).as_entry(name, arrays.absent_rows(column)) for name, column in columns)
-    return Piece(len(batch), inner=tuple(entries))
+    return FieldWriter(len(batch), inner=tuple(entries))
 
 
 @in_place_kernel

@@ -19,7 +19,7 @@ from ctrmill.formats.records.codecs.protobuf.wire import FIRST, SECOND, read_fie
 Structs = NDArray[np.void]
 
 EXAMPLE, FEATURES, FEATURE = range(3)  # what a record is: TFRecord's message, OFRecord's map, or one step of a sequence
-SOUND, NO_ROOM, OVERRUN, UNKNOWN, REPEATED, CUT_SHORT, TOO_LONG, TOO_MANY = range(8)
+OK, NO_ROOM, OVERRUN, UNKNOWN, REPEATED, CUT_SHORT, TOO_LONG, TOO_MANY = range(8)
 CAUSES = {
     OVERRUN: "a field runs past the end of its message, or has a malformed length",
     UNKNOWN: "it has a field that the format does not define",
@@ -105,7 +105,7 @@ def _add_run(buffer: Bytes, start: int, end: int, index: int, opens: bool, colum
     column.count += count
     column.bytes += size
     totals.runs += 1
-    return SOUND
+    return OK
 
 
 @inlined
@@ -113,7 +113,7 @@ def _list(buffer: Bytes, start: int, end: int, index: int, columns: Any, runs: A
     """Note the runs of a list, whose values may be packed or not."""
     kind = columns[index].kind
     single = wire.VARINT if kind >= wire.INT32 else wire.FIXED64 if kind == wire.FLOAT64 else wire.FIXED32
-    at, fault = start, SOUND
+    at, fault = start, OK
     while not fault:
         tag, first, last = read_field(buffer, at) if start < end else (FIRST, -1, -1)
         if last > end:
@@ -129,20 +129,20 @@ def _list(buffer: Bytes, start: int, end: int, index: int, columns: Any, runs: A
 
 @inlined
 def _feature(buffer: Bytes, at: int, end: int, kinds: Ints) -> tuple[int, int, int, int]:
-    """A fault or `SOUND`; the kind of a `Feature` message; and the span of its list."""
+    """A fault or `OK`; the kind of a `Feature` message; and the span of its list."""
     if at == end:
-        return SOUND, wire.NO_LIST, at, at
+        return OK, wire.NO_LIST, at, at
     tag, start, stop = read_field(buffer, at)
     if stop > end:
         return OVERRUN, 0, 0, 0
     if tag & 7 != wire.DELIMITED or not 0 < tag >> 3 < len(kinds):
         return UNKNOWN, 0, 0, 0
-    return SOUND if stop == end else REPEATED, kinds[tag >> 3], start, stop
+    return OK if stop == end else REPEATED, kinds[tag >> 3], start, stop
 
 
 @inlined
 def _pair(buffer: Bytes, at: int, end: int) -> tuple[int, int, int, int, int]:
-    """A fault or `SOUND`, and the spans of a map entry's key and value. One that is left out is empty."""
+    """A fault or `OK`, and the spans of a map entry's key and value. One that is left out is empty."""
     key = key_end = value = value_end = 0
     while at < end:
         tag, start, at = read_field(buffer, at)
@@ -154,7 +154,7 @@ def _pair(buffer: Bytes, at: int, end: int) -> tuple[int, int, int, int, int]:
             value, value_end = start, at
         else:
             return REPEATED if tag == FIRST or tag == SECOND else UNKNOWN, 0, 0, 0, 0  # noqa: SIM109
-    return SOUND, key, key_end, value, value_end
+    return OK, key, key_end, value, value_end
 
 
 @inlined
@@ -162,7 +162,7 @@ def _map(
     buffer: Bytes, at: int, end: int, steps: bool, kinds: Ints, slots: Any, columns: Any, runs: Any, totals: Any
 ) -> int:
     """Note the runs of a map of features, or with `steps`, of feature lists."""
-    fault = SOUND
+    fault = OK
     while at < end and not fault:
         if totals.columns and not steps:
             # Most entries start with the same bytes as one in the record before, and then need no parsing.
@@ -206,13 +206,13 @@ def scan(
     runs: Structs,
     all_totals: Structs,
 ) -> int:
-    """Fill `columns`, `runs` and `all_totals[0]` from the records at those spans. Returns a fault, or `SOUND`.
+    """Fill `columns`, `runs` and `all_totals[0]` from the records at those spans. Returns a fault, or `OK`.
 
     `kinds` has the kind of each field number of `Feature`. `slots` comes filled with -1, and the totals with 0.
     """
     totals: Any = all_totals[0]
     for row in range(len(starts)):
-        at, end, totals.row, fault = starts[row], ends[row], row, SOUND
+        at, end, totals.row, fault = starts[row], ends[row], row, OK
         if message == FEATURE:
             fault, kind, at, end = _feature(buffer, at, end, kinds)
             index = _column(buffer, 0, 0, kind, slots, columns, totals)
@@ -224,4 +224,4 @@ def scan(
             fault = _map(buffer, start, at, tag == SECOND, kinds, slots, columns, runs, totals)
         if fault:
             return fault
-    return SOUND
+    return OK
