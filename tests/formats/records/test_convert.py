@@ -223,7 +223,7 @@ def test_a_killed_jobs_files_do_not_end_up_in_the_version(tmp_path):
 
 STOPPED = """
 import os, sys, time
-from ctrmill.formats.records.codecs import streams
+from ctrmill.formats.records.codecs import base
 from ctrmill.jobs.cli import main
 
 def write_blocks(sink, *_):
@@ -232,7 +232,7 @@ def write_blocks(sink, *_):
     time.sleep(0.5)
     raise TimeoutError
 
-streams.write_blocks = write_blocks
+base.write_blocks = write_blocks
 main(["convert", sys.argv[2], "new", "--format", "text"])
 """
 
