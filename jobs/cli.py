@@ -1,6 +1,8 @@
 """The `ctrmill` command: the public functions, with their flags, output and exit codes."""
 
+import atexit
 import dataclasses
+import gc
 import inspect
 import json
 import logging
@@ -41,6 +43,7 @@ VERSION_COMMANDS = {
     "tag": "tag_version",
     "gc": "gc_versions",
 }
+_USUAL_GUESSES = {"train": "fit", "score": "predict"}
 _SHELL_TYPES: dict[Any, Any] = {
     Location: str,
     Location | None: str | None,
@@ -78,6 +81,11 @@ class _Command(TyperCommand):
 
 class _Groups(TyperGroup):
     """Its help lists the commands under their jobs."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _USUAL_GUESSES:
+            ctx.fail(f"No such command '{args[0]}'. Did you mean '{_USUAL_GUESSES[args[0]]}'?")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
@@ -189,6 +197,7 @@ def run_guarded(work: Callable[[], object]) -> None:
     """Do a program's `work`, with logs on stderr, and turn expected failures into a message and an exit code."""
     terminal.log.handlers = [_Handler()]
     terminal.log.propagate = False
+    atexit.register(gc.freeze)  # or Python's last searches for garbage take a second or two, once TensorFlow is loaded
     try:
         with _exit_on_sigterm():
             work()

@@ -1,5 +1,6 @@
 """Fixtures that every area shares."""
 
+import gc
 import json
 import logging
 import os
@@ -16,6 +17,9 @@ pytest_plugins = ["tests.support.remote", "tests.support.spark", "tests.support.
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+
+# Imports and TensorFlow's graphs make millions of objects that live on. By default, Python would keep searching them.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.load_profile("seeded")
@@ -60,6 +64,7 @@ def cli(capsys):
 
 def pytest_collection_finish():
     """TensorFlow fixes its devices at first use, which may be another test's before any tower is made."""
+    gc.freeze()
     if "tensorflow" in sys.modules:
         from ctrmill.train.devices.towers import reserve_cpu_devices
 

@@ -2,12 +2,10 @@
 
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import ctrmill
-from ctrmill.etl.engines import choice
 from ctrmill.formats.store.versions import open_version
 from scripts import reference
 from tests.support.pages import BLOCK, DOCS, ROOT, run_page
@@ -29,9 +27,9 @@ def cli(cli, request, tmp_path, monkeypatch):
     """In an empty folder. `enrich` takes the process's Spark session, as one of its own would stop that one."""
 
     def run(*words):
-        spark = request.getfixturevalue("spark") if words[0] == "enrich" else None
-        with mock.patch.object(choice, "running_session", lambda: spark):
-            return cli(*words)
+        if words[0] == "enrich":
+            request.getfixturevalue("spark")
+        return cli(*words)
 
     monkeypatch.chdir(tmp_path)
     return run

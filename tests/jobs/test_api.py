@@ -66,6 +66,10 @@ def test_signatures_results_and_flags_are_the_pinned_ones():
     assert [*python_lines(), *shell_lines(), *model_lines()] == PINNED.read_text().splitlines()
 
 
+def test_a_command_that_other_tools_have_is_told_ours(cli):
+    assert "Did you mean 'fit'?" in cli("train", "store").err
+
+
 def test_the_version_and_every_summary_are_shown_whole(cli):
     assert cli("--version").out == f"ctrmill {metadata.version('ctrmill')}\n"
     for group in ((), ("versions",)):

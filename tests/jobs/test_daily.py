@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +15,7 @@ from ctrmill.jobs.nightly import night, pruning
 from ctrmill.jobs.nightly.days import find_days
 from ctrmill.jobs.nightly.state import State
 from tests.support.pages import run_page
+from tests.support.processes import python
 
 JOB = """
 logs = "days"
@@ -116,9 +116,7 @@ def test_a_night_that_is_cut_at_each_stage_or_killed_ends_as_an_unbroken_one(fol
     caplog.set_level("INFO", "ctrmill")
     cut_after(night, "compare")
     assert "Resuming from step" in caplog.text
-    with subprocess.Popen(
-        [sys.executable, "-c", f"import ctrmill; ctrmill.daily({str(folder / 'job.toml')!r})"]
-    ) as other:
+    with subprocess.Popen(python("import ctrmill, sys; ctrmill.daily(sys.argv[1])", folder / "job.toml")) as other:
         while not any((folder / "work/serving").glob(".3.*")):
             with pytest.raises(subprocess.TimeoutExpired):
                 other.wait(0.02)

@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import subprocess
-import sys
+
+from tests.support.processes import python
 
 SETTINGS = {
     "batch_size": 64,
@@ -44,9 +45,9 @@ main(arguments)
 
 def start(data, out, settings, *flags, sent=signal.SIGKILL, when="never", env=None):
     assignments = [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    command = [sys.executable, "-c", PROGRAM, int(sent), when, "fit", data.path, "--out", out, *assignments, *flags]
+    command = python(PROGRAM, int(sent), when, "fit", data.path, "--out", out, *assignments, *flags)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*map(str, command)], text=True, env=os.environ | (env or {}), **pipes)
+    return subprocess.Popen(command, text=True, env=os.environ | (env or {}), **pipes)
 
 
 def finish(process):

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from ctrmill.train.engine import memory
 from ctrmill.train.inference import loader, scoring
 from ctrmill.train.runs import checkpoints, journal
 from ctrmill.train.runs.run import Run
+from tests.support.processes import python
 from tests.support.rows import assert_same, rows, version, weights
 
 
@@ -67,13 +67,9 @@ def test_with_json_an_error_is_an_object_too(cli, tmp_path):
 @pytest.mark.slow
 def test_another_keras_backend_is_no_obstacle_and_a_bad_key_is_refused_before_tensorflow(data, tmp_path):
     program = "import sys, ctrmill; ctrmill.fit(sys.argv[1], out=sys.argv[2], model='lr', max_steps=1)"
-    subprocess.run(
-        [sys.executable, "-c", program, data.path, tmp_path], env=os.environ | {"KERAS_BACKEND": "torch"}, check=True
-    )
+    subprocess.run(python(program, data.path, tmp_path), env=os.environ | {"KERAS_BACKEND": "torch"}, check=True)
     program = "import sys; sys.modules['tensorflow'] = None; from ctrmill.jobs.cli import main; main()"
-    refused = subprocess.run(
-        [sys.executable, "-c", program, "evaluate", tmp_path, "--by", "nobody"], capture_output=True
-    )
+    refused = subprocess.run(python(program, "evaluate", tmp_path, "--by", "nobody"), capture_output=True)
     assert (refused.returncode, b"has no key 'nobody'" in refused.stderr) == (2, True)
 
 

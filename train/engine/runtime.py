@@ -1,7 +1,10 @@
 """Starts TensorFlow and Keras. A job calls `start` before it imports any module that needs them."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 from ctrmill.formats.core import terminal
@@ -22,6 +25,19 @@ def _load_quietly() -> None:
             os.close(kept)
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The imports make half a million objects that live on, and the collector would search them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_garbage_collection()
 def start() -> None:
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever the user has chosen for other programs

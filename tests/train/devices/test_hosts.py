@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 
 import ctrmill
 from ctrmill.train.runs.run import Run
+from tests.support.processes import python
 from tests.support.rows import SCHEMA, assert_same, rows, version, weights
 from tests.support.trainers import RANDOM, SETTINGS, configs, finish, start
 
@@ -93,7 +93,7 @@ def test_two_sharded_hosts_each_read_half_stay_flat_and_match_one_host(tmp_path,
     data = version(tmp_path / "store", train, valid, schema=schema)
     changes = RANDOM | {"batch_size": 16, "validate_every": 200, "log_every": 50, "optimizer": "sgd", "epochs": 1}
     settings = [word for key, value in changes.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    command = [sys.executable, "-c", MEASURED, "fit", data.path, "--out", tmp_path / "two", "--shard-tables", "--json"]
+    command = python(MEASURED, "fit", data.path, "--out", tmp_path / "two", "--shard-tables", "--json")
     workers = []
     for config in configs():
         with monkeypatch.context() as patch:

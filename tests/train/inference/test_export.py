@@ -2,7 +2,6 @@ import json
 import resource
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from ctrmill.train.inference.export.inputs import input_names
 from ctrmill.train.inference.predictor import recipe_of
 from ctrmill.train.runs.run import Run
 from tests.support import shop
+from tests.support.processes import python
 from tests.support.rows import scores as stored_scores
 
 AWKWARD = {
@@ -120,7 +120,7 @@ def test_a_moved_export_needs_only_tensorflow_and_keeps_the_sampling_correction(
     shutil.rmtree(made)
 
     request = json.dumps([inputs(rows, exported.inputs), [example(row).hex() for row in rows.to_pylist()]])
-    command = [sys.executable, "-I", "-c", SERVER, tmp_path / "elsewhere"]
+    command = python(SERVER, tmp_path / "elsewhere")
     done = subprocess.run(command, input=request, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(json.loads(done.stdout), [expected] * 3, rtol=0, atol=1e-5)

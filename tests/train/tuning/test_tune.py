@@ -1,7 +1,6 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -14,6 +13,7 @@ from ctrmill.train.models import registry
 from ctrmill.train.runs import checkpoints
 from ctrmill.train.tuning import space, study
 from tests.support import media
+from tests.support.processes import python
 from tests.support.rows import assert_same, weights
 
 FIXED = {"batch_size": 100, "epochs": 2, "tensorboard": False}
@@ -80,7 +80,7 @@ def test_two_processes_share_a_study_and_a_killed_ones_trial_is_taken_over(data,
     call = (
         f"import ctrmill; ctrmill.tune({data!r}, out={str(out)!r}, model='lr', set={slow}, search={SEARCH}, trials=2)"
     )
-    with subprocess.Popen([sys.executable, "-c", call]) as other:
+    with subprocess.Popen(python(call)) as other:
         while not any(out.glob("trials/0/checkpoints/step-*")):
             assert other.poll() is None
             time.sleep(0.01)
