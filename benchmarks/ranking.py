@@ -31,7 +31,7 @@ def one_seed(dataset, folder, seed, settings):
     run, random = Run.open(folder / "full"), np.random.default_rng(seed)
     quotas = slimming.quotas(run, None, SHARES)
     orders = [(name, [found.field for found in scores]) for name, scores in ranked.methods.items()]
-    orders += [("random", random.permutation(run.record.shape.fields).tolist()) for _ in range(DRAWS)]
+    orders += [("random", random.permutation(run.record.fields.names).tolist()) for _ in range(DRAWS)]
     ways = [(name, slimming.losers(order, quotas)) for name, order in orders] + [("none (fine-tuning alone)", [])]
     runs = [
         slimming.fine_tune(Request(versions=run.versions(), out=folder / f"slim-{index}", warm_start=run, drop=removed))
