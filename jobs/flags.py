@@ -53,6 +53,7 @@ Device = Annotated[
     Literal["auto", "cpu", "gpu"],
     Flag("Where to compute. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu"),
 ]
+OverwriteFile = Annotated[bool, Flag("Replace the file if it exists.")]
 RunFolder = Annotated[Location, Flag("A run's folder, as `fit` wrote it.")]
 Plugin = Annotated[
     Locations, Flag("A Python file or module that registers a model of your own. May be repeated.", "FILE|MODULE")

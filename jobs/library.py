@@ -11,7 +11,7 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.output import Output
 from ctrmill.formats.store import datasets
-from ctrmill.formats.store.versions import open_version
+from ctrmill.formats.store.versions import Version, open_version
 from ctrmill.jobs.flags import Flag, Location
 
 if TYPE_CHECKING:
@@ -27,6 +27,16 @@ GivenSchema = Annotated[
 ]
 
 
+def version_and_schema(
+    path: str, schema: pa.Schema | str | None, where: str | None = None
+) -> tuple[Version | None, pa.Schema | None]:
+    """The dataset version at `path`, if it is one; or else the schema that the user has given its files."""
+    version = datasets.version_at(path)
+    if version and where is not None:
+        raise UsageError(f"--where chooses among partition folders, and {path} is a dataset version.")
+    return version, datasets.given_schema(schema, version)
+
+
 def read_batches(
     path: Location, *, split: str | None = None, schema: pa.Schema | str | None = None, lossy: bool = False
 ) -> pa.RecordBatchReader:
@@ -36,8 +46,7 @@ def read_batches(
     infer their schema, unless `schema` is given. Rounding a value or dropping a column to fit it needs `lossy`.
     """
     path = files.absolute(path)
-    version = datasets.version_at(path)
-    given = datasets.given_schema(schema, version)
+    version, given = version_and_schema(path, schema)
     if version:
         return datasets.read_version(version, split or "train")
     if split:

@@ -15,7 +15,7 @@ from ctrmill.jobs.cli import run_guarded
 from ctrmill.train.data import oneflow_parts, parts
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.engine import runtime
-from ctrmill.train.runs.journal import Entry
+from ctrmill.train.engine.state import Entry
 
 _DEFAULTS = {
     "train_part_name_suffix_length": -1,

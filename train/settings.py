@@ -76,9 +76,7 @@ class Settings(Document):
         self.require_positive("validate_every", "checkpoint_minutes", "log_every")
         self.require(0 <= self.seed < 2**31, "seed", "from 0 to 2147483647")
         self.require(self.plateau_factor <= 1, "plateau_factor", "at most 1")
-        self.require(
-            1 <= (1 if self.streams is None else self.streams) <= MAX_STREAMS, "streams", f"from 1 to {MAX_STREAMS}"
-        )
+        self.require(self.streams is None or 1 <= self.streams <= MAX_STREAMS, "streams", f"from 1 to {MAX_STREAMS}")
         self.require(self.table_l2 >= 0, "table_l2", "0 or more")
         for key in ("learning_rate", "table_learning_rate", "table_l2", "clip_norm"):
             self.require((getattr(self, key) or 0) <= 1e30, key, "at most 1e30")

@@ -17,7 +17,7 @@ from ctrmill.train import report
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine import memory, profiling
-from ctrmill.train.engine.loop import Loop, Tally
+from ctrmill.train.engine.loop import Loop, Throughput
 from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
 from ctrmill.train.engine.timings import Profile
@@ -39,7 +39,7 @@ class NotSaved(UsageError):
 class Trained:
     run: Run
     network: Network  # as at the last step
-    total: Tally
+    total: Throughput
     profile: Profile | None
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 from importlib.util import find_spec
+from typing import get_args
 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 ROOM = "Make room there, or choose another place"
@@ -60,6 +61,12 @@ def explain(error: Exception, path: str | None = None, verb: str = "used", room:
         return str(error)
     fix = room if error.errno in _FULL else _FIXES.get(error.errno, "Check the disk or the mount, and run it again")
     return f"{path} cannot be {verb}: {os.strerror(error.errno)}. {fix}."
+
+
+def require_choice(flag: str, value: object, kind: object) -> None:
+    """Refuse a value that is not among those of the `Literal` type `kind`. Python callers can pass any."""
+    if value not in get_args(kind):
+        raise UsageError(f"{flag} must be one of {', '.join(get_args(kind))}, not {value!r}.")
 
 
 def require_extra(extra: str, user: str, *modules: str) -> None:

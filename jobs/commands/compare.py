@@ -17,7 +17,7 @@ from ctrmill.train.evaluation import sources
 from ctrmill.train.evaluation.gate import Gate, SegmentChange, decided
 from ctrmill.train.report import tables
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.paired import Difference, Task
+from ctrmill.train.tasks.paired import Difference, TaskChange
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Compared:
     rejected: int
     auc: Difference  # this and the next are of the first task that the models share
     logloss: Difference
-    tasks: dict[str, Task]
+    tasks: dict[str, TaskChange]
     worse: bool  # whether B is, over all rows
     seen_by_a: tuple[str, ...]  # the logs that it was trained or validated on
     seen_by_b: tuple[str, ...]

@@ -1,15 +1,15 @@
 """`ctrmill convert`."""
 
 from dataclasses import dataclass
-from typing import Annotated, get_args
+from typing import Annotated
 
 from rich.text import Text
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.errors import UsageError, require_choice
 from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs.flags import Flag, Location
-from ctrmill.jobs.library import GivenSchema, Parts
+from ctrmill.jobs.library import GivenSchema, Parts, version_and_schema
 from ctrmill.jobs.reading import Where
 
 
@@ -52,18 +52,13 @@ def convert(
     """
     from ctrmill.formats.core import files
     from ctrmill.formats.records import conversion
-    from ctrmill.formats.store import datasets
     from ctrmill.formats.store.convert import convert_version
 
-    if format not in get_args(Format):
-        raise UsageError(f"'{format}' is not a format. Choose from: {', '.join(get_args(Format))}.")
+    require_choice("--format", format, Format)
     if parts is not None and not 1 <= parts <= conversion.MAX_PARTS:
         raise UsageError(f"--parts must be from 1 to {conversion.MAX_PARTS:,}, not {parts}.")
     source, destination = files.absolute(source), files.absolute(destination)
-    version = datasets.version_at(source)
-    given = datasets.given_schema(schema, version)
-    if version and where is not None:
-        raise UsageError(f"--where chooses among partition folders, and {source} is a dataset version.")
+    version, given = version_and_schema(source, schema, where)
     if version:
         new = convert_version(version, destination, format, parts, compression)
         written = [part for split in new.manifest.splits.values() for part in split.parts]

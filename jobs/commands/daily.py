@@ -49,8 +49,8 @@ class RolledBack:
 
 def _to_do(job: Job, days: Sequence[Day], state: State, accept: bool) -> list[Day]:
     """New days; failed ones, once something has changed for them; and with `accept`, the last if it was not served."""
-    done, found = {night.day: night for night in state.nights}, []
-    again = {night.day for night in state.failing if night.job != job.stamp()}
+    done, found, now = {night.day: night for night in state.nights}, [], state.failing and job.stamp()
+    again = {night.day for night in state.failing if night.job != now}
     again |= {night.day for night in state.nights[-1:] if accept and night.status in ("failed", "held")}
     watched = {night.day for night in state.counted[-job.keep.days :]}
     for day in days:

@@ -12,7 +12,7 @@ from ctrmill.jobs.commands.run import RUN, Ran, run
 from ctrmill.jobs.commands.synth import synth
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.train import report
-from ctrmill.train.report.findings import Origin
+from ctrmill.train.report.findings import GeneratedData
 from ctrmill.train.runs.run import RECORD, Run
 
 ROWS = {"train": 400_000, "valid": 30_000, "test": 50_000}
@@ -47,5 +47,5 @@ def demo(*, out: Annotated[Location, Flag("The demo's folder.", "DIR")] = "out/d
         for seed, (split, rows) in enumerate(ROWS.items())
     }
     ran = run(logs["train"], valid=logs["valid"], test=logs["test"], out=root, epochs=EPOCHS, overwrite=True)
-    report.add(Run.open(root / RUN), Origin(best_auc=made["test"].best_auc))
+    report.add(Run.open(root / RUN), GeneratedData(best_auc=made["test"].best_auc))
     return Demo(**vars(ran), best_auc=made["test"].best_auc)

@@ -6,9 +6,9 @@ from typing import Annotated
 import pyarrow.parquet as pq
 from rich.console import RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import files, outputs, terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
+from ctrmill.jobs.flags import Flag, Location, OverwriteFile, Plugin, RunFolder
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
@@ -31,15 +31,14 @@ def embeddings(
     field: Annotated[str, Flag("A category or a list.", "NAME")],
     out: Annotated[Location, Flag("A Parquet file.", "FILE")],
     table: Annotated[str | None, Flag("By default, the widest table that has the field.", "NAME")] = None,
-    overwrite: Annotated[bool, Flag("Replace the file that is there.")] = False,
+    overwrite: OverwriteFile = False,
     plugin: Plugin = (),
 ) -> Embeddings:
     """Write a field's embeddings, each with the value that it stands for."""
     opened, path = Run.open(run), files.absolute(out)
     if not path.lower().endswith(".parquet"):
         raise UsageError(f"Embeddings are written as Parquet, so --out must end in .parquet, unlike {path}.")
-    if files.exists(path) and not (overwrite and files.info(path).is_file):
-        raise UsageError(f"{path} is there already. Choose another --out, or add --overwrite to replace a file.")
+    outputs.require_new_file(path, overwrite)
     start(plugin)
     from ctrmill.train.vectors.fields import FieldVectors
 

@@ -15,7 +15,7 @@ from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.evaluation import sources
 from ctrmill.train.report import tables
-from ctrmill.train.report.findings import Split, Task
+from ctrmill.train.report.findings import Split, TaskFigures
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.scores import VectorScores
 
@@ -41,7 +41,7 @@ class Evaluated:
     step: int
     by: str | tuple[str, ...] | None  # a tuple only if there are several
     gauc_by: str | None
-    tasks: dict[str, Task]
+    tasks: dict[str, TaskFigures]
     unclicked_conversions: int | None  # for ESMM
     report: str | None  # the page, if it was drawn again
     rmse: float | None = None  # if the main task is a target, as is the next
@@ -97,7 +97,7 @@ def evaluate(
     In Python, the logs may be a pandas, Polars, Arrow or Spark frame. Its rows are scored in this process.
     """
     opened = Run.open(run)
-    if opened.record.settings.get("architecture") != "word2vec":
+    if opened.architecture != "word2vec":
         return measure(opened, dataset, split, by, gauc, towers, plugin, device, Reading(**flags))
     if split != "test" or by or gauc is not None or each(dataset)[1:]:
         raise UsageError(f"{opened.folder} is a word2vec run, which takes one file, and no --split, --by or --gauc.")

@@ -1,12 +1,12 @@
 """`ctrmill export`."""
 
 from dataclasses import dataclass
-from typing import Annotated, get_args
+from typing import Annotated
 
 from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError, require_extra
+from ctrmill.formats.core.errors import UsageError, require_choice, require_extra
 from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
 from ctrmill.jobs.starting import start
 from ctrmill.train.inference.export.origin import Format, Quantize, Quantized
@@ -60,13 +60,14 @@ def export(
 
     For a word2vec run, write its vectors to DIR itself, in the word2vec formats and for the embedding projector.
     """
-    if format not in get_args(Format) or quantize not in (None, *get_args(Quantize)):
-        raise UsageError(f"--format is savedmodel or onnx, and --quantize int8 or float16, not {format}, {quantize}.")
+    require_choice("--format", format, Format)
+    if quantize is not None:
+        require_choice("--quantize", quantize, Quantize)
     if format == "onnx":
         require_extra("onnx", "--format onnx", "tf2onnx", "onnxruntime")
     opened = Run.open(run)
     start(plugin)
-    if opened.record.settings["architecture"] == "word2vec":
+    if opened.architecture == "word2vec":
         if quantize or format == "onnx":
             raise UsageError("A word2vec run exports vectors, and no model. Leave out --quantize and --format.")
         from ctrmill.train.vectors import export as vectors

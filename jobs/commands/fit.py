@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.store.versions import open_version
+from ctrmill.formats.store.versions import Version, open_version
 from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
@@ -99,10 +99,21 @@ def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> d
     }
 
 
+def open_versions(datasets: Locations) -> list[Version]:
+    if not each(datasets):
+        raise UsageError("Name at least one dataset version to train on.")
+    return [open_version(dataset) for dataset in each(datasets)]
+
+
+def vector_pairs(vectors: Sequence[str] | Mapping[str, Location]) -> list[tuple[str, Location]]:
+    """Each field of --vectors, with its run."""
+    if isinstance(vectors, Mapping):
+        return list(vectors.items())
+    return [text.partition("=")[::2] for text in each(vectors)]
+
+
 def _vector_runs(vectors: Sequence[str] | Mapping[str, Location]) -> dict[str, Run]:
-    pairs = (
-        list(vectors.items()) if isinstance(vectors, Mapping) else [text.partition("=")[::2] for text in each(vectors)]
-    )
+    pairs = vector_pairs(vectors)
     if not all(run for _, run in pairs) or len(dict(pairs)) < len(pairs):
         raise UsageError("--vectors takes FIELD=RUN, such as item=runs/items, once for each field.")
     return {field: Run.open(run) for field, run in pairs}
@@ -142,9 +153,7 @@ def fit(
     plugin: Plugin = (),
 ) -> Fitted:
     """Train a model on prepared data."""
-    versions = [open_version(dataset) for dataset in each(datasets)]
-    if not versions:
-        raise UsageError("Name at least one dataset version to train on.")
+    versions = open_versions(datasets)
     older, folder = Run.open(warm_start) if warm_start is not None else None, files.absolute(out)
     files.check_writable(folder)
     changes = overrides(

@@ -15,7 +15,7 @@ from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.store import datasets
 from ctrmill.jobs.flags import Flag
-from ctrmill.jobs.library import GivenSchema, Parts
+from ctrmill.jobs.library import GivenSchema, Parts, version_and_schema
 from ctrmill.jobs.reading import Where
 
 _CELL = 60  # characters
@@ -79,11 +79,8 @@ def head(
     if rows < 0:
         raise UsageError(f"--rows must be 0 or more, not {rows}.")
     path = files.absolute(path)
-    version = datasets.version_at(path)
-    given = datasets.given_schema(schema, version)
+    version, given = version_and_schema(path, schema, where)
     format: str | None
-    if version and where is not None:
-        raise UsageError(f"--where chooses among partition folders, and {path} is a dataset version.")
     if version:
         table = datasets.first_of_split(version, split or "train", rows)
         table = datasets.decoded(table, version) if decode else table

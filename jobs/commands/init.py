@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.segment import Segment, Segments
 
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, each
+from ctrmill.jobs.flags import Flag, Location, OverwriteFile, each
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,26 @@ class Draft:
 def init(
     logs: reading.Logs,
     *,
-    out: Annotated[Location | None, Flag("Also write the recipe to this new file.", "FILE")] = None,
+    out: Annotated[Location | None, Flag("Also write the recipe to this file.", "FILE")] = None,
     label: Annotated[
         Sequence[str], Flag("A column to predict; repeat it for several. Guessed by default.", "COLUMN")
     ] = (),
     target: Annotated[Sequence[str], Flag("A column of real numbers to predict. May be repeated.", "COLUMN")] = (),
+    overwrite: OverwriteFile = False,
     **flags: Unpack[reading.Flags],
 ) -> Draft:
     """Draft a recipe from the first rows of a few of the logs, with a comment on each guess.
     \f
     In Python, `logs` may be a pandas, Polars, Arrow or Spark frame.
     """
-    from ctrmill.formats.core import files, terminal
-    from ctrmill.formats.core.errors import UsageError
+    from ctrmill.formats.core import files, outputs, terminal
     from ctrmill.formats.logs import frames
     from ctrmill.formats.logs.draft.writing import draft
     from ctrmill.formats.logs.log import Reading
 
     path = None if out is None else files.absolute(out)
-    if path and files.exists(path):
-        raise UsageError(f"{out} exists, and may hold your edits. Delete it, or choose another --out.")
+    if path:
+        outputs.require_new_file(path, overwrite)
     text, recipe = draft(frames.paths_or_frame(logs), Reading(**flags), each(label), each(target))
     if path:
         files.write_bytes(path, text.encode())

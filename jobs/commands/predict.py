@@ -1,17 +1,16 @@
 """`ctrmill predict`."""
 
-import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Unpack
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import files, outputs, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, OverwriteFile, Plugin, RunFolder, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
@@ -44,7 +43,7 @@ def predict(
         Location | None, Flag("The file to write. It ends in .csv or .parquet.", "FILE", required=True)
     ] = None,
     keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
-    overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
+    overwrite: OverwriteFile = False,
     towers: Towers = None,
     device: Device = "auto",
     plugin: Plugin = (),
@@ -78,10 +77,5 @@ def _checked(out: Location, overwrite: bool) -> str:
     path = files.absolute(out)
     if not path.lower().endswith((".csv", ".parquet")):
         raise UsageError(f"--out must end in .csv or .parquet, which picks the format, not be '{out}'.")
-    if files.exists(path) and not files.info(path).is_file:
-        raise UsageError(f"{path} is a folder. Give --out a file's name.")
-    if files.exists(path) and not overwrite:
-        raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
-    files.check_writable(posixpath.dirname(path))
-    files.warn_of_leftovers(path)
+    outputs.require_new_file(path, overwrite)
     return path

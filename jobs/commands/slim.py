@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, terminal
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core import files, outputs, terminal
 from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, overrides
 from ctrmill.jobs.commands.rank import OwnDataset
 from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers
 from ctrmill.jobs.starting import start
-from ctrmill.train.runs.run import Run
+from ctrmill.train.runs.run import Run, holds_only_a_run
 
 if TYPE_CHECKING:
-    from ctrmill.train.importance.slimming import Figures
+    from ctrmill.train.importance.slimming import CostAndQuality
 
 _FIGURES = ["fields", "parameters", "bytes of weights", "rows/s, scoring"]
 _FIGURES += ["validation AUC", "test AUC", "validation RMSE", "test RMSE"]
@@ -27,8 +26,8 @@ class Slimmed:
     method: str
     kept: list[str]  # the most important first, as is the next
     removed: list[str]
-    before: "Figures"
-    after: "Figures"
+    before: "CostAndQuality"
+    after: "CostAndQuality"
 
     def __rich__(self) -> Group:
         rows = [
@@ -61,6 +60,7 @@ def slim(
     epochs: Annotated[int | None, Flag("Passes of fine-tuning. By default 1.", "N")] = None,
     max_steps: MaxSteps = None,
     seed: FitSeed = None,
+    overwrite: Annotated[bool, Flag("Replace a folder that holds only a run, once the new one is whole.")] = False,
     towers: Towers = None,
     device: Device = "auto",
     plugin: Plugin = (),
@@ -69,10 +69,8 @@ def slim(
     opened, folder = Run.open(run), files.absolute(out)
     folder = folder if files.is_uri(folder) else os.path.realpath(folder)
     versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
-    if files.info(folder).is_file or files.children(folder):
-        raise UsageError(f"{folder} is a file, or is not empty. Choose a new or empty folder for --out.")
-    files.check_writable(os.path.dirname(folder))
-    files.warn_of_leftovers(folder)
+    if not (overwrite and holds_only_a_run(folder)):
+        outputs.require_new_folder(folder)
     start(plugin)
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods, slimming
@@ -83,6 +81,7 @@ def slim(
         versions=versions,
         out=folder,
         overrides=changes,
+        overwrite=overwrite,
         warm_start=opened,
         towers=towers,
         device=device,

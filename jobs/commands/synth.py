@@ -1,19 +1,18 @@
 """`ctrmill synth`."""
 
-import posixpath
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 import numpy as np
 from rich.console import RenderableType
 
-from ctrmill.formats.core import files, terminal
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core.errors import UsageError, require_choice
 from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
 from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog
-from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.flags import Flag, Location, OverwriteFile
 from ctrmill.train.tasks import metrics
 
 Kind = Literal["criteo", "funnel", "events"]
@@ -59,14 +58,15 @@ def synth(
     kind: Annotated[Kind, Flag("Criteo's shape; a shop's clicks and conversions; or tables for `enrich`.")] = "criteo",
     days: Annotated[int | None, Flag("Write one file a day, with drift and new values.", "N")] = None,
     seed: Annotated[int, Flag("Picks the rows. The planted signal is the same for every seed.", "S")] = 0,
-    overwrite: Annotated[bool, Flag("Replace the file if it exists.")] = False,
+    overwrite: OverwriteFile = False,
 ) -> Generated:
     """Generate click logs with a planted signal, and report the best AUC that a model could reach."""
     path, is_folder = files.absolute(out), days is not None or kind == "events"
     _check_request(rows, kind, days, seed)
-    _check_free(path, is_folder, overwrite)
-    files.check_writable(posixpath.dirname(path))
-    files.warn_of_leftovers(path)
+    if is_folder:
+        outputs.require_new_folder(path)
+    else:
+        outputs.require_new_file(path, overwrite)
     ending = ".tsv.gz" if path.lower().endswith(".gz") else ".tsv"
     names = events.names(days or 1) if kind == "events" else [f"day_{day:03d}{ending}" for day in range(days or 0)]
     total, size, outcomes = rows * (days or 1), 0, np.zeros(())
@@ -93,26 +93,11 @@ def synth(
 def _check_request(rows: int, kind: str, days: int | None, seed: int) -> None:
     if rows < 1:
         raise UsageError(f"--rows must be 1 or more, not {rows}.")
-    if kind not in get_args(Kind):
-        raise UsageError(f"--kind must be {' or '.join(get_args(Kind))}, not '{kind}'.")
+    require_choice("--kind", kind, Kind)
     if days is not None and not 1 <= days <= MAX_DAYS:
         raise UsageError(f"--days must be from 1 to {MAX_DAYS}, not {days}.")
     if seed < 0:
         raise UsageError(f"--seed must be 0 or more, not {seed}.")
-
-
-def _check_free(path: str, folder: bool, overwrite: bool) -> None:
-    if not files.exists(path):
-        return
-    is_file = files.info(path).is_file
-    if folder and (is_file or files.children(path)):
-        raise UsageError(
-            f"{path} is taken, and these logs need a new or empty folder. Delete it, or choose another --out."
-        )
-    if not folder and not is_file:
-        raise UsageError(f"{path} is not a file. Give --out a file's name, such as logs.tsv.")
-    if not folder and not overwrite:
-        raise UsageError(f"{path} exists. Choose another --out, or pass --overwrite.")
 
 
 def _rate_and_auc(counts: Floats) -> tuple[float | None, float | None]:

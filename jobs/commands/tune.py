@@ -9,9 +9,8 @@ from rich.console import Group
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError, require_extra
-from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import Metrics
@@ -84,8 +83,7 @@ def tune(
         raise UsageError("--trials must be 1 or more, and --minutes above 0.")
     if files.is_uri(folder := files.absolute(out)):
         raise UsageError(f"A search is kept in a local or mounted folder, and not at {folder}. Choose another --out.")
-    if not (versions := [open_version(dataset) for dataset in each(datasets)]):
-        raise UsageError("Name at least one dataset version to train on.")
+    versions = fitting.open_versions(datasets)
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
     start(plugin)
     from ctrmill.train.runs.plan import Request

@@ -16,7 +16,7 @@ from ctrmill.formats.features.recipe import Recipe, load_recipe
 from ctrmill.jobs import flags
 from ctrmill.jobs.commands.compare import compare
 from ctrmill.jobs.commands.export import export
-from ctrmill.jobs.commands.fit import fit
+from ctrmill.jobs.commands.fit import fit, vector_pairs
 from ctrmill.jobs.enrich import enrich
 from ctrmill.jobs.nightly.days import Finished, stamp
 from ctrmill.jobs.prepare import prepare
@@ -127,8 +127,7 @@ def _place_files(tables: dict[str, Flags], path: str) -> None:
         if isinstance(name := table.get(key), str) and (name.endswith(".toml") or "/" in name):
             table[key] = _placed(name, path)
     if vectors := fitting.get("vectors"):
-        pairs = vectors.items() if isinstance(vectors, dict) else (text.partition("=")[::2] for text in vectors)
-        fitting["vectors"] = {name: run and _placed(run, path) for name, run in pairs}
+        fitting["vectors"] = {name: run and _placed(str(run), path) for name, run in vector_pairs(vectors)}
     if "latest" in enriching:
         enriching["latest"] = _placed(enriching["latest"], path)
     if isinstance(name := enriching.get("spec"), str):

@@ -69,7 +69,7 @@ class Work:
         except DataError as error:
             counted = self.state.counted
             stored = *map(self._version, counted), *(self.job.at(RUNS, str(night.run)) for night in counted)
-            if any(path in str(error) for path in (*stored, self.job.serving)):
+            if any(path in str(error) for path in (*stored, self.job.serving)):  # an error names its damaged file
                 raise
             self._note(status="failed", reason=str(error), export=None)
         return self.night

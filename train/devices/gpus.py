@@ -6,12 +6,11 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib import metadata
-from typing import get_args
 
 import tensorflow as tf
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.errors import UsageError, require_choice
 from ctrmill.train.settings import Device
 
 _INSTALL = "Run `pip install '.[gpu]'` in ctrmill's folder"
@@ -45,8 +44,7 @@ def _cause(listed: str) -> str:
 
 def count(device: Device, warn: bool) -> int:
     """How many GPUs to use. Each then takes memory only as it needs it, so that several commands can share one."""
-    if device not in get_args(Device):
-        raise UsageError(f"--device must be one of {', '.join(get_args(Device))}, not {device!r}.")
+    require_choice("--device", device, Device)
     gpus = tf.config.get_visible_devices("GPU")
     for gpu in gpus:
         with suppress(RuntimeError, ValueError):  # the caller has set TensorFlow up already

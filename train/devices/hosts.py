@@ -144,7 +144,7 @@ class Hosts:
                 )
 
     def note_progress(self) -> None:
-        """Note that the hosts are still making progress."""
+        """Keeps the `watchdog` from ending this process."""
         self._progressed = time.monotonic()
 
     @contextmanager

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,7 +20,7 @@ from ctrmill.train.data.order import DEFAULT_STREAMS, Order, Share
 from ctrmill.train.data.parts import PartReader, count_rows
 from ctrmill.train.engine.batches import Staged, Votes
 from ctrmill.train.engine.network import Network, Outcome
-from ctrmill.train.engine.state import State
+from ctrmill.train.engine.state import Entry, State
 from ctrmill.train.engine.watching import STATISTICS
 from ctrmill.train.settings import DEFAULT_EPOCHS
 from ctrmill.train.tasks.metrics import Metrics
@@ -29,11 +28,9 @@ from ctrmill.train.tasks.metrics import Metrics
 MIN_VALIDATION_GAP = 20  # steps; a tiny dataset is validated once an epoch
 MAX_UNREAD = 1000  # steps' losses, however seldom they are logged
 
-Entry = dict[str, Any]  # a line of the journal
-
 
 @dataclass
-class Tally:
+class Throughput:
     """Of some steps. Their time leaves out validation and saving."""
 
     steps: int = 0
@@ -83,8 +80,8 @@ class Loop:
     title: str = "Training"  # of the progress bar
     write: Callable[[Entry], None] = lambda entry: None
     save: Callable[[State], None] | None = None
-    after_step: Callable[[Tally], None] = lambda total: None
-    total: Tally = field(default_factory=Tally)  # but for the first step, which builds the graph
+    after_step: Callable[[Throughput], None] = lambda total: None
+    total: Throughput = field(default_factory=Throughput)  # but for the first step, which builds the graph
     loss: float | None = None  # the mean over the latest steps
 
     def __post_init__(self) -> None:
@@ -160,7 +157,7 @@ class Loop:
     def _steps(self, batches: Iterator[Staged], advance: terminal.Advance) -> None:
         settings, first = self.network.settings, self.state.step + 1
         rows_each = settings.batch_size / self.network.model.batch_examples
-        recent, shown, weight, status = Tally(), 0.0, 0.0, ""
+        recent, shown, weight, status = Throughput(), 0.0, 0.0, ""
         while not self.stopped:
             began = time.perf_counter()
             if (batch := next(batches, None)) is None:
@@ -188,7 +185,7 @@ class Loop:
 
             if logs or (due and settings.validate_every is None):
                 self._log(recent, before, outcome)
-                recent = Tally()
+                recent = Throughput()
             self._pause(due, stop, save, advance)
         if self.state.step >= first and not weight:
             terminal.log.warning("Every row had a weight of 0, so nothing was learned. Check the recipe's `weight`.")
@@ -232,7 +229,7 @@ class Loop:
     def _entry(self) -> Entry:
         return {"step": self.state.step, "epoch": round(self.state.position.progress, 6)}
 
-    def _log(self, recent: Tally, before: State, outcome: Outcome) -> None:
+    def _log(self, recent: Throughput, before: State, outcome: Outcome) -> None:
         settings, self._unlogged = self.network.settings, []
         rate = settings.learning_rate * before.pace(settings)
         entry = {

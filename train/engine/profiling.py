@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from ctrmill.formats.core import terminal
-from ctrmill.train.engine.loop import Loop, Tally
+from ctrmill.train.engine.loop import Loop, Throughput
 from ctrmill.train.engine.timings import Op, Profile
 
 STEPS, OPS = 20, 10
@@ -63,7 +63,7 @@ def _op_seconds(trace: Path, steps: Sequence[float]) -> dict[str, float]:
     return dict(zip(ops.tolist(), (np.bincount(index, shares(times[within])) / 1e9).tolist(), strict=True))
 
 
-def _summary(folder: Path, steps: Sequence[float], total: Tally) -> Profile:
+def _summary(folder: Path, steps: Sequence[float], total: Throughput) -> Profile:
     trace = max(folder.glob("plugins/profile/*/*.xplane.pb"), key=lambda path: path.stat().st_mtime)
     ops = {name: 1000 * seconds / len(steps) for name, seconds in _op_seconds(trace, steps).items()}
     # The feed gets ahead while the graph is built, so only the whole run shows whether it keeps up.
@@ -85,7 +85,7 @@ def profiled(loop: Loop, folder: Path) -> Iterator[list[Profile]]:
 
     with ExitStack() as tracing, ExitStack() as step:
 
-        def after_step(total: Tally) -> None:
+        def after_step(total: Throughput) -> None:
             step.close()
             before(total)
             if len(busy) > STEPS:

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ctrmill.formats.core.documents import Document
 from ctrmill.train.data.order import Position
 from ctrmill.train.settings import DEFAULT_EPOCHS, Settings
 from ctrmill.train.tasks.metrics import Metrics
+
+Entry = dict[str, Any]  # a line of the journal: a step, with its loss or its validation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """A key or a field as text, to divide rows into segments. "" is a missing value, and a list gives each of its items."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -16,6 +16,7 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train.tasks.metrics import Codes, Floats
 
 FEW_NUMBERS = 20  # a field with no more distinct numbers has a segment for each
+SAMPLE = 1 << 18  # numbers. The deciles of more are those of a random sample, of half as many or more
 RARE = "(rare)"
 
 
@@ -35,57 +36,81 @@ def _named(values: Floats | Codes, name: Callable[[float], str]) -> pa.StringArr
     return pa.array(map(name, distinct.tolist()), pa.string()).take(places)
 
 
-class NumberRanges:
-    """Names numbers by their range: the deciles of the first ones that it is given, unless those are few."""
+def _sample(column: Iterable[Floats]) -> Floats:
+    """Of the numbers that are not missing."""
+    random, kept, share = np.random.default_rng(0), np.empty(0), 1.0
+    for numbers in column:
+        kept = np.concatenate([kept, numbers[np.isfinite(numbers) & (random.random(len(numbers)) < share)]])
+        while len(kept) > SAMPLE:
+            kept, share = kept[random.random(len(kept)) < 0.5], share / 2
+    return kept
 
-    def __init__(self) -> None:
-        self._edges: Floats | None = None
+
+class NumberRanges:
+    """Names numbers by the deciles of their whole column; or by themselves, if it has few distinct ones."""
+
+    def __init__(self, column: Iterable[Floats]) -> None:
+        numbers = _sample(column)
+        self._edges, self.names = np.empty(0), pa.array([], pa.string())  # in rising order
+        if len(np.unique(numbers)) > FEW_NUMBERS:
+            self._edges = np.unique(np.quantile(numbers, np.arange(1, 10) / 10, method="lower"))
+            self.names = _ranges(self._edges)
 
     def __call__(self, numbers: Floats) -> pa.StringArray:
-        present = np.isfinite(numbers)
-        if self._edges is None and present.any():
-            edges = np.unique(np.quantile(numbers[present], np.arange(1, 10) / 10, method="lower"))
-            self._edges = edges if len(np.unique(numbers[present])) > FEW_NUMBERS else edges[:0]
-        if self._edges is None or not len(self._edges):
-            return pc.if_else(present, _named(numbers + 0.0, _number), "")
-        return pc.if_else(present, _ranges(self._edges).take(np.searchsorted(self._edges, numbers, "right")), "")
+        if not len(self._edges):
+            return pc.if_else(np.isfinite(numbers), _named(numbers + 0.0, _number), "")
+        return pc.if_else(np.isfinite(numbers), self.names.take(np.searchsorted(self._edges, numbers, "right")), "")
 
 
-class StoredField:
-    """Turns a field of encoded rows back into text, as far as the encoding allows."""
+class StoredNumber:
+    """Turns a numeric field of encoded rows back into its own units, and names their ranges. It reads `rows` once."""
+
+    def __init__(self, encoding: Version, name: str, rows: Iterable[Batch]) -> None:
+        manifest = encoding.manifest
+        summary = next(field for field in manifest.fields if field.name == name)
+        self._place, self._transform = manifest.schema.dense.index(name), encoding.recipe.transforms[name]
+        self._fitted = manifest.statistics.get(name, {})
+        self._zero_may_be_missing = self._transform.default is None and summary.missing + summary.unreadable > 0
+        stored = (batch.dense[:, self._place] for batch in rows)
+        self.ranges = NumberRanges(self._decoded(own[own != 0] if self._zero_may_be_missing else own) for own in stored)
+
+    def __call__(self, batch: Batch) -> pa.StringArray:
+        stored = batch.dense[:, self._place]
+        values = self._decoded(stored)
+        if stored.all() or not self._zero_may_be_missing:
+            return self.ranges(values)
+        return pc.if_else(stored == 0, f"{_number(values[stored == 0][0])} or missing", self.ranges(values))
+
+    def _decoded(self, stored: NDArray[np.float32]) -> Floats:
+        """Undoes the transform, and keeps the digits that have survived it."""
+        scale = self._fitted.get("scale", 1.0)
+        values = stored.astype(np.float64) * scale + self._fitted.get("shift", 0.0)
+        error = scale * np.maximum(10.0**-DECIMALS, np.spacing(np.abs(stored)), dtype=np.float64)
+        if self._transform.log:
+            values, error = np.copysign(np.expm1(np.abs(values)), values), error * np.exp(np.abs(values))
+        unit = 10.0 ** np.floor(-np.log10(2 * error))
+        return np.asarray((values * unit).round() / unit + 0.0)
+
+
+class StoredCategory:
+    """Turns a field's ids back into text, as far as the encoding allows."""
 
     def __init__(self, encoding: Version, name: str) -> None:
         self._name, self._schema = name, encoding.manifest.schema
         self._summary = next(field for field in encoding.manifest.fields if field.name == name)
         self._fitted, self._recipe = encoding.manifest.statistics.get(name, {}), encoding.recipe
-        self._ranges, owner = NumberRanges(), self._summary.owner
         if self._summary.rare_id is not None:
+            owner = self._summary.owner
             known = known_values(read_vocabulary(encoding.vocabulary, pc.field("field") == owner), owner).sort_by("id")
             self._ids = np.asarray(known["id"])
             self._values = pa.concat_arrays([*known["value"].chunks, pa.array([RARE])])
 
     def __call__(self, batch: Batch) -> pa.Array:
         schema, name = self._schema, self._name
-        if name in schema.dense:
-            return self._numbers(batch.dense[:, schema.dense.index(name)])
         if name in schema.sparse:
             return self._categories(batch.sparse[:, schema.sparse.index(name)])
         items, offsets = split_lists(batch.lists[schema.lists.index(name)])
         return join_lists(self._categories(np.asarray(items)), offsets)
-
-    def _numbers(self, stored: NDArray[np.float32]) -> pa.StringArray:
-        """Undoes the transform, and keeps the digits that have survived it."""
-        transform, scale = self._recipe.transforms[self._name], self._fitted.get("scale", 1.0)
-        values = stored.astype(np.float64) * scale + self._fitted.get("shift", 0.0)
-        error = scale * np.maximum(10.0**-DECIMALS, np.spacing(np.abs(stored)), dtype=np.float64)
-        if transform.log:
-            values, error = np.copysign(np.expm1(np.abs(values)), values), error * np.exp(np.abs(values))
-        unit = 10.0 ** np.floor(-np.log10(2 * error))
-        values = (values * unit).round() / unit + 0.0
-        names = self._ranges(values)
-        if transform.default is not None or not self._summary.missing + self._summary.unreadable or stored.all():
-            return names
-        return pc.if_else(stored == 0, f"{_number(values[stored == 0][0])} or missing", names)  # both are stored as 0
 
     def _categories(self, ids: Codes) -> pa.StringArray:
         field, first = self._summary, self._summary.ranges[0][0]

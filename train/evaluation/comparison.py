@@ -1,7 +1,7 @@
 """Two runs on the same rows. Each reads them in its own way, and the rows are paired by their numbers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
 
@@ -16,7 +16,7 @@ from ctrmill.train.evaluation import scored
 from ctrmill.train.evaluation.columns import memberships
 from ctrmill.train.evaluation.gate import Named, SegmentChange
 from ctrmill.train.evaluation.scored import Chunk, Scoring
-from ctrmill.train.evaluation.sources import Source, StoredSplit
+from ctrmill.train.evaluation.sources import RawLogs, Source
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.intervals import Z
@@ -53,7 +53,7 @@ class Pair:
             )
         return found
 
-    def tasks(self, rows: Codes | slice = slice(None), z: float = Z) -> dict[str, paired.Task]:
+    def tasks(self, rows: Codes | slice = slice(None), z: float = Z) -> dict[str, paired.TaskChange]:
         model, found = self.scorings[0].network.model, {}
         for index, twin in self._twins.items():
             columns = self.a.outcomes[rows, index], self.a.outputs[rows, index], self.b.outputs[rows, twin]
@@ -108,7 +108,9 @@ def compare(runs: Sequence[Run], sources: Sequence[Source], columns: Sequence[st
     """Each run has its own source. B reads the `columns`."""
     with terminal.warning_once():
         first = scored.score(runs[0], sources[0], towers)
-        own = sources[1] if isinstance(sources[1], StoredSplit) else scored.same_files(sources[1], first)
+        own = sources[1]
+        if isinstance(own, RawLogs) and first.paths:  # by now, a pattern may match more files
+            own = replace(own, given=list(first.paths))
         second = scored.score(runs[1], own, towers, columns)
     found = pair(first, second)
     for each in (first, second):

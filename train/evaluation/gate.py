@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.train.tasks.paired import Task
+from ctrmill.train.tasks.paired import TaskChange
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Named:
 class SegmentChange:
     by: str
     value: str  # "" where it is missing
-    tasks: dict[str, Task]
+    tasks: dict[str, TaskChange]
 
 
 def _bounds(given: str | Sequence[float]) -> tuple[float, float]:
@@ -41,7 +41,7 @@ def _bounds(given: str | Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
-def decided(tasks: Mapping[str, Task], *, better: bool) -> str:
+def decided(tasks: Mapping[str, TaskChange], *, better: bool) -> str:
     """The metrics in which B is shown to be better, or worse, as a phrase. It is empty if there are none."""
     found = {name: task.decided(better) for name, task in tasks.items()}
     return ", and in ".join(f"{' and '.join(metrics)} of '{name}'" for name, metrics in found.items() if metrics)
@@ -59,7 +59,7 @@ class Gate:
         """Any beyond the one that always holds: that B is not worse."""
         return self.min_gain is not None or bool(self.calibration or self.segments)
 
-    def failures(self, tasks: Mapping[str, Task], segments: Sequence[SegmentChange]) -> Iterator[str]:
+    def failures(self, tasks: Mapping[str, TaskChange], segments: Sequence[SegmentChange]) -> Iterator[str]:
         """A sentence for each rule that B breaks."""
         if worse := decided(tasks, better=False):
             yield f"B is worse than A in {worse}."
@@ -75,7 +75,7 @@ class Gate:
             if worse := decided(segment.tasks, better=False):
                 yield f"B is worse than A where {segment.by}={segment.value}, in {worse}."
 
-    def require_evidence(self, tasks: Mapping[str, Task], segments: Sequence[SegmentChange]) -> None:
+    def require_evidence(self, tasks: Mapping[str, TaskChange], segments: Sequence[SegmentChange]) -> None:
         """A gate does not pass what it cannot judge."""
         named = (each for each in segments if Named(each.by, each.value) in self.segments)
         for where, own in (("", tasks), *((f" where {each.by}={each.value}", each.tasks) for each in named)):

@@ -87,11 +87,8 @@ class Groups:
         sums, mean = np.zeros((4, count)), Ratio()
         mean.add(np.zeros(count), np.zeros(count), np.arange(count))
         for partition in self._partitions():
-            groups, pairs, counts = (
-                Numbering(pa.large_string()),
-                Numbering(pa.int64()),
-                ScoreCounts(2 * PARTITION_ROWS + 1),
-            )
+            groups, pairs = Numbering(pa.large_string()), Numbering(pa.int64())
+            counts = ScoreCounts(2 * PARTITION_ROWS + 1)
             for rows in partition:
                 pair = groups(rows["group"]) * count + np.asarray(rows["segment"])
                 counts.add(rows["label"], rows["logit"], rows["weight"], pairs(pair))

@@ -44,7 +44,8 @@ def measure(
             for summary, truths, outputs in zip(summaries.values(), chunk.outcomes.T, chunk.outputs.T, strict=True):
                 summary.add(truths.astype(np.float64), outputs, weights, chunk.columns, keys)
             kept, unkeyed = kept + len(weights), unkeyed + (0 if keys is None else pc.equal(keys, "").true_count)
-        tasks = {name: summary.task() for name, summary in summaries.items()}
+        ranges = {name: own.names.to_pylist() for name, own in scoring.ranges.items()}
+        tasks = {name: summary.task(ranges) for name, summary in summaries.items()}
     if unkeyed:
         terminal.log.warning(f"{unkeyed:,} rows have no '{gauc}', so GAUC leaves them out.")
     found = Evaluation(

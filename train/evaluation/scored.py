@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
-from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
@@ -23,11 +23,11 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.evaluation.columns import NumberRanges, StoredField
+from ctrmill.train.evaluation.columns import NumberRanges, StoredCategory, StoredNumber
 from ctrmill.train.evaluation.sources import RawLogs, Source, StoredSplit, used_logs
 from ctrmill.train.inference import loader, scoring
 from ctrmill.train.inference.input_drift import Drift, InputDrift, StoredDrift
-from ctrmill.train.inference.predictor import Predictor, open_for, recipe_of
+from ctrmill.train.inference.predictor import Predictor, blocks, open_for, recipe_of
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.metrics import Codes, Floats
 from ctrmill.train.tasks.task import outcomes, scales
@@ -57,12 +57,14 @@ class Scoring:
     network: Network
     drift: Drift
     seen: tuple[str, ...]  # the logs behind the rows that the run was trained or chosen on
+    paths: tuple[str, ...] = ()  # of raw logs that are files
     expected: int | None = None  # rows, if that is known beforehand
     total = 0  # rows, kept and rejected
     first_reason: str | None = None  # for a rejected row
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.ranges: dict[str, NumberRanges] = {}  # of the columns that are numbers
 
     def _batches(self) -> Generator[Chunk, None, None]:
         raise NotImplementedError
@@ -98,15 +100,22 @@ class Scoring:
 class _OfSplit(Scoring):
     def __init__(self, run: Run, source: StoredSplit, columns: Sequence[str], towers: Towers) -> None:
         super().__init__(run)
-        self._source, self._columns, self._fields = source, columns, dict[str, StoredField]()
+        self._source, self._columns = source, columns
+        self._field = cache(self._open_field)
         self.network, self.expected, self.seen = loader.load(run, towers), source.rows, source.seen_by(run)
 
     def _reader(self, version: Version, name: str) -> Callable[[Batch], pa.Array]:
         if name in (keys := version.manifest.schema.keys):
             return lambda batch: batch.keys[keys.index(name)]
-        if name not in self._fields:
-            self._fields[name] = StoredField(self.run.encoding, name)
-        return self._fields[name]
+        return self._field(name)
+
+    def _open_field(self, name: str) -> Callable[[Batch], pa.Array]:
+        encoding, source = self.run.encoding, self._source
+        if name not in encoding.manifest.schema.dense:
+            return StoredCategory(encoding, name)
+        field = StoredNumber(encoding, name, parts.read(parts.of_split(source.versions, source.split)))
+        self.ranges[name] = field.ranges
+        return field
 
     def _batches(self) -> Generator[Chunk, None, None]:
         split, self.drift = self._source.split, StoredDrift(self.run)
@@ -137,21 +146,20 @@ class _OfLogs(Scoring):
         self._predictor = Predictor(run, towers, self._fields)
         self.network, used = self._predictor.network, used_logs(run)
         frame = source.given if isinstance(source.given, Frame) else None
+        self.paths = () if frame else tuple(log.path for log in self._logs)
         self.seen = tuple(log.path for log in self._logs if used & ({frame.digest()} if frame else self._digests(log)))
 
     def _digests(self, log: Log) -> set[str]:
         """Those that the run's versions may have for the log, which depend on the partition columns that were read."""
-        scans, read = (
-            [pieces.scan(pieces.Piece(log))],
-            sorted(partitions_of(log.path, self.run.encoding.recipe).items()),
-        )
+        scans = [pieces.scan(pieces.Piece(log))]
+        read = sorted(partitions_of(log.path, self.run.encoding.recipe).items())
         return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}
 
     def _reader(self, name: str) -> Callable[[Block], pa.Array]:
         if name in self._predictor.recipe.numeric and name not in self._predictor.recipe.coded:
-            ranges, numbers = NumberRanges(), methodcaller("numbers", name)
-            return lambda block: ranges(numbers(block))
-        field = StoredField(self.run.encoding, name)
+            ranges = self.ranges[name] = NumberRanges(block.numbers(name) for block in blocks(self._logs))
+            return lambda block: ranges(block.numbers(name))
+        field = StoredCategory(self.run.encoding, name)
         return lambda block: field(self._predictor.encode(block))
 
     def _batches(self) -> Generator[Chunk, None, None]:
@@ -182,10 +190,3 @@ def score(run: Run, source: Source, towers: Towers, columns: Sequence[str] = (),
     if isinstance(source, StoredSplit):
         return _OfSplit(run, source, list(dict.fromkeys((*columns, *keys))), towers)
     return _OfLogs(run, source, columns, keys, towers)
-
-
-def same_files(source: Source, first: Scoring) -> Source:
-    """Raw logs as the files that the first run found, lest a pattern match more by now."""
-    if isinstance(source, RawLogs) and isinstance(first, _OfLogs) and not isinstance(source.given, Frame):
-        return replace(source, given=[log.path for log in first._logs])
-    return source

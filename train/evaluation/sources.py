@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 from ctrmill.formats.core import files
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import DataError, UsageError, require_choice
 from ctrmill.formats.logs import frames
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.log import Reading
@@ -105,8 +105,7 @@ def _version(location: str) -> Version | None:
 
 def find(data: Any, split: Split, reading: Reading) -> Source:
     """What the user named: dataset versions, or raw logs, or a frame."""
-    if split not in get_args(Split):
-        raise UsageError(f"--split must be one of {', '.join(get_args(Split))}, not {split!r}.")
+    require_choice("--split", split, Split)
     given = frames.paths_or_frame(data)
     versions = [] if isinstance(given, Frame) else list(map(_version, given))
     if not any(versions):

@@ -1,7 +1,6 @@
 """The methods of ranking. A new one is a file here and a line in `METHODS`. Its higher scores must mean more."""
 
 import itertools
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from ctrmill.train.inference.loader import require_click_model
 from ctrmill.train.models import registry
 from ctrmill.train.report.findings import Agreement, Method, Ranking
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.metrics import spearman
 
 METHODS: dict[str, Callable[[RankedModel], Method]] = {
     "dropout": dropout.score,
@@ -33,7 +33,7 @@ _NEED_LAYERS = "weight", "gradient"  # they must know which of a layer's inputs 
 
 
 def available(run: Run) -> list[str]:
-    own = run.record.settings["architecture"] in registry.BUILT_IN
+    own = run.architecture in registry.BUILT_IN
     return [name for name in METHODS if own or name not in _NEED_LAYERS]
 
 
@@ -57,15 +57,7 @@ def _check(run: Run, version: Version, names: Sequence[str], options: Options) -
 
 
 def correlation(first: Method, second: Method) -> float | None:
-    """Spearman's, with ties given their mean place. It is undefined where a method ties all fields."""
-    places = []
-    for method in (first, second):
-        values = [method.scores[name] for name in first.scores]
-        _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
-        if len(sizes) < 2:
-            return None
-        places.append((np.cumsum(sizes) - sizes / 2)[group].tolist())
-    return statistics.correlation(*places)
+    return spearman(list(first.scores.values()), [second.scores[name] for name in first.scores])
 
 
 def _scored(name: str, ranked: RankedModel) -> Method:

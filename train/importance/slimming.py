@@ -17,7 +17,7 @@ from ctrmill.train.engine.network import Network
 from ctrmill.train.inference import loader, scoring
 from ctrmill.train.models import registry
 from ctrmill.train.runs.plan import Request, choose_settings
-from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.runs.run import RECORD, Run, delete
 from ctrmill.train.runs.sample import sample
 from ctrmill.train.tasks.metrics import UNDEFINED, Metrics
 
@@ -28,7 +28,7 @@ Quota = tuple[list[str], int]  # some fields, and how many of them stay
 
 
 @dataclass(frozen=True)
-class Figures:
+class CostAndQuality:
     fields: int
     parameters: int
     bytes: int  # of the weights
@@ -49,7 +49,7 @@ def _kinds(run: Run) -> tuple[list[str], list[str]]:
 def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
     """`keep` of all the fields, or else shares of the numeric and the categorical."""
     loader.require_click_model(run)
-    if run.record.settings["architecture"] not in registry.BUILT_IN:
+    if run.architecture not in registry.BUILT_IN:
         raise UsageError(
             "`slim` must know a model's layers, so it takes only ctrmill's own models. Use `rank`, leave the least "
             "important fields out of your model, and `fit` it with --warm-start."
@@ -90,10 +90,12 @@ def fine_tune(request: Request) -> Run:
         "plateau_factor": 1.0,
     }
     with new_folder(request.out, last=RECORD) as staged:
-        tuning = replace(request, out=staged, resumable=False, overrides=gentle | request.overrides)
+        tuning = replace(request, out=staged, overwrite=False, resumable=False, overrides=gentle | request.overrides)
         run = training.train(tuning).run
         run.record = replace(run.record, settings=asdict(choose_settings(request, None)))
         run.commit()
+        if request.overwrite:
+            delete(request.out)
     return Run.open(request.out)
 
 
@@ -110,7 +112,7 @@ def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[in
     return [round(len(batch) / each) for each in seconds]
 
 
-def compare(runs: Sequence[Run], versions: Sequence[Version], towers: Towers) -> list[Figures]:
+def compare(runs: Sequence[Run], versions: Sequence[Version], towers: Towers) -> list[CostAndQuality]:
     def main(network: Network, split: str) -> Metrics:
         return next(iter(scoring.metrics(network, parts.of_split(versions, split)).values()), UNDEFINED)
 
@@ -121,5 +123,7 @@ def compare(runs: Sequence[Run], versions: Sequence[Version], towers: Towers) ->
         arrays += [(math.prod(weight.shape), weight.dtype) for weight in model.weights]
         count, size = sum(count for count, _ in arrays), sum(count * tf.as_dtype(kind).size for count, kind in arrays)
         valid, test = main(network, "valid"), main(network, "test")
-        found.append(Figures(len(model.fields.names), count, size, speed, valid.auc, test.auc, valid.rmse, test.rmse))
+        found.append(
+            CostAndQuality(len(model.fields.names), count, size, speed, valid.auc, test.auc, valid.rmse, test.rmse)
+        )
     return found

@@ -52,9 +52,8 @@ class _Numbers:
             edges = fitted["edges"] or [-math.inf, math.inf]
             values, low, high = np.where(np.isfinite(numbers), numbers, transform.default or 0), edges[0], edges[-1]
         else:
-            values = (replace(transform, clamp=False) if isinstance(transform, MinMax) else transform).apply(
-                numbers, fitted
-            )
+            unclamped = replace(transform, clamp=False) if isinstance(transform, MinMax) else transform
+            values = unclamped.apply(numbers, fitted)
             low, high = _usual(transform)
         self.add(values, counts, low, high)
 
@@ -166,12 +165,8 @@ class InputDrift(Drift):
         values, known = block.counts(name)[0], self._predictor.manifest.ids
         if pc.match_substring_regex(values, r"^\d{1,15}$").false_count:
             return False
-        ids = np.asarray(values.cast("int64"))
-        return bool(
-            np.any(
-                [(ids >= low) & (ids < high) for low, high in (*self._trained[name].ranges, (known, 2 * known))], 0
-            ).all()
-        )
+        ids, ranges = np.asarray(values.cast("int64")), (*self._trained[name].ranges, (known, 2 * known))
+        return bool(np.any([(ids >= low) & (ids < high) for low, high in ranges], 0).all())
 
     @property
     def looks_encoded(self) -> bool:
@@ -191,9 +186,7 @@ class StoredDrift(Drift):
 
     def count(self, batch: Batch) -> None:
         schema, totals = self._fields.schema, self._totals
-        columns = dict(zip(schema.sparse, batch.sparse.T, strict=True)) | dict(
-            zip(schema.lists, batch.lists, strict=True)
-        )
+        columns = dict(zip(schema.sparse + schema.lists, (*batch.sparse.T, *batch.lists), strict=True))
         for name in self._fields.kept(tuple(columns)):
             ids, field, empty = columns[name], self._trained[name], 0
             if name in self._lists:

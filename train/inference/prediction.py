@@ -138,12 +138,8 @@ def to_file(run: Run, given: PathsOrFrame, path: str, keep: Sequence[str], readi
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
     predictor = Predictor(run, towers)
-    tally, schema, text = (
-        Tally(InputDrift(predictor)),
-        _schema(predictor, logs[0].recipe.keys),
-        path.lower().endswith(".csv"),
-    )
-    if text:
+    tally, schema = Tally(InputDrift(predictor)), _schema(predictor, logs[0].recipe.keys)
+    if text := path.lower().endswith(".csv"):
         schema = pa.schema(zip(tally.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
     with (
         files.atomic_output(path) as sink,

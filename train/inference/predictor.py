@@ -70,7 +70,7 @@ def score_columns(tasks: Sequence[Task]) -> dict[str, int]:
     return {"score": 0} | {f"score_{task.name}": index for index, task in enumerate(tasks) if len(tasks) > 1}
 
 
-def _blocks(logs: Sequence[Log]) -> Iterator[Block]:
+def blocks(logs: Sequence[Log]) -> Iterator[Block]:
     """The logs' rows in order, numbered from 0 through all of them."""
     first = 0
     for log in logs:
@@ -95,10 +95,8 @@ class Predictor:
         blank = blank_rows(stored, len(batch))
         blank.dense[:, [stored.dense.index(name) for name in own.dense]] = batch.dense
         blank.sparse[:, [stored.sparse.index(name) for name in own.sparse]] = batch.sparse
-        lists = dict(zip(stored.lists, blank.lists, strict=True)) | dict(zip(own.lists, batch.lists, strict=True))
-        vectors = dict(zip(stored.vectors, blank.vectors, strict=True)) | dict(
-            zip(own.vectors, batch.vectors, strict=True)
-        )
+        lists = dict(zip(stored.lists + own.lists, blank.lists + batch.lists, strict=True))
+        vectors = dict(zip(stored.vectors + own.vectors, blank.vectors + batch.vectors, strict=True))
         return replace(blank, lists=tuple(lists.values()), vectors=tuple(vectors.values()))
 
     def logits(self, batch: Batch) -> NDArray[np.float32]:
@@ -108,4 +106,4 @@ class Predictor:
 
     def score(self, logs: Sequence[Log]) -> Iterator[tuple[Block, NDArray[np.float32]]]:
         """Each block of the logs, with the logits of its kept rows."""
-        return ((block, self.logits(self.encode(block))) for block in Prefetch(_blocks(logs), 1))
+        return ((block, self.logits(self.encode(block))) for block in Prefetch(blocks(logs), 1))

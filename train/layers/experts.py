@@ -9,7 +9,7 @@ from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import FieldDense, Owners
 
 
-class Gate(keras.layers.Layer):  # type: ignore[misc]
+class ExpertGate(keras.layers.Layer):  # type: ignore[misc]
     """Σᵢ softmax(x W)ᵢ fᵢ: a mix of some experts' outputs fᵢ, whose shares follow from the input x."""
 
     def __init__(self, inputs: Owners, experts: int, name: str) -> None:

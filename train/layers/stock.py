@@ -41,9 +41,8 @@ def _moments(layer: Any, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.
 
 def _batch_norm(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
     this = context.current()
-    learns = all(
-        id(weight) in this.trained for weight in layer.trainable_weights[:1]
-    )  # a frozen one keeps its averages
+    # A frozen layer keeps its averages.
+    learns = all(id(weight) in this.trained for weight in layer.trainable_weights[:1])
     return type(layer).call(layer, inputs, bool(training and this.training and this.trained and learns), mask)
 
 

@@ -33,10 +33,8 @@ class DeepFm(Model):
 
     def __init__(self, settings: DeepFmSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
-        dim, uniform = (
-            settings.embedding_dim,
-            keras.initializers.RandomUniform(-settings.init_range, settings.init_range),
-        )
+        dim = settings.embedding_dim
+        uniform = keras.initializers.RandomUniform(-settings.init_range, settings.init_range)
         dense, embedded = self.input_layout.dense_columns, self.add_table("vectors")
         first_order = dense + self.add_table("linear", 1, init_range=0)
         self.numeric = add_field_weight(self, "numeric.vectors", [dense, dim], uniform)
@@ -62,8 +60,7 @@ class DeepFm(Model):
         numbers, embeddings = features.dense, features.concatenated("vectors")
         first = tf.concat([numbers * self.numeric_linear.value, features.concatenated("linear")], 1)
         first = self.first_dropout(context.note("first_order", first))
-        second = self.second_dropout(
-            context.note("second_order", second_order(numbers, self.numeric.value, embeddings))
-        )
+        second = second_order(numbers, self.numeric.value, embeddings)
+        second = self.second_dropout(context.note("second_order", second))
         deep = self.deep([numbers, embeddings], fold=self._fold)
         return first @ self.first.value + second @ self.second.value + deep @ self.last.value + self.bias.value

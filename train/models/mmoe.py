@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.experts import Gate
+from ctrmill.train.layers.experts import ExpertGate
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
 
@@ -29,7 +29,7 @@ class Mmoe(MultiTaskModel):
         super().__init__(settings, fields)
         columns = self.add_inputs()
         self.experts = [settings.mlp(f"expert.{index}", columns) for index in range(settings.experts)]
-        self.gates = [Gate(columns, settings.experts, f"gate.{name}") for name in self.layer_names]
+        self.gates = [ExpertGate(columns, settings.experts, f"gate.{name}") for name in self.layer_names]
 
     def call(self, features: Features) -> tf.Tensor:
         inputs = [tf.concat([features.dense, features.concatenated()], 1)]

@@ -11,7 +11,7 @@ from itertools import chain
 import tensorflow as tf
 
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.experts import Gate
+from ctrmill.train.layers.experts import ExpertGate
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
 
@@ -37,10 +37,10 @@ class Ple(MultiTaskModel):
         self.levels = []  # each has its experts and its gates, by task and then the shared ones
         for level in range(settings.levels):
             counts = {f"level.{level}.task.{name}": own for name in self.layer_names}
-            gates = [Gate(columns, own + shared, f"{name}.gate") for name in counts]
+            gates = [ExpertGate(columns, own + shared, f"{name}.gate") for name in counts]
             counts[f"level.{level}.shared"] = shared
             if level + 1 < settings.levels:
-                gates.append(Gate(columns, sum(counts.values()), f"level.{level}.shared.gate"))
+                gates.append(ExpertGate(columns, sum(counts.values()), f"level.{level}.shared.gate"))
             experts = [[settings.mlp(f"{name}.{at}", columns) for at in range(count)] for name, count in counts.items()]
             self.levels.append((experts, gates))
             columns = experts[0][0].outputs

@@ -7,22 +7,22 @@ from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.train.report import page, tables
-from ctrmill.train.report.findings import LAYOUT, Evaluation, Origin, Ranking, upgrade
+from ctrmill.train.report.findings import LAYOUT, Evaluation, GeneratedData, Ranking, upgrade
 from ctrmill.train.runs.run import Run
 
 PAGE = "report.html"
 
-T = TypeVar("T", Evaluation, Ranking, Origin)
+T = TypeVar("T", Evaluation, Ranking, GeneratedData)
 
 
-def add(run: Run, *findings: Evaluation | Ranking | Origin) -> str | None:
+def add(run: Run, *findings: Evaluation | Ranking | GeneratedData) -> str | None:
     """Store each finding in place of the last of its kind, and draw the page. Gives its path, if it was written."""
     try:
         for finding in findings:
             if isinstance(finding, Evaluation):
                 documents.write_json(_path(run, finding.split), _shortened(finding))
             else:
-                documents.write_json(_path(run, type(finding).__name__.lower()), finding)
+                documents.write_json(_path(run, "ranking" if isinstance(finding, Ranking) else "origin"), finding)
         files.write_bytes(run.at(PAGE), _draw(run).encode())
     except (OSError, DataError) as error:
         terminal.log.warning(f"The report of {run.folder} was not written: {error}")
@@ -62,4 +62,4 @@ def _read(kind: type[T], run: Run, name: str) -> T | None:
 
 def _draw(run: Run) -> str:
     evaluations = (evaluation(run, split) for split in reversed(SPLITS))
-    return page.draw(run, [found for found in evaluations if found], ranking(run), _read(Origin, run, "origin"))
+    return page.draw(run, [found for found in evaluations if found], ranking(run), _read(GeneratedData, run, "origin"))

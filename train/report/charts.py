@@ -39,9 +39,8 @@ class Axis:
         return Axis(title, [index * step for index in range(first, last + 1)], start, end)
 
     def place(self, value: float) -> float:
-        return round(
-            self.start + (self.end - self.start) * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 1
-        )
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + (self.end - self.start) * share, 1)
 
     @property
     def labels(self) -> list[tuple[float, str]]:

@@ -38,9 +38,9 @@ class Segment(Figures):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(Figures):
+class TaskFigures(Figures):
     target: bool = False
-    segments: tuple[Segment, ...] = ()  # column by column, the largest first
+    segments: tuple[Segment, ...] = ()  # column by column: the largest first, or ranges in their order
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Coverage(Document):
 class Change(Document):
     """From the run that this one started from, which is A."""
 
-    tasks: dict[str, paired.Task] = field(default_factory=dict)
+    tasks: dict[str, paired.TaskChange] = field(default_factory=dict)
     unmeasured: str | None = None  # why there are no tasks
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # those that differ: then, and now
     added: tuple[str, ...] = ()  # fields, as are the next
@@ -76,7 +76,7 @@ class Evaluation(Document):
     split: Split
     date: str | None = None
     gauc_by: str | None = None
-    tasks: dict[str, Task]  # the main one first
+    tasks: dict[str, TaskFigures]  # the main one first
     curves: dict[str, Curves]
     unclicked_conversions: int | None = None
     coverage: dict[str, Coverage] = field(default_factory=dict)
@@ -119,7 +119,7 @@ class Ranking(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin(Document):
+class GeneratedData(Document):
     """Says that the run's data is generated."""
 
     layout: int = LAYOUT

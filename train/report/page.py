@@ -7,9 +7,10 @@ from importlib import resources
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.store.manifest import Manifest
+from ctrmill.train.engine.state import Entry
 from ctrmill.train.report import charts, tables
 from ctrmill.train.report.charts import Chart, Line, chart
-from ctrmill.train.report.findings import Evaluation, Origin, Ranking
+from ctrmill.train.report.findings import Evaluation, GeneratedData, Ranking
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import RECORD, Run
 
@@ -24,7 +25,7 @@ _SPLITS = {
 }
 
 
-def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, origin: Origin | None) -> str:
+def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, origin: GeneratedData | None) -> str:
     """The first of the `evaluations` gives the headline."""
     import jinja2
 
@@ -77,7 +78,7 @@ def _splitting(manifest: Manifest) -> Iterator[str]:
         yield f"The splits start at: {', '.join(starts)}."
 
 
-def _improving(entries: Sequence[journal.Entry], kept: int) -> bool:
+def _improving(entries: Sequence[Entry], kept: int) -> bool:
     """Whether the last validation was the best, and by a margin."""
     validated = {entry["step"]: entry["valid"] for entry in entries if "valid" in entry}
     if len(validated) < 2 or max(validated) != kept:
@@ -90,7 +91,7 @@ def _improving(entries: Sequence[journal.Entry], kept: int) -> bool:
     return False
 
 
-def _learning(entries: Sequence[journal.Entry], kept: int) -> Iterator[Chart | None]:
+def _learning(entries: Sequence[Entry], kept: int) -> Iterator[Chart | None]:
     """Training loss is over all tasks and sampled rows, so it does not share axes with validation."""
     losses = [(entry["step"], entry["loss"]) for entry in entries if "loss" in entry]
     yield chart("Training loss", "step", "loss", Line("", losses, "main"))

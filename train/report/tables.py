@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
 from ctrmill.formats.core.terminal import cell
-from ctrmill.train.report.findings import Figures, Segment, Task
+from ctrmill.train.report.findings import Figures, Segment, TaskFigures
 from ctrmill.train.tasks import paired
 
 FEW_GROUPS = 30  # for GAUC
@@ -44,7 +44,7 @@ def figures(title: str, named: Iterable[tuple[str, Figures]], gauc_by: str | Non
     ]
 
 
-def changes(title: str, named: Iterable[tuple[str, paired.Task]]) -> Table:
+def changes(title: str, named: Iterable[tuple[str, paired.TaskChange]]) -> Table:
     """Of model B beside model A."""
     rows: list[list[object]] = []
     for name, task in named:
@@ -55,11 +55,11 @@ def changes(title: str, named: Iterable[tuple[str, paired.Task]]) -> Table:
     return [title, "rows", "metric", "A", "B", "B − A", REACH], rows
 
 
-def by_column(task: Task) -> dict[str, tuple[Segment, ...]]:
+def by_column(task: TaskFigures) -> dict[str, tuple[Segment, ...]]:
     return {by: tuple(own) for by, own in groupby(task.segments, lambda segment: segment.by)}
 
 
-def by_kind(tasks: Mapping[str, Task], gauc_by: str | None) -> Iterator[Table]:
+def by_kind(tasks: Mapping[str, TaskFigures], gauc_by: str | None) -> Iterator[Table]:
     """A table of the labels and one of the targets, the main task's first."""
     for target in dict.fromkeys(task.target for task in tasks.values()):
         named = ((name, task) for name, task in tasks.items() if task.target == target)
@@ -70,7 +70,7 @@ def segments(found: Iterable[Segment], by: str | None, gauc_by: str | None, targ
     return figures(by or "", ((segment.value or "(missing)", segment) for segment in found), gauc_by, target)
 
 
-def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Iterator[str]:
+def remarks(tasks: Mapping[str, TaskFigures], unclicked_conversions: int | None) -> Iterator[str]:
     for name, task in tasks.items():
         if task.rows and task.logloss is None and task.rmse is None:
             yield f"Nothing can be measured for {name}: every row has a weight of 0."
@@ -91,7 +91,7 @@ def remarks(tasks: Mapping[str, Task], unclicked_conversions: int | None) -> Ite
         yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."
 
 
-def footnotes(tasks: Mapping[str, Task], gauc_by: str | None) -> Iterator[str]:
+def footnotes(tasks: Mapping[str, TaskFigures], gauc_by: str | None) -> Iterator[str]:
     """To go under the tables."""
     for name, task in tasks.items():
         if gauc_by is not None and not task.target:

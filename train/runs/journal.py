@@ -8,13 +8,11 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from ctrmill.formats.core import files
+from ctrmill.train.engine.state import Entry
 
 NAME = "metrics.jsonl"
-
-Entry = dict[str, Any]
 
 
 def read(folder: Path) -> list[Entry]:

@@ -90,6 +90,17 @@ def claim(folder: WorkingCopy) -> Iterator[None]:
         yield
 
 
+def holds_only_a_run(location: str) -> bool:
+    folder = WorkingCopy(location)
+    return folder.exists(RECORD) and set(folder.names()) <= {RECORD, *_OWN}
+
+
+def delete(location: files.Location) -> None:
+    """Empty a folder that `holds_only_a_run`, unless a job is training it."""
+    with claim(folder := WorkingCopy(location)):
+        folder.remove(RECORD, *_OWN, _LOCK)
+
+
 def checkpoint_name(step: int) -> str:
     return f"checkpoints/step-{step}"
 
@@ -120,6 +131,10 @@ class Run:
     @property
     def name(self) -> str:
         return posixpath.basename(self.folder.location.rstrip("/"))
+
+    @property
+    def architecture(self) -> str:
+        return str(self.record.settings.get("architecture"))
 
     def create(self, newest: Version) -> None:
         if not self.record.last:

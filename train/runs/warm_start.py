@@ -153,14 +153,11 @@ class _WarmStart:
             f"Loaded {len(ours) - len(fresh)} weights from {inheritance.older.folder}, {state} optimiser state, "
             f"and kept the rows of {self.known:,} of {self.values:,} ids.{news}"
         )
+        new = [name for name in self.added if name not in inheritance.changed]
         gone = [name for name in self.stored.fields.names if name not in self.fields.schema.fields]
         idle = [name for name in network.model.trainable_names if name in fresh and name not in network.trained]
         for tell, text, names in (
-            (
-                log.info,
-                "New fields, which have no effect at first",
-                [n for n in self.added if n not in inheritance.changed],
-            ),
+            (log.info, "New fields, which have no effect at first", new),
             (log.info, "Fields that are gone", gone),
             (log.info, "Numbers that keep that run's scaling", list(inheritance.rescaled)),
             (log.warning, "Fields whose transform or scale changed, and that start anew", sorted(inheritance.changed)),
@@ -197,9 +194,8 @@ def warm_start(network: Network, run: Run, newest: Version) -> Stored:
         name, _, part = array.rpartition(".")
         if name in sources and (carry or part == "weights"):
             blank = start.silenced(network.weights[name]) if part == "weights" else variable.numpy()
-            network.assign(
-                array, _moved(stored.array(array), blank, sources[name]) if sources[name] else stored.array(array)
-            )
+            older = stored.array(array)
+            network.assign(array, _moved(older, blank, sources[name]) if sources[name] else older)
     for name, table in network.tables.items():
         parts = [part for part in table.layout if part == "weights" or (carry and part != "clock")]
         if name not in fresh:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from ctrmill.formats.core.errors import DataError
@@ -111,10 +112,6 @@ class ErrorSums:
         self._sums = added(self._sums, piece[0].reshape(4, -1))
 
     @property
-    def positives(self) -> Codes:
-        return np.zeros(self._sums.shape[1], np.int64)
-
-    @property
     def weight(self) -> float:
         return float(self._sums[1].sum())
 
@@ -171,9 +168,8 @@ class ScoreCounts:
     def pieces(self, count: int) -> Iterator[list[NDArray[Any]]]:
         """All that it holds, in pieces that another host can `add_piece`. Each is flat arrays of 8-byte numbers."""
         keys, counts = self._merged()
-        for index, (own, rows) in enumerate(
-            zip(np.array_split(keys, count), np.array_split(counts, count, 1), strict=True)
-        ):
+        pieces = zip(np.array_split(keys, count), np.array_split(counts, count, 1), strict=True)
+        for index, (own, rows) in enumerate(pieces):
             yield [np.array([self._dropped_bits]), own, rows.ravel(), self._sums.ravel() * (index == 0)]
 
     def add_piece(self, piece: Sequence[NDArray[Any]]) -> None:
@@ -267,3 +263,9 @@ class ScoreCounts:
 def measure(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
     """Of rows that are all in memory, and so exact."""
     return ScoreCounts(math.inf).add(labels, logits, weights).metrics()
+
+
+def spearman(first: ArrayLike, second: ArrayLike) -> float | None:
+    """The correlation of their ranks, where ties share their mean rank. It is undefined if either is constant."""
+    x, y = (np.asarray(pc.rank_quantile(np.asarray(own, np.float64)), np.float64) for own in (first, second))
+    return float(np.corrcoef(x, y)[0, 1]) if min(len(np.unique(x)), len(np.unique(y))) > 1 else None

@@ -27,7 +27,7 @@ class Difference(Document):
 
 
 @dataclass(frozen=True)
-class Task(Document):
+class TaskChange(Document):
     rows: int
     auc: Difference
     logloss: Difference
@@ -90,13 +90,13 @@ def _calibration(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floa
     return Difference(first, second, second - first)
 
 
-def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float = Z) -> Task:
+def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float = Z) -> TaskChange:
     """From each model's logits, which are finite, and weights above 0. Intervals reach `z` standard errors."""
     rows = clicked, a, b, weights
-    return Task(len(clicked), _auc(*rows, z), _logloss(*rows, z), calibration=_calibration(*rows))
+    return TaskChange(len(clicked), _auc(*rows, z), _logloss(*rows, z), calibration=_calibration(*rows))
 
 
-def target_task(values: Floats, a: Floats, b: Floats, weights: Floats, z: float = Z) -> Task:
+def target_task(values: Floats, a: Floats, b: Floats, weights: Floats, z: float = Z) -> TaskChange:
     """From a target's values, and each model's scores in its units."""
     rmse = mae = Difference()
     if len(values):
@@ -106,4 +106,4 @@ def target_task(values: Floats, a: Floats, b: Floats, weights: Floats, z: float 
         first, second = (own / (sum(roots) or 1) for own in squares)
         rmse = replace(_difference(first, second, weights, z), a=roots[0], b=roots[1])
         mae = _difference(np.abs(a - values), np.abs(b - values), weights, z)
-    return Task(len(values), Difference(), Difference(), rmse, mae)
+    return TaskChange(len(values), Difference(), Difference(), rmse, mae)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.metrics import spearman
 from ctrmill.train.vectors.scores import Section, VectorScores
 from ctrmill.train.vectors.trained import Vectors, unit
 
@@ -60,11 +60,6 @@ def _places(vectors: Vectors, questions: list[_Question], words: int) -> tuple[I
     return places, np.asarray(((places >= 0) & (places < CANDIDATES)).all(1))
 
 
-def _ranks(values: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Equal values share their mean rank."""
-    return np.asarray(pc.rank_quantile(values))
-
-
 def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorScores:
     questions = questions[math.isnan(_rating(questions[0])) :]  # a header
     ratings = np.array([_rating(question) for question in questions])
@@ -74,9 +69,8 @@ def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorSco
         )
     places, known = _places(vectors, questions, 2)
     first, second = (unit(vectors.at(column)) for column in places[known].T)
-    ranks = _ranks((first * second).sum(1)), _ranks(ratings[known])
-    spearman = float(np.corrcoef(*ranks)[0, 1]) if all(len(np.unique(each)) > 1 for each in ranks) else None
-    return VectorScores("pairs", len(questions), int(known.sum()), spearman=spearman)
+    found = spearman((first * second).sum(1), ratings[known])
+    return VectorScores("pairs", len(questions), int(known.sum()), spearman=found)
 
 
 def _analogies(vectors: Vectors, questions: list[_Question]) -> VectorScores:

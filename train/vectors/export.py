@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import files, terminal
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.folders import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
@@ -59,13 +59,13 @@ def _write(vectors: Vectors, names: pa.StringArray, folder: Path) -> None:
         terminal.progress("Exporting", len(vectors)) as advance,
     ):
         for file in (text, binary):
-            file.write(f"{len(vectors)} {vectors.width}\n".encode())
+            file.write(f"{len(vectors)} {vectors.dim}\n".encode())
         metadata.write(b"value\tcount\n")
         for places in chunks(len(vectors)):
             matrix, own = vectors.at(places).astype("<f4"), names.take(places)
             decimals = _decimals(matrix)
             _write_rows(text, own, " ", pc.binary_join(decimals, " "))
-            packed = pa.Array.from_buffers(pa.binary(4 * vectors.width), len(places), [None, pa.py_buffer(matrix)])
+            packed = pa.Array.from_buffers(pa.binary(4 * vectors.dim), len(places), [None, pa.py_buffer(matrix)])
             _write_rows(binary, own, " ", packed)
             if shown := np.count_nonzero(places < PROJECTED):
                 _write_rows(projected, pc.binary_join(decimals[:shown], "\t"))
@@ -75,13 +75,10 @@ def _write(vectors: Vectors, names: pa.StringArray, folder: Path) -> None:
 
 def export(run: Run, out: files.Location) -> ExportedVectors:
     path = files.absolute(out)
-    if files.info(path).is_file or files.children(path):
-        raise UsageError(f"{path} is not a new or empty folder. Choose another --out.")
+    outputs.require_new_folder(path)
     files.check_writable(path)
-    files.check_writable(os.path.dirname(path))
-    files.warn_of_leftovers(path)
     vectors = Vectors(run)
     names = _names(vectors)
     with files.writing(path), new_folder(path if files.is_uri(path) else os.path.realpath(path)) as folder:
         _write(vectors, names, Path(folder))
-    return ExportedVectors(path, len(vectors), vectors.width, tuple(entry.base_name for entry in files.children(path)))
+    return ExportedVectors(path, len(vectors), vectors.dim, tuple(entry.base_name for entry in files.children(path)))

@@ -25,9 +25,9 @@ def seed_field(network: Network, version: Version, field: str, run: Run) -> Stor
             f"--vectors: '{field}' is not one of the model's fields with ids: {', '.join(model.fields.categorical)}."
         )
     table = max(tables, key=lambda each: each.spec.dim)
-    if table.spec.dim != vectors.width:
+    if table.spec.dim != vectors.dim:
         raise UsageError(
-            f"The vectors of {run.folder} are {vectors.width} wide, and this model's for '{field}' are "
+            f"The vectors of {run.folder} are {vectors.dim} wide, and this model's for '{field}' are "
             f"{table.spec.dim}. Give both the same, with --set embedding_dim=N."
         )
     own = counted_values(version.vocabulary, model.fields.shares.get(field, field))

@@ -25,13 +25,15 @@ class Vectors:
     """A value's place is its rank by count. The ids for missing and rare values are never trained, and have none."""
 
     def __init__(self, run: Run) -> None:
-        if (architecture := run.record.settings["architecture"]) != "word2vec":
-            raise UsageError(f"{run.folder} is a run of {architecture}. Name one from `ctrmill fit --model word2vec`.")
+        if run.architecture != "word2vec":
+            raise UsageError(
+                f"{run.folder} is a run of {run.architecture}. Name one from `ctrmill fit --model word2vec`."
+            )
         self.stored = Stored(run, run.best)
         table = counted_values(run.encoding.vocabulary, run.record.fields.names[0])
         self.values: pa.StringArray = table["value"].combine_chunks()
         self.counts: Ids = np.asarray(table["count"])
-        self.width: int = run.record.settings["embedding_dim"]
+        self.dim: int = run.record.settings["embedding_dim"]
         self._ids: Ids = np.asarray(table["id"])
 
     def __len__(self) -> int:

@@ -82,9 +82,10 @@ def test_a_time_gives_calendar_parts_unless_it_is_ambiguous(name, cell, format, 
     assert len(read(log, recipe).rows) == 2
 
 
-def test_a_recipe_is_never_overwritten(cli, log, tmp_path):
+def test_a_recipe_is_not_overwritten_unasked(cli, log, tmp_path):
     assert cli("init", log, "--out", save(tmp_path / "mine", "edits")).code == 2
     assert (tmp_path / "mine").read_text() == "edits"
+    assert cli("init", log, "--out", tmp_path / "mine", "--overwrite").out == (tmp_path / "mine").read_text()
 
 
 @pytest.mark.parametrize("header", ["", "_c0\t_c1\t_c2\t_c3\n", 'y\ta "b"\\\t[[x]] #\x1b\t価格\n'])

@@ -38,7 +38,7 @@ def summarise(truths, outputs, by=None, gauc=None, weights=None, target=False):
     with ExitStack() as stack:
         summary = Summary(target, list(columns), None if gauc is None else lambda: grouping.Groups(len(truths), stack))
         summary.add(np.array(truths, float), np.array(outputs, float), weights, columns, gauc)
-        return summary.task()
+        return summary.task({})
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import ctrmill
+from ctrmill.train.evaluation import columns
 from tests.support import shop
 
 ROWS = shop.table(1500, seed=1)  # those of `world.later`
@@ -49,6 +50,21 @@ def test_numbers_are_divided_at_their_deciles_in_their_own_units(world, run, sto
     encoded = segments(ctrmill.evaluate(run, stored, by="price"), "price")
     assert [own.rows for name, own in encoded.items() if name.endswith(" or missing")] == [raw[""].rows]
     assert sum(segment.rows for segment in encoded.values()) == 1500
+
+
+@pytest.mark.parametrize("sample", [10_000, 1000])
+def test_deciles_are_of_all_rows_and_in_order_though_the_log_is_sorted(world, run, tmp_path, monkeypatch, sample):
+    monkeypatch.setattr(columns, "SAMPLE", sample)
+    monkeypatch.setattr("ctrmill.train.inference.scoring.BATCH_ROWS", 256)
+    prices = np.where(np.arange(3000) % 3, np.arange(3000) / 10 + 1, np.nan)  # a third are missing
+    rows = shop.changed(shop.table(3000), price=prices)
+    logs = [shop.write(tmp_path / f"{start}.csv", rows[start : start + 1000]) for start in (0, 1000, 2000)]
+    stored = ctrmill.prepare(logs, out=tmp_path / "store", vocabulary=world.data, split="0,0,1", shuffle=False).path
+    for data in (logs, stored):
+        *ranges, missing = segments(ctrmill.evaluate(run, data, by="price"), "price").values()
+        assert [each.rows for each in ranges] == pytest.approx([200] * 10, abs=1 if sample > 2000 else 60)
+        starts = [float(each.value.split()[0]) for each in ranges[1:]]
+        assert starts == sorted(starts) and missing.rows == 1000
 
 
 def test_a_column_that_the_recipe_lacks_serves_in_raw_logs_only(world, run, stored, cli):

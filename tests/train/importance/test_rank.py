@@ -167,6 +167,19 @@ def test_slim_fine_tunes_slowly_but_hands_on_the_runs_own_pace(data, run, tmp_pa
     assert Run.open(tmp_path / "next").record.settings == Run.open(run).record.settings | {"seed": 5}
 
 
+def test_slim_overwrites_only_another_run_and_only_once_the_new_one_is_whole(cli, run, tmp_path):
+    out = shutil.copytree(run, tmp_path / "slim")
+    command = "slim", run, "--keep", 2, "--method", "weight", "--max-steps", 0, "--overwrite", "--out"
+    assert "starts from" in cli(*command, run).err
+    assert "over 250,000,000 weights" in cli(*command, out, "--set", "hidden_units=[16384,16384]").err
+    (out / "notes.txt").write_text("mine")
+    assert "is not empty" in cli(*command, out).err
+    assert Run.open(out).record == Run.open(run).record
+    (out / "notes.txt").unlink()
+    assert cli(*command, out).code == 0
+    assert len(Run.open(out).record.fields.names) == 2
+
+
 def test_slim_ranks_again_on_a_named_dataset_and_leaves_nothing_if_interrupted(run, tmp_path, monkeypatch):
     def interrupt(loop):
         raise KeyboardInterrupt

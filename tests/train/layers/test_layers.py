@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from ctrmill.train.layers.attention import TargetAttention
-from ctrmill.train.layers.experts import Gate
+from ctrmill.train.layers.experts import ExpertGate
 from ctrmill.train.layers.interaction import BilinearFusion, CrossNetwork, dot_products, second_order
 
 
@@ -37,7 +37,7 @@ def test_bilinear_fusion_pairs_only_the_pieces_of_one_head():
 
 
 def test_a_gate_mixes_experts_by_softmax():
-    gate = Gate(("a",), 2, "gate")
+    gate = ExpertGate(("a",), 2, "gate")
     give(gate.shares, [[0, np.log(3)]])  # a quarter, and three quarters
     np.testing.assert_allclose(gate([floats([[1]])], [floats([[4, 0]]), floats([[0, 8]])]), [[1, 6]], 1e-6)
 

@@ -15,7 +15,7 @@ import ctrmill
 from ctrmill.formats.core.schema import Schema
 from ctrmill.train import report
 from ctrmill.train.report import charts
-from ctrmill.train.report.findings import Agreement, Method, Origin, Ranking
+from ctrmill.train.report.findings import Agreement, GeneratedData, Method, Ranking
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import Run
 from tests.support import shop
@@ -72,7 +72,7 @@ def test_the_page_shows_the_evaluation_and_its_charts(trained, run):
     assert "Only the 100 largest segments" in page.source
     assert "These figures are rough" in page.source
     assert "generated" not in page.source
-    report.add(run, Origin(best_auc=0.9))
+    report.add(run, GeneratedData(best_auc=0.9))
     assert {"This data is generated.", "best attainable 0.9000"} <= set(Page(run).texts)
 
 

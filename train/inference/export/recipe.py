@@ -56,9 +56,8 @@ class Encoder:
         self._id_type = np.int32 if manifest.ids < 2**31 else np.int64
         self.vocabulary = tf.lookup.experimental.MutableHashTable(tf.string, tf.as_dtype(self._id_type), -1)
         names, marks = pa.array(owners, pa.string()), pa.array(self._marks.values(), pa.string())
-        for batch in vocabulary.filter(pc.field("field").isin(names) & (pc.field("value") != "")).to_batches(
-            CHUNK_ROWS
-        ):
+        known = vocabulary.filter(pc.field("field").isin(names) & (pc.field("value") != ""))
+        for batch in known.to_batches(CHUNK_ROWS):
             keys = pc.binary_join_element_wise(marks.take(pc.index_in(batch["field"], names)), batch["value"], "")
             self.vocabulary.insert(np.asarray(keys), np.asarray(batch["id"], self._id_type))
 
