@@ -21,6 +21,7 @@ from ctrmill.formats.core.filesystems import absolute as absolute
 from ctrmill.formats.core.filesystems import is_object_store as is_object_store
 from ctrmill.formats.core.filesystems import is_uri as is_uri
 from ctrmill.formats.core.filesystems import locate as locate
+from ctrmill.formats.core.filesystems import resolve as resolve
 
 Location = str | os.PathLike[str]
 

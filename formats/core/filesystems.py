@@ -86,6 +86,15 @@ def absolute(path: str | os.PathLike[str]) -> str:
     )
 
 
+def resolve(name: str, folder: str) -> str:
+    """The `absolute` form of a path that is written in a file of `folder`. A relative one starts from there."""
+    folder, name = absolute(folder), os.path.expanduser(name)
+    if is_uri(name) or _SCHEME.fullmatch(name) or name.startswith("/"):
+        return absolute(name)
+    root = "://".join(_root(folder)) if is_uri(folder) else ""  # a store takes . and .. for names
+    return absolute(root + posixpath.normpath(posixpath.join(folder.removeprefix(root) or "/", name)))
+
+
 def locate(path: str) -> tuple[fs.FileSystem, str]:
     """The file system that holds `path`, and its name there."""
     path = absolute(path)

@@ -58,3 +58,23 @@ def test_a_missing_manifest_is_damage(tmp_path):
 def test_a_uri_takes_no_options():
     with pytest.raises(UsageError, match="takes no options"):
         files.locate("mock:///store?retry_limit_seconds=1")
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "expected"),
+    [
+        ("clicks/", "/jobs", "/jobs/clicks"),
+        ("../items.csv", "/jobs/shop", "/jobs/items.csv"),
+        ("~/items.csv", "s3://bucket/jobs", "/home/items.csv"),
+        ("/items.csv", "s3://bucket/jobs", "/items.csv"),
+        ("gs://other/items.csv", "/jobs", "gs://other/items.csv"),
+        ("hdfs:/items.csv", "/jobs", "hdfs:///items.csv"),
+        ("file:/items.csv", "/jobs", "/items.csv"),
+        ("./clicks/*.csv", "s3://bucket", "s3://bucket/clicks/*.csv"),
+        ("../../items.csv", "s3://bucket/jobs", "s3://bucket/items.csv"),
+        ("../items.csv", "hdfs:///jobs/shop", "hdfs:///jobs/items.csv"),
+    ],
+)
+def test_a_path_in_a_file_starts_from_its_folder(monkeypatch, name, folder, expected):
+    monkeypatch.setenv("HOME", "/home")
+    assert files.resolve(name, folder) == expected
