@@ -1,11 +1,11 @@
-"""A data frame as input to `prepare`. PySpark is imported only for a frame of its own."""
+"""A data frame as input to `prepare` or `enrich`. PySpark is imported only for a frame of its own."""
 
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,14 +72,14 @@ def _file_name(index: int) -> str:
     return f"{frames.NAME}-{index:09d}.parquet"
 
 
-def scan_frame(engine: Engine, given: Any, recipe: Recipe | None, reading: Reading) -> ScannedLog:
+def scan_frame(engine: Engine, frame: frames.Frame, recipe: Recipe | None, reading: Reading) -> ScannedLog:
     """Saves the rows as Parquet logs, which hold still even if a Spark frame is random or its table changes.
 
     The files are cut by row numbers, so their bytes do not depend on the frame's partitions. With no `recipe`, all
     columns are read as they stand.
     """
-    frame, folder = given if isinstance(given, frames.Frame) else frames.Frame(given), engine.scratch()
-    sources(frame, reading)
+    sources(frame, reading)  # refuses the flags that a frame cannot take
+    folder = engine.scratch()
     if frame.sparkSession:
         by_name = recipe and not (reading.columns or reading.skip_columns)
         saved = _save_from_spark(engine, frame.value, recipe.inputs if recipe and by_name else None, folder)

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from ctrmill.etl.stages.count import MAX_AGE
 from ctrmill.etl.stages.order import SplitBy
 from ctrmill.formats.core import files
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.errors import UsageError, require_choice
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import times
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
+from ctrmill.formats.logs.log import Reading
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.conversion import MAX_PARTS
+from ctrmill.formats.store.manifest import MAX_LINEAGE, Ancestor
 from ctrmill.formats.store.versions import Version, open_version
 
 
@@ -37,9 +38,8 @@ class Settings:
     forget_after: int = 0  # versions; 0 for never
 
     def __post_init__(self) -> None:
-        for flag, value, kind in (("--format", self.format, Format), ("--split-by", self.split_by, SplitBy)):
-            if value not in get_args(kind):
-                raise UsageError(f"{flag} must be one of {', '.join(get_args(kind))}, not {value!r}.")
+        require_choice("--format", self.format, Format)
+        require_choice("--split-by", self.split_by, SplitBy)
         for flag, count in (("--parts", self.parts), ("--eval-parts", self.eval_parts)):
             if count is not None and not 1 <= count <= MAX_PARTS:
                 raise UsageError(f"{flag} must be between 1 and {MAX_PARTS:,}, not {count}.")
@@ -72,6 +72,35 @@ class Settings:
             raise UsageError("--negative-rate needs a label, and these logs are read without one.")
 
 
+@dataclass(frozen=True)
+class Request:
+    store: str
+    recipe: Recipe
+    reading: Reading
+    settings: Settings
+    parent: Version | None
+    max_rejected: float
+
+    @property
+    def row_recipe(self) -> Recipe:
+        """The recipe that rows are read by. Only a split by time needs them to have a time."""
+        return self.recipe if self.settings.split_by == "time" else replace(self.recipe, time=None)
+
+    @property
+    def lineage(self) -> tuple[Ancestor, ...]:
+        """The new version's ancestors, nearest first."""
+        if not self.parent:
+            return ()
+        manifest = self.parent.manifest
+        lineage = Ancestor(manifest.id, manifest.encoding, manifest.inputs, manifest.numbering), *manifest.lineage
+        return lineage[:MAX_LINEAGE] if self.settings.forget_after else lineage
+
+
+def check_max_rejected(share: float) -> None:
+    if not 0 <= share <= 1:
+        raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {share}.")
+
+
 def _instant(flag: str, text: str | None, recipe: Recipe) -> int | None:
     """A time in ISO 8601, or as the logs spell it. With no offset, it is in the zone of the recipe's times."""
     if text is None:
@@ -94,7 +123,7 @@ def _shares(split: str | Sequence[float]) -> tuple[float, ...]:
     return found
 
 
-def settle_split(split: str | Sequence[float] | None, valid: bool, test: bool, unlabelled: bool) -> tuple[float, ...]:
+def resolve_split(split: str | Sequence[float] | None, valid: bool, test: bool, unlabelled: bool) -> tuple[float, ...]:
     """The shares of train, valid and test. `valid` and `test` say which of those have logs of their own."""
     if split is None:
         return (1.0, 0.0, 0.0) if valid or test else (0.0, 0.0, 1.0) if unlabelled else (0.8, 0.1, 0.1)
@@ -107,7 +136,7 @@ def settle_split(split: str | Sequence[float] | None, valid: bool, test: bool, u
     return shares
 
 
-def settle_split_by(given: SplitBy | None, at_times: bool, parent: Version | None) -> SplitBy:
+def resolve_split_by(given: SplitBy | None, at_times: bool, parent: Version | None) -> SplitBy:
     """A child holds rows out as its parent does. It may have a single log, so it takes last rows for last files."""
     if at_times and given not in (None, "time"):
         raise UsageError(f"--valid-from and --test-from split by time, so leave out --split-by {given}.")
@@ -133,7 +162,7 @@ def open_parent(parent: files.Location | None, vocabulary: files.Location | None
     return version
 
 
-def settle_recipe(
+def resolve_recipe(
     name: RecipeSource | None, min_count: int | None, max_values: int | None, parent: Version | None
 ) -> Recipe:
     if not parent:

@@ -1,4 +1,4 @@
-"""Warnings about a version that is whole, but is unlikely to train the model that its user expects."""
+"""What `prepare` tells its user of the data: rejected rows, and signs that a version will not train a good model."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.etl.stages.reader import Summary
+from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.vocabulary import read_vocabulary
@@ -20,7 +22,33 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
 
 
-def review(manifest: Manifest) -> None:
+def check_budget(rejected: int, rows: int, max_rejected: float, folder: str, reasons: str = "") -> None:
+    if rejected / rows > max_rejected:
+        raise DataError(
+            f"{rejected:,} of {rows:,} rows were rejected, over the budget of {max_rejected * 100:g}%, so "
+            f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
+        )
+
+
+def report_rejected(summary: Summary, rows: int, max_rejected: float, folder: str) -> None:
+    """Warns of rejected lines, or fails if they are over the budget."""
+    rejected = sum(summary.rejected.values())
+    reasons = "".join(
+        f"\n  {times:,} × {reason} (first at {summary.examples[reason][1]})"
+        for reason, times in summary.reasons.most_common(3)
+    )
+    check_budget(rejected, rows, max_rejected, folder, reasons)
+    if rejected:
+        log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
+
+
+def review(version: Version) -> None:
+    """Warns of whatever looks wrong in a finished version."""
+    _review_splits(version.manifest)
+    _review_values(version)
+
+
+def _review_splits(manifest: Manifest) -> None:
     train = manifest.splits["train"]
     if not manifest.settings["frozen"]:
         _review_training(manifest)
@@ -54,7 +82,7 @@ def _review_training(manifest: Manifest) -> None:
         log.warning(f"No value of {_some(rare)} is common enough for an id of its own. A lower --min-count keeps some.")
 
 
-def review_values(version: Version) -> None:
+def _review_values(version: Version) -> None:
     """Warns of values that their log meant otherwise, wherever they stood in it, and of numbers that never vary."""
     recipe = version.recipe
     if version.manifest.settings["frozen"] or recipe.sequential:

@@ -11,11 +11,12 @@ from typing import Annotated, Any, Unpack
 
 from rich.console import Group
 
+from ctrmill.etl.enrich.result import Result
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location
-from ctrmill.jobs.prepare import Logs, MaxRejected
+from ctrmill.jobs.prepare import MaxRejected
 
 SpecFile = Annotated[Location | Mapping[str, Any], Flag("A TOML file that says what to add.", "FILE", str)]
 Earlier = Annotated[
@@ -33,19 +34,7 @@ Master = Annotated[str | None, Flag("A Spark master, or sc://HOST for Spark Conn
 
 
 @dataclass(frozen=True)
-class Enriched:
-    path: str
-    files: list[str]
-    columns: list[str]
-    rows: int  # written
-    held_back: int  # too recent for an outcome's window to have closed
-    next_since: str | None  # the `since` with which a later run goes on from this one
-    rejected: int  # bad rows, in all the logs
-    unmatched: dict[str, float]  # the share of the written rows, for each join
-    positives: dict[str, int]  # for each outcome
-    labels: list[str]  # the columns that depend on the row's own outcomes, and so must not be features
-    latest: list[str]  # a folder for each key
-
+class Enriched(Result):
     def __rich__(self) -> Group:
         lines = [f"Wrote {self.rows:,} rows of {len(self.columns):,} columns; {self.rejected:,} rows rejected."]
         if self.held_back:
@@ -62,7 +51,7 @@ class Enriched:
 
 
 def enrich(
-    logs: Logs,
+    logs: reading.Logs,
     *,
     spec: SpecFile,
     out: Annotated[Location, Flag("A new folder or URI, for Parquet files.", "DIR")],
@@ -84,13 +73,14 @@ def enrich(
     In Python, `logs` and `earlier` may be DataFrames, `spec` a dict, and `spark` is the session to run on. `tables`
     gives a DataFrame or other paths in place of a `logs` of the spec, as in `{"items.csv": items}`.
     """
-    from ctrmill.etl.engines.choice import LEAST_SPARK, require, running_session
+    from ctrmill.etl.engines.choice import LEAST_SPARK, find_session, require
+    from ctrmill.etl.enrich.request import Request
     from ctrmill.etl.enrich.spec import Spec
+    from ctrmill.etl.request import check_max_rejected
     from ctrmill.formats.logs import frames
     from ctrmill.formats.logs.log import Reading
 
-    if not 0 <= max_rejected <= 1:
-        raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {max_rejected}.")
+    check_max_rejected(max_rejected)
     if isinstance(spec, Mapping):
         checked, folder = documents.check(Spec, dict(spec), "The spec"), os.getcwd()
     else:
@@ -112,9 +102,8 @@ def enrich(
     from ctrmill.etl.enrich import job
 
     start, end = (None if time is None else str(time) for time in (since, until))
-    request = job.Request(checked, new, old, sides, Reading(**flags), out, latest, start, end, max_rejected, overwrite)
-    sessions = (each.sparkSession for each in (new, old, *sides.values()) if isinstance(each, frames.Frame))
-    return Enriched(out, **vars(job.run(request, spark or next(filter(None, sessions), running_session()), master)))
+    request = Request(checked, new, old, sides, Reading(**flags), out, latest, start, end, max_rejected, overwrite)
+    return Enriched(**vars(job.run(request, spark or find_session([new, old, *sides.values()]), master)))
 
 
 if __name__ == "__main__":

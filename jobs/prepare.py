@@ -14,7 +14,6 @@ from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Seed, preset
 
-Logs = reading.Logs
 Valid = Annotated[Any, Flag("Logs for validation. May be repeated.", "LOGS", list[str] | None)]
 Test = Annotated[Any, Flag("Logs for testing. May be repeated.", "LOGS", list[str] | None)]
 Split = Annotated[
@@ -60,7 +59,7 @@ class Prepared:
 
 
 def prepare(
-    logs: Logs,
+    logs: reading.Logs,
     *,
     out: Annotated[Location, Flag("The store: a folder or a URI.", "STORE")],
     valid: Valid = None,
@@ -96,33 +95,31 @@ def prepare(
     In Python, `logs`, `valid` and `test` may be pandas, Polars, Arrow or Spark frames, `recipe` may be a dict, and
     `spark` is the session to run on.
     """
-    from ctrmill.etl import build, request, review
+    from ctrmill.etl import build, request
     from ctrmill.formats.logs import frames, saved_flags
     from ctrmill.formats.logs.inspection import sources
     from ctrmill.formats.logs.log import Reading
 
     if unlabelled and vocabulary is None:
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
-    if not 0 <= max_rejected <= 1:
-        raise UsageError(f"--max-rejected is a share of the rows, between 0 and 1, not {max_rejected}.")
+    request.check_max_rejected(max_rejected)
     groups = [frames.paths_or_frame(each) for each in (logs, valid, test)]
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0
     if forget_after is None:
         forget_after = base.manifest.settings.get("forget_after", 0) if base and parent else 0
-    settled = request.settle_recipe(recipe, min_count, max_values, base)
-    if split is None and settled.sequential:  # word2vec has no use for held-out rows
+    resolved = request.resolve_recipe(recipe, min_count, max_values, base)
+    if split is None and resolved.sequential:  # word2vec has no use for held-out rows
         split = (1, 0, 0)
     at_times = valid_from is not None or test_from is not None
-    shares = request.settle_split(
-        split, groups[1] != [] or valid_from is not None, groups[2] != [] or test_from is not None, unlabelled
-    )
+    own_valid, own_test = bool(groups[1]) or valid_from is not None, bool(groups[2]) or test_from is not None
+    shares = request.resolve_split(split, own_valid, own_test, unlabelled)
     inherits = base if parent and max(shares) < 1 else None
     settings = request.Settings(
         format=format or (base.manifest.format if base else "tfrecord"),
         split=shares,
-        split_by=request.settle_split_by(split_by, at_times, inherits),
+        split_by=request.resolve_split_by(split_by, at_times, inherits),
         valid_from=None if valid_from is None else str(valid_from),
         test_from=None if test_from is None else str(test_from),
         parts=parts,
@@ -136,11 +133,10 @@ def prepare(
     how = Reading(**flags, unlabelled=unlabelled)
     with terminal.warning_once():
         if base and saved_flags.from_manifest(base.manifest.settings):
-            found = [log for group in groups if group != [] for log in sources(group, how, sidecars=settled.plain_text)]
-            how = saved_flags.inherit(found, replace(settled, time=None), how, base.manifest.settings)
-        job = build.Build(files.absolute(out), settled, how, settings, base, max_rejected)
-        version, built = job.run(groups, spark, master)
-        review.review_values(version)
+            found = [log for group in groups if group for log in sources(group, how, sidecars=resolved.plain_text)]
+            how = saved_flags.inherit(found, replace(resolved, time=None), how, base.manifest.settings)
+        asked = request.Request(files.absolute(out), resolved, how, settings, base, max_rejected)
+        version, built = build.run(asked, groups, spark, master)
     manifest = version.manifest
     return Prepared(
         manifest.id,

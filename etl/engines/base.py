@@ -1,4 +1,4 @@
-"""What stages ask of an engine: to run tasks on partitions, to keep what they yield, and to shuffle it by key.
+"""What stages ask of an engine: to run tasks on partitions, to persist what they yield, and to shuffle it by key.
 
 All that passes between tasks is fragments (see `fragments`), which an engine never looks into. A task may run more than
 once, so what it yields and writes must follow from its input alone. Executors import this module, and lack rich.
@@ -37,7 +37,7 @@ class Engine(ABC):
         """Names the job's logs before the first task, so that an engine can check that its machines see them."""
 
     @abstractmethod
-    def numbers(self, count: int, partitions: int) -> Dataset:
+    def range(self, count: int, partitions: int) -> Dataset:
         """The numbers below `count`, as keys, shared in runs among at most so many partitions. See `keys`."""
 
     @abstractmethod
@@ -55,23 +55,23 @@ class Engine(ABC):
         """Runs `task` now, and gives its small result for each partition, in order."""
 
     @abstractmethod
-    def keep(
+    def persist(
         self, title: str, dataset: Dataset, task: Callable[[int, Batches], Outputs[R]], outputs: int
     ) -> tuple[list[R], list[Dataset]]:
         """Runs `task` now, and gives each partition's report, and the outputs, which wait on disk."""
 
     @abstractmethod
-    def fetch(self, dataset: Dataset, *, at_once: bool) -> Iterator[bytes]:
-        """Brings the `records` of kept fragments to the driver: all `at_once`, or a partition at a time."""
+    def collect(self, dataset: Dataset, *, at_once: bool) -> Iterator[bytes]:
+        """Brings the `records` of persisted fragments to the driver: all `at_once`, or a partition at a time."""
 
     def release(self, dataset: Dataset) -> None:  # noqa: B027
-        """Says that a kept or shuffled dataset will not be named again. Its room is freed when the engine can."""
+        """Says that a persisted or shuffled dataset will not be named again. Its room is freed when the engine can."""
 
     def map(self, title: str, work: Callable[[T], R], items: Sequence[T], partitions: int) -> list[R]:
         """`work` on each item, in at most so many tasks."""
         if not items:
             return []
-        numbers = self.numbers(len(items), partitions)
+        numbers = self.range(len(items), partitions)
         found = self.run(title, numbers, lambda _, batches: [work(items[key]) for key in keys(batches)])
         return [result for results in found for result in results]
 

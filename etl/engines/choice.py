@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 
 LEAST_SPARK = 3, 5
 
@@ -32,6 +33,12 @@ def running_session() -> Any:
     return SparkSession.builder.getOrCreate() if SparkContext._active_spark_context else None
 
 
+def find_session(logs: Iterable[PathsOrFrame]) -> Any:
+    """The session of the first Spark frame among `logs`, or else the running one, if any."""
+    sessions = (each.sparkSession for each in logs if isinstance(each, Frame))
+    return next(filter(None, sessions), None) or running_session()
+
+
 def require(spark: Any, least: tuple[int, int], user: str) -> None:
     """Refuses a PySpark, or a session's Spark, that is older than `user` needs."""
     import pyspark
@@ -44,7 +51,6 @@ def require(spark: Any, least: tuple[int, int], user: str) -> None:
 @contextmanager
 def open_engine(spark: Any, master: str | None, store: str) -> Iterator[Engine]:
     """Spark, if there is a session, a master or spark-submit, and otherwise this machine's cores."""
-    spark = spark or running_session()
     if not (spark or master or is_submitted()):
         with ExitStack() as stack:
             yield LocalEngine(stack, store)
@@ -57,5 +63,5 @@ def open_engine(spark: Any, master: str | None, store: str) -> Iterator[Engine]:
     require(None, LEAST_SPARK, "`prepare`")  # an older one would fail in the import below
     from ctrmill.etl.engines.spark import connect
 
-    with connect(spark, master, store) as engine:
+    with connect(spark, master, store, "`prepare`") as engine:
         yield engine

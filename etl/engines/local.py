@@ -83,7 +83,7 @@ class _Scratch:
 class _Dataset:
     partitions: Sequence[Callable[[], Batches]]
     scratches: Sequence[_Scratch] = ()
-    saved: Sequence[_Saved] | None = None  # all its batches, if it was kept
+    saved: Sequence[_Saved] | None = None  # all its batches, if it was persisted
 
 
 def _whole(saved: Sequence[_Saved]) -> Batches:
@@ -112,7 +112,7 @@ class LocalEngine(Engine):
         super().__init__(stack, store)
         self._cores = cores()
 
-    def numbers(self, count: int, partitions: int) -> _Dataset:
+    def range(self, count: int, partitions: int) -> _Dataset:
         def run_of(low: int, high: int) -> Batches:
             return (pa.record_batch({"key": [key]}) for key in range(low, high))
 
@@ -160,7 +160,7 @@ class LocalEngine(Engine):
             finally:
                 stop.set()
 
-    def keep(
+    def persist(
         self, title: str, dataset: _Dataset, task: Callable[[int, Batches], Outputs[R]], outputs: int
     ) -> tuple[list[R], list[_Dataset]]:
         scratches = [self._new_files() for _ in range(outputs)]
@@ -179,7 +179,7 @@ class LocalEngine(Engine):
         ]
         return [report for report, _ in found], kept
 
-    def fetch(self, dataset: _Dataset, *, at_once: bool) -> Iterator[bytes]:
+    def collect(self, dataset: _Dataset, *, at_once: bool) -> Iterator[bytes]:
         return (
             each for partition in dataset.partitions for batch in partition() for each in batch["records"].to_pylist()
         )

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,18 @@ def send_package(spark: SparkSession) -> None:
         spark.addArtifacts(shipping.package(), pyfile=True)
 
 
-def is_local(master: str) -> bool:
+@contextmanager
+def configured(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
+    """Changes settings for a block. The session may be the caller's, so its own are put back."""
+    with ExitStack() as stack:
+        for key, value in settings.items():
+            if (before := spark.conf.get(key)) != value:  # or else a concurrent job has set it, and will put it back
+                stack.callback(spark.conf.set, key, str(before))
+                spark.conf.set(key, value)
+        yield
+
+
+def _is_local(master: str) -> bool:
     """Whether tasks run in the driver's JVM, and so see what the driver sees."""
     return master.partition("[")[0] == "local"
 
@@ -121,7 +132,7 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
             "spark.ui.showConsoleProgress": "false",
             "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), f"ctrmill-{os.getpid()}"),
         }
-        if is_local(master):
+        if _is_local(master):
             roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
             own |= _SETTINGS | {
                 "spark.driver.memory": f"{768 + 128 * machine.available_cores()}m",

@@ -40,26 +40,27 @@ def repartition(frame: DataFrame, partitions: int, keys_each: int, *, ordered: b
 
 
 class SparkEngine(Engine):
-    def __init__(self, stack: ExitStack, spark: SparkSession | None, master: str | None, store: str) -> None:
+    def __init__(self, stack: ExitStack, spark: SparkSession | None, master: str | None, store: str, user: str) -> None:
         super().__init__(stack, store)
-        self._given, self._master = spark, master
+        self._session, self._master, self._user = spark, master, user
         self._paths: Sequence[str] = ()
-        if master and (spark or is_submitted()):
-            terminal.log.warning(f"--master {master} is ignored, as Spark is already running.")
-        if spark or is_submitted():  # in cluster mode, YARN fails a driver that has no session after 100 seconds
-            _ = self._session
+        if spark or is_submitted():
+            if master:
+                terminal.log.warning(f"--master {master} is ignored, as Spark is already running.")
+            self.start()  # in cluster mode, YARN fails a driver that has no session after 100 seconds
 
-    @cached_property
-    def _session(self) -> SparkSession:
-        with terminal.progress("Starting Spark", None):
-            spark = self._given or self._stack.enter_context(session.start(self._master))
-        require(spark, LEAST_SPARK, "`prepare`")
-        return spark
+    def start(self, settings: dict[str, str] | None = None) -> SparkSession:
+        """The session. If there is none yet, it starts one with these `settings`."""
+        if self._session is None:
+            with terminal.progress("Starting Spark", None):
+                self._session = self._stack.enter_context(session.start(self._master, settings))
+        require(self._session, LEAST_SPARK, self._user)
+        return self._session
 
     @cached_property
     def spark(self) -> SparkSession:
         """The session, once its executors have the package and have shown that they see the logs and the store."""
-        spark = self._session
+        spark = self.start()
         if not spark.conf.get(session.EMBEDDED, None):
             session.send_package(spark)
             token = files.join(self.scratch(), "probe")
@@ -72,7 +73,7 @@ class SparkEngine(Engine):
     def will_read(self, paths: Sequence[str]) -> None:
         self._paths = paths
 
-    def numbers(self, count: int, partitions: int) -> DataFrame:
+    def range(self, count: int, partitions: int) -> DataFrame:
         return self.spark.range(0, count, 1, max(1, min(count, partitions))).toDF("key")
 
     def apply(self, dataset: DataFrame, task: Callable[[int, Batches], Batches]) -> DataFrame:
@@ -83,24 +84,25 @@ class SparkEngine(Engine):
         self, title: str, sources: Sequence[DataFrame], partitions: int, keys_each: int = 1, *, ordered: bool = False
     ) -> DataFrame:
         # Adaptive execution would run no task at all after an empty shuffle. So one row is added, which tasks drop.
-        filler = self.numbers(1, 1).selectExpr("key", "binary(null)", "binary(null)")
+        filler = self.range(1, 1).selectExpr("key", "binary(null)", "binary(null)")
         return repartition(reduce(lambda a, b: a.union(b), [*sources, filler]), partitions, keys_each, ordered=ordered)
 
     def run(self, title: str, dataset: DataFrame, task: Callable[[int, Batches], R]) -> list[R]:
-        with self._small_batches(dataset.columns[1:] == ["records", "strings"]):
+        has_fragments = dataset.columns[1:] == ["records", "strings"]
+        with session.configured(self.spark, _SMALL_BATCHES if has_fragments else {}):
             return self._reports(title, self.apply(dataset, partial(spark_tasks.reporting, task)))
 
-    def keep(
+    def persist(
         self, title: str, dataset: DataFrame, task: Callable[[int, Batches], Outputs[R]], outputs: int
     ) -> tuple[list[R], list[DataFrame]]:
-        with self._small_batches(True):
-            cache = self.cache(self.apply(dataset, partial(spark_tasks.keeping, task)))
+        with session.configured(self.spark, _SMALL_BATCHES):
+            cache = self.cache(self.apply(dataset, partial(spark_tasks.persisting, task)))
             reports: list[R] = self._reports(title, cache.where(f"key = {spark_tasks.REPORT}"))
         size = 1 << spark_tasks.OUTPUT_BITS
         kept = (cache.where(f"key >= {at * size} and key < {(at + 1) * size}") for at in range(outputs))
         return reports, [each.selectExpr(f"key % {size} as key", "records", "strings") for each in kept]
 
-    def fetch(self, dataset: DataFrame, *, at_once: bool) -> Iterator[bytes]:
+    def collect(self, dataset: DataFrame, *, at_once: bool) -> Iterator[bytes]:
         column = dataset.select("records")
         rows = column.collect() if at_once else column.toLocalIterator()
         return (spark_tasks.decompress(content) for (content,) in rows)
@@ -112,19 +114,8 @@ class SparkEngine(Engine):
 
     def _reports(self, title: str, frame: DataFrame) -> list[R]:
         with self._progress(title):
-            found = dict(map(pickle.loads, self.fetch(frame, at_once=True)))
+            found = dict(map(pickle.loads, self.collect(frame, at_once=True)))
         return [found[partition] for partition in sorted(found)]
-
-    @contextmanager
-    def _small_batches(self, wanted: bool) -> Iterator[None]:
-        """The session may be the caller's, so its settings are put back."""
-        settings = self.spark.conf
-        with ExitStack() as stack:
-            for key, value in _SMALL_BATCHES.items() if wanted else ():
-                if (before := settings.get(key)) != value:  # or else a twin job has set it, and will put it back
-                    stack.callback(settings.set, key, str(before))
-                    settings.set(key, value)
-            yield
 
     @contextmanager
     def _progress(self, title: str) -> Iterator[None]:
@@ -166,12 +157,12 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def connect(spark: SparkSession | None, master: str | None, store: str) -> Iterator[SparkEngine]:
-    """The engine for one job. An expected failure in a task comes out as itself, not as a Java trace."""
+def connect(spark: SparkSession | None, master: str | None, store: str, user: str) -> Iterator[SparkEngine]:
+    """The engine for one job of the command `user`. A task's expected failure is raised, not a Java trace."""
     with _interruptible(), ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # no task uses pandas
         try:
-            yield SparkEngine(stack, spark, master, store)
+            yield SparkEngine(stack, spark, master, store, user)
         except Exception as error:
             if found := re.search(f"{spark_tasks.MARK}([0-9a-f]+)", str(error)):
                 code, message = json.loads(bytes.fromhex(found[1]))

@@ -18,7 +18,7 @@ from ctrmill.formats.core.errors import CtrmillError, UsageError, explain
 
 MARK = "ctrmill-task-error-"
 
-# Kept outputs share one DataFrame. A key's high bits hold its output's number, and a report has a key of its own.
+# Persisted outputs share one DataFrame. A key's high bits hold its output's number, and a report has a key of its own.
 OUTPUT_BITS = 56
 REPORT = -1
 
@@ -61,7 +61,7 @@ def reporting(task: Callable[[int, Batches], R], partition: int, batches: Batche
     yield fragments.single(REPORT, pickle.dumps((partition, task(partition, batches))))
 
 
-def keeping(task: Callable[[int, Batches], Outputs[R]], partition: int, batches: Batches) -> Batches:
+def persisting(task: Callable[[int, Batches], Outputs[R]], partition: int, batches: Batches) -> Batches:
     reports: list[R] = []
     for output, batch in drain(task(partition, batches), reports):
         yield batch.set_column(0, "key", pc.add(batch["key"], output << OUTPUT_BITS))

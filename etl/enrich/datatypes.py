@@ -18,17 +18,17 @@ _WIDER = {
 }
 
 
-def held_as(kind: pa.DataType) -> pa.DataType:
+def nearest(kind: pa.DataType) -> pa.DataType:
     """The nearest type that Spark has. That is text for the others, such as an unsigned integer of 64 bits."""
     kind = _WIDER.get(kind, kind)
     if pa.types.is_dictionary(kind):
-        return held_as(kind.value_type)
+        return nearest(kind.value_type)
     if arrays.is_list(kind):
-        return pa.list_(held_as(kind.value_type))
+        return pa.list_(nearest(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([(each.name, held_as(each.type)) for each in kind])
+        return pa.struct([(each.name, nearest(each.type)) for each in kind])
     if pa.types.is_map(kind):
-        return pa.map_(held_as(kind.key_type), held_as(kind.item_type))
+        return pa.map_(nearest(kind.key_type), nearest(kind.item_type))
     if pa.types.is_timestamp(kind):
         return pa.timestamp("us", kind.tz and "UTC")
     if pa.types.is_duration(kind):
@@ -43,7 +43,7 @@ def held_as(kind: pa.DataType) -> pa.DataType:
 
 def common(kinds: Sequence[pa.DataType]) -> pa.DataType:
     """One type for a column that has these in different files. A file where it is always null has no say."""
-    distinct = list(dict.fromkeys(held_as(kind) for kind in kinds if kind != pa.null()))
+    distinct = list(dict.fromkeys(nearest(kind) for kind in kinds if kind != pa.null()))
     if len(distinct) == 1:
         return distinct[0]
     if distinct and all(map(arrays.is_list, distinct)):

@@ -1,4 +1,4 @@
-"""What executors do to a block of a log before Spark gets it: settle its types, and read its times and numbers."""
+"""What executors do to a block of a log before Spark gets it: fix its types, and read its times and numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pyspark.sql import SparkSession, types
 
@@ -9,18 +10,27 @@ from ctrmill.etl.enrich import expressions
 from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.reading import Table
 from ctrmill.etl.enrich.spec import Count, Derived, Entry, Feature, History, Join, Outcome, Spec, microseconds
-from ctrmill.etl.enrich.steps import Attach, Derive, Gather, Label, Past
+from ctrmill.etl.enrich.steps import Aggregate, AggregateGroup, DerivedStep, JoinStep, OutcomeStep
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.matching import name_key
 
-Round = list[Past]  # features that do not read each other
-Step = Derive | Attach | Label | Round
+T = TypeVar("T")
+
+Round = list[AggregateGroup]  # features that do not read each other
+Step = DerivedStep | JoinStep | OutcomeStep | Round
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: list[Step]
     output: list[Column]
+
+    def of_kind(self, kind: type[T]) -> list[T]:
+        return [step for step in self.steps if isinstance(step, kind)]
+
+    @property
+    def rounds(self) -> list[Round]:
+        return self.of_kind(list)
 
 
 def names_read(entry: Entry) -> list[str]:
@@ -47,7 +57,7 @@ class _Planner:
     def step(self, place: str, entry: Derived | Join | Outcome) -> Step:
         if isinstance(entry, Derived):
             expression = expressions.parse(self.spark, entry.sql, self.columns, place)
-            return Derive(self._add(place, Column(entry.name, expression.type, expression.outcomes)), expression)
+            return DerivedStep(self._add(place, Column(entry.name, expression.type, expression.outcomes)), expression)
         table, on = self.sides[place], self._keys(entry.on, f"{place}.on")
         side_on = [table.use(name, f"{place}.on") for name in entry.on]
         if isinstance(entry, Join):
@@ -57,35 +67,37 @@ class _Planner:
                 column.name = entry.prefix + column.name
                 column.is_time = False  # in the events' frame, `time` is the event's
                 self._add(place, column, "Give the join a `prefix`, or list the `columns` to take")
-            return Attach(place, table, on, side_on, taken, Column("", types.BooleanType()))
+            return JoinStep(place, table, on, side_on, taken, Column("", types.BooleanType()))
         where = self._condition(entry.where, table.columns, place)
         table.used.update(column for column, _ in (where.inputs.values() if where else ()))
         column = self._add(place, Column(entry.name, types.IntegerType()))
         column.outcomes = frozenset([column])
-        return Label(place, column, table, on, side_on, where, microseconds("within", entry.within))
+        return OutcomeStep(place, column, table, on, side_on, where, microseconds("within", entry.within))
 
     def round(self, entries: Mapping[str, History | Count]) -> Round:
-        groups: dict[frozenset[Column], list[Gather]] = {}
+        groups: dict[frozenset[Column], list[Aggregate]] = {}
         for place, entry in entries.items():
             feature = self._feature(place, entry)
             groups.setdefault(frozenset(feature.by), []).append(feature)
         # Lists make rows wide, so they are added last.
         ordered = sorted(groups.values(), key=lambda features: sum(each.items or 0 for each in features))
-        return [Past(features[0].by, features) for features in ordered]
+        return [AggregateGroup(features[0].by, features) for features in ordered]
 
-    def _feature(self, place: str, entry: History | Count) -> Gather:
+    def _feature(self, place: str, entry: History | Count) -> Aggregate:
         by, where = self._keys(entry.by, f"{place}.by"), self._condition(entry.where, self.columns, place)
         if isinstance(entry, History):
             of = self.columns.get(entry.of, f"{place}.of")
             column = self._add(place, Column(entry.name, types.ArrayType(of.type)))
-            return Gather(place, column, by, of, where, items=entry.max_items)
+            return Aggregate(place, column, by, of, where, items=entry.max_items)
         summed = None if entry.sum is None else self.columns.get(entry.sum, f"{place}.sum")
         if summed:
             if not isinstance(summed.type, types.NumericType | types.BooleanType | types.StringType):
                 raise UsageError(f"{place}.sum: '{summed.name}' holds {summed.type.simpleString()}, and not numbers.")
             summed.take_as_number(f"{place}.sum")
         column = self._add(place, Column(entry.name, types.DoubleType() if summed else types.LongType()))
-        return Gather(place, column, by, summed, where, over=microseconds("over", entry.over) if entry.over else None)
+        return Aggregate(
+            place, column, by, summed, where, over=microseconds("over", entry.over) if entry.over else None
+        )
 
     def _condition(self, sql: str | None, columns: Columns, place: str) -> expressions.Expression | None:
         return None if sql is None else expressions.parse(self.spark, sql, columns, f"{place}.where", condition=True)

@@ -162,7 +162,7 @@ def load(
     work = [(piece, log.name, first) for log, first in zip(logs, firsts, strict=False) for piece in log.pieces]
     names = ["row", "time", "reason", "place", *(each.sql for each in used), *(each.parsed for each in numbers)]
     schema = types.StructType([types.StructField(each.name, datatypes.spark_type(each.type)) for each in parser.schema])
-    tasks = engine.numbers(len(work), scan.partitions(sum(log.size for log in logs)))
+    tasks = engine.range(len(work), scan.partitions(sum(log.size for log in logs)))
     frame = engine.cache(tasks.mapInArrow(partial(spark_tasks.run, partial(_parse, parser, work)), schema).toDF(*names))
 
     figures = ["count(*) as rows", "min(time) as first", "max(time) as last", "min(struct(row, place)) as example"]

@@ -35,6 +35,11 @@ def _without_plan(frame: DataFrame) -> DataFrame:
     return DataFrame(spark._jsparkSession.internalCreateDataFrame(rows, frame._jdf.schema(), False), spark)
 
 
+def keyed(frame: DataFrame, by: Sequence[Column], at: str = "time") -> DataFrame:
+    """`frame` with the columns `key` and `at`, which `timeline` needs."""
+    return frame.selectExpr("*", f"{key_of(by)} as key", f"{at} as at")
+
+
 @dataclass(frozen=True)
 class Context:
     """What steps share while a job runs."""
@@ -43,28 +48,25 @@ class Context:
     events: Loaded
     cache: Callable[[DataFrame], DataFrame]
 
-    def held(self, frame: DataFrame) -> DataFrame:
+    def cached(self, frame: DataFrame) -> DataFrame:
         """`frame`, for a step that reads it several times. The events as they were read are cached already."""
         return frame if frame is self.events.frame else _without_plan(self.cache(frame))
 
-    def keyed(self, frame: DataFrame, by: Sequence[Column], at: str = "time") -> DataFrame:
-        return frame.selectExpr("*", f"{key_of(by)} as key", f"{at} as at")
-
-    def slices(self, keyed: DataFrame) -> Slices:
-        return Slices.of(keyed, self.events.rows)
+    def slices(self, rows: DataFrame) -> Slices:
+        return Slices.of(rows, self.events.rows)
 
 
 @dataclass(frozen=True)
-class Derive:
+class DerivedStep:
     column: Column
     expression: Expression
 
-    def apply(self, frame: DataFrame, _: object = None) -> DataFrame:
+    def apply(self, frame: DataFrame, _: Context) -> DataFrame:
         return self.expression.add_to(frame, self.column.sql)
 
 
 @dataclass(frozen=True)
-class Attach:
+class JoinStep:
     """Adds the columns of a side table's matching row: its only one, or its last before the event."""
 
     place: str
@@ -85,9 +87,9 @@ class Attach:
                 side.selectExpr("key", found), "key", "left"
             )
         else:
-            rows = context.keyed(context.held(frame), self.on)
+            rows = keyed(context.cached(frame), self.on)
             facts = side.selectExpr("key", "time as at", "row as n", found)
-            joined = timeline.look_back(rows, facts, [Recent("found")], context.slices(rows))
+            joined = timeline.as_of(rows, facts, [Recent("found")], context.slices(rows))
         added = (f"found.{name} as {name}" for name in names)
         return joined.selectExpr(*frame.columns, *added, f"found is not null as {self.matched.sql}")
 
@@ -111,7 +113,7 @@ class Attach:
 
 
 @dataclass(frozen=True)
-class Label:
+class OutcomeStep:
     """Adds an outcome, and when it became known: a 1 at its first match, and a 0 when its window closes."""
 
     place: str
@@ -128,9 +130,9 @@ class Label:
             side = self.where.add_to(side, "wanted").where("wanted")
         # With time reversed, the last fact before a row is the first outcome at or after it.
         facts = side.selectExpr(f"{key_of(self.side_on)} as key", "-time as at", "row as n", "time as next")
-        rows = context.keyed(context.held(frame), self.on, "1 - time")
+        rows = keyed(context.cached(frame), self.on, "1 - time")
         closes = f"time + {self.within}L"
-        return timeline.look_back(rows, facts, [Recent("next")], context.slices(rows)).selectExpr(
+        return timeline.as_of(rows, facts, [Recent("next")], context.slices(rows)).selectExpr(
             *frame.columns,
             f"if(next <= {closes}, 1, 0) as {self.column.sql}",
             f"least(next, {closes}) as {self.column.known_at}",
@@ -138,7 +140,7 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Gather:
+class Aggregate:
     """A history of `items` values, or else a count or a sum."""
 
     place: str
@@ -191,11 +193,11 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Past:
+class AggregateGroup:
     """The histories and counts that share a key, and so share one pass."""
 
     by: Sequence[Column]
-    features: Sequence[Gather]
+    features: Sequence[Aggregate]
 
     def check(self, events: DataFrame) -> None:
         for each in self.features:
@@ -207,7 +209,7 @@ class Past:
                         "Scale or clip it under [columns]."
                     )
 
-    def answer(self, rows: DataFrame, events: DataFrame, slices: Slices, end: int) -> DataFrame:
+    def compute(self, rows: DataFrame, events: DataFrame, slices: Slices, end: int) -> DataFrame:
         """`rows`, which have `key` and `at`, with each feature of the `events`. No row asks after `end` + 1."""
         for each in self.features:
             events = each.add_value(events)
@@ -226,6 +228,6 @@ class Past:
         for at, values in changes.items():
             counted = events.where(f"{at} <= {end}L and ({' or '.join(f'{name} is not null' for name in values)})")
             facts.append(counted.selectExpr("key", f"{at} as at", "n", *values.values()))
-        found = timeline.look_back(rows, timeline.union(facts), [each.measure for each in self.features], slices)
+        found = timeline.as_of(rows, timeline.union(facts), [each.measure for each in self.features], slices)
         kept = (name for name in rows.columns if name not in ("key", "at"))
         return found.selectExpr(*kept, *(each.result for each in self.features))

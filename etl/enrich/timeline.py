@@ -1,7 +1,7 @@
-"""What was known of a key strictly before a time, for many keys and times at once.
+"""Point-in-time lookups: what was known of a key strictly before a time, for many keys and times at once.
 
-Rows that ask, and facts that answer, are put in one stream for each key, sorted by time. At one instant the rows come
-first, so they never see its facts. Running window functions then answer every row in one pass.
+The rows that need values, and the facts that give them, are put in one stream for each key, sorted by time. At one
+instant the rows come first, so they never see its facts. Running window functions then answer every row in one pass.
 
 A key with many rows would make one task sort them all. So its stream is cut into slices, at points found by sampling.
 Each slice is also given a summary of those before it: their totals, and their last few values. The answers do not
@@ -120,16 +120,16 @@ def _summaries(facts: DataFrame, measures: Sequence[Measure], slices: Slices) ->
     return [slices.to_later_slices(union(found))]
 
 
-def look_back(rows: DataFrame, facts: DataFrame, measures: Sequence[Measure], slices: Slices) -> DataFrame:
+def as_of(rows: DataFrame, facts: DataFrame, measures: Sequence[Measure], slices: Slices) -> DataFrame:
     """`rows`, less `key` and `at`, with each measure of the facts that have the same key and an earlier `at`."""
     others = ", ".join(name for name in rows.columns if name not in ("key", "at"))
-    asking = rows.selectExpr("key", "at", f"row - {_ROWS_FIRST}L as n", f"struct({others}) as asking")
+    event = rows.selectExpr("key", "at", f"row - {_ROWS_FIRST}L as n", f"struct({others}) as event")
     # Rows with no key meet no fact, so they may go to any slice.
-    asking = slices.assign(asking).selectExpr(
-        "key", "at", "n", "asking", "if(key is null, int(asking.row div 4096), slice) as slice"
+    event = slices.assign(event).selectExpr(
+        "key", "at", "n", "event", "if(key is null, int(event.row div 4096), slice) as slice"
     )
     facts = slices.assign(facts.where("key is not null"))
-    stream = union([asking, facts, *_summaries(facts, measures, slices)])
+    stream = union([event, facts, *_summaries(facts, measures, slices)])
 
     running, answers = [], []
     for each in measures:
@@ -143,8 +143,8 @@ def look_back(rows: DataFrame, facts: DataFrame, measures: Sequence[Measure], sl
             function = f"sum({name})" if isinstance(each, Total) else f"last({name}, true)"
             running.append(f"{function} {_SO_FAR} as {name}")
             answers.append(name)
-    answered = stream.selectExpr("key", "slice", "asking", *running).selectExpr("asking", *answers)
-    return answered.where("asking is not null").selectExpr("asking.*", *(each.name for each in measures))
+    answered = stream.selectExpr("key", "slice", "event", *running).selectExpr("event", *answers)
+    return answered.where("event is not null").selectExpr("event.*", *(each.name for each in measures))
 
 
 def lists_by_event_time(facts: DataFrame, name: str, items: int, slices: Slices) -> DataFrame:

@@ -14,6 +14,7 @@ from ctrmill.etl.engines.base import Batches
 from ctrmill.etl.engines.spark import SparkEngine, repartition
 from ctrmill.etl.enrich.columns import Column
 from ctrmill.etl.enrich.datatypes import arrow_type
+from ctrmill.formats.core import files
 from ctrmill.formats.records.output import Output
 
 PART_ROWS = 1 << 18
@@ -21,6 +22,7 @@ PART_ROWS = 1 << 18
 
 def check_free(path: str, overwrite: bool) -> None:
     Output(path, pa.schema([]), "parquet", None, False).check(overwrite)
+    files.warn_of_leftovers(path)
 
 
 def in_log_order(frame: DataFrame, first: int, last: int) -> DataFrame:
@@ -46,9 +48,9 @@ class Folder:
         stack.callback(self._output.end)
         self._output.begin()
 
-    def write(self, engine: SparkEngine, parts: DataFrame, tallies: Mapping[str, str]) -> Counter[str]:
-        """Writes each partition as a part. Gives the number of rows that meet each of the SQL conditions `tallies`."""
-        output, schema, names = self._output, self._schema, list(tallies)
+    def write(self, engine: SparkEngine, parts: DataFrame, conditions: Mapping[str, str]) -> Counter[str]:
+        """Writes each partition as a part. Gives the number of rows that meet each of the SQL `conditions`."""
+        output, schema, names = self._output, self._schema, list(conditions)
 
         def save(_: int, batches: Batches) -> tuple[str | None, Counter[str]]:
             counts: Counter[str] = Counter()
@@ -63,7 +65,7 @@ class Folder:
             first = next(rest, None)
             return None if first is None else output.write(chain([first], rest)), counts
 
-        flags = (f"{condition} as tally{index}" for index, condition in enumerate(tallies.values()))
+        flags = (f"{condition} as tally{index}" for index, condition in enumerate(conditions.values()))
         selected = parts.selectExpr(*(column.sql for column in self._columns), *flags, "key")
         results = engine.run("Enriching", selected, save)
         self._staged = [path for path, _ in results if path] or [output.write([])]

@@ -62,8 +62,11 @@ def range_of(hashed: Hashes, ranges: int) -> Numbers:
     return (hashed >> np.uint64(65 - ranges.bit_length())).view(np.int64)  # NumPy's shift by 64 gives 0
 
 
-def ranges_for(entries: int) -> int:
-    return min(1 << max(0, math.ceil(entries / TASK_ENTRIES) - 1).bit_length(), MAX_RANGES)
+def ranges_for(entries: int, parent: Version | None = None) -> int:
+    """Into how many ranges to cut these entries and the parent's counts: a power of two, and no fewer than it has."""
+    inherited = stored(parent)
+    tasks = math.ceil((entries + sum(part.rows for part in inherited)) / TASK_ENTRIES)
+    return max(len(inherited), min(1 << max(0, tasks - 1).bit_length(), MAX_RANGES))
 
 
 def stored(version: Version | None) -> list[Part]:
@@ -124,7 +127,7 @@ def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.A
     return fields, table["value"].combine_chunks().view(pa.binary()), table[number].to_numpy()
 
 
-def known(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat, ranges: int) -> Dataset:
+def read_ids(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat, ranges: int) -> Dataset:
     """A stored vocabulary, as fragments whose `number` is -1 minus the id."""
     path = files.join(folder, VOCABULARY)
     groups = pq.read_metadata(files.open_input(path))
@@ -139,7 +142,7 @@ def known(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat
             records["number"], records["field"] = -1 - ids, fields
             yield send(rows, records, values, ranges)
 
-    return engine.apply(engine.numbers(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES)), read)
+    return engine.apply(engine.range(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES)), read)
 
 
 @dataclass(frozen=True)
@@ -148,19 +151,29 @@ class MergeReport:
 
     file: Part | None
     distinct: Numbers  # for each counted field
-    candidates: int
     candidate_bytes: int
     forgotten: Numbers  # [2, counted fields]: the values that lose an id, and the counts of those that had none
 
 
 @dataclass(frozen=True)
-class _Merge:
+class Merge:
+    """Adds blocks' counts to the parent's, and stores the sums in `buckets` files, unless the vocabulary is frozen."""
+
     recipe: Recipe
     folder: str
     buckets: int
     parent: Version | None
     frozen: bool
     forget_after: int
+
+    def run(self, engine: Engine, partials: Dataset, ranges: int) -> tuple[list[MergeReport], Dataset]:
+        """The dataset holds packed tables of the candidates: values that have an id, or have reached the threshold."""
+        inherited = [read_ids(engine, self.parent.path, self.recipe, FORMAT, ranges)] if self.parent else []
+        moved = engine.shuffle("Sharing out counts", [partials, *inherited], self.buckets, ranges // self.buckets)
+        engine.release(partials)
+        reports, (candidates,) = engine.persist("Counting", moved, self._task, 1)
+        engine.release(moved)
+        return reports, candidates
 
     def _inherited(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes, Ages]]:
         if self.parent and (parts := stored(self.parent)):
@@ -172,7 +185,7 @@ class _Merge:
             ages = table["age"].to_numpy() if "age" in table.column_names else np.zeros(len(table), np.int16)
             yield fields[mine], values[mine], numbers[mine], hashed[mine], ages[mine]
 
-    def __call__(self, bucket: int, batches: Batches) -> Outputs[MergeReport]:
+    def _task(self, bucket: int, batches: Batches) -> Outputs[MergeReport]:
         # With each range's entries together, sorting them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
         fields = records["field"].copy()
@@ -211,7 +224,7 @@ class _Merge:
         file = None if self.frozen else self._store(bucket, fields, values, total, ages)
         distinct = np.bincount(fields[total > 0], minlength=counted)
         yield 0, fragments.single(bucket, fragments.pack(candidates))
-        return MergeReport(file, distinct, len(candidates), candidates.nbytes, forgotten)
+        return MergeReport(file, distinct, candidates.nbytes, forgotten)
 
     def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers, ages: Ages | None) -> Part:
         names = pa.DictionaryArray.from_arrays(fields.astype(np.int32), self.recipe.counted)
@@ -227,30 +240,3 @@ class _Merge:
                 store_schema=False,
             )
         return Part.of(self.folder, name, len(table))
-
-
-def merge(
-    engine: Engine,
-    partials: Dataset,
-    entries: int,
-    ranges: int,
-    recipe: Recipe,
-    folder: str,
-    parent: Version | None,
-    frozen: bool,
-    forget_after: int,
-) -> tuple[list[MergeReport], Dataset]:
-    """Add `entries` partial counts to the parent's, and store the sums, unless the vocabulary is `frozen`.
-
-    The dataset holds packed tables of the candidates: the values that have an id, or have reached their threshold.
-    """
-    inherited = stored(parent)
-    buckets = min(ranges, max(len(inherited), ranges_for(entries + sum(part.rows for part in inherited))))
-    sources = [partials, *([known(engine, parent.path, recipe, FORMAT, ranges)] if parent else [])]
-    moved = engine.shuffle("Sharing out counts", sources, buckets, ranges // buckets)
-    engine.release(partials)
-    reports, (candidates,) = engine.keep(
-        "Counting", moved, _Merge(recipe, folder, buckets, parent, frozen, forget_after), 1
-    )
-    engine.release(moved)
-    return reports, candidates

@@ -25,9 +25,9 @@ from ctrmill.formats.features.vocabulary import FieldSummary, read_vocabulary
 from ctrmill.formats.store.versions import VOCABULARY
 
 # A block asks for the id of the value in its `slot`, under its own key as `number`. The vocabulary comes the same way.
-_QUESTIONS = fragments.RowFormat([("number", "<i8"), ("field", "<u2"), ("slot", "<i4")], 1)
-# Answers are shuffled together with blocks. They have no strings, where a block has its positions.
-_ANSWERS = fragments.RowFormat([("id", "<i8"), ("slot", "<i4")], 0)
+_LOOKUPS = fragments.RowFormat([("number", "<i8"), ("field", "<u2"), ("slot", "<i4")], 1)
+# Matches are shuffled together with blocks. They have no strings, where a block has its positions.
+_MATCHES = fragments.RowFormat([("id", "<i8"), ("slot", "<i4")], 0)
 
 _LOADING = threading.Lock()
 
@@ -77,43 +77,43 @@ class Encoding:
     def write_by_join(self, engine: Engine, parsed: parse.Parsed, ids: int, rows: int) -> Written:
         """Each block's distinct values meet the vocabulary in ranges of hashes, and their ids come back to it."""
         blocks, ranges = parsed.blocks, count.ranges_for(parsed.summary.values + ids)
-        homes = len(self.plan.keys)  # tasks that encode, each with about a chunk's rows
+        encoders = len(self.plan.keys)  # tasks that encode, each with about a chunk's rows
 
-        def ask(_: int, batches: Batches) -> Batches:
+        def look_up(_: int, batches: Batches) -> Batches:
             for key, block, _positions in parse.load(batches):
                 fields, values = self._values(block)
-                records = np.empty(len(values), _QUESTIONS.record)
+                records = np.empty(len(values), _LOOKUPS.record)
                 records["number"], records["field"], records["slot"] = key, fields, np.arange(len(values))
-                yield count.send(_QUESTIONS, records, values, ranges)
+                yield count.send(_LOOKUPS, records, values, ranges)
 
         def encode(batches: Batches) -> Iterator[tuple[Batch, Numbers]]:
             for _, runs in fragments.by_key(batches):
                 both = pa.Table.from_batches(runs)
-                answered = pc.equal(pc.binary_length(both["strings"]), 0)
-                answers, _ = _ANSWERS.gather(both.filter(answered).to_batches())
-                ((_, block, positions),) = parse.load(both.filter(pc.invert(answered)).to_batches())
+                is_match = pc.equal(pc.binary_length(both["strings"]), 0)
+                matches, _ = _MATCHES.gather(both.filter(is_match).to_batches())
+                ((_, block, positions),) = parse.load(both.filter(pc.invert(is_match)).to_batches())
                 fields, values = self._values(block)
-                names = pa.array(self.recipe.counted).take(fields[answers["slot"]])
-                known = pa.table({"field": names, "value": values.take(answers["slot"]), "id": answers["id"]})
+                names = pa.array(self.recipe.counted).take(fields[matches["slot"]])
+                known = pa.table({"field": names, "value": values.take(matches["slot"]), "id": matches["id"]})
                 yield self.encoder(known).encode_by_columns(block, self.plan.id_type), positions
 
-        known = count.known(engine, self.plan.folder, self.recipe, _QUESTIONS, ranges)
-        met = engine.shuffle("Sharing out values", [engine.apply(blocks, ask), known], ranges)
-        answered = [blocks, engine.apply(met, _answer)]
-        back = engine.shuffle("Looking up ids", answered, homes, math.ceil(rows / homes), ordered=True)
-        engine.release(met)
+        known = count.read_ids(engine, self.plan.folder, self.recipe, _LOOKUPS, ranges)
+        joined = engine.shuffle("Sharing out values", [engine.apply(blocks, look_up), known], ranges)
+        sources = [blocks, engine.apply(joined, _match)]
+        back = engine.shuffle("Looking up ids", sources, encoders, math.ceil(rows / encoders), ordered=True)
+        engine.release(joined)
         engine.release(blocks)
         encoded = engine.apply(back, lambda _, batches: self.plan.scatter(encode(batches)))
         return write_splits(engine, self.plan, encoded, back)
 
 
-def _answer(_: int, batches: Batches) -> Batches:
-    records, values = _QUESTIONS.gather(batches)
+def _match(_: int, batches: Batches) -> Batches:
+    records, values = _LOOKUPS.gather(batches)
     order, starts = count.group(records["field"], values, count.hashes(records["field"], values))
     records = records.take(order)
     least = np.repeat(np.minimum.reduceat(records["number"], starts), np.diff(starts, append=len(order)))
     found = (least < 0) & (records["number"] >= 0)
-    answers = np.empty(np.count_nonzero(found), _ANSWERS.record)
-    answers["id"], answers["slot"] = -1 - least[found], records["slot"][found]
+    matches = np.empty(np.count_nonzero(found), _MATCHES.record)
+    matches["id"], matches["slot"] = -1 - least[found], records["slot"][found]
     keys, chosen = np.unique(records["number"][found], return_inverse=True)
-    yield _ANSWERS.scatter(keys, chosen, answers, [])
+    yield _MATCHES.scatter(keys, chosen, matches, [])

@@ -25,7 +25,7 @@ def ranked(engine: Engine, recipe: Recipe, buckets: Sequence[count.MergeReport],
 
     Fields must be asked for in the recipe's order.
     """
-    tables = map(fragments.unpack, engine.fetch(candidates, at_once=fits_memory(buckets)))
+    tables = map(fragments.unpack, engine.collect(candidates, at_once=fits_memory(buckets)))
     batches = (batch for table in sorting.sort(tables, _ORDER) for batch in table.to_batches())
     ahead = next(batches, None)
 

@@ -1,9 +1,9 @@
 """Where each row goes, as a pure function of the seed and the row's number in the input.
 
-Rows are numbered from 0 through the logs that are shared out by ratio, then the validation logs, then the test logs.
+Rows are numbered from 0 through the logs that are split by ratio, then the validation logs, then the test logs.
 A rejected line keeps its number. Each row gets a split and a position; a part holds a range of positions, in order.
 A split by time gives the splits and ranks instead.
-Nothing here depends on tasks, so retries, twins and any parallelism give the same parts.
+Nothing here depends on tasks, so retries, concurrent jobs and any parallelism give the same parts.
 """
 
 import hashlib
@@ -77,7 +77,7 @@ def cut_by_file(file_rows: Sequence[int], shares: Sequence[float]) -> tuple[int,
 
 @dataclass(frozen=True)
 class Order:
-    pooled: int  # the rows that are shared out by ratio
+    divided: int  # the rows that are split by ratio
     cuts: tuple[int, int]  # of those, how many go to train, and to train and valid together
     given: tuple[int, int]  # the rows of the validation logs, and of the test logs
     random: bool  # or else the last rows are held out, or the latest
@@ -88,27 +88,27 @@ class Order:
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Each split's rows, before any is rejected or sampled away."""
-        return self.cuts[0], self.cuts[1] - self.cuts[0] + self.given[0], self.pooled - self.cuts[1] + self.given[1]
+        return self.cuts[0], self.cuts[1] - self.cuts[0] + self.given[0], self.divided - self.cuts[1] + self.given[1]
 
     @property
     def spans(self) -> tuple[int, ...]:
         """How many positions each split has. They follow one another."""
         if self.random and not self.shuffle:  # a row's position is its number, so there are gaps
-            return tuple(given or self.pooled for given in (0, *self.given))
+            return tuple(given or self.divided for given in (0, *self.given))
         return self.sizes
 
     def _ranks(self, rows: Numbers) -> Ranks:
-        if len(rows) and rows[0] >= self.pooled:
-            test = rows[0] >= self.pooled + self.given[0]
-            return np.full(len(rows), 1 + test, np.intp), rows - self.pooled - test * self.given[0]
-        ranks = permute(rows, self.pooled, self.seed, "split") if self.random else rows
+        if len(rows) and rows[0] >= self.divided:
+            test = rows[0] >= self.divided + self.given[0]
+            return np.full(len(rows), 1 + test, np.intp), rows - self.divided - test * self.given[0]
+        ranks = permute(rows, self.divided, self.seed, "split") if self.random else rows
         splits = (ranks >= self.cuts[0]).astype(np.intp) + (ranks >= self.cuts[1])
         return splits, ranks - np.array([0, *self.cuts])[splits]
 
     def positions(self, rows: Numbers, by_time: Ranks | None = None) -> Numbers:
         """The position of each of one log's rows. Those below `spans[0]` are training rows."""
         splits, ranks = by_time or self._ranks(rows)
-        drawn = self.random and len(rows) and rows[0] < self.pooled
+        drawn = self.random and len(rows) and rows[0] < self.divided
         if drawn and not self.shuffle:
             ranks = rows
         elif self.shuffle and not drawn:

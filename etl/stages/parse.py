@@ -87,7 +87,7 @@ class _Task:
 def parse_logs(
     engine: Engine, reader: Reader, recipe: Recipe, order: Order, ranges: int, by_time: TimeSplit | None
 ) -> Parsed:
-    summaries, outputs = engine.keep(
+    summaries, outputs = engine.persist(
         "Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader, by_time), 2
     )
     summary = Summary.total(summaries)

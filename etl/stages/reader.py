@@ -75,7 +75,7 @@ class Reader:
         """`logs` come in the order of their rows' numbers."""
         entries, number = [], -1
         for log, first_row in zip(logs, accumulate((log.rows for log in logs), initial=0), strict=False):
-            # The lines name their log, so a twin job that reads a copy under another name must write another file.
+            # The lines name their log, so a concurrent job that reads a renamed copy must write another file.
             suffix = hashlib.sha256(ascii(log.name).encode()).hexdigest()[:8]
             for index, piece in enumerate(log.pieces):
                 number += not (index and piece.unpacked)
@@ -85,7 +85,7 @@ class Reader:
     def numbers(self, engine: Engine) -> Dataset:
         """The pieces' numbers, shared among tasks."""
         unpacked = sum(entry.piece.unpacked is not None for entry in self.pieces)
-        return engine.numbers(len(self.pieces), max(partitions(self.size), unpacked))
+        return engine.range(len(self.pieces), max(partitions(self.size), unpacked))
 
     def blocks(self, number: int, summary: Summary) -> Iterator[tuple[Block, Numbers]]:
         """Each with its rows' numbers among all the logs. Rejected lines go to a file of the piece's own."""

@@ -49,6 +49,9 @@ class ScannedLog:
             raise DataError(f"{self.name} changed while it was being read. Wait until it is whole, and run again.")
 
 
+Groups = Sequence[Sequence[ScannedLog]]  # in `prepare`: the logs to split, then those of --valid and of --test
+
+
 def _scan(size: int, request: tuple[pieces.Piece, str | None]) -> pieces.Scan:
     piece, folder = request
     return pieces.unpack(piece.log, folder, size, STOP.get()) if folder else pieces.scan(piece, STOP.get())

@@ -5,7 +5,7 @@ user may have any number. Equal times keep the logs' order, and nothing depends 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
@@ -19,7 +19,7 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, keys
 from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.reader import Reader, Summary
-from ctrmill.etl.stages.scan import ScannedLog
+from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.etl.stages.xxhash import xxhash64
 from ctrmill.formats.core import files
 from ctrmill.formats.features import cells
@@ -84,9 +84,7 @@ def _pieces(saved: _Saved, recipe: Recipe) -> Iterator[Piece]:
         yield Piece(grouped, index, index + 1, first, first, rows)
 
 
-def group(
-    engine: Engine, groups: Sequence[Sequence[ScannedLog]], recipe: Recipe, folder: str
-) -> tuple[list[list[ScannedLog]], Summary, list[Part]]:
+def group(engine: Engine, groups: Groups, recipe: Recipe, folder: str) -> tuple[Groups, Summary, list[Part]]:
     """Each group of logs as logs of sequences, and what was rejected. A user's events meet only within a group."""
     sources = [source for each in groups for source in each]
     reader = Reader.of(sources, folder)
@@ -103,7 +101,7 @@ def group(
                 yield 0, _FORMAT.scatter(owners[number] * each + np.arange(each), chosen, records, texts)
         return summary
 
-    summaries, (events,) = engine.keep("Reading events", reader.numbers(engine), read, 1)
+    summaries, (events,) = engine.persist("Reading events", reader.numbers(engine), read, 1)
     moved = engine.shuffle("Sharing out events", [events], each * (owners[-1] + 1))
     engine.release(events)
     result: list[list[ScannedLog]] = [[] for _ in groups]

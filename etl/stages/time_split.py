@@ -123,8 +123,8 @@ def find(
 ) -> TimeSplit:
     """The given cuts, and between them, cuts as near to the `shares` as whole instants allow."""
     pieces = [_time_alone(piece) for log in logs for piece in log.pieces]
-    numbers = engine.numbers(len(pieces), partitions(sum(log.size for log in logs)))
-    reports, (kept,) = engine.keep("Reading the times", numbers, partial(_read_times, pieces), 1)
+    numbers = engine.range(len(pieces), partitions(sum(log.size for log in logs)))
+    reports, (kept,) = engine.persist("Reading the times", numbers, partial(_read_times, pieces), 1)
     ends = [end for report in reports for end in report] or [0]
     instants = _Instants(engine, kept, min(ends), max(ends))
     end = NEVER if test_from is None else test_from

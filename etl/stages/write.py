@@ -200,11 +200,11 @@ def plan(
     )
 
 
-def write_splits(engine: Engine, plan: Plan, encoded: Dataset, spent: Dataset) -> Written:
-    """Shuffle what `plan.scatter` made, and write every part. `spent` is released in between."""
+def write_splits(engine: Engine, plan: Plan, encoded: Dataset, source: Dataset) -> Written:
+    """Shuffle what `plan.scatter` made, and write every part. Its `source` is released in between."""
     count = int(plan.keys[-1] >> _TASK_BITS) + 1
     moved = engine.shuffle("Encoding", [encoded], count, 1 << _TASK_BITS, ordered=count < len(plan.keys))
-    engine.release(spent)
+    engine.release(source)
     written = dict(item for found in engine.run("Writing", moved, plan.write_parts) for item in found.items())
     splits, tallies = {}, {}
     for split, name in enumerate(SPLITS):

@@ -43,7 +43,7 @@ class Ran:
 
 
 def run(
-    logs: preparing.Logs,
+    logs: reading.Logs,
     *,
     out: Annotated[Location, Flag("A folder for the store (DIR/data) and the run (DIR/run).", "DIR")],
     valid: preparing.Valid = None,

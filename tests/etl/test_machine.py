@@ -79,7 +79,7 @@ def test_after_an_interrupt_threads_do_not_read_their_files_to_the_end(parts, tm
 
 
 def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up(tmp_path):
-    with pytest.raises(KeyboardInterrupt), spark.connect(None, None, str(tmp_path)):
+    with pytest.raises(KeyboardInterrupt), spark.connect(None, None, str(tmp_path), "`prepare`"):
         try:
             raise KeyboardInterrupt
         finally:

@@ -39,17 +39,17 @@ def test_neither_near_rows_nor_two_seeds_land_together(size):
 
 
 @given(st.integers(1, 400), st.integers(0, 50), st.booleans(), st.booleans(), st.integers(1, 9), st.data())
-def test_every_row_has_one_place_in_one_part_and_one_chunk(pooled, held, random, shuffle, parts, data):
-    order = Order(pooled, cut_by_ratio(pooled, (0.7, 0, 0.3)), (held, 0), random, shuffle, 1, 0)
-    cut = data.draw(st.integers(0, pooled))
+def test_every_row_has_one_place_in_one_part_and_one_chunk(divided, held, random, shuffle, parts, data):
+    order = Order(divided, cut_by_ratio(divided, (0.7, 0, 0.3)), (held, 0), random, shuffle, 1, 0)
+    cut = data.draw(st.integers(0, divided))
     positions = np.concatenate(
-        [order.positions(np.arange(*span)) for span in ((0, cut), (cut, pooled), (pooled, pooled + held))]
+        [order.positions(np.arange(*span)) for span in ((0, cut), (cut, divided), (divided, divided + held))]
     )
-    assert (positions[:pooled] == order.positions(np.arange(pooled))).all()
-    assert len(set(positions)) == pooled + held
+    assert (positions[:divided] == order.positions(np.arange(divided))).all()
+    assert len(set(positions)) == divided + held
     splits = np.searchsorted(np.cumsum(order.spans), positions, "right")
     assert tuple(np.bincount(splits, minlength=3)) == order.sizes
-    assert (splits[pooled:] == 1).all()
+    assert (splits[divided:] == 1).all()
     for split in () if shuffle else range(3):
         assert (np.diff(positions[splits == split]) > 0).all()
 
@@ -128,7 +128,7 @@ def test_rows_arrive_whole_under_their_keys_through_a_shuffle(rows):
 
     with ExitStack() as stack:
         engine = LocalEngine(stack, "")
-        moved = engine.shuffle("", [engine.apply(engine.numbers(2, 2), send)], 2, 20, ordered=True)
+        moved = engine.shuffle("", [engine.apply(engine.range(2, 2), send)], 2, 20, ordered=True)
         arrived = sorted(chain(*engine.run("", moved, receive)))
     assert arrived == [(number, (key // 2, key, text)) for number, (key, text) in enumerate(rows)]
 

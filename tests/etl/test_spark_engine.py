@@ -82,7 +82,7 @@ def test_under_spark_submit_the_session_starts_before_any_log_is_opened(spark, t
     """In cluster mode, YARN fails a driver that is slow to start its session, and there may be thousands of logs."""
     started = []
     monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "1")
-    monkeypatch.setattr(session, "start", lambda _: started.append(True) or nullcontext(spark))
+    monkeypatch.setattr(session, "start", lambda *_: started.append(True) or nullcontext(spark))
     with pytest.raises(ctrmill.UsageError, match=r"absent\.tsv"):
         prepare(tmp_path, tmp_path / "absent.tsv")
     assert started
@@ -144,7 +144,7 @@ def test_a_first_task_names_a_path_that_executors_cannot_see(spark, tmp_path, mo
         choice.open_engine(spark, None, str(tmp_path)) as engine,
     ):
         engine.will_read([str(tmp_path / "on the driver.tsv")])
-        engine.numbers(1, 1)
+        engine.range(1, 1)
     assert not list(tmp_path.iterdir())
 
 

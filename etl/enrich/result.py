@@ -1,0 +1,18 @@
+"""What `enrich` reports. `ctrmill --help` imports this, so it needs nothing heavy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Result:
+    path: str
+    files: list[str]
+    columns: list[str]
+    rows: int  # written
+    held_back: int  # too recent for an outcome's window to have closed
+    next_since: str | None  # the `since` with which a later run goes on from this one
+    rejected: int  # bad rows, in all the logs
+    unmatched: dict[str, float]  # the share of the written rows, for each join
+    positives: dict[str, int]  # for each outcome
+    labels: list[str]  # the columns that depend on the row's own outcomes, and so must not be features
+    latest: list[str]  # a folder for each key
