@@ -1,6 +1,5 @@
 """The spec of `enrich`, as users write it in TOML."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -161,10 +160,7 @@ class Spec(Document):
 
     def side_paths(self, folder: str) -> dict[str, str]:
         """For the `logs` of each join and outcome, its absolute path. A relative one starts from `folder`."""
-        return {
-            name: files.absolute(name if files.is_uri(name) else files.join(folder, os.path.expanduser(name)))
-            for name in (side.logs for side in (*self.joins, *self.outcomes))
-        }
+        return {side.logs: files.resolve(side.logs, folder) for side in (*self.joins, *self.outcomes)}
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         """Each with its place in the spec, such as "counts.0", in the order of the output's columns."""

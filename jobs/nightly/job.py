@@ -104,8 +104,7 @@ class Job(Document):
 
 
 def _placed(name: str, beside: str) -> str:
-    absolute = files.is_uri(name) or name.startswith(("/", "~"))
-    return files.absolute(name if absolute else files.join(posixpath.dirname(beside), name))
+    return files.resolve(name, posixpath.dirname(beside))
 
 
 def _checked(given: Flags, command: Callable[..., object], own: Collection[str], source: str) -> Flags:
