@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 
 import ctrmill
 from ctrmill.formats.store.versions import open_version
+from tests.support import kernel_cache
 from tests.support.prepare_rig import digests, lines, prepare, save
 
 COMMAND = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()", "prepare"
@@ -56,6 +57,7 @@ def python_with(folder, *packages):
     """A Python that has only these packages, and those that they require."""
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
+    (site / "kernel_cache.py").symlink_to(kernel_cache.__file__)
     wanted = list(packages)
     while wanted:
         package = distribution(wanted.pop())
@@ -89,6 +91,8 @@ def submit(installed_spark, monkeypatch, tmp_path):
     monkeypatch.setenv("SPARK_HOME", str(home))
     monkeypatch.setenv("SPARK_SCALA_VERSION", next(home.glob("jars/spark-core_*")).name[len("spark-core_") :][:4])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # where Numba keeps what it compiles from a zip file
+    if installed_spark.parent.name != "3.5":  # compiling takes long, so only one of the Sparks' workers do it
+        monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "InTreeCacheLocator,kernel_cache.Locator")
     for name in ("PYSPARK_PYTHON", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
 

@@ -1,0 +1,15 @@
+"""Lets Spark's workers use the kernels that the checkout has compiled, though they import ctrmill from a zip file.
+
+Numba keys its cache by the zip file's path, which is new in each job. It still compares the source's content.
+"""
+
+from pathlib import Path
+
+from numba.core.caching import ZipCacheLocator
+
+PACKAGES = Path(__file__).resolve().parents[2] / "src"
+
+
+class Locator(ZipCacheLocator):
+    def get_cache_path(self):
+        return str((PACKAGES / self._internal_path).with_name("__pycache__"))
