@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import terminal
+from ctrmill.formats.core import machine, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation import scored
@@ -23,6 +23,7 @@ from ctrmill.train.tasks.intervals import Z
 from ctrmill.train.tasks.metrics import Codes
 
 MAX_SEGMENTS = 100  # of one column
+ROW_BYTES = 256  # at the peak: both runs' outputs, and the arrays that sort them for AUC
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,24 @@ def _shared(own: Chunk, other: Chunk) -> Chunk:
     return Chunk(own.numbers[rows], own.outcomes[rows], own.outputs[rows], own.weights[rows], columns)
 
 
+def _all_rows(scoring: Scoring, most: int | None, room: int) -> Chunk:
+    """Stops as soon as it is clear that comparing the rows would take more than `room` bytes."""
+    chunks = []
+    for chunk in scoring.chunks(most):
+        rows = scoring.total if most else max(scoring.total, scoring.expected or 0)
+        if rows * ROW_BYTES > room:
+            raise UsageError(
+                f"Comparing {rows:,} rows takes {terminal.size(rows * ROW_BYTES)} of memory, and {terminal.size(room)} "
+                f"is free. Compare on at most {room // ROW_BYTES:,} rows, or use `ctrmill evaluate` on each run."
+            )
+        chunks.append(chunk)
+    return Chunk.concat(chunks)
+
+
 def pair(first: Scoring, second: Scoring, most: int | None = None) -> Pair:
-    a, b = (Chunk.concat(list(each.chunks(most))) for each in (first, second))
+    """Both runs' outputs for all rows, or for the first batches that hold `most` of them."""
+    room = machine.available_bytes()
+    a, b = (_all_rows(each, most, room) for each in (first, second))
     if first.total != second.total:
         raise DataError(
             f"One run reads {first.total:,} rows, and the other {second.total:,}. If the logs are still being "

@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrmill
+from ctrmill.formats.core import machine
 from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.metrics import sigmoid
 from tests.support import shop
@@ -77,6 +78,13 @@ def test_the_gate_fails_only_a_worse_model_and_still_prints_the_figures(world, g
     assert "B is better than A in AUC and log loss of 'click'" in cli("compare", poor, good, world.later).out
     same = cli("compare", good, good, world.later, "--gate", "--json").json
     assert same["auc"]["low"] == same["logloss"]["high"] == 0
+
+
+def test_more_rows_than_memory_holds_are_refused(good, poor, cli, tmp_path, monkeypatch):
+    log = shop.write(tmp_path / "log.csv", shop.table(300, seed=5))
+    monkeypatch.setattr(machine, "available_bytes", lambda: 256 * 299)
+    refused = cli("compare", good, poor, log)
+    assert refused.code == 2 and "Comparing 300 rows" in refused.err and "at most 299 rows" in refused.err
 
 
 def test_a_row_that_one_model_cannot_read_is_left_out_for_both(good, poor, cli, tmp_path):
