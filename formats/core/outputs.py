@@ -6,7 +6,7 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
 
 
-def _require_room_beside(path: str) -> None:
+def require_room_beside(path: str) -> None:
     """Output is written under another name beside `path`, and then renamed."""
     files.check_writable(posixpath.dirname(path))
     files.warn_of_leftovers(path)
@@ -17,10 +17,10 @@ def require_new_file(path: str, overwrite: bool) -> None:
         raise UsageError(f"{path} is not a file. Give --out a file's name.")
     if files.exists(path) and not overwrite:
         raise UsageError(f"{path} exists. Choose another --out, or add --overwrite to replace it.")
-    _require_room_beside(path)
+    require_room_beside(path)
 
 
 def require_new_folder(path: str) -> None:
     if files.info(path).is_file or files.children(path):
         raise UsageError(f"{path} is a file, or is not empty. Choose a new or empty folder for --out.")
-    _require_room_beside(path)
+    require_room_beside(path)

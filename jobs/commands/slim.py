@@ -69,7 +69,9 @@ def slim(
     opened, folder = Run.open(run), files.absolute(out)
     folder = folder if files.is_uri(folder) else os.path.realpath(folder)
     versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
-    if not (overwrite and holds_only_a_run(folder)):
+    if overwrite and holds_only_a_run(folder):
+        outputs.require_room_beside(folder)
+    else:
         outputs.require_new_folder(folder)
     start(plugin)
     from ctrmill.train.devices import towers as devices
