@@ -68,11 +68,12 @@ def tables(flags: argparse.Namespace) -> None:
         ),
         ("Adam, L2, clipping", changed(LARGE, table_optimizer="adam", table_l2=1e-5, clip_norm=1.0), (10_000, 10**7)),
     ):
-        found = in_turns([replace(base, ids=ids, steps=100) for ids in sizes], 1)
+        found = in_turns([replace(base, ids=ids, steps=100) for ids in sizes], flags.runs)
         for ids, each in zip(sizes, found, strict=True):
             time, ratio = each["milliseconds"], each["milliseconds"] / found[0]["milliseconds"]
             rows.append((name, f"{ids:,}", f"{time:.1f}", f"{ratio:.2f}", f"{each['peak_bytes'] / 1e9:.1f}"))
-    print_table("The 3 × 400 step as its tables grow", ("tables", "ids", "ms", "multiple", "peak GB"), rows)
+    header = "tables", "ids", "ms", "multiple", "peak GB"
+    print_table(f"The 3 × 400 step as its tables grow, medians of {flags.runs} runs", header, rows)
 
 
 def feed(flags: argparse.Namespace) -> None:
