@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import pyspark
-from py4j.protocol import Py4JError
+from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkException
 from pyspark.java_gateway import launch_gateway
@@ -148,7 +148,7 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
             conf = SparkConf().setAll(list(own.items()))
             gateway = launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
             SparkContext._ensure_initialized(gateway=gateway)
-            stack.callback(_end_jvm)
+            stack.enter_context(_ending(gateway))
         yield own
 
 
@@ -163,9 +163,24 @@ def _check_java() -> None:
         )
 
 
-def _end_jvm() -> None:
-    gateway: Any = SparkContext._gateway
-    SparkContext._gateway = SparkContext._jvm = None
-    gateway.shutdown()
-    gateway.proc.stdin.close()  # its sign to exit
-    gateway.proc.wait()
+@contextmanager
+def _ending(gateway: Any) -> Iterator[None]:
+    """Ends the JVM after the block. If it has died already, that is reported, and not the connection that it broke."""
+    try:
+        try:
+            yield
+        except Py4JJavaError as error:
+            error.add_note(str(error))  # its text is in the JVM, and cannot be fetched later
+            raise
+        finally:
+            SparkContext._gateway = SparkContext._jvm = None
+            gateway.shutdown()
+            gateway.proc.stdin.close()  # its sign to exit
+            gateway.proc.wait()
+    except (Py4JError, ConnectionError) as error:
+        if not gateway.proc.returncode:
+            raise
+        raise UsageError(
+            "Spark's JVM died, most likely for lack of memory. Allow the job more, run fewer tasks at once with "
+            "--master 'local[N]', or start it with `spark-submit --driver-memory`. --verbose shows Spark's own log."
+        ) from error

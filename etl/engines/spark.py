@@ -4,6 +4,7 @@ It takes the same route on one machine as on many. Executors get the package fro
 """
 
 import json
+import os
 import pickle
 import re
 import threading
@@ -20,7 +21,7 @@ from ctrmill.etl.engines import session, shipping, spark_tasks
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
 from ctrmill.etl.engines.choice import LEAST_SPARK, is_submitted, require
 from ctrmill.formats.core import files, terminal
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import FULL, DataError, UsageError
 
 _SCHEMA = "key long, records binary, strings binary"
 
@@ -173,7 +174,7 @@ def connect(spark: SparkSession | None, master: str | None, store: str, user: st
                 r"(No module named '[\w.]+'|\[PACKAGE_NOT_INSTALLED].*|Python in worker has.*)", str(error)
             ):
                 raise UsageError(f"Spark's executors cannot run tasks: {found[1]}. {shipping.NEEDS}") from None
-            if "java.io.IOException: No space left on device" in str(error):
+            if any(f"java.io.IOException: {os.strerror(code)}" in str(error) for code in FULL):
                 raise UsageError(
                     "Spark's disk is full. Its cache and shuffles take about as much as the unpacked logs: make room, "
                     "or point spark.local.dir (with --master local, TMPDIR) at a larger disk."

@@ -5,7 +5,7 @@ import os
 from importlib.util import find_spec
 from typing import get_args
 
-_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 ROOM = "Make room there, or choose another place"
 _FIXES = {
     errno.ENOENT: "Check the path, and that nothing else moves or deletes it",
@@ -59,7 +59,7 @@ def explain(error: Exception, path: str | None = None, verb: str = "used", room:
     """An error's message. The system's own are given the place and a fix, which for a full disk is `room`."""
     if not (isinstance(error, OSError) and error.errno and (path := path or error.filename)):
         return str(error)
-    fix = room if error.errno in _FULL else _FIXES.get(error.errno, "Check the disk or the mount, and run it again")
+    fix = room if error.errno in FULL else _FIXES.get(error.errno, "Check the disk or the mount, and run it again")
     return f"{path} cannot be {verb}: {os.strerror(error.errno)}. {fix}."
 
 

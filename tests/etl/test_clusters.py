@@ -222,3 +222,24 @@ def test_spark_connect_gives_the_same_bytes_and_takes_dataframes(usual, folder, 
         outcome = run(sys.executable, "-c", CLIENT, *arguments, cwd=tmp_path)
     assert (outcome.returncode, outcome.stderr.partition("prepared")[0]) == (0, ""), outcome.stderr[-3000:]
     assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)
+
+
+FAILING_JVM = """
+import sys
+from ctrmill.etl.engines.spark import connect
+from ctrmill.jobs.cli import run_guarded
+def work():
+    with connect(None, "local[1]", "store", "`prepare`") as engine:
+        java = engine.start()._jvm.java
+        java.lang.Runtime.getRuntime().halt(3) if sys.argv[1] == "dies" else java.io.FileReader("absent")
+run_guarded(work)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "cause"), [("dies", 2, "error: Spark's JVM died"), ("throws", 1, "FileNotFoundException: absent")]
+)
+def test_a_failure_of_our_own_jvm_is_named_after_it_has_ended(tmp_path, fault, code, cause):
+    outcome = run(sys.executable, "-c", FAILING_JVM, fault, cwd=tmp_path)
+    assert outcome.returncode == code
+    assert cause in outcome.stderr

@@ -86,6 +86,12 @@ def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up(tmp_path):
             raise ConnectionError("Answer from Java side is empty")
 
 
+@pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded", "File too large"])
+def test_sparks_own_full_disk_is_named(tmp_path, cause):
+    with pytest.raises(ctrmill.UsageError, match="disk is full"), spark.connect(None, None, str(tmp_path), "`enrich`"):
+        raise RuntimeError(f"Job aborted: Lost task 0.0 in stage 3.0 (executor driver): java.io.IOException: {cause}")
+
+
 def test_missing_java_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(SparkContext, "_gateway", None)
     monkeypatch.delenv("JAVA_HOME", raising=False)
