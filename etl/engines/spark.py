@@ -165,16 +165,17 @@ def connect(spark: SparkSession | None, master: str | None, store: str, user: st
         try:
             yield SparkEngine(stack, spark, master, store, user)
         except Exception as error:
-            if found := re.search(f"{spark_tasks.MARK}([0-9a-f]+)", str(error)):
+            text = str(error)  # for a Java error, this is a call to the JVM
+            if found := re.search(f"{spark_tasks.MARK}([0-9a-f]+)", text):
                 code, message = json.loads(bytes.fromhex(found[1]))
                 raise (DataError if code == DataError.exit_code else UsageError)(message) from None
             if isinstance(error, ImportError):
                 raise UsageError(f"PySpark lacks a package on the driver: {error}") from None
             if found := re.search(
-                r"(No module named '[\w.]+'|\[PACKAGE_NOT_INSTALLED].*|Python in worker has.*)", str(error)
+                r"(No module named '[\w.]+'|\[PACKAGE_NOT_INSTALLED].*|Python in worker has.*)", text
             ):
                 raise UsageError(f"Spark's executors cannot run tasks: {found[1]}. {shipping.NEEDS}") from None
-            if any(f"java.io.IOException: {os.strerror(code)}" in str(error) for code in FULL):
+            if any(f"java.io.IOException: {os.strerror(code)}" in text for code in FULL):
                 raise UsageError(
                     "Spark's disk is full. Its cache and shuffles take about as much as the unpacked logs: make room, "
                     "or point spark.local.dir (with --master local, TMPDIR) at a larger disk."
