@@ -32,6 +32,7 @@ class Compared:
     seen_by_b: tuple[str, ...]
     segments: tuple[SegmentChange, ...] = ()
     failures: tuple[str, ...] = ()  # the rules of the gate that B breaks
+    keys: tuple[str, ...] = ()  # the intervals allow for rows that share a value of one of these
 
     def __rich__(self) -> Group:
         return Group(*self._pieces())
@@ -89,10 +90,16 @@ def compare(
     (a, b), tasks, divided, rows = pair.scorings, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
     worse = bool(decided(tasks, better=False))
-    result = Compared(rows, a.total - rows, main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures)
+    found = main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures, tuple(pair.keys)
+    result = Compared(rows, a.total - rows, *found)
     if gate or rules.has_rules:
         if a.drift.looks_encoded or b.drift.looks_encoded:
             raise DataError("The gate cannot judge on ids. Give it raw logs, or the dataset version's own folder.")
+        if seen := a.seen or b.seen:
+            raise DataError(
+                f"The gate cannot judge on {seen[0]}, as {run_a if a.seen else run_b} was trained or validated on it. "
+                "Give it later logs, or a dataset version's test split."
+            )
         if failures:
             raise GateError(f"{run_b} (B) does not pass beside {run_a} (A). {' '.join(failures)}", result)
         rules.require_evidence(tasks, divided)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +18,6 @@ from ctrmill.train.evaluation.scored import Chunk, Scoring
 from ctrmill.train.evaluation.sources import RawLogs, Source
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks import paired
-from ctrmill.train.tasks.intervals import Z
 from ctrmill.train.tasks.metrics import Codes
 
 MAX_SEGMENTS = 100  # of one column
@@ -54,16 +52,24 @@ class Pair:
             )
         return found
 
-    def tasks(self, rows: Codes | slice = slice(None), z: float = Z) -> dict[str, paired.TaskChange]:
+    @cached_property
+    def keys(self) -> dict[str, Codes]:
+        """For each key of either run's recipe: a number for each row's value, or -1 where it has none."""
+        texts, found = self.a.columns | self.b.columns, {}
+        for name in (name for each in self.scorings for name in each.keys):
+            codes = texts[name].dictionary_encode().indices
+            found[name] = np.where(pc.equal(texts[name], ""), -1, np.asarray(codes, np.int64))
+        return found
+
+    def tasks(self, rows: Codes | slice = slice(None), level: float = 0.95) -> dict[str, paired.TaskChange]:
+        """The paired differences of each task that the runs share, on these rows."""
         model, found = self.scorings[0].network.model, {}
         for index, twin in self._twins.items():
             columns = self.a.outcomes[rows, index], self.a.outputs[rows, index], self.b.outputs[rows, twin]
             counted, task = ~np.isnan(columns[0]) & (self.a.weights[rows] > 0), model.tasks[index]
             truths, a, b, weights = (each[counted].astype(np.float64) for each in (*columns, self.a.weights[rows]))
-            if task.is_target(model.fields):
-                found[task.name] = paired.target_task(truths, a, b, weights, z)
-            else:
-                found[task.name] = paired.task(truths == 1, a, b, weights, z)
+            shared = paired.Rows(truths, weights, [key[rows][counted] for key in self.keys.values()], level)
+            found[task.name] = (paired.target_task if task.is_target(model.fields) else paired.task)(a, b, shared)
         return found
 
     def _members(self, wanted: Named) -> Iterator[tuple[str, str, Codes]]:
@@ -85,8 +91,8 @@ class Pair:
     def segments(self, wanted: Sequence[Named]) -> tuple[SegmentChange, ...]:
         """Their intervals are widened by Bonferroni's rule, or else among many segments one would lose by chance."""
         members = {(column, value): rows for each in wanted for column, value, rows in self._members(each)}
-        z = NormalDist().inv_cdf(1 - 0.025 / max(len(members), 1))
-        return tuple(SegmentChange(*names, self.tasks(rows, z)) for names, rows in members.items())
+        level = 1 - 0.05 / max(len(members), 1)
+        return tuple(SegmentChange(*names, self.tasks(rows, level)) for names, rows in members.items())
 
 
 def _shared(own: Chunk, other: Chunk) -> Chunk:
@@ -124,11 +130,11 @@ def pair(first: Scoring, second: Scoring, most: int | None = None) -> Pair:
 def compare(runs: Sequence[Run], sources: Sequence[Source], columns: Sequence[str], towers: Towers) -> Pair:
     """Each run has its own source. B reads the `columns`."""
     with terminal.warning_once():
-        first = scored.score(runs[0], sources[0], towers)
+        first = scored.with_keys(runs[0], sources[0], towers)
         own = sources[1]
         if isinstance(own, RawLogs) and first.paths:  # by now, a pattern may match more files
             own = replace(own, given=list(first.paths))
-        second = scored.score(runs[1], own, towers, columns)
+        second = scored.with_keys(runs[1], own, towers, columns)
     found = pair(first, second)
     for each in (first, second):
         each.warn(f"For {each.run.name}: ")

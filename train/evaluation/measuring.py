@@ -92,7 +92,7 @@ def _change(start: str, scoring: scored.Scoring, source: StoredSplit, towers: To
         return replace(change, unmeasured="It cannot read these rows. `ctrmill compare` can give both the raw logs.")
     try:
         pair = (
-            scored.score(older, theirs, towers),
+            scored.with_keys(older, theirs, towers),
             scoring if len(source.versions) == 1 else scored.score(own, newest, towers),
         )
         return replace(change, tasks=comparison.pair(*pair, most=CHANGE_ROWS).tasks())

@@ -18,13 +18,14 @@ from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.frames import Frame
 from ctrmill.formats.logs.log import Log
 from ctrmill.formats.logs.matching import partitions_of
+from ctrmill.formats.records.finding.table_file import Found
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
 from ctrmill.train.evaluation.columns import NumberRanges, StoredCategory, StoredNumber
-from ctrmill.train.evaluation.sources import RawLogs, Source, StoredSplit, used_logs
+from ctrmill.train.evaluation.sources import RawLogs, Source, StoredSplit, seen_in_tables, used_logs
 from ctrmill.train.inference import loader, scoring
 from ctrmill.train.inference.input_drift import Drift, InputDrift, StoredDrift
 from ctrmill.train.inference.predictor import Predictor, blocks, open_for, recipe_of
@@ -57,7 +58,8 @@ class Scoring:
     network: Network
     drift: Drift
     seen: tuple[str, ...]  # the logs behind the rows that the run was trained or chosen on
-    paths: tuple[str, ...] = ()  # of raw logs that are files
+    paths: tuple[Found, ...] = ()  # of raw logs that are files
+    keys: tuple[str, ...] = ()  # the recipe's keys that the chunks carry
     expected: int | None = None  # rows, if that is known beforehand
     total = 0  # rows, kept and rejected
     first_reason: str | None = None  # for a rejected row
@@ -146,8 +148,9 @@ class _OfLogs(Scoring):
         self._predictor = Predictor(run, towers, self._fields)
         self.network, used = self._predictor.network, used_logs(run)
         frame = source.given if isinstance(source.given, Frame) else None
-        self.paths = () if frame else tuple(log.path for log in self._logs)
-        self.seen = tuple(log.path for log in self._logs if used & ({frame.digest()} if frame else self._digests(log)))
+        self.paths = () if frame else tuple(log.source.found for log in self._logs)
+        seen = (log.path for log in self._logs if used & ({frame.digest()} if frame else self._digests(log)))
+        self.seen = tuple(dict.fromkeys((*seen, *seen_in_tables(run, self.paths))))
 
     def _digests(self, log: Log) -> set[str]:
         """Those that the run's versions may have for the log, which depend on the partition columns that were read."""
@@ -190,3 +193,21 @@ def score(run: Run, source: Source, towers: Towers, columns: Sequence[str] = (),
     if isinstance(source, StoredSplit):
         return _OfSplit(run, source, list(dict.fromkeys((*columns, *keys))), towers)
     return _OfLogs(run, source, columns, keys, towers)
+
+
+def _has_key(run: Run, source: Source, key: str) -> bool:
+    if isinstance(source, StoredSplit):
+        return all(key in version.manifest.schema.keys for version in source.versions)
+    try:
+        open_for(run, source.given, recipe_of(run), source.reading, [key])
+    except DataError:
+        return False
+    return True
+
+
+def with_keys(run: Run, source: Source, towers: Towers, columns: Sequence[str] = ()) -> Scoring:
+    """Like `score`, and the chunks also carry those keys of the run's recipe that the rows have."""
+    keys = tuple(key for key in run.encoding.recipe.keys if _has_key(run, source, key))
+    scoring = score(run, source, towers, columns, keys)
+    scoring.keys = keys
+    return scoring

@@ -1,18 +1,26 @@
 """How much one model beats another on the same rows, with a 95% interval.
 
-Each metric is close to a sum of independent terms, one a row. The two models' terms are subtracted row by row, which
-cancels the noise that they share. For AUC with equal weights, that is the test of DeLong et al., 1988.
+Each metric is close to a sum of terms, one a row. The two models' terms are subtracted row by row, which cancels the
+noise that they share. For AUC with equal weights and independent rows, that is the test of DeLong et al., 1988.
+
+One user's rows are not independent, so where rows have a key, the terms are first summed for each of its values.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.documents import Document
-from ctrmill.train.tasks.intervals import Z
-from ctrmill.train.tasks.metrics import Floats, ScoreCounts, sigmoid
+from ctrmill.train.tasks.metrics import Codes, Floats, ScoreCounts, sigmoid
+
+LEAST_GROUPS = 20  # a key with fewer values, such as a device, names fixed segments and not a sample of users
+_POOLS = 512  # groups are pooled into this many, which bounds the work and keeps each group whole
+_DRAWS = 8000  # enough for the level that 100 segments need
 
 
 @dataclass(frozen=True)
@@ -57,53 +65,109 @@ class TaskChange(Document):
         ]
 
 
-def _variance(values: Floats, weights: Floats) -> float:
-    """Of the weighted mean of `values`. Not a number if there is only one."""
-    terms = (values - np.average(values, weights=weights)) * weights / weights.sum()
-    return float(np.square(terms).sum()) * len(terms) / (len(terms) - 1) if len(terms) > 1 else math.nan
+@dataclass(frozen=True)
+class Rows:
+    """What both models were measured on. All arrays are [N]."""
+
+    truths: Floats  # 0 or 1, or a target's value
+    weights: Floats  # above 0
+    keys: Sequence[Codes] = ()  # for each key, the number of each row's value, or -1 where it has none
+    level: float = 0.95  # of the intervals
+
+    @cached_property
+    def groupings(self) -> list[Codes]:
+        return [groups for groups in map(_groups, self.keys) if groups is not None]
 
 
-def _difference(a: Floats, b: Floats, weights: Floats, z: float, more_variance: float = 0.0) -> Difference:
-    first, second = (float(np.average(values, weights=weights)) for values in (a, b))
-    change, reach = second - first, z * math.sqrt(_variance(b - a, weights) + more_variance)
-    return Difference(first, second, change, *(() if math.isnan(reach) else (change - reach, change + reach)))
+def _groups(key: Codes) -> Codes | None:
+    """Each row's group, or None if the key has too few values, or none that repeats.
+
+    A row goes by itself if it has no value, or one that most rows have: that is a filler such as "guest".
+    """
+    sizes = np.bincount(key + 1)
+    if np.count_nonzero(sizes[1:]) < LEAST_GROUPS or sizes[1:].max() == 1:
+        return None
+    alone = (key < 0) | (sizes[key + 1] > len(key) / 2)
+    return np.where(alone, alone.cumsum(), key) % _POOLS
 
 
-def _auc(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float) -> Difference:
+@cache
+def _halves() -> NDArray[np.float32]:
+    """[draws, pools]: 1 for the pools that are in a draw, each with a chance of one half."""
+    return np.random.default_rng(0).integers(0, 2, (_DRAWS, _POOLS), np.int8).astype(np.float32)
+
+
+def _grouped_bounds(terms: Floats, shares: Floats, groups: Codes, level: float) -> tuple[float, float]:
+    """Quantiles of the change in the estimate when only a random half of the groups is kept (Hartigan, 1969).
+
+    A normal or Student's interval misses its level when a few groups hold many of the rows, and this one does not.
+    """
+    sums = np.stack([np.bincount(groups, each, _POOLS) for each in (terms, shares)], 1, dtype=np.float32)
+    changes, kept = (_halves() @ sums).T
+    low, high = np.quantile(changes[kept > 0] / kept[kept > 0], [(1 - level) / 2, (1 + level) / 2])
+    return float(low), float(high)
+
+
+def _bounds(changes: Floats, rows: Rows, classes: Sequence[NDArray[np.bool_]]) -> tuple[float, float] | None:
+    """How far the interval reaches below and above a mean of `changes`. Each class of rows adds an error of its own.
+
+    Of several keys, the one that gives the widest interval counts. There is none if a class has only one row.
+    """
+    terms, shares, variance = np.zeros(len(changes)), np.zeros(len(changes)), 0.0
+    for own in classes:
+        if (count := np.count_nonzero(own)) < 2:
+            return None
+        shares[own] = rows.weights[own] / rows.weights[own].sum()
+        terms[own] = (changes[own] - shares[own] @ changes[own]) * shares[own]
+        variance += np.square(terms[own]).sum() * count / (count - 1)
+    reach = NormalDist().inv_cdf((1 + rows.level) / 2) * math.sqrt(variance)
+    found = (_grouped_bounds(terms, shares / len(classes), groups, rows.level) for groups in rows.groupings)
+    return max(found, key=lambda bounds: bounds[1] - bounds[0], default=(-reach, reach))
+
+
+def _difference(a: float, b: float, bounds: tuple[float, float] | None) -> Difference:
+    return Difference(a, b, b - a, *(b - a + reach for reach in bounds or ()))
+
+
+def _mean(a: Floats, b: Floats, rows: Rows) -> Difference:
+    """Of a metric that is the weighted mean of a value for each row."""
+    if not len(a):
+        return Difference()
+    first, second = (float(np.average(values, weights=rows.weights)) for values in (a, b))
+    return _difference(first, second, _bounds(b - a, rows, [np.ones(len(a), bool)]))
+
+
+def _auc(a: Floats, b: Floats, rows: Rows) -> Difference:
+    clicked = rows.truths == 1
     if clicked.all() or not clicked.any():
         return Difference()
-    a, b = (ScoreCounts(math.inf).add(clicked, logits, weights).shares_beaten(clicked, logits) for logits in (a, b))
-    return _difference(a[clicked], b[clicked], weights[clicked], z, _variance((b - a)[~clicked], weights[~clicked]))
+    beaten = (ScoreCounts(math.inf).add(clicked, own, rows.weights).shares_beaten(clicked, own) for own in (a, b))
+    a, b = (np.where(clicked, own, 1 - own) for own in beaten)  # the share of each row's pairs that are in order
+    first, second = (float(np.average(own[clicked], weights=rows.weights[clicked])) for own in (a, b))
+    return _difference(first, second, _bounds(b - a, rows, [clicked, ~clicked]))
 
 
-def _logloss(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float) -> Difference:
-    if not len(clicked):
+def _calibration(a: Floats, b: Floats, rows: Rows) -> Difference:
+    if not rows.truths.any():
         return Difference()
-    a, b = (np.logaddexp(0, np.where(clicked, -logits, logits)) for logits in (a, b))
-    return _difference(a, b, weights, z)
-
-
-def _calibration(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats) -> Difference:
-    if not clicked.any():
-        return Difference()
-    first, second = (float(weights @ sigmoid(logits) / weights[clicked].sum()) for logits in (a, b))
+    first, second = (float(rows.weights @ sigmoid(logits) / (rows.weights @ rows.truths)) for logits in (a, b))
     return Difference(first, second, second - first)
 
 
-def task(clicked: NDArray[np.bool_], a: Floats, b: Floats, weights: Floats, z: float = Z) -> TaskChange:
-    """From each model's logits, which are finite, and weights above 0. Intervals reach `z` standard errors."""
-    rows = clicked, a, b, weights
-    return TaskChange(len(clicked), _auc(*rows, z), _logloss(*rows, z), calibration=_calibration(*rows))
+def task(a: Floats, b: Floats, rows: Rows) -> TaskChange:
+    """Compare two models' logits for a 0/1 label."""
+    losses = [np.logaddexp(0, logits * (1 - 2 * rows.truths)) for logits in (a, b)]
+    return TaskChange(len(a), _auc(a, b, rows), _mean(losses[0], losses[1], rows), calibration=_calibration(a, b, rows))
 
 
-def target_task(values: Floats, a: Floats, b: Floats, weights: Floats, z: float = Z) -> TaskChange:
-    """From a target's values, and each model's scores in its units."""
-    rmse = mae = Difference()
-    if len(values):
-        squares = np.square(a - values), np.square(b - values)
+def target_task(a: Floats, b: Floats, rows: Rows) -> TaskChange:
+    """Compare two models' scores for a real-valued target."""
+    rmse = Difference()
+    if len(a):
+        squares = np.square(a - rows.truths), np.square(b - rows.truths)
         # √b − √a = (b − a) / (√a + √b), so the interval of the mean squares, scaled, is that of their roots.
-        roots = [math.sqrt(np.average(own, weights=weights)) for own in squares]
+        roots = [math.sqrt(np.average(own, weights=rows.weights)) for own in squares]
         first, second = (own / (sum(roots) or 1) for own in squares)
-        rmse = replace(_difference(first, second, weights, z), a=roots[0], b=roots[1])
-        mae = _difference(np.abs(a - values), np.abs(b - values), weights, z)
-    return TaskChange(len(values), Difference(), Difference(), rmse, mae)
+        rmse = replace(_mean(first, second, rows), a=roots[0], b=roots[1])
+    mae = _mean(np.abs(a - rows.truths), np.abs(b - rows.truths), rows)
+    return TaskChange(len(a), Difference(), Difference(), rmse, mae)

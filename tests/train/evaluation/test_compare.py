@@ -26,7 +26,7 @@ def test_the_auc_interval_is_delongs_as_computed_over_all_pairs():
     wins = np.array([np.heaviside(logits[clicked, None] - logits[None, ~clicked], 0.5) for logits in (a, b)])
     covariance = np.cov(wins.mean(2)) / clicked.sum() + np.cov(wins.mean(1)) / (~clicked).sum()
     change, reach = wins[1].mean() - wins[0].mean(), Z * np.sqrt([-1, 1] @ covariance @ [-1, 1])
-    found = paired.task(clicked, a, b, np.ones(300)).auc
+    found = paired.task(a, b, paired.Rows(1.0 * clicked, np.ones(300))).auc
     assert (found.difference, found.low, found.high) == pytest.approx((change, change - reach, change + reach))
 
 
@@ -34,7 +34,7 @@ def test_weighted_figures_are_scikit_learns_and_their_intervals_match_a_bootstra
     clicked, a, b = sample(600)
     random = np.random.default_rng(1)
     weights = random.lognormal(0, 0.7, 600)
-    found = paired.task(clicked, a, b, weights)
+    found = paired.task(a, b, paired.Rows(1.0 * clicked, weights))
     for own, metric in ((found.auc, roc_auc_score), (found.logloss, log_loss)):
 
         def both(weights, metric=metric):
@@ -46,10 +46,45 @@ def test_weighted_figures_are_scikit_learns_and_their_intervals_match_a_bootstra
 
 
 def test_too_few_rows_leave_figures_undefined():
-    one_class = paired.task(np.array([True, True]), np.zeros(2), np.ones(2), np.ones(2))
+    one_class = paired.task(np.zeros(2), np.ones(2), paired.Rows(np.ones(2), np.ones(2)))
     assert one_class.auc == paired.Difference() and one_class.logloss.difference < 0
-    one_each = paired.task(np.array([True, False]), np.array([1.0, 0]), np.array([0.0, 1]), np.ones(2))
+    one_each = paired.task(np.array([1.0, 0]), np.array([0.0, 1]), paired.Rows(np.array([1.0, 0]), np.ones(2)))
     assert (one_each.auc.difference, one_each.auc.low) == (-1, None)
+
+
+@pytest.mark.parametrize(("users", "skew"), [(30, 0), (500, 1), (500, 1.3)])
+def test_ties_are_called_a_difference_one_time_in_twenty_however_heavy_the_users(users, skew):
+    """Each model has an error of its own for each user, and neither is better over all users."""
+    random, shares, called = np.random.default_rng(0), np.arange(1.0, users + 1) ** -skew, []
+    for _ in range(600):
+        user = random.choice(users, 1500, p=shares / shares.sum())
+        truth = random.normal(0, 0.7, users)[user] + random.normal(-1.5, 1, len(user))
+        rows = paired.Rows(1.0 * (random.random(len(user)) < sigmoid(truth)), np.ones(len(user)), [user])
+        found = paired.task(*(truth + random.normal(0, 0.4, users)[user] for _ in "ab"), rows)
+        called.append([not own.low <= 0 <= own.high for own in (found.auc, found.logloss)])
+    assert np.mean(called, 0) == pytest.approx([0.05, 0.05], abs=0.03)
+
+
+def test_a_key_of_few_values_or_of_unique_ones_leaves_rows_independent():
+    clicked, a, b = sample(300)
+    keys = np.arange(300) % 5, np.arange(300), np.full(300, -1)
+    assert paired.task(a, b, paired.Rows(1.0 * clicked, np.ones(300), keys)) == paired.task(
+        a, b, paired.Rows(1.0 * clicked, np.ones(300))
+    )
+
+
+def test_repeating_each_users_rows_does_not_narrow_the_interval(tmp_path):
+    recipe = {"labels": ["click"], "keys": ["id"], "categories": [{"fields": ["item"]}]}
+    data = ctrmill.prepare(shop.table(500), out=tmp_path / "store", recipe=recipe).path
+    flags = {"model": "lr", "set": {"learning_rate": 0.1}, "tensorboard": False}
+    runs = [ctrmill.fit(data, out=tmp_path / f"{steps}", max_steps=steps, **flags).path for steps in (0, 3)]
+    once = shop.table(300, seed=3)
+    nine_times = once.take(np.arange(2700) % 300)
+    stored = ctrmill.prepare(nine_times, out=tmp_path / "store", vocabulary=data, split="0,0,1").path
+    found = [ctrmill.compare(*runs, rows) for rows in (once, nine_times, stored, nine_times.drop("id"))]
+    widths = np.array([each.logloss.high - each.logloss.low for each in found])
+    assert widths / widths[0] == pytest.approx([1, 1, 1, 1 / 3], rel=0.06)
+    assert [each.keys for each in found] == [("id",)] * 3 + [()]
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +145,9 @@ def test_tasks_are_matched_by_their_labels(world, good, cli):
     assert refused.code == 2 and "labels differ" in refused.err
 
 
-def test_the_gate_does_not_pass_what_it_cannot_judge(good, cli, tmp_path):
+def test_the_gate_does_not_pass_what_it_cannot_judge(world, good, cli, tmp_path):
+    refused = cli("compare", good, good, world.log, "--gate")
+    assert refused.code == 3 and f"cannot judge on {world.log}" in refused.err
     log = shop.write(tmp_path / "log.csv", shop.changed(shop.table(20), click=[0] * 20))
     assert cli("compare", good, good, log, "--gate").code == 3
 
