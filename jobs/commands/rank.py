@@ -76,7 +76,8 @@ def rank(
     dataset: OwnDataset = None,
     *,
     method: Annotated[
-        Sequence[str], Flag("dropout, cost, permutation, weight or gradient. May be repeated. By default, all.", "NAME")
+        Sequence[str],
+        Flag("By default dropout, cost and permutation. Also weight or gradient. May be repeated.", "NAME"),
     ] = (),
     penalty: Annotated[
         float | None, Flag("λ: the log loss that a field must save. By default, one that separates the gates.", "X")
@@ -103,7 +104,7 @@ def rank(
     from ctrmill.train.importance import methods
     from ctrmill.train.importance.ranked_model import Options
 
-    names = list(dict.fromkeys(each(method) or methods.available(opened)))
+    names = list(dict.fromkeys(each(method) or methods.DEFAULT_METHODS))
     options = Options(rows=rows, steps=steps, joint=joint, penalty=penalty, costs=costs, seed=seed)
     ranking = methods.rank(opened, versions, names, options, devices.Towers(towers, device))
     found = {name: ranking.methods[name] for name in names}

@@ -27,14 +27,8 @@ METHODS: dict[str, Callable[[RankedModel], Method]] = {
     "weight": weight.score,
     "gradient": gradient.score,
 }
-
-
-_NEED_LAYERS = "weight", "gradient"  # they must know which of a layer's inputs come from which field
-
-
-def available(run: Run) -> list[str]:
-    own = run.architecture in registry.BUILT_IN
-    return [name for name in METHODS if own or name not in _NEED_LAYERS]
+# These measure the loss, so they suit any model. The others read a built-in model's first layer, and rank noise high.
+DEFAULT_METHODS = "dropout", "cost", "permutation"
 
 
 def _check(run: Run, version: Version, names: Sequence[str], options: Options) -> None:
@@ -42,10 +36,10 @@ def _check(run: Run, version: Version, names: Sequence[str], options: Options) -
     run.require_labels(version)
     if unknown := [name for name in names if name not in METHODS]:
         raise UsageError(f"There is no method '{unknown[0]}'. The methods are: {', '.join(METHODS)}.")
-    if unfit := [name for name in names if name not in available(run)]:
+    if unfit := [name for name in names if name not in DEFAULT_METHODS and run.architecture not in registry.BUILT_IN]:
         raise UsageError(
             f"The method '{unfit[0]}' must know a model's layers, so it ranks only ctrmill's own models. "
-            f"For this one, use {', '.join(available(run))}."
+            f"For this one, use {', '.join(DEFAULT_METHODS)}."
         )
     fields = run.record.fields.names
     if unknown := [name for name in options.costs if name not in fields]:

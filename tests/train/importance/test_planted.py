@@ -8,6 +8,7 @@ from scipy.stats import spearmanr
 
 import ctrmill
 from ctrmill.formats.synthetic.criteo import WORLD
+from ctrmill.train.importance.methods import DEFAULT_METHODS
 from ctrmill.train.runs.run import Run
 from tests.support import generated
 from tests.support.rows import assert_same, weights
@@ -39,7 +40,7 @@ def ranked(run):
     return found
 
 
-@pytest.mark.parametrize("method", ["dropout", "cost", "permutation"])
+@pytest.mark.parametrize("method", DEFAULT_METHODS)
 def test_every_noise_field_is_below_every_strong_one_and_the_pair(ranked, method):
     scores = {found.field: found.score for found in ranked.methods[method]}
     assert list(scores.values()) == sorted(scores.values(), reverse=True)
@@ -54,7 +55,7 @@ def test_the_chosen_penalty_separates_the_gates(ranked):
 
 def test_agreement_is_spearmans_and_is_in_the_report(ranked):
     columns = {name: [s.score for s in sorted(own, key=lambda s: s.field)] for name, own in ranked.methods.items()}
-    assert len(ranked.agreement) == 10
+    assert len(ranked.agreement) == 3
     for pair in ranked.agreement:
         assert pair.correlation == pytest.approx(spearmanr(columns[pair.first], columns[pair.second]).statistic)
     assert all(meaning.split("'")[-1] in Path(ranked.report).read_text() for meaning in ranked.meanings.values())

@@ -12,6 +12,7 @@ from ctrmill.train import report
 from ctrmill.train.data.parts import in_memory, of_split
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import gates, methods
+from ctrmill.train.importance.methods import METHODS
 from ctrmill.train.importance.ranked_model import Options, RankedModel
 from ctrmill.train.report.findings import Method
 from ctrmill.train.runs.run import Run
@@ -68,7 +69,7 @@ def test_other_click_models_are_ranked(data, tmp_path, model, settings):
 
 @pytest.mark.slow
 def test_sharded_towers_give_the_scores_worked_out_by_hand(linear):
-    ranked = ctrmill.rank(linear, towers=2, steps=30, penalty=0.005)
+    ranked = ctrmill.rank(linear, method=list(METHODS), towers=2, steps=30, penalty=0.005)
     assert top(ranked, "dropout") == top(ranked, "cost") == {"x", "a"}
     found = weights(linear, "best")
     table, tags = found["linear"][:, 0], VALID.lists[0]
