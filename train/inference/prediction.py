@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
-from ctrmill.formats.logs.frames import Frame, PathsOrFrame
+from ctrmill.formats.logs.frames import Frame, PathsOrFrame, is_from
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import name_key
 from ctrmill.train.devices.towers import Towers
@@ -167,9 +168,22 @@ def to_table(run: Run, given: PathsOrFrame, keep: Sequence[str], reading: Readin
     table = _table(Predictor(run, towers), logs)
     if kept is None:
         return table
-    return pa.table(
-        kept.columns + table.columns, kept_names(kept.column_names, table.column_names) + table.column_names
-    )
+    names = kept_names(kept.column_names, table.column_names) + table.column_names
+    return _with_index(pa.table(kept.columns + table.columns, names), given)
+
+
+def _with_index(table: pa.Table, given: Any) -> pa.Table:
+    """Add a pandas frame's index as Arrow stores one, so that `to_pandas` gives each score its own row's label."""
+    if not is_from(given.value, "pandas"):
+        return table
+    import pandas as pd
+
+    try:
+        indexed = pa.Table.from_pandas(pd.DataFrame(False, given.value.index, table.column_names))
+    except pa.ArrowException as error:
+        raise UsageError(f"The frame's index cannot go with its scores: {error}. Call `reset_index` first.") from None
+    columns = table.columns + indexed.columns[table.num_columns :]
+    return pa.table(columns, indexed.column_names, metadata=indexed.schema.metadata)
 
 
 def rehearse(run: Run, head: Frame, reading: Reading) -> tuple[Log, pa.Schema]:

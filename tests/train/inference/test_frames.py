@@ -56,6 +56,21 @@ def test_frames_and_other_logs_score_as_the_text_does(run, expected, tmp_path, c
     assert not caplog.messages
 
 
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda frame: frame[frame["id"] % 3 > 0],
+        lambda frame: frame[::-2],
+        lambda frame: frame.sample(frac=1, random_state=0).set_index("id", drop=False),
+        lambda frame: frame.set_index([frame["id"] % 2, frame["id"].rename("score")]),
+    ],
+)
+def test_scores_go_back_onto_the_right_rows_of_a_pandas_frame(run, expected, changed):
+    frame = changed(pd.DataFrame(ROWS))
+    frame["predicted"] = ctrmill.predict(run, frame, keep="id").to_pandas()["score"]
+    assert frame["predicted"].tolist() == pytest.approx([expected[row] for row in frame["id"]], abs=1e-6)
+
+
 def test_a_spark_frame_is_scored_where_it_is(run, expected, spark):
     from pyspark.sql import functions
 
