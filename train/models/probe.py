@@ -1,6 +1,7 @@
 """A few made-up rows, which build a model's layers and show how it behaves. They are the same in every release."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +16,20 @@ from ctrmill.train.models.click import Model
 
 ROWS = 7
 _LIST_LENGTHS = (3, 0, 1, 2, 3, 1, 2)
+_SPREADS = (0.05, 0.3, 1, 4)  # of the values in further sets of rows, from a new embedding's to an outlier's
+_STRETCH = 20  # how many times longer their lists are
 
 
 def _values(shape: tuple[int, ...], phase: int) -> tf.Tensor:
     return tf.constant(0.5 * np.sin(np.arange(np.prod(shape)) * 0.7 + phase).reshape(shape), tf.float32)
 
 
-def inputs(model: Model, rows: int = ROWS, padding: int = 0) -> Tensors:
-    """What `forward` takes, for the first `rows` of the made-up rows. Lists are `padding` longer than they need be."""
-    schema, offsets = model.fields.schema, np.cumsum([0, *_LIST_LENGTHS[:rows]], dtype=np.int32)
+def inputs(model: Model, rows: int = ROWS, padding: int = 0, stretch: int = 1) -> Tensors:
+    """What `forward` takes, for the first `rows` of the made-up rows.
+
+    Lists have `stretch` times the usual items, and are padded to `padding` more than the longest.
+    """
+    schema, offsets = model.fields.schema, np.cumsum([0, *_LIST_LENGTHS[:rows]], dtype=np.int32) * stretch
     lists = pa.ListArray.from_arrays(offsets, np.zeros(offsets[-1], np.int64))
     arrays = model.input_layout.arrays(replace(blank_rows(schema, rows), lists=(lists,) * len(schema.lists)))
     found: Tensors = {name: _values(arrays[name].shape, 0) for name in ("dense", "vectors") if name in arrays}
@@ -48,6 +54,26 @@ def signature(arrays: Mapping[str, Any]) -> dict[str, tf.TensorSpec]:
 
 def logits(model: Model) -> NDArray[np.float32]:
     return np.asarray(model.forward(inputs(model)))
+
+
+def _scattered(name: str, like: tf.Tensor, spread: float) -> tf.Tensor:
+    """Values that no other input has. NumPy promises never to change what `RandomState` draws."""
+    random = np.random.RandomState(zlib.crc32(f"{name} {spread}".encode()))
+    return tf.constant(random.normal(0, spread, like.shape), like.dtype) if like.dtype.is_floating else like
+
+
+def behaviour(model: Model) -> Iterator[NDArray[np.float32]]:
+    """What a model computes, in flat arrays that change if its code does. Stored runs hold these, so only append.
+
+    They are its logits for the made-up rows; the columns that its tasks predict; and its logits for small and large
+    values and long lists.
+    """
+    yield np.nan_to_num(logits(model)).ravel()
+    columns = [*model.fields.labels, *model.fields.targets, None]
+    yield from (np.float32([columns.index(name)]) for task in model.tasks for name in (*task.labels, task.given))
+    long = inputs(model, stretch=_STRETCH)
+    for spread in _SPREADS:
+        yield np.nan_to_num(model.forward({key: _scattered(key, like, spread) for key, like in long.items()})).ravel()
 
 
 class _Watched(dict[str, tf.Tensor]):

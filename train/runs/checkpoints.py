@@ -6,7 +6,8 @@ and any sharding. The files count for nothing until the run's record names their
 
 import io
 import itertools
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import files
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import StoredError, UsageError
 from ctrmill.train.data.fields import IdRanges, Ids
 from ctrmill.train.devices.towers import tensor_float_32
 from ctrmill.train.embeddings.optimizers import RULES
@@ -67,15 +68,15 @@ def _verify(path: Path, location: str) -> bytes:
                 checksum.update(file.read(min(left, 1 << 22)))
             if file.tell() and file.read() == checksum.digest():
                 return bytes(checksum.digest())
-    raise DataError(f"{location} is missing or damaged. Restore the run from a copy, or train it again.")
+    raise StoredError(f"{location} is missing or damaged. Restore the run from a copy, or train it again.", location)
 
 
-def _probe(network: Network) -> tuple[float, ...]:
+def _probe(network: Network) -> Generator[NDArray[np.float32], None, None]:
     if network.settings.architecture in registry.BUILT_IN:
-        return ()
+        return
     assert isinstance(network.model, Model)
     with tf.device(network.towers.devices[network.towers.ranks[0]]), tensor_float_32(False):
-        return tuple(np.nan_to_num(probe.logits(network.model)).ravel().tolist())
+        yield from probe.behaviour(network.model)
 
 
 def save(network: Network, state: State, run: Run) -> Checkpoint:
@@ -102,7 +103,7 @@ def save(network: Network, state: State, run: Run) -> Checkpoint:
         now=(float(network.now[0]), float(network.now[1])),
         arrays=(*dense, *arrays),
         tables={name: StoredTable(table.spec.ids.ranges, table.shards) for name, table in network.tables.items()},
-        probe=_probe(network),
+        probe=tuple(value for each in _probe(network) for value in each.tolist()),
     )
 
 
@@ -156,10 +157,11 @@ class Stored:
             settled = up_to_date(tensors, rule, self.settings.table_l2, tf.constant(self.checkpoint.now, tf.float64))
         return {part: settled[part].numpy() for part in parts}
 
-    def _changed(self, how: str) -> DataError:
-        return DataError(
+    def _changed(self, how: str) -> StoredError:
+        return StoredError(
             f"The code of '{self.settings.architecture}' is not what {self._run.folder} was trained with: {how}. "
-            "Pass the --plugin of that time, or use --warm-start to train a new run from what still fits."
+            "Pass the --plugin of that time, or use --warm-start to train a new run from what still fits.",
+            self._run.folder.location,
         )
 
     def _require_shapes(self, network: Network) -> None:
@@ -174,6 +176,15 @@ class Stored:
             covered = IdRanges.union(self.ids[name].ranges + table.spec.ids.ranges) == self.ids[name]
             if not covered or self.array(f"{name}.weights.0").shape[1] != table.spec.dim:
                 raise self._changed(f"table '{name}' has other fields or another dimension")
+
+    def _require_behaviour(self, network: Network) -> None:
+        """A user's model must compute what it did when it was saved. One of 0.2.0 has the first array alone."""
+        stored, slack = self.checkpoint.probe, max(stock.tolerance(network.model), 0.001)
+        with closing(_probe(network)) as arrays:
+            while stored and len(now := next(arrays, np.empty(0))):
+                then, stored = stored[: len(now)], stored[len(now) :]
+                if len(then) != len(now) or not np.allclose(now, then, 0, slack * max(1, *map(abs, then))):
+                    raise self._changed("with the same weights, it gives other scores, or scores another label")
 
     def _table_rows(self, table: Table, rows: Ids) -> Arrays:
         read = self.rows if table.rule else self.current
@@ -191,10 +202,7 @@ class Stored:
         self._require_shapes(network)
         for name in network.dense():
             network.assign(name, self.array(name))
-        then, now = self.checkpoint.probe, _probe(network)
-        slack = max(stock.tolerance(network.model), 0.001)
-        if len(then) != len(now) or not np.allclose(now, then, slack, slack):
-            raise self._changed("with the same weights, it gives other scores")
+        self._require_behaviour(network)
         for table in network.tables.values():
             table.fill(partial(self._table_rows, table))
         network.now = np.array(self.checkpoint.now)

@@ -191,6 +191,7 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
     ("old", "new", "message"),
     [
         ("tf.nn.relu", "tf.nn.tanh", "with the same weights, it gives other scores"),
+        ("features.dense", "tf.clip_by_value(features.dense, -3, 3)", "it gives other scores"),
         ("Dense(settings.units,", "Dense(5,", "'hidden.kernel' has another shape"),
         ("self.hidden", "self.inner", "only one of the two has 'hidden.kernel'"),
         ("features.dense", "features.number", "mine.py, line 33: AttributeError"),
@@ -204,6 +205,16 @@ def test_a_plugin_that_has_changed_or_is_broken_is_named(cli, data, tmp_path, ol
     (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace(old, new))
     outcome = cli("evaluate", tmp_path / "run", "--plugin", tmp_path / "mine.py")
     assert (outcome.code in (2, 3), message in outcome.err) == (True, True), outcome.err
+
+
+def test_a_plugin_that_now_predicts_another_label_is_refused(cli, world, tmp_path):
+    runpy.run_path(str(EXAMPLE))
+    ctrmill.fit(world.data, out=tmp_path / "run", model="example", max_steps=0)
+    changed = "self.tasks = [Task('conversion')]; self.add_table()"
+    source = EXAMPLE.read_text().replace("self.add_table()", changed).replace(", register", ", Task, register")
+    (tmp_path / "mine.py").write_text(source)
+    outcome = cli("evaluate", tmp_path / "run", world.later, "--plugin", tmp_path / "mine.py")
+    assert (outcome.code, "scores another label" in outcome.err) == (3, True), outcome.err
 
 
 SHARED = layers.Dense(3)
