@@ -22,7 +22,7 @@ from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.inference import scoring
-from ctrmill.train.models import checks, registry
+from ctrmill.train.models import checks, plugins, probe, registry
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs import checkpoints, journal, warm_start
 from ctrmill.train.runs.plan import Plan, Request, plan
@@ -161,8 +161,11 @@ def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
     build = partial(registry.build, settings, run.record.fields)
     network = Network(build, towers, shard=request.shard_tables, announce=True, epoch_rows=rows)
     memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
-    if network.compiled and isinstance(network.model, Model) and settings.architecture not in registry.BUILT_IN:
-        checks.require_compilable(network.model)
+    if isinstance(network.model, Model) and settings.architecture not in registry.BUILT_IN:
+        with plugins.blamed(run.record.plugin):
+            list(probe.behaviour(network.model))  # a checkpoint needs it, so a fault must show before training
+        if network.compiled:
+            checks.require_compilable(network.model)
     network.model.read_counts(versions[-1])
     _warn(network, versions)
     validate = partial(scoring.metrics, network, parts.of_split(versions, "valid"))
@@ -185,12 +188,15 @@ def train(request: Request) -> Trained:
             if request.overwrite:
                 run.clear()
             run.create(planned.versions[-1])
+            if request.resumable:
+                run.protect_data()
             stack.callback(_redraw, folder)
             stack.callback(folder.publish, *LOGS)
             step = resumed.state.step if resumed else None
-            loop.write = stack.enter_context(
+            loop.write = written = stack.enter_context(
                 journal.writing(folder.fetch(journal.NAME).parent, step, planned.settings.tensorboard)
             )
+            loop.before_save = written.flush
         hosts.meet()
         profiles = list[Profile]()
         if request.profile and hosts.chief:

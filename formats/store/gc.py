@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.store import leases
+from ctrmill.formats.store import dependent_runs, leases
 from ctrmill.formats.store.describe import created_at
 from ctrmill.formats.store.manifest import SPLITS, Manifest
 from ctrmill.formats.store.versions import ID, MANIFEST, Version, read_tags, version_ids
@@ -53,11 +53,12 @@ class Collected:
 
 
 class _Needs:
-    """Finds the versions that must stay, and why. `reasons` reads the tags and leases afresh on each call."""
+    """Finds the versions that must stay, and why. `reasons` reads the tags, leases and runs' notes afresh each time."""
 
-    def __init__(self, root: str, keep: int) -> None:
-        self.root, self.keep = root, keep
+    def __init__(self, root: str, keep: int, delete: bool) -> None:
+        self.root, self.keep, self.delete = root, keep, delete
         self.manifests = {name: self._read(name) for name in version_ids(root)}
+        self.nearby = dependent_runs.nearby(root, self.manifests) if self.manifests else {}
         self.older = set(sorted(self.manifests, key=lambda name: -created_at(files.join(root, name)))[keep:])
 
     def _read(self, name: str) -> Manifest:
@@ -80,6 +81,7 @@ class _Needs:
                     "should keep. Move or delete it with `ctrmill versions tag`."
                 )
             reasons.setdefault(target, f"tagged {tag}")
+        reasons = self.nearby | dependent_runs.noted(self.root, self.delete) | reasons
         for name in self.manifests.keys() - self.older:
             reasons.setdefault(name, "among the newest")
         # No version needs its ancestors. But history is only deleted for a user who has said how much of it to keep.
@@ -93,7 +95,7 @@ def collect(root: str, keep: int, delete: bool) -> Collected:
     """Find what nothing needs in a store, sparing the newest `keep` versions, and remove it if `delete`."""
     if keep < 0:
         raise UsageError(f"--keep must be 0 or more, not {keep}.")
-    needs = _Needs(root, keep)
+    needs = _Needs(root, keep, delete)
     if not (needs.manifests or files.exists(files.join(root, leases.FOLDER)) or _folders(root, _SCRATCH)):
         raise UsageError(f"{root} is not a store. Give the folder that was `prepare`'s --out.")
     reasons, removed, kept = needs.reasons(), [], []

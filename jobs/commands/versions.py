@@ -46,5 +46,5 @@ def gc_versions(
     keep: Annotated[int, Flag("Keep this many of the newest versions. Without it, ancestors are kept.", "N")] = 0,
     delete: Annotated[bool, Flag("Really remove them. Without this, it is a dry run.")] = False,
 ) -> gc.Collected:
-    """Remove abandoned builds, and versions that no tag or running job needs."""
+    """Remove abandoned builds, and versions that no tag, run or running job needs."""
     return gc.collect(files.absolute(store), keep, delete)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
+from tests.released import keep_enriched
 from tests.released.keep_jobs import MODELS, SEARCH, next_night, prepare_both
 
 
@@ -62,3 +63,18 @@ def test_a_nightly_job_does_its_next_day_and_rolls_back(kept):
     (night,) = next_night(folder).nights
     assert {key: getattr(night, key) for key in expected["night"]} == pytest.approx(expected["night"], abs=1e-4)
     assert [ctrmill.rollback(folder / "nightly" / "serving").restored for _ in range(2)] == [2, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("enriched-*.zip")), ids=lambda path: path.stem)
+def test_a_nightly_job_that_enriches_does_its_next_day(archive, tmp_path, spark):
+    shutil.unpack_archive(archive, tmp_path)
+    expected = json.loads((tmp_path / "expected.json").read_text())["night"]
+    assert keep_enriched.next_night(tmp_path) == pytest.approx(expected, abs=1e-4)
+
+
+def test_gc_spares_the_data_of_its_runs(kept):
+    folder, expected = kept
+    ctrmill.prepare(folder / "day_2.csv", recipe=folder / "recipe.toml", out=folder / "store")
+    kept = {each.version: each.reason for each in ctrmill.gc_versions(folder / "store", keep=1).kept}
+    assert kept[expected["versions"][1]].startswith("needed by the run")

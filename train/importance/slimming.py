@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 import tensorflow as tf
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.folders import new_folder
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import training
 from ctrmill.train.data import parts
@@ -96,7 +96,9 @@ def fine_tune(request: Request) -> Run:
         run.commit()
         if request.overwrite:
             delete(request.out)
-    return Run.open(request.out)
+    published = Run.open(request.out)
+    published.protect_data()
+    return published
 
 
 def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[int]:

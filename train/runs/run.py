@@ -16,8 +16,9 @@ from typing import Any
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import DataError, StoredError, UsageError
 from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.store import dependent_runs
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.manifest import Input
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version, open_version
@@ -26,7 +27,7 @@ from ctrmill.train.engine.state import State
 from ctrmill.train.runs import released
 
 LAYOUT = 2
-RECORD = "run.json"
+RECORD = dependent_runs.RECORD
 _LOCK = ".lock"
 LOGS = "metrics.jsonl", "tensorboard"  # written in the working copy, and published with each checkpoint
 _OWN = "checkpoints", *LOGS, "report", "report.html", "encoding"  # the rest is the user's
@@ -54,7 +55,7 @@ class Checkpoint(Document):
     now: tuple[float, float]  # `Network.now`
     arrays: tuple[str, ...]
     tables: dict[str, StoredTable]
-    probe: tuple[float, ...] = ()  # a user's model's logits for made-up rows, to tell if its code has changed since
+    probe: tuple[float, ...] = ()  # `probe.behaviour` of a user's model, to tell if its code has changed since
 
     @property
     def sharded(self) -> bool:
@@ -142,6 +143,11 @@ class Run:
             files.copy(newest.vocabulary, self.at("encoding", VOCABULARY))
         self.commit()
 
+    def protect_data(self) -> None:
+        """Tell the stores of the run's versions where it is, so that `versions gc` spares them."""
+        for data in self.record.data:
+            dependent_runs.add_run(data.path, files.absolute(self.folder.location))
+
     def clear(self) -> None:
         """Delete the folder's older run. The record goes first, so a kill leaves no run that seems whole."""
         self.folder.remove(RECORD, *_OWN)
@@ -158,7 +164,8 @@ class Run:
         """The model that the run stands for: the best on validation, or the last where there was none."""
         if kept := self.record.best or self.record.last:
             return kept
-        raise DataError(f"{self.folder} ended before its first checkpoint. Run `ctrmill fit` again.")
+        message = f"{self.folder} ended before its first checkpoint. Run `ctrmill fit` again."
+        raise StoredError(message, self.folder.location)
 
     @property
     def encoding(self) -> Version:
@@ -177,6 +184,7 @@ class Run:
             place = next((path for path in places if files.exists(files.join(path, MANIFEST))), None)
             if place is None:
                 raise UsageError(f"The run's data is no longer at {data.path}. Name the dataset on the command line.")
+            dependent_runs.add_run(place, files.absolute(self.folder.location))
             found += self.versions(place)
         return found
 
@@ -189,9 +197,10 @@ class Run:
                 f"{version.path} has no labels to measure against. `ctrmill predict` scores unlabelled logs."
             )
         if own != other:
-            raise DataError(
+            raise StoredError(
                 f"{self.folder} was trained on the labels {', '.join(own)}, but {version.path} has {', '.join(other)}. "
-                "Prepare those logs with the same labels, in the same order."
+                "Prepare those logs with the same labels, in the same order.",
+                self.folder.location,
             )
 
     def require_encoding(self, version: Version) -> None:
@@ -202,9 +211,10 @@ class Run:
                 if other.descends_from(own)
                 else "The same ids stand for other values there. Prepare those logs with --vocabulary and its version."
             )
-            raise DataError(
+            raise StoredError(
                 f"{self.folder} was trained with vocabulary {own.encoding[:16]} (version {own.id}), but "
-                f"{version.path} has vocabulary {other.encoding[:16]} (version {other.id}). {fix}"
+                f"{version.path} has vocabulary {other.encoding[:16]} (version {other.id}). {fix}",
+                self.folder.location,
             )
 
 
