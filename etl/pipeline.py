@@ -28,7 +28,8 @@ def write_files(request: Request, engine: Engine, version_id: str, folder: str, 
     """Writes all of a version's files but the manifest, and gives that."""
     recipe, settings, parent = request.recipe, request.settings, request.parent
     timed = settings.split_by == "time"
-    by_time = time_split.find(engine, groups[0], settings.split, *settings.cuts(recipe)) if timed else None
+    cuts = settings.cuts(recipe)
+    by_time = time_split.find(engine, groups[0], settings.split, cuts, request.split_by_given) if timed else None
     order, logs = _order(settings, groups, by_time), [*chain(*groups)]
     inputs = tuple(_inputs(groups, replace(order, random=order.random or timed)))
     rejected: list[Part] = []
@@ -118,7 +119,7 @@ def _count(
     size = min(ranges, count.ranges_for(parsed.summary.counted, parent))
     merge = count.Merge(recipe, folder, size, parent, settings.frozen, settings.forget_after)
     buckets, candidates = merge.run(engine, parsed.counts, ranges)
-    return buckets, number.ranked(engine, recipe, buckets, candidates)
+    return buckets, number.ranked(engine, recipe, candidates)
 
 
 def _inherited(request: Request, buckets: Sequence[count.MergeReport]) -> tuple[Parent | None, int]:

@@ -19,6 +19,8 @@ from ctrmill.formats.records.conversion import MAX_PARTS
 from ctrmill.formats.store.manifest import MAX_LINEAGE, Ancestor
 from ctrmill.formats.store.versions import Version, open_version
 
+MIN_COUNT_RULE = "max(2, round(rows ** (1 / 3) / 10))"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -36,6 +38,7 @@ class Settings:
     valid_from: str | None = None
     test_from: str | None = None
     forget_after: int = 0  # versions; 0 for never
+    min_count_rule: str | None = None  # set if the threshold came from the number of rows
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, Format)
@@ -80,6 +83,16 @@ class Request:
     settings: Settings
     parent: Version | None
     max_rejected: float
+    split_by_given: bool  # or else it is the default
+
+    def with_threshold(self, rows: int) -> "Request":
+        """This request with a `min_count` that suits so many rows, if its recipe gives none."""
+        if self.recipe.min_count:
+            return self
+        count = max(2, round(rows ** (1 / 3) / 10))
+        log.info(f"The recipe gives no min_count, so for {rows:,} rows it is {count}.")
+        settings = replace(self.settings, min_count_rule=MIN_COUNT_RULE)
+        return replace(self, recipe=replace(self.recipe, min_count=count), settings=settings)
 
     @property
     def row_recipe(self) -> Recipe:
@@ -136,19 +149,19 @@ def resolve_split(split: str | Sequence[float] | None, valid: bool, test: bool, 
     return shares
 
 
-def resolve_split_by(given: SplitBy | None, at_times: bool, parent: Version | None) -> SplitBy:
-    """A child holds rows out as its parent does. It may have a single log, so it takes last rows for last files."""
+def resolve_split_by(given: SplitBy | None, at_times: bool, recipe: Recipe, parent: Version | None) -> SplitBy:
+    """How rows are held out: as asked; or else by time if the recipe has one, and in order if the parent's were."""
     if at_times and given not in (None, "time"):
         raise UsageError(f"--valid-from and --test-from split by time, so leave out --split-by {given}.")
-    if given or at_times:
+    if given or at_times or recipe.time:
         return given or "time"
-    inherited: SplitBy = parent.manifest.settings["split_by"] if parent else "random"
-    if inherited != "random":
-        inherited = "last-rows" if inherited == "last-files" else inherited
-        log.info(f"The parent is split by time, so this version has --split-by {inherited}.")
-    elif parent and any(each.split in ("valid", "test") for each in parent.manifest.inputs):
-        log.warning("The parent held out logs of their own, and here rows are drawn at random. See --split-by.")
-    return inherited
+    if not parent or recipe.sequential:
+        return "random"
+    own_logs = any(each.split in ("valid", "test") for each in parent.manifest.inputs)
+    if parent.manifest.settings["split_by"] == "random" and not own_logs:
+        return "random"
+    log.info("The parent's rows were not held out at random, so this version has --split-by last-rows.")
+    return "last-rows"
 
 
 def open_parent(parent: files.Location | None, vocabulary: files.Location | None) -> Version | None:

@@ -80,7 +80,7 @@ def write_batches(
 
 def register(spark: "SparkSession") -> None:
     """Add the data sources "tfrecord" and "ofrecord" to a session, and send its executors the code that they need."""
-    from ctrmill.etl.engines.choice import require
+    from ctrmill.etl.engines.installed import require
 
     require(spark, (4, 0), "`register`")
     from ctrmill.etl import sources

@@ -22,12 +22,12 @@ Split = Annotated[
 ]
 SplitBy = Annotated[
     Literal["random", "last-rows", "last-files", "time"] | None,
-    Flag("What is held out. `time` follows the recipe's time. By default, as --parent does, or else random."),
+    Flag("What is held out. By default `time` if the recipe has one, or else as --parent does, or else random."),
 ]
 ValidFrom = Annotated[str | datetime | None, Flag("Validate on the rows from this time on.", "TIME", str | None)]
 TestFrom = Annotated[str | datetime | None, Flag("Test on the rows from this time on.", "TIME", str | None)]
 RecipeName = Annotated[Location | Mapping[str, Any] | None, replace(preset("recipes", "criteo"), shell=str | None)]
-MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe's threshold.", "N")]
+MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe or the rows decide.", "N")]
 MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
 PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]
 Parts = Annotated[int | None, Flag("How many parts each split gets. By default, size decides.", "N")]
@@ -115,11 +115,12 @@ def prepare(
     at_times = valid_from is not None or test_from is not None
     own_valid, own_test = bool(groups[1]) or valid_from is not None, bool(groups[2]) or test_from is not None
     shares = request.resolve_split(split, own_valid, own_test, unlabelled)
-    inherits = base if parent and max(shares) < 1 else None
+    inherits = base if parent else None
+    divided = max(shares) < 1 or at_times or split_by is not None  # or else rows need no time
     settings = request.Settings(
         format=format or (base.manifest.format if base else "tfrecord"),
         split=shares,
-        split_by=request.resolve_split_by(split_by, at_times, inherits),
+        split_by=request.resolve_split_by(split_by, at_times, resolved, inherits) if divided else "random",
         valid_from=None if valid_from is None else str(valid_from),
         test_from=None if test_from is None else str(test_from),
         parts=parts,
@@ -135,7 +136,7 @@ def prepare(
         if base and saved_flags.from_manifest(base.manifest.settings):
             found = [log for group in groups if group for log in sources(group, how, sidecars=resolved.plain_text)]
             how = saved_flags.inherit(found, replace(resolved, time=None), how, base.manifest.settings)
-        asked = request.Request(files.absolute(out), resolved, how, settings, base, max_rejected)
+        asked = request.Request(files.absolute(out), resolved, how, settings, base, max_rejected, split_by is not None)
         version, built = build.run(asked, groups, spark, master)
     manifest = version.manifest
     return Prepared(

@@ -20,12 +20,12 @@ def fits_memory(buckets: Sequence[count.MergeReport]) -> bool:
     return sum(bucket.candidate_bytes for bucket in buckets) <= MEMORY_BYTES
 
 
-def ranked(engine: Engine, recipe: Recipe, buckets: Sequence[count.MergeReport], candidates: Dataset) -> Ranked:
+def ranked(engine: Engine, recipe: Recipe, candidates: Dataset) -> Ranked:
     """Gives a field's candidates: those with an id by that id, then the others by falling count and by text.
 
     Fields must be asked for in the recipe's order.
     """
-    tables = map(fragments.unpack, engine.collect(candidates, at_once=fits_memory(buckets)))
+    tables = map(fragments.unpack, engine.collect(candidates))
     batches = (batch for table in sorting.sort(tables, _ORDER) for batch in table.to_batches())
     ahead = next(batches, None)
 

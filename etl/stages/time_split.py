@@ -6,6 +6,7 @@ A cut is an instant: the rows at it and after it are in the later split, so rows
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,13 @@ from ctrmill.formats.logs.pieces import Piece
 
 NEVER = 2**62
 _PROBES = 1024  # instants tried in each round of the search for a cut
+
+
+class Unsplittable(Exception):
+    """The times are too few to split by shares. `settings` are the changes to `prepare`'s that will do instead."""
+
+    def __init__(self, reason: str, **settings: Any) -> None:
+        self.reason, self.settings = reason, settings
 
 
 @dataclass(frozen=True)
@@ -101,9 +109,9 @@ class _Instants:
                 counts[piece] += own
         return counts
 
-    def nearest_cuts(self, wanted: Sequence[int]) -> list[int]:
-        """For each count of rows, the cut that has most nearly so many before it. It leaves a row on each side."""
-        spans = [(self.first, self.last + 1, 0, 0)] * len(wanted)  # the row's instant is in [low, high); their counts
+    def locate(self, wanted: Sequence[int]) -> list[tuple[int, int, int, int]]:
+        """For each row's number in order of time: its instant, the next one, and how many rows precede each."""
+        spans = [(self.first, self.last + 1, 0, 0)] * len(wanted)
         while True:
             grids = [np.append(np.arange(low, high, -((low - high) // _PROBES)), high) for low, high, _, _ in spans]
             counts = np.split(self.before(np.concatenate(grids))[0], np.cumsum([len(grid) for grid in grids])[:-1])
@@ -111,17 +119,28 @@ class _Instants:
                 step = min(int(np.searchsorted(below, rows, "right")), len(grid) - 1)
                 spans[at] = int(grid[step - 1]), int(grid[step]), int(below[step - 1]), int(below[step])
             if all(high - low == 1 for low, high, _, _ in spans):
-                break
+                return spans
+
+    def nearest_cuts(self, wanted: Sequence[int]) -> list[int]:
+        """For each count of rows, the cut that has most nearly so many before it. It leaves a row on each side."""
         return [
             high if not under or (over - rows < rows - under and low < self.last) else low
-            for (low, high, under, over), rows in zip(spans, wanted, strict=True)
+            for (low, high, under, over), rows in zip(self.locate(wanted), wanted, strict=True)
         ]
 
 
 def find(
-    engine: Engine, logs: Sequence[ScannedLog], shares: Sequence[float], valid_from: int | None, test_from: int | None
+    engine: Engine,
+    logs: Sequence[ScannedLog],
+    shares: Sequence[float],
+    given: tuple[int | None, int | None],
+    required: bool,
 ) -> TimeSplit:
-    """The given cuts, and between them, cuts as near to the `shares` as whole instants allow."""
+    """The `given` cuts, and between them, cuts as near to the `shares` as whole instants allow.
+
+    Raises `Unsplittable` if those leave no validation rows, or if all times are one and this split is not `required`.
+    """
+    valid_from, test_from = given
     pieces = [_time_alone(piece) for log in logs for piece in log.pieces]
     numbers = engine.range(len(pieces), partitions(sum(log.size for log in logs)))
     reports, (kept,) = engine.persist("Reading the times", numbers, partial(_read_times, pieces), 1)
@@ -135,5 +154,14 @@ def find(
         cuts[0] = min(found[0] if shares[0] else instants.first, cuts[1]) if shares[1] else cuts[1]
         cuts = cuts if any(shares[:2]) else [instants.first] * 2
     counts = np.diff(instants.before([*cuts, NEVER], len(pieces)), prepend=0)
+    train, valid, _ = counts.sum(0)
+    last_of_train = instants.locate([train - 1])[0][0] if shares[1] and train and not valid else instants.first
     engine.release(kept)
+    if last_of_train > instants.first and cuts[1] < NEVER:
+        first, second = times.isoformat(last_of_train), times.isoformat(cuts[1])
+        reason = f"There are few different times, so the rows of {first} are the validation split."
+        raise Unsplittable(reason, split=(1.0, 0.0, 0.0), valid_from=first, test_from=second)
+    most_are_timed = 2 * train > sum(log.rows for log in logs)
+    if instants.first == instants.last and most_are_timed and not (required or any(given)):
+        raise Unsplittable("All rows have the same time, so they are split at random.", split_by="random")
     return TimeSplit((cuts[0], cuts[1]), np.vstack([np.zeros(3, np.int64), counts.cumsum(0)]))

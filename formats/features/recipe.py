@@ -46,7 +46,8 @@ class Recipe(Document):
     labels: tuple[str, ...] = ()  # columns of 0 or 1
     keys: tuple[str, ...] = ()  # columns stored as raw text, to join on or to group metrics by; may be fields too
     weight: str | None = None  # a column of row weights, 0 or more
-    min_count: int = 200  # the least count at which a value gets its own id; --min-count replaces it
+    # the least count at which a value gets its own id; by default, it follows from the rows. --min-count replaces it
+    min_count: int | None = None
     max_values: int | None = None  # only so many of a field's commonest values get ids; --max-values replaces it
     first_id: int = 0  # where ids start
     rare_is_missing: bool = False  # one id a field stands for missing, rare and unseen values
@@ -69,7 +70,7 @@ class Recipe(Document):
     def __post_init__(self) -> None:
         for key in ("columns", "labels", "keys", "targets", "optional"):
             object.__setattr__(self, key, expand(getattr(self, key)))
-        require(self.min_count >= 1, "min_count must be 1 or more")
+        require(self.min_count is None or self.min_count >= 1, "min_count must be 1 or more")
         require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
         require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
         made = [name for group in self.groups for name in group.names]
@@ -223,6 +224,7 @@ class Recipe(Document):
 
     def threshold(self, name: str) -> int:
         """The least count at which a value of the field gets an id of its own."""
+        assert self.min_count, "`prepare` sets it once it knows the number of rows"
         rule = self.rules[name]
         return rule.min_count or (1 if isinstance(rule, Times) else self.min_count)
 

@@ -109,6 +109,8 @@ def run(
     )
     _rehearse(request, resumed, rules)
 
+    if split is None and valid is None and valid_from is None and (test is not None or test_from is not None):
+        split = (0.9, 0.1, 0) if schema.labels or schema.targets else None  # or nothing would stop it overfitting
     terminal.log.info(f"Preparing {data}.")
     prepared = preparing.prepare(
         logs,

@@ -53,6 +53,12 @@ def test_a_run_is_kept_unless_it_is_resumed_or_its_replacement_is_ready(cli, log
     assert (resumed["prepare"]["built"], resumed["fit"]["steps"]) == (False, 5)
 
 
+def test_with_test_logs_alone_a_tenth_of_the_rest_validates(log, tmp_path):
+    test = ctrmill.synth(rows=200, seed=1, out=tmp_path / "test.tsv").path
+    found = ctrmill.run(log, test=test, out=tmp_path / "out", model="lr", max_steps=0)
+    assert found.prepare.rows == {"train": 900, "valid": 100, "test": 200}
+
+
 def test_with_nothing_held_out_there_is_still_a_report(cli, log, tmp_path):
     found = cli("run", log, "--out", tmp_path, *QUICK, "--split", "1,0,0", "--epochs", 1, "--json").json
     assert found["evaluate"] is None

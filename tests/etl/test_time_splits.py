@@ -64,9 +64,10 @@ def test_times_in_another_format_are_refused_and_in_another_unit_earn_a_warning(
 def test_a_row_needs_a_time_only_to_be_split_by_it(tmp_path):
     moments = [*range(START, START + 98), "", "soon"]
     path, recipe = log(tmp_path, moments), save(tmp_path / "r.toml", RECIPE)
-    assert prepare(tmp_path, path, recipe=recipe).manifest.rejected == 0
+    for flags in ({"split_by": "random"}, {"split": "1,0,0"}):
+        assert prepare(tmp_path, path, recipe=recipe, **flags).manifest.rejected == 0
     with pytest.raises(ctrmill.DataError, match=r"'when' is not a time in seconds.*log.csv:100"):
-        prepare(tmp_path, path, recipe=recipe, split_by="time")
+        prepare(tmp_path, path, recipe=recipe)
     version = prepare(
         tmp_path, path, recipe=recipe, split_by="time", split="0.5,0.5,0", max_rejected=0.1, shuffle=False
     )
@@ -74,8 +75,23 @@ def test_a_row_needs_a_time_only_to_be_split_by_it(tmp_path):
     assert not version.manifest.splits["test"].parts
 
 
-def test_a_child_is_split_as_its_parent(tmp_path):
-    parent, _ = split(tmp_path, [*range(START, START + 100)], split_by="time")
+def test_a_recipe_with_a_time_holds_out_the_latest_rows_by_default(tmp_path):
+    moments = random.Random(0).sample(range(START, START + 100), 100)
+    version, found = split(tmp_path, moments)
+    assert found == [[*range(START + start, START + stop)] for start, stop in ((0, 80), (80, 90), (90, 100))]
+    assert split(tmp_path, moments, split_by="time")[0].path == version.path
+
+
+def test_a_week_of_dates_validates_on_one_day_and_tests_on_the_last(tmp_path):
+    days = [START + 86_400 * day for day in range(7)]
+    version, found = split(tmp_path, days * 10)
+    assert found == [sorted(days[:5] * 10), days[5:6] * 10, days[6:] * 10]
+    assert split(tmp_path, days * 10)[0].path == version.path
+
+
+@pytest.mark.parametrize("split_by", ["time", "random"])
+def test_a_child_is_split_by_time_however_its_parent_was(tmp_path, split_by):
+    parent, _ = split(tmp_path, [*range(START, START + 100)], split_by=split_by)
     later = log(tmp_path, range(START + 299, START + 199, -1), "later.csv", 100)
     assert sorted(numbers(prepare(tmp_path, later, parent=parent.path), "test")) == [*range(100, 110)]
     drawn = prepare(tmp_path, later, parent=parent.path, split_by="random")
@@ -96,7 +112,9 @@ def test_contradictions_are_refused(tmp_path, flags, message):
         split(tmp_path, [START], **flags)
 
 
-def test_one_instant_stays_in_train_with_a_warning(tmp_path, caplog):
+def test_one_instant_is_split_at_random_unless_a_split_by_time_is_asked_for(tmp_path, caplog):
+    version, found = split(tmp_path, [START] * 20)
+    assert ([*map(len, found)], version.manifest.settings["split_by"]) == ([16, 2, 2], "random")
     _, found = split(tmp_path, [START] * 20, split_by="time")
     assert [*map(len, found)] == [20, 0, 0]
     assert "too few different times" in caplog.text
