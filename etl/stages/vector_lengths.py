@@ -14,11 +14,13 @@ from ctrmill.formats.logs.piece_reader import read_blocks
 
 def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> Recipe:
     """The recipe with every length: the commonest in the first block where the vector is not always empty."""
-    lengths = dict(recipe.schema.vectors)
+    lengths, fix = dict(recipe.schema.vectors), "Check the logs, or state its `length`"
     blocks = (block for log in logs for piece in log.pieces for block in read_blocks(piece))
     while unknown := [name for name, length in lengths.items() if not length]:
         if (block := next(blocks, None)) is None:
-            raise DataError(f"No good row has the vector '{unknown[0]}'. Check the logs, or state its `length`.")
+            raise DataError(f"No good row has the vector '{unknown[0]}'. {fix}.")
+        for bad in block.rejected[:1].to_pylist():
+            fix = "Mend the bad rows, such as {file}, line {line}: {reason}".format_map(bad)
         for name in unknown:
             found = np.asarray(block.table[f"vector:{name}"].value_lengths())
             lengths[name] = int(np.bincount(found[found > 0], minlength=1).argmax())

@@ -28,7 +28,7 @@ class Block:
     `table` has the columns `row`, `weight` and `instant`, and these before a name:
       `label:`, `target:`, `key:`
       `number:`      NaN where missing, and infinite where unreadable. It may be dictionary-encoded
-      `vector:`      a list of such numbers, or an empty one
+      `vector:`      a list of numbers, NaN where one is missing; or an empty list
       `field:`       a dictionary of text, or a list of such; "" is missing
       `unreadable:`  marks the rows that lack a calendar part because their time cannot be read
     """

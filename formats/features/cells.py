@@ -22,6 +22,9 @@ ZERO_FRACTION = r"^([+-]?\d+)\.0*$"
 DIGITS, DECIMAL = r"^\d{1,18}$", r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?"
 
 _NUMBER = rf"(?i)^({DECIMAL}|[+-]?nan(\(\w*\))?)$"
+_CALL = r"^(?:np\.|numpy\.)?(?:array|tensor|DenseVector|WrappedArray)\((\[[^=]*\]|[^=]*)(?:,\s*\w+=.*)?\)$"
+_SCALAR_CALL = r"(?:np|numpy)\.(?:float|u?int)\d+\(([^()]*)\)"
+_VECTOR_MARKS = r"""^[\[({]+|[\])}]+$|['"]"""
 _CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
@@ -149,10 +152,16 @@ def parse_ids(values: pa.StringArray, count: int) -> NDArray[np.int64]:
 
 
 def vectors(column: Column, decimal: str | None = None, missing: Collection[str] = ()) -> pa.ListArray:
-    """Each row's floats, as `numbers` reads them. In text, any of `,;|` and spaces part them, within any brackets."""
+    """Each row's floats, as `numbers` reads them. In text, any of `,;|` and spaces part them, within any brackets.
+
+    What NumPy, PyTorch and Spark print around a vector or its items, such as array(...) or np.float32(...), is dropped.
+    """
     column = unchunked(column)
     if not is_list(column.type):
-        cell = pc.replace_substring_regex(blanked(trimmed(column), [*NULLS, "nan", *missing]), BRACKETS, "")
+        cell = blanked(trimmed(column), [*NULLS, "nan", "NaN", *missing])
+        if pc.any(pc.match_substring(cell, "(")).as_py():
+            cell = pc.replace_substring_regex(pc.replace_substring_regex(cell, _CALL, r"\1"), _SCALAR_CALL, r"\1")
+        cell = pc.replace_substring_regex(cell, _VECTOR_MARKS, "")
         spaced = pc.replace_substring_regex(cell, r"[\s;|]+" if decimal == "comma" else r"[\s;|,]+", " ")
         column = lists(spaced, " ")
     items, offsets = split_lists(column)

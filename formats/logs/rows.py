@@ -86,6 +86,9 @@ def _fields(
             result[f"field:{name}"] = transform.apply(np.asarray(arrays.decoded(numbers)), {})
     for name, length in recipe.schema.vectors:
         result[f"vector:{name}"] = vectors = cells.vectors(columns[name], decimal, recipe.missing)
+        items, offsets = split_lists(vectors)
+        unread = np.diff(offsets_of(np.isinf(np.asarray(items)))[offsets]) > 0
+        faults += [(f"'{name}' is not a vector of plain numbers, such as [0.5, 0.25]", unread)]
         if length:
             faults += [(f"'{name}' does not hold {length} numbers", ~np.isin(vectors.value_lengths(), (0, length)))]
     for group in recipe.categories:
