@@ -5,6 +5,7 @@ line, or with a value of another type.
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ from ctrmill.formats.logs import text, typed
 from ctrmill.formats.logs.layout import ENOUGH_ROWS
 
 MAX_DEPTH = 8  # what is nested deeper is read as text
+MAX_NESTING = 200  # a line that is nested deeper is bad. Python's own limit differs between its versions
 MAX_MEMBERS = 1000
 STRETCH_ROWS = 4096
 
@@ -29,9 +31,16 @@ _OBJECT = r"^\s*\{"
 _EXACT = 2**53  # floats hold all whole numbers below this
 
 
+def _too_deep(line: bytes) -> bool:
+    if line.count(b"[") + line.count(b"{") <= MAX_NESTING:
+        return False
+    marks = np.frombuffer(re.sub(rb'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', b"", line), np.uint8)
+    return bool(np.where(np.isin(marks, list(b"[{")), 1, -1).cumsum().max(initial=0) > MAX_NESTING)
+
+
 def _object(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(line.decode()), dict):
+    with suppress(ValueError):
+        if not _too_deep(line) and isinstance(found := json.loads(line.decode()), dict):
             if b"\\ud" in line.lower():
                 json.dumps(found, ensure_ascii=False).encode()  # fails on half of a surrogate pair
             return found
