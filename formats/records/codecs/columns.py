@@ -23,6 +23,7 @@ STEPS = "#steps"  # ends the column name of a feature list that shares its name 
 
 _NAMES = {kind: name for name, kind in TYPES.items()}
 _TYPE = re.compile(rf"({'|'.join(TYPES)})(\[([1-9]\d{{0,7}})?\](\[\])?)?")
+_FLOATS, _TEXT = (pa.float32(), pa.float64()), (pa.string(), pa.large_string())
 _PLAIN = {
     **{kind: kind for kind in TYPES.values()},
     **dict.fromkeys([pa.bool_(), pa.int8(), pa.int16(), pa.uint8(), pa.uint16()], pa.int32()),
@@ -100,15 +101,46 @@ def plain_item(column: pa.Field, format: str) -> pa.DataType:
     return _PLAIN[item]
 
 
+def _are_large(floats: pa.Array) -> pa.Array:
+    """Where the type no longer holds every whole number."""
+    return pc.greater_equal(pc.abs(floats), 2.0**53 if floats.type == pa.float64() else 2.0**24)
+
+
+def float_texts(floats: pa.Array) -> pa.Array:
+    """The fewest digits that read back as the same bits; but a whole number keeps all its own, up to 38."""
+    whole = pc.and_(_are_large(floats), pc.less(pc.abs(floats), 1e38))
+    if not pc.any(whole).as_py():
+        return floats.cast(pa.string())
+    exact = pc.if_else(whole, floats, None).cast(pa.decimal256(76, 0))
+    return pc.coalesce(exact.cast(pa.string()), floats.cast(pa.string()))
+
+
+def refuse_rounded(words: pa.Array, floats: pa.Array) -> None:
+    """Raise `ValueError` if one of the `words` spells a whole number, and its float is another number."""
+    large = _are_large(floats)
+    words, floats = words.filter(large), floats.filter(large)
+    digits, wide = pc.match_substring_regex(words, r"^[+-]?\d+(\.0*)?$"), pa.decimal256(76, 0)
+    exact = pc.replace_substring_regex(words.filter(digits), r"\..*", "").cast(wide)
+    changed = words.filter(digits).filter(pc.not_equal(exact, floats.filter(digits).cast(wide)))
+    # With an exponent, a word may also be a float's own shortest spelling, as 1e+20 is.
+    meant, shortest = words.cast(pa.float64()), floats.cast(pa.string()).cast(pa.float64())
+    other = pc.and_(pc.not_equal(meant, floats), pc.not_equal(meant, shortest))
+    other = pc.and_(other, pc.equal(meant, pc.floor(meant)))
+    if len(changed := changed or words.filter(other)):
+        raise ValueError(f"{changed[0]} would change as a {type_name(floats.type)}")
+
+
 def _from_decimals(values: pa.Array, whole: bool, lossy: bool) -> pa.Array:
     """As int64, or as the float64 that is written with the same digits."""
     wide = values.cast(pa.decimal256(76, values.type.scale))
     cast = wide.cast(pa.int64(), safe=False) if whole else values.cast(pa.string()).cast(pa.float64())
     if lossy:
         return cast
-    changed = pc.not_equal(cast.cast(pa.string()).cast(wide.type), wide)
+    changed = pc.not_equal((cast.cast(pa.string()) if whole else float_texts(cast)).cast(wide.type), wide)
     if pc.any(changed).as_py():
         raise ValueError(f"{values.filter(changed)[0]} would become {cast.filter(changed)[0]}")
+    if not whole:
+        refuse_rounded(values.cast(pa.string()), cast)
     return cast
 
 
@@ -122,17 +154,31 @@ def _cast_values(values: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
     if pa.types.is_decimal(values.type) and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return _cast_values(_from_decimals(values, pa.types.is_integer(kind), lossy), kind, lossy)
     numbers = [pa.types.is_primitive(each) or pa.types.is_decimal(each) for each in (values.type, kind)]
-    cast = values.cast(kind, safe=not all(numbers))
+    cast = _converted(values, kind, not all(numbers))
     if any(numbers) and not lossy:
-        back = cast.cast(values.type, safe=False)
-        changed = pc.not_equal(back, values)
-        if pa.types.is_floating(values.type):
-            changed = pc.and_not(changed, pc.and_(pc.is_nan(values), pc.is_nan(back)))
-        if pa.types.is_integer(values.type) and pa.types.is_integer(kind):  # a change of sign survives the way back
-            changed = pc.or_(changed, pc.not_equal(pc.sign(cast), pc.sign(values)))
-        if pc.any(changed).as_py():
-            raise ValueError(f"{values.filter(changed)[0]} would become {cast.filter(changed)[0]}")
+        _refuse_changed(values, cast)
     return cast
+
+
+def _converted(values: pa.Array, kind: pa.DataType, safe: bool = False) -> pa.Array:
+    spelled = pa.types.is_floating(values.type) and kind in _TEXT
+    return (float_texts(values) if spelled else values).cast(kind, safe=safe)
+
+
+def _refuse_changed(values: pa.Array, cast: pa.Array) -> None:
+    """Raise `ValueError` unless every value comes back from `cast` as it was."""
+    back = _converted(cast, values.type)
+    changed = pc.not_equal(back, values)
+    if pa.types.is_floating(values.type):
+        changed = pc.and_not(changed, pc.and_(pc.is_nan(values), pc.is_nan(back)))
+    if pa.types.is_integer(values.type) and pa.types.is_integer(cast.type):  # a change of sign survives the way back
+        changed = pc.or_(changed, pc.not_equal(pc.sign(cast), pc.sign(values)))
+    if pc.any(changed).as_py():
+        raise ValueError(f"{values.filter(changed)[0]} would become {cast.filter(changed)[0]}")
+    if cast.type in _FLOATS and (pa.types.is_integer(values.type) or values.type in _TEXT):
+        # Some processors bring 2**63 back as the largest int64, which hides that it was rounded.
+        large = _are_large(cast)
+        refuse_rounded(values.filter(large).cast(pa.string()), cast.filter(large))
 
 
 def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:

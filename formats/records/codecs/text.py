@@ -29,6 +29,9 @@ _NULL, _EMPTY = "%N", "%E"  # an empty block is an empty list, so the empty stri
 class Text(RowCodec):
     name, extension, compressions = "text", ".txt", ("gzip",)
 
+    def __init__(self, exact: bool = False) -> None:
+        self.exact = exact  # whether to refuse a whole number that its float would round, as in another writer's text
+
     def recognises(self, head: bytes) -> bool:
         return b"\0" not in head and "\ufffd" not in codecs.utf_8_decode(head, "replace")[0]
 
@@ -57,7 +60,7 @@ class Text(RowCodec):
                 kept = np.flatnonzero(pc.binary_length(lines).to_numpy() >= (len(schema) > 1))
                 check_blank_lines(path, len(lines) - len(kept))
                 if len(kept):
-                    yield Chunk(len(kept), partial(_decode, lines.take(kept), line + kept, path, schema))
+                    yield Chunk(len(kept), partial(_decode, lines.take(kept), line + kept, path, schema, self.exact))
                 line += len(lines)
             elif len(rest) > MAX_RECORD_BYTES:
                 raise DataError(
@@ -75,7 +78,7 @@ def _format(values: pa.Array) -> pa.Array:
         for character, escape in _ESCAPES.items():
             values = pc.replace_substring(values, character, escape)
     else:
-        return values.cast(pa.string())  # a float gets the fewest digits that read back as the same bits
+        return columns.float_texts(values) if pa.types.is_floating(values.type) else values.cast(pa.string())
     return pc.if_else(pc.equal(values, ""), _EMPTY, values)
 
 
@@ -101,23 +104,13 @@ def _parse(words: pa.Array, kind: pa.DataType) -> pa.Array:
     return words
 
 
-def _check_assumed(words: pa.Array, values: pa.Array, name: str) -> None:
-    """With no schema the types are only assumed, and must not merge two ids, as a float does 16777216 and 16777217."""
-    if pa.types.is_floating(values.type):
-        large = words.filter(pc.greater_equal(pc.abs(values), 2**24))
-        exact, rounded = large.cast(pa.float64()), large.cast(values.type)
-        spelled = rounded.cast(pa.string()).cast(pa.float64())
-        changed = large.filter(pc.and_(pc.not_equal(exact, rounded), pc.not_equal(exact, spelled)))
-        changed = changed.filter(pc.match_substring_regex(changed, r"^[+-]?\d+(\.0)?$"))
-    else:
-        changed = words.filter(pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1)))
-    if len(changed):
-        raise ValueError(
-            f"{changed[0]} would change as the {columns.type_name(values.type)} that '{name}' is taken for"
-        )
+def _refuse_leading_zeros(words: pa.Array, name: str) -> None:
+    """With no schema the types are only assumed, and must not merge the ids 007 and 7."""
+    if len(changed := words.filter(pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1)))):
+        raise ValueError(f"{changed[0]} would change as the int64 that '{name}' is taken for")
 
 
-def _columns(lines: pa.Array, schema: pa.Schema) -> pa.RecordBatch:
+def _columns(lines: pa.Array, schema: pa.Schema, exact: bool) -> pa.RecordBatch:
     lines.validate(full=True)
     blocks, offsets = arrays.split_lists(pc.split_pattern(lines, "\t"))
     if (np.diff(offsets) != len(schema)).any():
@@ -129,19 +122,21 @@ def _columns(lines: pa.Array, schema: pa.Schema) -> pa.RecordBatch:
         blank = pc.or_(absent, pc.equal(block, ""))
         words, bounds = arrays.split_lists(pc.split_pattern(pc.if_else(blank, None, block), ","))
         values = _parse(words, columns.plain_item(column, "text"))
-        if schema is THREE_BLOCKS:
-            _check_assumed(words, values, column.name)
+        if pa.types.is_floating(values.type) and (exact or schema is THREE_BLOCKS):
+            columns.refuse_rounded(words, values)
+        elif schema is THREE_BLOCKS:
+            _refuse_leading_zeros(words, column.name)
         parsed.append(arrays.join_lists(values, bounds, absent.to_numpy(zero_copy_only=False)))
     return pa.record_batch(parsed, names=schema.names)
 
 
-def _decode(lines: pa.Array, numbers: Ints, path: str, schema: pa.Schema) -> pa.RecordBatch:
+def _decode(lines: pa.Array, numbers: Ints, path: str, schema: pa.Schema, exact: bool) -> pa.RecordBatch:
     try:
-        return _columns(lines, schema)
+        return _columns(lines, schema, exact)
     except ValueError as error:
         if len(lines) == 1:
             fix = "Mend the line, or give the blocks' schema with --schema. Raw logs go to `ctrmill prepare`"
             raise DataError(f"{path}, line {numbers[0]}: {str(error)[:300]}. {fix}.") from None
     half = len(lines) // 2  # Arrow does not say which line it was, so halve until one is left
     halves = (slice(half), slice(half, None))
-    return pa.concat_batches([_decode(lines[rows], numbers[rows], path, schema) for rows in halves])
+    return pa.concat_batches([_decode(lines[rows], numbers[rows], path, schema, exact) for rows in halves])

@@ -1,8 +1,10 @@
 """`convert` and `head` on what warehouses and Spark write: partitions, INT96, decimals and ML vectors."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -72,8 +74,48 @@ def test_spark_ml_vectors_become_lists(converted):
         converted({"v": [sparse | {"indices": [3], "values": [4.0]}]})
 
 
-@pytest.mark.parametrize("line", ["16777217\t6\t1", "0.5,123456789\t6\t1", "0.5\t007\t1"])
+@pytest.mark.parametrize(
+    "line", ["16777217\t6\t1", "123456790\t6\t1", "1.6777217e7\t6\t1", "0.5,123456789\t6\t1", "0.5\t007\t1"]
+)
 def test_text_with_no_schema_never_merges_ids(line, tmp_path):
-    (tmp_path / "in").write_text(f"16777216,123456790\t5\t0\n{line}\n")
+    (tmp_path / "in").write_text(f"16777216,123456792\t5\t0\n{line}\n")
     with pytest.raises(DataError, match=r"line 2: .* --schema"):
         ctrmill.convert(tmp_path / "in", tmp_path / "out", format="parquet")
+
+
+WHOLE = [2**24 + 1, 123456790, 123456792, 2**31 - 1, 2**53 + 1, 1234567890123456800, 2**63 - 1, -(2**63), 2**64 - 1]
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "ofrecord", "parquet", "text"])
+@pytest.mark.parametrize("schema", [None, "n:float32", "n:float64", "n:int64", "n:string"])
+def test_a_whole_number_is_kept_exactly_or_refused(format, schema, tmp_path):
+    kept = 0
+    for number in WHOLE:
+        stored = [pa.array([number], pa.uint64() if number > 0 else pa.int64()), pa.array([str(number)])]
+        stored += [pa.array([Decimal(number)], pa.decimal128(38, 2))]
+        stored += [pa.array([float(number)], kind) for kind in (pa.float32(), pa.float64())]
+        for column in [*stored, None]:
+            if column is None:
+                (tmp_path / "in").write_text(f"{number}\n" if schema else f"{number}\t4\t1\n")
+            else:
+                pq.write_table(pa.table({"n": column}), tmp_path / "in")
+            with suppress(DataError):
+                ctrmill.convert(tmp_path / "in", tmp_path / "out", format=format, schema=schema, overwrite=True)
+                if format == "text":  # as another program would read it
+                    value = next(tmp_path.glob("out/part-*")).read_text().split()[0]
+                else:
+                    value = np.ravel(ctrmill.read_batches(tmp_path / "out").read_all()[0].to_pylist()).tolist()[0]
+                value = float(value) if isinstance(value, str) and "e" in value else value
+                assert Decimal(value) == (number if column is None else Decimal(column[0].as_py()))
+                kept += 1
+    assert kept >= len(WHOLE)
+
+
+def test_whole_numbers_among_floats_are_refused_however_late_they_come(tmp_path):
+    (tmp_path / "text").write_text("0.5\t4\t1\n" * 300_000 + "9007199254740993\t4\t1\n")
+    with pytest.raises(DataError, match="line 300001: 9007199254740993 would change"):
+        ctrmill.convert(tmp_path / "text", tmp_path / "out", format="parquet")
+    for name, number in (("part-0", 0.5), ("part-1", 2**53 + 1)):
+        pq.write_table(pa.table({"n": [number]}), tmp_path / name)
+    with pytest.raises(DataError, match="9007199254740993 would become"):
+        ctrmill.convert(tmp_path / "part-*", tmp_path / "out", format="parquet")
