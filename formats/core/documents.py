@@ -15,7 +15,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.digests import digest
-from ctrmill.formats.core.errors import CtrmillError, DataError, UsageError
+from ctrmill.formats.core.errors import CtrmillError, DataError, UsageError, blaming_stored
 
 MAX_BYTES = 256 << 20
 
@@ -126,21 +126,22 @@ def read_toml(name: files.Location, folder: str | None = None, advice: str = "")
 
 def read_json(kind: type[T], path: str, layout: int, upgrade: Callable[[object], object] | None = None) -> T:
     """Read a stored document. One with a later `layout` is refused, and one with an earlier goes through `upgrade`."""
-    try:
-        content = json.loads(_read(path, DataError))
-    except FileNotFoundError:
-        raise DataError(f"{path} is missing. Restore it from a copy, or build it again.") from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is damaged: {error}. Restore it from a copy, or build it again.") from None
-    found = content.get("layout") if isinstance(content, dict) else None
-    if isinstance(found, int) and found > layout:
-        raise DataError(f"{path} has layout {found}, and this ctrmill reads up to {layout}. Upgrade ctrmill.")
-    promised = content.pop("checksum", None) if isinstance(content, dict) else None
-    current = upgrade(content) if upgrade and found != layout else content
-    document = check(kind, current, f"{path} is damaged", DataError)
-    if promised is not None and promised != digest(content):
-        raise DataError(f"{path} is damaged: its checksum differs. Restore it from a copy, or build it again.")
-    return document
+    with blaming_stored(path):
+        try:
+            content = json.loads(_read(path, DataError))
+        except FileNotFoundError:
+            raise DataError(f"{path} is missing. Restore it from a copy, or build it again.") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path} is damaged: {error}. Restore it from a copy, or build it again.") from None
+        found = content.get("layout") if isinstance(content, dict) else None
+        if isinstance(found, int) and found > layout:
+            raise DataError(f"{path} has layout {found}, and this ctrmill reads up to {layout}. Upgrade ctrmill.")
+        promised = content.pop("checksum", None) if isinstance(content, dict) else None
+        current = upgrade(content) if upgrade and found != layout else content
+        document = check(kind, current, f"{path} is damaged", DataError)
+        if promised is not None and promised != digest(content):
+            raise DataError(f"{path} is damaged: its checksum differs. Restore it from a copy, or build it again.")
+        return document
 
 
 def write_json(path: str, document: Any, *, checksum: bool = False) -> None:

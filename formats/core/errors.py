@@ -2,6 +2,8 @@
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import get_args
 
@@ -35,6 +37,23 @@ class DataError(CtrmillError):
     """Logs, parts or stored files that are damaged, ambiguous or not what was asked for."""
 
     exit_code = 3
+
+
+class StoredError(DataError):
+    """A stored version, run or export is damaged, or cannot be used as asked. `path` is its file or folder."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
+@contextmanager
+def blaming_stored(path: str) -> Iterator[None]:
+    """Turn the block's `DataError`s into `StoredError`s of `path`."""
+    try:
+        yield
+    except DataError as error:
+        raise StoredError(str(error), path) from None
 
 
 class GateError(CtrmillError):

@@ -69,7 +69,9 @@ def info(path: str) -> fs.FileInfo:
         if found.type == fs.FileType.NotFound and filesystems.is_hadoop(path):
             filesystems.confirm_absent(system, inner)
             found = system.get_file_info(inner)
-        return found
+        # Arrow's Google client also says "not found" of a folder whose listing has failed.
+        unsure = found.type == fs.FileType.NotFound and filesystems.is_google(path)
+        return fs.FileInfo(inner, fs.FileType.Directory) if unsure and _google_children(system, inner, False) else found
 
     with explaining(path, "reached"):
         return retrying(path, "reached", ask)
@@ -84,6 +86,8 @@ def children(path: str, recursive: bool = False) -> list[fs.FileInfo]:
 
     def ask() -> list[fs.FileInfo]:
         (system, inner), trusted = locate(path), not filesystems.is_hadoop(path)
+        if filesystems.is_google(path):
+            return _google_children(system, inner, recursive)
         try:
             return list(system.get_file_info(fs.FileSelector(inner, allow_not_found=trusted, recursive=recursive)))
         except OSError as error:
@@ -97,11 +101,28 @@ def children(path: str, recursive: bool = False) -> list[fs.FileInfo]:
         return sorted(retrying(path, "listed", ask), key=lambda entry: entry.base_name)
 
 
+def _google_children(system: fs.FileSystem, folder: str, recursive: bool) -> list[fs.FileInfo]:
+    """Arrow's client lists only the folders that have a marker object. So list all objects, and infer their folders."""
+    try:  # `allow_not_found` would also pass over a missing bucket, and a machine that is refused a token
+        entries = system.get_file_info(fs.FileSelector(folder, recursive=True))
+    except OSError as error:
+        if "google::cloud::Status" in str(error):
+            raise
+        return []
+    found: dict[str, fs.FileInfo] = {}
+    for entry in entries:
+        steps = entry.path.removeprefix(f"{folder}/").split("/")
+        for depth in range(1, len(steps) + 1 if recursive else 2):
+            path = "/".join((folder, *steps[:depth]))
+            found[path] = entry if depth == len(steps) else fs.FileInfo(path, fs.FileType.Directory)
+    return list(found.values())
+
+
 def open_input(path: str, whole: bool = False) -> pa.NativeFile:
     """A seekable file of the raw bytes. A remote one reads ahead: at once, if it will be read `whole`."""
     with explaining(path, "read"):
         if is_uri(path := absolute(path)):
-            return pa.PythonFile(transfers.Download(path, whole), "r")
+            return pa.PythonFile(transfers.download(path, whole), "r")
         return fs.LocalFileSystem().open_input_file(path)
 
 
@@ -186,9 +207,10 @@ def hidden_siblings(path: str) -> list[str]:
 def warn_of_leftovers(path: str) -> None:
     """Warn of temporaries that other jobs have left beside `path`.
 
-    They are not deleted: one may be a running job's, or hold the parts that `Output` was replacing.
+    They are not deleted: one may be a running job's, or hold the files that it was replacing. Google Cloud Storage is
+    not searched, as that would list all below the folder above, which may be a whole bucket.
     """
-    for sibling in hidden_siblings(path):
+    for sibling in () if filesystems.is_google(path) else hidden_siblings(path):
         logging.getLogger("ctrmill").warning(f"{sibling} is another job's unfinished output. Delete it if that died.")
 
 
@@ -234,7 +256,7 @@ def _local_output(path: str) -> Iterator[pa.NativeFile]:
     except (OSError, AttributeError):
         descriptor, opened = os.open(path, os.O_CREAT | os.O_WRONLY, 0o666), path
     try:
-        with pa.OSFile(opened, "wb") as stream:
+        with pa.OSFile(os.dup(descriptor), "wb") as stream:
             yield stream
         os.fsync(descriptor)
         if opened != path:
@@ -246,16 +268,3 @@ def _local_output(path: str) -> Iterator[pa.NativeFile]:
 def write_bytes(path: str, content: bytes) -> None:
     with atomic_output(path) as stream:
         stream.write(content)
-
-
-@contextmanager
-def atomic_folder(path: str) -> Iterator[str]:
-    """A local folder to fill. It takes the name `path`, which must be free or empty, when the block ends."""
-    temporary = hidden_sibling(absolute(path))
-    with writing(path):
-        os.makedirs(temporary)
-        try:
-            yield temporary
-            os.rename(temporary, absolute(path))
-        finally:
-            shutil.rmtree(temporary, ignore_errors=True)

@@ -8,6 +8,7 @@ import random
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from threading import Event
 from typing import TypeVar
@@ -22,10 +23,13 @@ T = TypeVar("T")
 # Seconds between attempts. A store that has never answered gets the first two, as the fault is then mostly a setting.
 RETRY_WAITS = (0.25, 0.5, 1, 2, 4, 8, 16, 30, 30, 30)
 
+ENDPOINTS = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_REGION", "STORAGE_EMULATOR_HOST"  # variables, none secret
+
 _S3 = ("s3", "s3a", "s3n")
-_OBJECT_STORES = (*_S3, "gs", "gcs", "abfs", "abfss")
+_GOOGLE = ("gs", "gcs")
+_OBJECT_STORES = (*_S3, *_GOOGLE, "abfs", "abfss")
 _HADOOP = ("hdfs", "viewfs")
-_SETTINGS = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_PROFILE"
+_SETTINGS = (*ENDPOINTS, "AWS_ACCESS_KEY_ID", "AWS_PROFILE")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(/.*)", re.DOTALL)
 _FINAL_ERRORS = {
     *(errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.ENAMETOOLONG),
@@ -33,7 +37,12 @@ _FINAL_ERRORS = {
 }
 _REFUSALS = re.compile(
     r"ACCESS_DENIED|ACCESS_KEY_ID|SIGNATURE|NO_SUCH_BUCKET|PERMISSION_DENIED|UNAUTHENTICATED"
-    r"|HTTP status (301|40[0134])|Not a regular file|Unable to load lib"
+    r"|HTTP status (301|40[0134])|Not a regular file|Unable to load lib|INVALID_ARGUMENT|bucket does not exist"
+)
+_NO_TOKEN = "Could not create a OAuth2 access token"
+_GOOGLE_KEYS = (
+    "no Google credentials work here. "
+    "Set GOOGLE_APPLICATION_CREDENTIALS to a key's file, or run `gcloud auth application-default login`"
 )
 
 _answered: set[tuple[str, str]] = set()
@@ -58,6 +67,10 @@ def _root(uri: str) -> tuple[str, str]:
 def is_object_store(path: str) -> bool:
     """Whether a file there appears only when its upload ends, and cannot be renamed."""
     return is_uri(path) and _root(path)[0] in _OBJECT_STORES
+
+
+def is_google(path: str) -> bool:
+    return is_uri(path) and _root(path)[0] in _GOOGLE
 
 
 def is_hadoop(path: str) -> bool:
@@ -101,7 +114,7 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(path):
         return fs.LocalFileSystem(), path
     if re.search(r"\?\w+=", path):  # names are joined to a URI's end, and would become part of an option
-        raise UsageError("A URI takes no options. Set them in the environment: AWS_ENDPOINT_URL and AWS_REGION for S3.")
+        raise UsageError(f"A URI takes no options. Set them in the environment: {', '.join(ENDPOINTS)}.")
     try:
         system, top = connect(*_root(path), *map(os.environ.get, _SETTINGS))
     except (pa.ArrowInvalid, ImportError, ValueError) as error:
@@ -112,9 +125,20 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
 
 @cache
 def connect(
-    scheme: str, host: str, s3_endpoint: str | None, endpoint: str | None, region: str | None, *_: str | None
+    scheme: str,
+    host: str,
+    s3_endpoint: str | None,
+    endpoint: str | None,
+    region: str | None,
+    emulator: str | None = None,
+    *_: str | None,
 ) -> tuple[fs.FileSystem, str]:
     """A client, and its name for the URI's root. It is cached, as a new one would fetch its credentials again."""
+    if scheme in _GOOGLE:
+        protocol, _separator, address = (emulator or "").rstrip("/").rpartition("://")
+        local = {"anonymous": True, "scheme": protocol or "http", "endpoint_override": address} if address else {}
+        # Left to itself, the client tries each call for 15 minutes, and says nothing.
+        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=4), **local), host
     if scheme not in _S3:
         system, top = fs.FileSystem.from_uri(f"{scheme}://{host}/")
         return system, top.rstrip("/") or "/" * (scheme in _HADOOP)
@@ -138,11 +162,15 @@ def retrying(path: str, verb: str, call: Callable[[], T], stop: Event | None = N
     while True:
         try:
             result = call()
-        except OSError as error:
-            if isinstance(error, FileNotFoundError | StoreError) or error.errno in _FINAL_ERRORS:
+        except (OSError, pa.ArrowException) as error:
+            cause, known = str(error).partition(" error_info={")[0].strip().rstrip("."), _root(path) in _answered
+            refused = _REFUSALS.search(cause)
+            final = isinstance(error, FileNotFoundError) or getattr(error, "errno", None) in _FINAL_ERRORS
+            if isinstance(error, StoreError | NotImplementedError) or (final and not (refused or _NO_TOKEN in cause)):
                 raise
-            cause, known = str(error).strip().rstrip("."), _root(path) in _answered
-            if _REFUSALS.search(cause) or attempt == (len(RETRY_WAITS) if known else 2):
+            if _NO_TOKEN in cause and not known:
+                raise StoreError(f"{path} cannot be {verb}: {_GOOGLE_KEYS}.") from error
+            if refused or attempt == (len(RETRY_WAITS) if known else 2):
                 fix = "Check the URI, its endpoint, the network and the credentials"
                 raise StoreError(f"{path} cannot be {verb}: {cause}. {fix}.") from error
             if attempt == 3:

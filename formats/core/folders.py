@@ -1,8 +1,4 @@
-"""Folders that are read and written with ordinary file calls, though they may be on an object store or on HDFS.
-
-A `WorkingCopy` is for a folder that changes over time, such as a run. `new_folder` is for one that is built once, such
-as an export. With a local folder, both work in place and copy nothing.
-"""
+"""A folder that changes over time, such as a run, for ordinary file calls though it may be in a remote store."""
 
 import os
 import shutil
@@ -10,14 +6,14 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ctrmill.formats.core import files, locks
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import DataError
 
-_TRANSFERS = 4  # files at once
-_ROOM = "A remote folder's files are copied under TMPDIR: make room there, or point TMPDIR at a larger disk"
+TRANSFERS = 4  # files at once
+ROOM = "A remote folder's files are copied under TMPDIR: make room there, or point TMPDIR at a larger disk"
 
 
 class WorkingCopy:
@@ -50,7 +46,7 @@ class WorkingCopy:
     def fetch(self, name: str = "") -> Path:
         """Download the files of `name` that `path` lacks, and return its local path, which is absent if it is."""
         if self.is_remote:
-            with files.writing(str(self.path), _ROOM):
+            with files.writing(str(self.path), ROOM):
                 _each(self._download, (each for each in self._remote_files(name) if not (self.path / each).exists()))
         return self.path / name
 
@@ -124,33 +120,5 @@ def _delete(path: Path) -> None:
 
 
 def _each(transfer: Callable[[str], None], names: Iterable[str]) -> None:
-    with ThreadPoolExecutor(_TRANSFERS, "ctrmill-transfer") as pool:
+    with ThreadPoolExecutor(TRANSFERS, "ctrmill-transfer") as pool:
         list(pool.map(transfer, names))
-
-
-@contextmanager
-def new_folder(location: files.Location, last: str | None = None) -> Iterator[str]:
-    """A local folder to fill. It becomes `location`, which must be free or empty, when the block ends with no error.
-
-    A local folder appears in one step. A remote one's files appear one by one, and `last` after all others: name the
-    file that tells readers that the folder is whole.
-    """
-    if not files.is_uri(location := files.absolute(location)):
-        with files.atomic_folder(location) as staged:
-            yield staged
-        return
-    copy, taken = WorkingCopy(location), f"{location} is not empty, or another job is writing it. Choose another place."
-    try:
-        with files.writing(str(copy.path), _ROOM):
-            yield str(copy.path)
-        with copy.lock(taken):
-            if files.info(location).is_file or copy.names():
-                raise UsageError(taken)
-            try:
-                copy.publish("", last=last)
-            except BaseException:
-                with suppress(OSError, UsageError):
-                    copy.remove(*sorted(copy.names(), key=lambda name: name != last))
-                raise
-    finally:
-        shutil.rmtree(copy.path, ignore_errors=True)

@@ -3,24 +3,54 @@
 import ctypes
 import io
 import os
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from threading import Event
 from typing import IO
 
 import pyarrow as pa
 from pyarrow import fs
 
-from ctrmill.formats.core.filesystems import locate, retrying
+from ctrmill.formats.core.filesystems import is_google, locate, retrying
 
 BLOCK_BYTES = 4 << 20  # the most that one request asks for
 UPLOAD_BYTES = 10 << 20  # the size of the pieces that Arrow sends to S3
 REQUESTS = 4  # at once, for one file
 _LEAST_BYTES = 64 << 10
+
+
+def download(path: str, whole: bool) -> "Download":
+    """Open a remote file for reading."""
+
+    def opened() -> Download:
+        system, inner = locate(path)
+        file = system.open_input_file(inner)
+        if file.closed:  # all that Arrow's Google client says when its first request for the content fails
+            raise OSError("its content was refused")
+        described = file.metadata() if is_google(path) else {}
+        if described.get("Content-Encoding") == b"gzip":
+            file = _unpacked(path, described["generation"])
+        return Download(path, file, whole)
+
+    return retrying(path, "read", opened)
+
+
+@lru_cache(4)
+def _unpacked(path: str, generation: bytes) -> pa.NativeFile:
+    """A nameless local copy of an object that Google unpacks as it sends it, with no ranges and no true size.
+
+    The last few are kept, as a log is opened once for each of its pieces.
+    """
+    system, inner = locate(path)
+    with tempfile.TemporaryFile() as copy, system.open_input_stream(inner, compression=None) as stream:
+        shutil.copyfileobj(stream, copy, BLOCK_BYTES)
+        copy.flush()
+        return pa.OSFile(os.dup(copy.fileno()))
 
 
 class Download(io.RawIOBase):
@@ -30,12 +60,11 @@ class Download(io.RawIOBase):
     request. A file that will be read `whole` starts at full speed.
     """
 
-    def __init__(self, path: str, whole: bool) -> None:
+    def __init__(self, path: str, file: pa.NativeFile, whole: bool) -> None:
         self._path, self._stop, self._pool = path, Event(), ThreadPoolExecutor(REQUESTS, "ctrmill-download")
         self._blocks: deque[tuple[int, int, Future[bytes]]] = deque()  # adjacent ranges, with their starts and ends
-        system, inner = locate(path)
-        self._file = retrying(path, "read", partial(system.open_input_file, inner))
-        self._size: int = retrying(path, "read", self._file.size)
+        self._file = file
+        self._size: int = file.size()
         self._position, self._sequential_bytes = 0, 2 * REQUESTS * BLOCK_BYTES * whole
 
     def readable(self) -> bool:

@@ -1,19 +1,17 @@
 """Writing a folder of parts with no manifest. They appear at their destination only when whole."""
 
 import logging
-import os
 import posixpath
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pyarrow as pa
 
 from ctrmill.formats.core import arrays, documents, files
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.find import UNFINISHED
-from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.core.publisher import UNFINISHED, Existing, Publisher
 from ctrmill.formats.records import datafiles
 from ctrmill.formats.records.codecs import CODECS, columns, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
@@ -21,7 +19,7 @@ from ctrmill.formats.records.codecs.records import RecordCodec
 
 _DIGITS = 5
 _PART = re.compile(r"part-(\d+)")
-_REPLACEABLE = re.compile(rf"\.?(part-.*|_SUCCESS.*|{UNFINISHED}|_schema\.json|\.DS_Store)")
+_REPLACEABLE = re.compile(rf"\.?(part-.*|_SUCCESS.*|{UNFINISHED}|_schema\.json|\.DS_Store|\.lock\..*)")
 
 
 class Output:
@@ -34,7 +32,8 @@ class Output:
     def __init__(self, path: str, schema: pa.Schema, format: str, compression: str | None, lossy: bool) -> None:
         if format not in CODECS:
             raise UsageError(f"'{format}' is not a format. Choose from: {', '.join(CODECS)}.")
-        self.path = path if files.is_uri(path) else os.path.realpath(path)
+        self._publisher = Publisher(path)
+        self.path, self._stage = self._publisher.folder, self._publisher.stage
         self._codec, self._lossy = CODECS[format], lossy
         self._compression = self._codec.compression(compression)
         fields = list(columns.distinct(schema, path))
@@ -46,17 +45,14 @@ class Output:
             ]
         self._schema = pa.schema([(field.name, self._codec.stored(field)) for field in fields])
         self._has_values: dict[str, bool] = {}  # of the rows that this process wrote
-        self._stage = files.hidden_sibling(self.path)
         self._open_marker = files.join(self._stage, "open")  # it is there from `begin` to `end`
-        self._unfinished = files.join(self.path, UNFINISHED)
-        self._uploads: list[str] | None = None  # the parts that went straight to their names, if they may
 
     def check(self, overwrite: bool, append: bool = False) -> None:
         """Refuse a destination that may not be written. Only a folder of nothing but parts is ever replaced."""
         if files.info(self.path).is_file:
             raise UsageError(f"{self.path} is a file, and the output is a folder of parts. Choose another path.")
         files.check_writable(posixpath.dirname(self.path))  # parts are staged beside the destination
-        held = files.children(self.path) if self._uploads is None else []
+        held = files.children(self.path)
         if held and not (overwrite or append):
             raise UsageError(f"{self.path} is not empty. Choose another path, or replace it with --overwrite.")
         if append and any(entry.base_name == UNFINISHED for entry in held):
@@ -72,7 +68,7 @@ class Output:
     def end(self) -> None:
         """Remove all that was not published."""
         files.delete(self._open_marker)  # first, so that a task that is still writing knows to clear up after itself
-        files.remove_folder(self._stage)
+        self._publisher.clear()
 
     @contextmanager
     def staged(self, overwrite: bool) -> Iterator[None]:
@@ -80,14 +76,7 @@ class Output:
         self.check(overwrite)
         try:
             self.begin()
-            self._allow_uploads()
             yield
-        except BaseException:
-            if self._uploads is not None:
-                with suppress(OSError):  # the marker then stays, and tells readers
-                    for path in (*self._uploads, files.join(self.path, datafiles.TEXT_SCHEMA), self._unfinished):
-                        files.delete(path)
-            raise
         finally:
             self.end()
         for name, has_values in self._has_values.items():
@@ -95,25 +84,9 @@ class Output:
                 warning = f"'{name}' is null in every row, so no record names it. Give a schema to read it back."
                 logging.getLogger("ctrmill").warning(warning)
 
-    def _allow_uploads(self) -> None:
-        """An empty folder of an object store takes parts under their own names, as moving one there would copy it.
-
-        Each job makes its stage before it looks for another's, so no two do this in one folder.
-        """
-        if (
-            files.is_object_store(self.path)
-            and files.hidden_siblings(self.path) == [self._stage]
-            and not files.children(self.path)
-        ):
-            self._uploads = []
-            files.write_bytes(self._unfinished, b"")
-
-    def write(self, batches: Iterable[pa.RecordBatch], threads: int = 1, index: int = 0) -> str:
-        """Write part `index`, and return a path for `publish`. Outside `staged`, the order there sets its number."""
+    def write(self, batches: Iterable[pa.RecordBatch], threads: int = 1) -> str:
+        """Write a part to the stage, and return a path for `publish`. The order there sets its number."""
         path = files.join(self._stage, uuid.uuid4().hex)
-        if self._uploads is not None:
-            path = files.join(self.path, self._codec.file_name(index, _DIGITS, self._compression))
-            self._uploads.append(path)
         if not files.exists(self._open_marker):
             cause = "the job has ended, or this machine does not see the driver's files"
             raise UsageError(f"{self.path} cannot be written: {cause}. On a cluster, use a shared mount or a URI.")
@@ -162,7 +135,7 @@ class Output:
     def publish(self, staged: list[str], overwrite: bool, append: bool = False) -> list[str]:
         """Give staged parts their names, in order, and return their paths."""
         self.check(overwrite, append)
-        held = [entry.base_name for entry in files.children(self.path) if self._uploads is None]
+        held = [entry.base_name for entry in files.children(self.path)]
         numbers = [match[1] for match in map(_PART.match, held) if match and append]
         first, digits = max(map(int, numbers), default=-1) + 1, min(map(len, numbers), default=_DIGITS)
         moves = {self._codec.file_name(at, digits, self._compression): path for at, path in enumerate(staged, first)}
@@ -171,42 +144,9 @@ class Output:
             moves[datafiles.TEXT_SCHEMA] = files.join(self._stage, datafiles.TEXT_SCHEMA)
             spelled = {field.name: columns.type_name(field.type) for field in self._schema}
             documents.write_json(moves[datafiles.TEXT_SCHEMA], datafiles.TextSchema(columns=spelled))
-        with files.writing(self.path):
-            if append or files.is_uri(self.path):
-                self._move_each(moves, stale=[] if append else held)
-            else:
-                self._move_folder(moves)
+        if last := "_SUCCESS" if files.is_uri(self.path) else None:
+            moves[last] = files.join(self._stage, last)
+            files.write_bytes(moves[last], b"")
+        existing: Existing = "keep" if append else "replace" if overwrite else "refuse"
+        self._publisher.publish(moves, existing, last)
         return paths
-
-    def _move_each(self, moves: dict[str, str], stale: list[str]) -> None:
-        """Where a folder cannot be renamed, markers say whether all its parts are in place."""
-        marked, success = files.is_uri(self.path), files.join(self.path, "_SUCCESS")
-        if marked:
-            files.write_bytes(self._unfinished, b"")
-            files.delete(success)
-
-        def move(name: str) -> None:
-            if moves[name] != files.join(self.path, name):
-                files.move(moves[name], files.join(self.path, name))
-
-        list(ordered_map(move, moves, pa.io_thread_count() if marked else 1))
-        for name in set(stale) - {*moves, "_SUCCESS", UNFINISHED}:
-            files.delete(files.join(self.path, name))
-        self._uploads = None  # they are published, and stay whatever happens next
-        if marked:
-            files.delete(self._unfinished)
-            files.write_bytes(success, b"")
-
-    def _move_folder(self, moves: dict[str, str]) -> None:
-        new, old = files.join(self._stage, "new"), files.join(self._stage, "old")
-        os.mkdir(new)
-        for name, path in moves.items():
-            os.rename(path, files.join(new, name))
-        if files.children(self.path):
-            os.rename(self.path, old)
-        try:
-            os.rename(new, self.path)
-        except BaseException:
-            if os.path.exists(old):
-                os.rename(old, self.path)
-            raise

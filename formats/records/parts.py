@@ -15,7 +15,7 @@ import pyarrow as pa
 from ctrmill.formats.core import files
 from ctrmill.formats.core.batch import Batch, rebatch
 from ctrmill.formats.core.documents import Document
-from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.errors import DataError, StoredError, blaming_stored
 from ctrmill.formats.core.schema import Schema
 from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records.codecs import CODECS, Format, streams
@@ -56,7 +56,9 @@ class Part(Document):
         """The file's full path. Raises a `DataError` if the file is missing or damaged."""
         path = files.join(folder, self.path)
         if not self.is_intact(folder):
-            raise DataError(f"{path} is missing or damaged. Restore it from a copy, or build the version again.")
+            raise StoredError(
+                f"{path} is missing or damaged. Restore it from a copy, or build the version again.", path
+            )
         return path
 
 
@@ -143,7 +145,7 @@ def read_part(
     path, layout = files.join(folder, part.path), Layout(schema, format)
 
     def damaged(cause: str) -> DataError:
-        return DataError(f"{path} {cause}. Restore it from a copy, or build the version again.")
+        return StoredError(f"{path} {cause}. Restore it from a copy, or build the version again.", path)
 
     def check(digest: str) -> None:
         if digest != part.digest:
@@ -154,7 +156,7 @@ def read_part(
         raise damaged(
             "is missing" if size is None else f"ends at offset {size}, but was written with {part.bytes} bytes"
         )
-    with files.open_input(path, whole=True) as file, ExitStack() as stack:
+    with blaming_stored(path), files.open_input(path, whole=True) as file, ExitStack() as stack:
         digested = _Digested(file)
         stream: streams.Readable = digested
         if format == "parquet":  # it is not read from start to end, so its digest takes a pass of its own

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import DataError, UsageError, blaming_stored
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part
@@ -48,7 +48,8 @@ class Version:
 
     @property
     def recipe(self) -> Recipe:
-        return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
+        with blaming_stored(self.path):
+            return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
 
     def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:
         """A part's rows from row `skip` on, in order, checked against the manifest."""

@@ -9,6 +9,7 @@ from rich.console import RenderableType
 
 from ctrmill.formats.core import files, outputs, terminal
 from ctrmill.formats.core.errors import UsageError, require_choice
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
 from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog
@@ -71,7 +72,7 @@ def synth(
     names = events.names(days or 1) if kind == "events" else [f"day_{day:03d}{ending}" for day in range(days or 0)]
     total, size, outcomes = rows * (days or 1), 0, np.zeros(())
     with (
-        files.atomic_folder(path) if is_folder and not files.is_uri(path) else nullcontext(path) as folder,
+        new_folder(path) if is_folder else nullcontext(path) as folder,
         terminal.progress("Generating", total) as advance,
     ):
         if kind == "events":

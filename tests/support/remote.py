@@ -1,17 +1,14 @@
-"""Remote stores that never leave this machine: an S3 server on loopback, and a folder with other stores' manners."""
+"""Remote stores that never leave this machine: S3 and Google servers on loopback, and a folder with HDFS's manners."""
 
-import io
-import os
-import shutil
+import multiprocessing
 import threading
-from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pytest
 from pyarrow import fs
 
 from ctrmill.formats.core import filesystems
+from tests.support.gcs import Process
 
 
 @dataclass
@@ -61,100 +58,19 @@ def s3(monkeypatch, quick_retries):
     BackendDict.reset()
 
 
-class _Upload(io.BytesIO):
-    """As Arrow's own streams do, it publishes what it holds when it is closed or freed."""
-
-    def __init__(self, store, path):
-        self.store, self.path = store, path
-
-    def write(self, content):
-        super().write(memoryview(content)[: len(content) // 2])
-        self.store.call("write", self.path)
-        super().write(memoryview(content)[len(content) // 2 :])
-        return len(content)
-
-    def close(self):
-        if not self.closed:
-            with self.store.lock:
-                (self.store.folder / self.path).parent.mkdir(parents=True, exist_ok=True)
-                (self.store.folder / self.path).write_bytes(self.getvalue())
-            self.store.published.append(self.path)
-        super().close()
+@pytest.fixture(scope="session")
+def _bucket():
+    with Process(ctx=multiprocessing.get_context("spawn")) as process:
+        yield process.Bucket()
 
 
-class _File:
-    """A download whose ranges may be read at once, as with Arrow's own clients."""
-
-    def __init__(self, store, path):
-        self.store, self.path, self.content = store, path, (store.folder / path).read_bytes()
-
-    def size(self):
-        return len(self.content)
-
-    def read_at(self, size, start):
-        self.store.call("read", self.path)
-        self.store.ranges.append((start, size))
-        return self.content[start : start + size]
-
-
-class FlatStore:
-    """An object store kept in a folder. It renames and copies nothing, and a folder lasts only while it holds a file.
-
-    `faults[kind]` is how many of the next calls of that kind fail, and `hook(kind, path)` runs before each call.
-    """
-
-    uri = "gs://bucket"
-
-    def __init__(self, folder):
-        self.folder, self.lock, self.local = (
-            folder,
-            threading.RLock(),
-            fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem()),
-        )
-        self.faults, self.hook, self.published, self.ranges = Counter(), lambda kind, path: None, [], []
-
-    def call(self, kind, path):
-        self.hook(kind, path)
-        with self.lock:
-            if self.faults[kind] > 0:
-                self.faults[kind] -= 1
-                raise OSError("Connection reset by peer")
-
-    def names(self):
-        return sorted(str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file())
-
-    def get_file_info(self, wanted):
-        self.call("list", getattr(wanted, "base_dir", wanted))
-        with self.lock:
-            return self.local.get_file_info(wanted)
-
-    def open_input_file(self, path):
-        self.call("open", path)
-        with self.lock:
-            return _File(self, path)
-
-    def open_output_stream(self, path, compression):
-        self.call("create", path)
-        return _Upload(self, path)
-
-    def copy_file(self, source, destination):
-        raise NotImplementedError
-
-    def delete_file(self, path):
-        self._delete(path, os.unlink)
-
-    def delete_dir(self, path):
-        self._delete(path, shutil.rmtree)
-
-    def _delete(self, path, remove):
-        self.call("delete", path)
-        with self.lock:
-            if not (self.folder / path).exists():
-                raise OSError(f"Cannot delete {path}, which is not there")
-            remove(self.folder / path)
-            for parent in Path(path).parents[:-1]:
-                if not os.listdir(self.folder / parent):
-                    os.rmdir(self.folder / parent)
+@pytest.fixture
+def gcs(_bucket, monkeypatch, quick_retries):
+    """The empty `tests.support.gcs.Bucket` at gs://bucket. Its pages are short, so that listings take several."""
+    _bucket.reset(page=7)
+    _bucket.uri = "gs://bucket"
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", _bucket.endpoint())
+    return _bucket
 
 
 class NameNode:
@@ -184,24 +100,15 @@ class NameNode:
         return call
 
 
-def _mounted(monkeypatch, kind, folder, top):
-    folder.mkdir()
-    store = kind(folder)
-    monkeypatch.setattr(filesystems, "connect", lambda *_: (store, top))
-    return store
-
-
-@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "flat_store", "name_node"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "gcs", "name_node"])
 def uri(request):
     """The root of each kind of remote store in turn."""
     return request.getfixturevalue(request.param).uri
 
 
 @pytest.fixture
-def flat_store(monkeypatch, tmp_path, quick_retries):
-    return _mounted(monkeypatch, FlatStore, tmp_path / "bucket", "")
-
-
-@pytest.fixture
 def name_node(monkeypatch, tmp_path, quick_retries):
-    return _mounted(monkeypatch, NameNode, tmp_path / "hdfs", "/")
+    (tmp_path / "hdfs").mkdir()
+    node = NameNode(tmp_path / "hdfs")
+    monkeypatch.setattr(filesystems, "connect", lambda *_: (node, "/"))
+    return node

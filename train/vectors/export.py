@@ -1,6 +1,5 @@
 """Writes vectors for other programs: word2vec's text and binary formats, and TensorBoard's projector."""
 
-import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +9,7 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.core import files, outputs, terminal
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.folders import new_folder
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.exported import ExportedVectors
@@ -79,6 +78,6 @@ def export(run: Run, out: files.Location) -> ExportedVectors:
     files.check_writable(path)
     vectors = Vectors(run)
     names = _names(vectors)
-    with files.writing(path), new_folder(path if files.is_uri(path) else os.path.realpath(path)) as folder:
+    with new_folder(path) as folder:
         _write(vectors, names, Path(folder))
     return ExportedVectors(path, len(vectors), vectors.dim, tuple(entry.base_name for entry in files.children(path)))

@@ -8,6 +8,7 @@ import pytest
 
 from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError, explain
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.formats.store.versions import Version
 
 
@@ -31,7 +32,7 @@ def test_a_failure_in_a_hidden_folder_names_the_destination_once(tmp_path):
     out = str(tmp_path / "out")
     with (
         pytest.raises(OSError) as raised,
-        files.atomic_folder(out) as folder,
+        new_folder(out) as folder,
         files.atomic_output(files.join(folder, "part")),
     ):
         raise OSError(errno.EROFS, "Arrow's words")

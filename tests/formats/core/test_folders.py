@@ -10,7 +10,8 @@ import pytest
 from ctrmill import DataError, UsageError
 from ctrmill.formats.core import files, locks
 from ctrmill.formats.core.filesystems import StoreError
-from ctrmill.formats.core.folders import WorkingCopy, new_folder
+from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.core.publisher import new_folder
 from tests.support.stores import contents
 
 RUN = {"run.json": b"{}", "checkpoints/step-1/a b.npy": b"1", "checkpoints/step-10/a b.npy": b"10", "empty": b""}
@@ -63,12 +64,11 @@ def test_a_local_folder_is_its_own_working_copy(tmp_path):
     assert contents(tmp_path) == {"other/kept": b"", "run/.lock": b"", "run/run.json": b"{}"}
 
 
-def test_only_changes_travel_and_the_marker_lands_last(flat_store):
+def test_only_changes_travel_and_the_marker_lands_last(gcs):
     fill("gs://bucket/run", RUN)
     run = WorkingCopy("gs://bucket/run")
     run.fetch()
-    flat_store.published.clear()
-    flat_store.ranges.clear()
+    gcs.take()
     fill(run.path, {"run.json": b"[]", "z/1": b"", "z/2": b""})
     Path(files.hidden_sibling(str(run.path / "z" / "3"))).touch()
     with open(run.path / "empty", "ab") as journal:
@@ -76,24 +76,16 @@ def test_only_changes_travel_and_the_marker_lands_last(flat_store):
     run.fetch()
     run.publish("", last="run.json")
     run.publish("")
-    assert sorted(flat_store.published[:-1]) == ["run/empty", "run/z/1", "run/z/2"]
-    assert flat_store.published[-1] == "run/run.json" and flat_store.ranges == []
+    *others, last = gcs.take("put", "read")
+    assert (sorted(others), last) == (["run/empty", "run/z/1", "run/z/2"], "run/run.json")
     assert files.read_bytes("gs://bucket/run/run.json") == b"[]"
 
 
-def refuse(name):
-    def hook(kind, path):
-        if kind == "write" and path.endswith(name):
-            raise OSError("ACCESS_DENIED")
-
-    return hook
-
-
-def test_the_marker_stays_as_it_was_when_another_file_fails(flat_store):
+def test_the_marker_stays_as_it_was_when_another_file_fails(gcs):
     fill("gs://bucket/run", {"run.json": b"old"})
     run = WorkingCopy("gs://bucket/run")
     fill(run.path, RUN)
-    flat_store.hook = refuse("step-10/a b.npy")
+    gcs.fail("write", "step-10/a b.npy", status=403)
     with pytest.raises(StoreError, match=r"gs://bucket/run/checkpoints/step-10/a b\.npy cannot be written"):
         run.publish("checkpoints", last="run.json")
     assert files.read_bytes("gs://bucket/run/run.json") == b"old"
@@ -115,9 +107,10 @@ def test_a_second_job_is_refused_while_the_first_is_alive(uri, quick_locks):
     assert files.children(f"{uri}/run") == []
 
 
-def test_two_jobs_that_start_together_never_both_hold_the_lock(flat_store):
+def test_two_jobs_that_start_together_never_both_hold_the_lock(gcs, monkeypatch):
     together, holders = threading.Barrier(2, timeout=20), []
-    flat_store.hook = lambda kind, _: kind == "create" and together.wait()
+    write = files.write_bytes
+    monkeypatch.setattr(files, "write_bytes", lambda *arguments: (together.wait(), write(*arguments)))
     ended = threading.Barrier(2, timeout=20)
 
     def job():
@@ -133,10 +126,10 @@ def test_two_jobs_that_start_together_never_both_hold_the_lock(flat_store):
     other.start()
     job()
     other.join()
-    assert sorted(holders) in ([False, False], [False, True]) and flat_store.names() == []
+    assert sorted(holders) in ([False, False], [False, True]) and gcs.names() == []
 
 
-def test_a_stalled_job_is_taken_over_and_then_writes_nothing(flat_store, monkeypatch):
+def test_a_stalled_job_is_taken_over_and_then_writes_nothing(gcs, monkeypatch):
     stalled, successor = WorkingCopy("gs://bucket/run"), WorkingCopy("gs://bucket/run")
     monkeypatch.setattr(locks, "HEARTBEAT", 3600)
     with stalled.lock("busy"):
@@ -149,7 +142,7 @@ def test_a_stalled_job_is_taken_over_and_then_writes_nothing(flat_store, monkeyp
         for act in (stalled.publish, stalled.remove):
             with pytest.raises(UsageError, match="has lost its lock on gs://bucket/run"):
                 act("run.json")
-    assert contents(flat_store.folder) == {"run/run.json": b"new"}
+    assert gcs.contents() == {"run/run.json": b"new"}
 
 
 def test_a_new_folder_is_published_once(uri, tmp_path):
@@ -164,12 +157,50 @@ def test_a_new_folder_is_published_once(uri, tmp_path):
         assert contents(copy.fetch()) == RUN and len(files.children(copy.location)) == 3
 
 
-def test_a_new_folder_that_fails_leaves_nothing(flat_store):
+def test_a_folder_is_replaced_whole(uri, tmp_path):
+    for location in (f"{uri}/best", tmp_path / "best"):
+        for named in (RUN, {"run.json": b"other"}):
+            with new_folder(location, "run.json", "replace") as staged:
+                fill(staged, named)
+        copy = WorkingCopy(location)
+        assert contents(copy.fetch()) == named and not files.hidden_siblings(copy.location)
+
+
+def test_a_replacement_that_fails_halfway_loses_no_new_file(gcs, caplog):
+    gcs.put("out/a", b"old")
+    gcs.fail("copy", "out/b", status=403)
+    gcs.fail("write", "out/b", status=403)
+    with pytest.raises(StoreError), new_folder("gs://bucket/out", existing="replace") as staged:
+        fill(staged, {"a": b"1", "b": b"2"})
+    assert {b"1", b"2"} <= set(gcs.contents().values()) and "out/_UNFINISHED" in gcs.names()
+    assert "The other new files are in gs://bucket/.out." in caplog.text
+
+
+def test_nothing_is_uploaded_under_a_new_folders_name(gcs):
+    """TensorFlow Serving starts to load a number as soon as any object has it."""
+    with new_folder("gs://bucket/1", last="run.json") as staged:
+        fill(staged, RUN)
+    sent = gcs.take("write", "copy")
+    first = next(at for at, name in enumerate(sent) if name.startswith("1/"))
+    assert {name.partition("/files/")[2] for name in sent[:first]} == set(RUN) and sent[-1] == "1/run.json"
+    assert gcs.contents() == {f"1/{name}": content for name, content in RUN.items()}
+
+
+def test_a_new_folder_may_be_a_whole_bucket(gcs):
+    with new_folder("gs://bucket") as staged:
+        fill(staged, RUN)
+    assert gcs.contents() == RUN
+
+
+def test_a_new_folder_that_fails_leaves_nothing(gcs):
     with pytest.raises(ZeroDivisionError), new_folder("gs://bucket/1") as staged:
         fill(staged, RUN)
         raise ZeroDivisionError
-    assert flat_store.published == [] and not os.path.exists(staged)
-    flat_store.hook = refuse("run.json")
-    with pytest.raises(StoreError), new_folder("gs://bucket/1", last="empty") as staged:
-        fill(staged, RUN)
-    assert "1/empty" not in flat_store.published and flat_store.names() == []
+    assert gcs.take("put") == [] and not os.path.exists(staged)
+    for failing in ("run.json", "1/run.json"):  # as it is staged, and as it is put in place
+        gcs.fail("copy", failing, status=403)
+        gcs.fail("write", failing, status=403)
+        with pytest.raises(StoreError), new_folder("gs://bucket/1", last="empty") as staged:
+            fill(staged, RUN)
+        assert "1/empty" not in gcs.take("put") and gcs.names() == []
+        gcs.mend()

@@ -1,6 +1,7 @@
 """Files on object stores and HDFS: how they are named, read and written, and what a network fault does."""
 
 import gc
+import gzip
 import os
 import random
 import threading
@@ -68,74 +69,104 @@ def test_a_buckets_region_is_looked_up_and_not_taken_from_the_machine(monkeypatc
     assert connect("s3", "far", None, "http://127.0.0.1:9", "us-east-1")[0] == "us-east-1"
 
 
-def test_any_reads_and_seeks_give_the_files_bytes(flat_store, small_blocks):
-    (flat_store.folder / "file").write_bytes(CONTENT)
+def test_any_reads_and_seeks_give_the_files_bytes(gcs, small_blocks):
+    gcs.put("file", CONTENT)
     draw = random.Random(1)
     with files.open_input("gs://bucket/file") as file:
         assert file.size() == len(CONTENT)
         for _ in range(300):
             at = draw.choice([file.tell(), file.tell(), file.tell() + 999, draw.randrange(len(CONTENT))])
             at, size = min(at, len(CONTENT)), draw.choice([0, 1, 5000, 100_000, 777_777])
-            flat_store.faults["read"] += draw.random() < 0.02
+            gcs.fail("read", times=int(draw.random() < 0.02))
             file.seek(at)
             assert file.read(size) == CONTENT[at : at + size]
 
 
-def test_a_file_is_fetched_once_and_by_several_requests_at_a_time(flat_store, small_blocks):
-    (flat_store.folder / "file").write_bytes(CONTENT)
+def test_a_file_is_fetched_once_and_by_several_requests_at_a_time(gcs, small_blocks, monkeypatch):
+    gcs.put("file", CONTENT)
     with files.open_input("gs://bucket/file") as file:
         assert file.read(8) == CONTENT[:8]
-    assert flat_store.ranges == [(0, 64 << 10)]
+    assert gcs.take("range") == [("file", 0, 64 << 10)]
     first, together = iter(range(transfers.REQUESTS)), threading.Barrier(transfers.REQUESTS, timeout=20)
-    flat_store.ranges.clear()
-    flat_store.hook = lambda kind, _: kind == "read" and next(first, None) is not None and together.wait()
+    fetch = transfers.Download._fetch
+
+    def fetch_together(*arguments):
+        if next(first, None) is not None:
+            together.wait()
+        return fetch(*arguments)
+
+    monkeypatch.setattr(transfers.Download, "_fetch", fetch_together)
     with files.open_input("gs://bucket/file", whole=True) as file:
         assert file.read(8) == CONTENT[:8]
-        assert max(start + size for start, size in flat_store.ranges) <= transfers.REQUESTS * transfers.BLOCK_BYTES
+        ranges = gcs.take("range")
+        assert max(start + size for _, start, size in ranges) <= transfers.REQUESTS * transfers.BLOCK_BYTES
         assert b"".join(iter(lambda: file.read(30_000), b"")) == CONTENT[8:]
-    assert sum(size for _, size in flat_store.ranges) == len(CONTENT)
+    assert sum(size for *_, size in ranges + gcs.take("range")) == len(CONTENT)
 
 
-def test_every_call_outlasts_a_fault(flat_store, caplog):
+def test_folders_with_and_without_markers_are_listed_over_several_pages(gcs):
+    days = [f"day={day:02d}" for day in range(20)]
+    for name in ("logs/", "logs/day=03/", "logs/empty/", "logs/top", "logs2/x", *(f"logs/{day}/a/b" for day in days)):
+        gcs.put(name, b"" if name.endswith("/") else b"12")
+    listed = [(entry.base_name, entry.size) for entry in files.children("gs://bucket/logs")]
+    assert listed == [*((name, None) for name in (*days, "empty")), ("top", 2)]
+    assert [entry.base_name for entry in files.children("gs://bucket")] == ["logs", "logs2"]
+    below = files.children("gs://bucket/logs/day=07", recursive=True)
+    assert [entry.path for entry in below] == ["bucket/logs/day=07/a", "bucket/logs/day=07/a/b"]
+    gcs.fail("list", times=1)
+    assert files.exists("gs://bucket/logs/day=07") and not files.exists("gs://bucket/logs/day")
+
+
+@pytest.mark.parametrize("cache_control", ["", "no-transform"])
+def test_an_object_with_the_content_encoding_gzip_is_read_whole(gcs, small_blocks, cache_control):
+    for content in (CONTENT[:99_999] * 2 + bytes(1 << 20), b"replaced"):
+        gcs.put("file", packed := gzip.compress(content), contentEncoding="gzip", cacheControl=cache_control)
+        assert files.read_bytes("gs://bucket/file") == (packed if cache_control else content)
+
+
+def test_every_call_outlasts_a_fault(gcs):
     assert not files.exists("gs://bucket/a/b")
-    flat_store.faults.update(dict.fromkeys(["write", "list", "open", "read", "delete"], 5))
+    for kind in ("create", "write"):
+        gcs.fail(kind, times=4)
     files.write_bytes("gs://bucket/a/b", CONTENT)
-    assert flat_store.published == ["a/b"]
+    assert gcs.take("put") == ["a/b"]
+    for kind in ("list", "stat", "read", "delete"):
+        gcs.fail(kind, times=4)
     assert [entry.base_name for entry in files.children("gs://bucket/a")] == ["b"]
     assert files.read_bytes("gs://bucket/a/b") == CONTENT
+    gcs.fail("delete", times=1, status=503)
     files.delete("gs://bucket/a/b")
     files.delete("gs://bucket/a/b")
     files.remove_folder("gs://bucket/a")
-    assert flat_store.names() == [] and not +flat_store.faults
+    assert gcs.names() == [] and gcs.mend() == 0
 
 
-def test_a_wrong_address_and_a_refusal_are_not_waited_for(flat_store):
-    flat_store.faults["list"] = 100
-    with pytest.raises(StoreError, match=r"^gs://bucket/a cannot be reached: Connection reset by peer\. Check the URI"):
+def test_a_wrong_address_and_a_refusal_are_not_waited_for(gcs):
+    gcs.fail("stat", times=100)
+    with pytest.raises(StoreError, match=r"^gs://bucket/a cannot be reached: .*Conflict.*\. Check the URI"):
         files.exists("gs://bucket/a")
-    assert flat_store.faults["list"] == 97
-    calls = []
-
-    def refuse(*call):
-        calls.append(call)
-        raise OSError("AWS Error ACCESS_DENIED during HeadObject operation")
-
-    flat_store.hook = refuse
-    with pytest.raises(StoreError, match="ACCESS_DENIED"):
-        files.read_bytes("gs://bucket/a")
-    assert len(calls) == 1
+    assert gcs.mend() == 97
+    for status in (400, 401, 403):
+        gcs.fail("stat", times=100, status=status)
+        with pytest.raises(StoreError, match="and the credentials"):
+            files.read_bytes("gs://bucket/a")
+        assert gcs.mend() == 99
+    with pytest.raises(StoreError, match="bucket does not exist"):
+        files.exists("gs://misspelled/a")
 
 
-def test_a_failed_upload_leaves_the_old_file(flat_store):
+def test_a_failed_upload_leaves_the_old_file(gcs, monkeypatch):
     files.write_bytes("gs://bucket/file", b"old")
     with pytest.raises(KeyboardInterrupt), files.atomic_output("gs://bucket/file") as stream:
         stream.write(b"half")
         raise KeyboardInterrupt
-    flat_store.faults["write"] = 100
+    monkeypatch.setattr(transfers, "UPLOAD_BYTES", 1 << 20)
+    gcs.fail("write", after=1)
     with pytest.raises(StoreError, match="gs://bucket/file cannot be written"):
-        files.write_bytes("gs://bucket/file", b"new content")
+        files.write_bytes("gs://bucket/file", CONTENT)
+    gcs.mend()
     gc.collect()
-    assert flat_store.published == ["file"] and files.read_bytes("gs://bucket/file") == b"old"
+    assert gcs.take("put") == ["file"] and files.read_bytes("gs://bucket/file") == b"old"
 
 
 @pytest.mark.slow

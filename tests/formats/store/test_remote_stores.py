@@ -49,40 +49,42 @@ def test_parts_convert_and_are_replaced(uri):
     assert names(uri) == ["in", "out"] and names(f"{uri}/out") == ["_SUCCESS", "part-00000.parquet"]
 
 
-def test_a_new_folder_takes_parts_directly_and_is_not_read_until_it_is_whole(flat_store, tmp_path):
-    source, refusals = ctrmill.write_batches(TABLE, tmp_path / "in", format="parquet"), []
+def test_parts_are_not_read_until_all_are_in_place(gcs, tmp_path, monkeypatch):
+    source, move = ctrmill.write_batches(TABLE, tmp_path / "in", format="parquet"), files.move
 
-    def look(kind, path):
-        if (kind, path) == ("write", "out/part-00001"):
-            with pytest.raises(UsageError) as refused:
+    def look(staged, path):
+        move(staged, path)
+        if path.endswith("part-00001"):
+            with pytest.raises(UsageError, match="holds _UNFINISHED"):
                 read("gs://bucket/out")
-            refusals.append(str(refused.value))
+            looked.append(path)
 
-    flat_store.hook = look
-    ctrmill.convert(source, "gs://bucket/out", format="ofrecord", parts=2 * pa.cpu_count())
-    assert "holds _UNFINISHED" in refusals[0] and flat_store.published[-1] == "out/_SUCCESS"
-    assert flat_store.ranges == [] and read("gs://bucket/out") == TABLE
+    looked = []
+    monkeypatch.setattr(files, "move", look)
+    ctrmill.convert(source, "gs://bucket/out", format="ofrecord", parts=4)
+    assert looked and gcs.take("put", "read")[-1] == "out/_SUCCESS"
+    assert read("gs://bucket/out") == TABLE
 
 
-def test_a_failed_job_leaves_nothing_or_the_old_parts(flat_store, tmp_path):
+def test_a_failed_job_leaves_nothing_or_the_old_parts(gcs, tmp_path):
     source = tmp_path / "in"
     pq.write_table(pa.table({"x": [0.5] * 20 + [0.1]}), source)
     with pytest.raises(DataError, match="would become"):
         ctrmill.convert(source, "gs://bucket/out", format="tfrecord", parts=21)
-    assert flat_store.names() == []
+    assert gcs.names() == []
     ctrmill.write_batches(TABLE, "gs://bucket/out", format="tfrecord")
     with pytest.raises(DataError, match="would become"):
         ctrmill.convert(source, "gs://bucket/out", format="tfrecord", parts=21, overwrite=True)
-    assert read("gs://bucket/out") == TABLE and len(flat_store.names()) == 2
+    assert read("gs://bucket/out") == TABLE and len(gcs.names()) == 2
 
 
-def test_a_refusal_names_the_destination_and_not_its_stage(flat_store):
-    flat_store.faults["create"] = 100
-    with pytest.raises(StoreError, match=r"^gs://bucket/out cannot be written: Connection reset"):
+def test_a_refusal_names_the_destination_and_not_its_stage(gcs):
+    gcs.fail("create")
+    with pytest.raises(StoreError, match=r"^gs://bucket/out cannot be written: .*Conflict"):
         ctrmill.write_batches(TABLE, "gs://bucket/out", format="text")
 
 
-def test_a_killed_jobs_folder_is_not_read_and_can_be_replaced(flat_store):
+def test_a_killed_jobs_folder_is_not_read_and_can_be_replaced(gcs):
     for left in ("out/_UNFINISHED", "out/part-00007", f".out.{'0' * 32}.tmp/open"):
         files.write_bytes(f"gs://bucket/{left}", b"")
     with pytest.raises(UsageError, match="run that job again with --overwrite"):
@@ -91,7 +93,7 @@ def test_a_killed_jobs_folder_is_not_read_and_can_be_replaced(flat_store):
     assert read("gs://bucket/out") == TABLE and names("gs://bucket/out") == ["_SUCCESS", "part-00000"]
 
 
-def test_of_two_jobs_that_start_together_one_is_refused(flat_store):
+def test_of_two_jobs_that_start_together_one_is_refused(gcs):
     first, second = (Output("gs://bucket/out", TABLE.schema, "ofrecord", None, False) for _ in range(2))
     first.begin()
     with second.staged(overwrite=False):
@@ -103,39 +105,29 @@ def test_of_two_jobs_that_start_together_one_is_refused(flat_store):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_part_is_downloaded_once_through_a_fault(flat_store, format):
+def test_a_part_is_downloaded_once_through_a_fault(gcs, format):
     version = build("gs://bucket/store", "a", format=format)
     part = version.manifest.splits["train"].parts[0]
-    flat_store.ranges.clear()
-    flat_store.faults["read"] = 3
+    gcs.take()
+    gcs.fail("read", times=3)
     assert sum(map(len, version.read(part))) == part.rows
-    assert flat_store.ranges == [(0, part.bytes)]
+    assert [each[1:] for each in gcs.take("range")] == [(0, part.bytes)]
 
 
 @pytest.mark.parametrize("name", ["log.tsv.gz", "log.parquet"])
-def test_a_lost_connection_is_not_called_damage(flat_store, name):
-    (flat_store.folder / "log.tsv.gz").write_bytes(gzip.compress(b"1\t2\ta\n" * 9))
-    pq.write_table(TABLE, flat_store.folder / "log.parquet")
-
-    def cut(kind, path):
-        if kind == "read" and flat_store.ranges:  # after a look at the first bytes
-            raise OSError("Connection reset by peer")
-
-    flat_store.hook = cut
-    with pytest.raises(StoreError, match=f"^gs://bucket/{name} cannot be read: Connection reset"):
+def test_a_lost_connection_is_not_called_damage(gcs, name):
+    gcs.put("log.tsv.gz", gzip.compress(b"1\t2\ta\n" * 9))
+    pq.write_table(TABLE, sink := pa.BufferOutputStream())
+    gcs.put("log.parquet", sink.getvalue().to_pybytes())
+    gcs.fail("read", after=3)  # a look at the first bytes, and the next opening, succeed
+    with pytest.raises(StoreError, match=f"^gs://bucket/{name} cannot be read: .*Conflict"):
         ctrmill.init(f"gs://bucket/{name}")
 
 
-def test_verify_does_not_blame_a_version_for_an_outage_that_passes(flat_store):
+def test_verify_does_not_blame_a_version_for_an_outage_that_passes(gcs):
     version = build("gs://bucket/store", "a")
-    attempts = iter(range(len(RETRY_WAITS) + 1))
-
-    def cut(kind, path):
-        if kind == "read" and "train/part-00000" in path and next(attempts, None) is not None:
-            raise OSError("Connection reset by peer")
-
-    flat_store.hook = cut
-    with pytest.raises(StoreError, match="cannot be read: Connection reset"):
+    gcs.fail("read", "train/part-00000", times=len(RETRY_WAITS) + 1, after=1)
+    with pytest.raises(StoreError, match=r"cannot be read: .*Conflict"):
         ctrmill.verify_version(version.path)
 
 

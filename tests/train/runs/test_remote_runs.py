@@ -30,12 +30,12 @@ def test_a_remote_run_resumes_is_measured_and_warm_starts(data, plain, uri, tmp_
 
 
 @pytest.mark.slow
-def test_a_remote_export_and_a_slimmed_run_are_marked_whole_last(world, flat_store):
+def test_a_remote_export_and_a_slimmed_run_are_marked_whole_last(world, gcs):
     def last_published():
-        return [name for name in flat_store.published if ".lock" not in name][-1]
+        return [name for name in gcs.take("put") if ".lock" not in name][-1]
 
-    slimmed = ctrmill.slim(world.run(), out=f"{flat_store.uri}/slim", keep=5, method="weight", max_steps=1)
+    slimmed = ctrmill.slim(world.run(), out=f"{gcs.uri}/slim", keep=5, method="weight", max_steps=1)
     assert last_published() == "slim/run.json"
-    files.write_bytes(f"{flat_store.uri}/model/1/saved_model.pb", b"an earlier export")
-    exported = ctrmill.export(slimmed.path, out=f"{flat_store.uri}/model")
-    assert (exported.path, last_published()) == (f"{flat_store.uri}/model/2", "model/2/saved_model.pb")
+    files.write_bytes(f"{gcs.uri}/model/1/saved_model.pb", b"an earlier export")
+    exported = ctrmill.export(slimmed.path, out=f"{gcs.uri}/model")
+    assert (exported.path, last_published()) == (f"{gcs.uri}/model/2", "model/2/saved_model.pb")

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import tensorflow as tf
 
 from ctrmill.formats.core import documents, files, terminal
-from ctrmill.formats.core.folders import new_folder
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import known_values, read_vocabulary
 from ctrmill.formats.store.manifest import Manifest

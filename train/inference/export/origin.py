@@ -8,7 +8,8 @@ from typing import Literal
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.folders import WorkingCopy, new_folder
+from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.train.runs.run import RECORD
 from ctrmill.train.tasks.metrics import Metrics
 
