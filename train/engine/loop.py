@@ -79,6 +79,7 @@ class Loop:
     watch: str | None = None
     title: str = "Training"  # of the progress bar
     write: Callable[[Entry], None] = lambda entry: None
+    before_save: Callable[[], None] = lambda: None
     save: Callable[[State], None] | None = None
     after_step: Callable[[Throughput], None] = lambda total: None
     total: Throughput = field(default_factory=Throughput)  # but for the first step, which builds the graph
@@ -255,4 +256,5 @@ class Loop:
 
     def _save(self) -> None:
         if self.save:
+            self.before_save()
             self.save(self.state)

@@ -2,17 +2,23 @@
 
 Each line has `step` and `epoch`, and either `loss`, `learning_rate` (also as `rate`) and `rows_per_second`
 (with `watch`, if asked for), or `valid` (the main task's metrics) and `tasks` (every task's).
+
+Mounts such as Databricks' /Volumes refuse appends. So entries wait in memory, and each flush writes metrics.jsonl anew
+and adds one whole file of TensorBoard's events.
 """
 
+import io
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ctrmill.formats.core import files
 from ctrmill.train.engine.state import Entry
 
 NAME = "metrics.jsonl"
+FLUSH_SECONDS = 10  # between flushes at least. Later it is a tenth of the time so far, to keep the files few
 
 
 def read(folder: Path) -> list[Entry]:
@@ -33,48 +39,58 @@ def _scalars(entry: Entry, prefix: str = "") -> Iterator[tuple[str, float]]:
             yield prefix + key, value
 
 
+def _events(entries: list[tuple[float, Entry]]) -> bytes:
+    """The content of a TensorBoard file, from entries with their times."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    records = RecordWriter(content := io.BytesIO())
+    records.write(Event(wall_time=entries[0][0], file_version="brain.Event:2").SerializeToString())
+    for when, entry in entries:
+        for tag, value in _scalars(entry):
+            records.write(Event(wall_time=when, step=entry["step"], summary=scalar_pb(tag, value)).SerializeToString())
+    return content.getvalue()
+
+
+class Journal:
+    """Call it with each entry. `flush` it before a checkpoint, so that a resumed run lacks no line."""
+
+    def __init__(self, folder: Path, kept: list[Entry], tensorboard: bool) -> None:
+        self._folder, self._tensorboard = folder, tensorboard
+        self._lines = [json.dumps(entry) + "\n" for entry in kept]
+        self._waiting: list[tuple[float, Entry]] = []
+        self._began = self._flushed = time.monotonic()
+        self._write_lines()
+
+    def __call__(self, entry: Entry) -> None:
+        self._lines.append(json.dumps(entry) + "\n")
+        self._waiting.append((time.time(), entry))
+        pause = max(FLUSH_SECONDS, (self._flushed - self._began) / 10)
+        if "valid" in entry or time.monotonic() > self._flushed + pause:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the entries that wait."""
+        if self._waiting:
+            self._write_lines()
+            if self._tensorboard:  # it reads the files in the order of their names
+                name = f"events.out.tfevents.{time.time():.6f}"
+                files.write_bytes(str(self._folder / "tensorboard" / name), _events(self._waiting))
+        self._waiting, self._flushed = [], time.monotonic()
+
+    def _write_lines(self) -> None:
+        files.write_bytes(str(self._folder / NAME), "".join(self._lines).encode())
+
+
 @contextmanager
-def _tensorboard(folder: Path) -> Iterator[Callable[[Entry], None]]:
-    import tensorflow as tf
-
-    @contextmanager
-    def on_disk() -> Iterator[None]:
-        """TensorFlow reports a full disk with the error that it has for a full device."""
-        try:
-            yield
-        except tf.errors.OpError as error:
-            raise OSError(f"Cannot write {folder}: {error.message.splitlines()[0]}") from None
-
-    def write(entry: Entry) -> None:
-        with on_disk(), board.as_default(entry["step"]):
-            for tag, value in _scalars(entry):
-                tf.summary.scalar(tag, value)
-
-    with on_disk():
-        board = tf.summary.create_file_writer(str(folder))
-    try:
-        yield write
-    finally:
-        with suppress(tf.errors.OpError):  # it would hide the error that ended the run
-            board.close()
-
-
-@contextmanager
-def writing(folder: Path, step: int | None, tensorboard: bool) -> Iterator[Callable[[Entry], None]]:
+def writing(folder: Path, step: int | None, tensorboard: bool) -> Iterator[Journal]:
     """Go on from the checkpoint at `step`, if any. Later entries are dropped, as those steps will be made again."""
-    kept = [entry for entry in read(folder) if step is not None and entry["step"] <= step]
-    files.write_bytes(str(folder / NAME), "".join(json.dumps(entry) + "\n" for entry in kept).encode())
-    with (
-        open(folder / NAME, "ab", buffering=0) as lines,
-        _tensorboard(folder / "tensorboard") if tensorboard else nullcontext() as board,
-    ):
-
-        def write(entry: Entry) -> None:
-            try:
-                lines.write(json.dumps(entry).encode() + b"\n")
-            except OSError as error:
-                raise OSError(f"Cannot write {folder / NAME}: {error.strerror}. Make room, and add --resume.") from None
-            if board:
-                board(entry)
-
-        yield write
+    journal = Journal(folder, [each for each in read(folder) if step is not None and each["step"] <= step], tensorboard)
+    try:
+        yield journal
+    except BaseException:
+        with suppress(OSError):  # it would hide the error that ended the run
+            journal.flush()
+        raise
+    journal.flush()

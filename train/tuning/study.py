@@ -6,9 +6,9 @@ best          a copy of the best run, and best.toml its settings
 """
 
 import fcntl
-import os
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -16,12 +16,13 @@ from typing import Any
 
 import optuna
 import tomli_w
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import BaseJournalBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from ctrmill.formats.core import files, locks
 from ctrmill.formats.core.digests import digest
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.publisher import new_folder
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tuning.space import Space
 
@@ -30,25 +31,32 @@ JOURNAL, BEST, SETTINGS = "study.jsonl", "best", "best.toml"
 RANDOM_TRIALS = 8  # before the sampler starts to follow the results
 
 
-class _Mutex:
-    """The system's lock, which ends with its process. Optuna's own would outlast a kill."""
+@contextmanager
+def _alone(path: Path) -> Iterator[None]:
+    """Wait for the system's lock on a file. It ends with its process, where Optuna's own would outlast a kill."""
+    with open(path, "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, -1
 
-    def acquire(self) -> bool:
-        self._descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o666)
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-        return True
+class _Journal(BaseJournalBackend):
+    """Optuna's file of JSON lines, written anew at each change, as mounts such as /Volumes refuse appends."""
 
-    def release(self) -> None:
-        os.close(self._descriptor)
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lock = folder / JOURNAL, folder / ".journal"
 
-    def __enter__(self) -> None:
-        self.acquire()
+    def _lines(self) -> list[bytes]:
+        """The whole lines. In an earlier release, a full disk could cut the last one short."""
+        return self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        with _alone(self._lock):
+            return list(map(json.loads, self._lines()[log_number_from:]))
+
+    def append_logs(self, logs: Iterable[dict[str, Any]]) -> None:
+        with _alone(self._lock):
+            lines = [*self._lines(), *(json.dumps(log, separators=(",", ":")).encode() for log in logs), b""]
+            files.write_bytes(str(self._path), b"\n".join(lines))
 
 
 class Study:
@@ -60,15 +68,13 @@ class Study:
             )
         files.check_writable(str(folder))
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._space, self._seed, self._mutex = folder, space, seed, _Mutex(folder / ".study")
+        self.folder, self._space, self._seed, self._lock = folder, space, seed, folder / ".study"
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         pruner = optuna.pruners.MedianPruner(RANDOM_TRIALS, 4) if prune else optuna.pruners.NopPruner()
         wanted = {"layout": LAYOUT} | {key: digest(value) for key, value in identity.items()}
-        with self._mutex:
-            backend = JournalFileBackend(str(folder / JOURNAL), _Mutex(folder / ".journal"))  # type: ignore[arg-type]
-            self._mend_journal()
+        with _alone(self._lock):
             try:
-                storage = JournalStorage(backend)
+                storage = JournalStorage(_Journal(folder))
             except (ValueError, KeyError) as error:
                 raise DataError(
                     f"{folder / JOURNAL} is damaged: {error}. Restore it, or choose another --out."
@@ -80,11 +86,6 @@ class Study:
                 self._study.set_user_attr("search", wanted)
         if other := [key for key, value in wanted.items() if self._study.user_attrs["search"].get(key) != value]:
             raise UsageError(f"{folder} holds a search with other {other[0]}. Give the same, or choose another --out.")
-
-    def _mend_journal(self) -> None:
-        """A full disk may have cut its last line short."""
-        with _Mutex(self.folder / ".journal"):
-            os.truncate(self.folder / JOURNAL, (self.folder / JOURNAL).read_bytes().rfind(b"\n") + 1)
 
     def _numbers(self) -> list[int]:
         """Our number for each of Optuna's trials. To Optuna, a trial that was taken over is a new one."""
@@ -122,7 +123,7 @@ class Study:
     def next_trial(self, budget: int | None) -> Iterator[optuna.Trial | None]:
         """An abandoned trial, or else a new one unless the study has `budget` of them. The first changes no setting."""
         with ExitStack() as stack:
-            with self._mutex:
+            with _alone(self._lock):
                 self._requeue_abandoned()
                 trials, trial = self.trials, None
                 if any(each.state == TrialState.WAITING for each in trials) or len(trials) < (budget or 2**62):
@@ -140,7 +141,7 @@ class Study:
             shutil.rmtree(self.run_folder(trial), ignore_errors=True)
 
     def publish_best(self) -> None:
-        with self._mutex:
+        with _alone(self._lock):
             if not (trial := self.best):
                 return
             source, best = self.run_folder(trial), self.folder / BEST
@@ -150,11 +151,7 @@ class Study:
             settings = {key: value for key, value in record.settings.items() if value is not None}
             files.write_bytes(str(self.folder / SETTINGS), tomli_w.dumps(settings).encode())
             if not ((best / RECORD).exists() and Run.open(best).record == record):
-                staged, old = self.folder / ".best-new", self.folder / ".best-old"
-                for leftover in (staged, old):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                shutil.copytree(source, staged)
-                if best.exists():
-                    best.rename(old)
-                staged.rename(best)
-                shutil.rmtree(old, ignore_errors=True)
+                for leftover in files.hidden_siblings(str(best)):  # of a process that was killed here
+                    files.remove_folder(leftover)
+                with new_folder(best, existing="replace") as staged:
+                    shutil.copytree(source, staged, copy_function=shutil.copyfile, dirs_exist_ok=True)
