@@ -1,16 +1,15 @@
 """A data frame as input to `prepare` or `enrich`. PySpark is imported only for a frame of its own."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrmill.etl.engines.base import Batches, Engine
+from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.stages.scan import ScannedLog
 from ctrmill.formats.core import files
 from ctrmill.formats.features.recipe import Recipe
@@ -26,40 +25,28 @@ from ctrmill.formats.records.parts import Part
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-    from ctrmill.etl.engines.spark import SparkEngine
-
-_PARTITION = 1 << 33  # `monotonically_increasing_id` is this times a row's partition, plus its place there
-
-
-def _numbered(engine: "SparkEngine", frame: "DataFrame") -> tuple["DataFrame", int]:
-    """The rows, with their numbers from 0 in a last column `key`, and how many they are."""
-    cache = engine.cache(frame.selectExpr("*", "monotonically_increasing_id() as key"))
-    found = cache.selectExpr(f"key div {_PARTITION} as partition").groupBy("partition").count().collect()
-    sizes = {partition: size for partition, size in found}  # noqa: C416
-    starts = list(accumulate((sizes.get(at, 0) for at in range(max(sizes, default=0) + 1)), initial=0))
-    key = f"array({','.join(map(str, starts))})[int(key div {_PARTITION})] + key % {_PARTITION} as key"
-    return cache.selectExpr(*frame.columns, key), starts[-1]
-
 
 def _save_from_spark(engine: Engine, frame: "DataFrame", wanted: Sequence[str] | None, folder: str) -> list[Part]:
-    from ctrmill.etl.engines.spark import SparkEngine, repartition
+    """Computes the frame once, and then cuts the saved rows into files of equal length."""
+    from ctrmill.etl.engines.spark import SparkEngine
 
     assert isinstance(engine, SparkEngine)
     names, frame, piece_rows = frame.columns, frames.numbered_columns(frame), PIECE_ROWS
     if wanted and set(wanted) <= set(names):
         frame, names = frame.select(*(f"c{names.index(name)}" for name in wanted)), list(wanted)
-    numbered, rows = _numbered(engine, frame)
+    spills = engine.save("Reading the DataFrame", frame)
+    *starts, rows = accumulate((sum(each.sizes) for each in spills), initial=0)
 
-    def save(partition: int, batches: Batches) -> Part:
-        table = pa.Table.from_batches(batches).drop_columns("key").rename_columns(names).combine_chunks()
-        with files.atomic_output(files.join(folder, name := _file_name(partition))) as stream:
+    def save(piece: tuple[int, str]) -> Part:  # it names nothing of this module, whose imports executors lack
+        low, name = piece
+        found = (each.read(low - at, low - at + piece_rows) for each, at in zip(spills, starts, strict=True))
+        table = pa.Table.from_batches(chain(*found)).rename_columns(names).combine_chunks()
+        with files.atomic_output(files.join(folder, name)) as stream:
             pq.write_table(table, stream, piece_rows, store_schema=False)
         return Part.of(folder, name, len(table))
 
-    if not rows:
-        return []
-    moved = repartition(numbered, math.ceil(rows / piece_rows), piece_rows, ordered=True)
-    return engine.run("Reading the DataFrame", moved, save)
+    pieces = [(low, _file_name(low // piece_rows)) for low in range(0, rows, piece_rows)]
+    return engine.map("Cutting the DataFrame", save, pieces, len(pieces))
 
 
 def _save_from_memory(frame: frames.Frame, folder: str) -> Iterator[Part]:

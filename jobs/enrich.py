@@ -73,7 +73,8 @@ def enrich(
     In Python, `logs` and `earlier` may be DataFrames, `spec` a dict, and `spark` is the session to run on. `tables`
     gives a DataFrame or other paths in place of a `logs` of the spec, as in `{"items.csv": items}`.
     """
-    from ctrmill.etl.engines.choice import LEAST_SPARK, find_session, require
+    from ctrmill.etl.engines.choice import find_session
+    from ctrmill.etl.engines.installed import LEAST_SPARK, require
     from ctrmill.etl.enrich.request import Request
     from ctrmill.etl.enrich.spec import Spec
     from ctrmill.etl.request import check_max_rejected

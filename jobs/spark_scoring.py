@@ -12,6 +12,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.logs import frames
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.jobs.starting import start
+from ctrmill.train.engine import runtime
 from ctrmill.train.runs.run import RECORD, Run
 
 if TYPE_CHECKING:
@@ -22,6 +23,12 @@ CHECKED_ROWS = 2000  # the driver scores these itself, so that errors and warnin
 
 @lru_cache(maxsize=1)
 def _predictor(folder: str, record: bytes, plugins: tuple[str, ...]) -> "Predictor":
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    assert context
+    pa.set_cpu_count(context.cpus())  # other tasks have the machine's other cores
+    runtime.start(context.cpus())
     start(plugins)
     from ctrmill.train.devices.towers import Towers
     from ctrmill.train.inference.predictor import Predictor
@@ -57,7 +64,7 @@ class _Task:
 def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading, plugins: Sequence[str]) -> Any:
     """The frame with its scores. It has the columns in `keep`, or else all, as its rows have no order to go by."""
     from ctrmill.etl.engines import session
-    from ctrmill.etl.engines.choice import LEAST_SPARK, require
+    from ctrmill.etl.engines.installed import LEAST_SPARK, require
     from ctrmill.train.inference import prediction
 
     require(frame.sparkSession, LEAST_SPARK, "`predict`")

@@ -61,8 +61,8 @@ class Engine(ABC):
         """Runs `task` now, and gives each partition's report, and the outputs, which wait on disk."""
 
     @abstractmethod
-    def collect(self, dataset: Dataset, *, at_once: bool) -> Iterator[bytes]:
-        """Brings the `records` of persisted fragments to the driver: all `at_once`, or a partition at a time."""
+    def collect(self, dataset: Dataset) -> Iterator[bytes]:
+        """Brings the `records` of persisted fragments to the driver, a batch at a time."""
 
     def release(self, dataset: Dataset) -> None:  # noqa: B027
         """Says that a persisted or shuffled dataset will not be named again. Its room is freed when the engine can."""
@@ -87,5 +87,5 @@ def keys(batches: Batches) -> Iterator[int]:
 
 
 def drain(outputs: Outputs[R], reports: list[R]) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """What a task yields. Its report is then appended to `reports`."""
+    """Yields a task's outputs, and then appends its report to `reports`."""
     reports.append((yield from outputs))

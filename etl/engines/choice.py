@@ -1,7 +1,5 @@
 """Which engine a job gets. PySpark is imported only if the caller has asked for Spark, in one way or another."""
 
-import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,16 +7,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from ctrmill.etl.engines.base import Engine
+from ctrmill.etl.engines.installed import LEAST_SPARK, is_submitted, require
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-
-LEAST_SPARK = 3, 5
-
-
-def is_submitted() -> bool:
-    """Whether spark-submit started this process."""
-    return "PYSPARK_GATEWAY_PORT" in os.environ
 
 
 def running_session() -> Any:
@@ -37,15 +29,6 @@ def find_session(logs: Iterable[PathsOrFrame]) -> Any:
     """The session of the first Spark frame among `logs`, or else the running one, if any."""
     sessions = (each.sparkSession for each in logs if isinstance(each, Frame))
     return next(filter(None, sessions), None) or running_session()
-
-
-def require(spark: Any, least: tuple[int, int], user: str) -> None:
-    """Refuses a PySpark, or a session's Spark, that is older than `user` needs."""
-    import pyspark
-
-    for version in (pyspark.__version__, *([spark.version] if spark else [])):
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
-            raise UsageError(f"{user} needs Spark {least[0]}.{least[1]} or later, and this is {version}. Upgrade it.")
 
 
 @contextmanager

@@ -179,7 +179,7 @@ class LocalEngine(Engine):
         ]
         return [report for report, _ in found], kept
 
-    def collect(self, dataset: _Dataset, *, at_once: bool) -> Iterator[bytes]:
+    def collect(self, dataset: _Dataset) -> Iterator[bytes]:
         return (
             each for partition in dataset.partitions for batch in partition() for each in batch["records"].to_pylist()
         )

@@ -23,7 +23,7 @@ from pyspark.sql import SparkSession
 
 import ctrmill
 from ctrmill.etl.engines import shipping
-from ctrmill.etl.engines.choice import is_submitted
+from ctrmill.etl.engines.installed import is_submitted
 from ctrmill.formats.core import machine, terminal
 from ctrmill.formats.core.errors import UsageError
 

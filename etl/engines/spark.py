@@ -1,4 +1,4 @@
-"""The engine for clusters: Spark schedules, retries, caches and shuffles, through the DataFrame API of Spark 3.5.
+"""The engine for clusters: Spark schedules, retries and shuffles, through the DataFrame API of Spark 3.5.
 
 It takes the same route on one machine as on many. Executors get the package from the driver.
 """
@@ -13,23 +13,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial, reduce
+from typing import TypeAlias
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.storagelevel import StorageLevel
+from pyspark.sql.types import StructType
 
-from ctrmill.etl.engines import session, shipping, spark_tasks
+from ctrmill.etl.engines import session, shipping, spark_tasks, spill
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
-from ctrmill.etl.engines.choice import LEAST_SPARK, is_submitted, require
+from ctrmill.etl.engines.installed import LEAST_SPARK, is_submitted, require
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import FULL, DataError, UsageError
 
 _SCHEMA = "key long, records binary, strings binary"
 
 # Spark batches 10,000 rows at a time. A fragment may hold megabytes, and a batch may not pass 2 GB.
-_SMALL_BATCHES = {
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "64",
-    "spark.sql.inMemoryColumnarStorage.batchSize": "64",
-}
+_SMALL_BATCHES = {"spark.sql.execution.arrow.maxRecordsPerBatch": "64"}
+
+_Dataset: TypeAlias = DataFrame | list[spill.Spill]  # yet to be computed, or in a file for each partition
 
 
 def repartition(frame: DataFrame, partitions: int, keys_each: int, *, ordered: bool) -> DataFrame:
@@ -77,49 +77,56 @@ class SparkEngine(Engine):
     def range(self, count: int, partitions: int) -> DataFrame:
         return self.spark.range(0, count, 1, max(1, min(count, partitions))).toDF("key")
 
-    def apply(self, dataset: DataFrame, task: Callable[[int, Batches], Batches]) -> DataFrame:
+    def apply(
+        self, dataset: _Dataset, task: Callable[[int, Batches], Batches], schema: StructType | str = _SCHEMA
+    ) -> DataFrame:
         _ = self.spark
-        return dataset.mapInArrow(partial(spark_tasks.run, task), _SCHEMA)
+        if isinstance(dataset, list):
+            dataset, task = self.range(len(dataset), len(dataset)), partial(spill.feed, task, dataset)
+        return dataset.mapInArrow(partial(spark_tasks.run, task), schema)
 
     def shuffle(
-        self, title: str, sources: Sequence[DataFrame], partitions: int, keys_each: int = 1, *, ordered: bool = False
+        self, title: str, sources: Sequence[_Dataset], partitions: int, keys_each: int = 1, *, ordered: bool = False
     ) -> DataFrame:
         # Adaptive execution would run no task at all after an empty shuffle. So one row is added, which tasks drop.
         filler = self.range(1, 1).selectExpr("key", "binary(null)", "binary(null)")
-        return repartition(reduce(lambda a, b: a.union(b), [*sources, filler]), partitions, keys_each, ordered=ordered)
+        joined = reduce(lambda a, b: a.union(b), [*map(self._frame, sources), filler])
+        return repartition(joined, partitions, keys_each, ordered=ordered)
 
-    def run(self, title: str, dataset: DataFrame, task: Callable[[int, Batches], R]) -> list[R]:
-        has_fragments = dataset.columns[1:] == ["records", "strings"]
-        with session.configured(self.spark, _SMALL_BATCHES if has_fragments else {}):
-            return self._reports(title, self.apply(dataset, partial(spark_tasks.reporting, task)))
+    def run(self, title: str, dataset: _Dataset, task: Callable[[int, Batches], R]) -> list[R]:
+        has_fragments = isinstance(dataset, list) or dataset.columns[1:] == ["records", "strings"]
+        with session.configured(self.spark, _SMALL_BATCHES if has_fragments else {}), self._progress(title):
+            reports = self.apply(dataset, partial(spark_tasks.reporting, task)).collect()
+        found = dict(pickle.loads(spark_tasks.decompress(row.records)) for row in reports)
+        return [found[partition] for partition in sorted(found)]
 
     def persist(
-        self, title: str, dataset: DataFrame, task: Callable[[int, Batches], Outputs[R]], outputs: int
-    ) -> tuple[list[R], list[DataFrame]]:
-        with session.configured(self.spark, _SMALL_BATCHES):
-            cache = self.cache(self.apply(dataset, partial(spark_tasks.persisting, task)))
-            reports: list[R] = self._reports(title, cache.where(f"key = {spark_tasks.REPORT}"))
-        size = 1 << spark_tasks.OUTPUT_BITS
-        kept = (cache.where(f"key >= {at * size} and key < {(at + 1) * size}") for at in range(outputs))
-        return reports, [each.selectExpr(f"key % {size} as key", "records", "strings") for each in kept]
+        self, title: str, dataset: _Dataset, task: Callable[[int, Batches], Outputs[R]], outputs: int
+    ) -> tuple[list[R], list[list[spill.Spill]]]:
+        found = self.run(title, dataset, partial(spill.write, task, self._spills, outputs))
+        return [report for report, _ in found], [[own[at] for _, own in found] for at in range(outputs)]
 
-    def collect(self, dataset: DataFrame, *, at_once: bool) -> Iterator[bytes]:
-        column = dataset.select("records")
-        rows = column.collect() if at_once else column.toLocalIterator()
-        return (spark_tasks.decompress(content) for (content,) in rows)
+    def collect(self, dataset: list[spill.Spill]) -> Iterator[bytes]:
+        return (cell for each in dataset for batch in each.read() for cell in batch["records"].to_pylist())
+
+    def save(self, title: str, frame: DataFrame) -> list[spill.Spill]:
+        """Computes any `frame` now, into a file for each partition. They last until the job ends."""
+        return self.persist(title, frame, spill.as_one_output, 1)[1][0]
 
     def cache(self, frame: DataFrame) -> DataFrame:
-        """`frame`, computed once and held on executors' disks until the job ends."""
-        self._stack.callback(frame.unpersist)
-        return frame.persist(StorageLevel.DISK_ONLY)
+        """Computes `frame` now, and gives a frame that reads the saved rows."""
+        return self.apply(self.save("Saving rows", frame), spill.unchanged, frame.schema)
 
-    def _reports(self, title: str, frame: DataFrame) -> list[R]:
-        with self._progress(title):
-            found = dict(map(pickle.loads, self.collect(frame, at_once=True)))
-        return [found[partition] for partition in sorted(found)]
+    @cached_property
+    def _spills(self) -> str:
+        return self.scratch()
+
+    def _frame(self, dataset: _Dataset) -> DataFrame:
+        return self.apply(dataset, spill.unchanged) if isinstance(dataset, list) else dataset
 
     @contextmanager
     def _progress(self, title: str) -> Iterator[None]:
+        """Shows the share of the running jobs' tasks that is done. Spark Connect does not tell it."""
         if not (terminal.stderr.is_terminal and session.is_classic(self.spark)):
             with terminal.progress(title, None):
                 yield
@@ -177,7 +184,7 @@ def connect(spark: SparkSession | None, master: str | None, store: str, user: st
                 raise UsageError(f"Spark's executors cannot run tasks: {found[1]}. {shipping.NEEDS}") from None
             if any(f"java.io.IOException: {os.strerror(code)}" in text for code in FULL):
                 raise UsageError(
-                    "Spark's disk is full. Its cache and shuffles take about as much as the unpacked logs: make room, "
+                    "Spark's disk is full. Its shuffles take up to as much as the unpacked logs: make room, "
                     "or point spark.local.dir (with --master local, TMPDIR) at a larger disk."
                 ) from None
             raise

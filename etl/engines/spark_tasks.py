@@ -9,18 +9,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark import TaskContext
 
 from ctrmill.etl.engines import fragments
-from ctrmill.etl.engines.base import Batches, Outputs, R, drain
+from ctrmill.etl.engines.base import Batches, R
 from ctrmill.formats.core.errors import CtrmillError, UsageError, explain
 
 MARK = "ctrmill-task-error-"
-
-# Persisted outputs share one DataFrame. A key's high bits hold its output's number, and a report has a key of its own.
-OUTPUT_BITS = 56
-REPORT = -1
 
 _CODEC = pa.Codec("zstd", 1)
 _SIZE_BYTES = 4  # a compressed buffer starts with its plain size
@@ -39,18 +34,19 @@ def _recoded(code: Callable[[pa.Buffer], bytes], batch: pa.RecordBatch) -> pa.Re
     """The batch with `code` applied to each buffer of each fragment. The rows of a DataFrame stay as they are."""
     if batch.schema.names != fragments.SCHEMA.names:
         return batch
+    if batch["records"].null_count:  # the row that `shuffle` adds
+        batch = batch.drop_null()
     cells = ([code(cell.as_buffer()) for cell in column] for column in batch.columns[1:])
     return pa.record_batch([batch["key"], *cells], schema=fragments.SCHEMA)
 
 
 def run(task: Callable[[int, Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
-    """An expected failure is marked, for the driver to find in the Java trace."""
+    """Runs `task` on one partition. An expected failure is marked, for the driver to find in the Java trace."""
     pa.set_cpu_count(1)  # Spark gives a task one core
     context = TaskContext.get()
     assert context
-    real = (batch.drop_null() if batch.columns[-1].null_count else batch for batch in batches)  # see `shuffle`
     try:
-        for batch in task(context.partitionId(), (_recoded(decompress, batch) for batch in real if len(batch))):
+        for batch in task(context.partitionId(), filter(len, (_recoded(decompress, batch) for batch in batches))):
             yield _recoded(compress, batch)
     except (CtrmillError, OSError) as error:
         report = json.dumps([getattr(error, "exit_code", UsageError.exit_code), explain(error)])
@@ -58,14 +54,8 @@ def run(task: Callable[[int, Batches], Batches], batches: Batches) -> Iterator[p
 
 
 def reporting(task: Callable[[int, Batches], R], partition: int, batches: Batches) -> Batches:
-    yield fragments.single(REPORT, pickle.dumps((partition, task(partition, batches))))
-
-
-def persisting(task: Callable[[int, Batches], Outputs[R]], partition: int, batches: Batches) -> Batches:
-    reports: list[R] = []
-    for output, batch in drain(task(partition, batches), reports):
-        yield batch.set_column(0, "key", pc.add(batch["key"], output << OUTPUT_BITS))
-    yield from reporting(lambda *_: reports[0], partition, ())
+    """Yields the result of `task` as one fragment, for the driver to collect."""
+    yield fragments.single(0, pickle.dumps((partition, task(partition, batches))))
 
 
 def routes(partitions: int) -> list[int]:

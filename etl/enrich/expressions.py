@@ -166,9 +166,9 @@ def parse(spark: SparkSession, sql: str, columns: Columns, place: str, condition
             frame, result = analyser.frame(uses), functions.expr(sql)
             kinds = [each.dataType for each in frame.select(result).schema]
         except (AnalysisException, ParseException) as error:
+            if unknown := (error.getMessageParameters() or {}).get("objectName"):  # of UNRESOLVED_COLUMN
+                raise UsageError(f"{place}: {columns.lacks(unknown[1:-1])}") from None
             cause = re.split(r" SQLSTATE|; line \d|;?\n", str(error).strip())[0].rstrip(".")
-            if unknown := re.search(r"UNRESOLVED_COLUMN.*? name `(.+?)` cannot", cause):
-                raise UsageError(f"{place}: {columns.lacks(unknown[1])}") from None
             raise UsageError(f"{place} is not a valid Spark SQL expression: {cause}.") from None
         try:  # Spark allows no aggregate, window or generator in a filter
             frame.where(result.cast("string").isNull()).schema  # noqa: B018

@@ -51,6 +51,7 @@ def run(request: Request, spark: SparkSession | None, master: str | None) -> Res
         sizes = {
             "spark.sql.shuffle.partitions": str(rows // timeline.SLICE_ROWS + 1),
             "spark.sql.execution.arrow.maxRecordsPerBatch": "4096",  # it shapes the files
+            "spark.sql.autoBroadcastJoinThreshold": "-1",  # Spark takes saved rows to be few, as it cannot see them
             "spark.sql.constraintPropagation.enabled": "false",  # it finds nothing here, and takes long to
         }
         stack.enter_context(session.configured(spark, semantics | sizes))
@@ -87,8 +88,8 @@ def _open(request: Request) -> tuple[Table, dict[str, Table]]:
                 saved = replace(Reading(quotes=flags.quotes, decimal=flags.decimal, encoding=flags.encoding), **own)
                 sides[place] = table = reading.open_table([request.sides[entry.logs]], saved, needed, f"{place}.")
             except (DataError, UsageError) as error:
-                hint = f" For this table, flags go in {place}.reading." if "--" in str(error) else ""
-                raise type(error)(f"{place}.logs: {error}{hint}") from None
+                hint = f"This table's reading flags go in {place}.reading."
+                raise type(error)(f"{place}.logs: {error} {hint}") from None
             if time:
                 table.use_time(time, entry.time_format or spec.time_format)
     return events, sides

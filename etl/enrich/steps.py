@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions, types
 
-from ctrmill.etl.engines import session
 from ctrmill.etl.enrich import timeline
 from ctrmill.etl.enrich.columns import Column, key_of
 from ctrmill.etl.enrich.expressions import Expression
@@ -20,19 +19,8 @@ from ctrmill.formats.core.errors import DataError
 # Sums are kept in decimals, where adding and taking away are exact. Floats would depend on how the rows are cut.
 _EXACT = "decimal(38, 12)"
 _LARGEST_TERM = 1e16
+_BROADCAST_ROWS = 50_000  # a joined table up to this size is sent whole to each executor
 _SMALL_INTEGERS = types.BooleanType | types.ByteType | types.ShortType | types.IntegerType
-
-
-def _without_plan(frame: DataFrame) -> DataFrame:
-    """The same rows, under a plan of one node. Otherwise each step would copy the plan of all before it several times.
-
-    Unlike a local checkpoint, this keeps the RDD's lineage, and so outlasts an executor. Spark Connect has no RDDs.
-    """
-    spark = frame.sparkSession
-    if not session.is_classic(spark):
-        return frame
-    rows = frame._jdf.queryExecution().toRdd()
-    return DataFrame(spark._jsparkSession.internalCreateDataFrame(rows, frame._jdf.schema(), False), spark)
 
 
 def keyed(frame: DataFrame, by: Sequence[Column], at: str = "time") -> DataFrame:
@@ -50,7 +38,7 @@ class Context:
 
     def cached(self, frame: DataFrame) -> DataFrame:
         """`frame`, for a step that reads it several times. The events as they were read are cached already."""
-        return frame if frame is self.events.frame else _without_plan(self.cache(frame))
+        return frame if frame is self.events.frame else self.cache(frame)
 
     def slices(self, rows: DataFrame) -> Slices:
         return Slices.of(rows, self.events.rows)
@@ -83,6 +71,8 @@ class JoinStep:
         self._refuse_repeats(side)
         found = f"struct({', '.join(['true as any', *names])}) as found"
         if self.table.time is None:
+            if context.tables[self.table].rows <= _BROADCAST_ROWS:
+                side = side.hint("broadcast")
             joined = frame.selectExpr("*", f"{key_of(self.on)} as key").join(
                 side.selectExpr("key", found), "key", "left"
             )

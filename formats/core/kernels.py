@@ -3,6 +3,7 @@
 Numba checks no bounds, so a kernel checks them itself, and its tests also run with `NUMBA_BOUNDSCHECK=1`.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -13,11 +14,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _cached(function: F, **options: Any) -> F:
-    compiled = numba.njit(function, nogil=True, **options)
+    """`function` compiled. Where no cache folder takes writes, as on YARN's executors, each process compiles it."""
     if not numba.config.BOUNDSCHECK:  # the cache does not tell code with bounds checks from code without
-        with suppress(RuntimeError):  # no folder takes writes, as on some executors, so each process compiles
-            compiled.enable_caching()
-    return cast(F, compiled)
+        with suppress(RuntimeError, OSError):
+            compiled = numba.njit(function, nogil=True, cache=True, **options)
+            # For code in a zip file, Numba would try the folder only at the first call, and fail there.
+            os.makedirs(compiled.stats.cache_path, exist_ok=True)
+            if os.access(compiled.stats.cache_path, os.W_OK):
+                return cast(F, compiled)
+    return cast(F, numba.njit(function, nogil=True, **options))
 
 
 def kernel(function: F) -> F:

@@ -6,27 +6,23 @@ import socket
 import subprocess
 import sys
 import time
-import venv
 import zipfile
-from importlib.metadata import distribution
 from pathlib import Path
 
 import psutil
 import pyspark
 import pytest
-from packaging.requirements import Requirement
 
 import ctrmill
 from ctrmill.formats.store.versions import open_version
-from tests.support import kernel_cache
+from tests.support import standalone
 from tests.support.prepare_rig import digests, lines, prepare, save
+from tests.support.standalone import EXECUTOR, python_with
 
 COMMAND = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()", "prepare"
 JOB = Path(__file__).parents[2] / "jobs/prepare.py"
 OTHERS = Path(__file__).parents[2] / "out/sparks"
-EXECUTOR = "numpy", "numba", "pyarrow", "google-crc32c"
 DRIVER = *EXECUTOR, "pandas", "psutil", "pydantic", "rich", "typer"
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
 pytestmark = pytest.mark.slow
 
@@ -53,18 +49,10 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
 
 
-def python_with(folder, *packages):
-    """A Python that has only these packages, and those that they require."""
-    venv.create(folder, symlinks=True)
-    (site,) = folder.glob("lib/*/site-packages")
-    (site / "kernel_cache.py").symlink_to(kernel_cache.__file__)
-    wanted = list(packages)
-    while wanted:
-        package = distribution(wanted.pop())
-        wanted += [each.name for each in map(Requirement, package.requires or ()) if not each.marker]
-        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__", *os.listdir(site)}:
-            (site / name).symlink_to(package.locate_file(name))
-    return folder / "bin/python"
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with standalone.start(tmp_path_factory.mktemp("standalone")) as started:
+        yield started
 
 
 @pytest.fixture
@@ -74,14 +62,12 @@ def installed_spark():
 
 @pytest.fixture
 def submit(installed_spark, monkeypatch, tmp_path):
-    """Runs jobs/prepare.py by spark-submit, from an empty folder, with a Spark home in which workers may write.
+    """Runs jobs/prepare.py by spark-submit, from an empty folder.
 
     As in cluster deploy mode, the driver's Python has no ctrmill, PySpark or TensorFlow: the job brings a zip file.
     """
-    home, empty = tmp_path / "spark-home", tmp_path / "empty"
-    home.mkdir(), empty.mkdir()
-    for name in ("bin", "jars", "python"):
-        (home / name).symlink_to(installed_spark / name)
+    home, empty = installed_spark, tmp_path / "empty"
+    empty.mkdir()
     with zipfile.ZipFile(tmp_path / "ctrmill.zip", "w") as archive:
         root = Path(ctrmill.__file__).parent
         for pattern in ("__init__.py", "formats/**/*.py", "etl/**/*.py", "jobs/**/*.py", "jobs/**/*.toml"):
@@ -91,24 +77,14 @@ def submit(installed_spark, monkeypatch, tmp_path):
     monkeypatch.setenv("SPARK_HOME", str(home))
     monkeypatch.setenv("SPARK_SCALA_VERSION", next(home.glob("jars/spark-core_*")).name[len("spark-core_") :][:4])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # where Numba keeps what it compiles from a zip file
-    if installed_spark.parent.name != "3.5":  # compiling takes long, so only one of the Sparks' workers do it
-        monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "InTreeCacheLocator,kernel_cache.Locator")
+    # Compiling takes long, so only the standalone cluster's executors do it. They do not get the driver's variables.
+    monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "InTreeCacheLocator,kernel_cache.Locator")
     for name in ("PYSPARK_PYTHON", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
 
-    def submit(master, python, *arguments):
-        settings = {
-            "spark.pyspark.python": python,
-            "spark.pyspark.driver.python": driver,
-            "spark.submit.pyFiles": archive.filename,
-            "spark.ui.enabled": "false",
-            "spark.scheduler.minRegisteredResourcesRatio": 1,
-            "spark.cores.max": 2,
-            "spark.driver.extraJavaOptions": QUICK_JVM,
-            "spark.executor.extraJavaOptions": QUICK_JVM,
-        }
-        options = (f"--conf={key}={value}" for key, value in settings.items())
-        outcome = run(home / "bin/spark-submit", "--master", master, *options, JOB, *arguments, cwd=empty)
+    def submit(master, python, *arguments, job=JOB, options=()):
+        options = *standalone.settings(driver, python), "--py-files", archive.filename, *options
+        outcome = run(home / "bin/spark-submit", "--master", master, *options, job, *arguments, cwd=empty)
         assert not list(empty.iterdir())
         return outcome
 
@@ -125,17 +101,16 @@ def test_an_older_spark_gives_the_same_bytes(installed_spark, usual, folder, sub
     assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)
 
 
-def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usual, folder, submit, s3, tmp_path):
+def test_a_standalone_cluster_prepares_from_s3_to_s3_and_fit_reads_it(usual, folder, cluster, submit, s3, tmp_path):
     s3 = s3.client
     for log in (folder / "logs").iterdir():
         s3.upload_file(log, "versions", f"logs/{log.name}")
-    python = python_with(tmp_path / "bare", *EXECUTOR)
-    outcome = submit(
-        "local-cluster[2,1,1024]", python, *flags(folder, "s3://versions/store", "s3://versions/logs/day*")
-    )
+    keys = [f"--conf=spark.executorEnv.{name}={value}" for name, value in os.environ.items() if name.startswith("AWS_")]
+    arguments = flags(folder, "s3://versions/store", "s3://versions/logs/day*")
+    outcome = submit(cluster.url, cluster.python, *arguments, options=keys)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
     assert "Warning:" not in outcome.stdout + outcome.stderr
-    assert len(list(tmp_path.glob("spark-home/work/*/*/stderr"))) == 2
+    assert len(list(max(cluster.work.iterdir()).glob("*/stderr"))) == 2
 
     version = open_version("s3://versions/store")
     assert version.manifest.id == usual.manifest.id
@@ -147,13 +122,55 @@ def test_two_bare_executor_processes_prepare_from_s3_to_s3_and_fit_reads_it(usua
     assert fitted.steps == 2
 
 
+# Saves a frame whose rows come in a new order each time that it is computed. After the first pass, the executor dies.
+# Then it runs `prepare` with another Python on the executors.
+LOSING = """
+import os, random, sys, psutil, pyarrow as pa, pyarrow.parquet as pq
+from pyspark.sql import SparkSession
+from ctrmill.etl import dataframes
+from ctrmill.etl.engines.spark import SparkEngine, connect
+from ctrmill.formats.logs import frames, log
+from ctrmill.jobs.cli import main
+worker, scratch, other_python, *arguments = sys.argv[1:]
+
+def look(_):
+    import ctrmill
+    return ctrmill.__file__, os.path.isdir(os.path.expanduser("~")), os.environ.get("XDG_CACHE_HOME")
+
+def shuffled(batches):
+    ids = [each for batch in batches for each in batch["id"].to_pylist()]
+    yield pa.record_batch({"id": pa.array(random.SystemRandom().sample(ids, len(ids)), pa.int64())})
+
+def save_and_lose(*arguments):
+    saved = save(*arguments)
+    for executor in psutil.Process(int(worker)).children():
+        executor.kill()
+    return saved
+
+spark = SparkSession.builder.getOrCreate()
+((path, home, cache),) = spark.sparkContext.parallelize([0], 1).map(look).collect()
+assert ".zip/ctrmill/" in path and not home and not cache, (path, home, cache)
+save, SparkEngine.save, dataframes.PIECE_ROWS = SparkEngine.save, save_and_lose, 300
+with connect(spark, None, scratch, "`prepare`") as engine:
+    frame = frames.Frame(spark.range(1000).repartition(3, "id").mapInArrow(shuffled, "id long"))
+    pieces = dataframes.scan_frame(engine, frame, None, log.Reading()).pieces
+    assert [piece.rows for piece in pieces] == [300, 300, 300, 100]
+    assert sorted(pq.read_table([piece.log.source.path for piece in pieces])["id"].to_pylist()) == [*range(1000)]
+print("Each row is there once.")
+spark.sparkContext.pythonExec = other_python
+main(["prepare", *arguments])
+"""
+
+
 @pytest.mark.usefixtures("usual")
-def test_a_first_task_names_what_executors_lack(folder, submit, tmp_path):
-    outcome = submit(
-        "local[1]",
-        python_with(tmp_path / "bare", *EXECUTOR[:-1]),
-        *flags(folder, tmp_path / "store"),
-    )
+def test_a_lost_executor_changes_no_row_of_a_frame_and_a_missing_library_is_named(folder, cluster, submit, tmp_path):
+    assert "No module named 'ctrmill'" in run(cluster.python, "-c", "import ctrmill", cwd=tmp_path).stderr
+    lacking = python_with(tmp_path / "bare", *EXECUTOR[:-1])
+    arguments = str(cluster.worker.pid), tmp_path / "scratch", lacking, *flags(folder, tmp_path / "store")
+    job, options = save(tmp_path / "losing.py", LOSING), ["--conf=spark.cores.max=1"]
+    outcome = submit(cluster.url, cluster.python, *arguments, job=job, options=options)
+    assert "Each row is there once." in outcome.stdout, outcome.stdout[:3000] + outcome.stderr[-3000:]
+    assert len(list(max(cluster.work.iterdir()).iterdir())) == 2  # the executor, and the one that replaced it
     assert outcome.returncode == 2
     assert "error: Spark's executors lack google_crc32c" in outcome.stdout + outcome.stderr
     assert not list((tmp_path / "store").iterdir())
@@ -198,10 +215,13 @@ with session.start("local[2]", settings):
 """
 
 CLIENT = """
-import sys, ctrmill
+import sys, warnings, ctrmill, pyarrow.parquet as pq
 from ctrmill.etl.stages import number
 from pyspark.sql import SparkSession
+with warnings.catch_warnings(action="ignore"):
+    from pyspark.sql.connect.dataframe import DataFrame
 address, logs, recipe, out = sys.argv[1:]
+DataFrame.persist = DataFrame.cache = DataFrame.checkpoint = DataFrame.localCheckpoint = None  # as on serverless Spark
 first = ctrmill.prepare(logs, out=out, recipe=recipe, parts=2, master=address)
 print("prepared", file=sys.stderr)
 number.MEMORY_BYTES = 0
@@ -209,10 +229,13 @@ spark = SparkSession.builder.remote(address).getOrCreate()
 frame = spark.range(50).selectExpr("id as row", "id % 2 as y", "id as n", "'new' as c", "array('1') as tags", "1 as w")
 child = ctrmill.prepare(frame, out=out, parent=first.path)
 assert (child.ids, child.rows["train"]) == (first.ids + 1, 40)
+events = spark.range(6).selectExpr("1700000000 + id as time", "id % 2 as user")
+made = ctrmill.enrich(events, spec={"time": "time", "counts": [{"name": "seen", "by": ["user"]}]}, out=out + "-events")
+assert pq.read_table(made.path)["seen"].to_pylist() == [0, 0, 1, 1, 2, 2]
 """
 
 
-def test_spark_connect_gives_the_same_bytes_and_takes_dataframes(usual, folder, tmp_path):
+def test_spark_connect_with_no_cache_gives_the_same_bytes_and_takes_dataframes(usual, folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

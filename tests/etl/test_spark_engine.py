@@ -41,7 +41,7 @@ def test_a_running_session_is_used_and_left_as_it_was(spark, usual, log, tmp_pat
     before = spark.conf.get(key)
     assert digests(prepare(tmp_path, log).path) == digests(usual.path)
     assert spark.conf.get(key) == before
-    assert spark.sparkContext._jsc.getPersistentRDDs().isEmpty()
+    assert not list(tmp_path.glob("store/.scratch*"))
 
 
 def test_adaptive_execution_does_not_skip_the_tasks_after_an_empty_shuffle(spark, tmp_path):

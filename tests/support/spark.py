@@ -1,7 +1,7 @@
 """The one Spark session of a test process, and the choice of engine.
 
 `ctrmill.prepare` would take any running session. Here it finds one only through the `engine` fixture, so that no test
-depends on those that ran before it.
+depends on those that ran before it. Like a serverless Spark, the session refuses to cache a frame.
 """
 
 from contextlib import nullcontext
@@ -11,6 +11,8 @@ import pytest
 
 from ctrmill.etl.engines import choice
 
+CACHING = "persist", "cache", "checkpoint", "localCheckpoint"
+
 
 @pytest.fixture(scope="session")
 def spark():
@@ -18,6 +20,7 @@ def spark():
 
     with (
         session.start("local[2,2]", {"spark.sql.shuffle.partitions": "2"}) as started,
+        mock.patch.multiple(type(started.range(0)), **dict.fromkeys(CACHING)),
         mock.patch.object(choice, "running_session", lambda: None),
         mock.patch.object(session, "start", lambda *_: nullcontext(started)),  # or a job's end would stop this one
     ):

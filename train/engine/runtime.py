@@ -4,10 +4,10 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
-from ctrmill.formats.core import terminal
+from ctrmill.formats.core import machine, terminal
 from ctrmill.formats.core.errors import UsageError
 
 
@@ -37,12 +37,24 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _limit_threads(threads: int) -> None:
+    """Sizes the thread pools that the user has not. TensorFlow would count all cores, whatever the CPU quota."""
+    pools = import_module("tensorflow").config.threading
+    with suppress(RuntimeError):  # the caller has started TensorFlow already
+        if not (pools.get_intra_op_parallelism_threads() or "TF_NUM_INTRAOP_THREADS" in os.environ):
+            pools.set_intra_op_parallelism_threads(threads)
+        if not (pools.get_inter_op_parallelism_threads() or "TF_NUM_INTEROP_THREADS" in os.environ):
+            pools.set_inter_op_parallelism_threads(threads)
+
+
 @_no_garbage_collection()
-def start() -> None:
+def start(threads: int | None = None) -> None:
+    """Imports TensorFlow and Keras. The first call sets the `threads`: by default, the cores that we may use."""
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever the user has chosen for other programs
     if "tensorflow" not in sys.modules and not terminal.verbose():
         _load_quietly()
+    _limit_threads(threads or machine.available_cores())
     if (backend := import_module("keras").config.backend()) != "tensorflow":
         raise UsageError(
             f"Keras was imported with the backend '{backend}', and ctrmill trains on TensorFlow. "
