@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,9 +17,9 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import CtrmillError, UsageError
+from ctrmill.train.devices import ports
 from ctrmill.train.devices.collectives import Group
 
-JOIN_SECONDS = 1800
 SILENCE_SECONDS = 3600
 LOST = "Lost contact with another host. Start all hosts again with --resume to go on from the last checkpoint."
 
@@ -37,8 +36,8 @@ def _members(config: str) -> tuple[list[str], int, str]:
         cluster, task = (json.loads(config)[key] for key in ("cluster", "task"))
         role, index = task["type"], int(task["index"])
         addresses = cluster.get("chief", []) + cluster.get("worker", [])
-        ports = [int(address.rpartition(":")[2]) for address in addresses]
-        if role in ("chief", "worker") and 0 <= index < len(cluster[role]) and all(0 < port < 2**16 for port in ports):
+        numbers = [int(address.rpartition(":")[2]) for address in addresses]
+        if role in ("chief", "worker") and 0 <= index < len(cluster[role]) and all(0 < n < 2**16 for n in numbers):
             before = len(cluster.get("chief", [])) if role == "worker" else 0
             return addresses, before + index, f"/job:{role}/replica:0/task:{index}"
     # Given a mistyped key or another role, TensorFlow would let each host train alone.
@@ -48,32 +47,9 @@ def _members(config: str) -> tuple[list[str], int, str]:
     )
 
 
-def _wait_for_peers(addresses: Sequence[str], own: int) -> None:
-    """Listen on this host's port until every other host listens on its own.
-
-    TensorFlow would wait too, but for ever, and deaf to signals. A host that has seen all the others starts
-    TensorFlow's server on the same port, so the others still find it.
-    """
-    places = [(host.strip("[]"), int(port)) for host, _, port in (each.rpartition(":") for each in addresses)]
-    deadline = time.monotonic() + JOIN_SECONDS
-    try:
-        name, port = places[own]
-        listener = socket.create_server((name if name.startswith("127.") else "", port), backlog=4 * len(places))
-    except OSError as error:
-        raise UsageError(f"Cannot listen on {addresses[own]}, from TF_CONFIG: {error}. Choose a free port.") from None
-    with listener:
-        for address, place in zip(addresses, places, strict=True):
-            while address != addresses[own]:
-                with suppress(OSError), socket.create_connection(place, timeout=2):
-                    break
-                if time.monotonic() > deadline:
-                    raise CtrmillError(f"{address} has not started in {JOIN_SECONDS // 60} minutes. Check TF_CONFIG.")
-                time.sleep(0.2)
-
-
 @contextmanager
 def _own_signal_handlers() -> Iterator[None]:
-    """TensorFlow's server takes SIGTERM for itself, and then only notes it."""
+    """Restores the handler of SIGTERM after the block. TensorFlow's server replaces it with one that ends nothing."""
     before = signal.getsignal(signal.SIGTERM)
     yield
     if threading.current_thread() is threading.main_thread():
@@ -175,10 +151,10 @@ def join() -> tuple[Hosts, object]:
     """The hosts in TF_CONFIG, once all have started. The second result keeps TensorFlow's connections open."""
     addresses, place, prefix = _members(os.environ["TF_CONFIG"])
     terminal.log.info("Waiting for the hosts in TF_CONFIG.")
-    _wait_for_peers(addresses, place)
-    try:
-        with _own_signal_handlers():
-            strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
-        raise UsageError(f"Cannot join the cluster in TF_CONFIG: {error}. Mend it, or unset it for one host.") from None
-    return Hosts(prefix, place, len(addresses)), strategy
+    with ports.joining(addresses, place):
+        try:
+            with _own_signal_handlers():
+                strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        except (ValueError, TypeError, RuntimeError, tf.errors.OpError) as error:
+            raise UsageError(f"Cannot join the cluster in TF_CONFIG: {error}. Mend it, or unset it.") from None
+        return Hosts(prefix, place, len(addresses)), strategy

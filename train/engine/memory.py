@@ -22,9 +22,11 @@ _TO_SCORE = "Use a machine with more memory. To score on the CPU of one with GPU
 
 
 def _free_bytes(towers: Towers, taken: int = 0) -> int:
-    """On each tower, once `taken` bytes of the host's memory are in use."""
+    """The memory that each tower has, once `taken` bytes of the host's memory are in use."""
     if towers.on_gpu:
-        return int(min(each.memory_limit for each in device_lib.list_local_devices() if each.device_type == "GPU"))
+        own = tuple(towers.devices.values())  # the host may have other GPUs, which are smaller or busy
+        found = device_lib.list_local_devices()
+        return int(min(each.memory_limit for each in found if any(name.endswith(each.name) for name in own)))
     return (available_bytes() - taken) // len(towers.ranks)  # logical CPUs share the host's memory
 
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import ctrmill
+from ctrmill.train.devices import ports
 from ctrmill.train.runs.run import Run
 from tests.support.processes import python
 from tests.support.rows import SCHEMA, assert_same, rows, version, weights
@@ -17,11 +19,12 @@ from tests.support.trainers import RANDOM, SETTINGS, configs, finish, start
 pytestmark = pytest.mark.slow
 
 
-def hosts(data, out, *flags, when=("never", "never"), sent=signal.SIGKILL, first=(), second=()):
-    """Each one's exit code and errors."""
+def hosts(data, out, *flags, when=("never", "never"), sent=signal.SIGKILL, first=(), second=(), nccl="nccl"):
+    """Each one's exit code and errors. Their all-to-all stays in its process if its hint is in `nccl`."""
+    variables = [{"TF_CONFIG": config, "NCCL_HINTS": nccl} for config in configs()]
     workers = [
-        start(data, out, SETTINGS, "--max-steps", 20, *flags, *more, when=own, sent=sent, env={"TF_CONFIG": config})
-        for config, own, more in zip(configs(), when, (first, second), strict=True)
+        start(data, out, SETTINGS, "--max-steps", 20, *flags, *more, when=own, sent=sent, env=env)
+        for env, own, more in zip(variables, when, (first, second), strict=True)
     ]
     return [finish(worker) for worker in workers]
 
@@ -42,6 +45,18 @@ def test_hosts_that_start_from_other_weights_are_refused(data, tmp_path):
         assert (code, "The hosts differ in their starting weights" in errors) == (2, True), errors
 
 
+def test_an_exchange_that_does_not_cross_hosts_is_caught_before_anything_is_written(data, tmp_path):
+    for code, errors in hosts(data, tmp_path / "run", "--shard-tables", nccl="nccl ring"):
+        assert (code, "did not deliver each block once" in errors) == (1, True), errors
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_name_that_stands_for_loopback_is_refused_if_a_peer_is_elsewhere(monkeypatch):
+    monkeypatch.setattr(socket, "create_connection", None)  # the peer's address is only looked at
+    with pytest.raises(ctrmill.UsageError, match="cannot reach"), ports.joining(["127.0.0.1:0", "192.0.2.1:2222"], 0):
+        pass
+
+
 def test_a_host_that_waits_for_its_peers_can_be_stopped(data, tmp_path):
     waiting = start(data, tmp_path, SETTINGS, env={"TF_CONFIG": configs()[0]})
     assert any("Waiting for the hosts" in line for line in waiting.stderr)
@@ -59,9 +74,9 @@ def test_a_lost_host_is_an_error_and_two_sharded_hosts_resume(data, plain, tmp_p
     assert_same(weights(tmp_path), plain, 2e-5)
 
 
-# `ctrmill fit`, which prints the parts that it opens, and its threads and memory every 100 steps.
+# `ctrmill fit`, which prints the parts that it opens, and where it listens, and its threads and memory every 100 steps.
 MEASURED = """
-import json, os, sys, psutil
+import json, os, sys, grpc, psutil
 from ctrmill.train.engine import runtime
 runtime.start()
 from ctrmill.formats.store.versions import Version
@@ -80,6 +95,11 @@ def reading(version, part):
 def stepping(network, *rest):
     if network.now[0] % 100 == 99:
         say(threads=process.num_threads(), bytes=process.memory_info().rss)
+    if network.now[0] == 1:
+        listening = ["%s:%d" % each.laddr for each in process.net_connections() if each.status == "LISTEN"]
+        with grpc.insecure_channel(listening[0]) as channel:  # a peer can still connect anew
+            grpc.channel_ready_future(channel).result(60)
+        say(listening=listening)
     return step(network, *rest)
 
 Version.read, Network.step = reading, stepping
@@ -87,7 +107,7 @@ main(sys.argv[1:])
 """
 
 
-def test_two_sharded_hosts_each_read_half_stay_flat_and_match_one_host(tmp_path, monkeypatch):
+def test_two_sharded_hosts_each_read_half_stay_flat_keep_to_their_address_and_match_one_host(tmp_path, monkeypatch):
     schema = replace(SCHEMA, weight=None)  # with weights, every host first samples some parts for the labels' rates
     train, valid = [rows(800, seed, schema) for seed in range(8)], [rows(300, seed, schema) for seed in (8, 9)]
     data = version(tmp_path / "store", train, valid, schema=schema)
@@ -100,6 +120,8 @@ def test_two_sharded_hosts_each_read_half_stay_flat_and_match_one_host(tmp_path,
             patch.setenv("TF_CONFIG", config)
             workers.append(subprocess.Popen([*command, *settings, "--set", "compile=true"], stdout=subprocess.PIPE))
     lines = [[*map(json.loads, worker.communicate(timeout=400)[0].splitlines())] for worker in workers]
+    for own, address in zip(lines, json.loads(config)["cluster"]["worker"], strict=True):
+        assert {tuple(line["listening"]) for line in own if "listening" in line} == {(address,)}
     alone = ctrmill.fit(data.path, out=tmp_path / "one", set=changes)
     opened = [{line["part"] for line in own if "part" in line} for own in lines]
     assert ([*map(len, opened)], opened[0] & opened[1]) == ([5, 5], set())
