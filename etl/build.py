@@ -10,17 +10,20 @@ from ctrmill.etl.dataframes import scan_frame
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.choice import find_session, open_engine
 from ctrmill.etl.request import Request
-from ctrmill.etl.stages import scan, vector_lengths
+from ctrmill.etl.stages import scan, time_split, vector_lengths
 from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.formats.core import documents, files
 from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.inspection import open_logs
+from ctrmill.formats.logs.inspection import inspect_groups, sources
 from ctrmill.formats.store import leases
-from ctrmill.formats.store.manifest import ID_SCHEME, Manifest
+from ctrmill.formats.store.manifest import ID_SCHEME, Input, Manifest
+from ctrmill.formats.store.table_inputs import earlier_inputs
 from ctrmill.formats.store.versions import ID_DIGITS, MANIFEST, Version, commit
+
+_FLAGS = "the training logs", "--valid", "--test"
 
 
 def run(request: Request, groups: Sequence[PathsOrFrame], spark: Any, master: str | None) -> tuple[Version, bool]:
@@ -40,14 +43,25 @@ def run(request: Request, groups: Sequence[PathsOrFrame], spark: Any, master: st
         if recipe.vectors:
             request = replace(request, recipe=vector_lengths.measure([*chain(*scanned)], recipe))
             scanned = [[vector_lengths.read_with(each, request.row_recipe) for each in group] for group in scanned]
-        version, built = _publish(request, engine, scanned)
+        try:
+            version, built = _publish(request, engine, scanned)
+        except time_split.Unsplittable as instead:
+            log.info(instead.reason)
+            request = replace(request, settings=replace(request.settings, **instead.settings))
+            scanned = [[vector_lengths.read_with(each, request.row_recipe) for each in group] for group in scanned]
+            version, built = _publish(request, engine, scanned)
     review.review(version)
     return version, built
 
 
 def _scan(request: Request, engine: Engine, groups: Sequence[PathsOrFrame]) -> Groups:
     recipe, reading = request.row_recipe, request.reading
-    opened = [open_logs(each, recipe, reading) if each and not isinstance(each, Frame) else [] for each in groups]
+    named = [[] if isinstance(each, Frame) else each for each in groups]
+    found = [sources(each, reading, sidecars=recipe.plain_text) if each else [] for each in named]
+    opened = inspect_groups(found, recipe, reading)
+    for flag, given, kept in zip(_FLAGS, found, opened, strict=False):
+        if given and not kept:
+            raise UsageError(_held_out_twice(f"{given[0]}, like all the rest of {flag},"))
     scanned = iter(scan.scan_logs(engine, [*chain(*opened)]))
     return [
         [scan_frame(engine, group, recipe, reading)] if isinstance(group, Frame) else [*islice(scanned, len(logs))]
@@ -56,46 +70,79 @@ def _scan(request: Request, engine: Engine, groups: Sequence[PathsOrFrame]) -> G
 
 
 def _publish(request: Request, engine: Engine, given: Groups) -> tuple[Version, bool]:
-    groups = _without_repeats(request, given)
+    groups = _without_counted(request, given)
+    _refuse_shared(groups)
     if request.parent and not groups[0]:
         log.warning(f"No log is new, so the result is {request.parent.manifest.id} itself.")
         return request.parent, False
     if not any(each.rows for group in groups for each in group):
         raise DataError(f"There are no rows in {', '.join(each.name for each in given[0][:3])}. Check the logs.")
+    request = request.with_threshold(sum(each.rows for each in groups[0]))
     version_id = _version_id(request, groups)
     folder = files.join(request.store, version_id)
     with leases.in_use(folder):
         published = files.exists(files.join(folder, MANIFEST))
         whole = _if_whole(engine, folder) if published else None
-        manifest = whole or pipeline.write_files(request, engine, version_id, folder, groups)
+        manifest = whole or _with_tables(pipeline.write_files(request, engine, version_id, folder, groups), groups)
         review.check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), request.max_rejected, folder)
+        review.refuse_unreadable(manifest)
         if published and not whole:
             documents.write_json(files.join(folder, MANIFEST), manifest, checksum=True)
         commit(request.store, manifest)
         return Version.at(folder), not whole
 
 
-def _without_repeats(request: Request, groups: Groups) -> Groups:
-    """Leaves out each log whose content was given already, or was counted by an ancestor."""
-    counted = {
-        each.digest: f"{each.path}, which version {ancestor.id} counted"
-        for ancestor in (() if request.settings.frozen else request.lineage)
-        for each in ancestor.inputs
-        if each.split in (None, "train")
-    }
-    result: list[list[ScannedLog]] = []
+def _held_out_twice(what: str) -> str:
+    return (
+        f"{what} is also given as --valid or --test, so the model would be measured on rows that it has seen. Give "
+        "each log to one split, or leave the flag out to have the logs split."
+    )
+
+
+def _refuse_shared(groups: Groups) -> None:
+    """Frames are compared here, as only the scan gives them a digest."""
+    frames = [each.digest for group in groups for each in group if each.rows and each.modified is None]
+    if len(set(frames)) < len(frames):
+        raise UsageError(_held_out_twice("The DataFrame"))
+
+
+def _without_counted(request: Request, groups: Groups) -> Groups:
+    """Leaves out the training logs that an ancestor counted. Held-out ones that it counted are refused."""
+    lineage = () if request.settings.frozen else request.lineage
+    counters = {each: ancestor.id for ancestor in lineage for each in ancestor.inputs if each.split in (None, "train")}
+    by_digest = {each.digest: each for each in counters}
+    same, rewritten = earlier_inputs([each.table_file for each in chain(*groups) if each.table_file], counters)
+    for path, gone in islice(rewritten.items(), 1):
+        raise DataError(
+            f"{path} may hold rows that version {counters[gone]} counted: their file, {gone.path}, has since been "
+            "compacted, rewritten or deleted. Choose only new partitions with --where, or leave out --parent to "
+            "count the whole table afresh."
+        )
+    result: list[list[ScannedLog]] = [[] for _ in groups]
     for index, group in enumerate(groups):
-        seen = {} if index else counted
-        result.append([])
         for each in group:
-            if each.rows and each.digest in seen:
-                log.warning(f"{each.name} is left out: it has the same content as {seen[each.digest]}.")
+            if not (each.rows and (earlier := same.get(each.name) or by_digest.get(each.digest))):
+                result[index].append(each)
                 continue
-            if each.rows and each.digest in counted:
-                log.warning(f"{each.name} is not held out: it has the same content as {counted[each.digest]}.")
-            seen[each.digest] = each.name
-            result[-1].append(each)
+            cause = f"it has the same content as {earlier.path}, which version {counters[earlier]} counted"
+            if index:
+                raise UsageError(f"{each.name} cannot be held out: {cause}. Give {_FLAGS[index]} a newer log.")
+            if each.name not in same:
+                log.warning(f"{each.name} is left out: {cause}.")
+    if same:
+        log.info(f"{len(same):,} of the table's files are left out, as earlier versions counted them.")
     return result
+
+
+def _with_tables(manifest: Manifest, groups: Groups) -> Manifest:
+    """The manifest, with the table and the partition of each input that has them."""
+    found = {each.name: each.table_file for each in chain(*groups)}
+
+    def placed(each: Input) -> Input:
+        file = found.get(each.path)
+        return replace(each, table=file.snapshot, partition=file.partition) if file else each
+
+    return replace(manifest, inputs=tuple(map(placed, manifest.inputs)))
 
 
 def _version_id(request: Request, groups: Groups) -> str:

@@ -12,6 +12,7 @@ from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs import value_warnings
+from ctrmill.formats.logs.layout import ENOUGH_ROWS
 from ctrmill.formats.store.manifest import SPLITS, Manifest
 from ctrmill.formats.store.versions import Version
 
@@ -28,6 +29,17 @@ def check_budget(rejected: int, rows: int, max_rejected: float, folder: str, rea
             f"{rejected:,} of {rows:,} rows were rejected, over the budget of {max_rejected * 100:g}%, so "
             f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
         )
+
+
+def refuse_unreadable(manifest: Manifest) -> None:
+    """Refuse a field that mostly cannot be read, as a log's first rows would be. A model would train without it."""
+    for each in manifest.fields:
+        if each.unreadable >= ENOUGH_ROWS and 2 * each.unreadable > each.values - each.missing:
+            raise DataError(
+                f"{each.unreadable:,} of the {each.values - each.missing:,} values of '{each.name}' in the training "
+                "rows cannot be read, so nothing was published. The logs' first rows can: look further down for "
+                "units, or another spelling of numbers or times."
+            )
 
 
 def report_rejected(summary: Summary, rows: int, max_rejected: float, folder: str) -> None:

@@ -6,11 +6,13 @@ from ctrmill.jobs.flags import Flag
 
 # `Any` stands for locations or a frame, whose class cannot be named without loading its library.
 Logs = Annotated[
-    Any, Flag("Delimited text, JSON Lines, Parquet, ORC or records: files, folders, globs or URIs.", shell=list[str])
+    Any,
+    Flag(
+        "Files, folders or globs of text, JSON Lines, Parquet, ORC or records; or Delta or Iceberg tables.",
+        shell=list[str],
+    ),
 ]
-Where = Annotated[
-    str | None, Flag("Read only the partition folders that meet this, as in day>=2024-01-31.", "CONDITION")
-]
+Where = Annotated[str | None, Flag("Read only the partitions that meet this, as in day>=2024-01-31.", "CONDITION")]
 
 
 class Flags(TypedDict, total=False):

@@ -115,6 +115,8 @@ class Parser:
         self, name: str, column: cells.Column, piece: pieces.Piece, log_name: str, lines: times.Instants
     ) -> pa.Array:
         decimal = piece.log.source.reading.decimal
+        if name_key(name) in map(name_key, piece.log.unmarked):
+            decimals.refuse_thousands(log_name, name, column, lines)
         numbers = cells.numbers(column, decimal)
         if not decimal and len(unread := np.flatnonzero(np.isinf(numbers))):
             spelled = cells.trimmed(column.take(unread))

@@ -22,6 +22,7 @@ from ctrmill.formats.core import arrays, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs import frames
 from ctrmill.formats.logs.discovery import open_columns
+from ctrmill.formats.logs.inspection import each_once
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import name_key
 from ctrmill.formats.logs.pieces import Piece
@@ -76,8 +77,12 @@ def open_table(
     """Its columns are those of all the files. A file may lack those that are not `needed`."""
     # The spec names columns, so a log has a header unless the user names them.
     reading = reading if reading.header or reading.columns else replace(reading, header="yes")
-    patterns = [pattern for group in groups if not isinstance(group, frames.Frame) for pattern in group]
-    logs = _each_once([open_columns(group, reading, needed, patterns) for group in groups])
+    patterns = [str(pattern) for group in groups if not isinstance(group, frames.Frame) for pattern in group]
+    logs = each_once([open_columns(group, reading, needed, patterns) for group in groups])
+    if not all(logs):
+        raise UsageError(
+            "--earlier names only the new logs. --where applies to it too, so name the new day's folder instead."
+        )
     names: dict[str, str] = {}  # by their folded form, or as they are where one file has two that fold alike
     kinds: dict[str, list[pa.DataType]] = {}
     having: dict[str, set[str]] = {}
@@ -94,24 +99,10 @@ def open_table(
     for name, kind in ((name, datatypes.common(found)) for name, found in kinds.items()):
         stored[Column(name, datatypes.spark_type(kind), is_read=True)] = name, kind
     last = groups[-1]
-    title = "the DataFrame" if isinstance(last, frames.Frame) else last[0] + (" and the others" if last[1:] else "")
+    title = (
+        "the DataFrame" if isinstance(last, frames.Frame) else str(last[0]) + (" and the others" if last[1:] else "")
+    )
     return Table(title, groups, logs, Columns(title, stored), stored, prefix)
-
-
-def _each_once(groups: Sequence[Sequence[Log]]) -> list[list[Log]]:
-    """A file that is named twice would be counted twice. It stays in the last group, as the earlier logs' folder may
-    hold the new ones too."""
-    taken: set[str] = set()
-    result: list[list[Log]] = []
-    for group in reversed(groups):
-        own = {log.path: log for log in group if log.path not in taken or log.source.table is not None}
-        if not own:
-            raise UsageError(
-                "--earlier names only the new logs. --where applies to it too, so name the new day's folder instead."
-            )
-        taken.update(own)
-        result.insert(0, list(own.values()))
-    return result
 
 
 def _check_shared(having: dict[str, set[str]], names: Sequence[str], needed: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.logs import pieces
 from ctrmill.formats.logs.log import Log
+from ctrmill.formats.records.finding.table_file import TableFile
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import Version
 
@@ -39,6 +40,7 @@ class ScannedLog:
     digest: str
     pieces: Sequence[pieces.Piece]
     modified: int | None = None  # of a file, as it was before the pass
+    table_file: TableFile | None = None
 
     def check_unchanged(self) -> None:
         """The version's id promises the content that was digested."""
@@ -73,7 +75,7 @@ def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
     scanned = []
     for log, cut, modified in zip(logs, cuts, times, strict=True):
         settled, rows, digest = pieces.finalize(cut, list(islice(scans, len(cut))))
-        scanned.append(ScannedLog(log.path, rows, log.size, digest, settled, modified))
+        scanned.append(ScannedLog(log.path, rows, log.size, digest, settled, modified, log.source.table_file))
     return scanned
 
 

@@ -10,41 +10,92 @@ from itertools import takewhile
 
 from pyarrow import fs
 
-from ctrmill.formats.core import files, partitions
+from ctrmill.formats.core import files, marks
 from ctrmill.formats.core.errors import UsageError
 
 MAX_DEPTH = 32
-UNFINISHED = "_UNFINISHED"  # marks a remote folder whose parts are being put in place
 
 _MAGIC = re.compile(r"[*?\[]")
-_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)+$")
-_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_PARTITION = re.compile(r"/[^/=]+=[^/]*$")
+_MARKERS = ".crc", "_$folder$"
 _DOCUMENTS = "readme", "license", "licence", "notice", "changelog", "md5sums", "sha256sums", "makefile", "thumbs"
 _NEVER_LOGS = re.compile(r"\.(md|rst|pdf|html|png|jpg|ya?ml|toml|ini|py|ipynb|sh|sql|avsc|pbtxt|md5|sha\d+)")
 _DESCRIPTIONS = re.compile("(^|[_-])(schema|meta|metadata|manifest|info|features|stats|config|checksums?|notes?)$")
 
 
-def find_logs(patterns: Sequence[str], where: str | None = None, *, sidecars: bool = False) -> list[str]:
-    """The files, in the order given. Within a folder or a glob, day_2 comes before day_10.
+def find_logs(patterns: Sequence[str]) -> list[str]:
+    """The plain files that patterns match, whole or not. To read logs, use `records.finding.search` instead."""
+    listing = Listing()
+    found = [path for pattern in patterns for path in listing.files(pattern)]
+    marks.refuse_table_files(found, listing.names)
+    return found
 
-    `where` is a condition on partition folders. A README and the like are passed over, unless `sidecars` are wanted.
-    """
-    found: list[str] = []
-    for pattern in patterns:
+
+class Listing:
+    """Expands patterns, and keeps the names in each folder that it meets, hidden ones included, for `marks`."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, list[str]] = {}
+
+    def files(self, pattern: str, sidecars: bool = False) -> list[str]:
+        """What a file, a folder or a glob holds, with day_2 before day_10; and READMEs only if `sidecars`."""
         path = files.absolute(pattern)
-        matches = sorted(set(_expand(path)), key=_natural_order)
+        matches = sorted(set(self._expand(path)), key=natural_order)
+        # A partitioned job leaves its marks in the folder above all partitions.
+        for folder in {posixpath.dirname(each) for each in matches}:
+            self._remember(folder, own=folder.count("/") > 2)
+            while _PARTITION.search(folder):
+                self._remember(folder := posixpath.dirname(folder), own=False)
         if not matches:
+            marks.refuse_unfinished([], self.names, None)
             cause = "holds no logs" if files.exists(path) else "matches no file"
             raise UsageError(f"{pattern} {cause}. Check the path. Names that start with . or _ are passed over.")
-        if matches != [path]:
-            _check_folders(matches)
-        found += matches if sidecars else _without_sidecars(matches)
-    if not found:
-        raise UsageError("No logs were given. Name a file, a folder or a glob.")
-    if where is not None and not (chosen := partitions.select(found, where)):
-        example = ", ".join(f"{name}={value}" for name, value in partitions.values(found[0]).items())
-        raise UsageError(f"No partition of {patterns[0]} meets --where {where!r}. The first is {example}.")
-    return found if where is None else chosen
+        return matches if sidecars else _without_sidecars(matches)
+
+    def _remember(self, folder: str, own: bool) -> None:
+        """Google's store lists all that is below a folder. So a bucket, or a folder above the logs, is only probed."""
+        if folder not in self.names:
+            whole = own or not folder.startswith(("gs://", "gcs://"))
+            self.names[folder] = marks.names_in(folder) if whole else marks.probed(folder)
+
+    def _expand(self, path: str) -> Iterator[str]:
+        steps = path.split("/")
+        first = next((index for index, step in enumerate(steps) if _MAGIC.search(step)), None)
+        if first is None or (not files.is_uri(path) and files.exists(path)):
+            yield from [path] if _is_file(path, files.info(path)) else self._walk(path)
+        else:
+            yield from self._glob("/".join(steps[:first]) or "/", steps[first:])
+
+    def _glob(self, folder: str, steps: list[str]) -> Iterator[str]:
+        if not steps or steps == ["**"]:
+            yield from self._walk(folder)
+            return
+        if steps[0] == "**":
+            yield from self._glob(folder, steps[1:])
+        for path, is_file in self._children(folder, steps[0]):
+            if not is_file:
+                yield from self._glob(path, steps if steps[0] == "**" else steps[1:])
+            elif len(steps) == 1:
+                yield path
+
+    def _walk(self, folder: str, depth: int = 0) -> Iterator[str]:
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{folder} is over {MAX_DEPTH} folders deep. Look for a link that loops.")
+        for path, is_file in self._children(folder):
+            yield from [path] if is_file else self._walk(path, depth + 1)
+
+    def _children(self, folder: str, pattern: str = "*") -> Iterator[tuple[str, bool]]:
+        """The paths in a folder whose names match, or will once they are copied; and whether each is a file."""
+        entries = {entry.base_name: entry for entry in files.children(folder)}
+        # Arrow passes over a link that leads nowhere, and a day's rows would go missing with it.
+        self.names[folder] = os.listdir(folder) if os.path.isdir(folder) else list(entries)
+        for name in self.names[folder]:
+            # Spark's own rule: _SUCCESS is a marker, but _day=3 is a partition.
+            hidden = name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith(_MARKERS)
+            spellings = name, marks.BEING_COPIED.sub("", name)
+            if not hidden and any(fnmatch.fnmatchcase(each, pattern) for each in spellings):
+                path = files.join(folder, name)
+                yield path, _is_file(path, entries.get(name) or files.info(path))
 
 
 def top_folder(patterns: Sequence[str]) -> str:
@@ -73,37 +124,9 @@ def _without_sidecars(paths: list[str]) -> list[str]:
     return [path for path in paths if path not in passed]
 
 
-def _check_folders(found: Sequence[str]) -> None:
-    """Refuse folders whose files are not just their rows: Delta and Hudi tables, and unfinished output."""
-    for top in sorted({_PARTITIONS.sub("", posixpath.dirname(path)) for path in found}):
-        for mark, kind in _TABLES.items():
-            if files.exists(files.join(top, mark)):
-                raise UsageError(
-                    f"{top} is a {kind} table, whose folder also holds deleted and replaced rows. "
-                    "Read it with Spark, and use the DataFrame."
-                )
-        if files.is_uri(top) and files.exists(files.join(top, UNFINISHED)):
-            fix = "Wait, or run that job again with --overwrite"
-            raise UsageError(f"{top} holds {UNFINISHED}: a job is writing it, or died. {fix}.")
-        if files.exists(files.join(top, "_temporary")):
-            warning = f"{top} holds _temporary: a Spark job is writing there or has died, so rows may be missing."
-            logging.getLogger("ctrmill").warning(warning)
-
-
-def _natural_order(path: str) -> tuple[list[str | int], str]:
+def natural_order(path: str) -> tuple[list[str | int], str]:
+    """A key that sorts runs of digits as numbers."""
     return [int(run) if index % 2 else run for index, run in enumerate(re.split("([0-9]+)", path))], path
-
-
-def _children(folder: str, pattern: str = "*") -> Iterator[tuple[str, bool]]:
-    """The paths in a folder whose names match, and whether each is a file."""
-    entries = {entry.base_name: entry for entry in files.children(folder)}
-    # Arrow passes over a link that leads nowhere, and a day's rows would go missing with it.
-    for name in os.listdir(folder) if os.path.isdir(folder) else entries:
-        # Spark's own rule: _SUCCESS is a marker, but _day=3 is a partition.
-        hidden = name.startswith(".") or name.endswith(".crc") or (name.startswith("_") and "=" not in name)
-        if not hidden and fnmatch.fnmatchcase(name, pattern):
-            path = files.join(folder, name)
-            yield path, _is_file(path, entries.get(name) or files.info(path))
 
 
 def _is_file(path: str, info: fs.FileInfo) -> bool:
@@ -112,32 +135,3 @@ def _is_file(path: str, info: fs.FileInfo) -> bool:
     if info.type == fs.FileType.NotFound and os.path.islink(path):
         raise UsageError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend the link, or delete it.")
     return bool(info.is_file)
-
-
-def _walk(folder: str, depth: int = 0) -> Iterator[str]:
-    if depth > MAX_DEPTH:
-        raise UsageError(f"{folder} is over {MAX_DEPTH} folders deep. Look for a link that loops.")
-    for path, is_file in _children(folder):
-        yield from [path] if is_file else _walk(path, depth + 1)
-
-
-def _expand(path: str) -> Iterator[str]:
-    steps = path.split("/")
-    first = next((index for index, step in enumerate(steps) if _MAGIC.search(step)), None)
-    if first is None or (not files.is_uri(path) and files.exists(path)):
-        yield from [path] if _is_file(path, files.info(path)) else _walk(path)
-    else:
-        yield from _glob("/".join(steps[:first]) or "/", steps[first:])
-
-
-def _glob(folder: str, steps: list[str]) -> Iterator[str]:
-    if not steps or steps == ["**"]:
-        yield from _walk(folder)
-        return
-    if steps[0] == "**":
-        yield from _glob(folder, steps[1:])
-    for path, is_file in _children(folder, steps[0]):
-        if not is_file:
-            yield from _glob(path, steps if steps[0] == "**" else steps[1:])
-        elif len(steps) == 1:
-            yield path

@@ -16,6 +16,7 @@ Values = Mapping[str, str | None]
 Test = Callable[[Values], float]  # SQL's three truths: 0, 1, and _UNKNOWN where a partition's value is null
 
 _UNKNOWN = 0.5
+_OPEN = "\0"  # stands for a value that folders further down will give
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _TOKEN = re.compile(r"""'(?:[^']|'')*'|"[^"]*"|`[^`]*`|[<>=!]=|<>|[\w.:/+-]+|\S""")
@@ -41,25 +42,34 @@ def names(paths: Iterable[str], top: str = "") -> list[str]:
     return list(dict.fromkeys(name for path in paths for name in values(path, top)))
 
 
-def select(paths: Sequence[str], condition: str) -> list[str]:
-    """The files whose partitions meet a condition, which is written as in SQL. No file is opened."""
-    parser = _Parser(condition)
-    test, chosen = parser.parse(), []
-    for path in paths:
-        found = {name.lower(): value for name, value in values(path).items()}
+def condition(text: str) -> Callable[[Values, str], bool]:
+    """A test, written as in SQL, of a file's partition values. Its second argument is the file's path, for errors."""
+    parser = _Parser(text)
+    test = parser.parse()
+
+    def meets(own: Values, path: str) -> bool:
+        found = {name.lower(): value for name, value in own.items()}
         for name in parser.names:
             if name.lower() not in found:
-                known = list(values(path))
-                near = difflib.get_close_matches(name, known, 1)
-                listed = f"Its partition columns are: {', '.join(known) or 'none'}."
-                has = f"Did you mean '{near[0]}'?" if near else listed
+                near = difflib.get_close_matches(name, list(own), 1)
+                listed = f"Its partition columns are: {', '.join(own) or 'none'}."
                 raise UsageError(
-                    f"--where: '{name}' is not a partition column of {path}. {has} --where chooses among folders "
+                    f"--where: '{name}' is not a partition column of {path}. "
+                    f"{f'Did you mean {near[0]!r}?' if near else listed} --where chooses among partitions "
                     "such as day=3, and does not filter the rows of a file."
                 )
-        if test(found) == 1:
-            chosen.append(path)
-    return chosen
+        return test(found) == 1
+
+    return meets
+
+
+def may_meet(folder: str, text: str | None) -> bool:
+    """Whether files in or below a folder may meet a condition, as far as the folder's own path tells."""
+    if text is None:
+        return True
+    parser = _Parser(text)
+    test, found = parser.parse(), {name.lower(): value for name, value in values(f"{folder}/").items()}
+    return test({name.lower(): _OPEN for name in parser.names} | found) > 0
 
 
 def _comparison(name: str, sign: str, wanted: str) -> Test:
@@ -67,7 +77,7 @@ def _comparison(name: str, sign: str, wanted: str) -> Test:
 
     def test(found: Values) -> float:
         value = found[name.lower()]
-        if value is None:
+        if value is None or value == _OPEN:
             return _UNKNOWN
         pair: list[Any] = [value, wanted]
         numbers = [bool(_NUMBER.fullmatch(each)) for each in pair]
@@ -142,7 +152,7 @@ class _Parser:
         if self._accept("is"):
             negate = self._accept("not")
             self._expect("null")
-            return _negated(lambda found: float(found[name.lower()] is None), negate)
+            return _negated(lambda found: {None: 1, _OPEN: _UNKNOWN}.get(found[name.lower()], 0), negate)
         if self._tokens and self._tokens[-1] in _COMPARISONS:
             return _comparison(name, self._tokens.pop(), self._word("a value"))
         negate = self._accept("not")

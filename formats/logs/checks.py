@@ -38,7 +38,11 @@ class LogChecker:
         for name in recipe.labels if len(lines) >= ENOUGH_ROWS else ():
             _check_label(log, name, texts[name], lines)
         spelled = {name for name in texts if cells.may_need_decimal(arrays.item_type(columns[name].type))}
-        for name in (*recipe.numeric, *([recipe.weight] if recipe.weight else []), *recipe.targets):
+        numbers = (*recipe.numeric, *([recipe.weight] if recipe.weight else []), *recipe.targets)
+        unmarked = decimals.unmarked(log.source, {name: texts[name] for name in numbers if name in spelled})
+        for name in numbers:
+            if name in unmarked:
+                decimals.refuse_thousands(log.path, name, texts[name], lines)
             if warning := _check_numbers(log, name, texts[name], lines, name in spelled):
                 self.warnings.setdefault(f"unreadable:{name}", warning)
         for name in (name for group in recipe.times if group.parts for name in group.fields):
@@ -53,8 +57,7 @@ class LogChecker:
                 "log again.",
             )
         self._check_values(log, columns)
-        unmarked = (name for name in recipe.numeric if name in spelled and decimals.hides_mark(texts[name]))
-        return replace(log, unmarked=frozenset(unmarked))
+        return replace(log, unmarked=unmarked)
 
     def _check_values(self, log: Log, columns: Mapping[str, pa.Array]) -> None:
         recipe = log.recipe

@@ -9,20 +9,22 @@ import pyarrow as pa
 
 from ctrmill.formats.core import arrays, find, partitions
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import Categories
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import layout, typed
+from ctrmill.formats.logs import decimals, layout, typed
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.inspection import SAMPLE_ROWS, SEARCHED_LOGS, evenly_spaced, open_each, refuse_sparse, sources
 from ctrmill.formats.logs.layout import is_generic_header
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import TYPED, name_key
 from ctrmill.formats.logs.sample import Sample, take_sample
+from ctrmill.formats.records.finding.table_file import Found
 
 GUESS_ROWS = 2000
 
 
-def _guessed_sample(log: str | Frame, reading: Reading, rows: int) -> Sample:
+def _guessed_sample(log: Found | Frame, reading: Reading, rows: int) -> Sample:
     """A sample whose header is found with no recipe to say which names to expect."""
     log = log.head(rows) if isinstance(log, Frame) else log
     sample = take_sample(log, reading, rows, layout.looks_like_names)
@@ -64,13 +66,13 @@ def _own_names(sample: Sample) -> list[str]:
 
 def every_column(
     logs: PathsOrFrame, reading: Reading, needed: Sequence[str] = (), beside: Sequence[str] = ()
-) -> tuple[Sequence[str | Frame], Recipe]:
+) -> tuple[Sequence[Found | Frame], Recipe]:
     """The logs from the first that has rows, and a recipe that reads all columns and partitions as they stand.
 
     The partitions are those that are `needed`, and those below the folder of the logs and of any `beside` them.
     """
     found, rows = _from_first_with_rows(sources(logs, reading)), GUESS_ROWS
-    top = "" if isinstance(logs, Frame) else find.top_folder([*logs, *beside])
+    top = "" if isinstance(logs, Frame) else find.top_folder([*map(str, logs), *beside])
     first = _guessed_sample(found[0], reading, rows)
     samples = [first]
     if not first.source.has_schema:
@@ -100,6 +102,7 @@ def open_columns(
     reading = reading or Reading()
     found, recipe = every_column(logs, reading, needed, beside)
     spelled = {name_key(name): name for name in needed if name not in recipe.inputs}
+    wanted = set(map(name_key, needed))
     inputs, order = (
         tuple(spelled.get(name_key(name), name) for name in each) for each in (recipe.inputs, recipe.columns)
     )
@@ -108,11 +111,13 @@ def open_columns(
         columns = {name: typed.as_utf8(column)[0] for name, column in opened.columns.items()}
         singles = {name for name, column in columns.items() if opened.log.source.is_records and typed.is_single(column)}
         types = {name: arrays.item_type(each.type) if name in singles else each.type for name, each in columns.items()}
-        result.append(replace(opened.log, singles=frozenset(singles), schema=pa.schema(types)))
+        texts = {name: cells.trimmed(typed.texts(columns[name])) for name in columns if name_key(name) in wanted}
+        unmarked = decimals.unmarked(opened.log.source, texts)
+        result.append(replace(opened.log, singles=frozenset(singles), unmarked=unmarked, schema=pa.schema(types)))
     return result
 
 
-def _from_first_with_rows(found: Sequence[str | Frame]) -> Sequence[str | Frame]:
+def _from_first_with_rows(found: Sequence[Found | Frame]) -> Sequence[Found | Frame]:
     """The logs from the first that has any rows."""
     for index, each in enumerate(found[:100]):
         if isinstance(each, Frame) or _has_rows(each):
@@ -120,7 +125,7 @@ def _from_first_with_rows(found: Sequence[str | Frame]) -> Sequence[str | Frame]
     return found
 
 
-def _has_rows(path: str) -> bool:
+def _has_rows(path: Found) -> bool:
     try:
         return bool(take_sample(path, Reading(), 2, layout.looks_like_names).line_numbers)
     except DataError:  # for the caller to meet again, with its own flags

@@ -12,18 +12,19 @@ import pyarrow.parquet as pq
 
 from ctrmill.formats.core import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.records.finding.table_file import Found
 
 NAME = "DataFrame"  # stands for a log's path
 PIECE_ROWS = 1 << 18
 
 
-def _is_from(value: object, library: str, name: str = "DataFrame") -> bool:
+def is_from(value: object, library: str, name: str = "DataFrame") -> bool:
     return any(kind.__name__ == name and kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
 
 
 def is_spark(value: object) -> bool:
     """Whether this is a Spark DataFrame, of a classic session or of Spark Connect."""
-    return _is_from(value, "pyspark")
+    return is_from(value, "pyspark")
 
 
 def _from_pandas(frame: Any) -> pa.Table:
@@ -98,11 +99,11 @@ class Frame:
     @cached_property
     def arrow(self) -> pa.Table:
         """All its rows, in this process's memory."""
-        value = self.value.collect() if _is_from(self.value, "polars", "LazyFrame") else self.value
+        value = self.value.collect() if is_from(self.value, "polars", "LazyFrame") else self.value
         try:
             if is_spark(value):
                 return _from_spark(value)
-            return _from_pandas(value) if _is_from(value, "pandas") else pa.table(value)
+            return _from_pandas(value) if is_from(value, "pandas") else pa.table(value)
         except (pa.ArrowException, TypeError) as error:
             raise DataError(f"The {type(value).__name__} cannot be read as a table: {error}.") from None
 
@@ -130,14 +131,14 @@ def joint_digest(digests: Iterable[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-PathsOrFrame: TypeAlias = Sequence[str] | Frame  # logs, as patterns or as a frame
+PathsOrFrame: TypeAlias = Sequence[Found] | Frame  # logs: patterns, files that were found already, or a frame
 
 
 def paths_or_frame(logs: Any) -> list[str] | Frame:
     """What a caller passed as logs: no location, one or several; or a frame."""
     if isinstance(logs, Frame):
         return logs
-    known = is_spark(logs) or _is_from(logs, "pandas") or _is_from(logs, "polars", "LazyFrame")
+    known = is_spark(logs) or is_from(logs, "pandas") or is_from(logs, "polars", "LazyFrame")
     if known or isinstance(logs, pa.RecordBatch) or hasattr(logs, "__arrow_c_stream__"):
         return Frame(logs)
     several = isinstance(logs, Iterable) and not isinstance(logs, str | bytes | dict)

@@ -8,7 +8,7 @@ from functools import cache
 
 import pyarrow as pa
 
-from ctrmill.formats.core import find, partitions, terminal
+from ctrmill.formats.core import find, terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import checks, typed
@@ -17,6 +17,8 @@ from ctrmill.formats.logs.layout import Row, is_generic_header
 from ctrmill.formats.logs.log import Log, Reading
 from ctrmill.formats.logs.matching import match, name_key
 from ctrmill.formats.logs.sample import Sample, take_sample
+from ctrmill.formats.records.finding import search, twins
+from ctrmill.formats.records.finding.table_file import Found
 
 SAMPLE_ROWS = 200
 SEARCH_ROWS = 20_000  # of records or JSON, in which a column is looked for that the first rows lack
@@ -34,10 +36,10 @@ class Opened:
     titles: Mapping[str, str]  # how its header spells their names
 
 
-def sources(logs: PathsOrFrame, reading: Reading, *, sidecars: bool = False) -> Sequence[str | Frame]:
-    """The files that patterns match, or the frame."""
+def sources(logs: PathsOrFrame, reading: Reading, *, sidecars: bool = False) -> Sequence[Found | Frame]:
+    """The files that patterns and tables stand for, or the frame."""
     if not isinstance(logs, Frame):
-        return find.find_logs(logs, reading.where, sidecars=sidecars)
+        return search.find(logs, reading.where, sidecars=sidecars)
     if reading.where is not None:
         raise UsageError("`where` chooses among partition folders, and a frame has none. Filter the frame itself.")
     return [logs]
@@ -49,21 +51,31 @@ def open_logs(logs: PathsOrFrame, recipe: Recipe, reading: Reading | None = None
     return inspect(sources(logs, reading, sidecars=recipe.plain_text), recipe, reading)
 
 
-def inspect(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> list[Log]:
+def inspect(found: Sequence[Found | Frame], recipe: Recipe, reading: Reading) -> list[Log]:
     """`open_logs`, for logs that have been found already."""
-    result, warnings = check_logs(found, recipe, reading)
-    for topic, warning in warnings.items():
+    return inspect_groups([found], recipe, reading)[0]
+
+
+def inspect_groups(groups: Sequence[Sequence[Found | Frame]], recipe: Recipe, reading: Reading) -> list[list[Log]]:
+    """`inspect`, for several groups of logs. A log that is in more than one stays in the last."""
+    checked = [check_logs(found, recipe, reading) for found in groups]
+    for topic, warning in (each for _, warnings in checked for each in warnings.items()):
         terminal.log.warning(warning, extra={"topic": topic})
-    return result
+    return each_once([logs for logs, _ in checked])
 
 
-def check_logs(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> tuple[list[Log], dict[str, str]]:
+def each_once(groups: Sequence[Sequence[Log]]) -> list[list[Log]]:
+    """The groups without repeated logs: see `twins.once`."""
+    return twins.once(groups, lambda log: (None if log.source.format == "frame" else log.source.found, log.partitions))
+
+
+def check_logs(found: Sequence[Found | Frame], recipe: Recipe, reading: Reading) -> tuple[list[Log], dict[str, str]]:
     """Match each log to the recipe, and check its first rows. Returns the logs, and the warnings by topic."""
     checker, opened = checks.LogChecker(), open_each(found, recipe, reading, SAMPLE_ROWS)
     return [checker.check(each.log, each.columns, each.lines) for each in opened], checker.warnings
 
 
-def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, rows: int) -> Iterator[Opened]:
+def open_each(found: Sequence[Found | Frame], recipe: Recipe, reading: Reading, rows: int) -> Iterator[Opened]:
     """Sample the first `rows` of each log, and match its columns to the recipe."""
     known = {name_key(name) for name in (*recipe.inputs, *(reading.names or recipe.columns))}
 
@@ -90,13 +102,13 @@ def open_each(found: Sequence[str | Frame], recipe: Recipe, reading: Reading, ro
 
 
 @contextmanager
-def _with_glob_advice(path: str | Frame, found: Sequence[str | Frame]) -> Iterator[None]:
+def _with_glob_advice(path: Found | Frame, found: Sequence[Found | Frame]) -> Iterator[None]:
     """Where a file that fails is not named as most are, the error says how to leave it out."""
     try:
         yield
     except DataError as error:
         extensions = Counter(find.extension(each) for each in found if isinstance(each, str) and each != path)
-        if isinstance(path, Frame) or not extensions or find.extension(path) in extensions:
+        if not isinstance(path, str) or not extensions or find.extension(path) in extensions:
             raise
         pattern = f"{path.rpartition('/')[0]}/*{extensions.most_common(1)[0][0]}"
         raise DataError(
@@ -115,7 +127,7 @@ def refuse_sparse(sample: Sample) -> None:
 
 def _with_rare_columns(sample: Sample, recipe: Recipe, searched: Callable[[int], Sample], logs: int) -> Sample:
     """A column that the first records or objects lack is missing in them, if rows further on or other logs have it."""
-    present = set(map(name_key, (*(sample.header or ()), *sample.inner_names, *partitions.values(sample.source.path))))
+    present = set(map(name_key, (*(sample.header or ()), *sample.inner_names, *sample.source.folders)))
     read = recipe.unlabelled() if sample.source.reading.unlabelled else recipe
     absent = set(map(name_key, read.inputs)) - present
     for index in evenly_spaced(logs, SEARCHED_LOGS):

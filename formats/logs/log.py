@@ -6,9 +6,11 @@ from typing import Literal
 
 import pyarrow as pa
 
+from ctrmill.formats.core import partitions
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features.groups import MAX_COLUMNS, expand
 from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.records.finding.table_file import Found, TableFile
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class LogFile:
     size: int  # as stored
     reading: Reading
     groups: tuple[int, ...] | None = None  # of a typed log alone: the unpacked bytes of each part that is read alone
-    format: str = "parquet"  # of a typed log: parquet, orc, tfrecord, ofrecord or frame
+    format: str = "parquet"  # or orc, tfrecord, ofrecord, frame or text
     table: pa.Table | None = field(default=None, compare=False)  # a frame's rows
     json: pa.Schema | None = None  # of JSON Lines alone: the types that its first rows have
     packing: tuple[str, ...] = ()  # its layers of compression, outermost first
@@ -70,6 +72,17 @@ class LogFile:
     first_line: int = 1  # the number of the line there
     header: bytes = b""  # files joined by `cat` repeat it
     block_bytes: int | None = None  # of text, parsed at once; by default, `lines.BLOCK_BYTES`
+    table_file: TableFile | None = None  # where it is a file of a Delta or Iceberg table
+
+    @property
+    def found(self) -> Found:
+        """What to give in order to open the same rows again."""
+        return self.table_file or self.path
+
+    @property
+    def folders(self) -> dict[str, str | None]:
+        """The columns that its partition folders give. A table's partition columns are among its own."""
+        return {} if self.table_file else partitions.values(self.path)
 
     @property
     def is_stream(self) -> bool:

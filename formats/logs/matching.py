@@ -40,7 +40,7 @@ def match(sample: Sample, full: Recipe) -> Log:
     wanted = set(recipe.inputs)
     if not (header or sample.line_numbers):
         return Log(source, recipe, recipe.inputs, stored=recipe.inputs)
-    folders = partitions_of(source.path, recipe)
+    folders = _renamed(source.folders, recipe)
     inner = _renamed({name: name for name in sample.inner_names}, recipe)
     foreign = reading.header == "yes" and not set(map(name_key, wanted)) & set(map(name_key, header or ()))
     if header is None or reading.names or foreign or (is_generic_header(header) and not wanted <= {*header, *folders}):

@@ -97,6 +97,8 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
     """Count a piece's rows and digest its bytes, without parsing them. Setting `stop` makes it give up."""
     source, digests = piece.log.source, bytearray()
     low, high = piece.start, piece.stop
+    if source.table_file and not low:
+        digests.extend(source.table_file.digest())
     if source.groups:  # any share of the bytes will do, so long as each has one owner
         low, high = source.size * low // len(source.groups), high and source.size * high // len(source.groups)
     content = _digested(lines.chunks(source, max(low - 1, 0)), digests, low, high, stop)

@@ -16,6 +16,7 @@ from ctrmill.formats.logs import frames, json_lines, layout, lines, tables, text
 from ctrmill.formats.logs.layout import ENOUGH_ROWS, MAX_TITLE_LINES, IsHeader, Row
 from ctrmill.formats.logs.log import LogFile, Reading
 from ctrmill.formats.records.codecs import containers
+from ctrmill.formats.records.finding.table_file import Found, TableFile
 
 _JSON_OBJECT = r'\s*\{\s*["}]'
 # Other text that is no table, by how it starts.
@@ -70,16 +71,12 @@ class Sample:
 
 
 def take_sample(
-    log: str | frames.Frame, reading: Reading, count: int, is_header: IsHeader, plain: bool = False
+    log: Found | frames.Frame, reading: Reading, count: int, is_header: IsHeader, plain: bool = False
 ) -> Sample:
     """Up to `count` rows. In text, the header is a line near the top that `is_header`; what is above it is a title."""
-    if isinstance(log, frames.Frame):
-        table = log.table
-        return _typed(LogFile(frames.NAME, table.nbytes, reading, format="frame", table=table), count)
-    packing, format = containers.identify(log)
-    source = LogFile(log, files.info(log).size, reading, packing=packing)
-    if format != "text":
-        return _typed(replace(source, format=format), count)
+    source = _identified(log, reading)
+    if source.format != "text":
+        return _typed(source, count)
     data, final = _head(source, count + 2 * MAX_TITLE_LINES)
     if b"\r" in data and b"\n" not in data:
         source, data = replace(source, newline=b"\r"), data.replace(b"\r", b"\n")
@@ -107,6 +104,17 @@ def take_sample(
     source = replace(source, separator=separator, quoted=layout.guess_quoted(texts, separator, reading))
     sparse = None if reading.separator else layout.sparse_format(texts[:100])
     return replace(_below_header(source, data, final, count, is_header), sparse=sparse)
+
+
+def _identified(log: Found | frames.Frame, reading: Reading) -> LogFile:
+    """The log's size, format and packing."""
+    if isinstance(log, frames.Frame):
+        return LogFile(frames.NAME, log.table.nbytes, reading, format="frame", table=log.table)
+    if isinstance(log, TableFile):
+        with files.open_input(log.path) as file:
+            return LogFile(log.path, file.size(), reading, table_file=log)
+    packing, format = containers.identify(log)
+    return LogFile(log, files.info(log).size, reading, format=format, packing=packing)
 
 
 def _head(source: LogFile, count: int) -> tuple[bytes, bool]:

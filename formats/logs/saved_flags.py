@@ -12,6 +12,7 @@ from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.frames import Frame
 from ctrmill.formats.logs.inspection import check_logs, evenly_spaced
 from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.records.finding.table_file import Found
 
 # Without these, a log may be read with no error and give other values. The other flags are taken only where needed.
 _SILENT = {"decimal", "quotes", "columns"}
@@ -37,7 +38,7 @@ def command_line(flags: Mapping[str, Any]) -> str:
     return " ".join(f"--{name.replace('_', '-')}{value}" for name, value in zip(flags, values, strict=True))
 
 
-def _can_read(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) -> bool:
+def _can_read(found: Sequence[Found | Frame], recipe: Recipe, reading: Reading) -> bool:
     try:
         check_logs(found, recipe, reading)
     except DataError:
@@ -45,7 +46,7 @@ def _can_read(found: Sequence[str | Frame], recipe: Recipe, reading: Reading) ->
     return True
 
 
-def inherit(found: Sequence[str | Frame], recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
+def inherit(found: Sequence[Found | Frame], recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
     """Add to `given` the flags, from a manifest's `settings`, with which the logs in `found` can be read."""
     flags = {name: value for name, value in from_manifest(settings).items() if name not in non_default(given)}
     if not (flags and found):

@@ -18,6 +18,7 @@ from ctrmill.formats.logs import typed
 from ctrmill.formats.logs.lines import CHUNK_BYTES
 from ctrmill.formats.logs.log import LogFile
 from ctrmill.formats.records.codecs import CODECS, containers, parquet
+from ctrmill.formats.records.finding.table_file import TableFile
 
 BLOCK_CELLS = 1 << 22
 BLOCK_ROWS = 1 << 17
@@ -80,6 +81,22 @@ class _Parquet(Table):
 
     def schema(self) -> pa.Schema:
         return parquet.schema_of(self.file)
+
+
+@dataclass
+class _OfTable(_Parquet):
+    """The live rows of a Delta or Iceberg table's file, in the table's columns."""
+
+    live: TableFile
+
+    def count(self, groups: range) -> int:
+        return self.live.count(self.file, groups)
+
+    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+        return self.live.batches(self.file, rows, groups, names and typed.top_columns(names, self.schema().names))
+
+    def schema(self) -> pa.Schema:
+        return self.live.schema
 
 
 @dataclass
@@ -166,7 +183,7 @@ def opened(source: LogFile) -> Iterator[Table]:
         yield _InMemory(source.table)
     elif source.format == "parquet":
         with _seekable(source) as file, parquet.opened(file, source.path, CHUNK_BYTES) as stored:
-            yield _Parquet(stored)
+            yield _OfTable(stored, source.table_file) if source.table_file else _Parquet(stored)
     elif source.format == "orc":
         from pyarrow import orc
 

@@ -38,7 +38,7 @@ def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Colu
         rows = rows.filter(~bad)
     if log.recipe.plain_text:
         return {log.columns[0]: pc.ascii_split_whitespace(rows.cast(pa.string()))}
-    numeric = () if source.reading.decimal else set(log.recipe.numeric) - set(log.recipe.keys)
+    numeric = () if source.reading.decimal else set(log.recipe.numeric) - {*log.recipe.keys, *log.unmarked}
     types = {name: pa.float64() if name in numeric else pa.string() for name in log.columns if name}
     with suppress(pa.ArrowInvalid):
         return _read(rows, log, types)

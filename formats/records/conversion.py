@@ -114,7 +114,7 @@ def convert_files(
     output = Output(destination, schema, format, compression, lossy)
     sources = [(size, partial(file.read, schema, lossy)) for file, size in zip(found, rows, strict=True)]
     with output.staged(overwrite):
-        staged = reshard(sources, count, lambda at, rows, threads: output.write(rows, threads, at), "Converting")
+        staged = reshard(sources, count, lambda _, rows, threads: output.write(rows, threads), "Converting")
         paths = output.publish(staged, overwrite)
     warn_of_empty(format, sum(rows), len(paths), destination)
     return sum(rows), paths

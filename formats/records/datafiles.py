@@ -13,13 +13,17 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.core import arrays, documents, files, partitions
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.find import find_logs, top_folder
+from ctrmill.formats.core.find import top_folder
 from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records.codecs import CODECS, columns, containers, inference, parquet, streams
-from ctrmill.formats.records.codecs.base import Chunk, Codec
+from ctrmill.formats.records.codecs.base import CHUNK_ROWS, Chunk, Codec, skip_rows
+from ctrmill.formats.records.codecs.text import Text
+from ctrmill.formats.records.finding import search, twins
+from ctrmill.formats.records.finding.table_file import Found, TableFile
 
 TEXT_SCHEMA = "_schema.json"
 _HEAD_BYTES = 64
+_OTHERS_TEXT = Text(exact=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +34,11 @@ class TextSchema(documents.Document):
     columns: dict[str, str]
 
 
-def find(path: str, where: str | None = None) -> list[str]:
-    """A file, a folder's files, or those that a pattern matches; but no markers, such as _SUCCESS and .crc files."""
-    found = find_logs([path], where)
-    for name in found:  # other folders than partitions may be splits, which must not be joined
+def find(path: str, where: str | None = None) -> list[Found]:
+    """A file, the files of a folder or a table, or those that a pattern matches; but no markers, such as _SUCCESS."""
+    found = search.find([path], where)
+    plain = (each for each in found if isinstance(each, str))
+    for name in plain:  # other folders than partitions may be splits, which must not be joined
         if name.startswith(f"{path}/") and not all("=" in folder for folder in name[len(path) + 1 :].split("/")[:-1]):
             raise UsageError(f"{path} has folders in it, with files such as {name}. Name one, or give a pattern.")
     return found
@@ -59,6 +64,7 @@ class DataFile:
     compression: str | None
     blocks: pa.Schema | None = None  # of text
     folders: pa.RecordBatch | None = None  # one row, of the columns that its partition folders give
+    table_file: TableFile | None = None  # where it is a file of a Delta or Iceberg table
 
     @staticmethod
     def at(path: str, schema: pa.Schema | None = None) -> "DataFile":
@@ -84,6 +90,8 @@ class DataFile:
             spelled = documents.read_json(TextSchema, beside, TextSchema.layout).columns
             codec = CODECS["text"]
             schema = pa.schema({name: columns.parse_type(each) for name, each in spelled.items()})
+        elif codec and codec.name == "text":
+            codec = _OTHERS_TEXT
         return DataFile(path, codec, compression, schema if codec and codec.name == "text" else None)
 
     @contextmanager
@@ -93,7 +101,11 @@ class DataFile:
 
     def chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
         """Its rows after the first `skip`, in the file's own types, with the partition columns added."""
-        if self.codec:
+        if self.table_file:
+            with self._opened() as stream, parquet.opened(stream, self.path) as file:
+                batches = self.table_file.batches(file, CHUNK_ROWS, range(file.num_row_groups))
+                yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
+        elif self.codec:
             with self._opened() as stream:
                 for chunk in self.codec.read_from(stream, self.path, self.blocks, skip, threads):
                     yield chunk if self.folders is None else Chunk(chunk.rows, partial(self._with_folders, chunk))
@@ -113,6 +125,8 @@ class DataFile:
         """Its schema and its number of rows, where they are known without reading the rows."""
         if self.codec and self.codec.name == "parquet":
             with self._opened() as stream, parquet.opened(stream, self.path) as file:
+                if self.table_file:
+                    return self.table_file.schema, self.table_file.count(file, range(file.num_row_groups))
                 # Some writers leave the footer's own total at 0.
                 rows = sum(file.metadata.row_group(index).num_rows for index in range(file.num_row_groups))
                 own = columns.distinct(parquet.schema_of(file), self.path)
@@ -146,7 +160,8 @@ class DataFile:
                 columns.refuse_others(batch, schema, self.path)
             return columns.conform(batch, schema, self.path, lossy)
 
-        return ordered_map(decode, self.chunks(skip, threads), threads)
+        file = replace(self, codec=CODECS["text"]) if lossy and self.codec is _OTHERS_TEXT else self
+        return ordered_map(decode, file.chunks(skip, threads), threads)
 
 
 def _recognise(head: bytes) -> Codec | None:
@@ -158,15 +173,18 @@ def open_files(
 ) -> list[DataFile]:
     """The parts at `paths`, which must all have one format: `format`, if that is given."""
     paths = list(paths)
-    found = [name for path in paths for name in find(path, where)]
-    folders = _partition_rows(found, top_folder(paths))
+    named, top = [each for path in paths for each in find(path, where)], top_folder(paths)
+    (found,) = twins.once([named], lambda each: (each, tuple(partitions.values(str(each), top).items())))
+    folders = _partition_rows([each if isinstance(each, str) else "" for each in found], top)
 
     def at(index: int) -> DataFile:
-        row = folders[index]
+        path, row = found[index], folders[index]
+        if isinstance(path, TableFile):
+            return DataFile(path.path, CODECS["parquet"], None, table_file=path)
         if not row.num_columns:
-            return DataFile.at(found[index], schema)
+            return DataFile.at(path, schema)
         own = schema and pa.schema([each for each in schema if each.name not in row.schema.names])
-        return replace(DataFile.at(found[index], own), folders=row)
+        return replace(DataFile.at(path, own), folders=row)
 
     opened = list(ordered_map(at, range(len(found)), pa.io_thread_count()))
     format = format or format_of(opened)

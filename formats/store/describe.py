@@ -12,6 +12,7 @@ from rich.console import Group, RenderableType
 from ctrmill.formats.core import files, terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.vocabulary import FieldSummary
+from ctrmill.formats.records.finding.table_file import Snapshot
 from ctrmill.formats.store.manifest import SPLITS, Input, Manifest
 from ctrmill.formats.store.versions import MANIFEST, Version, read_tags, require_versions
 
@@ -88,12 +89,14 @@ class Description(Summary):
     lineage: tuple[str, ...]  # the parent first
     settings: dict[str, Any]
     inputs: tuple[Input, ...]
+    tables: tuple[Snapshot, ...]  # the Delta and Iceberg tables among the inputs, at the versions that were read
     fields: tuple[FieldRates, ...]
     since: dict[str, str]  # where each held-out split starts, in a split by time
 
     def __rich__(self) -> RenderableType:
         facts = self.facts() | {"lineage": " < ".join((self.version, *self.lineage)) if self.lineage else ""}
         facts |= {f"{split} from": time for split, time in self.since.items()}
+        facts |= {f"{each.format} table {each.path}": f"version {each.version}" for each in self.tables}
         settings = [(key, as_json(value)) for key, value in self.settings.items()]
         return Group(
             terminal.table(("path", self.path), [(key, terminal.cell(v)) for key, v in facts.items() if v != ""]),
@@ -164,6 +167,7 @@ def describe(version: Version) -> Description:
         lineage=tuple(ancestor.id for ancestor in manifest.lineage),
         settings=settings(manifest),
         inputs=manifest.inputs,
+        tables=tuple(dict.fromkeys(each.table for each in manifest.inputs if each.table)),
         fields=tuple(map(FieldRates.of, manifest.fields)),
         since={name: split.since for name, split in manifest.splits.items() if split.since},
     )

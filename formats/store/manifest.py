@@ -10,6 +10,7 @@ from ctrmill.formats.core.documents import Document, omit_default
 from ctrmill.formats.core.schema import Schema
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.records.finding.table_file import Partition, Snapshot
 from ctrmill.formats.records.parts import Part
 
 LAYOUT = 2  # layout 1 is the same without the `omit_default` keys, and the later keys of recipes and settings
@@ -44,6 +45,8 @@ class Input(Document):
     split: str | None  # None where its rows were shared among several
     rows: int  # kept and rejected
     digest: str  # of its content
+    table: Snapshot | None = omit_default(None)  # where it is a file of a Delta or Iceberg table
+    partition: Partition = omit_default(())  # within that table
 
 
 @dataclass(frozen=True)

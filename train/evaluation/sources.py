@@ -9,8 +9,10 @@ from ctrmill.formats.core.errors import DataError, UsageError, require_choice
 from ctrmill.formats.logs import frames
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.records.finding.table_file import Found, TableFile
 from ctrmill.formats.store.datasets import version_at
 from ctrmill.formats.store.id_map import with_ids_of
+from ctrmill.formats.store.table_inputs import earlier_inputs
 from ctrmill.formats.store.versions import Version, open_version
 from ctrmill.train.report.findings import Split
 from ctrmill.train.runs.run import Run
@@ -94,6 +96,13 @@ def _cut(version: Version) -> object:
 def used_logs(run: Run) -> set[str]:
     """The digests of the logs that the run, or one that it started from, was trained or chosen on."""
     return {log.digest for log in run.record.seen if log.split != "test" and log.rows}
+
+
+def seen_in_tables(run: Run, found: Sequence[Found]) -> list[str]:
+    """The paths of the tables' files that may hold rows which the run was trained or chosen on."""
+    used = [log for log in run.record.seen if log.split != "test" and log.rows]
+    same, rewritten = earlier_inputs([each for each in found if isinstance(each, TableFile)], used)
+    return [*same, *rewritten]
 
 
 def _version(location: str) -> Version | None:

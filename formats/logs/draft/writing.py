@@ -12,11 +12,12 @@ from ctrmill.formats.core import documents
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.schema import RecordFeatures
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import discovery, frames, saved_flags
+from ctrmill.formats.logs import discovery, frames, inspection, saved_flags
 from ctrmill.formats.logs.draft import columns, fields, outcomes
 from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.inspection import evenly_spaced, inspect, open_each
+from ctrmill.formats.logs.inspection import each_once, evenly_spaced, inspect, open_each
 from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.records.finding.table_file import Found
 
 SAMPLE_ROWS = 20_000
 SAMPLE_LOGS = 8
@@ -29,6 +30,9 @@ def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets:
     given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
     found, order = discovery.every_column(given, reading)
     logs = [found[index] for index in evenly_spaced(len(found), SAMPLE_LOGS)]
+    if not isinstance(given, Frame):
+        (distinct,) = each_once([[each.log for each in open_each(logs, order, reading, inspection.SAMPLE_ROWS)]])
+        logs = [log.source.found for log in distinct]
     text = _text(logs, order, reading, labels, targets)
     source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
     recipe = documents.check(Recipe, tomllib.loads(text), source, DataError)
@@ -37,7 +41,7 @@ def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets:
 
 
 def _text(
-    logs: Sequence[str | Frame], order: Recipe, reading: Reading, labels: Sequence[str], targets: Sequence[str]
+    logs: Sequence[Found | Frame], order: Recipe, reading: Reading, labels: Sequence[str], targets: Sequence[str]
 ) -> str:
     """`order` is the recipe that reads all columns as they stand."""
     opened = [each for each in open_each(logs, order, reading, SAMPLE_ROWS // len(logs)) if each.lines]
@@ -60,14 +64,10 @@ def _text(
             text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.")
     text += _outcomes(chosen)
     text += _entry("Kept as raw text beside each row, to join on and to group metrics by.", "keys", roles.keys)
-    text += _entry(
-        "The event's time. To hold out the latest rows, pass --split-by time or --test-from.", "time", roles.time
-    )
+    text += _entry("The event's time. The latest rows are held out for validation and testing.", "time", roles.time)
     read = {*chosen.names, *roles.keys, *(name for name, role in roles.roles.items() if role.table != "numbers")}
     missing = dict.fromkeys(each for column in found if column.name in read for each in column.missing)
     text += _entry("Other spellings of an empty cell.", "missing", tuple(missing))
-    rare = "A value that the training rows hold fewer times is rare, and shares its field's rare id."
-    text += _entry(rare, "min_count", 10 if rows >= 1000 else 2)
     grouped = [name for name, role in roles.roles.items() if role.table in ("lists", "vectors")]
     grouped += [column.name for column in chosen.targets]
     renamed = {name: f"{name}_fields" for name in RecordFeatures().names if name in grouped}

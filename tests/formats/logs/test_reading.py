@@ -197,7 +197,7 @@ def test_empty_logs_have_no_rows(tmp_path):
 
 
 def test_logs_are_found_in_natural_order_without_markers(tmp_path):
-    for name in ("day_10", "day_2", "_SUCCESS", ".day_2.crc", "_temporary/0", "hour=1/part", "odd[1]"):
+    for name in ("day_10", "day_2", "_SUCCESS", ".day_2.crc", "_logs/0", "hour=1_$folder$", "hour=1/part", "odd[1]"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         save(tmp_path / name, "")
 
@@ -255,24 +255,6 @@ def test_a_column_in_a_folders_name_is_read(tmp_path):
     (tmp_path / "y=1").mkdir()
     pq.write_table(pa.table({"n": [1], "c": ["a"]}), tmp_path / "y=1" / "part-0.parquet")
     assert read(tmp_path, SMALL).rows == [{"y": 1, "n": 1, "c": "a", "row": 0}]
-
-
-@pytest.mark.parametrize(("mark", "cause"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
-def test_a_folder_whose_files_are_not_its_rows_is_refused(tmp_path, mark, cause):
-    for name in (mark, "day=1"):
-        (tmp_path / name).mkdir()
-        part = save(tmp_path / name / "part-0", "1\t2\ta\n")
-    for pattern in (tmp_path, tmp_path / "day=1", tmp_path / "*" / "part-*"):
-        with pytest.raises(UsageError, match=cause):
-            find_logs([str(pattern)])
-    assert find_logs([str(part)]) == [str(part)]
-
-
-def test_a_spark_jobs_unfinished_output_gets_a_warning(tmp_path, caplog):
-    (tmp_path / "_temporary").mkdir()
-    save(tmp_path / "part-0", "")
-    find_logs([str(tmp_path)])
-    assert "rows may be missing" in caplog.text
 
 
 def test_a_parquet_log_is_checked_against_its_own_checksums(tmp_path):

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from ctrmill.formats.core import partitions
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.find import find_logs
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs import discovery, json_lines, pieces
 from ctrmill.formats.logs.piece_reader import read_raw
+from ctrmill.formats.records.finding.search import find
 from tests.support import clicks
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 
@@ -160,8 +160,8 @@ def test_bytes_that_are_not_utf8_in_parquet_reject_a_row_only_if_they_are_read(c
 def test_files_that_describe_logs_are_passed_over_and_a_stray_one_gets_a_pattern(tmp_path, caplog):
     for name in ("README.md", "schema.json", "LICENSE", "day_0.csv.md5"):
         save(tmp_path / name, "About these logs\n")
-    for name in ("day_0.csv", "features.csv"):
-        save(tmp_path / name, clicks.text())
+    for name, end in (("day_0.csv", b""), ("features.csv", b"\n")):
+        save(tmp_path / name, clicks.text() + end)
     assert read(tmp_path, RECIPE).count == 600
     assert "LICENSE, README.md, day_0.csv.md5, schema.json" in caplog.text
     save(tmp_path / "job.log", "started\nended\n")
@@ -190,7 +190,8 @@ FOLDERS = [
 )
 def test_a_condition_chooses_partitions_as_sql_would(condition, chosen):
     paths = [f"/t/{folder}/part-0" for folder in FOLDERS]
-    assert partitions.select(paths, condition) == [paths[index] for index in chosen]
+    meets = partitions.condition(condition)
+    assert [index for index, path in enumerate(paths) if meets(partitions.values(path), path)] == chosen
 
 
 @pytest.mark.parametrize(
@@ -211,7 +212,7 @@ def test_a_condition_that_cannot_work_is_refused(condition, cause, tmp_path):
     (tmp_path / FOLDERS[0]).mkdir(parents=True)
     save(tmp_path / FOLDERS[0] / "part-0", "")
     with pytest.raises(UsageError, match=cause):
-        find_logs([str(tmp_path)], condition)
+        find([str(tmp_path)], condition)
 
 
 def test_logs_are_read_raw_with_no_recipe(tmp_path):

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import ctrmill
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs.log import Reading
@@ -135,8 +136,8 @@ def test_rows_above_a_stray_header_are_not_taken_for_a_title(clean, tmp_path):
 
 
 def test_hashes_that_a_spreadsheet_turned_into_numbers_earn_one_warning(tmp_path, caplog):
-    for name in "ab":
-        save(tmp_path / name, text([HEADER, *changed(4, lambda cell: cell and "4.78E+59")]))
+    for name, end in (("a", ""), ("b", "\n")):
+        save(tmp_path / name, text([HEADER, *changed(4, lambda cell: cell and "4.78E+59")]) + end)
     assert read(tmp_path, RECIPE).count == 60
     assert [bool(re.search("spreadsheet .* of site into", message)) for message in caplog.messages] == [True]
 
@@ -197,7 +198,7 @@ def test_a_doubtful_number_is_never_guessed_at(cell, decimal, value, tmp_path):
 
 @pytest.mark.parametrize(
     ("above", "cell", "value"),
-    [("7", "2.5", 2.5), ("7", "0.157", 0.157), ("1500", "3.157", 3.157), ("7.5", "3.157", 3.157), ("7", "a,b", inf)],
+    [("7", "2.5", 2.5), ("7", "0.157", 0.157), ("7.5", "3.157", 3.157), ("7", "a,b", inf)],
 )
 def test_a_late_cell_that_has_one_meaning_does_not(above, cell, value, tmp_path):
     assert read(save(tmp_path / "log", late([above], cell)), SMALL).column("n")[-1] == value
@@ -208,3 +209,47 @@ def test_parquet_text_is_held_to_the_same_rule_and_its_floats_are_not(tmp_path):
         pq.write_table(pa.table({"y": [1] * 301, "n": numbers, "c": ["a"] * 301}), tmp_path / name, 100)
     assert [bad["line"] for bad in read(tmp_path / "text", SMALL, 1).rejected] == [301]
     assert read(tmp_path / "floats", SMALL).column("n")[-1] == 3.157
+
+
+@pytest.mark.parametrize("role", ["numbers = [{fields = ['n']}]", "targets = ['n']", "weight = 'n'"])
+@pytest.mark.parametrize(
+    ("separator", "above"), [(";", "750"), (";", "1500"), (";", ""), (";", "12.500"), ("\t", "12.500"), (",", "7")]
+)
+@pytest.mark.parametrize("last", ["a", '"a"'])
+def test_a_point_that_may_part_thousands_stops_the_work_wherever_it_stands(role, separator, above, last, tmp_path):
+    log = save(tmp_path / "log", ("y;n;c\n" + f"1;{above};a\n" * 300 + f"0;3.000;{last}\n").replace(";", separator))
+    recipe = recipe_of(f"labels = ['y']\ncategories = [{{fields = ['c']}}]\n{role}")
+    with pytest.raises(DataError, match=r"'n' is '(3.000|12.500)'. Pass --decimal"):
+        read(log, recipe)
+    assert 3000 in read(log, recipe, decimal="comma").rows[-1].values()
+
+
+@pytest.mark.parametrize(
+    "log", ["y,n,c\n1,12.500,a\n0,3.000,a\n", "y;n;c\n1;0.500;a\n0;3.000;a\n", "y,n,c\n1,1500,a\n0,3.000,a\n"]
+)
+def test_three_decimals_need_no_flag_where_the_log_shows_its_mark(log, tmp_path):
+    assert read(save(tmp_path / "log", log), SMALL).column("n")[-1] == 3
+
+
+def test_a_vector_is_read_in_its_usual_spellings_and_otherwise_rejects_its_row(tmp_path):
+    good = [
+        "[0.5, 2.0]",
+        "[[0.5 2. ]]",
+        "{0.5,2}",
+        "['0.5', '2']",
+        "[np.float32(0.5), np.int64(2)]",
+        "tensor([0.5, 2.])",
+    ]
+    good += ["array([0.5, 2. ], dtype=float32)", "DenseVector([0.5, 2.0])", "(np.float64(0.5), np.float64(2.0))"]
+    bad = ["[0.5, oops]", "[0.5 ...]", "[[0.5], [2]]", "(2,[0],[0.5])", "[1e39, 2]", "[inf, 2]", "[0.5]", "array(a, b)"]
+    log = save(tmp_path / "log", "y\tv\n" + "".join(f"1\t{cell}\n" for cell in good + bad))
+    found = read(log, recipe_of("labels = ['y']\nvectors = [{fields = ['v'], length = 2}]"))
+    assert found.column("v") == [[0.5, 2]] * len(good)
+    assert [row["text"] for row in found.rejected] == [f"1\t{cell}" for cell in bad]
+
+
+def test_a_number_that_mostly_cannot_be_read_below_the_first_rows_publishes_nothing(tmp_path):
+    log = save(tmp_path / "log", "y,n\n" + "1,5\n" * 300 + "0,$5\n" * 400)
+    with pytest.raises(DataError, match="values of 'n' in the training rows cannot be read"):
+        ctrmill.prepare(log, recipe={"labels": ["y"], "numbers": [{"fields": ["n"]}]}, out=tmp_path / "store")
+    assert not list(tmp_path.glob("store/*/manifest.json"))
