@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+from tensorflow_serving.apis.input_pb2 import ExampleListWithContext
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import ctrmill
@@ -30,7 +31,7 @@ class Served:
         self.folder, self.run = folder, folder / "run"
         (folder / "recipe.toml").write_text(media.RECIPE)
         log = media.save(folder / "log.parquet", media.rows(1500))
-        self.data = ctrmill.prepare(log, recipe=folder / "recipe.toml", out=folder / "data").path
+        self.data = ctrmill.prepare(log, recipe=folder / "recipe.toml", out=folder / "data", split_by="random").path
         settings = {"hidden_units": [8], "embedding_dim": 16, "learning_rate": 0.02, "tensorboard": False}
         ctrmill.fit(self.data, out=self.run, model="din", set=settings, batch_size=100, max_steps=20)
         self.path = ctrmill.export(self.run, out=folder / "models").path
@@ -113,6 +114,20 @@ class TestServed:
         for wrong in ({"title": ("float", [1.0])}, {"slot": ("int64", [1, 2])}, {"item": ("float", [0.5])}):
             with pytest.raises(tf.errors.InvalidArgumentError):
                 served.score("serving_examples", examples=[example(**wrong)])
+
+    def test_requests_with_a_shared_context_can_be_batched(self, served):
+        """As the server's batching does, requests are joined along the first axis, and their scores split along it."""
+        users = [(["i1", "i2"], ["i3", "i1", "new"]), (["i4"], []), ([], ["i2"])]
+        lists, expected = [], np.full((3, 3), np.nan)
+        for at, (history, items) in enumerate(users):
+            context = example(history=("bytes", [each.encode() for each in history]), item=("bytes", [b"overridden"]))
+            examples = [tf.train.Example.FromString(example(item=("bytes", [item.encode()]))) for item in items]
+            request = ExampleListWithContext(context=tf.train.Example.FromString(context), examples=examples)
+            lists.append(request.SerializeToString())
+            rows = [dict.fromkeys(ROWS[0]) | {"history": history, "item": item} for item in items]
+            expected[at, : len(rows)] = served.predict([*rows, *ROWS])[: len(rows)]
+        np.testing.assert_allclose(served.score("serving_candidates", lists=lists), expected, atol=1e-5)
+        assert served.score("serving_candidates", lists=lists[1:2]).shape == (1, 0)
 
     def test_tensorflow_servings_own_classes_read_the_warm_up_requests(self, served):
         records = tf.data.TFRecordDataset(f"{served.path}/assets.extra/tf_serving_warmup_requests")

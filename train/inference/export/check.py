@@ -24,7 +24,7 @@ from ctrmill.train.inference import scoring
 from ctrmill.train.inference.export import inputs, onnx
 from ctrmill.train.inference.export.origin import Checked
 from ctrmill.train.inference.export.scorer import inputs_of
-from ctrmill.train.inference.export.servable import EXAMPLES, RAW, TEXT
+from ctrmill.train.inference.export.servable import CANDIDATES, EXAMPLES, RAW, TEXT
 from ctrmill.train.inference.predictor import Predictor, score_columns
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.task import scales
@@ -80,7 +80,9 @@ def requests(raw: Probes, recipe: Recipe) -> dict[str, Tensors]:
         }
         for signature, number in ((RAW, tf.float64), (TEXT, tf.string))
     }
-    return found | {EXAMPLES: {"examples": tf.constant(_examples(raw, recipe))}}
+    examples = _examples(raw, recipe)
+    lists = [tf.train.BytesList(value=[each]).SerializeToString() for each in examples]  # one candidate, and no context
+    return found | {EXAMPLES: {"examples": tf.constant(examples)}, CANDIDATES: {"lists": tf.constant(lists)}}
 
 
 def own_versions(run: Run) -> list[Version]:
@@ -105,7 +107,7 @@ def _difference(predictor: Predictor, batch: Batch, scores: Tensors, rows: str) 
     columns = score_columns(model.tasks)
     logits, tasks = predictor.logits(batch), list(columns.values())
     expected = np.where(np.isfinite(logits).all(1, keepdims=True), scoring.scores(model, logits), np.nan)[:, tasks]
-    found = np.stack([scores[name] for name in columns], 1)
+    found = np.column_stack([scores[name] for name in columns])
     _require(found.shape == expected.shape and (np.isnan(found) == np.isnan(expected)).all(), f"it scores other {rows}")
     units = np.maximum(np.array(scales(model.tasks, model.fields)[1])[tasks], np.abs(expected))
     largest = float(np.nan_to_num(np.abs(found - expected) / units).max())
@@ -126,7 +128,7 @@ def check_saved_model(
     loaded, fields = tf.saved_model.load(folder), predictor.model.fields
     batch = _encode(predictor, raw, pa.float64())
     _require_arrays(loaded._encode(*asked[RAW].values())[0], inputs_of(batch, fields))
-    batches = {RAW: batch, TEXT: batch, EXAMPLES: _encode(predictor, raw, pa.float32())}
+    batches = {RAW: batch, TEXT: batch} | dict.fromkeys((EXAMPLES, CANDIDATES), _encode(predictor, raw, pa.float32()))
     differences = [
         _difference(predictor, rows, loaded.signatures[name](**asked[name]), f"rows in {name}")
         for name, rows in batches.items()

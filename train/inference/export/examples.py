@@ -54,6 +54,12 @@ def _features(examples: tf.Tensor, names: tf.lookup.experimental.MutableHashTabl
     return tf.reshape(tf.gather(tf.concat([[""], features[:, 0]], 0), tf.maximum(last, -1) + 1), [count, rows])
 
 
+def candidates(lists: tf.Tensor) -> tf.RaggedTensor:
+    """[requests, candidates]: whole Examples, from serialised `ExampleListWithContext`s. A candidate's value wins."""
+    sizes, (examples, contexts) = _fields(lists, 2)
+    return tf.RaggedTensor.from_tensor(tf.strings.reduce_join(contexts, 1, keepdims=True) + examples, sizes[:, 0])
+
+
 @dataclass(frozen=True)
 class _Values:
     """Some features' values, by kind: each is [features, the most that one holds]."""

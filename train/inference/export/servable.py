@@ -1,4 +1,4 @@
-"""The SavedModel: three signatures over one recipe and one model."""
+"""The SavedModel: four signatures over one recipe and one model."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,12 +6,13 @@ import tensorflow as tf
 
 from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.inference.export import inputs
-from ctrmill.train.inference.export.examples import ExampleReader
+from ctrmill.train.inference.export.examples import ExampleReader, candidates
 from ctrmill.train.inference.export.recipe import Encoder
 from ctrmill.train.inference.export.scorer import PADDING, Scorer, input_specs
 from ctrmill.train.inference.predictor import Predictor
 
 RAW, TEXT, EXAMPLES = "serving_default", "serving_text", "serving_examples"
+CANDIDATES = "serving_candidates"
 
 
 def _encode(encoder: Encoder, scorer: Scorer, raw: inputs.Raw) -> tuple[Tensors, tf.Tensor]:
@@ -46,17 +47,24 @@ def save(folder: str, predictor: Predictor, scorer: Scorer, vocabulary: pa.Table
     def encode(*given: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
         return _encode(encoder, scorer, inputs.from_columns(recipe, given))
 
+    def score_lists(lists: tf.Tensor) -> Tensors:
+        """One row in and out for each request, which is the only form that TensorFlow Serving's batching can share."""
+        rows = candidates(lists)
+        return {name: rows.with_values(each).to_tensor(np.nan) for name, each in from_examples(rows.values).items()}
+
+    from_examples = tf.function(
+        lambda examples: score(*_encode(encoder, scorer, reader.read(examples))),
+        [tf.TensorSpec([None], tf.string, "examples")],
+        autograph=False,
+    )
     raw = inputs.specs(recipe, tf.float64)
     root._score = tf.function(lambda encoded: scorer(encoded), [input_specs(model.fields)], autograph=False)
     root._encode = tf.function(encode, raw, autograph=False)
     signatures = {
         RAW: tf.function(lambda *given: score(*root._encode(*given)), raw, autograph=False),
         TEXT: tf.function(lambda *given: score(*encode(*given)), inputs.specs(recipe, tf.string), autograph=False),
-        EXAMPLES: tf.function(
-            lambda examples: score(*_encode(encoder, scorer, reader.read(examples))),
-            [tf.TensorSpec([None], tf.string, "examples")],
-            autograph=False,
-        ),
+        EXAMPLES: from_examples,
+        CANDIDATES: tf.function(score_lists, [tf.TensorSpec([None], tf.string, "lists")], autograph=False),
     }
     options = tf.saved_model.SaveOptions(namespace_whitelist=[], experimental_custom_gradients=False)
     tf.saved_model.save(root, folder, signatures, options)
