@@ -87,7 +87,7 @@ def daily(
     exports.next_number()  # a place that cannot hold exports is refused before any work
     exports.require_format(own.export.get("format", "savedmodel"))
     days = find_days(own.logs)
-    with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end."):
+    with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end.") as check_lock:
         state = State.read(own.out)
         nights = list(unrecorded(own, state))
         if (state := reduce(State.after, nights, state)).nights:  # the last job may have been killed while it pruned
@@ -97,6 +97,7 @@ def daily(
         for day in _to_do(own, finished, state, accept):
             terminal.log.info(f"Working on {day.name}.")
             nights.append(Work(own, state.without(day.name), day, finished, accept).run())
+            check_lock()  # a job that stalled may have been taken over
             state = _commit(own, state.after(nights[-1]))
             gc.collect()  # a network's graphs are freed only with their cycles
     served = [exports.at(number) for number in exports.numbers()[-1:]]

@@ -88,9 +88,14 @@ class Job(Document):
         flags = self.prepare
         return load_recipe(flags.get("recipe", "criteo"), flags.get("min_count"), flags.get("max_values"))
 
-    def lineage(self) -> str:
-        """A digest of what a version must share with its parent. When it changes, a new lineage starts."""
-        return digest([canonical(self.recipe(), "recipe"), float(self.prepare.get("negative_rate", 1))])[:16]
+    def lineage(self, min_count: int | None = None) -> str:
+        """A digest of what a version must share with its parent. When it changes, a new lineage starts.
+
+        `min_count` is a version's own, which counts where the job gives none.
+        """
+        recipe = self.recipe()
+        recipe = replace(recipe, min_count=recipe.min_count or min_count)
+        return digest([canonical(recipe, "recipe"), float(self.prepare.get("negative_rate", 1))])[:16]
 
     def training(self) -> Flags:
         """The flags of `fit`, with the model's file read."""

@@ -10,9 +10,9 @@ from typing import Any
 
 from ctrmill.formats.core import documents, files, terminal
 from ctrmill.formats.core.digests import digest
-from ctrmill.formats.core.errors import DataError, GateError, UsageError
+from ctrmill.formats.core.errors import DataError, GateError, StoredError, UsageError
 from ctrmill.formats.store.describe import click_rate
-from ctrmill.formats.store.versions import Version, read_tags
+from ctrmill.formats.store.versions import Version, open_version, read_tags
 from ctrmill.jobs.commands.compare import Compared, compare
 from ctrmill.jobs.commands.evaluate import Evaluated, measure
 from ctrmill.jobs.commands.export import export
@@ -67,12 +67,16 @@ class Work:
         try:
             self._run()
         except DataError as error:
-            counted = self.state.counted
-            stored = *map(self._version, counted), *(self.job.at(RUNS, str(night.run)) for night in counted)
-            if any(path in str(error) for path in (*stored, self.job.serving)):  # an error names its damaged file
+            if isinstance(error, StoredError) and self._is_earlier(error.path):
                 raise
             self._note(status="failed", reason=str(error), export=None)
         return self.night
+
+    def _is_earlier(self, path: str) -> bool:
+        """Whether `path` is within an export, or the version or run of an earlier night."""
+        counted = self.state.counted
+        stored = *map(self._version, counted), *(self.job.at(RUNS, str(night.run)) for night in counted)
+        return any(f"{path}/".startswith(f"{folder}/") for folder in (*stored, self.job.serving))
 
     def _run(self) -> None:
         if not ((not self.job.enrich or self._enrich()) and self._prepare()):
@@ -132,9 +136,12 @@ class Work:
         usual = {"out": self.job.at(STORE), "split_by": "time" if self.job.recipe().time else "last-rows"}
         return usual | {"forget_after": 0} | self.job.prepare
 
+    def _lineage(self, version: str) -> str:
+        return self.job.lineage(self.job.recipe().min_count or open_version(version).recipe.min_count)
+
     def _prepare(self) -> bool:
-        last, lineage = next(reversed(self.state.counted), None), self.job.lineage()
-        parent = last if last and last.lineage == lineage else None
+        last = next(reversed(self.state.counted), None)
+        parent = last if last and last.lineage == self._lineage(self._version(last)) else None
         if last and not parent:
             terminal.log.info("The recipe has changed, so counting starts anew. The model keeps what still applies.")
         done = prepare(self.logs, parent=self._version(parent) if parent else None, **self._prepare_flags)
@@ -144,7 +151,7 @@ class Work:
             raise DataError("It has no test rows to judge a model on. Check its logs, and `split` under [prepare].")
         manifest = Version.at(done.path).manifest
         rows, rate = sum(each.rows for each in manifest.inputs), click_rate(manifest)
-        self._note(lineage=lineage, version=done.version, rows=rows, click_rate=rate, ids=done.ids)
+        self._note(lineage=self._lineage(done.path), version=done.version, rows=rows, click_rate=rate, ids=done.ids)
         return True
 
     def _served(self) -> str | None:

@@ -88,7 +88,7 @@ def unbroken(two_nights, tmp_path_factory):
 @pytest.mark.slow
 def test_old_days_runs_and_exports_are_pruned_and_a_second_run_changes_nothing(unbroken):
     nights, versions, runs, exports = before = files_left(unbroken)
-    assert set(versions) == {each["version"] for each in nights[1:]}
+    assert set(versions) == {each["version"] for each in nights}  # the older run that is kept trained on the first too
     assert (runs, exports) == ([each["run"] for each in nights[1:]], ["2", "3"])
     assert nights[2]["auc"] > max(0.75, nights[2]["served_auc"])
     assert (unbroken / "work/runs" / runs[-1] / "report.html").exists()
@@ -140,6 +140,17 @@ def test_broken_days_leave_the_served_model_and_are_done_once_mended(folder, unb
     add_day(folder, 2)
     assert [each.day for each in ctrmill.daily(folder / "job.toml").nights] == ["day=2"]
     assert served(folder) == served(unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damaged", ["store/*/vocabulary.parquet", "runs/*/run.json", "runs/*/checkpoints/*/*.npy"])
+def test_damage_to_an_earlier_nights_files_is_not_blamed_on_the_day(folder, damaged):
+    add_day(folder, 2)
+    for path in (folder / "work").glob(damaged):
+        path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ctrmill.DataError, match="damaged"):
+        ctrmill.daily(folder / "job.toml")
+    assert len(State.read(str(folder / "work")).nights) == 2
 
 
 @pytest.mark.slow
