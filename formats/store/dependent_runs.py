@@ -48,7 +48,7 @@ def _needed_by(run: str, versions: Collection[str]) -> dict[str, str]:
 
 def noted(store: str, forget: bool) -> dict[str, str]:
     """Why each version that has a note must stay. With `forget`, the notes of runs that are gone are deleted."""
-    folder, reasons = files.join(store, FOLDER), {}
+    folder, reasons = files.join(store, FOLDER), dict[str, str]()
     for name in sorted(each.base_name for each in files.children(folder) if each.extension == "json"):
         note = documents.read_json(RunNote, path := files.join(folder, name), LAYOUT)
         if found := _needed_by(note.run, [note.version]):
@@ -68,7 +68,7 @@ def _folders(parent: str) -> Iterator[str]:
 
 def nearby(store: str, versions: Collection[str]) -> dict[str, str]:
     """The same for the runs that are beside the store, or in a folder that is beside it."""
-    parent, reasons = posixpath.dirname(store), {}
+    parent, reasons = posixpath.dirname(store), dict[str, str]()
     if parent.endswith(":"):  # a bucket has nothing beside it
         return {}
     # Listing all around a remote store could take hours, so there only the folders of `run` and `daily` are tried.

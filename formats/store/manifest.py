@@ -13,7 +13,7 @@ from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.finding.table_file import Partition, Snapshot
 from ctrmill.formats.records.parts import Part
 
-LAYOUT = 2  # layout 1 is the same without the `omit_default` keys, and the later keys of recipes and settings
+LAYOUT = 3  # earlier layouts are the same without the `omit_default` keys, and the later keys of recipes and settings
 ID_SCHEME = 1  # enters every version's id, which must not change with the layout
 MAX_LINEAGE = 1000  # ancestors that a version lists, if it forgets values
 SPLITS = ("train", "valid", "test")
