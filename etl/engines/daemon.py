@@ -1,4 +1,4 @@
-"""What forks the Python workers of an embedded Spark: PySpark's own daemon, after the imports that all workers need.
+"""Runs PySpark's daemon, which forks an embedded Spark's Python workers, after the imports that all of them need.
 
 Spark puts its zip files first on the path, and Python compiles those anew in each process, which takes seconds.
 The driver's own copy of PySpark comes later on the path, and is the same code.

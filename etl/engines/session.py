@@ -24,7 +24,7 @@ from pyspark.sql import SparkSession
 import ctrmill
 from ctrmill.etl.engines import shipping
 from ctrmill.etl.engines.installed import is_submitted
-from ctrmill.formats.core import machine, terminal
+from ctrmill.formats.core import filesystems, machine, terminal
 from ctrmill.formats.core.errors import UsageError
 
 EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python, and so need nothing sent
@@ -66,8 +66,10 @@ def is_classic(spark: SparkSession) -> bool:
 
 
 def send_package(spark: SparkSession) -> None:
-    """Gives executors the code that tasks run."""
+    """Gives executors the code that tasks run, and the driver's addresses of object stores, which are no secrets."""
     if is_classic(spark):
+        for name in os.environ.keys() & filesystems.ENDPOINTS:
+            spark.sparkContext.environment.setdefault(name, os.environ[name])
         spark.sparkContext.addPyFile(shipping.package())
     else:
         spark.addArtifacts(shipping.package(), pyfile=True)
@@ -119,7 +121,7 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
 
 
 def _not_py4js(record: logging.LogRecord) -> bool:
-    """Py4J logs a traceback of each call that Ctrl-C ends, and then raises it anyway."""
+    """Drops Py4J's log records: it logs a traceback of each call that Ctrl-C ends, and then raises it anyway."""
     return terminal.verbose() or Path(record.pathname).parent.name != "py4j"
 
 
@@ -153,7 +155,7 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
 
 
 def _check_java() -> None:
-    """Spark's launcher looks in these two places, and then says only that its gateway exited."""
+    """Refuses a machine with no Java. Spark's launcher would say only that its gateway exited."""
     home = os.environ.get("JAVA_HOME")
     if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
         cause = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no `java` on the PATH"

@@ -20,7 +20,7 @@ NEEDS = (
 
 @cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, as executors that join later fetch the package from it."""
+    """The folder for the package. It lasts as long as the process, as executors that join later fetch from it."""
     return tempfile.TemporaryDirectory(prefix="ctrmill-")
 
 

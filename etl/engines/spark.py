@@ -33,7 +33,7 @@ _Dataset: TypeAlias = DataFrame | list[spill.Spill]  # yet to be computed, or in
 
 
 def repartition(frame: DataFrame, partitions: int, keys_each: int, *, ordered: bool) -> DataFrame:
-    """Each row to partition `key // keys_each`, where they come by key if `ordered`."""
+    """Moves each row to partition `key // keys_each`, and sorts each partition by key if `ordered`."""
     routes = ",".join(map(str, spark_tasks.routes(partitions)))
     routed = frame.selectExpr("*", f"array({routes})[int(key div {keys_each})] as route")
     moved = routed.repartition(partitions, "route").drop("route")
@@ -82,7 +82,8 @@ class SparkEngine(Engine):
     ) -> DataFrame:
         _ = self.spark
         if isinstance(dataset, list):
-            dataset, task = self.range(len(dataset), len(dataset)), partial(spill.feed, task, dataset)
+            task = partial(spill.feed, task, dataset)
+            dataset = self.range(len(dataset), len(dataset))
         return dataset.mapInArrow(partial(spark_tasks.run, task), schema)
 
     def shuffle(
@@ -153,7 +154,7 @@ class SparkEngine(Engine):
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ctrl-C breaks the connection to the JVM, so the calls that tidy up after it may fail, and would hide it."""
+    """Raises Ctrl-C in place of the errors that follow from it. It breaks the connection to the JVM."""
     try:
         yield
     except Exception as error:

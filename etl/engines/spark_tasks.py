@@ -1,4 +1,4 @@
-"""What wraps a task on Spark's executors, and the hash by which Spark partitions.
+"""Runs tasks on Spark's executors, and works out the hash by which Spark partitions.
 
 Fragments are compressed before they leave Python. The JVM copies each byte several times, which costs more than that.
 """

@@ -14,15 +14,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _cached(function: F, **options: Any) -> F:
-    """`function` compiled. Where no cache folder takes writes, as on YARN's executors, each process compiles it."""
-    if not numba.config.BOUNDSCHECK:  # the cache does not tell code with bounds checks from code without
-        with suppress(RuntimeError, OSError):
-            compiled = numba.njit(function, nogil=True, cache=True, **options)
-            # For code in a zip file, Numba would try the folder only at the first call, and fail there.
-            os.makedirs(compiled.stats.cache_path, exist_ok=True)
-            if os.access(compiled.stats.cache_path, os.W_OK):
-                return cast(F, compiled)
-    return cast(F, numba.njit(function, nogil=True, **options))
+    compiled = numba.njit(function, nogil=True, **options)
+    # Numba would cache code from a zip file, which is how Spark ships it, in a home folder that may take no writes,
+    # and fail at the first call. The file's path is new in each job anyway.
+    has_place = os.path.exists(function.__code__.co_filename) or numba.config.CACHE_LOCATOR_CLASSES
+    if has_place and not numba.config.BOUNDSCHECK:  # the cache does not tell code with bounds checks from code without
+        with suppress(RuntimeError):  # no folder takes writes, so each process compiles
+            compiled.enable_caching()
+    return cast(F, compiled)
 
 
 def kernel(function: F) -> F:

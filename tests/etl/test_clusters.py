@@ -76,7 +76,6 @@ def submit(installed_spark, monkeypatch, tmp_path):
     driver = python_with(tmp_path / "driver", *DRIVER)
     monkeypatch.setenv("SPARK_HOME", str(home))
     monkeypatch.setenv("SPARK_SCALA_VERSION", next(home.glob("jars/spark-core_*")).name[len("spark-core_") :][:4])
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # where Numba keeps what it compiles from a zip file
     # Compiling takes long, so only the standalone cluster's executors do it. They do not get the driver's variables.
     monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "InTreeCacheLocator,kernel_cache.Locator")
     for name in ("PYSPARK_PYTHON", "PYTHONPATH"):
@@ -148,6 +147,7 @@ def save_and_lose(*arguments):
     return saved
 
 spark = SparkSession.builder.getOrCreate()
+os.environ["STORAGE_EMULATOR_HOST"] = "127.0.0.1:1"
 ((path, home, cache),) = spark.sparkContext.parallelize([0], 1).map(look).collect()
 assert ".zip/ctrmill/" in path and not home and not cache, (path, home, cache)
 save, SparkEngine.save, dataframes.PIECE_ROWS = SparkEngine.save, save_and_lose, 300
@@ -156,6 +156,7 @@ with connect(spark, None, scratch, "`prepare`") as engine:
     pieces = dataframes.scan_frame(engine, frame, None, log.Reading()).pieces
     assert [piece.rows for piece in pieces] == [300, 300, 300, 100]
     assert sorted(pq.read_table([piece.log.source.path for piece in pieces])["id"].to_pylist()) == [*range(1000)]
+assert spark.sparkContext.range(1).map(lambda _: os.environ["STORAGE_EMULATOR_HOST"]).collect() == ["127.0.0.1:1"]
 print("Each row is there once.")
 spark.sparkContext.pythonExec = other_python
 main(["prepare", *arguments])

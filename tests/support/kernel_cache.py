@@ -1,6 +1,6 @@
 """Lets Spark's workers use the kernels that the checkout has compiled, though they import ctrmill from a zip file.
 
-Numba keys its cache by the zip file's path, which is new in each job. It still compares the source's content.
+By default, code from a zip file is not cached, as its path is new in each job. Numba compares the content.
 """
 
 from pathlib import Path

@@ -29,6 +29,7 @@ _group = cache(Group)
 
 
 def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
+    """Splits the CPU into at least `count` logical devices. It has an effect only before TensorFlow's first use."""
     with suppress(RuntimeError):  # TensorFlow has started already, with whatever it was given
         devices = [tf.config.LogicalDeviceConfiguration()] * max(count, CPU_DEVICES)
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
@@ -70,7 +71,7 @@ class Towers:
 
     @contextmanager
     def failures(self) -> Iterator[None]:
-        """Put into words the two ways in which sound code fails on the towers."""
+        """Turns a tower's lack of memory, or a lost host, into an error that says what to do."""
         try:
             with self.hosts.watchdog():
                 yield
@@ -86,7 +87,7 @@ class Towers:
 
 @contextmanager
 def tensor_float_32(allowed: bool) -> Iterator[None]:
-    """Whether recent GPUs may round the inputs of float32 products to 10 bits. It is much faster, and less exact."""
+    """Sets for a block whether GPUs may round the inputs of float32 products to 10 bits: faster, and less exact."""
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(allowed)
     try:

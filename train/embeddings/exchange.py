@@ -13,7 +13,7 @@ Jit = Callable[[Callable[..., Any]], Callable[..., Any]]  # wraps work on one de
 
 
 def sum_by_row(gradient: tf.Tensor, places: tf.Tensor, rows: tf.Tensor, sparse: bool) -> tf.Tensor:
-    """A gradient has a vector for each use of a row. This adds them up by row: [rows, K].
+    """Adds up `gradient`, which has a vector for each use of a row, by the rows in `places`. Gives [rows, K].
 
     As a product with a `sparse` matrix of ones, it takes a CPU a fifth of the time. XLA and GPUs lack that kernel.
     """
@@ -31,7 +31,7 @@ def sum_by_row(gradient: tf.Tensor, places: tf.Tensor, rows: tf.Tensor, sparse: 
 
 
 class Exchange:
-    """One lookup's part in one traced function. `held` has the arrays that `Lookup.resolve` made, by holder."""
+    """Fetches and updates one lookup's rows in a traced step. `held` has `Lookup.resolve`'s arrays, by holder."""
 
     def __init__(self, lookup: Lookup, held: Mapping[int, Tensors], jit: Jit, sparse: bool) -> None:
         self.lookup, self.held, self._jit, self._sparse = lookup, held, jit, sparse

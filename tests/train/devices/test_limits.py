@@ -19,14 +19,18 @@ from ctrmill.train.engine import runtime
 machine.available_cores = lambda: 3
 runtime.start()
 import tensorflow as tf
-print(tf.config.threading.get_intra_op_parallelism_threads(), tf.config.threading.get_inter_op_parallelism_threads())
+pools = tf.config.threading
+print(pools.get_intra_op_parallelism_threads(), pools.get_inter_op_parallelism_threads())
+pools.set_intra_op_parallelism_threads(0)
+runtime.start(1), runtime.start()  # as in a Spark task
+print(pools.get_intra_op_parallelism_threads())
 """
 
 
 @pytest.mark.slow
 def test_thread_pools_follow_the_quota_unless_the_user_has_sized_them(monkeypatch):
     monkeypatch.setenv("TF_NUM_INTEROP_THREADS", "5")
-    assert subprocess.check_output(python(POOLS), text=True).split() == ["3", "0"]  # 0 leaves it to the variable
+    assert subprocess.check_output(python(POOLS), text=True).split() == ["3", "0", "1"]  # 0 leaves it to the variable
 
 
 def test_only_the_towers_gpus_count_for_memory(monkeypatch):
