@@ -25,8 +25,8 @@ import pyarrow.parquet as pq
 
 import ctrmill
 from benchmarks.harness import SCRATCH, measure, print_table
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import Format
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from benchmarks.gpu_replay import table_weights
 from benchmarks.steps import SCHEMA, field_sizes
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.engine import runtime
 
 STEPS = 4

@@ -12,8 +12,8 @@ from itertools import islice
 import numpy as np
 
 from benchmarks.harness import SCRATCH, measure
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.records import parts
 from ctrmill.formats.store.manifest import Manifest, Split
 from ctrmill.formats.store.versions import MANIFEST, Version, commit

@@ -12,12 +12,13 @@ from ctrmill.etl.engines.choice import find_session, open_engine
 from ctrmill.etl.request import Request
 from ctrmill.etl.stages import scan, time_split, vector_lengths
 from ctrmill.etl.stages.scan import Groups, ScannedLog
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.digests import canonical, digest
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.digests import canonical, digest
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.terminal import log
-from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.inspection import inspect_groups, sources
+from ctrmill.formats.logs.applying.inspection import inspect_groups, sources
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.manifest import ID_SCHEME, Input, Manifest
 from ctrmill.formats.store.table_inputs import earlier_inputs

@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.stages.scan import ScannedLog
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import frames
-from ctrmill.formats.logs.discovery import open_columns
-from ctrmill.formats.logs.frames import PIECE_ROWS
-from ctrmill.formats.logs.inspection import SAMPLE_ROWS, open_logs, sources
-from ctrmill.formats.logs.log import LogFile, Reading
-from ctrmill.formats.logs.pieces import Piece
+from ctrmill.formats.logs.applying.inspection import SAMPLE_ROWS, open_logs, sources
+from ctrmill.formats.logs.detecting.discovery import open_columns
+from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.opening.frames import PIECE_ROWS
+from ctrmill.formats.logs.opening.log import LogFile, Reading
+from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.records.codecs import parquet
 from ctrmill.formats.records.parts import Part
 

@@ -13,9 +13,9 @@ from ctrmill.etl.stages import count, encode, number, parse, sequences, time_spl
 from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio
 from ctrmill.etl.stages.reader import Reader
 from ctrmill.etl.stages.scan import Groups
-from ctrmill.formats.core import files
-from ctrmill.formats.core.digests import canonical
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.metadata.digests import canonical
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import FieldSummary, Forgotten, Parent, Ranked, write_vocabulary

@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from ctrmill.etl.stages.count import MAX_AGE
 from ctrmill.etl.stages.order import SplitBy
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError, require_choice
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import times
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.converting.conversion import MAX_PARTS
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.records.codecs import Format
-from ctrmill.formats.records.conversion import MAX_PARTS
 from ctrmill.formats.store.manifest import MAX_LINEAGE, Ancestor
 from ctrmill.formats.store.versions import Version, open_version
 

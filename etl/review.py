@@ -11,8 +11,8 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs import value_warnings
-from ctrmill.formats.logs.layout import ENOUGH_ROWS
+from ctrmill.formats.logs.applying import value_warnings
+from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS
 from ctrmill.formats.store.manifest import SPLITS, Manifest
 from ctrmill.formats.store.versions import Version
 

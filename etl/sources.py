@@ -18,9 +18,10 @@ from pyspark.sql.datasource import (
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
-from ctrmill.formats.core import arrays, files
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.records import datafiles
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.converting import datafiles
 from ctrmill.formats.records.output import Output
 
 _HADOOP_CODECS = {"GzipCodec": "gzip", "DefaultCodec": "zlib", "DeflateCodec": "zlib"}

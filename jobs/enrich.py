@@ -12,8 +12,10 @@ from typing import Annotated, Any, Unpack
 from rich.console import Group
 
 from ctrmill.etl.enrich.result import Result
-from ctrmill.formats.core import documents, files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.jobs.prepare import MaxRejected
@@ -78,8 +80,8 @@ def enrich(
     from ctrmill.etl.enrich.request import Request
     from ctrmill.etl.enrich.spec import Spec
     from ctrmill.etl.request import check_max_rejected
-    from ctrmill.formats.logs import frames
-    from ctrmill.formats.logs.log import Reading
+    from ctrmill.formats.logs.opening import frames
+    from ctrmill.formats.logs.opening.log import Reading
 
     check_max_rejected(max_rejected)
     if isinstance(spec, Mapping):

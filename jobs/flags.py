@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
-from ctrmill.formats.core import documents
-from ctrmill.formats.core.files import Location as Location
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage.files import Location as Location
 
 Locations = Location | Sequence[Location]
 

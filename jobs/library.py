@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import pyarrow as pa
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.output import Output
 from ctrmill.formats.store import datasets

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Unpack
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Seed, preset
@@ -26,7 +27,9 @@ SplitBy = Annotated[
 ]
 ValidFrom = Annotated[str | datetime | None, Flag("Validate on the rows from this time on.", "TIME", str | None)]
 TestFrom = Annotated[str | datetime | None, Flag("Test on the rows from this time on.", "TIME", str | None)]
-RecipeName = Annotated[Location | Mapping[str, Any] | None, replace(preset("recipes", "criteo"), shell=str | None)]
+RecipeName = Annotated[
+    Location | Mapping[str, Any] | None, replace(preset("formats.features", "criteo"), shell=str | None)
+]
 MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe or the rows decide.", "N")]
 MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
 PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]
@@ -96,9 +99,10 @@ def prepare(
     `spark` is the session to run on.
     """
     from ctrmill.etl import build, request
-    from ctrmill.formats.logs import frames, saved_flags
-    from ctrmill.formats.logs.inspection import sources
-    from ctrmill.formats.logs.log import Reading
+    from ctrmill.formats.logs.applying import saved_flags
+    from ctrmill.formats.logs.applying.inspection import sources
+    from ctrmill.formats.logs.opening import frames
+    from ctrmill.formats.logs.opening.log import Reading
 
     if unlabelled and vocabulary is None:
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")

@@ -16,7 +16,7 @@ Where = Annotated[str | None, Flag("Read only the partitions that meet this, as 
 
 
 class Flags(TypedDict, total=False):
-    """Each is a field of `formats.logs.log.Reading`, which has its default."""
+    """Each is a field of `formats.logs.opening.log.Reading`, which has its default."""
 
     separator: Annotated[str | None, Flag("What separates columns: one character, or 'tab'. Found by default.", "CHAR")]
     header: Annotated[Literal["yes", "no"] | None, Flag("Whether the first row holds names. Found by default.")]

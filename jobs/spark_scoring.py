@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.logs import frames
-from ctrmill.formats.logs.log import Log, Reading
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine import runtime
 from ctrmill.train.runs.run import RECORD, Run

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.jobs.cli import run_guarded
 from ctrmill.train.data import oneflow_parts, parts
 from ctrmill.train.data.fields import Fields

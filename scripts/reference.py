@@ -17,7 +17,7 @@ import typer
 from typer.core import TyperArgument
 
 import ctrmill
-from ctrmill.formats.core import documents
+from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.features.groups import Group
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.jobs import cli, reading
@@ -157,7 +157,7 @@ def settings_page() -> Iterator[str]:
         yield key_table(kind, inspect.get_annotations(kind))
     yield "## Presets"
     yield "A preset is a name for `--model`. It picks an architecture, and changes these settings."
-    presets = {name: documents.read_toml(name, "models") for name in documents.presets("models")}
+    presets = {name: documents.read_toml(name, "train.models") for name in documents.presets("train.models")}
     rows = [
         (f"`{name}`", f"`{own.pop('architecture')}`", code(f"{key} = {json.dumps(own[key])}" for key in own))
         for name, own in presets.items()

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.metadata.documents import Document
 
 DEFAULT_EPOCHS = 5
 MAX_STREAMS = 1024

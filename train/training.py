@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
-from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import report

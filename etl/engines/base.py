@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 
 T = TypeVar("T")
 R = TypeVar("R")

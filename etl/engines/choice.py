@@ -10,7 +10,7 @@ from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.installed import LEAST_SPARK, is_submitted, require
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.frames import Frame, PathsOrFrame
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 
 
 def running_session() -> Any:

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import Bytes, allocate, offsets_of
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, offsets_of
+from ctrmill.formats.core.compute.intrinsics import copy
+from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.intrinsics import copy
-from ctrmill.formats.core.kernels import in_place_kernel
 from ctrmill.formats.features.strings import Offsets, unwrap
 
 SCHEMA = pa.schema([("key", pa.int64()), ("records", pa.binary()), ("strings", pa.binary())])

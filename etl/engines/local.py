@@ -21,8 +21,10 @@ from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import STOP, Batches, Engine, Outputs, R, T, drain
-from ctrmill.formats.core import files, machine, terminal
-from ctrmill.formats.core.arrays import allocate
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.columns.arrays import allocate
+from ctrmill.formats.core.compute import machine
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.strings import unwrap
 
 ROOM = "Scratch files take about as much as the unpacked logs: make room, or point TMPDIR at a larger disk"

@@ -24,8 +24,10 @@ from pyspark.sql import SparkSession
 import ctrmill
 from ctrmill.etl.engines import shipping
 from ctrmill.etl.engines.installed import is_submitted
-from ctrmill.formats.core import filesystems, machine, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import filesystems
 
 EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python, and so need nothing sent
 

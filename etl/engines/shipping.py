@@ -57,7 +57,7 @@ def probe(paths: dict[str, str]) -> Callable[[Iterable[pa.RecordBatch]], Iterato
         if lacking := [name for name in ("numpy", "numba", "google_crc32c") if not find_spec(name)]:
             yield pa.record_batch({"fault": [f"Spark's executors lack {', '.join(lacking)} ({place}). {NEEDS}"]})
             return
-        from ctrmill.formats.core import files
+        from ctrmill.formats.core.storage import files
 
         for path, name in paths.items():
             try:

@@ -21,8 +21,9 @@ from pyspark.sql.types import StructType
 from ctrmill.etl.engines import session, shipping, spark_tasks, spill
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
 from ctrmill.etl.engines.installed import LEAST_SPARK, is_submitted, require
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import FULL, DataError, UsageError
+from ctrmill.formats.core.storage import files
 
 _SCHEMA = "key long, records binary, strings binary"
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ctrmill.etl.engines.base import Batches, Outputs, R, drain, keys
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import count
 from pyspark.sql import types
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.matching import name_key
+from ctrmill.formats.logs.detecting.matching import name_key
 
 _NUMBERS = count()
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql import types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 
 _WIDER = {
     pa.uint8(): pa.int16(),

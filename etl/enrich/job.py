@@ -20,10 +20,11 @@ from ctrmill.etl.enrich.result import Result
 from ctrmill.etl.enrich.spec import Join, Outcome, Side
 from ctrmill.etl.enrich.steps import Context, DerivedStep, JoinStep, OutcomeStep, keyed
 from ctrmill.etl.stages.time_split import NEVER
-from ctrmill.formats.core import machine, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import times
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.opening.log import Reading
 
 _LARGE_BYTES = 8 << 20  # of logs, above which compiling Spark's code pays
 _SQL_ERROR = re.compile(

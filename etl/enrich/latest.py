@@ -9,8 +9,8 @@ from pyspark.sql import DataFrame, functions
 from ctrmill.etl.enrich import plan, timeline
 from ctrmill.etl.enrich.columns import Column, key_of
 from ctrmill.etl.enrich.steps import AggregateGroup, DerivedStep, keyed
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 
 Key = frozenset[Column]
 

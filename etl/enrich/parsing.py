@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
-from ctrmill.formats.logs import decimals, pieces
-from ctrmill.formats.logs.matching import name_key
-from ctrmill.formats.logs.piece_reader import read_raw
+from ctrmill.formats.logs.detecting import decimals
+from ctrmill.formats.logs.detecting.matching import name_key
+from ctrmill.formats.logs.reading import pieces
+from ctrmill.formats.logs.reading.raw_rows import read_raw
 
 # As seconds this is the year 5138, and as milliseconds 1973. So a number's size tells its unit.
 LEAST_MILLISECONDS = 1e11

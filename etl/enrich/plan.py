@@ -12,7 +12,7 @@ from ctrmill.etl.enrich.reading import Table
 from ctrmill.etl.enrich.spec import Count, Derived, Entry, Feature, History, Join, Outcome, Spec, microseconds
 from ctrmill.etl.enrich.steps import Aggregate, AggregateGroup, DerivedStep, JoinStep, OutcomeStep
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.matching import name_key
+from ctrmill.formats.logs.detecting.matching import name_key
 
 T = TypeVar("T")
 

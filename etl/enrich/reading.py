@@ -18,14 +18,15 @@ from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.parsing import Parser
 from ctrmill.etl.enrich.spec import SECOND
 from ctrmill.etl.stages import scan
-from ctrmill.formats.core import arrays, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.logs import frames
-from ctrmill.formats.logs.discovery import open_columns
-from ctrmill.formats.logs.inspection import each_once
-from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import name_key
-from ctrmill.formats.logs.pieces import Piece
+from ctrmill.formats.logs.applying.inspection import each_once
+from ctrmill.formats.logs.detecting.discovery import open_columns
+from ctrmill.formats.logs.detecting.matching import name_key
+from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.opening.log import Log, Reading
+from ctrmill.formats.logs.reading.pieces import Piece
 
 _PACKED_DATE = re.compile(r"((19|20)\d\d|\d\d(?=\d{4}$|\d{6}$))(0[1-9]|1[0-2])([0-2]\d|3[01])(\d\d){0,3}")
 

@@ -9,8 +9,8 @@ from ctrmill.etl.enrich.parsing import read_times
 from ctrmill.etl.enrich.spec import Spec
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import times
-from ctrmill.formats.logs import frames
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.opening.log import Reading
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.times import TimeFormat
 
 MAX_ITEMS = 10_000

@@ -14,7 +14,7 @@ from ctrmill.etl.engines.base import Batches
 from ctrmill.etl.engines.spark import SparkEngine, repartition
 from ctrmill.etl.enrich.columns import Column
 from ctrmill.etl.enrich.datatypes import arrow_type
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.output import Output
 
 PART_ROWS = 1 << 18

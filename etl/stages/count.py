@@ -22,9 +22,9 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers
-from ctrmill.formats.core import files
-from ctrmill.formats.core.arrays import Bytes, allocate, read_only
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, read_only
+from ctrmill.formats.core.compute.kernels import in_place_kernel
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.strings import Offsets, hash_at, same_bytes, unwrap
 from ctrmill.formats.records.parts import Part

@@ -15,8 +15,8 @@ from ctrmill.etl.engines.base import Batches, Engine
 from ctrmill.etl.stages import count, parse
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.etl.stages.write import Plan, Written, write_splits
-from ctrmill.formats.core import files
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe

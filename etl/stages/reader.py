@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from ctrmill.etl.engines.base import Dataset, Engine
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.etl.stages.scan import ScannedLog, partitions
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import REJECTED, Block
 from ctrmill.formats.features.totals import Totals
-from ctrmill.formats.logs.piece_reader import read_blocks
-from ctrmill.formats.logs.pieces import Piece
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.records.parts import Part
 
 _REASONS = 20

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import islice
 
 from ctrmill.etl.engines.base import STOP, Engine
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.log import Log
-from ctrmill.formats.records.finding.table_file import TableFile
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.finding.table_file import TableFile
+from ctrmill.formats.logs.opening.log import Log
+from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import Version
 

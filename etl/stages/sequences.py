@@ -21,12 +21,12 @@ from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.reader import Reader, Summary
 from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.etl.stages.xxhash import xxhash64
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import log
-from ctrmill.formats.logs.pieces import Piece
-from ctrmill.formats.logs.plain_text import row_starts
+from ctrmill.formats.logs.opening import log
+from ctrmill.formats.logs.opening.plain_text import row_starts
+from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.records.parts import Part
 
 TASK_EVENTS = 1 << 20

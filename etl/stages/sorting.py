@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
-from ctrmill.formats.core import files
-from ctrmill.formats.core.arrays import allocate
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.columns.arrays import allocate
+from ctrmill.formats.core.compute.kernels import in_place_kernel
+from ctrmill.formats.core.storage import files
 
 RUN_BYTES = 256 << 20
 _PAGES = 256  # in a run. A merge holds about two pages of each

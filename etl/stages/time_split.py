@@ -18,8 +18,8 @@ from ctrmill.formats.features import times
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import Times
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.piece_reader import read_blocks
-from ctrmill.formats.logs.pieces import Piece
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.reading.pieces import Piece
 
 NEVER = 2**62
 _PROBES = 1024  # instants tried in each round of the search for a cut

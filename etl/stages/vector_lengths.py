@@ -9,7 +9,7 @@ from ctrmill.etl.stages.scan import ScannedLog
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.groups import MAX_VECTOR
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.applying.blocks import read_blocks
 
 
 def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> Recipe:

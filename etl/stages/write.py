@@ -19,9 +19,9 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine
 from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers, Order
-from ctrmill.formats.core.arrays import allocate
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.arrays import allocate
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import Format

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.kernels import kernel
+from ctrmill.formats.core.compute.kernels import kernel
 from ctrmill.formats.features.strings import unwrap
 
 _P1, _P2, _P3, _P4, _P5 = map(

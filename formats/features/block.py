@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.arrays import read_only, split_lists
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.arrays import read_only, split_lists
+from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.features import cells
 
 REJECTED = pa.schema(

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import decoded, is_list, join_lists, split_lists
+from ctrmill.formats.core.columns.arrays import decoded, is_list, join_lists, split_lists
 from ctrmill.formats.features.strings import unwrap
 
 SPACES = " \t\r\n"

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import allocate
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.arrays import allocate
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.features.times import PARTS, TimeFormat
 from ctrmill.formats.features.transforms import TRANSFORMS, Transform
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.documents import Document
-from ctrmill.formats.core.schema import RecordFeatures, Schema
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.schema import RecordFeatures, Schema
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import (
     MAX_COLUMNS,
@@ -278,4 +279,4 @@ def load_recipe(name: RecipeSource, min_count: int | None = None, max_values: in
     limits = {key: value for key, value in (("min_count", min_count), ("max_values", max_values)) if value is not None}
     if isinstance(name, Mapping):
         return documents.check(Recipe, dict(name) | limits, "The recipe")
-    return documents.check(Recipe, documents.read_toml(name, "recipes") | limits, str(name))
+    return documents.check(Recipe, documents.read_toml(name, "formats.features") | limits, str(name))

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import Bytes, read_only
-from ctrmill.formats.core.intrinsics import load8, load64
-from ctrmill.formats.core.kernels import in_place_kernel, inlined
+from ctrmill.formats.core.columns.arrays import Bytes, read_only
+from ctrmill.formats.core.compute.intrinsics import load8, load64
+from ctrmill.formats.core.compute.kernels import in_place_kernel, inlined
 
 Offsets = NDArray[np.int32]
 

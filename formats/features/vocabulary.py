@@ -21,12 +21,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.arrays import Bytes, string_content, string_offsets
-from ctrmill.formats.core.digests import canonical, digest
-from ctrmill.formats.core.documents import Document, omit_default
+from ctrmill.formats.core.columns.arrays import Bytes, string_content, string_offsets
+from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.metadata.digests import canonical, digest
+from ctrmill.formats.core.metadata.documents import Document, omit_default
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.groups import Vectors
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.strings import Offsets, unwrap

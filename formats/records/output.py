@@ -9,13 +9,15 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from ctrmill.formats.core import arrays, documents, files
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.publisher import UNFINISHED, Existing, Publisher
-from ctrmill.formats.records import datafiles
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.publisher import UNFINISHED, Existing, Publisher
 from ctrmill.formats.records.codecs import CODECS, columns, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
 from ctrmill.formats.records.codecs.records import RecordCodec
+from ctrmill.formats.records.codecs.text import TEXT_SCHEMA, TextSchema
 
 _DIGITS = 5
 _PART = re.compile(r"part-(\d+)")
@@ -141,9 +143,9 @@ class Output:
         moves = {self._codec.file_name(at, digits, self._compression): path for at, path in enumerate(staged, first)}
         paths = [files.join(self.path, name) for name in moves]
         if self._codec.name == "text":
-            moves[datafiles.TEXT_SCHEMA] = files.join(self._stage, datafiles.TEXT_SCHEMA)
+            moves[TEXT_SCHEMA] = files.join(self._stage, TEXT_SCHEMA)
             spelled = {field.name: columns.type_name(field.type) for field in self._schema}
-            documents.write_json(moves[datafiles.TEXT_SCHEMA], datafiles.TextSchema(columns=spelled))
+            documents.write_json(moves[TEXT_SCHEMA], TextSchema(columns=spelled))
         if last := "_SUCCESS" if files.is_uri(self.path) else None:
             moves[last] = files.join(self._stage, last)
             files.write_bytes(moves[last], b"")

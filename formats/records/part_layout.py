@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.records.codecs import Format
 
 _MATRICES = {"labels": np.int32, "dense": np.float32, "sparse": np.int64}

@@ -12,12 +12,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.batch import Batch, rebatch
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.columns.batch import Batch, rebatch
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError, StoredError, blaming_stored
-from ctrmill.formats.core.schema import Schema
-from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.schema import Schema
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import CODECS, Format, streams
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES
 from ctrmill.formats.records.part_layout import Layout

@@ -7,13 +7,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from ctrmill.formats.core import documents, files, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.converting.conversion import Rows, reshard, warn_of_empty
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import CODECS, Format
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES
-from ctrmill.formats.records.conversion import Rows, reshard, warn_of_empty
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.manifest import ID_SCHEME, LAYOUT, Split

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays, files
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import vocabulary
-from ctrmill.formats.records import datafiles
+from ctrmill.formats.logs.converting import datafiles
 from ctrmill.formats.records.codecs import columns, inference
 from ctrmill.formats.records.part_layout import Layout
 from ctrmill.formats.store.manifest import Split

@@ -11,9 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.digests import digest
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.digests import digest
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import ID
 
 FOLDER = ".runs"

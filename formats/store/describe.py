@@ -9,10 +9,11 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.vocabulary import FieldSummary
-from ctrmill.formats.records.finding.table_file import Snapshot
+from ctrmill.formats.logs.finding.table_file import Snapshot
 from ctrmill.formats.store.manifest import SPLITS, Input, Manifest
 from ctrmill.formats.store.versions import MANIFEST, Version, read_tags, require_versions
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from pyarrow import fs
 from rich.console import Group, RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store import dependent_runs, leases
 from ctrmill.formats.store.describe import created_at
 from ctrmill.formats.store.manifest import SPLITS, Manifest

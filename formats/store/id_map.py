@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import join_lists, split_lists
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.arrays import join_lists, split_lists
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features.groups import Cross, Times, Vectors
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Scaled

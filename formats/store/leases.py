@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from ctrmill.formats.core import files, locks
+from ctrmill.formats.core.storage import files, locks
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.store.versions import ID
 

@@ -6,11 +6,11 @@ It holds no clock and nothing that depends on Spark's parallelism, so the same r
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctrmill.formats.core.documents import Document, omit_default
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.documents import Document, omit_default
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.features.vocabulary import FieldSummary
+from ctrmill.formats.logs.finding.table_file import Partition, Snapshot
 from ctrmill.formats.records.codecs import Format
-from ctrmill.formats.records.finding.table_file import Partition, Snapshot
 from ctrmill.formats.records.parts import Part
 
 LAYOUT = 3  # earlier layouts are the same without the `omit_default` keys, and the later keys of recipes and settings

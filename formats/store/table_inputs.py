@@ -4,7 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ctrmill.formats.records.finding.table_file import Partition, TableFile
+from ctrmill.formats.logs.finding.table_file import Partition, TableFile
 from ctrmill.formats.store.manifest import Input
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from rich.console import RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import ID, MANIFEST, TAG, open_version, read_tags, write_tag
 

@@ -10,10 +10,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from rich.console import RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.filesystems import StoreError
-from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.filesystems import StoreError
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import ID, MANIFEST, Version
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError, blaming_stored
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part

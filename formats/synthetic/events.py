@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.kernels import kernel
+from ctrmill.formats.core.compute.kernels import kernel
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.synthetic.fields import Category, Floats, Ranks, Roles, world_rng
 from ctrmill.formats.synthetic.writer import BLOCK, WrittenBlock, count_outcomes, to_text
 

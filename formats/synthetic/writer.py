@@ -10,8 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.core.compute.threads import ordered_map
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.synthetic import criteo, funnel
 from ctrmill.formats.synthetic.fields import Floats, Rows
 

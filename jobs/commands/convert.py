@@ -50,8 +50,8 @@ def convert(
 
     Rows keep their order. The output appears only when it is whole. It needs neither Java nor TensorFlow.
     """
-    from ctrmill.formats.core import files
-    from ctrmill.formats.records import conversion
+    from ctrmill.formats.core.storage import files
+    from ctrmill.formats.logs.converting import conversion
     from ctrmill.formats.store.convert import convert_version
 
     require_choice("--format", format, Format)

@@ -8,8 +8,9 @@ from typing import Annotated
 
 from rich.console import Group, RenderableType
 
-from ctrmill.formats.core import files, locks, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import GateError
+from ctrmill.formats.core.storage import files, locks
 from ctrmill.jobs.flags import Flag, Location
 from ctrmill.jobs.nightly.days import Day, find_days
 from ctrmill.jobs.nightly.job import Job, load

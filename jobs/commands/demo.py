@@ -6,8 +6,9 @@ from typing import Annotated
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.jobs.commands.run import RUN, Ran, run
 from ctrmill.jobs.commands.synth import synth
 from ctrmill.jobs.flags import Flag, Location

@@ -6,8 +6,9 @@ from typing import Annotated
 import pyarrow.parquet as pq
 from rich.console import RenderableType
 
-from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files, outputs
 from ctrmill.jobs.flags import Flag, Location, OverwriteFile, Plugin, RunFolder
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run

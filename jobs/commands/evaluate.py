@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Device, Flag, Locations, Plugin, RunFolder, Towers, each
 from ctrmill.jobs.starting import start

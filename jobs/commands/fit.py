@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from rich.console import Group, RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import Version, open_version
 from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
@@ -20,7 +21,7 @@ from ctrmill.train.tasks.metrics import UNDEFINED, Metrics
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
 
-Model = Annotated[Location | None, preset("models", "deepfm. A --plugin adds its own names")]
+Model = Annotated[Location | None, preset("train.models", "deepfm. A --plugin adds its own names")]
 Set = Annotated[
     Sequence[str] | Mapping[str, Any],
     Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),

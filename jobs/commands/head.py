@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from rich.table import Table
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.records import datafiles
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.converting import datafiles
 from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.store import datasets
 from ctrmill.jobs.flags import Flag

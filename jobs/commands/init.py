@@ -39,10 +39,11 @@ def init(
     \f
     In Python, `logs` may be a pandas, Polars, Arrow or Spark frame.
     """
-    from ctrmill.formats.core import files, outputs, terminal
-    from ctrmill.formats.logs import frames
+    from ctrmill.formats.core import terminal
+    from ctrmill.formats.core.storage import files, outputs
     from ctrmill.formats.logs.draft.writing import draft
-    from ctrmill.formats.logs.log import Reading
+    from ctrmill.formats.logs.opening import frames
+    from ctrmill.formats.logs.opening.log import Reading
 
     path = None if out is None else files.absolute(out)
     if path:

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Unpack
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.core.storage import files, outputs
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Device, Flag, Location, OverwriteFile, Plugin, RunFolder, Towers, each
 from ctrmill.jobs.starting import start
@@ -54,7 +55,7 @@ def predict(
     In Python, `logs` may be a pandas, Polars, Arrow or Spark frame. With no `out`, the result is an Arrow table; or,
     for a Spark frame, a Spark frame that the executors score.
     """
-    from ctrmill.formats.logs import frames
+    from ctrmill.formats.logs.opening import frames
 
     opened, how, given = Run.open(run), Reading(**flags), frames.paths_or_frame(logs)
     path = None if out is None else _checked(out, overwrite)

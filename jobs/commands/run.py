@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from rich.console import Group, RenderableType
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.features.recipe import Recipe, load_recipe
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs import prepare as preparing
 from ctrmill.jobs import reading

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import MANIFEST
 from ctrmill.jobs.flags import Flag, Locations, each
 from ctrmill.train import report

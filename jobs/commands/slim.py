@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.storage import files, outputs
 from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, overrides
 from ctrmill.jobs.commands.rank import OwnDataset
 from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import numpy as np
 from rich.console import RenderableType
 
-from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_choice
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.storage import files, outputs
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
 from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog

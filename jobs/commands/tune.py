@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from rich.console import Group
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError, require_extra
+from ctrmill.formats.core.storage import files
 from ctrmill.jobs.commands import fit as fitting
 from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers
 from ctrmill.jobs.starting import start

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store import describe, diff, gc, tags, verify
 from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs.flags import Dataset, Flag, Location

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.digests import digest
-from ctrmill.formats.core.find import find_logs, top_folder
+from ctrmill.formats.core.metadata.digests import digest
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.finding.listing import find_logs, top_folder
 
 Finished = Literal["marker", "next-day", "always"]
 

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
 from ctrmill.etl.enrich.spec import Spec
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.digests import canonical, digest
-from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.find import find_logs
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.digests import canonical, digest
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe, load_recipe
+from ctrmill.formats.logs.finding.listing import find_logs
 from ctrmill.jobs import flags
 from ctrmill.jobs.commands.compare import compare
 from ctrmill.jobs.commands.export import export
@@ -100,7 +101,7 @@ class Job(Document):
     def training(self) -> Flags:
         """The flags of `fit`, with the model's file read."""
         model = self.fit["model"]
-        return self.fit | {"model": documents.read_toml(model, "models") if "/" in model else model}
+        return self.fit | {"model": documents.read_toml(model, "train.models") if "/" in model else model}
 
     def stamp(self) -> str:
         """Changes with the job, the files that it names, and the side tables of `enrich`."""

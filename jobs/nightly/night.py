@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ctrmill.formats.core import documents, files, terminal
-from ctrmill.formats.core.digests import digest
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError, StoredError, UsageError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.digests import digest
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.describe import click_rate
 from ctrmill.formats.store.versions import Version, open_version, read_tags
 from ctrmill.jobs.commands.compare import Compared, compare

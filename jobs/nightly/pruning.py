@@ -2,8 +2,8 @@
 
 import re
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store import gc
 from ctrmill.formats.store.versions import read_tags, version_ids, write_tag
 from ctrmill.jobs.nightly.job import Job

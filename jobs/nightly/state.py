@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
 
 LAYOUT = 1
 NAME = "state.json"

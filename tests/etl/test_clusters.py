@@ -128,7 +128,7 @@ import os, random, sys, psutil, pyarrow as pa, pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 from ctrmill.etl import dataframes
 from ctrmill.etl.engines.spark import SparkEngine, connect
-from ctrmill.formats.logs import frames, log
+from ctrmill.formats.logs.opening import frames, log
 from ctrmill.jobs.cli import main
 worker, scratch, other_python, *arguments = sys.argv[1:]
 

@@ -19,7 +19,7 @@ from ctrmill.etl.stages.xxhash import xxhash64
 from ctrmill.formats.features.block import bincount
 from ctrmill.formats.features.strings import Lookup
 from ctrmill.formats.features.vocabulary import hash_values
-from ctrmill.formats.logs import delimited
+from ctrmill.formats.logs.opening import delimited
 
 ROUNDS = 300
 SIZES = 0, 0, 1, 2, 7, 8, 8, 9, 15, 16, 17, 63, 64, 65, 1100  # around a word, a vector, and the hashed length

@@ -22,7 +22,7 @@ PROGRAM = """
 import contextlib, os, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for jobs in the background
 sys.modules.update(dict.fromkeys(["pyspark", "py4j", "tensorflow", "keras"]))
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.jobs.cli import main
 whole, (place, number, *arguments) = files.atomic_output, sys.argv[1:]
 

@@ -14,11 +14,11 @@ import ctrmill
 from ctrmill.etl.engines import local, spark
 from ctrmill.etl.engines.base import STOP
 from ctrmill.etl.engines.session import start
-from ctrmill.formats.core import files
-from ctrmill.formats.core.threads import ordered_map
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.records import datafiles
+from ctrmill.formats.core.compute.threads import ordered_map
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.converting import datafiles
+from ctrmill.formats.logs.reading import pieces
 from tests.support.logs_rig import SMALL, save
 
 

@@ -15,9 +15,9 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.etl.stages import count, write
 from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio, permute
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 
 
 @given(st.integers(0, 3000), st.integers())

@@ -9,13 +9,13 @@ import pytest
 
 import ctrmill
 from ctrmill.etl.stages import sequences, sorting
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store.versions import VOCABULARY, open_version, version_ids
 
 pytestmark = pytest.mark.usefixtures("engine")

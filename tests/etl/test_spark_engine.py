@@ -18,7 +18,7 @@ from ctrmill.etl.engines import choice, session
 from ctrmill.etl.engines.choice import running_session
 from ctrmill.etl.engines.spark import SparkEngine, repartition
 from ctrmill.etl.stages.xxhash import xxhash64
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import open_version
 from tests.support.prepare_rig import digests, line, lines, prepare, read, save, stored, summary, vocabulary
 

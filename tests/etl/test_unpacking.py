@@ -9,7 +9,7 @@ import pytest
 
 import ctrmill
 from ctrmill.etl.stages import parse, scan
-from ctrmill.formats.logs import lines as log_lines
+from ctrmill.formats.logs.opening import lines as log_lines
 from tests.support.prepare_rig import digests, lines, prepare, save
 
 pytestmark = pytest.mark.usefixtures("engine")

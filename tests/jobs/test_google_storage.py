@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import ctrmill
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import version_ids
 from tests.jobs.test_daily import RECIPE, add_day, job
 from tests.support.processes import python
@@ -67,7 +67,7 @@ def test_the_server_starts_by_hand_and_other_processes_inherit_its_address(tmp_p
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             name, address = server.stdout.readline().split()[1].split("=")
-            program = "from ctrmill.formats.core import files; print(files.read_bytes('gs://bucket/a'))"
+            program = "from ctrmill.formats.core.storage import files; print(files.read_bytes('gs://bucket/a'))"
             assert (name, address[:17]) == ("STORAGE_EMULATOR_HOST", "http://127.0.0.1:")
             for spelled in (address, address.removeprefix("http://")):
                 assert subprocess.check_output(python(program), env=os.environ | {name: spelled}) == b"b'content'\n"

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts

@@ -7,17 +7,17 @@ from tomllib import loads
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import documents
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.vocabulary import Parent, read_vocabulary, write_vocabulary
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.formats.store.versions import VOCABULARY, Version
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 from pyarrow import fs
 
-from ctrmill.formats.core import filesystems
+from ctrmill.formats.core.storage import filesystems
 from tests.support.gcs import Process
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts
 from ctrmill.formats.store.manifest import Ancestor, Manifest, Split

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from hypothesis import strategies as st
 
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import RecordFeatures, Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import RecordFeatures, Schema
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts

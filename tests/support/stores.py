@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrmill.formats.core import files
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.groups import Categories, Numbers
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import FieldSummary

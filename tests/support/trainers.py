@@ -24,7 +24,7 @@ PROGRAM = """
 import os, sys
 from ctrmill.train.engine import runtime
 runtime.start()
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.jobs.cli import main
 from ctrmill.train.engine.network import Network
 

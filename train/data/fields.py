@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.documents import Document
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.store.manifest import Manifest
 
 Ids = NDArray[np.int64]

@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import files, terminal
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.schema import RecordFeatures, Schema
-from ctrmill.formats.records import datafiles
+from ctrmill.formats.core.metadata.schema import RecordFeatures, Schema
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.converting import datafiles
 from ctrmill.formats.records.part_layout import Layout
 from ctrmill.train.data.parts import PartReader
 

@@ -12,9 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ctrmill.formats.core.batch import Batch, rebatch
-from ctrmill.formats.core.documents import Document
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch, rebatch
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.parts import PartReader, blank_rows, count_rows, read
 from ctrmill.train.data.prefetch import Prefetch

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.store.versions import Version
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.batch import rebatch
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.batch import rebatch
 from ctrmill.formats.records.part_layout import Layout
 from ctrmill.formats.store import datasets
 from ctrmill.formats.store.versions import Version

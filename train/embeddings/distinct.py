@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctrmill.formats.core.kernels import kernel
+from ctrmill.formats.core.compute.kernels import kernel
 from ctrmill.train.data.fields import Ids
 
 

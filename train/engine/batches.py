@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrmill.formats.core.machine import available_cores
-from ctrmill.formats.core.threads import ordered_map
+from ctrmill.formats.core.compute.machine import available_cores
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Share
 from ctrmill.train.data.prefetch import Prefetch

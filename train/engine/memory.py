@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from tensorflow.python.client import device_lib
 
 from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute.machine import available_bytes
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.machine import available_bytes
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings.collection import bytes_on_holder
 from ctrmill.train.embeddings.optimizers import Rule

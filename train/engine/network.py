@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Position, Share
 from ctrmill.train.devices.towers import Towers, tensor_float_32

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 
-from ctrmill.formats.core import machine, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import UsageError
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.train.data.order import Position
 from ctrmill.train.settings import DEFAULT_EPOCHS, Settings
 from ctrmill.train.tasks.metrics import Metrics

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import join_lists, split_lists
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.arrays import join_lists, split_lists
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features.transforms import DECIMALS
 from ctrmill.formats.features.vocabulary import known_values, read_vocabulary
 from ctrmill.formats.store.versions import Version

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import machine, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation import scored

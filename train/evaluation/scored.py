@@ -11,14 +11,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.frames import Frame
-from ctrmill.formats.logs.log import Log
-from ctrmill.formats.logs.matching import partitions_of
-from ctrmill.formats.records.finding.table_file import Found
+from ctrmill.formats.logs.detecting.matching import partitions_of
+from ctrmill.formats.logs.finding.table_file import Found
+from ctrmill.formats.logs.opening.frames import Frame
+from ctrmill.formats.logs.opening.log import Log
+from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts

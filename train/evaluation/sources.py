@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError, require_choice
-from ctrmill.formats.logs import frames
-from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.records.finding.table_file import Found, TableFile
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.finding.table_file import Found, TableFile
+from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.store.datasets import version_at
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.table_inputs import earlier_inputs

@@ -1,6 +1,6 @@
 """`gradient`: the size of the loss's gradient on the first layer's weights, over batches of held-out rows."""
 
-from ctrmill.formats.core.batch import rebatch
+from ctrmill.formats.core.columns.batch import rebatch
 from ctrmill.train.importance.first_layer import Sizes
 from ctrmill.train.importance.ranked_model import BATCH_ROWS, RankedModel
 from ctrmill.train.report.findings import Method

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.parts import in_memory
 from ctrmill.train.importance.ranked_model import RankedModel
 from ctrmill.train.inference import scoring

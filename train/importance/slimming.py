@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 import tensorflow as tf
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import training
 from ctrmill.train.data import parts

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features.block import Block, bincount
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Transform

@@ -13,13 +13,14 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
-from ctrmill.formats.logs.frames import Frame, PathsOrFrame, is_from
-from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.matching import name_key
+from ctrmill.formats.logs.detecting.matching import name_key
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame, is_from
+from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.input_drift import InputDrift
 from ctrmill.train.inference.predictor import Predictor, open_for, recipe_of, score_columns

@@ -7,18 +7,20 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.batch import Batch, rebatch
+from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs import pieces, saved_flags
-from ctrmill.formats.logs.frames import PathsOrFrame
-from ctrmill.formats.logs.inspection import inspect, sources
-from ctrmill.formats.logs.log import Log, Reading
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.applying import saved_flags
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.inspection import inspect, sources
+from ctrmill.formats.logs.opening.frames import PathsOrFrame
+from ctrmill.formats.logs.opening.log import Log, Reading
+from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY
 from ctrmill.train.data.parts import blank_rows

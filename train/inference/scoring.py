@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.train.data.order import Order, Position
 from ctrmill.train.data.parts import PartReader, count_rows

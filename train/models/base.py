@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import Expand

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.dense import FieldDense

@@ -70,7 +70,9 @@ def behaviour(model: Model) -> Iterator[NDArray[np.float32]]:
     """
     yield np.nan_to_num(logits(model)).ravel()
     columns = [*model.fields.labels, *model.fields.targets, None]
-    yield from (np.array([columns.index(name)], np.float32) for task in model.tasks for name in (*task.labels, task.given))
+    yield from (
+        np.array([columns.index(name)], np.float32) for task in model.tasks for name in (*task.labels, task.given)
+    )
     long = inputs(model, stretch=_STRETCH)
     for spread in _SPREADS:
         yield np.nan_to_num(model.forward({key: _scattered(key, like, spread) for key, like in long.items()})).ravel()

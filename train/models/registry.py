@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from ctrmill.formats.core import documents
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.metadata import documents
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.devices.towers import tensor_float_32
 from ctrmill.train.layers import naming, stock
@@ -61,7 +61,7 @@ def register(name: str) -> Callable[[M], M]:
     """A class decorator that makes a subclass of `Model` the architecture `name`, for `fit --model` and for runs."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII)):
         raise UsageError(f'Write @register("name"), with a name of letters, digits, - and _, not {name!r}.')
-    if name in BUILT_IN or name in documents.presets("models"):
+    if name in BUILT_IN or name in documents.presets("train.models"):
         raise UsageError(f"'{name}' is one of ctrmill's own models. Register yours under another name.")
 
     def add(kind: M) -> M:

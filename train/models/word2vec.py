@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.vocabulary import counted_values
 from ctrmill.formats.store.versions import Version

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from ctrmill.formats.core import documents, files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.train.report import page, tables
 from ctrmill.train.report.findings import LAYOUT, Evaluation, GeneratedData, Ranking, upgrade

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.metrics import CalibrationBin
 

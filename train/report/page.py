@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC
 from importlib import resources
 
-from ctrmill.formats.core import files, terminal
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.engine.state import Entry
 from ctrmill.train.report import charts, tables

@@ -18,8 +18,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import StoredError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.train.data.fields import IdRanges, Ids
 from ctrmill.train.devices.towers import tensor_float_32
 from ctrmill.train.embeddings.optimizers import RULES

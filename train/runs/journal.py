@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.train.engine.state import Entry
 
 NAME = "metrics.jsonl"

@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
-from ctrmill.formats.core import documents, files, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.folders import WorkingCopy
-from ctrmill.formats.core.schema import RecordFeatures
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.schema import RecordFeatures
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
@@ -99,7 +101,9 @@ def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Se
     elif model in registry.ARCHITECTURES and model not in registry.BUILT_IN:
         values = {"architecture": model}
     else:
-        values = documents.read_toml(model or DEFAULT_MODEL, "models", "For a model of your own, add its --plugin.")
+        values = documents.read_toml(
+            model or DEFAULT_MODEL, "train.models", "For a model of your own, add its --plugin."
+        )
     settings = registry.check_settings(values, request.overrides, source=f"Settings of {model or 'the model'}")
     usual = -(-DEFAULT_STREAMS // hosts) * hosts if settings.shuffle else 1
     return replace(settings, streams=settings.streams or (resumed and resumed.record.settings["streams"]) or usual)

@@ -7,10 +7,10 @@ import posixpath
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ctrmill.formats.core import documents
-from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data.fields import Fields, IdRanges, Ranges
 from ctrmill.train.settings import ALIASES

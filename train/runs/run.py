@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import DataError, StoredError, UsageError
-from ctrmill.formats.core.folders import WorkingCopy
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store import dependent_runs
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.manifest import Input

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctrmill.formats.core.batch import Batch, rebatch
+from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.parts import PartReader, count_rows
 

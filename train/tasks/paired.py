@@ -15,7 +15,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.documents import Document
+from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.train.tasks.metrics import Codes, Floats, ScoreCounts, sigmoid
 
 LEAST_GROUPS = 20  # a key with fewer values, such as a device, names fixed segments and not a sample of users

@@ -7,9 +7,10 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
 from ctrmill.train.models import registry
 from ctrmill.train.settings import Settings, without_aliases
 
@@ -56,7 +57,7 @@ class Space:
 def load(search: Source | None, base: Settings, given: Collection[str]) -> Space:
     """The user's space; or else the default one, less the keys that are `given` or that the model lacks."""
     source, own = "--search", asdict(base)
-    content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or "default", "searches")
+    content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or "default", "train.tuning")
     content, given = (without_aliases(each, type(base)) for each in (content, dict.fromkeys(given)))
     if search is None:
         content = {key: each for key, each in content.items() if key in own and key not in given}

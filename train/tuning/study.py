@@ -19,10 +19,10 @@ import tomli_w
 from optuna.storages.journal import BaseJournalBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from ctrmill.formats.core import files, locks
-from ctrmill.formats.core.digests import digest
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.metadata.digests import digest
+from ctrmill.formats.core.storage import files, locks
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tuning.space import Space
 

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import files, outputs, terminal
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.storage import files, outputs
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.exported import ExportedVectors

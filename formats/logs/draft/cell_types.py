@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import MAX_VECTOR
 from ctrmill.formats.logs.draft.columns import Column, list_lengths

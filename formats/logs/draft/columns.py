@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
-from ctrmill.formats.logs import decimals, typed
-from ctrmill.formats.logs.inspection import Opened
-from ctrmill.formats.logs.matching import TYPED, name_key
-from ctrmill.formats.logs.value_warnings import HIVE_NULL
+from ctrmill.formats.logs.applying.inspection import Opened
+from ctrmill.formats.logs.applying.value_warnings import HIVE_NULL
+from ctrmill.formats.logs.decoding import typed
+from ctrmill.formats.logs.detecting import decimals
+from ctrmill.formats.logs.detecting.matching import TYPED, name_key
 
 MAX_POSITIONS = 500  # of a list whose items become fields of their own
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.features import cells
-from ctrmill.formats.logs import typed
+from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.draft import cell_types
 from ctrmill.formats.logs.draft.columns import Column
 from ctrmill.formats.logs.draft.outcomes import OUTCOME, Outcomes, could_be_label

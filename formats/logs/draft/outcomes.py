@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
+from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.draft.columns import Column
-from ctrmill.formats.logs.matching import name_key
 
 MOST_GUESSED = 3  # labels side by side at the edge of a log
 

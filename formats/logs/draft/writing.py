@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ctrmill.formats.core import documents
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.schema import RecordFeatures
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.schema import RecordFeatures
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs import discovery, frames, inspection, saved_flags
+from ctrmill.formats.logs.applying import inspection, saved_flags
+from ctrmill.formats.logs.applying.inspection import each_once, evenly_spaced, inspect, open_each
+from ctrmill.formats.logs.detecting import discovery
 from ctrmill.formats.logs.draft import columns, fields, outcomes
-from ctrmill.formats.logs.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.inspection import each_once, evenly_spaced, inspect, open_each
-from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.records.finding.table_file import Found
+from ctrmill.formats.logs.finding.table_file import Found
+from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
+from ctrmill.formats.logs.opening.log import Reading
 
 SAMPLE_ROWS = 20_000
 SAMPLE_LOGS = 8

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ctrmill.formats.core.arrays import Bytes
+from ctrmill.formats.core.columns.arrays import Bytes
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.threads import ordered_map
 from ctrmill.formats.records.codecs.streams import Readable, Writable, write_blocks
 
 # A chunk of this size stays in the processor's cache, and is still large enough to hide Python's cost a call.

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
 
 TYPES = {

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.codecs.base import MAX_FEATURES

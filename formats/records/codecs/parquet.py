@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.compute.threads import prefetch
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.filesystems import StoreError, is_uri
-from ctrmill.formats.core.threads import prefetch
+from ctrmill.formats.core.storage.filesystems import StoreError, is_uri
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Batches, Chunk, Codec, skip_rows
 from ctrmill.formats.records.codecs.streams import Readable, Writable
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.arrays import Bytes, Ints, allocate
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.arrays import Bytes, Ints, allocate
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.records.codecs import columns, streams
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, MAX_RECORD_BYTES, Chunk, RowCodec

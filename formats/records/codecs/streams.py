@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.threads import ordered_map
 
 _WINDOWS = {"gzip": 31, "zlib": 15}
 _LEVEL = 3

@@ -6,24 +6,35 @@ a line up, and other bytes are in hex.
 
 import codecs
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.arrays import Ints
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.arrays import Ints
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.records.codecs import columns, streams
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, MAX_RECORD_BYTES, Chunk, RowCodec, check_blank_lines
 
+TEXT_SCHEMA = "_schema.json"
 THREE_BLOCKS = pa.schema(
     {"dense": pa.list_(pa.float32()), "sparse": pa.list_(pa.int64()), "label": pa.list_(pa.int64())}
 )
 
 _ESCAPES = {character: "".join(f"%{byte:02X}" for byte in character.encode()) for character in "%,\t\n\r\0\ufeff\ufffd"}
 _NULL, _EMPTY = "%N", "%E"  # an empty block is an empty list, so the empty string needs a spelling too
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSchema(documents.Document):
+    """The names and types of the blocks of the text parts beside it, which hold neither."""
+
+    layout: int = 1
+    columns: dict[str, str]
 
 
 class Text(RowCodec):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import google_crc32c
 import pyarrow as pa
 
-from ctrmill.formats.core import arrays
+from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.codecs.records import RecordCodec
 

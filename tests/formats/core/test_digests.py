@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, fields, make_dataclass
 
-from ctrmill.formats.core.digests import canonical, digest
+from ctrmill.formats.core.metadata.digests import canonical, digest
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe, load_recipe
 
@@ -31,7 +31,7 @@ def test_the_name_of_the_class_and_the_order_of_its_keys_do_not_matter():
 
 
 def test_a_stored_recipe_reads_back_whole():
-    from ctrmill.formats.core.documents import check
+    from ctrmill.formats.core.metadata.documents import check
 
     recipe = load_recipe("criteo-wdl")
     assert check(Recipe, canonical(recipe, "recipe"), "") == recipe

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from ctrmill import UsageError
-from ctrmill.formats.core import documents
+from ctrmill.formats.core.metadata import documents
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError, explain
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.formats.store.versions import Version
 
 

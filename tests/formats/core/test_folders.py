@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from ctrmill import DataError, UsageError
-from ctrmill.formats.core import files, locks
-from ctrmill.formats.core.filesystems import StoreError
-from ctrmill.formats.core.folders import WorkingCopy
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.storage import files, locks
+from ctrmill.formats.core.storage.filesystems import StoreError
+from ctrmill.formats.core.storage.folders import WorkingCopy
+from ctrmill.formats.core.storage.publisher import new_folder
 from tests.support.stores import contents
 
 RUN = {"run.json": b"{}", "checkpoints/step-1/a b.npy": b"1", "checkpoints/step-10/a b.npy": b"10", "empty": b""}

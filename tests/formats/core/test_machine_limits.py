@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from ctrmill.formats.core import machine
+from ctrmill.formats.core.compute import machine
 
 V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n"
 CASES = {

@@ -10,8 +10,8 @@ import pytest
 from pyarrow import fs
 
 from ctrmill import UsageError
-from ctrmill.formats.core import files, filesystems, transfers
-from ctrmill.formats.core.filesystems import StoreError
+from ctrmill.formats.core.storage import files, filesystems, transfers
+from ctrmill.formats.core.storage.filesystems import StoreError
 
 CONTENT = random.Random(0).randbytes(3 << 20)
 

@@ -7,10 +7,10 @@ import pytest
 
 import ctrmill
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.discovery import open_columns
-from ctrmill.formats.logs.inspection import each_once
-from ctrmill.formats.records.finding import twins
-from ctrmill.formats.records.finding.search import find
+from ctrmill.formats.logs.applying.inspection import each_once
+from ctrmill.formats.logs.detecting.discovery import open_columns
+from ctrmill.formats.logs.finding.search import find
+from ctrmill.formats.logs.opening import twins
 from tests.support.logs_rig import SMALL, read
 
 RECIPE = {"labels": ["y"], "min_count": 1, "categories": [{"fields": ["c"]}]}

@@ -16,11 +16,12 @@ from pyiceberg.transforms import DayTransform
 from pyiceberg.types import LongType, StringType
 
 import ctrmill
-from ctrmill.formats.core import errors, files
+from ctrmill.formats.core import errors
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.logs import pieces
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.reading import pieces
 from tests.support import lakehouse
 from tests.support.lakehouse import clicks
 from tests.support.logs_rig import read, recipe_of

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.recipe import load_recipe
-from ctrmill.formats.logs import lines, pieces, plain_text
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.logs.log import Reading
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.opening import lines, plain_text
+from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.reading import pieces
 
 RECIPE = load_recipe("text")
 

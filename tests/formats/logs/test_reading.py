@@ -19,11 +19,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.find import find_logs
 from ctrmill.formats.features.recipe import load_recipe
-from ctrmill.formats.logs import lines, pieces
-from ctrmill.formats.logs.inspection import open_logs
-from ctrmill.formats.logs.piece_reader import read_blocks
+from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.finding.listing import find_logs
+from ctrmill.formats.logs.opening import lines
+from ctrmill.formats.logs.reading import pieces
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 
 CRITEO = load_recipe("criteo")
@@ -215,7 +216,7 @@ def test_a_task_needs_no_library_of_the_driver(log):
     piece = pieces.Piece(open_logs([str(save(log, "y,n,c\n0,1,a\n"))], SMALL)[0])
     task = (
         "import pickle, sys; sys.modules.update(dict.fromkeys(['pydantic', 'rich', 'typer']));"
-        "import ctrmill.formats.features.encoder; from ctrmill.formats.logs.piece_reader import read_blocks;"
+        "import ctrmill.formats.features.encoder; from ctrmill.formats.logs.applying.blocks import read_blocks;"
         "print(sum(map(len, read_blocks(pickle.load(sys.stdin.buffer)))))"
     )
     assert subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps(piece)) == b"1\n"

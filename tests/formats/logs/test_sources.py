@@ -12,12 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrmill.formats.core import partitions
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import load_recipe
-from ctrmill.formats.logs import discovery, json_lines, pieces
-from ctrmill.formats.logs.piece_reader import read_raw
-from ctrmill.formats.records.finding.search import find
+from ctrmill.formats.logs.decoding import json_lines
+from ctrmill.formats.logs.detecting import discovery
+from ctrmill.formats.logs.finding import partitions
+from ctrmill.formats.logs.finding.search import find
+from ctrmill.formats.logs.reading import pieces
+from ctrmill.formats.logs.reading.raw_rows import read_raw
 from tests.support import clicks
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 

@@ -11,7 +11,7 @@ import pytest
 import ctrmill
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import load_recipe
-from ctrmill.formats.logs.log import Reading
+from ctrmill.formats.logs.opening.log import Reading
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 
 RECIPE = recipe_of("""

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import ctrmill
 from ctrmill import DataError, UsageError
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import VOCABULARY, open_version, version_ids
 from tests.support import oracle, samples, stores
 from tests.support.samples import FORMATS, PLAIN, RICH, tables

@@ -13,8 +13,8 @@ from hypothesis import given
 
 import ctrmill
 from ctrmill import DataError
-from ctrmill.formats.core.intrinsics import load64
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.compute.intrinsics import load64
+from ctrmill.formats.core.compute.kernels import in_place_kernel
 from tests.support import oracle, samples
 
 RECORDS = ["tfrecord", "ofrecord"]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ctrmill import DataError
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import RecordFeatures, Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import RecordFeatures, Schema
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import parquet
 from tests.support import oracle

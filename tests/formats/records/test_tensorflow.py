@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ctrmill
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from tests.support import oracle, rows, samples
 from tests.support.samples import FORMATS, PLAIN, RICH, tables
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import ctrmill
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import version_ids
 from tests.support.stores import age, build, contents

@@ -8,8 +8,8 @@ import pytest
 
 import ctrmill
 from ctrmill import DataError, UsageError
-from ctrmill.formats.core import files
-from ctrmill.formats.core.filesystems import RETRY_WAITS, StoreError
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.filesystems import RETRY_WAITS, StoreError
 from ctrmill.formats.records.output import Output
 from ctrmill.formats.store import leases
 from tests.support.samples import FORMATS

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.order import Order, Position
 from ctrmill.train.data.parts import PartReader
 from ctrmill.train.data.prefetch import Prefetch

@@ -14,7 +14,7 @@ from tests.support.processes import python
 
 POOLS = """
 
-from ctrmill.formats.core import machine
+from ctrmill.formats.core.compute import machine
 from ctrmill.train.engine import runtime
 machine.available_cores = lambda: 3
 runtime.start()

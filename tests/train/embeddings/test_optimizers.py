@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ctrmill.formats.core.batch import Batch
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.fields import Fields, IdRanges
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings.tables import TableSpec

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrmill
-from ctrmill.formats.core import machine
+from ctrmill.formats.core.compute import machine
 from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.metrics import sigmoid
 from tests.support import shop

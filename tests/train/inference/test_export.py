@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import ctrmill
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.store.versions import open_version
 from ctrmill.train.inference.export import export, recipe
 from ctrmill.train.inference.export.inputs import input_names

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
-from ctrmill.formats.logs import lines
+from ctrmill.formats.logs.opening import lines
 from tests.support import shop
 
 

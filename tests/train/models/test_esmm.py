@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import ctrmill
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.synthetic.writer import SyntheticLog
 from ctrmill.train.models import registry
 from ctrmill.train.models.esmm import with_pay

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 from scipy.special import expit, softmax
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network

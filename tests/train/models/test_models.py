@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ctrmill.formats.core import documents
+from ctrmill.formats.core.metadata import documents
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
 from ctrmill.train.models import checks, registry
@@ -137,8 +137,8 @@ def test_only_numbers_or_only_ids_train(schema):
 
 def test_every_preset_is_valid():
     names = {
-        entry.name.removesuffix(".toml") for entry in (resources.files("ctrmill") / "jobs/presets/models").iterdir()
+        entry.name.removesuffix(".toml") for entry in (resources.files("ctrmill") / "train/models/presets").iterdir()
     }
     assert names >= {"deepfm", "deepfm-bars", "deepfm-small-data", "wide-deep", "dcnv2", "fm", "lr"}
     for name in names:
-        assert registry.check_settings(documents.read_toml(name, "models")).architecture in name
+        assert registry.check_settings(documents.read_toml(name, "train.models")).architecture in name

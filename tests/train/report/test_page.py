@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ctrmill
-from ctrmill.formats.core.schema import Schema
+from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train import report
 from ctrmill.train.report import charts
 from ctrmill.train.report.findings import Agreement, GeneratedData, Method, Ranking

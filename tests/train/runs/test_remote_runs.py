@@ -3,7 +3,7 @@
 import pytest
 
 import ctrmill
-from ctrmill.formats.core import files
+from ctrmill.formats.core.storage import files
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import Run
 from tests.support.rows import assert_same, weights

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import ctrmill
-from ctrmill.formats.core import documents
+from ctrmill.formats.core.metadata import documents
 from ctrmill.train.models import registry
 from ctrmill.train.runs import checkpoints
 from ctrmill.train.tuning import space, study
@@ -33,9 +33,9 @@ def tune(data, out, **flags):
     return ctrmill.tune(data, out=out, **{"model": "lr", "set": FIXED, "search": SEARCH} | flags)
 
 
-@pytest.mark.parametrize("model", [name for name in documents.presets("models") if name != "word2vec"])
+@pytest.mark.parametrize("model", [name for name in documents.presets("train.models") if name != "word2vec"])
 def test_every_preset_has_a_default_space(model):
-    found = space.load(None, registry.check_settings(documents.read_toml(model, "models")), ["rate"]).values
+    found = space.load(None, registry.check_settings(documents.read_toml(model, "train.models")), ["rate"]).values
     assert "table_l2" in found and "learning_rate" not in found
 
 

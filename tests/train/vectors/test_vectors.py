@@ -10,8 +10,8 @@ from tensorboard.plugins.projector.projector_plugin import ProjectorPlugin
 from werkzeug.test import Client
 
 import ctrmill
-from ctrmill.formats.core import files
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.store.versions import VOCABULARY
 from ctrmill.train.embeddings import tables

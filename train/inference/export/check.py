@@ -8,15 +8,15 @@ import pyarrow as pa
 import tensorflow as tf
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.batch import Batch, rebatch
+from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.log import Log, LogFile, Reading
-from ctrmill.formats.logs.rows import convert
-from ctrmill.formats.logs.verdicts import Verdicts
+from ctrmill.formats.logs.applying.blocks import convert
+from ctrmill.formats.logs.decoding.verdicts import Verdicts
+from ctrmill.formats.logs.opening.log import Log, LogFile, Reading
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.embeddings.tables import Tensors

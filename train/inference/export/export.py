@@ -6,8 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from ctrmill.formats.core import documents, files, terminal
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import known_values, read_vocabulary
 from ctrmill.formats.store.manifest import Manifest

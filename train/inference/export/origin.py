@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ctrmill.formats.core import documents, files
-from ctrmill.formats.core.documents import Document
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.folders import WorkingCopy
-from ctrmill.formats.core.publisher import new_folder
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
+from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.runs.run import RECORD
 from ctrmill.train.tasks.metrics import Metrics
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from ctrmill.formats.core.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Fields, IdRanges
 from ctrmill.train.embeddings.tables import Arrays, Tensors
 from ctrmill.train.inference import scoring

@@ -7,9 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ctrmill.formats.core.arrays import Bytes
-from ctrmill.formats.core.intrinsics import load8, load64
-from ctrmill.formats.core.kernels import inlined
+from ctrmill.formats.core.columns.arrays import Bytes
+from ctrmill.formats.core.compute.intrinsics import load8, load64
+from ctrmill.formats.core.compute.kernels import inlined
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _POLYNOMIAL = 0x82F63B78

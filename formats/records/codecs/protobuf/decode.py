@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.arrays import Bytes, Ints, allocate
-from ctrmill.formats.core.intrinsics import copy, store32
-from ctrmill.formats.core.kernels import in_place_kernel, inlined
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.arrays import Bytes, Ints, allocate
+from ctrmill.formats.core.compute.intrinsics import copy, store32
+from ctrmill.formats.core.compute.kernels import in_place_kernel, inlined
 from ctrmill.formats.records.codecs.protobuf import scan, uniform, wire
 
 _TYPES = {kind: item for item, kind in wire.KINDS.items()} | {wire.STEPS: pa.binary()}

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctrmill.formats.core import arrays
-from ctrmill.formats.core.arrays import Bytes, Ints, allocate
-from ctrmill.formats.core.intrinsics import copy, load32, load64, store8, store32
-from ctrmill.formats.core.kernels import in_place_kernel, inlined
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.arrays import Bytes, Ints, allocate
+from ctrmill.formats.core.compute.intrinsics import copy, load32, load64, store8, store32
+from ctrmill.formats.core.compute.kernels import in_place_kernel, inlined
 from ctrmill.formats.records.codecs.protobuf import wire
 
 _NOTHING = np.zeros(1, np.int64)

@@ -1,8 +1,8 @@
 """The frames around records: 8 bytes of length, then the payload. TFRecord adds a checksum after each."""
 
-from ctrmill.formats.core.arrays import Bytes, Ints
-from ctrmill.formats.core.intrinsics import load32, load64, store32, store64
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.columns.arrays import Bytes, Ints
+from ctrmill.formats.core.compute.intrinsics import load32, load64, store32, store64
+from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.records.codecs.protobuf.checksum import checksum
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import Bytes, Ints
-from ctrmill.formats.core.intrinsics import load8
-from ctrmill.formats.core.kernels import in_place_kernel, inlined
+from ctrmill.formats.core.columns.arrays import Bytes, Ints
+from ctrmill.formats.core.compute.intrinsics import load8
+from ctrmill.formats.core.compute.kernels import in_place_kernel, inlined
 from ctrmill.formats.records.codecs.base import MAX_FEATURES
 from ctrmill.formats.records.codecs.protobuf import wire
 from ctrmill.formats.records.codecs.protobuf.wire import FIRST, SECOND, read_field, same_bytes

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.arrays import Bytes, Ints
-from ctrmill.formats.core.intrinsics import copy, load64, store8, unpack_four
-from ctrmill.formats.core.kernels import in_place_kernel
+from ctrmill.formats.core.columns.arrays import Bytes, Ints
+from ctrmill.formats.core.compute.intrinsics import copy, load64, store8, unpack_four
+from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.records.codecs.protobuf import wire
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from ctrmill.formats.core.arrays import Bytes
-from ctrmill.formats.core.intrinsics import load8, load32, load64, store8, store64
-from ctrmill.formats.core.kernels import inlined
+from ctrmill.formats.core.columns.arrays import Bytes
+from ctrmill.formats.core.compute.intrinsics import load8, load32, load64, store8, store64
+from ctrmill.formats.core.compute.kernels import inlined
 
 PADDING = 32
 MAX_PADDED = 4  # bytes. Wider varints are hashes or negative numbers, and padding would swell their small neighbours

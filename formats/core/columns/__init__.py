@@ -1,0 +1,1 @@
+"""Rows in memory: conversions between Arrow and NumPy (`arrays`), and the encoded `Batch` that models read."""

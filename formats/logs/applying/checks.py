@@ -1,0 +1,159 @@
+"""Checks a log's first rows against the recipe: a wrong layout is refused, and a likely mistake gets a warning."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells, times
+from ctrmill.formats.features.groups import Lists
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.applying import value_warnings
+from ctrmill.formats.logs.decoding import typed
+from ctrmill.formats.logs.detecting import decimals
+from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS
+from ctrmill.formats.logs.detecting.matching import UNLABELLED
+from ctrmill.formats.logs.opening.log import Log
+
+_SCIENTIFIC = r"^\d([.,]\d+)?E\+\d+$"
+_KEPT_VALUES = 200
+_LONE_CELLS = 2  # so many ambiguous numbers among plain ones are bad rows, and not the log's habit
+
+
+class LogChecker:
+    """Checks logs one by one, and gathers one warning for each topic."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[str, str] = {}
+        self._values: dict[str, pa.StringArray] = {}  # some of each field's, from the logs so far
+
+    def check(self, log: Log, columns: Mapping[str, pa.Array], lines: Sequence[int]) -> Log:
+        """Check a log's first rows, whose line numbers are `lines`. Returns it with `singles` and `unmarked` set."""
+        recipe, lists = log.recipe, _list_fields(log.recipe)
+        log = replace(log, singles=_singles(log, columns))
+        texts = {name: cells.trimmed(typed.texts(columns[name])) for name in columns if name not in lists}
+        for name in recipe.labels if len(lines) >= ENOUGH_ROWS else ():
+            _check_label(log, name, texts[name], lines)
+        spelled = {name for name in texts if cells.may_need_decimal(arrays.item_type(columns[name].type))}
+        numbers = (*recipe.numeric, *([recipe.weight] if recipe.weight else []), *recipe.targets)
+        unmarked = decimals.unmarked(log.source, {name: texts[name] for name in numbers if name in spelled})
+        for name in numbers:
+            if name in unmarked:
+                decimals.refuse_thousands(log.path, name, texts[name], lines)
+            if warning := _check_numbers(log, name, texts[name], lines, name in spelled):
+                self.warnings.setdefault(f"unreadable:{name}", warning)
+        for name in (name for group in recipe.times if group.parts for name in group.fields):
+            if warning := _check_times(log, name, columns[name], texts[name], lines):
+                self.warnings.setdefault(f"times:{name}", warning)
+        coded = [name for group in recipe.categories for name in group.fields] + list(recipe.keys)
+        if damaged := [name for name in coded if name in texts and cells.matches(texts[name], _SCIENTIFIC).any()]:
+            self.warnings.setdefault(
+                "spreadsheet",
+                f"{log.path}: a spreadsheet seems to have turned values of {', '.join(dict.fromkeys(damaged))} into "
+                "numbers such as 4.78E+59. They are read as they stand, and will not match the originals. Export the "
+                "log again.",
+            )
+        self._check_values(log, columns)
+        return replace(log, unmarked=unmarked)
+
+    def _check_values(self, log: Log, columns: Mapping[str, pa.Array]) -> None:
+        recipe = log.recipe
+        for group in () if recipe.sequential else (*recipe.categories, *recipe.lists):
+            for name in group.fields:
+                column = typed.as_utf8(columns[name])[0]
+                column = typed.item_at(column, 0) if name in log.singles and arrays.is_list(column.type) else column
+                if isinstance(group, Lists):
+                    found = cells.lists(column, group.separator, None, group.brackets, recipe.missing).values
+                else:
+                    found = cells.categories(column, missing=recipe.missing)
+                known = self._values.get(name, found.dictionary)[:_KEPT_VALUES]
+                self._values[name] = pa.concat_arrays([known, found.dictionary]).unique()
+                self.warnings = dict(value_warnings.check(recipe, name, self._values[name])) | self.warnings
+
+
+def _list_fields(recipe: Recipe) -> set[str]:
+    return {*recipe.schema.lists, *recipe.schema.vector_names}
+
+
+def _singles(log: Log, columns: Mapping[str, pa.Array]) -> frozenset[str]:
+    """The columns that hold one value a row. One whose type cannot be read is refused."""
+    recipe, singles = log.recipe, set()
+    for name, column in columns.items():
+        several = name in _list_fields(recipe)
+        if not typed.is_plain(column.type) or (arrays.is_list(column.type) and not (several or _mostly_single(column))):
+            raise DataError(
+                f"{log.path}: '{name}' holds {column.type!s:.200}. Flatten it. A plain list goes in [[lists]] or "
+                "[[vectors]]."
+            )
+        if several and log.source.is_records and typed.is_single(column):  # one string may spell a whole list
+            separator = getattr(recipe.rules[name], "separator", ",")
+            several = not any(separator in cell for cell in typed.texts(column).to_pylist())
+        if not several:
+            singles.add(name)
+    return frozenset(singles)
+
+
+def _mostly_single(lists: pa.Array) -> bool:
+    return bool(20 * (typed.lengths(lists) > 1).sum() <= len(lists))
+
+
+def _first_cell(log: Log, name: str, column: pa.StringArray, lines: Sequence[int], mask: NDArray[np.bool_]) -> str:
+    """The start of a message: the file, line, column and text of the first cell in `mask`."""
+    at = int(mask.argmax())
+    return f"{log.path}, line {lines[at]}: '{name}' is {column[at].as_py()!r:.40}"
+
+
+def _check_label(log: Log, name: str, column: pa.StringArray, lines: Sequence[int]) -> None:
+    if len(bad := np.flatnonzero(log.recipe.read_label(name, column)[1])) > len(column) / 2:
+        spelled = " or ".join(map(repr, log.recipe.label_values.get(name, (0, 1))))
+        values = set(column.take(bad).to_pylist())
+        if values == {""}:
+            fix = "If rows may lack it, list it in the recipe's `optional`"
+        elif len(column.unique()) == 2:
+            fix = "If it has two other spellings, name them in the recipe's label_values"
+        else:
+            fix = "Check the recipe"
+        raise DataError(
+            f"{log.path}, line {lines[bad[0]]}: the label '{name}' is {column[bad[0]].as_py()!r:.40}, and in most "
+            f"rows it is not {spelled}. {fix}; if it is in another column, name the columns with --columns. "
+            f"{UNLABELLED}."
+        )
+
+
+def _check_times(log: Log, name: str, column: pa.Array, texts: pa.StringArray, lines: Sequence[int]) -> str | None:
+    """Refuses times that are not in the recipe's format, and warns of those that seem to be in another unit."""
+    expected = log.recipe.time_format(name)
+    instants = expected.parse(column if pa.types.is_temporal(column.type) else texts, log.recipe.missing)
+    bad, read = instants == times.UNREADABLE, instants > times.UNREADABLE
+    place = partial(_first_cell, log, name, texts, lines)
+    if bad.sum() >= ENOUGH_ROWS and bad.sum() > read.sum():
+        raise DataError(
+            f"{place(bad)}, and most of its values are not times in {expected.format or 'ISO 8601'}. Spell them so, "
+            "or give their `format` in the recipe's [[times]]."
+        )
+    early = read & (instants > 0) & (instants < 365 * times.DAY * times.MICROS)
+    if (expected.unit or times.MICROS) < times.MICROS and 2 * early.sum() > read.sum():
+        return f"{place(early)}, which as {expected.format} is in 1970. Check the unit, the `format` of its [[times]]."
+    return None
+
+
+def _check_numbers(log: Log, name: str, column: pa.StringArray, lines: Sequence[int], spelled: bool) -> str | None:
+    """Refuses numbers that cannot be right, or gives a warning. Only `spelled` ones can have a decimal comma."""
+    decimal, place = log.source.reading.decimal, partial(_first_cell, log, name, column, lines)
+    numbers = cells.numbers(column, decimal if spelled else None)
+    bad, plain = np.isinf(numbers), np.isfinite(numbers).sum()
+    if spelled and not decimal and (ambiguous := decimals.ambiguous(column)).any():
+        if ambiguous.sum() > min(_LONE_CELLS, plain // 20):
+            raise DataError(f"{place(ambiguous)}. {decimals.ADVICE}")
+        bad &= ~ambiguous
+    if bad.sum() >= ENOUGH_ROWS and bad.sum() > plain:
+        raise DataError(
+            f"{place(bad)}, and most of its values are not plain numbers. Remove any units, check "
+            "--decimal and the columns' order, or put it under [[categories]] in the recipe."
+        )
+    return f"{place(bad)}, which is not a plain number. Such cells are read as missing." if bad.any() else None

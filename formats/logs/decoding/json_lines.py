@@ -1,0 +1,154 @@
+"""From lines that each hold a JSON object to Arrow batches.
+
+Arrow reads lines that have the expected types. Python's parser reads the stretches that it cannot: those with a bad
+line, or with a value of another type.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import json as arrow_json
+
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.groups import MAX_COLUMNS
+from ctrmill.formats.logs.decoding import text, typed
+from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS
+
+MAX_DEPTH = 8  # what is nested deeper is read as text
+MAX_NESTING = 200  # a line that is nested deeper is bad. Python's own limit differs between its versions
+MAX_MEMBERS = 1000
+STRETCH_ROWS = 4096
+
+_OBJECT = r"^\s*\{"
+_EXACT = 2**53  # floats hold all whole numbers below this
+
+
+def _too_deep(line: bytes) -> bool:
+    if line.count(b"[") + line.count(b"{") <= MAX_NESTING:
+        return False
+    marks = np.frombuffer(re.sub(rb'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', b"", line), np.uint8)
+    return bool(np.where(np.isin(marks, list(b"[{")), 1, -1).cumsum().max(initial=0) > MAX_NESTING)
+
+
+def _object(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if not _too_deep(line) and isinstance(found := json.loads(line.decode()), dict):
+            if b"\\ud" in line.lower():
+                json.dumps(found, ensure_ascii=False).encode()  # fails on half of a surrogate pair
+            return found
+    return None
+
+
+def is_whole_table(line: bytes) -> bool:
+    """Whether the object holds a table's columns, or its `columns` and `data`, as pandas's `to_json` writes them."""
+    found = _object(line) or {}
+    sizes = {len(value) if isinstance(value, dict | list) else 0 for value in found.values()}
+    shapes = {tuple(value) if isinstance(value, dict) else () for value in found.values()}
+    by_columns = len(found) > 1 and len(sizes) == len(shapes) == 1 and max(sizes) >= ENOUGH_ROWS
+    return by_columns or (isinstance(found.get("data"), list) and bool({"columns", "schema"} & set(found)))
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, float):  # as `cells.text` spells it
+        return None if value != value else str(int(value)) if value.is_integer() else repr(value)
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def _scalars(values: list[Any]) -> pa.Array:
+    """Values of one type keep it, and any mixture but that of whole numbers and floats is text."""
+    kinds = set(map(type, values)) - {type(None)}
+    if not kinds & {dict, list} and (len(kinds) <= 1 or kinds == {int, float}):
+        with suppress(OverflowError, pa.ArrowInvalid):  # a whole number that the type cannot hold
+            return pa.array(values)
+    return pa.array(list(map(_as_text, values)), pa.string())
+
+
+def _mostly_nested(values: list[Any], kinds: Any) -> bool:
+    return 2 * sum(isinstance(value, kinds) for value in values) > sum(map(bool, values))
+
+
+def _array(values: list[Any], like: pa.DataType, depth: int) -> pa.Array:
+    """A struct, lists or single values. One odd value must not change that for the others, so `like` comes first."""
+    if pa.types.is_struct(like) or (like == pa.null() and depth < MAX_DEPTH and _mostly_nested(values, dict)):
+        objects = [value if isinstance(value, dict) else {} for value in values]
+        members = _columns(objects, None if like == pa.null() else pa.schema(list(like)), depth + 1)
+        return pa.StructArray.from_arrays(list(members.values()), list(members)) if members else pa.nulls(len(values))
+    if not any(isinstance(value, list) for value in values):
+        return _scalars(values)
+    lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
+    items = [item for each in lists for item in each]
+    if like == pa.null() and _mostly_nested(items, dict | list):  # no recipe reads these, so only their shape matters
+        return pa.array([None if value is None else [[]] for value in values], pa.list_(pa.list_(pa.null())))
+    absent = np.array([value is None for value in values], bool)
+    return arrays.join_lists(_scalars(items), arrays.offsets_of(np.array(list(map(len, lists)))), absent)
+
+
+def _columns(rows: Sequence[dict[str, Any]], like: pa.Schema | None, depth: int) -> dict[str, pa.Array]:
+    if like is None:
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        if len(names) > MAX_MEMBERS and depth:  # its keys are data, and not the names of columns
+            return {}
+        like = pa.schema(dict.fromkeys(names[:MAX_COLUMNS], pa.null()))
+    return {each.name: _array([row.get(each.name) for row in rows], each.type, depth) for each in like}
+
+
+def parse(rows: pa.BinaryArray, like: pa.Schema | None = None) -> tuple[pa.RecordBatch, NDArray[np.bool_]]:
+    """The lines that hold an object, in the types that they show, and a mask of the other lines.
+
+    It has all their columns, or only those that the schema of earlier lines has.
+    """
+    found = [_object(line) for line in rows.to_pylist()]
+    objects = [each for each in found if each is not None]
+    columns = _columns(objects, like, 0)
+    batch = arrays.batch_of(list(columns.values()), list(columns), len(objects))
+    return batch, np.array([each is None for each in found], bool)
+
+
+def _may_be_rounded(column: pa.Array) -> bool:
+    """Whether reading it as floats may have merged two long ids."""
+    if pa.types.is_struct(column.type):
+        return any(map(_may_be_rounded, column.flatten()))
+    if arrays.is_list(column.type):
+        return _may_be_rounded(column.flatten())
+    return column.type == pa.float64() and bool(pc.any(pc.greater_equal(pc.abs(column), float(_EXACT))).as_py())
+
+
+def _read_with_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch | None:
+    if text.not_utf8(rows).any() or not cells.matches(rows, _OBJECT).all():
+        return None
+    content = arrays.string_content(rows)
+    with suppress(pa.ArrowException):
+        table = arrow_json.read_json(
+            pa.BufferReader(content),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+        )
+        (batch,) = table.combine_chunks().to_batches()
+        if len(batch) == len(rows) and not any(map(_may_be_rounded, batch.columns)):
+            return batch
+    return None
+
+
+def batches(rows: pa.BinaryArray, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, NDArray[np.bool_]]]:
+    """Consecutive stretches of the lines, each as `parse` gives it. `schema` has the columns and likely types."""
+    if (batch := _read_with_arrow(rows, schema)) is not None:
+        yield batch, np.zeros(len(rows), bool)
+        return
+    for start in range(0, len(rows), STRETCH_ROWS):
+        stretch = rows[start : start + STRETCH_ROWS]
+        batch, bad = _read_with_arrow(stretch, schema), np.zeros(len(stretch), bool)
+        if batch is None:
+            batch, bad = parse(stretch, schema)
+            pairs = zip(schema, batch.schema, strict=True)  # the next stretch is likely to have these types too
+            schema = pa.schema(
+                [new if typed.is_plain(new.type) and typed.is_plain(old.type) else old for old, new in pairs]
+            )
+        yield batch, bad

@@ -1,0 +1,197 @@
+"""Which of a file's columns are the recipe's: by their names, or else by their order."""
+
+import difflib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS, Row, is_generic_header
+from ctrmill.formats.logs.detecting.sample import Sample
+from ctrmill.formats.logs.finding import partitions
+from ctrmill.formats.logs.opening.log import Log
+
+T = TypeVar("T")
+
+# The end of a name that gives its type, as in RecBole's price:float and tags:token_seq.
+TYPED = re.compile(
+    r"(?i)(?<=.): ?(token|float\d*|double|u?int\d*|integer|long|str|string|bool|boolean)(_seq|\[\])?\s*$"
+)
+
+_FIT = "Check that the recipe is for these logs (`ctrmill init` drafts one)"
+UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --vocabulary DATASET`"
+
+
+def name_key(name: str) -> str:
+    """A column's name, normalised for matching: with no case, accents, punctuation or type suffix."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", TYPED.sub("", name)).casefold()) or name.strip()
+
+
+def match(sample: Sample, full: Recipe) -> Log:
+    """Find each column that the recipe reads. A file's own column wins over a partition folder's of that name."""
+    source, reading, header = sample.source, sample.source.reading, sample.header
+    recipe = full.unlabelled() if reading.unlabelled else full
+    wanted = set(recipe.inputs)
+    if not (header or sample.line_numbers):
+        return Log(source, recipe, recipe.inputs, stored=recipe.inputs)
+    folders = _renamed(source.folders, recipe)
+    inner = _renamed({name: name for name in sample.inner_names}, recipe)
+    foreign = reading.header == "yes" and not set(map(name_key, wanted)) & set(map(name_key, header or ()))
+    if header is None or reading.names or foreign or (is_generic_header(header) and not wanted <= {*header, *folders}):
+        if not source.has_schema:
+            raise DataError(f"{source.path} has its columns in no fixed order, so the recipe must use their names.")
+        names = _by_position(sample, full, folders)
+    else:
+        names = _by_name(sample, header, recipe, {*folders, *inner})
+    inner = {name: own for name, own in inner.items() if name not in names}
+    names += inner
+    folders = {name: value for name, value in folders.items() if name not in names}
+    if absent := [name for name in recipe.inputs if name not in (*names, *folders)]:
+        raise DataError(f"{source.path}: --columns lacks {_some(absent)}, which the recipe reads.")
+    if repeated := [name for name, times in Counter(names).items() if times > 1 and name in wanted]:
+        raise DataError(f"{source.path} has several columns named {_some(repeated)}. Rename them, or pass --columns.")
+    return Log(
+        source,
+        recipe,
+        tuple(name if name in wanted else "" for name in names),
+        stored=() if source.is_delimited else (*(header or ()), *inner.values()),
+        partitions=tuple(sorted(folders.items())),
+    )
+
+
+def partitions_of(path: str, recipe: Recipe) -> dict[str, str | None]:
+    """The columns of the recipe that the file's folders give."""
+    return _renamed(partitions.values(path), recipe)
+
+
+def _renamed(found: Mapping[str, T], recipe: Recipe) -> dict[str, T]:
+    """The entries of `found` that the recipe reads, under its own spelling of their names."""
+    folded = {name_key(name): value for name, value in found.items()}
+    return {name: found.get(name, folded[name_key(name)]) for name in recipe.inputs if name_key(name) in folded}
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name:.40}'" for name in names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
+
+
+def _by_name(sample: Sample, header: Row, recipe: Recipe, elsewhere: Collection[str]) -> list[str]:
+    """Each column's name, from the header, as the recipe spells it. The names in `elsewhere` need not be there."""
+    path, skip = sample.source.path, sample.source.reading.skip_columns
+    names = [name.strip() for name in header]
+    if sample.width == len(names) + skip:  # R writes no name above its row names
+        names = [""] * skip + names
+    names[:skip] = [""] * len(names[:skip])
+    exact = set(names)
+    by_folded = {name_key(name): name for name in recipe.inputs if name not in exact}
+    wanted = set(recipe.inputs)
+    names = [name if name in wanted else by_folded.get(name_key(name), name) for name in names]
+    found = set(names)
+    if absent := [name for name in recipe.inputs if name not in found and name not in elsewhere]:
+        near = difflib.get_close_matches(absent[0], found - wanted, n=1)
+        unlabelled = set(absent) <= {*recipe.outcomes, recipe.weight}
+        fix = UNLABELLED if unlabelled else f"Its columns are {_some(list(filter(None, names)))}. {_FIT}"
+        raise DataError(
+            f"{path} has no column {_some(absent)}{f', though it has {near[0]!r}' if near else ''}. "
+            f"{fix}.{' Or name its columns in order with --columns.' * sample.source.has_schema}"
+        )
+    if sample.width == len(names) + 1 and _ends_empty(sample):
+        return [*names, ""]
+    if sample.width == len(names) - 1 and not names[-1]:
+        return names[:-1]
+    if sample.width > len(names) and len(sample.rows) >= ENOUGH_ROWS:
+        raise DataError(
+            f"{path}: its header has {len(names)} fields, but most rows have {sample.width}. If they start with row "
+            f"numbers, pass --skip-columns {sample.width - len(names)}; if values hold the separator, quote them."
+        )
+    _check_trimmed(sample, len(names))
+    return names
+
+
+def _ends_empty(sample: Sample) -> bool:
+    """Whether a separator closes every row."""
+    return not any(row[-1].strip() for row in sample.rows)
+
+
+def _check_trimmed(sample: Sample, width: int) -> None:
+    """Refuse a log whose short rows seem to have lost their empty last cells, unless --pad-rows is given."""
+    short = [line for line, row in zip(sample.line_numbers, sample.rows, strict=False) if len(row) < width]
+    habit = len(short) >= ENOUGH_ROWS and all(row[-1] for row in sample.rows)
+    if habit and not sample.source.reading.pad_rows:
+        raise DataError(
+            f"{sample.source.path}: {len(short)} of the first {len(sample.rows)} rows, from line {short[0]}, have "
+            f"under {width} fields, and none ends in an empty one. If trailing tabs or separators were trimmed, pass "
+            "--pad-rows to read the absent cells as missing."
+        )
+
+
+def _label_share(sample: Sample, names: Sequence[str], recipe: Recipe) -> float:
+    """The share of rows that hold labels where these names put them."""
+    valid = [~recipe.read_label(name, sample.column(names.index(name)))[1] for name in recipe.labels if name in names]
+    return float(np.all(valid, axis=0).mean()) if valid and sample.line_numbers else 1.0
+
+
+def _by_position(sample: Sample, recipe: Recipe, folders: Collection[str]) -> list[str]:
+    """Each column's name, from the order in --columns or the recipe, and "" for one to skip."""
+    path, reading = sample.source.path, sample.source.reading
+    order = reading.names or recipe.columns
+    if not order:
+        raise DataError(
+            f"{path} has no header that names the recipe's columns ({_some(recipe.inputs)}); it starts with "
+            f"{_some(sample.header or sample.rows[0])}. {_FIT}, or name the columns in order with --columns."
+        )
+    index = sample.header is not None and sample.header[0] == "" and sample.width == len(order) + 1  # pandas's
+    names = [""] * max(reading.skip_columns, index) + list(order)
+    own = [name for name in names if name not in folders]  # Hive keeps partition columns out of the files
+    if max(map(len, sample.rows), default=sample.width) <= len(own) < len(names):
+        unlabelled = reading.unlabelled and _label_share(sample, own, recipe) <= 0.9
+        names = names if unlabelled and sample.width == len(names) - len(recipe.outcomes) else own
+    bare = [name for name in names if name not in (*recipe.outcomes, recipe.weight)]
+    width = max(map(len, sample.rows)) if reading.pad_rows and sample.rows else sample.width
+    labelled = _label_share(sample, names, recipe) > 0.9
+    if reading.unlabelled and width <= len(bare) and not (reading.pad_rows and labelled):
+        names, labelled = bare, True
+    elif width == len(names) + 1 and sample.source.is_delimited and _ends_empty(sample) and labelled:
+        names = [*names, ""]
+    full = any(len(row) == len(names) for row in sample.rows)
+    if width == len(names) or (
+        sample.source.is_delimited and (full or (reading.pad_rows and width < len(names))) and labelled
+    ):
+        _check_trimmed(sample, len(names))
+        _check_first_row(sample, names, recipe)
+        if reading.unlabelled and not labelled and names[reading.skip_columns] not in recipe.outcomes:
+            raise DataError(f"{path} has no labels where the recipe puts them. Name its columns with --columns.")
+        return names
+    if full and len(sample.rows) < ENOUGH_ROWS:
+        return names
+    raise DataError(f"{path} has {width} fields a row, and {len(names)} are expected. {_advice(sample, names, recipe)}")
+
+
+def _advice(sample: Sample, names: list[str], recipe: Recipe) -> str:
+    extra = sample.width - len(names)
+    if extra > 0 and _label_share(sample, [""] * extra + names, recipe) > 0.9:
+        skip = sample.source.reading.skip_columns + extra
+        return f"If each starts with a row number or an id, pass --skip-columns {skip}; or name them with --columns."
+    if extra < 0 and sample.width > 1 and _label_share(sample, names, recipe) > 0.9 and sample.source.is_delimited:
+        return "If trailing tabs or separators were trimmed, pass --pad-rows; otherwise check the recipe."
+    if -extra == len(recipe.outcomes) and sample.width > 1:
+        return f"It seems to have no label. {UNLABELLED}."
+    return f"{_FIT}, and --separator; or name the columns with --columns."
+
+
+def _check_first_row(sample: Sample, names: list[str], recipe: Recipe) -> None:
+    """Refuse a first row that looks like a header with other names than the recipe's: the order may differ too."""
+    if sample.header is not None or sample.source.reading.header or len(sample.rows[0]) != len(names):
+        return
+    numeric = {*recipe.outcomes, *recipe.numeric} - set(recipe.label_values)
+    typed = [cell for name, cell in zip(names, sample.rows[0], strict=True) if name in numeric]
+    if len(typed) > 1 and all(re.match(r"\s*[^\W\d]", cell) and cell not in cells.NULLS for cell in typed):
+        raise DataError(
+            f"{sample.source.path} starts with names that are not the recipe's: {_some(sample.rows[0])}. If its "
+            "columns are in the recipe's order, pass --header yes; if not, also name them with --columns."
+        )

@@ -1,0 +1,170 @@
+"""The first rows of a log, and the `LogFile` that says how to read the rest."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.groups import MAX_COLUMNS
+from ctrmill.formats.logs.decoding import json_lines, tables, text, typed
+from ctrmill.formats.logs.detecting import layout
+from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS, MAX_TITLE_LINES, IsHeader, Row
+from ctrmill.formats.logs.finding.table_file import Found, TableFile
+from ctrmill.formats.logs.opening import containers, frames, lines
+from ctrmill.formats.logs.opening.log import LogFile, Reading
+
+_JSON_OBJECT = r'\s*\{\s*["}]'
+# Other text that is no table, by how it starts.
+_NOT_READ = {
+    "JSON, but not one object a line. Save it as JSON Lines (pandas's lines=True, `jq -c '.[]'`)": r'\s*(\[\s*)?\{\s*"',
+    "XML or a web page, which is not read. Give the log itself, or save it as CSV": r"(?i)\s*<(\?xml|!doctype|html)\b",
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Delimited text has `rows`. Any other log has a `table`, whose names are the header."""
+
+    source: LogFile
+    header: Row | None
+    rows: list[Row]
+    line_numbers: list[int]
+    table: pa.RecordBatch | None = None
+    sparse: str | None = None  # the name of a format such as LIBSVM, if the text looks like one
+
+    @cached_property
+    def width(self) -> int:
+        """The commonest number of cells in a row."""
+        widths = Counter(map(len, self.rows))
+        return max(widths, key=lambda width: (widths[width], width), default=len(self.header or ()))
+
+    @property
+    def inner_names(self) -> list[str]:
+        return [] if self.table is None else list(typed.inner_names(self.table))
+
+    def column(self, index: int) -> pa.StringArray:
+        """One column as trimmed text."""
+        if self.table is not None:
+            return cells.trimmed(typed.texts(typed.column(self.table, self.table.schema.names[index])))
+        return cells.trimmed(pa.array([row[index] if index < len(row) else "" for row in self.rows], pa.string()))
+
+    def only(self, widths: range) -> "Sample":
+        """This sample, without the rows of delimited text that have another number of cells."""
+        if self.table is not None:
+            return self
+        kept = [index for index, row in enumerate(self.rows) if len(row) in widths]
+        return replace(self, rows=[self.rows[at] for at in kept], line_numbers=[self.line_numbers[at] for at in kept])
+
+    def with_absent(self, fields: Sequence[pa.Field]) -> "Sample":
+        """With more columns, of which these records or JSON objects happen to hold no value."""
+        assert self.table is not None
+        rows, own = len(self.table), dict(zip(self.table.schema.names, self.table.columns, strict=True))
+        own |= {each.name: pa.nulls(rows, each.type) for each in fields}
+        table = arrays.batch_of(list(own.values()), list(own), rows)
+        source = self.source if self.source.json is None else replace(self.source, json=table.schema)
+        return replace(self, source=source, header=table.schema.names, table=table)
+
+
+def take_sample(
+    log: Found | frames.Frame, reading: Reading, count: int, is_header: IsHeader, plain: bool = False
+) -> Sample:
+    """Up to `count` rows. In text, the header is a line near the top that `is_header`; what is above it is a title."""
+    source = _identified(log, reading)
+    if source.format != "text":
+        return _typed(source, count)
+    data, final = _head(source, count + 2 * MAX_TITLE_LINES)
+    if b"\r" in data and b"\n" not in data:
+        source, data = replace(source, newline=b"\r"), data.replace(b"\r", b"\n")
+    if plain:  # its lines may be of any length
+        data, final = data[: 1 << 16].rstrip(bytes(range(128, 256))), True
+    top = lines.split(replace(source, separator=" "), data, 0, None, final)
+    texts = [line.decode(errors="replace") for line in top.rows[: max(count, 100)].to_pylist()]
+    garbled = text.not_utf8(top.rows)
+    if b"\0" in data[:4] or garbled[:1].any() or garbled.sum() >= ENOUGH_ROWS:
+        raise DataError(f"{log} is not UTF-8 text. Save it as UTF-8, or pass --encoding, as in cp1252 or utf-16.")
+    if plain:
+        if texts and re.match(r'\s*\[?\s*\{\s*"', texts[0]):
+            raise DataError(f"{log} is JSON, and the recipe is for plain text. Save the text alone.")
+        return Sample(source, None, [], [])
+    if not (texts or final):
+        raise DataError(f"{log} starts with over {count} blank lines, so its columns cannot be told. Remove them.")
+    if 2 * sum(bool(re.match(_JSON_OBJECT, line)) for line in texts) > len(texts) and (
+        found := _json(source, top, count)
+    ):
+        return found
+    for what, start in _NOT_READ.items():
+        if re.match(start, "".join(texts[:3])):
+            raise DataError(f"{log} is {what}.")
+    separator = reading.separator or layout.guess_separator(texts[:100], is_header)
+    source = replace(source, separator=separator, quoted=layout.guess_quoted(texts, separator, reading))
+    sparse = None if reading.separator else layout.sparse_format(texts[:100])
+    return replace(_below_header(source, data, final, count, is_header), sparse=sparse)
+
+
+def _identified(log: Found | frames.Frame, reading: Reading) -> LogFile:
+    """The log's size, format and packing."""
+    if isinstance(log, frames.Frame):
+        return LogFile(frames.NAME, log.table.nbytes, reading, format="frame", table=log.table)
+    if isinstance(log, TableFile):
+        with files.open_input(log.path) as file:
+            return LogFile(log.path, file.size(), reading, table_file=log)
+    packing, format = containers.identify(log)
+    return LogFile(log, files.info(log).size, reading, format=format, packing=packing)
+
+
+def _head(source: LogFile, count: int) -> tuple[bytes, bool]:
+    """The text of about `count` lines, and whether it is all there is."""
+    data = b""
+    for _, chunk in lines.chunks(source):
+        data += chunk
+        found = data.split(b"\n" if b"\n" in data else b"\r", count)
+        if len(found) > count:
+            return data[: len(data) - len(found[-1])], False
+        if len(data) > 2 * lines.MAX_ROW_BYTES:
+            return data, False
+    return data, True
+
+
+def _below_header(source: LogFile, data: bytes, final: bool, count: int, is_header: IsHeader) -> Sample:
+    """Split the head of delimited text into cells, find any header, and sample the rows below it."""
+    found = lines.split(source, data, 0, None, final)
+    if not source.reading.quotes and (escapes := found.broken & cells.matches(found.rows, r'\\"')).any():
+        raise DataError(
+            f'{source.path}, line {found.line_numbers[escapes][0] + 1}: a quoted value holds \\". If that stands for a '
+            "quote, as in Spark's CSV, pass --quotes backslash; to set such lines aside, --quotes yes."
+        )
+    texts = found.rows[: count + MAX_TITLE_LINES].to_pylist()
+    rows = [layout.split(row.decode(errors="replace"), source.separator, source.quoted) for row in texts]
+    if max(map(len, rows), default=0) > MAX_COLUMNS:
+        raise DataError(f"{source.path} has over {MAX_COLUMNS:,} columns, the limit. Check --separator.")
+    numbers = (found.line_numbers[: len(rows)] + 1).tolist()
+    sample = Sample(source, None, rows, numbers)
+    if (at := layout.find_header(rows, sample.width, source.reading.header, is_header)) is None:
+        return sample
+    taken = numbers[at] + texts[at].rstrip(b"\n").count(b"\n")
+    start = sum(len(line) + 1 for line in data.split(b"\n", taken)[:taken])
+    source = replace(source, start=min(start, len(data)), first_line=taken + 1, header=texts[at].rstrip(b"\r\n"))
+    below = [index for index in range(at + 1, len(rows)) if rows[index] != rows[at]]
+    return Sample(source, rows[at], [rows[index] for index in below], [numbers[index] for index in below])
+
+
+def _json(source: LogFile, top: lines.Lines, count: int) -> Sample | None:
+    """A sample of JSON Lines. None if few lines are whole objects, as in an array, or if one line holds all rows."""
+    head, bad = json_lines.parse(top.rows[:count])
+    if bad.mean() > 0.5 or (len(top.rows) == 1 and json_lines.is_whole_table(top.rows[0].as_py())):
+        return None
+    numbers = (top.line_numbers[:count][~bad] + 1).tolist()
+    return Sample(replace(source, json=head.schema), head.schema.names, [], numbers, head)
+
+
+def _typed(source: LogFile, count: int) -> Sample:
+    with tables.opened(source) as table:
+        source, head = replace(source, groups=table.sizes()), table.head(count)
+    return Sample(source, head.schema.names, [], list(range(1, len(head) + 1)), head)
