@@ -16,13 +16,13 @@ from ctrmill.train.engine import runtime
 from ctrmill.train.runs.run import RECORD, Run
 
 if TYPE_CHECKING:
-    from ctrmill.train.inference.predictor import Predictor
+    from ctrmill.train.inference.predict_output import ScoredLogs
 
 CHECKED_ROWS = 2000  # the driver scores these itself, so that errors and warnings come before the job
 
 
 @lru_cache(maxsize=1)
-def _predictor(folder: str, record: bytes, plugins: tuple[str, ...]) -> "Predictor":
+def _loaded(folder: str, record: bytes, plugins: tuple[str, ...]) -> "ScoredLogs":
     from pyspark import TaskContext
 
     context = TaskContext.get()
@@ -31,12 +31,12 @@ def _predictor(folder: str, record: bytes, plugins: tuple[str, ...]) -> "Predict
     runtime.start(context.cpus())
     start(plugins)
     from ctrmill.train.devices.towers import Towers
-    from ctrmill.train.inference.predictor import Predictor
+    from ctrmill.train.inference.predict_output import ScoredLogs
 
     run = Run.open(folder)
     if files.read_bytes(run.at(RECORD)) != record:
         raise DataError(f"{folder} has changed since `predict` was called. Call it again.")
-    return Predictor(run, Towers(1, "cpu"))
+    return ScoredLogs(run, Towers(1, "cpu"))
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,9 @@ class _Task:
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in filter(len, batches):
-            predictor = _predictor(self.folder, self.record, self.plugins)
-            from ctrmill.train.inference.prediction import score_table
-
-            scores = score_table(predictor, self.log, frames.Frame(batch.rename_columns(self.names)).table)
-            columns = [
-                *(batch.column(place) for place in self.kept),
-                *(each.combine_chunks() for each in scores.columns),
-            ]
+            table = frames.Frame(batch.rename_columns(self.names)).table
+            scores = _loaded(self.folder, self.record, self.plugins).more_rows(self.log, table)
+            columns = [*map(batch.column, self.kept), *(each.combine_chunks() for each in scores.columns)]
             yield pa.record_batch(columns, [f"c{place}" for place in range(len(columns))])
 
 
@@ -65,17 +60,19 @@ def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading
     """The frame with its scores. It has the columns in `keep`, or else all, as its rows have no order to go by."""
     from ctrmill.etl.engines import session
     from ctrmill.etl.engines.installed import LEAST_SPARK, require
-    from ctrmill.train.inference import prediction
+    from ctrmill.train.devices.towers import Towers
+    from ctrmill.train.inference import predict_output
 
     require(frame.sparkSession, LEAST_SPARK, "`predict`")
     names = frame.value.columns
-    kept = prediction.kept_places(names, keep) if keep else range(len(names))
-    log, scores = prediction.rehearse(run, frame.head(CHECKED_ROWS), reading)
+    kept = predict_output.kept_places(names, keep) if keep else range(len(names))
+    (log,) = predict_output.open_unlabelled(run, frame.head(CHECKED_ROWS), (), reading)
+    scores = predict_output.ScoredLogs(run, Towers(1, "cpu")).table([log]).schema
     session.send_package(frame.sparkSession)
     log = replace(log, source=replace(log.source, table=None))
     task = _Task(run.folder.location, files.read_bytes(run.at(RECORD)), tuple(plugins), log, names, kept)
     rows = frames.numbered_columns(frame.value)
     added = ["string(null)" if each.type == pa.string() else "float(null)" for each in scores]
     schema = frames.numbered_columns(rows.selectExpr(*(f"c{place}" for place in kept), *added)).schema
-    titles = prediction.kept_names([names[place] for place in kept], scores.names)
+    titles = predict_output.kept_names([names[place] for place in kept], scores.names)
     return rows.mapInArrow(task, schema).toDF(*titles, *scores.names)

@@ -54,16 +54,8 @@ def _print(flags: argparse.Namespace, out: TextIO | None, entry: Entry) -> None:
     if "loss" in entry and step % flags.loss_print_every_n_iter == 0:
         print(step, "time", datetime.now().isoformat(" ", "microseconds"), "loss", entry["loss"], file=out, flush=True)
     if "valid" in entry and step and step % flags.eval_interval == 0:
-        auc = entry["valid"]["auc"]
-        print(
-            step,
-            "eval_loss",
-            entry["valid"]["logloss"],
-            "eval_auc",
-            "nan" if auc is None else auc,
-            file=out,
-            flush=True,
-        )
+        loss, auc = entry["valid"]["logloss"], entry["valid"]["auc"]
+        print(step, "eval_loss", loss, "eval_auc", "nan" if auc is None else auc, file=out, flush=True)
 
 
 def _survey(flags: argparse.Namespace, schema: Schema) -> list[oneflow_parts.Folder]:
@@ -91,7 +83,7 @@ def _train(flags: argparse.Namespace) -> None:
     from ctrmill.train.devices.towers import Towers
     from ctrmill.train.engine.loop import Loop
     from ctrmill.train.engine.network import Network
-    from ctrmill.train.inference import scoring
+    from ctrmill.train.inference.scorer import Scorer
     from ctrmill.train.models import registry
 
     settings = registry.check_settings(
@@ -121,7 +113,7 @@ def _train(flags: argparse.Namespace) -> None:
         network = Network(build, towers, shard=True, announce=True, epoch_rows=parts.count_rows(train.parts))
         network.randomise()
         network.copy_weights_from_chief()
-        validate = partial(scoring.metrics, network, valid[0].parts if valid else ())
+        validate = partial(Scorer(network).metrics, valid[0].parts if valid else ())
         loop = Loop(network, train.parts, validate, max_steps=flags.max_iter)
         if towers.hosts.chief:
             # While a progress bar shows, whatever is printed goes to its terminal, and not to a file or a pipe.

@@ -60,8 +60,8 @@ class Settings(Document):
     plateau_factor: float = 1.0  # multiplies the learning rates after `plateau_patience` validations with no gain
     plateau_patience: int = 1  # see `plateau_factor`
     patience: int | None = None  # stop after this many validations with no gain
-    # what "best" and "gain" mean, on the main task. Log loss stands in for an undefined AUC, and RMSE on a target
-    monitor: Literal["auc", "logloss", "rmse", "mae"] = "auc"
+    # the metric of the main task that "best" and "gain" mean; where that is undefined, the first that the task has
+    monitor: str = "auc"
 
     validations_per_epoch: int = 4  # at least 20 steps apart, and always one at an epoch's end
     validate_every: int | None = None  # steps; replaces `validations_per_epoch`

@@ -21,13 +21,13 @@ from ctrmill.train.engine.loop import Loop, Throughput
 from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
 from ctrmill.train.engine.timings import Profile
-from ctrmill.train.inference import scoring
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models import checks, plugins, probe, registry
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs import checkpoints, journal, warm_start
 from ctrmill.train.runs.plan import Plan, Request, plan
 from ctrmill.train.runs.run import LOGS, Run, claim
-from ctrmill.train.tasks.task import scales
+from ctrmill.train.tasks import kinds
 from ctrmill.train.vectors.seeding import seed_field
 
 
@@ -101,7 +101,7 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
             terminal.log.warning(
                 f"'{label}' is {int(positives > 0)} in every training {rows}, so it cannot be learned."
             )
-    if len(tasks) == 1 < len(fields.labels + fields.targets) and not getattr(network.settings, "label", None):
+    if len(tasks) == 1 < len(kinds.predictable(fields)) and not getattr(network.settings, "label", None):
         terminal.log.info(
             f"The model predicts '{tasks[0].name}' alone. Use --set label=NAME for another, or --model mmoe for all."
         )
@@ -117,25 +117,20 @@ def _warn(network: Network, versions: Sequence[Version]) -> None:
 def _warn_of_results(loop: Loop) -> None:
     model = loop.network.model
     for name, found in loop.state.valid.items():
-        if found.logloss is None and found.rmse is None:
+        if not kinds.monitored(found):
             cause = "every validation row has a weight of 0" if found.rows else "no validation row counts for it"
             kept = " The last model is kept." if name == model.tasks[0].name else ""
             terminal.log.warning(f"'{name}' cannot be validated: {cause}.{kept}")
     if not model.tasks:
         return
-    # A score of one half has a log loss of 0.69, and a target's mean an RMSE of one spread. Far above that, the numbers
-    # may still be finite.
-    main, spread = next(iter(loop.state.valid.values()), None), scales(model.tasks, model.fields)[1, 0]
-    if main is None:
-        name = "training loss" if model.fields.targets else "training log loss"
-        figure, limit = (loop.loss or 0) / (sum(task.weight for task in model.tasks) or math.inf), 2 * math.log(2)
-    elif main.rmse is None:
-        name, figure, limit = "validation log loss", main.logloss or 0, 2 * math.log(2)
+    main, weight = model.task_kinds[0], sum(task.weight for task in model.tasks) or math.inf
+    if loop.state.valid:
+        name, figure, limit = "validation", main.mean_loss(loop.state.main), main.absurd_loss
     else:
-        name, figure, limit = "validation RMSE", main.rmse, 3 * spread
+        name, figure, limit = "training", (loop.loss or 0) / weight, max(kind.absurd_loss for kind in model.task_kinds)
     if figure > limit:
         terminal.log.warning(
-            f"The last {name} is {figure:,.3g}, far worse than guessing: the model has diverged or overfitted. "
+            f"The last {name} loss is {figure:,.3g}, far worse than guessing: the model has diverged or overfitted. "
             "Lower --set learning_rate=... or --epochs, or rescale large numeric fields."
         )
 
@@ -168,7 +163,7 @@ def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
             checks.require_compilable(network.model)
     network.model.read_counts(versions[-1])
     _warn(network, versions)
-    validate = partial(scoring.metrics, network, parts.of_split(versions, "valid"))
+    validate = partial(Scorer(network).metrics, parts.of_split(versions, "valid"))
     state, save = _start(network, planned, request.vectors), partial(_save, run, network, request)
     return Loop(network, training, validate, state, request.max_steps, request.watch, save=save)
 

@@ -17,7 +17,8 @@ from ctrmill.train.evaluation import sources
 from ctrmill.train.evaluation.gate import Gate, SegmentChange, decided
 from ctrmill.train.report import tables
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.paired import Difference, TaskChange
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.paired import Difference
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Compared:
     rejected: int
     auc: Difference  # this and the next are of the first task that the models share
     logloss: Difference
-    tasks: dict[str, TaskChange]
+    tasks: dict[str, Figures]
     worse: bool  # whether B is, over all rows
     seen_by_a: tuple[str, ...]  # the logs that it was trained or validated on
     seen_by_b: tuple[str, ...]
@@ -55,7 +56,7 @@ def compare(
     logs: Annotated[Any, Flag("Labelled raw logs; or a dataset version, or STORE@tag.", "LOGS|DATASET", list[str])],
     *,
     gate: Annotated[bool, Flag("Exit with 4 if B is worse. Each of the next three flags implies it.")] = False,
-    min_gain: Annotated[float | None, Flag("B must gain this much in the main task's AUC, or RMSE.", "X")] = None,
+    min_gain: Annotated[float | None, Flag("B must gain this much in the main task's first metric.", "X")] = None,
     calibration: Annotated[
         str | Sequence[float] | None,
         Flag("Bounds on B's mean score over the rate, as in 0.9,1.1.", "LOW,HIGH", str | None),
@@ -72,8 +73,8 @@ def compare(
 ) -> Compared:
     """Compare two runs on the same labelled rows, each with its own recipe and vocabulary.
 
-    B is worse if, for any task that both predict, the whole 95% interval of the paired difference in AUC is below 0,
-    or that in log loss, RMSE or MAE is above 0.
+    B is worse if, for any task that both predict, the whole 95% interval of the paired difference in a metric,
+    such as AUC or log loss, is on the worse side of 0.
     \f
     In Python, `logs` may be a pandas, Polars, Arrow or Spark frame. Its rows are scored in this process.
     """
@@ -87,7 +88,7 @@ def compare(
     from ctrmill.train.evaluation import comparison
 
     pair = comparison.compare(runs, own, columns, devices.Towers(towers, device))
-    (a, b), tasks, divided, rows = pair.scorings, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
+    (a, b), tasks, divided, rows = pair.sides, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
     worse = bool(decided(tasks, better=False))
     found = main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures, tuple(pair.keys)

@@ -1,7 +1,7 @@
 """`ctrmill evaluate`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Unpack
 
 from rich.console import Group, RenderableType
@@ -15,8 +15,10 @@ from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.evaluation import sources
 from ctrmill.train.report import tables
-from ctrmill.train.report.findings import Split, TaskFigures
+from ctrmill.train.report.findings import Split
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import kind_of
 from ctrmill.train.vectors.scores import VectorScores
 
 SplitFlag = Annotated[Split, Flag("The rows of a dataset version to score.")]
@@ -41,7 +43,7 @@ class Evaluated:
     step: int
     by: str | tuple[str, ...] | None  # a tuple only if there are several
     gauc_by: str | None
-    tasks: dict[str, TaskFigures]
+    tasks: dict[str, Figures]
     unclicked_conversions: int | None  # for ESMM
     report: str | None  # the page, if it was drawn again
     rmse: float | None = None  # if the main task is a target, as is the next
@@ -56,11 +58,13 @@ class Evaluated:
     def _pieces(self) -> Iterator[RenderableType]:
         rows = f"the {self.split} split of {', '.join(self.versions)}" if self.versions else "these logs"
         yield terminal.plain(f"The model of step {self.step:,} on {rows}:")
-        yield from (terminal.table(*table) for table in tables.by_kind(self.tasks, self.gauc_by))
+        yield from (terminal.table(*table) for table in tables.figures("task", self.tasks.items(), self.gauc_by))
         for name, task in self.tasks.items():
+            for table in kind_of(task).tables(name, task):
+                yield from ("", terminal.table(*table))
             for by, segments in tables.by_column(task).items():
                 yield from ("", terminal.plain(f"{name}, by {by}:"))
-                yield terminal.table(*tables.segments(segments[:SHOWN_SEGMENTS], by, self.gauc_by, task.target))
+                yield terminal.table(*tables.segments(segments[:SHOWN_SEGMENTS], by, self.gauc_by))
                 if segments[SHOWN_SEGMENTS:]:
                     yield f"These are the {SHOWN_SEGMENTS} largest of {len(segments):,} segments. --json gives all."
         yield from map(terminal.plain, tables.footnotes(self.tasks, self.gauc_by))
@@ -89,7 +93,7 @@ def evaluate(
     plugin: Plugin = (),
     **flags: Unpack[reading.Flags],
 ) -> Evaluated | VectorScores:
-    """Measure a run's AUC, log loss and calibration for each label, and its RMSE and MAE for each target.
+    """Measure each of a run's tasks on labelled rows, by metrics such as AUC, log loss and calibration.
 
     Each comes with a 95% interval. On the run's own data, this also draws RUN/report.html. A word2vec run is measured
     on a file of rated word pairs, or of analogies.
@@ -131,15 +135,10 @@ def measure(
     from ctrmill.train.evaluation import measuring
 
     own = ids == tuple(each.id for each in run.record.data)
-    measured = measuring.measure(run, source, columns, gauc, devices.Towers(towers, device), with_change=own)
-    found = measured.evaluation
+    found, rejected, seen = measuring.measure(run, source, columns, gauc, devices.Towers(towers, device), own)
     main = next(iter(found.tasks.values()))
     return Evaluated(
-        rows=main.rows,
-        auc=main.auc,
-        logloss=main.logloss,
-        calibration=main.calibration,
-        gauc=main.gauc,
+        **{each.name: main[each.name] for each in fields(Evaluated) if each.name in main},
         split=split if ids else "logs",
         versions=ids,
         step=found.step,
@@ -148,9 +147,6 @@ def measure(
         tasks=found.tasks,
         unclicked_conversions=found.unclicked_conversions,
         report=report.add(run, found) if own else None,
-        rmse=main.rmse,
-        mae=main.mae,
-        intervals=main.intervals,
-        rejected=measured.rejected,
-        seen=measured.seen,
+        rejected=rejected,
+        seen=seen,
     )

@@ -11,6 +11,7 @@ from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
 from ctrmill.jobs.starting import start
 from ctrmill.train.inference.export.origin import Format, Quantize, Quantized
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.kinds import RANKING_METRICS
 from ctrmill.train.vectors.exported import ExportedVectors
 
 
@@ -40,11 +41,9 @@ class Exported:
 def _cost(cost: Quantized) -> RenderableType:
     rows: list[tuple[object, ...]] = [("bytes in tables", cost.table_bytes_before, cost.table_bytes)]
     for task, before in cost.before.items():
-        for key, title in (("auc", "AUC"), ("logloss", "log loss"), ("rmse", "RMSE")):
-            if getattr(before, key) is not None:
-                rows.append(
-                    (f"{title} of {task}", *(f"{getattr(each, key):.6f}" for each in (before, cost.after[task])))
-                )
+        for key, metric in RANKING_METRICS.items():
+            if before.get(key) is not None:
+                rows.append((f"{metric.title} of {task}", f"{before[key]:.6f}", f"{cost.after[task][key]:.6f}"))
     return terminal.table(("", "as trained", cost.type), rows)
 
 

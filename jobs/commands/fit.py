@@ -16,7 +16,8 @@ from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import parse_assignments
-from ctrmill.train.tasks.metrics import UNDEFINED, Metrics
+from ctrmill.train.tasks.figures import UNDEFINED, Figures
+from ctrmill.train.tasks.kinds import kind_of
 
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
@@ -42,13 +43,13 @@ class Fitted:
     epochs: float
     towers: int
     rows_per_second: float
-    valid: Metrics  # at the last step
-    best: Metrics  # of the model that is kept
+    valid: Figures  # at the last step
+    best: Figures  # of the model that is kept
     best_step: int
     profile: Profile | None
     devices: tuple[str, ...]  # of this host
     compiled: bool
-    tasks: dict[str, Metrics] = field(default_factory=dict)  # what it predicts, the main one first, as `best` is
+    tasks: dict[str, Figures] = field(default_factory=dict)  # what it predicts, the main one first, as `best` is
 
     @staticmethod
     def of(trained: "Trained") -> "Fitted":
@@ -60,13 +61,13 @@ class Fitted:
             epochs=last.position.progress,
             towers=trained.network.towers.count,
             rows_per_second=trained.total.rows_per_second,
-            valid=next(iter(last.valid.values()), UNDEFINED),
-            best=next(iter(best.valid.values()), UNDEFINED),
+            valid=last.main or Figures(UNDEFINED),
+            best=best.main or Figures(UNDEFINED),
             best_step=best.step,
             profile=trained.profile,
             devices=trained.network.towers.names,
             compiled=trained.network.compiled,
-            tasks={task.name: best.valid.get(task.name, UNDEFINED) for task in trained.network.model.tasks},
+            tasks={task.name: best.valid.get(task.name, Figures(UNDEFINED)) for task in trained.network.model.tasks},
         )
 
     def __rich__(self) -> Group:
@@ -76,19 +77,14 @@ class Fitted:
         return Group(summary, *validation, *([self.profile] if self.profile else []))
 
     def _tables(self) -> Iterator[RenderableType]:
-        """One for the labels and one for the targets, the main task's first."""
+        """Make a table for each kind of task, the main task's first."""
         main, *others = self.tasks
         models = [("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best)]
         models += [(f"{name}, kept", self.best_step, self.tasks[name]) for name in others]
-        for target in dict.fromkeys(found.rmse is not None for *_, found in models):
-            title = f"validation of {main}" if target == (self.best.rmse is not None) else "validation"
-            rows = [
-                (name, step, *((f.rmse, f.mae) if target else (f.auc, f.logloss, f.calibration)))
-                for name, step, f in models
-                if target == (f.rmse is not None)
-            ]
-            header = ("RMSE", "MAE") if target else ("AUC", "log loss", "calibration")
-            yield terminal.table((title, "step", *header), rows)
+        for kind in dict.fromkeys(kind_of(found) for *_, found in models):
+            title = f"validation of {main}" if kind is kind_of(self.best) else "validation"
+            rows = [(*row, *(own[each.key] for each in kind.metrics)) for *row, own in models if kind_of(own) is kind]
+            yield terminal.table((title, "step", *(metric.title for metric in kind.metrics)), rows)
 
 
 def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:

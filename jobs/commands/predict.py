@@ -62,16 +62,16 @@ def predict(
     start(plugin)
     from ctrmill.jobs import spark_scoring
     from ctrmill.train.devices import towers as devices
-    from ctrmill.train.inference import prediction
+    from ctrmill.train.inference import predict_output
 
     if path is None:
         if isinstance(given, frames.Frame) and given.sparkSession:
             return spark_scoring.predict(opened, given, each(keep), how, each(plugin))
-        return prediction.to_table(opened, given, each(keep), how, devices.Towers(towers, device))
-    tally = prediction.to_file(opened, given, path, each(keep), how, devices.Towers(towers, device))
-    unseen, trained = ({name: shares[side] for name, shares in tally.values.unseen.items()} for side in (0, 1))
-    rejected = tally.rows - tally.scored
-    return Predicted(path, tally.rows, tally.scored, rejected, unseen, dict(tally.values.unreadable), trained)
+        return predict_output.to_table(opened, given, each(keep), how, devices.Towers(towers, device))
+    scored = predict_output.to_file(opened, given, path, each(keep), how, devices.Towers(towers, device))
+    unseen, trained = ({name: shares[side] for name, shares in scored.drift.unseen.items()} for side in (0, 1))
+    rejected = scored.rows - scored.scored
+    return Predicted(path, scored.rows, scored.scored, rejected, unseen, dict(scored.drift.unreadable), trained)
 
 
 def _checked(out: Location, overwrite: bool) -> str:

@@ -15,11 +15,9 @@ from ctrmill.formats.store.versions import MANIFEST
 from ctrmill.jobs.flags import Flag, Locations, each
 from ctrmill.train import report
 from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.tasks.kinds import KINDS, RANKING_METRICS
 
 MAX_DEPTH = 4
-
-_METRICS = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
-Figures = dict[str, float | None]  # by the keys of `_METRICS`
 
 
 @dataclass(frozen=True)
@@ -29,14 +27,15 @@ class ListedRun:
     data: tuple[str, ...]  # the versions' ids
     task: str | None  # the main one, which the figures are of
     step: int | None  # of the model that is kept
-    valid: Figures
-    test: Figures  # once `evaluate` has measured them
+    valid: dict[str, float | None]  # by metric
+    test: dict[str, float | None]  # once `evaluate` has measured them
     settings: dict[str, Any]  # those that differ among the listed runs that have them
 
     @property
     def rank(self) -> tuple[float, ...]:
-        auc, *losses = (self.valid.get(key) for key in _METRICS)
-        return -(auc or 0), next((loss for loss in losses if loss is not None), float("inf"))
+        """A key that sorts the best run first."""
+        found = ((metric.sign, self.valid.get(key)) for key, metric in RANKING_METRICS.items())
+        return tuple(float("inf") if value is None else -sign * value for sign, value in found)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Runs:
         top = os.path.commonprefix([run.path for run in self.runs]).rpartition("/")[0]  # noqa: RUF071
         shown = [
             (split, key)
-            for split, keys in (("valid", ("auc", "logloss", "rmse")), ("test", ("auc", "rmse")))
+            for split, keys in (("valid", [*RANKING_METRICS]), ("test", [kind.metrics[0].key for kind in KINDS]))
             for key in keys
             if any(getattr(run, split).get(key) is not None for run in self.runs)
         ]
@@ -62,8 +61,8 @@ class Runs:
             )
             for run in self.runs
         ]
-        header = ("run", "model", "data", *(f"{split} {_METRICS[key]}" for split, key in shown), "settings that differ")
-        return Group(terminal.table(header, rows, top))
+        titles = (f"{split} {RANKING_METRICS[key].title}" for split, key in shown)
+        return Group(terminal.table(("run", "model", "data", *titles, "settings that differ"), rows, top))
 
 
 def _spelled(value: object) -> str:
@@ -81,12 +80,12 @@ def _find(folder: str, depth: int = MAX_DEPTH) -> Iterator[str]:
 
 
 def _listed(run: Run) -> ListedRun:
-    """With all its settings."""
+    """Describe a run, with all its settings."""
     record, kept = run.record, run.record.best or run.record.last
     task, valid = next(iter(kept.state.valid.items()), (None, None)) if kept else (None, None)
     tested = report.evaluation(run, "test") if kept else None
     found = valid, next(iter(tested.tasks.values())) if tested else None
-    figures = [{key: getattr(one, key) for key in _METRICS} if one else {} for one in found]
+    figures = [{key: one.get(key) for key in RANKING_METRICS} if one else {} for one in found]
     settings = dict(record.settings)
     data, step = tuple(version.id for version in record.data), kept.state.step if kept else None
     return ListedRun(str(run.folder), settings.pop("architecture"), data, task, step, figures[0], figures[1], settings)

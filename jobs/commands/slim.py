@@ -1,8 +1,8 @@
 """`ctrmill slim`."""
 
 import os
-from dataclasses import astuple, dataclass, replace
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 from rich.console import Group
 
@@ -13,12 +13,17 @@ from ctrmill.jobs.commands.rank import OwnDataset
 from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run, holds_only_a_run
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import RANKING_METRICS
 
-if TYPE_CHECKING:
-    from ctrmill.train.importance.slimming import CostAndQuality
-
-_FIGURES = ["fields", "parameters", "bytes of weights", "rows/s, scoring"]
-_FIGURES += ["validation AUC", "test AUC", "validation RMSE", "test RMSE"]
+_TITLES = {
+    "fields": "fields",
+    "parameters": "parameters",
+    "bytes": "bytes of weights",
+    "rows_per_second": "rows/s, scoring",
+}
+for _key, _metric in RANKING_METRICS.items():
+    _TITLES |= {f"valid_{_key}": f"validation {_metric.title}", _key: f"test {_metric.title}"}
 
 
 @dataclass(frozen=True)
@@ -27,24 +32,19 @@ class Slimmed:
     method: str
     kept: list[str]  # the most important first, as is the next
     removed: list[str]
-    before: "CostAndQuality"
-    after: "CostAndQuality"
+    before: Figures  # from `slimming.compare`
+    after: Figures
 
     def __rich__(self) -> Group:
-        rows = [
-            (name, old, new, _change(old, new))
-            for name, old, new in zip(_FIGURES, astuple(self.before), astuple(self.after), strict=True)
-            if old is not None
-        ]
+        pairs = ((title, self.before.get(key), self.after.get(key)) for key, title in _TITLES.items())
+        rows = [(title, old, new, _change(old, new)) for title, old, new in pairs if None not in (old, new)]
         return Group(
             terminal.plain(f"Wrote {self.path}. By {self.method}, it drops: {', '.join(self.removed)}."),
             terminal.table(("", "before", "after", "change"), rows),
         )
 
 
-def _change(old: float | None, new: float | None) -> str:
-    if old is None or new is None:
-        return ""
+def _change(old: Any, new: Any) -> str:
     return f"{new - old:+.4f}" if isinstance(old, float) else f"{new / old - 1:+.0%}"
 
 
@@ -92,9 +92,9 @@ def slim(
         max_steps=max_steps,
     )
     choose_settings(request, None)  # ranking may take minutes, so bad settings are refused first
-    scoring = devices.Towers(towers, device)
-    order = methods.order(opened, versions, method, scoring, named=dataset is not None)
+    placed = devices.Towers(towers, device)
+    order = methods.order(opened, versions, method, placed, named=dataset is not None)
     removed = slimming.losers(order, quotas)
     smaller = slimming.fine_tune(replace(request, drop=removed))
-    before, after = slimming.compare((opened, smaller), versions, scoring)
+    before, after = slimming.compare((opened, smaller), versions, placed)
     return Slimmed(folder, method, [name for name in order if name not in removed], removed, before, after)

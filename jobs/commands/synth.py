@@ -15,7 +15,7 @@ from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
 from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog
 from ctrmill.jobs.flags import Flag, Location, OverwriteFile
-from ctrmill.train.tasks import metrics
+from ctrmill.train.tasks.auc import LogitCounts
 
 Kind = Literal["criteo", "funnel", "events"]
 
@@ -106,4 +106,5 @@ def _rate_and_auc(counts: Floats) -> tuple[float | None, float | None]:
     """From rows counted by label and by rising bin of the true logit."""
     labels, bins = np.indices(counts.shape).reshape(2, -1)
     rate = float(counts[1].sum() / counts.sum()) if counts.any() else None
-    return rate, metrics.measure(labels, bins, counts.ravel()).auc
+    (auc,), _ = LogitCounts().add(labels, bins, counts.ravel()).aucs()
+    return rate, None if np.isnan(auc) else float(auc)

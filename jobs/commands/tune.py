@@ -14,7 +14,7 @@ from ctrmill.jobs.commands import fit as fitting
 from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import Metrics
+from ctrmill.train.tasks.figures import Figures
 
 DEFAULT_TRIALS = 30
 _STATES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
@@ -24,7 +24,7 @@ _STATES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 class Trial:
     number: int
     state: str  # complete, pruned, failed or unfinished
-    value: float | None  # on validation: the AUC, or else the log loss or the RMSE
+    value: float | None  # the monitored metric, on validation
     settings: dict[str, Any]  # those that it changed
     error: str | None
 
@@ -34,7 +34,7 @@ class Tuned:
     path: str  # of the best run
     settings_file: str
     best: Trial
-    valid: Metrics
+    valid: Figures
     trials: tuple[Trial, ...]
 
     def __rich__(self) -> Group:
@@ -116,7 +116,5 @@ def tune(
         cause = next((f"Trial {each.number}: {each.error}" for each in found if each.error), "")
         raise DataError(f"No trial of {folder} is complete. {cause or 'Another process is still training them.'}")
     run = Run.open(files.join(folder, study.BEST))
-    valid = next(iter(run.best.state.valid.values()))
-    return Tuned(
-        str(run.folder), files.join(folder, study.SETTINGS), found[job.study.number_of(best)], valid, tuple(found)
-    )
+    winner = found[job.study.number_of(best)]
+    return Tuned(str(run.folder), files.join(folder, study.SETTINGS), winner, run.best.state.main, tuple(found))

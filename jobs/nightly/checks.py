@@ -1,14 +1,18 @@
 """Checks on a day's logs. The gate cannot make them: a model that has learned broken labels wins on those labels."""
 
+from collections.abc import Mapping
+
 from ctrmill.formats.core.errors import DataError
 from ctrmill.jobs.nightly.job import Checks
 from ctrmill.jobs.nightly.state import Night
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import kind_of
 
 _ADVICE = "Mend the logs; or if they are right, run once with --accept"
 
 
 def check_rows(night: Night, good: Night, limits: Checks) -> None:
-    """`good` is the last day whose model was served."""
+    """Raise `DataError` if the day has far fewer rows or another click rate than `good`, the last served day."""
     rows, usual = night.rows or 0, good.rows or 0
     if rows < limits.min_rows * usual:
         raise DataError(f"It has {rows:,} rows, and {good.day} had {usual:,} (min_rows). {_ADVICE}.")
@@ -17,11 +21,15 @@ def check_rows(night: Night, good: Night, limits: Checks) -> None:
         raise DataError(f"Its click rate is {now:.3%}, and {good.day} had {then:.3%} (max_rate_change). {_ADVICE}.")
 
 
-def check_served_auc(night: Night, good: Night, limits: Checks, interval: tuple[float, float]) -> None:
-    """`interval` is that of the night's test AUC. On few rows, chance alone moves an AUC by half its width."""
-    most = limits.max_auc_drop + (interval[1] - interval[0]) / 2
-    if night.served_auc is not None and good.auc is not None and night.served_auc < good.auc - most:
-        raise DataError(
-            f"The served model's AUC on it is {night.served_auc:.4f}, and was {good.auc:.4f} on {good.day} "
-            f"(max_auc_drop). {_ADVICE}."
-        )
+def check_served_model(night: Night, good: Night, limits: Checks, measured: Mapping[str, Figures]) -> None:
+    """Raise `DataError` if the served model does far worse at a task on this day than the `good` day's model did then.
+
+    `measured` has tonight's intervals, which say how far chance alone moves a metric.
+    """
+    for index, (name, now) in enumerate((night.served_tasks or {}).items()):
+        older = Figures(auc=None if index else good.auc)  # 0.2.0 recorded only this
+        usual = (good.tasks or {}).get(name, older)
+        if fault := kind_of(now).day_fault(
+            now, usual, measured.get(name, older), limits.max_auc_drop, limits.max_rate_change
+        ):
+            raise DataError(f"The served model does far worse at '{name}' than on {good.day}: its {fault}. {_ADVICE}.")

@@ -4,7 +4,7 @@ Every step finds what a killed run of it left: `prepare` its version, `fit` its 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,8 @@ from ctrmill.jobs.prepare import prepare
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.runs.inheritance import NothingFits
 from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import kind_of
 
 STORE, RUNS, ENRICHED = "store", "runs", "enriched"
 _PENDING = "night.json"  # in a run that is about to be exported: the entry that its day then gets
@@ -42,8 +44,19 @@ def unrecorded(job: Job, state: State) -> Iterator[Night]:
             yield from documents.read_json(State, path, State.layout).nights
 
 
+def _metrics(tasks: Mapping[str, Figures], side: str = "") -> dict[str, Figures]:
+    """Keep only each task's kind and metrics. Of paired differences, keep those of one `side`: "a" or "b"."""
+    found = {name: Figures(kind=task.kind) for name, task in tasks.items()}
+    for name, task in tasks.items():
+        for key in (metric.key for metric in kind_of(task).metrics):
+            found[name][key] = getattr(task[key], side) if side else task[key]
+    return found
+
+
 @dataclass
 class Work:
+    """Takes one day from its logs to an export, and notes in `night` what became of it."""
+
     job: Job
     state: State  # before this night
     day: Day
@@ -93,13 +106,14 @@ class Work:
             self.state = self.state.withdrawing(self.exports.withdrawn())
             run = self._fit(served)
             measured = self._measure(run, None)  # which also draws its report
-            self._note(run=run.name, auc=measured.auc)
+            self._note(run=run.name, auc=measured.auc, tasks=_metrics(measured.tasks))
             if served and not self.accept:
                 lost = self._gate(Run.open(served), run)
             elif run.record.data[1:]:
-                self._note(auc=self._measure(run, self._version(self.night)).auc)
+                own = self._measure(run, self._version(self.night))
+                self._note(auc=own.auc, tasks=_metrics(own.tasks))
         if good:
-            checks.check_served_auc(self.night, good, self.job.checks, measured.intervals.get("auc", (0, 1)))
+            checks.check_served_model(self.night, good, self.job.checks, measured.tasks)
         if lost:
             self._note(status="held", reason=lost)
             return
@@ -208,7 +222,8 @@ class Work:
         if not (related := Version.at(datasets[0]).manifest.descends_from(served.encoding.manifest)):
             datasets.insert(0, self._as_encoded_by(served))
         found, lost = self._compare(served, run, datasets)
-        self._note(served_auc=found.auc.a, auc=found.auc.b)
+        self._note(served_auc=found.auc.a, served_tasks=_metrics(found.tasks, "a"))
+        self._note(auc=found.auc.b, tasks=_metrics(found.tasks, "b"))
         # On its own rows, a model that was last trained on an old day would win. It is to serve the newest ones.
         for newer in self._kept(self.overtaken_by)[-1:] if related and not lost else ():
             if lost := self._compare(served, run, [self._version(newer)])[1]:

@@ -7,8 +7,9 @@ from typing import Literal
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.storage import files
+from ctrmill.train.tasks.figures import Figures
 
-LAYOUT = 1
+LAYOUT = 2
 NAME = "state.json"
 
 # `failed`: its logs are broken, and none of it is kept. `held`: its model lost at the gate. `skipped`: no row is new.
@@ -35,6 +36,8 @@ class Night(Document):
     auc: float | None = None  # on the day's test rows, as is the next
     served_auc: float | None = None
     export: int | None = None
+    tasks: dict[str, Figures] | None = None  # each task's metrics on the day's test rows, as is the next
+    served_tasks: dict[str, Figures] | None = None
 
     @property
     def tag(self) -> str:
@@ -53,7 +56,7 @@ class State(Document):
         return documents.read_json(State, path, LAYOUT) if files.exists(path) else State()
 
     def write(self, folder: str) -> None:
-        documents.write_json(files.join(folder, NAME), self, checksum=True)
+        documents.write_json(files.join(folder, NAME), replace(self, layout=LAYOUT), checksum=True)
 
     def without(self, day: str) -> "State":
         return replace(self, nights=tuple(night for night in self.nights if night.day != day))

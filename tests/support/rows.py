@@ -15,10 +15,10 @@ from ctrmill.formats.store.manifest import Ancestor, Manifest, Split
 from ctrmill.formats.store.versions import ID_DIGITS, VOCABULARY, commit
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.inference import loader
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs import checkpoints
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import sigmoid
+from ctrmill.train.tasks.auc import sigmoid
 
 SCHEMA = Schema(labels=("label",), dense=("x", "y"), sparse=("a", "b", "c"), lists=("tags",), weight="w")
 IDS_EACH = 20
@@ -97,8 +97,7 @@ def weights(folder, which="last"):
 
 def scores(folder, batch):
     """[B, T], from a run's best model."""
-    network = loader.load(Run.open(folder), Towers(1))
-    return sigmoid(network.logits(network.stage(batch)))
+    return sigmoid(Scorer.load(Run.open(folder), Towers(1)).logits(batch))
 
 
 def assert_same(first, second, tolerance=0.0):

@@ -16,7 +16,7 @@ import ctrmill
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine import memory
-from ctrmill.train.inference import loader, scoring
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs import checkpoints, journal
 from ctrmill.train.runs.run import Run
 from tests.support.processes import python
@@ -212,8 +212,8 @@ def test_an_early_peak_is_kept_drops_the_rate_and_stops_the_run(tmp_path):
     fitted = ctrmill.fit(data.path, out=tmp_path / "run", model="lr", batch_size=20, epochs=50, set=changes)
     assert (fitted.best_step, fitted.steps) == (2, 8)
     assert column(tmp_path / "run", "learning_rate") == [0.1, 0.1, 0.05, 0.025]
-    kept = loader.load(Run.open(tmp_path / "run"), Towers())
-    assert scoring.metrics(kept, parts.of_split([data], "valid"))["label"] == fitted.best
+    kept = Scorer.load(Run.open(tmp_path / "run"), Towers())
+    assert kept.metrics(parts.of_split([data], "valid"))["label"] == fitted.best
     assert sorted(path.name for path in (tmp_path / "run" / "checkpoints").iterdir()) == ["step-2", "step-8"]
 
 
@@ -270,11 +270,11 @@ def test_a_window_over_another_vocabulary_of_the_same_size_is_refused_naming_bot
 
 def test_a_later_layout_is_refused(cli, data, parent, tmp_path):
     record = json.loads((parent / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(record | {"layout": 3}))
+    (tmp_path / "run.json").write_text(json.dumps(record | {"layout": 4}))
     assert "Upgrade ctrmill" in cli("fit", data.path, "--out", tmp_path, "--resume").err
 
 
-@pytest.mark.parametrize("damage", [('"shards": 1', '"shards": 0'), ('"layout": 2,', "{"), ('"x"', '"z"')])
+@pytest.mark.parametrize("damage", [('"shards": 1', '"shards": 0'), ('"layout": 3,', "{"), ('"x"', '"z"')])
 def test_a_damaged_record_is_named(cli, parent, tmp_path, damage):
     (tmp_path / "run.json").write_text((parent / "run.json").read_text().replace(*damage))
     outcome = cli("evaluate", tmp_path)

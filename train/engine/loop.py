@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
@@ -23,7 +23,7 @@ from ctrmill.train.engine.network import Network, Outcome
 from ctrmill.train.engine.state import Entry, State
 from ctrmill.train.engine.watching import STATISTICS
 from ctrmill.train.settings import DEFAULT_EPOCHS
-from ctrmill.train.tasks.metrics import Metrics
+from ctrmill.train.tasks.figures import Figures
 
 MIN_VALIDATION_GAP = 20  # steps; a tiny dataset is validated once an epoch
 MAX_UNREAD = 1000  # steps' losses, however seldom they are logged
@@ -73,7 +73,7 @@ def _signals() -> Iterator[list[int]]:
 class Loop:
     network: Network
     train: Sequence[PartReader]
-    validate: Callable[[], dict[str, Metrics]] = dict  # by task, the main one first
+    validate: Callable[[], dict[str, Figures]] = dict  # by task, the main one first
     state: State = field(default_factory=State)
     max_steps: int | None = None
     watch: str | None = None
@@ -251,8 +251,7 @@ class Loop:
     def _validate(self) -> None:
         if found := self.validate():
             self.state = replace(self.state, valid=found)
-            tasks = {task: asdict(metrics) for task, metrics in found.items()}
-            self.write(self._entry() | {"valid": next(iter(tasks.values())), "tasks": tasks})
+            self.write(self._entry() | {"valid": self.state.main, "tasks": found})
 
     def _save(self) -> None:
         if self.save:

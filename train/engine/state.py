@@ -7,7 +7,8 @@ from typing import Any
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.train.data.order import Position
 from ctrmill.train.settings import DEFAULT_EPOCHS, Settings
-from ctrmill.train.tasks.metrics import Metrics
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import monitored
 
 Entry = dict[str, Any]  # a line of the journal: a step, with its loss or its validation
 
@@ -16,20 +17,21 @@ Entry = dict[str, Any]  # a line of the journal: a step, with its loss or its va
 class State(Document):
     step: int = 0
     position: Position = field(default_factory=Position)
-    valid: dict[str, Metrics] = field(default_factory=dict)  # by task, the main one first, if validated at this step
+    valid: dict[str, Figures] = field(default_factory=dict)  # by task, the main one first, if validated at this step
     plateau: float = 1.0  # what plateaus have multiplied the rate by
     record: float | None = None  # the best `merit` of the scheduled validations
     stale: int = 0  # scheduled validations since that one
     sizes: dict[str, int] = field(default_factory=dict)  # that batches are padded to, which rounding depends on
 
+    @property
+    def main(self) -> Figures:
+        """The main task's validation figures. They are empty if this step was not validated."""
+        return next(iter(self.valid.values()), Figures())
+
     def merit(self, settings: Settings) -> float | None:
-        """Higher is better. Where AUC is undefined, as with one class, log loss stands in. A target has RMSE."""
-        main = next(iter(self.valid.values()), None)
-        if main and main.rmse is not None and main.mae is not None:
-            return -(main.mae if settings.monitor == "mae" else main.rmse)
-        if main is None or main.logloss is None:
-            return None
-        return main.auc if settings.monitor == "auc" and main.auc is not None else -main.logloss
+        """The monitored metric, negated if need be so that higher is better. None if it is undefined."""
+        metric = monitored(self.main, settings.monitor)
+        return metric.sign * self.main[metric.key] if metric else None
 
     def judged(self, settings: Settings) -> "State":
         """The state once this step's validation has counted toward plateaus and early stopping."""

@@ -13,7 +13,7 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features.transforms import DECIMALS
 from ctrmill.formats.features.vocabulary import known_values, read_vocabulary
 from ctrmill.formats.store.versions import Version
-from ctrmill.train.tasks.metrics import Codes, Floats
+from ctrmill.train.tasks.figures import Codes, Floats
 
 FEW_NUMBERS = 20  # a field with no more distinct numbers has a segment for each
 SAMPLE = 1 << 18  # numbers. The deciles of more are those of a random sample, of half as many or more

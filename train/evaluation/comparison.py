@@ -1,55 +1,59 @@
-"""Two runs on the same rows. Each reads them in its own way, and the rows are paired by their numbers."""
+"""Compares two runs on the same rows. Each reads them in its own way, and the rows are paired by their numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.evaluation import scored
 from ctrmill.train.evaluation.columns import memberships
 from ctrmill.train.evaluation.gate import Named, SegmentChange
-from ctrmill.train.evaluation.scored import Chunk, Scoring
-from ctrmill.train.evaluation.sources import RawLogs, Source
+from ctrmill.train.evaluation.labelled_rows import Chunk, LabelledRows, with_keys
+from ctrmill.train.evaluation.sources import LabelledSource, RawLogs
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks import paired
-from ctrmill.train.tasks.metrics import Codes
+from ctrmill.train.tasks.figures import Codes, Figures
+from ctrmill.train.tasks.paired import PairedRows
 
 MAX_SEGMENTS = 100  # of one column
-ROW_BYTES = 256  # at the peak: both runs' outputs, and the arrays that sort them for AUC
+ROW_BYTES = 256  # at the peak: both runs' logits, and the arrays that sort them for AUC
+LOGIT_BYTES = 48  # more, for each logit of a row but the first
 
 
 @dataclass(frozen=True)
 class Pair:
     """Both runs' outputs for the rows that both could read."""
 
-    scorings: tuple[Scoring, Scoring]
+    sides: tuple[LabelledRows, LabelledRows]
     a: Chunk
     b: Chunk
 
     @cached_property
-    def _twins(self) -> dict[int, int]:
-        """B's task for each of A's that has one. Their labels decide: one model's `click` is another's `ctr`."""
-        mine, theirs = (
-            [(task.name, task.is_target(model.fields)) for task in model.tasks]
-            for model in (each.network.model for each in self.scorings)
-        )
-        found = {}
-        for index, (name, real) in enumerate(mine):
-            alike = (other for other, (_, also) in enumerate(theirs) if also == real)
-            if same := [at for at in alike if np.array_equal(self.b.outcomes[:, at], self.a.outcomes[:, index], True)]:
-                found[index] = next((at for at in same if theirs[at][0] == name), same[0])
+    def _twins(self) -> dict[int, tuple[int, NDArray[np.bool_]]]:
+        """Match each task of A to one of B, and to the rows that count for both.
+
+        Their truths decide, since one model's `click` is another's `ctr`. Of several, the one of the same name wins.
+        """
+        mine, theirs = (each.scorer.kinds for each in self.sides)
+        found: dict[int, tuple[int, NDArray[np.bool_]]] = {}
+        for (index, own), (at, other) in product(enumerate(mine), enumerate(theirs)):
+            if own.name == other.name and (index not in found or own.task.name == other.task.name):
+                rows = own.shared_rows(other, self.a.truths[:, index], self.b.truths[:, at])
+                found |= {} if rows is None else {index: (at, rows & (self.a.weights > 0))}
         if not found:
-            first, second = (each.run.folder for each in self.scorings)
+            first, second = (
+                f"{each.run.folder} predicts {', '.join(task.name for task in each.scorer.model.tasks)}"
+                for each in self.sides
+            )
             raise UsageError(
-                f"{first} predicts {', '.join(dict(mine))} and {second} predicts {', '.join(dict(theirs))}, whose "
-                "labels differ in these rows. Compare models of the same label."
+                f"{first} and {second}, whose labels differ in these rows. Compare models of the same label."
             )
         return found
 
@@ -57,20 +61,21 @@ class Pair:
     def keys(self) -> dict[str, Codes]:
         """For each key of either run's recipe: a number for each row's value, or -1 where it has none."""
         texts, found = self.a.columns | self.b.columns, {}
-        for name in (name for each in self.scorings for name in each.keys):
+        for name in (name for each in self.sides for name in each.keys):
             codes = texts[name].dictionary_encode().indices
             found[name] = np.where(pc.equal(texts[name], ""), -1, np.asarray(codes, np.int64))
         return found
 
-    def tasks(self, rows: Codes | slice = slice(None), level: float = 0.95) -> dict[str, paired.TaskChange]:
-        """The paired differences of each task that the runs share, on these rows."""
-        model, found = self.scorings[0].network.model, {}
-        for index, twin in self._twins.items():
-            columns = self.a.outcomes[rows, index], self.a.outputs[rows, index], self.b.outputs[rows, twin]
-            counted, task = ~np.isnan(columns[0]) & (self.a.weights[rows] > 0), model.tasks[index]
-            truths, a, b, weights = (each[counted].astype(np.float64) for each in (*columns, self.a.weights[rows]))
-            shared = paired.Rows(truths, weights, [key[rows][counted] for key in self.keys.values()], level)
-            found[task.name] = (paired.target_task if task.is_target(model.fields) else paired.task)(a, b, shared)
+    def tasks(self, among: Codes | None = None, level: float = 0.95) -> dict[str, Figures]:
+        """Give the paired differences of each task that the runs share, on all rows or `among` some."""
+        found = {}
+        for index, (twin, counted) in self._twins.items():
+            own, other = self.sides[0].scorer.kinds[index], self.sides[1].scorer.kinds[twin]
+            rows = np.flatnonzero(counted) if among is None else among[counted[among]]
+            a = self.a.truths[rows, index], self.a.logits[rows, own.place].astype(np.float64)
+            b = self.b.truths[rows, twin], self.b.logits[rows, other.place].astype(np.float64)
+            shared = PairedRows(self.a.weights[rows], [key[rows] for key in self.keys.values()], level)
+            found[own.task.name] = own.compare(other, a, b, shared)
         return found
 
     def _members(self, wanted: Named) -> Iterator[tuple[str, str, Codes]]:
@@ -90,7 +95,7 @@ class Pair:
             yield wanted.column, value, rows[np.asarray(pc.equal(values, value))]
 
     def segments(self, wanted: Sequence[Named]) -> tuple[SegmentChange, ...]:
-        """Their intervals are widened by Bonferroni's rule, or else among many segments one would lose by chance."""
+        """Compare in each segment. Bonferroni's rule widens the intervals, so that none loses by chance alone."""
         members = {(column, value): rows for each in wanted for column, value, rows in self._members(each)}
         level = 1 - 0.05 / max(len(members), 1)
         return tuple(SegmentChange(*names, self.tasks(rows, level)) for names, rows in members.items())
@@ -99,25 +104,25 @@ class Pair:
 def _shared(own: Chunk, other: Chunk) -> Chunk:
     rows = np.isin(own.numbers, other.numbers, kind="table")
     columns = {name: column.filter(rows) for name, column in own.columns.items()}
-    return Chunk(own.numbers[rows], own.outcomes[rows], own.outputs[rows], own.weights[rows], columns)
+    return Chunk(own.numbers[rows], own.truths[rows], own.logits[rows], own.weights[rows], columns)
 
 
-def _all_rows(scoring: Scoring, most: int | None, room: int) -> Chunk:
-    """Stops as soon as it is clear that comparing the rows would take more than `room` bytes."""
-    chunks = []
-    for chunk in scoring.chunks(most):
-        rows = scoring.total if most else max(scoring.total, scoring.expected or 0)
-        if rows * ROW_BYTES > room:
+def _all_rows(side: LabelledRows, most: int | None, room: int) -> Chunk:
+    """Score into memory. Raises `UsageError` as soon as comparing the rows is sure to take over `room` bytes."""
+    chunks, each = [], ROW_BYTES + LOGIT_BYTES * (side.scorer.kinds[-1].place.stop - 1)
+    for chunk in side.chunks(most):
+        rows = side.total if most else max(side.total, side.expected or 0)
+        if rows * each > room:
             raise UsageError(
-                f"Comparing {rows:,} rows takes {terminal.size(rows * ROW_BYTES)} of memory, and {terminal.size(room)} "
-                f"is free. Compare on at most {room // ROW_BYTES:,} rows, or use `ctrmill evaluate` on each run."
+                f"Comparing {rows:,} rows takes {terminal.size(rows * each)} of memory, and {terminal.size(room)} "
+                f"is free. Compare on at most {room // each:,} rows, or use `ctrmill evaluate` on each run."
             )
         chunks.append(chunk)
     return Chunk.concat(chunks)
 
 
-def pair(first: Scoring, second: Scoring, most: int | None = None) -> Pair:
-    """Both runs' outputs for all rows, or for the first batches that hold `most` of them."""
+def pair(first: LabelledRows, second: LabelledRows, most: int | None = None) -> Pair:
+    """Score all rows with both runs, or the first batches that hold `most` of them."""
     room = machine.available_bytes()
     a, b = (_all_rows(each, most, room) for each in (first, second))
     if first.total != second.total:
@@ -128,14 +133,14 @@ def pair(first: Scoring, second: Scoring, most: int | None = None) -> Pair:
     return Pair((first, second), _shared(a, b), _shared(b, a))
 
 
-def compare(runs: Sequence[Run], sources: Sequence[Source], columns: Sequence[str], towers: Towers) -> Pair:
-    """Each run has its own source. B reads the `columns`."""
+def compare(runs: Sequence[Run], sources: Sequence[LabelledSource], columns: Sequence[str], towers: Towers) -> Pair:
+    """Pair two runs' rows, each from its own source, and warn of doubtful ones. B also reads the `columns`."""
     with terminal.warning_once():
-        first = scored.with_keys(runs[0], sources[0], towers)
+        first = with_keys(runs[0], sources[0], towers)
         own = sources[1]
         if isinstance(own, RawLogs) and first.paths:  # by now, a pattern may match more files
             own = replace(own, given=list(first.paths))
-        second = scored.with_keys(runs[1], own, towers, columns)
+        second = with_keys(runs[1], own, towers, columns)
     found = pair(first, second)
     for each in (first, second):
         each.warn(f"For {each.run.name}: ")

@@ -1,11 +1,12 @@
-"""What a new model, B, must show beside the one that it would replace, A."""
+"""The rules that a new model, B, must pass to replace model A, applied to their paired differences."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.train.tasks.paired import TaskChange
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import kind_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Named:
 class SegmentChange:
     by: str
     value: str  # "" where it is missing
-    tasks: dict[str, TaskChange]
+    tasks: dict[str, Figures]
 
 
 def _bounds(given: str | Sequence[float]) -> tuple[float, float]:
@@ -41,9 +42,14 @@ def _bounds(given: str | Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
-def decided(tasks: Mapping[str, TaskChange], *, better: bool) -> str:
-    """The metrics in which B is shown to be better, or worse, as a phrase. It is empty if there are none."""
-    found = {name: task.decided(better) for name, task in tasks.items()}
+def decided(tasks: Mapping[str, Figures], *, better: bool) -> str:
+    """Name the metrics whose whole interval says that B is better, or worse. The phrase is empty if there are none."""
+    found: dict[str, list[str]] = {name: [] for name in tasks}
+    for name, task in tasks.items():
+        for metric in kind_of(task).metrics:
+            sign, change = metric.sign if better else -metric.sign, task[metric.key]
+            if change.low is not None and min(sign * change.low, sign * change.high) > 0:
+                found[name].append(metric.title)
     return ", and in ".join(f"{' and '.join(metrics)} of '{name}'" for name, metrics in found.items() if metrics)
 
 
@@ -56,17 +62,18 @@ class Gate:
 
     @property
     def has_rules(self) -> bool:
-        """Any beyond the one that always holds: that B is not worse."""
+        """Whether a flag adds a rule to the one that always holds: that B is not worse."""
         return self.min_gain is not None or bool(self.calibration or self.segments)
 
-    def failures(self, tasks: Mapping[str, TaskChange], segments: Sequence[SegmentChange]) -> Iterator[str]:
-        """A sentence for each rule that B breaks."""
+    def failures(self, tasks: Mapping[str, Figures], segments: Sequence[SegmentChange]) -> Iterator[str]:
+        """Give a sentence for each rule that B breaks."""
         if worse := decided(tasks, better=False):
             yield f"B is worse than A in {worse}."
         main, first = next(iter(tasks.items()))
-        if self.min_gain is not None and first.gain is not None and first.gain < self.min_gain:
-            metric = f"{first.shown[0][0]} of '{main}'"
-            yield f"B's gain in {metric} is {first.gain:+.5f}, under --min-gain {self.min_gain:g}."
+        metric = kind_of(first).metrics[0]
+        change = first[metric.key].difference
+        if self.min_gain is not None and change is not None and (gain := metric.sign * change + 0) < self.min_gain:
+            yield f"B's gain in {metric.title} of '{main}' is {gain:+.5f}, under --min-gain {self.min_gain:g}."
         for name, task in tasks.items() if self.calibration else ():
             low, high = self.calibration or (0, 0)
             if task.calibration and task.calibration.b is not None and not low <= task.calibration.b <= high:
@@ -75,13 +82,14 @@ class Gate:
             if worse := decided(segment.tasks, better=False):
                 yield f"B is worse than A where {segment.by}={segment.value}, in {worse}."
 
-    def require_evidence(self, tasks: Mapping[str, TaskChange], segments: Sequence[SegmentChange]) -> None:
-        """A gate does not pass what it cannot judge."""
+    def require_evidence(self, tasks: Mapping[str, Figures], segments: Sequence[SegmentChange]) -> None:
+        """Raise an error if there are too few rows to judge by, or if no task has a calibration to bound."""
         named = (each for each in segments if Named(each.by, each.value) in self.segments)
         for where, own in (("", tasks), *((f" where {each.by}={each.value}", each.tasks) for each in named)):
-            if next(iter(own.values())).shown[0][1].low is None:
+            main = next(iter(own.values()))
+            if main[kind_of(main).metrics[0].key].low is None:
                 raise DataError(
                     f"The gate cannot judge{where}: it needs two rows or more of each class. Give it more logs."
                 )
         if self.calibration and not any(task.calibration for task in tasks.values()):
-            raise UsageError("--calibration is for a 0/1 label, and these models share only targets. Leave it out.")
+            raise UsageError("--calibration is for a 0/1 label, and these models share none. Leave it out.")

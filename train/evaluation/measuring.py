@@ -1,51 +1,79 @@
-"""A run's figures on some rows: for each task, over all rows and in each segment."""
+"""Measures a run on labelled rows: for each task, over all rows and in each segment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import CtrmillError
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.evaluation import comparison, scored
-from ctrmill.train.evaluation.groups import Groups
-from ctrmill.train.evaluation.sources import Source, StoredSplit
-from ctrmill.train.evaluation.summary import Summary
+from ctrmill.train.evaluation import comparison
+from ctrmill.train.evaluation.columns import memberships
+from ctrmill.train.evaluation.labelled_rows import Chunk, LabelledRows, open_rows, with_keys
+from ctrmill.train.evaluation.sources import LabelledSource, StoredSplit
 from ctrmill.train.inference.input_drift import StoredDrift
 from ctrmill.train.models.esmm import Esmm
 from ctrmill.train.report.findings import Change, Evaluation
 from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.tasks.figures import Codes, Figures
+from ctrmill.train.tasks.gauc import Groups, Numbering
+from ctrmill.train.tasks.meter import Meter
 
 CHANGE_ROWS = 2_000_000  # on which a run is compared with the one that it started from. They are held in memory
 
 
-@dataclass(frozen=True)
-class Measured:
-    evaluation: Evaluation
-    rejected: int  # rows of raw logs
-    seen: tuple[str, ...]  # the raw logs that the run was trained or chosen on
+class TaskMeters:
+    """Measures one task over all rows, and in each segment of the columns in `by`."""
+
+    def __init__(self, make: Callable[[], Meter], by: Sequence[str]) -> None:
+        self.whole, self._divided = make(), {name: (make(), Numbering(pa.large_string())) for name in by}
+
+    def add(self, chunk: Chunk, task: int, groups: pa.Array | None) -> None:
+        """Count a chunk's rows for the model's task of this index. `groups` is the column for GAUC."""
+        truths, logits = chunk.truths[:, task], chunk.logits[:, self.whole.kind.place].astype(np.float64)
+        counted = ~np.isnan(truths)
+
+        def include(meter: Meter, rows: Codes, segments: Codes) -> None:
+            meter.add(truths[rows], logits[rows], chunk.weights[rows], segments, groups and groups.take(rows))
+
+        include(self.whole, rows := np.flatnonzero(counted), np.zeros_like(rows))
+        for name, (meter, numbering) in self._divided.items():
+            rows, values = memberships(chunk.columns[name])
+            include(meter, rows[counted[rows]], numbering(values.filter(counted[rows])))
+
+    def figures(self, ranges: Mapping[str, Sequence[str]]) -> Figures:
+        """Give the task's figures. A column's segments come largest first, but its `ranges` keep their order."""
+        segments: list[Figures] = []
+        for name, (meter, numbering) in self._divided.items():
+            named = zip(numbering.values.to_pylist(), meter.details(), strict=False)
+            found = (Figures(figures, by=name, value=value) for value, figures in named)
+            places = {value: at for at, value in enumerate(ranges.get(name, ()))}
+            segments += sorted(found, key=lambda each: (places.get(each.value, len(places)), -each.rows, each.value))
+        return Figures(self.whole.details()[0], segments=tuple(segments))
 
 
 def measure(
-    run: Run, source: Source, by: Sequence[str], gauc: str | None, towers: Towers, with_change: bool = False
-) -> Measured:
-    scoring, kept, unkeyed = scored.score(run, source, towers, by, [gauc] if gauc is not None else []), 0, 0
-    model = scoring.network.model
+    run: Run, source: LabelledSource, by: Sequence[str], gauc: str | None, towers: Towers, with_change: bool = False
+) -> tuple[Evaluation, int, tuple[str, ...]]:
+    """Give the run's figures, the number of raw rows that were rejected, and the raw logs that it has seen before."""
+    rows, kept, unkeyed = open_rows(run, source, towers, by, [gauc] if gauc is not None else []), 0, 0
+    model = rows.scorer.model
     with ExitStack() as stack:
-        groups = None if gauc is None else partial(Groups, scoring.expected or 0, stack)
-        summaries = {task.name: Summary(task.is_target(model.fields), by, groups) for task in model.tasks}
-        for chunk in scoring.chunks():
-            keys, weights = None if gauc is None else chunk.columns[gauc], chunk.weights.astype(np.float64)
-            for summary, truths, outputs in zip(summaries.values(), chunk.outcomes.T, chunk.outputs.T, strict=True):
-                summary.add(truths.astype(np.float64), outputs, weights, chunk.columns, keys)
-            kept, unkeyed = kept + len(weights), unkeyed + (0 if keys is None else pc.equal(keys, "").true_count)
-        ranges = {name: own.names.to_pylist() for name, own in scoring.ranges.items()}
-        tasks = {name: summary.task(ranges) for name, summary in summaries.items()}
+        groups = None if gauc is None else partial(Groups, rows.expected or 0, stack)
+        meters = {kind.task.name: TaskMeters(partial(kind.meter, groups), by) for kind in rows.scorer.kinds}
+        for chunk in rows.chunks():
+            keys = None if gauc is None else chunk.columns[gauc]
+            for index, own in enumerate(meters.values()):
+                own.add(chunk, index, keys)
+            kept, unkeyed = kept + len(chunk.numbers), unkeyed + (0 if keys is None else pc.equal(keys, "").true_count)
+        ranges = {name: own.names.to_pylist() for name, own in rows.ranges.items()}
+        tasks = {name: own.figures(ranges) for name, own in meters.items()}
     if unkeyed:
         terminal.log.warning(f"{unkeyed:,} rows have no '{gauc}', so GAUC leaves them out.")
     found = Evaluation(
@@ -54,27 +82,27 @@ def measure(
         split=source.split if isinstance(source, StoredSplit) else "test",
         gauc_by=gauc,
         tasks=tasks,
-        curves={name: summary.curves() for name, summary in summaries.items()},
-        coverage=scoring.drift.coverage if isinstance(scoring.drift, StoredDrift) else {},
+        curves={name: own.whole.curves() for name, own in meters.items()},
+        coverage=rows.drift.coverage if isinstance(rows.drift, StoredDrift) else {},
     )
     if not isinstance(source, StoredSplit):
-        scoring.warn()
-        if rejected := scoring.total - kept:
-            terminal.log.warning(f"{rejected:,} of {scoring.total:,} rows are left out. One: {scoring.first_reason}.")
-        return Measured(found, rejected, scoring.seen)
+        rows.warn()
+        if rejected := rows.total - kept:
+            terminal.log.warning(f"{rejected:,} of {rows.total:,} rows are left out. One: {rows.first_reason}.")
+        return found, rejected, rows.seen
     if isinstance(model, Esmm):
         splits = (version.manifest.splits[source.split] for version in source.versions)
         conversions = sum(each.positives[model.conversion] for each in splits if each.rows)
         found = replace(found, unclicked_conversions=conversions - tasks["pay"].positives)
     if with_change and run.record.warm_start:
-        found = replace(found, change=_change(run.record.warm_start, scoring, source, towers))
-    return Measured(found, 0, ())
+        found = replace(found, change=_change(run.record.warm_start, rows, source, towers))
+    return found, 0, ()
 
 
-def _change(start: str, scoring: scored.Scoring, source: StoredSplit, towers: Towers) -> Change:
-    """Beside the run that it started from, on the newest version's rows. That run may be gone, or not read them."""
+def _change(start: str, rows: LabelledRows, source: StoredSplit, towers: Towers) -> Change:
+    """Compare with the run in `start`, on the newest version's rows. If that fails, the result says why."""
     try:
-        older, own = Run.open(start), scoring.run
+        older, own = Run.open(start), rows.run
     except CtrmillError:
         return Change(unmeasured=f"Its {RECORD} can no longer be read.")
     before, now = older.record.settings, own.record.settings
@@ -92,8 +120,8 @@ def _change(start: str, scoring: scored.Scoring, source: StoredSplit, towers: To
         return replace(change, unmeasured="It cannot read these rows. `ctrmill compare` can give both the raw logs.")
     try:
         pair = (
-            scored.with_keys(older, theirs, towers),
-            scoring if len(source.versions) == 1 else scored.score(own, newest, towers),
+            with_keys(older, theirs, towers),
+            rows if len(source.versions) == 1 else open_rows(own, newest, towers),
         )
         return replace(change, tasks=comparison.pair(*pair, most=CHANGE_ROWS).tasks())
     except CtrmillError as error:

@@ -83,7 +83,7 @@ class StoredSplit:
         )
 
 
-Source: TypeAlias = RawLogs | StoredSplit
+LabelledSource: TypeAlias = RawLogs | StoredSplit
 
 
 def _cut(version: Version) -> object:
@@ -112,7 +112,7 @@ def _version(location: str) -> Version | None:
     return version_at(path)
 
 
-def find(data: Any, split: Split, reading: Reading) -> Source:
+def find(data: Any, split: Split, reading: Reading) -> LabelledSource:
     """What the user named: dataset versions, or raw logs, or a frame."""
     require_choice("--split", split, Split)
     given = frames.paths_or_frame(data)

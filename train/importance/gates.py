@@ -1,4 +1,4 @@
-"""A learned gate on each field of any click model.
+"""The methods `dropout` and `cost`, which rank the fields of any click model by learning a gate on each.
 
 A gate is z = sigmoid((logit θ + logit u) / 0.1), with u uniform for each row: mostly close to 0 or 1, and open with
 probability θ. It scales how far its field departs from its mean. The loss gains λ × cost × z for each field, so a gate
@@ -6,7 +6,6 @@ stays open only if its field saves more loss than that.
 Chang et al., Dropout Feature Ranking for Deep Learning Models, 2017.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +24,8 @@ from ctrmill.train.models import registry
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.report.findings import Method
 from ctrmill.train.settings import Settings
-from ctrmill.train.tasks.metrics import Floats, sigmoid
+from ctrmill.train.tasks.auc import sigmoid
+from ctrmill.train.tasks.figures import Floats
 
 TEMPERATURE = 0.1
 REACH = 6.0  # how far a gate's logit goes if it is pushed one way at every step
@@ -118,9 +118,7 @@ def _learn(network: Network, rows: Sequence[parts.PartReader], penalty: float, c
 def _separate(ranked: RankedModel, costs: Floats) -> tuple[float, Floats]:
     """The λ that spreads the θs widest, and those θs. It steps toward half of the gates open, until it passes that."""
     network, tried = _network(ranked, joint=False), dict[float, Floats]()
-    rate = float(sigmoid(ranked.model.prior_logit))
-    entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
-    penalty, sides = FIRST_PENALTY * entropy, set[bool]()
+    penalty, sides = FIRST_PENALTY * ranked.model.task_kinds[0].entropy, set[bool]()
     while len(tried) < TRIES and len(sides) < 2:
         penalty = float(f"{penalty:.1g}")  # so that it can be typed back as --penalty
         tried[penalty] = _learn(network, parts.in_memory(ranked.rows), penalty, costs, ranked.options.steps)
@@ -129,8 +127,8 @@ def _separate(ranked: RankedModel, costs: Floats) -> tuple[float, Floats]:
     return max(tried.items(), key=lambda found: found[1].var())
 
 
-def keep_probabilities(ranked: RankedModel, costs: Floats, meaning: str) -> Method:
-    """`costs` multiply λ, one for each field."""
+def _keep_probabilities(ranked: RankedModel, costs: Floats, meaning: str) -> Method:
+    """Learn each gate's θ. `costs` has a factor of λ for each field."""
     options = ranked.options
     penalty, keep = (options.penalty, None) if options.penalty else _separate(ranked, costs)
     if keep is None or options.joint:
@@ -138,3 +136,24 @@ def keep_probabilities(ranked: RankedModel, costs: Floats, meaning: str) -> Meth
         rows = parts.of_split(ranked.versions, "train") if options.joint else parts.in_memory(ranked.rows)
         keep = _learn(_network(ranked, options.joint), rows, penalty, costs, options.steps)
     return Method(meaning=meaning, scores=dict(zip(ranked.fields, keep.tolist(), strict=True)), penalty=penalty)
+
+
+def by_dropout(ranked: RankedModel) -> Method:
+    """Rank by gates that all pay the same price for staying open."""
+    return _keep_probabilities(ranked, np.ones(len(ranked.fields)), "The learned probability of keeping the field.")
+
+
+def by_cost(ranked: RankedModel) -> Method:
+    """Rank by gates that each pay by their field's cost, which is the user's figure + 0.01 × dim + 1e-7 × ids.
+
+    Ma et al., Towards a Better Tradeoff between Effectiveness and Efficiency in Pre-Ranking, 2021.
+    """
+    model, ids = ranked.model, {summary.name: summary.ids for summary in ranked.run.encoding.manifest.fields}
+
+    def cost(name: str) -> float:
+        dim = sum(spec.dim for spec in model.table_specs if name in spec.fields) or model.fields.vectors.get(name, 1)
+        return ranked.options.costs.get(name, 0.0) + 0.01 * dim + 1e-7 * ids[name]
+
+    costs = np.array([cost(name) for name in ranked.fields])
+    meaning = "The learned probability of keeping the field, given its cost."
+    return _keep_probabilities(ranked, costs / np.median(costs), meaning)

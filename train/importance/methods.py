@@ -1,4 +1,4 @@
-"""The methods of ranking. A new one is a file here and a line in `METHODS`. Its higher scores must mean more."""
+"""Ranks a run's fields. A new method is a function in `METHODS`, which scores the fields that matter more higher."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,20 +12,20 @@ from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import report
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.importance import cost, dropout, gradient, permutation, weight
+from ctrmill.train.importance import first_layer, gates, permutation
 from ctrmill.train.importance.ranked_model import Options, RankedModel
-from ctrmill.train.inference.loader import require_click_model
+from ctrmill.train.inference.scorer import require_click_model
 from ctrmill.train.models import registry
 from ctrmill.train.report.findings import Agreement, Method, Ranking
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import spearman
+from ctrmill.train.tasks.correlation import spearman
 
 METHODS: dict[str, Callable[[RankedModel], Method]] = {
-    "dropout": dropout.score,
-    "cost": cost.score,
-    "permutation": permutation.score,
-    "weight": weight.score,
-    "gradient": gradient.score,
+    "dropout": gates.by_dropout,
+    "cost": gates.by_cost,
+    "permutation": permutation.by_permutation,
+    "weight": first_layer.by_weight,
+    "gradient": first_layer.by_gradient,
 }
 # These measure the loss, so they suit any model. The others read a built-in model's first layer, and rank noise high.
 DEFAULT_METHODS = "dropout", "cost", "permutation"
@@ -66,12 +66,12 @@ def _scored(name: str, ranked: RankedModel) -> Method:
 
 
 def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: Options, towers: Towers) -> Ranking:
-    """What these methods find, with what others have found before on the same rows."""
+    """Run the methods in `names`. The result also has the stored ones that were run before on the same rows."""
     _check(run, versions[-1], names, options)
     with leases.in_use(*(version.path for version in versions)), towers.failures():
         ranked = RankedModel(run, versions, towers, options)
         if run.best.probe:
-            _ = ranked.network  # loading it checks that a user's code is still what it was
+            _ = ranked.scorer  # loading it checks that a user's code is still what it was
         methods = {name: _scored(name, ranked) for name in names}
     ids, split, rows = tuple(version.manifest.id for version in versions), ranked.split, len(ranked.rows)
     if (earlier := report.ranking(run)) and (earlier.versions, earlier.split, earlier.rows) == (ids, split, rows):
@@ -84,7 +84,7 @@ def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: O
 
 
 def order(run: Run, versions: Sequence[Version], name: str, towers: Towers, *, named: bool) -> list[str]:
-    """The fields by one method, the most important first: as the run has them stored, or else as it will from now.
+    """List the fields by one method, the most important first. If the run has no such ranking, one is made and stored.
 
     If the user `named` the versions, a ranking that was made on others will not do.
     """

@@ -12,14 +12,12 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.engine.network import Network
-from ctrmill.train.inference import loader
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models import registry
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
 from ctrmill.train.runs.sample import sample
-from ctrmill.train.tasks.task import outcomes
 
 BATCH_ROWS = 2048
 FEW = 100  # rows of one class
@@ -58,7 +56,7 @@ class RankedModel:
         if self.split == "train":
             terminal.log.warning("There are no validation rows. On training rows, fields of many ids rank too high.")
         self.rows = rows
-        main = outcomes(self.model.tasks, self.stored.fields, rows)[:, 0]
+        main = self.model.task_kinds[0].truths(rows)
         counts = np.unique(main[~np.isnan(main)], return_counts=True)[1]
         if not (rarer := int(counts.sum() - counts.max(initial=0))):
             raise DataError(
@@ -69,14 +67,14 @@ class RankedModel:
             terminal.log.warning(f"Only {rarer} of {len(rows):,} rows are of the rarer class: expect a noisy ranking.")
 
     def fields_on(self, split: str) -> Fields:
-        """The run's, but that its loss allows for sampled negatives only where the split has them."""
+        """Give the run's `Fields`, with the rate at which this split's negatives were sampled."""
         rate = self.versions[-1].manifest.negative_rate if split == "train" else 1.0
         return replace(self.stored.fields, negative_rate=rate)
 
     @cached_property
-    def network(self) -> Network:
+    def scorer(self) -> Scorer:
         """The run's model, frozen."""
-        return loader.load(self.run, self.towers, self.fields_on(self.split))
+        return Scorer.load(self.run, self.towers, self.fields_on(self.split))
 
     @cached_property
     def model(self) -> Model:

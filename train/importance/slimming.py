@@ -1,9 +1,10 @@
 """A smaller run from a larger one: which fields go, the fine-tuning, and what each model then costs and scores."""
 
 import math
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
+from timeit import timeit
 
 import tensorflow as tf
 
@@ -13,30 +14,18 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train import training
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.engine.network import Network
-from ctrmill.train.inference import loader, scoring
+from ctrmill.train.inference.scorer import BATCH_ROWS, Scorer, require_click_model
 from ctrmill.train.models import registry
 from ctrmill.train.runs.plan import Request, choose_settings
 from ctrmill.train.runs.run import RECORD, Run, delete
 from ctrmill.train.runs.sample import sample
-from ctrmill.train.tasks.metrics import UNDEFINED, Metrics
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import RANKING_METRICS
 
 PACE = 0.1  # of the run's rates
 TIMINGS = 7
 
 Quota = tuple[list[str], int]  # some fields, and how many of them stay
-
-
-@dataclass(frozen=True)
-class CostAndQuality:
-    fields: int
-    parameters: int
-    bytes: int  # of the weights
-    rows_per_second: int  # scored, from memory
-    valid_auc: float | None  # of the main task, as is the next
-    auc: float | None  # on the test split
-    valid_rmse: float | None = None  # in their place, if the main task is a target
-    rmse: float | None = None
 
 
 def _kinds(run: Run) -> tuple[list[str], list[str]]:
@@ -48,7 +37,7 @@ def _kinds(run: Run) -> tuple[list[str], list[str]]:
 
 def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
     """`keep` of all the fields, or else shares of the numeric and the categorical."""
-    loader.require_click_model(run)
+    require_click_model(run)
     if run.architecture not in registry.BUILT_IN:
         raise UsageError(
             "`slim` must know a model's layers, so it takes only ctrmill's own models. Use `rank`, leave the least "
@@ -101,31 +90,25 @@ def fine_tune(request: Request) -> Run:
     return published
 
 
-def _speeds(networks: Sequence[Network], versions: Sequence[Version]) -> list[int]:
-    """The models take turns on one batch, and each has its best time, so that other load matters little."""
-    batch = sample(parts.of_split(versions, "train"), scoring.BATCH_ROWS)
+def _speeds(scorers: Sequence[Scorer], versions: Sequence[Version]) -> list[int]:
+    """Time scoring, in rows a second. Models take turns and each has its best time, so other load matters little."""
+    batch = sample(parts.of_split(versions, "train"), BATCH_ROWS)
     assert batch is not None
-    seconds = [math.inf] * len(networks)
-    for _ in range(TIMINGS):
-        for index, network in enumerate(networks):
-            began = time.perf_counter()
-            network.logits(network.stage(batch))
-            seconds[index] = min(seconds[index], time.perf_counter() - began)
-    return [round(len(batch) / each) for each in seconds]
+    seconds = [[timeit(partial(scorer.logits, batch), number=1) for scorer in scorers] for _ in range(TIMINGS)]
+    return [round(len(batch) / min(own)) for own in zip(*seconds, strict=True)]
 
 
-def compare(runs: Sequence[Run], versions: Sequence[Version], towers: Towers) -> list[CostAndQuality]:
-    def main(network: Network, split: str) -> Metrics:
-        return next(iter(scoring.metrics(network, parts.of_split(versions, split)).values()), UNDEFINED)
-
-    networks, found = [loader.load(run, towers) for run in runs], []
-    for network, speed in zip(networks, _speeds(networks, versions), strict=True):
-        model = network.model
-        arrays = [(spec.rows * spec.dim, spec.dtype) for spec in model.table_specs]
-        arrays += [(math.prod(weight.shape), weight.dtype) for weight in model.weights]
+def compare(runs: Sequence[Run], versions: Sequence[Version], towers: Towers) -> list[Figures]:
+    """Give each run's size, speed, and main task's metrics: on the test split, and as `valid_*` on the valid one."""
+    scorers, found = [Scorer.load(run, towers) for run in runs], []
+    for scorer, speed in zip(scorers, _speeds(scorers, versions), strict=True):
+        arrays = [(spec.rows * spec.dim, spec.dtype) for spec in scorer.model.table_specs]
+        arrays += [(math.prod(weight.shape), weight.dtype) for weight in scorer.model.weights]
         count, size = sum(count for count, _ in arrays), sum(count * tf.as_dtype(kind).size for count, kind in arrays)
-        valid, test = main(network, "valid"), main(network, "test")
         found.append(
-            CostAndQuality(len(model.fields.names), count, size, speed, valid.auc, test.auc, valid.rmse, test.rmse)
+            Figures(fields=len(scorer.model.fields.names), parameters=count, bytes=size, rows_per_second=speed)
         )
+        for split, prefix in (("valid", "valid_"), ("test", "")):
+            main = next(iter(scorer.metrics(parts.of_split(versions, split)).values()), Figures())
+            found[-1].update({prefix + key: main.get(key) for key in RANKING_METRICS})
     return found

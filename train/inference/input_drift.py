@@ -15,7 +15,7 @@ from ctrmill.formats.features.block import Block, bincount
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Transform
 from ctrmill.formats.store.manifest import Manifest
-from ctrmill.train.inference.predictor import Predictor
+from ctrmill.train.inference.log_encoder import LogEncoder
 from ctrmill.train.report.findings import Coverage
 from ctrmill.train.runs.run import Run
 
@@ -145,24 +145,24 @@ def _risen(shares: Shares) -> list[str]:
 class InputDrift(Drift):
     """Of raw rows."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        super().__init__(predictor.manifest, predictor.recipe.transforms, predictor.recipe.schema.lists)
-        self._predictor, self._all_ids = predictor, True
+    def __init__(self, logs: LogEncoder) -> None:
+        super().__init__(logs.manifest, logs.recipe.transforms, logs.recipe.schema.lists)
+        self._logs, self._all_ids = logs, True
 
     def count(self, block: Block) -> None:
-        predictor = self._predictor
-        self._totals += Totals.of(block, predictor.recipe, fitting=False)
-        for name in predictor.model.fields.kept(predictor.recipe.looked_up):
-            self._unseen[name] += predictor.encoder.unseen(block, name)
+        logs = self._logs
+        self._totals += Totals.of(block, logs.recipe, fitting=False)
+        for name in logs.fields.kept(logs.recipe.looked_up):
+            self._unseen[name] += logs.encoder.unseen(block, name)
             self._all_ids = self._all_ids and self._holds_ids(block, name)
         for name, (numbers, transform, fitted) in self._numbers.items():
             numbers.count(block, name, transform, fitted)
 
     def _holds_ids(self, block: Block, name: str) -> bool:
         """Whether each value is one of the field's ids, or one that a later version may have added."""
-        if name not in self._predictor.recipe.inputs or name in self._predictor.recipe.numeric:
+        if name not in self._logs.recipe.inputs or name in self._logs.recipe.numeric:
             return True
-        values, known = block.counts(name)[0], self._predictor.manifest.ids
+        values, known = block.counts(name)[0], self._logs.manifest.ids
         if pc.match_substring_regex(values, r"^\d{1,15}$").false_count:
             return False
         ids, ranges = np.asarray(values.cast("int64")), (*self._trained[name].ranges, (known, 2 * known))

@@ -49,7 +49,9 @@ def add_field_weight(layer: Any, name: str, axes: Sequence[int | Owners], initia
 class FieldDense(keras.layers.Dense):  # type: ignore[misc]
     """x W + b, computed in the type of x. The bias starts at `bias`; with None there is none."""
 
-    def __init__(self, inputs: Owners, units: int | Owners, bias: float | None = 0.0, name: str | None = None) -> None:
+    def __init__(
+        self, inputs: Owners, units: int | Owners, bias: float | list[float] | None = 0.0, name: str | None = None
+    ) -> None:
         super().__init__(
             units if isinstance(units, int) else len(units),
             use_bias=bias is not None,

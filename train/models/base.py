@@ -13,6 +13,8 @@ from ctrmill.train.data.order import Expand
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import naming, stock
 from ctrmill.train.settings import Settings
+from ctrmill.train.tasks import kinds
+from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.task import Task
 
 
@@ -25,10 +27,15 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         super().__init__(name="model", autocast=False)
         self.built = True  # or else Keras would trace `call` to find the weights
         self.settings, self.fields = settings, fields
-        self.tasks: Sequence[Task] = ()  # one for each column of the logits; the first is the main one
+        self.tasks: Sequence[Task] = ()  # in the order of the logits; the first is the main one
         self.batch_examples = settings.batch_size  # less, where one example stands for several rows of `batch_size`
         self.window_rows = settings.shuffle_buffer  # less, where one stored row stands for several
         self.make_examples: Expand | None = None  # where examples are not simply the stored rows
+
+    @property
+    def task_kinds(self) -> list[Kind]:
+        """Each task's `Kind`, which has its loss, outputs and metrics."""
+        return kinds.bind(self.tasks, self.fields)
 
     @property
     def table_specs(self) -> Sequence[TableSpec]:

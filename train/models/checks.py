@@ -16,7 +16,8 @@ from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.layers import context, naming, stock
 from ctrmill.train.models import probe
 from ctrmill.train.models.click import Model
-from ctrmill.train.tasks.task import require_labels
+from ctrmill.train.tasks.kinds import RANKING_METRICS
+from ctrmill.train.tasks.label import Label
 
 _FEWER_ROWS = 3
 _RESERVED = "forward arrays row_losses sampled_logits corrects read_counts check_rows named_weights trainable_names"
@@ -54,9 +55,14 @@ def require_interface(model: Model) -> None:
 
 
 def require_tasks(model: Model) -> None:
-    require_labels(model.tasks, fields := model.fields)
-    if model.settings.monitor in ("rmse", "mae") and not model.tasks[0].is_target(fields):
-        raise UsageError(f"monitor is {model.settings.monitor}, but '{model.tasks[0].name}' is a 0/1 label. Use auc.")
+    """Refuse tasks that the data, its sampling or the setting `monitor` does not suit."""
+    if not model.tasks:
+        raise UsageError("A model needs at least one task.")
+    main, fields, monitor = model.task_kinds[0], model.fields, model.settings.monitor
+    # The presets name a label's metrics, so with any other kind those stand for its own first metric.
+    if RANKING_METRICS.get(monitor) not in (*main.metrics, *Label.metrics):
+        own = " or ".join(metric.key for metric in main.metrics if metric.sign)
+        raise UsageError(f"monitor is {monitor}, but '{main.task.name}' is a {main.noun}. Use {own}.")
     for task in model.tasks:
         if fields.negative_rate < 1 and not model.corrects(task):
             raise UsageError(
@@ -66,8 +72,8 @@ def require_tasks(model: Model) -> None:
 
 
 def require_logits(model: Model, logits: tf.Tensor) -> None:
-    if tuple(logits.shape) != (probe.ROWS, len(model.tasks)):
-        shapes = f"{list(logits.shape)} for {probe.ROWS} rows, and not [{probe.ROWS}, {len(model.tasks)}]"
+    if tuple(logits.shape) != (probe.ROWS, columns := len(model.prior_logits)):
+        shapes = f"{list(logits.shape)} for {probe.ROWS} rows, and not [{probe.ROWS}, {columns}]"
         _refuse(model, "", model, f"gives logits of shape {shapes}. Give one column for each task")
     if not np.isfinite(logits).all():
         _refuse(model, "", model, "gives logits that are not finite for ordinary rows. Allow for empty lists")

@@ -1,7 +1,6 @@
 """The base class of click models, ours and users': named features in, and one logit for each task out."""
 
 import inspect
-import math
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -16,13 +15,14 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import context
-from ctrmill.train.layers.dense import Owners, add_field_weight
+from ctrmill.train.layers.dense import FieldDense, Owners, add_field_weight
 from ctrmill.train.layers.features import Features, Section
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.inputs import InputLayout
 from ctrmill.train.models.settings import MAX_DIM, MAX_INIT_RANGE, ClickSettings, ModelSettings
 from ctrmill.train.settings import Precision, TableDevice
-from ctrmill.train.tasks.task import Task, choices, outcomes, scales
+from ctrmill.train.tasks import kinds
+from ctrmill.train.tasks.task import Task
 
 
 class Model(BaseModel):
@@ -41,12 +41,12 @@ class Model(BaseModel):
 
     def __init__(self, settings: ClickSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
-        if not (known := fields.labels + fields.targets):
+        if not (known := kinds.predictable(fields)):
             raise UsageError(f"{settings.architecture} needs a label or a target, and this dataset has none.")
         if settings.label not in (None, *known):
-            raise UsageError(f"There is no label '{settings.label}'. {choices(fields)}")
+            raise UsageError(f"There is no label '{settings.label}'. {kinds.choices(fields)}")
         if isinstance(settings.target_loss, dict) and (strays := settings.target_loss.keys() - fields.targets):
-            raise UsageError(f"target_loss names '{strays.pop()}', which is no target. {choices(fields)}")
+            raise UsageError(f"target_loss names '{strays.pop()}', which is no target. {kinds.choices(fields)}")
         self.input_layout = InputLayout(fields)
         self.tasks = (Task(settings.label or known[0]),)
 
@@ -113,22 +113,19 @@ class Model(BaseModel):
         """The logits: [B, T], or [B] for one task. As in any Keras layer, it may also take `training`."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `call(self, features)`")
 
+    def logits_layer(self, inputs: Owners, name: str = "output", task: int = 0) -> FieldDense:
+        """Make the dense layer that gives one task's logits, with its bias at the best constant guess."""
+        kind = self.task_kinds[task]
+        return FieldDense(inputs, kind.width, kind.prior(), name)
+
     @property
     def prior_logits(self) -> list[float]:
-        """For each task, the logit of its label's rate, or 0 for a target. An output that starts here is calibrated."""
-
-        def prior(task: Task) -> float:
-            if task.is_target(self.fields):
-                return 0.0
-            label = self.fields.labels.index(task.labels[0])
-            rate = self.fields.label_rates[label] if self.fields.label_rates else 0.5
-            return math.log(rate / (1 - rate)) - self.fields.sampling_offset
-
-        return [*map(prior, self.tasks)]
+        """For each column of the logits, the best constant guess. An output whose bias starts here is calibrated."""
+        return [logit for kind in self.task_kinds for logit in kind.prior()]
 
     @property
     def prior_logit(self) -> float:
-        """The main task's."""
+        """The first of `prior_logits`."""
         return self.prior_logits[0]
 
     @property
@@ -136,10 +133,10 @@ class Model(BaseModel):
         return [spec for spec in self.input_layout.specs if spec.inputs]
 
     def arrays(self, batch: Batch) -> Arrays:
-        """The layout's arrays, with each task's `labels` and `task_weights`, [B, T]."""
-        found, (means, spreads) = outcomes(self.tasks, self.fields, batch), scales(self.tasks, self.fields)
+        """Give the layout's arrays, with each task's `labels` and `task_weights`, [B, T]."""
+        found = np.column_stack([(kind.truths(batch) - kind.mean) / kind.spread for kind in self.task_kinds])
         counted = ~np.isnan(found)
-        labels = np.where(counted, (found - means) / spreads, 0).astype(np.float32)
+        labels = np.where(counted, found, 0).astype(np.float32)
         weights = counted * np.array([task.weight for task in self.tasks], np.float32)
         return self.input_layout.arrays(batch) | {"labels": labels, "task_weights": weights}
 
@@ -163,19 +160,12 @@ class Model(BaseModel):
     def sampled_logits(self, logits: tf.Tensor) -> tf.Tensor:
         """The logits of the training rows, from which negatives of the first label may have been dropped."""
         offset = self.fields.sampling_offset
-        return logits + [0.0 if task.given else offset for task in self.tasks] if offset else logits
+        offsets = [0.0 if kind.task.given else offset for kind in self.task_kinds for _ in range(kind.width)]
+        return logits + offsets if offset else logits
 
     def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
-        logits, labels = self.sampled_logits(logits), inputs["labels"]
-        losses = tf.math.softplus(logits) - labels * logits
-        if any(real := [task.is_target(self.fields) for task in self.tasks]):
-            # Huber's loss is e²/2 up to an error of δ, and a straight line beyond. Squared loss has no such bound.
-            errors = tf.abs(logits - labels)
-            within = tf.minimum(errors, [*map(self._huber_delta, self.tasks)])
-            losses = tf.where(real, within * (errors - within / 2), losses)
+        bound, logits, labels = self.task_kinds, self.sampled_logits(logits), inputs["labels"]
+        own_logits = tf.split(logits, [kind.width for kind in bound], 1) if bound[1:] else [logits]
+        pieces = zip(bound, tf.split(labels, len(bound), 1) if bound[1:] else [labels], own_logits, strict=True)
+        losses = tf.concat([kind.loss(truths, own, self.settings) for kind, truths, own in pieces], 1)
         return tf.reduce_sum(losses * inputs["task_weights"], 1)
-
-    def _huber_delta(self, task: Task) -> float:
-        setting = self.settings.target_loss
-        loss = task.loss or (setting.get(task.labels[0]) if isinstance(setting, dict) else setting)
-        return self.settings.huber_delta if loss == "huber" else math.inf

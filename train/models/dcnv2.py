@@ -6,7 +6,6 @@ Wang et al., DCN V2: Improved Deep & Cross Network, 2021.
 import tensorflow as tf
 
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import CrossSettings
@@ -20,7 +19,7 @@ class DcnV2(Model):
         columns = self.add_inputs()
         self.deep = settings.mlp("deep", columns)
         self.cross = settings.cross_network(columns)
-        self.last = FieldDense(columns + self.deep.outputs, 1, self.prior_logit, "output")
+        self.last = self.logits_layer(columns + self.deep.outputs)
 
     def call(self, features: Features) -> tf.Tensor:
         inputs = tf.concat([features.dense, features.concatenated()], 1)

@@ -18,7 +18,7 @@ import tensorflow as tf
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.attention import TargetAttention
-from ctrmill.train.layers.dense import FieldDense, add_field_weight, layer_name
+from ctrmill.train.layers.dense import add_field_weight, layer_name
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
@@ -64,7 +64,7 @@ class Din(Model):
         }
         products = tuple((name, candidate) for name, candidate in self.pairs.items() for _ in range(dims[name]))
         self.deep = settings.mlp("deep", columns + products)
-        self.last = FieldDense(self.deep.outputs, 1, self.prior_logit, "output")
+        self.last = self.logits_layer(self.deep.outputs)
         self.direct = add_field_weight(self, "output.products", [products, 1], "ones")
 
     def call(self, features: Features) -> tf.Tensor:

@@ -45,7 +45,7 @@ class Dlrm(Model):
         columns = ("",) * settings.embedding_dim + others
         self.cross = None if dots else settings.cross_network(columns)
         self.top = settings.mlp("top", columns)
-        self.last = FieldDense(self.top.outputs, 1, self.prior_logit, "output")
+        self.last = self.logits_layer(self.top.outputs)
 
     def call(self, features: Features) -> tf.Tensor:
         numbers = tf.nn.relu(self.embed([self.bottom([features.dense])]))

@@ -40,7 +40,9 @@ class Esmm(Model):
         super().__init__(settings, fields)
         labels, click = fields.labels, self.tasks[0].name
         if click not in labels:
-            raise UsageError(f"esmm takes two 0/1 labels, and '{click}' is a target. Use --model mmoe or ple.")
+            raise UsageError(
+                f"esmm takes two 0/1 labels, and '{click}' is a {self.task_kinds[0].noun}. Use --model mmoe or ple."
+            )
         others = [name for name in labels if name != click]
         if not others or settings.conversion not in (None, *others):
             raise UsageError(

@@ -57,7 +57,7 @@ class FinalMlp(Model):
             self.streams.append((fields.kept(context), hidden, gate, settings.mlp(stream, columns, units)))
         first, second = (deep.outputs for *_, deep in self.streams)
         self.fusion = BilinearFusion(len(first), len(second), settings.fusion_heads)
-        self.last = FieldDense(first + second, 1, self.prior_logit, "output")
+        self.last = self.logits_layer(first + second)
 
     def call(self, features: Features) -> tf.Tensor:
         inputs, outputs = tf.concat([features.dense, features.concatenated()], 1), []

@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.dense import FieldDense, layer_name
+from ctrmill.train.layers.dense import layer_name
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
-from ctrmill.train.tasks.task import Task, require_labels
+from ctrmill.train.tasks.kinds import predictable
+from ctrmill.train.tasks.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,19 +32,18 @@ class MultiTaskSettings(DeepSettings):
 class MultiTaskModel(Model):
     def __init__(self, settings: MultiTaskSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
-        names = settings.tasks or fields.labels + fields.targets
+        names = settings.tasks or predictable(fields)
         if strays := [name for name in (settings.label, *settings.task_weights) if name not in (None, *names)]:
             raise UsageError(f"The settings name '{strays[0]}', which is no task. The tasks are: {', '.join(names)}.")
         names = tuple(sorted(names, key=lambda name: name != settings.label))
         self.tasks = [Task(name, weight=settings.task_weights.get(name, 1.0)) for name in names]
-        require_labels(self.tasks, fields)
         if not any(task.weight for task in self.tasks):
             raise UsageError("Every task has a weight of 0, so nothing would be learned. Raise one in `task_weights`.")
         self.layer_names = [layer_name(name) for name in names]
         self.heads = []
-        for name, prior in zip(self.layer_names, self.prior_logits, strict=True):
+        for task, name in enumerate(self.layer_names):
             hidden = settings.mlp(f"head.{name}", ("",) * settings.hidden_units[-1], settings.head_units)
-            self.heads.append((hidden, FieldDense(hidden.outputs, 1, prior, f"output.{name}")))
+            self.heads.append((hidden, self.logits_layer(hidden.outputs, f"output.{name}", task)))
 
     def apply_heads(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         """From each task's input to the logits, [B, T]."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ctrmill.train.data.parts import blank_rows
 from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.models.click import Model
+from ctrmill.train.tasks.kinds import predictable
 
 ROWS = 7
 _LIST_LENGTHS = (3, 0, 1, 2, 3, 1, 2)
@@ -69,7 +70,7 @@ def behaviour(model: Model) -> Iterator[NDArray[np.float32]]:
     values and long lists.
     """
     yield np.nan_to_num(logits(model)).ravel()
-    columns = [*model.fields.labels, *model.fields.targets, None]
+    columns = [*predictable(model.fields), None]
     yield from (
         np.array([columns.index(name)], np.float32) for task in model.tasks for name in (*task.labels, task.given)
     )

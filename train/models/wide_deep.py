@@ -7,7 +7,6 @@ Cheng et al., Wide & Deep Learning for Recommender Systems, 2016.
 import tensorflow as tf
 
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
@@ -22,7 +21,7 @@ class WideDeep(Model):
         self.add_table("wide", 1, fields.kept(crosses) if crosses else None)
         deep = self.add_inputs([name for name in fields.categorical if name not in crosses])
         self.deep = settings.mlp("deep", deep)
-        self.last = FieldDense(self.deep.outputs, 1, self.prior_logit, "output")
+        self.last = self.logits_layer(self.deep.outputs)
 
     def call(self, features: Features) -> tf.Tensor:
         deep = self.deep([features.dense, features.concatenated("vectors")])

@@ -11,6 +11,7 @@ from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.train.report import page, tables
 from ctrmill.train.report.findings import LAYOUT, Evaluation, GeneratedData, Ranking, upgrade
 from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.figures import Figures
 
 PAGE = "report.html"
 
@@ -22,7 +23,7 @@ def add(run: Run, *findings: Evaluation | Ranking | GeneratedData) -> str | None
     try:
         for finding in findings:
             if isinstance(finding, Evaluation):
-                documents.write_json(_path(run, finding.split), _shortened(finding))
+                documents.write_json(_path(run, finding.split), _shortened(finding), checksum=True)
             else:
                 documents.write_json(_path(run, "ranking" if isinstance(finding, Ranking) else "origin"), finding)
         files.write_bytes(run.at(PAGE), _draw(run).encode())
@@ -51,7 +52,7 @@ def _path(run: Run, name: str) -> str:
 def _shortened(evaluation: Evaluation) -> Evaluation:
     """One segment more than the page shows tells it that there are others."""
     tasks = {
-        name: replace(task, segments=sum((own[: page.SEGMENTS + 1] for own in tables.by_column(task).values()), ()))
+        name: Figures(task, segments=sum((own[: page.SEGMENTS + 1] for own in tables.by_column(task).values()), ()))
         for name, task in evaluation.tasks.items()
     }
     return replace(evaluation, tasks=tasks)

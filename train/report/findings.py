@@ -4,49 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ctrmill.formats.core.metadata.documents import Document
-from ctrmill.train.tasks import paired
-from ctrmill.train.tasks.metrics import CalibrationBin
+from ctrmill.train.tasks.figures import Figures
 
-LAYOUT = 2
+LAYOUT = 3
 
 Split = Literal["train", "valid", "test"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Figures(Document):
-    """Of some rows. `None` stands for "undefined", or for a GAUC that was not asked for."""
-
-    rows: int
-    positives: int
-    auc: float | None
-    logloss: float | None
-    calibration: float | None
-    auc_error: float = 0.0  # above 0 only past millions of distinct scores
-    gauc: float | None = None
-    gauc_groups: int = 0  # those that have both classes
-    gauc_skipped: int = 0
-    rmse: float | None = None  # these two are a target's, which has none of the others
-    mae: float | None = None
-    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the metrics that have enough rows
-    rough: bool = False  # there are few rows of one class
-
-
-@dataclass(frozen=True, kw_only=True)
-class Segment(Figures):
-    by: str  # the column
-    value: str  # "" where it is missing
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskFigures(Figures):
-    target: bool = False
-    segments: tuple[Segment, ...] = ()  # column by column: the largest first, or ranges in their order
-
-
-@dataclass(frozen=True)
-class Curves(Document):
-    roc: tuple[tuple[float, float], ...]  # false and true positive rates
-    calibration: tuple[CalibrationBin, ...]
 
 
 @dataclass(frozen=True)
@@ -62,7 +24,7 @@ class Coverage(Document):
 class Change(Document):
     """From the run that this one started from, which is A."""
 
-    tasks: dict[str, paired.TaskChange] = field(default_factory=dict)
+    tasks: dict[str, Figures] = field(default_factory=dict)
     unmeasured: str | None = None  # why there are no tasks
     settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # those that differ: then, and now
     added: tuple[str, ...] = ()  # fields, as are the next
@@ -76,15 +38,15 @@ class Evaluation(Document):
     split: Split
     date: str | None = None
     gauc_by: str | None = None
-    tasks: dict[str, TaskFigures]  # the main one first
-    curves: dict[str, Curves]
+    tasks: dict[str, Figures]  # the main one first
+    curves: dict[str, Figures]  # by task, from `Meter.curves`
     unclicked_conversions: int | None = None
     coverage: dict[str, Coverage] = field(default_factory=dict)
     change: Change | None = None
 
 
 def upgrade(content: Any) -> Any:
-    """From layout 1, where an evaluation had one column of segments, and named it once."""
+    """Read earlier layouts. In layout 1, an evaluation had one column of segments, and named it once."""
     if not (isinstance(content, dict) and "by" in content):
         return content
     by = content.pop("by")

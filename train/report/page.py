@@ -14,6 +14,8 @@ from ctrmill.train.report.charts import Chart, Line, chart
 from ctrmill.train.report.findings import Evaluation, GeneratedData, Ranking
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import RECORD, Run
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import kind_of, monitored
 
 SEGMENTS = 100
 STILL_IMPROVING = 0.001  # the last validation's gain, as a share of its metric
@@ -50,6 +52,7 @@ def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, o
         splitting=_splitting(run.encoding.manifest),
         box=charts,
         tables=tables,
+        kind_of=kind_of,
         most_segments=SEGMENTS,
     )
 
@@ -81,37 +84,33 @@ def _splitting(manifest: Manifest) -> Iterator[str]:
 
 def _improving(entries: Sequence[Entry], kept: int) -> bool:
     """Whether the last validation was the best, and by a margin."""
-    validated = {entry["step"]: entry["valid"] for entry in entries if "valid" in entry}
-    if len(validated) < 2 or max(validated) != kept:
+    validated = {entry["step"]: Figures(entry["valid"]) for entry in entries if "valid" in entry}
+    if max(validated, default=None) != kept or not (metric := monitored(last := validated.pop(kept))):
         return False
-    last = validated.pop(kept)
-    for metric, sign in (("auc", 1), ("rmse", -1), ("logloss", -1)):
-        earlier = [sign * each[metric] for each in validated.values() if each.get(metric) is not None]
-        if earlier and last.get(metric) is not None:
-            return bool(sign * last[metric] - max(earlier) > STILL_IMPROVING * last[metric])
-    return False
+    gains = [metric.sign * (last[metric.key] - own[metric.key]) for own in validated.values() if own[metric.key]]
+    return bool(min(gains, default=0) > STILL_IMPROVING * last[metric.key])
 
 
 def _learning(entries: Sequence[Entry], kept: int) -> Iterator[Chart | None]:
-    """Training loss is over all tasks and sampled rows, so it does not share axes with validation."""
+    """Chart the training loss, the main task's validation metrics, and each other task's first."""
     losses = [(entry["step"], entry["loss"]) for entry in entries if "loss" in entry]
     yield chart("Training loss", "step", "loss", Line("", losses, "main"))
-    validated = [entry for entry in entries if "tasks" in entry]
-    for index, task in enumerate(validated[0]["tasks"] if validated else ()):
-        for key, name in (("logloss", "log loss"), ("mae", "MAE"), ("auc", "AUC"), ("rmse", "RMSE"))[2 * bool(index) :]:
-            found = ((each["step"], each["tasks"][task].get(key)) for each in validated)
+    validated = {entry["step"]: entry["tasks"] for entry in entries if "tasks" in entry}
+    tasks: Entry = next(iter(validated.values()), {})
+    for index, (task, figures) in enumerate(tasks.items()):
+        metrics = [metric for metric in kind_of(Figures(figures)).metrics if metric.sign]
+        for metric in metrics[:1] if index else metrics[::-1]:
+            found = ((step, each[task][metric.key]) for step, each in validated.items())
             points = [(step, value) for step, value in found if value is not None]
             mark = Line("kept", [point for point in points if point[0] == kept], "mark")
-            suffix = f": {task}" if len(validated[0]["tasks"]) > 1 else ""
-            yield chart(f"Validation {name}{suffix}", "step", name, Line("", points, "main"), mark)
+            title = f"Validation {metric.title}" + (f": {task}" if len(tasks) > 1 else "")
+            yield chart(title, "step", metric.title, Line("", points, "main"), mark)
 
 
 def _curves(evaluation: Evaluation) -> Iterator[Chart | None]:
     for task, curves in evaluation.curves.items():
-        suffix = f": {task}" if len(evaluation.curves) > 1 else ""
-        chance = Line("chance", [(0, 0), (1, 1)], "guide")
-        yield chart(f"ROC{suffix}", "false positive rate", "true positive rate", chance, Line("", curves.roc, "main"))
-        bins = [(found.score, found.rate) for found in curves.calibration]
-        top = max(map(max, bins), default=0)
-        perfect = Line("perfect", [(0, 0), (top, top)], "guide")
-        yield chart(f"Calibration{suffix}", "mean score, by decile", "observed rate", perfect, Line("", bins, "main"))
+        for own in kind_of(evaluation.tasks[task]).charts(curves):
+            lines = Line(own.guide_name, own.guide, "guide"), Line("", own.points, "main")
+            yield chart(
+                own.title + (f": {task}" if len(evaluation.curves) > 1 else ""), own.x_title, own.y_title, *lines
+            )

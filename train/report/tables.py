@@ -1,103 +1,70 @@
-"""An evaluation as tables and sentences, the same for the terminal and the page."""
+"""Turns tasks' figures into tables and sentences, the same for the terminal and the page."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
 from ctrmill.formats.core.terminal import cell
-from ctrmill.train.report.findings import Figures, Segment, TaskFigures
-from ctrmill.train.tasks import paired
+from ctrmill.train.tasks.figures import Figures, Metric, TextTable
+from ctrmill.train.tasks.kinds import kind_of, monitored
 
-FEW_GROUPS = 30  # for GAUC
 ROUGH = "≈"
 REACH = "± 95%"
 
-Table = tuple[list[str], list[list[object]]]  # a header, and rows
+Named = Iterable[tuple[str, Figures]]  # each with the text of its row's first cell
 
 
-def interval(found: Figures, metric: str) -> str:
-    bounds = found.intervals.get(metric)
-    return " to ".join(map(cell, bounds)) if bounds else "–"
+def _value(found: Figures, metric: Metric) -> object:
+    own = found[metric.key]
+    return f"{ROUGH}{cell(own)}" if own is not None and kind_of(found).is_rough(found, metric) else own
 
 
-def _reach(found: Figures, metric: str) -> object:
-    """Half the width of the interval."""
-    bounds = found.intervals.get(metric)
-    return (bounds[1] - bounds[0]) / 2 if bounds else "–"
+def figures(title: str, named: Named, gauc_by: str | None) -> Iterator[TextTable]:
+    """Make a table for each kind of task. Only its first metric has an interval, so that a row fits in 80 columns."""
+    named = list(named)
+    for kind in dict.fromkeys(kind_of(found) for _, found in named):
+        (first, *others), rows = kind.shown(gauc_by is not None), list[list[object]]()
+        for name, found in (each for each in named if kind_of(each[1]) is kind):
+            bounds = found.intervals.get(first.key)
+            values = _value(found, first), (bounds[1] - bounds[0]) / 2 if bounds else "–"
+            rows.append([name, *map(found.__getitem__, kind.counts), *values, *(_value(found, own) for own in others)])
+        yield [title, *kind.counts, first.title, REACH, *(metric.title for metric in others)], rows
 
 
-def value(found: Figures, metric: str) -> object:
-    """A figure, marked if it rests on too little."""
-    own, rough = getattr(found, metric), found.gauc_groups < FEW_GROUPS if metric == "gauc" else found.rough
-    return f"{ROUGH}{cell(own)}" if rough and own is not None else own
-
-
-def figures(title: str, named: Iterable[tuple[str, Figures]], gauc_by: str | None, target: bool) -> Table:
-    """Of one kind of task. Only the first metric has its interval here, so that a row fits in 80 columns."""
-    if target:
-        return [title, "rows", "RMSE", REACH, "MAE"], [
-            [name, f.rows, value(f, "rmse"), _reach(f, "rmse"), value(f, "mae")] for name, f in named
-        ]
-    others = {"logloss": "log loss", "calibration": "calibration"} | ({} if gauc_by is None else {"gauc": "GAUC"})
-    return [title, "rows", "positives", "AUC", REACH, *others.values()], [
-        [name, f.rows, f.positives, value(f, "auc"), _reach(f, "auc"), *(value(f, metric) for metric in others)]
-        for name, f in named
-    ]
-
-
-def changes(title: str, named: Iterable[tuple[str, paired.TaskChange]]) -> Table:
-    """Of model B beside model A."""
+def changes(title: str, named: Named) -> TextTable:
+    """Make a table of the paired differences from model A to model B."""
     rows: list[list[object]] = []
     for name, task in named:
-        for metric, found in (*task.shown, *([("calibration", task.calibration)] if task.calibration else ())):
+        for metric, found in ((metric, task[metric.key]) for metric in kind_of(task).metrics):
             change = None if found.difference is None else f"{found.difference:+.5f}"
-            reach = "" if found.low is None or found.high is None else f"{(found.high - found.low) / 2:.5f}"
-            rows.append([name, task.rows, metric, found.a, found.b, change, reach])
+            reach = "" if found.low is None else f"{(found.high - found.low) / 2:.5f}"
+            rows.append([name, task.rows, metric.title, found.a, found.b, change, reach])
     return [title, "rows", "metric", "A", "B", "B − A", REACH], rows
 
 
-def by_column(task: TaskFigures) -> dict[str, tuple[Segment, ...]]:
+def by_column(task: Figures) -> dict[str, tuple[Figures, ...]]:
+    """Group a task's segments by the column that divides them."""
     return {by: tuple(own) for by, own in groupby(task.segments, lambda segment: segment.by)}
 
 
-def by_kind(tasks: Mapping[str, TaskFigures], gauc_by: str | None) -> Iterator[Table]:
-    """A table of the labels and one of the targets, the main task's first."""
-    for target in dict.fromkeys(task.target for task in tasks.values()):
-        named = ((name, task) for name, task in tasks.items() if task.target == target)
-        yield figures("target" if target else "task", named, gauc_by, target)
+def segments(found: Iterable[Figures], by: str, gauc_by: str | None) -> TextTable:
+    return next(figures(by, ((segment.value or "(missing)", segment) for segment in found), gauc_by))
 
 
-def segments(found: Iterable[Segment], by: str | None, gauc_by: str | None, target: bool) -> Table:
-    return figures(by or "", ((segment.value or "(missing)", segment) for segment in found), gauc_by, target)
-
-
-def remarks(tasks: Mapping[str, TaskFigures], unclicked_conversions: int | None) -> Iterator[str]:
+def remarks(tasks: Mapping[str, Figures], unclicked_conversions: int | None) -> Iterator[str]:
+    """Give sentences that warn of weak or undefined figures."""
     for name, task in tasks.items():
-        if task.rows and task.logloss is None and task.rmse is None:
+        if task.rows and not monitored(task):
             yield f"Nothing can be measured for {name}: every row has a weight of 0."
-        elif task.target:
-            if task.rough:
-                yield f"These figures are rough for {name}: only {task.rows} rows have it."
-        elif task.auc is None:
-            yield f"AUC is undefined for {name}: it needs rows of both classes, with weights above 0."
-        elif task.rough:
-            fewer = min(task.positives, task.rows - task.positives)
-            yield f"These figures are rough for {name}: its rarer class has only {fewer} rows."
-        if 0 < task.gauc_groups < FEW_GROUPS:
-            groups = "one group has" if task.gauc_groups == 1 else f"{task.gauc_groups} groups have"
-            yield f"GAUC is rough for {name}: only {groups} rows of both classes."
-        if error := max(each.auc_error for each in (task, *task.segments)):
-            yield f"AUC is within {error:.1g} of the exact one for {name}: there are too many scores to keep them all."
+        else:
+            yield from kind_of(task).remarks(name, task)
     if unclicked_conversions:
         yield f"{unclicked_conversions:,} rows have a conversion but no click, and count as neither."
 
 
-def footnotes(tasks: Mapping[str, TaskFigures], gauc_by: str | None) -> Iterator[str]:
-    """To go under the tables."""
+def footnotes(tasks: Mapping[str, Figures], gauc_by: str | None) -> Iterator[str]:
+    """Give the sentences that go under the tables."""
     for name, task in tasks.items():
-        if gauc_by is not None and not task.target:
-            yield (
-                f"GAUC of {name} is by {gauc_by}. Groups with both classes: {task.gauc_groups:,}; "
-                f"with one, and so skipped: {task.gauc_skipped:,}."
-            )
-    if any(own.rough or 0 < own.gauc_groups < FEW_GROUPS for task in tasks.values() for own in (task, *task.segments)):
+        yield from kind_of(task).footnotes(name, task, gauc_by)
+    every = (own for task in tasks.values() for own in (task, *task.segments))
+    if any(isinstance(_value(own, metric), str) for own in every for metric in kind_of(own).shown(True)):
         yield f"{ROUGH} marks a rough figure: it rests on few rows, on few of one class, or on few groups."

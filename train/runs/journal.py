@@ -35,7 +35,7 @@ def _scalars(entry: Entry, prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in entry.items():
         if isinstance(value, dict):
             yield from _scalars(value, f"{prefix}{key}/")
-        elif value is not None and key not in ("step", "rows"):
+        elif isinstance(value, int | float) and key not in ("step", "rows"):
             yield prefix + key, value
 
 

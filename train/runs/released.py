@@ -1,6 +1,7 @@
 """Reads the run.json of earlier layouts as one of today's. The checkpoints' files need no change.
 
 Layout 1 had older names for some settings, one stream of rows, and in every table a row for every id.
+Layout 2 only lacks some keys that have defaults.
 """
 
 import posixpath
@@ -56,6 +57,9 @@ def _checkpoint(old: _Checkpoint, ids: IdRanges) -> dict[str, Any]:
 
 
 def upgrade(source: str, content: object) -> dict[str, Any]:
+    """Turn the content of the file `source` into that of today's layout. Raises `DataError` if it is damaged."""
+    if isinstance(content, dict) and content.get("layout") == 2:
+        return {key: value for key, value in content.items() if key != "layout"}
     old = documents.check(_Record, content, f"{source} is damaged", DataError)
     shape, ids = old.shape, IdRanges.union(old.shape.ranges)
     fields = Fields.of(Version.at(posixpath.join(posixpath.dirname(source), "encoding")).manifest, shape.dropped)

@@ -27,7 +27,7 @@ from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.engine.state import State
 from ctrmill.train.runs import released
 
-LAYOUT = 2
+LAYOUT = 3
 RECORD = dependent_runs.RECORD
 _LOCK = ".lock"
 LOGS = "metrics.jsonl", "tensorboard"  # written in the working copy, and published with each checkpoint

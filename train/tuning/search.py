@@ -17,6 +17,7 @@ from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.plan import Request, choose_settings
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.settings import DEFAULT_EPOCHS
+from ctrmill.train.tasks.kinds import monitored
 from ctrmill.train.training import NotSaved, train
 from ctrmill.train.tuning.space import Source, Space, load
 from ctrmill.train.tuning.study import Study
@@ -107,9 +108,8 @@ class Search:
             self.study.finish(trial, TrialState.FAIL)
             return f"failed: {reason}"
         self.study.finish(trial, TrialState.COMPLETE, merit)
-        main = next(iter(run.best.state.valid.values()))
-        figures = {"AUC": main.auc, "log loss": main.logloss, "RMSE": main.rmse, "MAE": main.mae}
-        return f"reached {next(name for name, value in figures.items() if value == abs(merit))} {abs(merit):.4f}"
+        metric = monitored(run.best.state.main, settings_of(run).monitor)
+        return f"reached {metric and metric.title} {abs(merit):.4f}"
 
     def run(self, budget: int | None) -> None:
         """Until the study has `budget` trials, or the time is up. A trial that the time cuts short can be resumed."""

@@ -12,7 +12,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import spearman
+from ctrmill.train.tasks.correlation import spearman
 from ctrmill.train.vectors.scores import Section, VectorScores
 from ctrmill.train.vectors.trained import Vectors, unit
 

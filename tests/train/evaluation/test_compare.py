@@ -8,8 +8,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 import ctrmill
 from ctrmill.formats.core.compute import machine
 from ctrmill.train.tasks import paired
-from ctrmill.train.tasks.metrics import sigmoid
+from ctrmill.train.tasks.auc import sigmoid
 from tests.support import shop
+from tests.support.kinds import compare
 
 Z = 1.959963984540054
 
@@ -26,7 +27,7 @@ def test_the_auc_interval_is_delongs_as_computed_over_all_pairs():
     wins = np.array([np.heaviside(logits[clicked, None] - logits[None, ~clicked], 0.5) for logits in (a, b)])
     covariance = np.cov(wins.mean(2)) / clicked.sum() + np.cov(wins.mean(1)) / (~clicked).sum()
     change, reach = wins[1].mean() - wins[0].mean(), Z * np.sqrt([-1, 1] @ covariance @ [-1, 1])
-    found = paired.task(a, b, paired.Rows(1.0 * clicked, np.ones(300))).auc
+    found = compare(clicked, a, b).auc
     assert (found.difference, found.low, found.high) == pytest.approx((change, change - reach, change + reach))
 
 
@@ -34,7 +35,7 @@ def test_weighted_figures_are_scikit_learns_and_their_intervals_match_a_bootstra
     clicked, a, b = sample(600)
     random = np.random.default_rng(1)
     weights = random.lognormal(0, 0.7, 600)
-    found = paired.task(a, b, paired.Rows(1.0 * clicked, weights))
+    found = compare(clicked, a, b, weights)
     for own, metric in ((found.auc, roc_auc_score), (found.logloss, log_loss)):
 
         def both(weights, metric=metric):
@@ -46,9 +47,9 @@ def test_weighted_figures_are_scikit_learns_and_their_intervals_match_a_bootstra
 
 
 def test_too_few_rows_leave_figures_undefined():
-    one_class = paired.task(np.zeros(2), np.ones(2), paired.Rows(np.ones(2), np.ones(2)))
+    one_class = compare([1, 1], [0, 0], [1, 1])
     assert one_class.auc == paired.Difference() and one_class.logloss.difference < 0
-    one_each = paired.task(np.array([1.0, 0]), np.array([0.0, 1]), paired.Rows(np.array([1.0, 0]), np.ones(2)))
+    one_each = compare([1, 0], [1, 0], [0, 1])
     assert (one_each.auc.difference, one_each.auc.low) == (-1, None)
 
 
@@ -59,8 +60,8 @@ def test_ties_are_called_a_difference_one_time_in_twenty_however_heavy_the_users
     for _ in range(600):
         user = random.choice(users, 1500, p=shares / shares.sum())
         truth = random.normal(0, 0.7, users)[user] + random.normal(-1.5, 1, len(user))
-        rows = paired.Rows(1.0 * (random.random(len(user)) < sigmoid(truth)), np.ones(len(user)), [user])
-        found = paired.task(*(truth + random.normal(0, 0.4, users)[user] for _ in "ab"), rows)
+        clicked = random.random(len(user)) < sigmoid(truth)
+        found = compare(clicked, *(truth + random.normal(0, 0.4, users)[user] for _ in "ab"), keys=[user])
         called.append([not own.low <= 0 <= own.high for own in (found.auc, found.logloss)])
     assert np.mean(called, 0) == pytest.approx([0.05, 0.05], abs=0.03)
 
@@ -68,9 +69,7 @@ def test_ties_are_called_a_difference_one_time_in_twenty_however_heavy_the_users
 def test_a_key_of_few_values_or_of_unique_ones_leaves_rows_independent():
     clicked, a, b = sample(300)
     keys = np.arange(300) % 5, np.arange(300), np.full(300, -1)
-    assert paired.task(a, b, paired.Rows(1.0 * clicked, np.ones(300), keys)) == paired.task(
-        a, b, paired.Rows(1.0 * clicked, np.ones(300))
-    )
+    assert compare(clicked, a, b, keys=keys) == compare(clicked, a, b)
 
 
 def test_repeating_each_users_rows_does_not_narrow_the_interval(tmp_path):

@@ -1,4 +1,3 @@
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -7,11 +6,9 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrmill
-from ctrmill.train.evaluation import groups as grouping
-from ctrmill.train.evaluation import scored
-from ctrmill.train.evaluation.summary import Summary
-from ctrmill.train.tasks.intervals import Z
-from ctrmill.train.tasks.metrics import sigmoid
+from ctrmill.train.tasks.auc import sigmoid
+from ctrmill.train.tasks.meter import Z
+from tests.support.kinds import measure
 from tests.support.rows import SCHEMA, rows, version
 from tests.support.rows import scores as probabilities
 
@@ -32,15 +29,6 @@ def assert_sklearns(found, labels, scores, weights):
     assert found["calibration"] == pytest.approx(weights @ scores / (weights @ labels), abs=1e-6)
 
 
-def summarise(truths, outputs, by=None, gauc=None, weights=None, target=False):
-    by, gauc = (None if values is None else pa.array(list(values), pa.string()) for values in (by, gauc))
-    columns, weights = {} if by is None else {"by": by}, np.ones(len(truths)) if weights is None else weights
-    with ExitStack() as stack:
-        summary = Summary(target, list(columns), None if gauc is None else lambda: grouping.Groups(len(truths), stack))
-        summary.add(np.array(truths, float), np.array(outputs, float), weights, columns, gauc)
-        return summary.task({})
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluate")
@@ -51,9 +39,9 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("spilled", [False, True])
 def test_every_metric_equals_scikit_learns_overall_and_in_each_segment(cli, run, spilled, monkeypatch):
     if spilled:
-        monkeypatch.setattr(grouping, "PARTITION_ROWS", 200)
-        monkeypatch.setattr(scored, "CHUNK_ROWS", 100)
-        monkeypatch.setattr("ctrmill.train.inference.scoring.BATCH_ROWS", 64)
+        monkeypatch.setattr("ctrmill.train.tasks.gauc.PARTITION_ROWS", 200)
+        monkeypatch.setattr("ctrmill.train.evaluation.labelled_rows.CHUNK_LOGITS", 100)
+        monkeypatch.setattr("ctrmill.train.inference.scorer.BATCH_ROWS", 64)
     found = cli("evaluate", run, "--by", "country", "--gauc", "user", "--json").json
     labels, scores, (users, countries) = TEST.labels[:, 0], probabilities(run, TEST)[:, 0], map(np.array, TEST.keys)
 
@@ -72,13 +60,13 @@ def test_every_metric_equals_scikit_learns_overall_and_in_each_segment(cli, run,
 
 def test_tiny_scores_are_told_apart():
     scores = np.array([0.001, 0.002, 0.003, 0.004])
-    task = summarise([0, 0, 1, 1], np.log(scores / (1 - scores)), by="aaaa")
+    task = measure([0, 0, 1, 1], np.log(scores / (1 - scores)), by="aaaa")
     assert task.auc == task.segments[0].auc == 1
 
 
 def test_gauc_weighs_raw_groups_by_rows_and_skips_those_of_one_class():
     users = [*"AABBBBCC", "", ""]
-    task = summarise([0, 1, 1, 1, 0, 0, 0, 0, 0, 1], [1, 2, 1, 2, 3, 4, 1, 2, 1, 2], by=users, gauc=users)
+    task = measure([0, 1, 1, 1, 0, 0, 0, 0, 0, 1], [1, 2, 1, 2, 3, 4, 1, 2, 1, 2], by=users, gauc=users)
     assert (task.gauc, task.gauc_groups, task.gauc_skipped) == (pytest.approx(1 / 3), 2, 1)
     found = [(segment.value, segment.auc, segment.gauc) for segment in task.segments]
     assert found == [("B", 0, 0), ("", 1, None), ("A", 1, 1), ("C", None, None)]
@@ -91,17 +79,17 @@ def test_the_auc_interval_is_delongs_on_the_logit_scale():
     wins = np.heaviside(logits[clicked, None] - logits[None, ~clicked], 0.5)
     auc, variance = wins.mean(), sum(wins.mean(axis).var(ddof=1) / len(wins.mean(axis)) for axis in (0, 1))
     reach = Z * np.sqrt(variance) / (auc * (1 - auc)) * np.array([-1, 1])
-    assert summarise(clicked, logits).intervals["auc"] == pytest.approx(sigmoid(np.log(auc / (1 - auc)) + reach))
+    assert measure(clicked, logits).intervals["auc"] == pytest.approx(sigmoid(np.log(auc / (1 - auc)) + reach))
 
 
-@pytest.mark.parametrize("target", [False, True])
-def test_weighted_intervals_are_as_wide_as_a_bootstraps(target):
+@pytest.mark.parametrize("task", ["label", "target"])
+def test_weighted_intervals_are_as_wide_as_a_bootstraps(task):
     random = np.random.default_rng(1)
     outputs, weights = random.normal(size=800), random.lognormal(0, 0.5, 800)
-    truths = outputs + random.normal(size=800) if target else random.random(800) < sigmoid(outputs)
-    found = summarise(truths, outputs, weights=weights, target=target)
-    assert set(found.intervals) == ({"rmse", "mae"} if target else {"auc", "logloss", "calibration"})
-    draws = [summarise(truths, outputs, weights=weights * random.poisson(1, 800), target=target) for _ in range(200)]
+    truths = outputs + random.normal(size=800) if task == "target" else random.random(800) < sigmoid(outputs)
+    found = measure(truths, outputs, weights=weights, task=task)
+    assert set(found.intervals) == ({"rmse", "mae"} if task == "target" else {"auc", "logloss", "calibration"})
+    draws = [measure(truths, outputs, weights=weights * random.poisson(1, 800), task=task) for _ in range(200)]
     for metric, (low, high) in found.intervals.items():
         assert low < getattr(found, metric) < high
         assert high - low == pytest.approx(2 * Z * np.std([getattr(each, metric) for each in draws]), rel=0.15)
@@ -114,7 +102,7 @@ def test_figures_that_rest_on_little_are_marked(cli, run, tmp_path):
 
 
 def test_a_task_with_no_rows_is_undefined():
-    task = summarise([], [], by=[], gauc=[])
+    task = measure([], [], by=[], gauc=[])
     assert (task.rows, task.auc, task.logloss, task.gauc, task.segments) == (0, None, None, None, ())
 
 

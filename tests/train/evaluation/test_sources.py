@@ -55,7 +55,7 @@ def test_numbers_are_divided_at_their_deciles_in_their_own_units(world, run, sto
 @pytest.mark.parametrize("sample", [10_000, 1000])
 def test_deciles_are_of_all_rows_and_in_order_though_the_log_is_sorted(world, run, tmp_path, monkeypatch, sample):
     monkeypatch.setattr(columns, "SAMPLE", sample)
-    monkeypatch.setattr("ctrmill.train.inference.scoring.BATCH_ROWS", 256)
+    monkeypatch.setattr("ctrmill.train.inference.scorer.BATCH_ROWS", 256)
     prices = np.where(np.arange(3000) % 3, np.arange(3000) / 10 + 1, np.nan)  # a third are missing
     rows = shop.changed(shop.table(3000), price=prices)
     logs = [shop.write(tmp_path / f"{start}.csv", rows[start : start + 1000]) for start in (0, 1000, 2000)]

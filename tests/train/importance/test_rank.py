@@ -17,7 +17,7 @@ from ctrmill.train.importance.ranked_model import Options, RankedModel
 from ctrmill.train.report.findings import Method
 from ctrmill.train.runs.run import Run
 from ctrmill.train.runs.sample import sample
-from ctrmill.train.tasks.metrics import sigmoid
+from ctrmill.train.tasks.auc import sigmoid
 from tests.support.rows import IDS_EACH, SCHEMA, assert_same, rows, version, weights
 
 TRAINING = {"learning_rate": 0.02, "batch_size": 256, "epochs": 3, "tensorboard": False}

@@ -14,7 +14,7 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.store.versions import open_version
 from ctrmill.train.inference.export import export, recipe
 from ctrmill.train.inference.export.inputs import input_names
-from ctrmill.train.inference.predictor import recipe_of
+from ctrmill.train.inference.log_encoder import recipe_of
 from ctrmill.train.runs.run import Run
 from tests.support import shop
 from tests.support.processes import python

@@ -46,7 +46,7 @@ def test_labels_blocks_and_towers_do_not_change_the_scores(world, run, tmp_path,
     assert whole.column_names == ["click", "tags", "score", "reason"]
     assert whole["click"].to_pylist() == list(map(str, world.rows["click"].to_pylist()))
 
-    monkeypatch.setattr("ctrmill.train.inference.predictor.BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr("ctrmill.train.inference.log_encoder.BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(lines, "CHUNK_BYTES", 1 << 16)
     log = shop.write(tmp_path / "unsure.csv", shop.changed(world.rows, click=["?"] * 2000))
     ctrmill.predict(run, log, out=tmp_path / "blocks.parquet", towers=2)
@@ -120,7 +120,8 @@ def test_a_number_that_overflows_the_model_gives_a_reason(run, tmp_path):
 
 def test_an_infinite_logit_is_not_a_score_of_one(run, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "ctrmill.train.inference.predictor.Predictor.logits", lambda *_: np.float32([[np.inf], [0], [-np.inf]])
+        "ctrmill.train.inference.scorer.Scorer.logits",
+        lambda _, rows: np.float32([[np.inf], [0], [-np.inf]])[: len(rows)],
     )
     assert ctrmill.predict(run, shop.write(tmp_path / "log.csv", shop.table(3)), out=tmp_path / "out.csv").rejected == 2
 

@@ -11,8 +11,7 @@ from ctrmill.formats.synthetic.writer import SyntheticLog
 from ctrmill.train.models import registry
 from ctrmill.train.models.esmm import with_pay
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import sigmoid
-from ctrmill.train.tasks.task import outcomes
+from ctrmill.train.tasks.auc import sigmoid
 from tests.support import generated
 from tests.support.rows import fields, rows, scores, version
 
@@ -74,7 +73,7 @@ def test_a_conversion_with_no_click_counts_as_neither_and_is_reported_once(cli, 
 def test_labels_are_chosen_by_name():
     model = esmm(replace(SCHEMA, labels=("sale", "cart", "click")), label="click", conversion="cart")
     labels = np.int32([[1, 0, 1], [0, 1, 1], [0, 1, 0], [0, -1, 0], [0, -1, 1]])
-    found = outcomes(model.tasks, model.fields, replace(rows(5), labels=labels))
+    found = np.column_stack([kind.truths(replace(rows(5), labels=labels)) for kind in model.task_kinds])
     np.testing.assert_array_equal(found, [[1, 0, 0], [1, 1, 1], [0, np.nan, 0], [0, np.nan, 0], [1, np.nan, np.nan]])
     for labels, settings in ((("click",), {}), (SCHEMA.labels, {"conversion": "click"})):
         with pytest.raises(UsageError, match="needs a conversion label"):

@@ -14,7 +14,7 @@ from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
-from ctrmill.train.inference.scoring import scores
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models import checks, registry
 from tests.support.networks import scrambled
 
@@ -204,7 +204,8 @@ def test_the_loss_weighs_tasks_and_skips_what_a_row_lacks(loss, far):
     made = network(architecture="shared-bottom", target_loss=loss, task_weights={"watch": 2})
     for name, weight in made.weights.items():
         made.assign(f"{name}.weights", np.zeros(weight.shape, np.float32))
-    assert scores(made.model, np.float32([[0, 0], [np.log(3), -1]])) == pytest.approx(np.array([[0.5, 30], [0.75, 20]]))
+    scores = Scorer(made).outputs(np.float32([[0, 0], [np.log(3), -1]]))
+    np.testing.assert_allclose([scores["score_click"], scores["score_watch"]], [[0.5, 0.75], [30, 20]], rtol=1e-6)
     assert made.step(made.stage(BATCH)).loss.numpy() == pytest.approx((2 * np.log(2) + 2 * (0.5**2 / 2 + far)) / 3)
 
 

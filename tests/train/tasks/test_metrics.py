@@ -1,29 +1,24 @@
-from contextlib import ExitStack
-
 import numpy as np
-import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score, roc_curve
 
-from ctrmill import DataError
-from ctrmill.train.evaluation.groups import GroupedAuc, Groups
-from ctrmill.train.tasks.metrics import ErrorSums, Metrics, ScoreCounts, measure
+from ctrmill.train.evaluation.gate import decided
+from ctrmill.train.tasks.auc import LogitCounts
+from tests.support.kinds import compare, measure
 
 
 def grouped_auc(labels, logits, groups, weights=None):
-    with ExitStack() as stack:
-        rows = Groups(len(labels), stack)
-        weights, keys = np.ones(len(labels)) if weights is None else weights, pa.array(map(str, groups), pa.string())
-        rows.add(np.int32(labels), np.float32(logits), weights, keys, np.zeros(len(labels), np.int64))
-        return rows.aucs(1)[0][0]
+    found = measure(labels, logits, weights, gauc=groups)
+    return found.gauc, found.gauc_groups, found.gauc_skipped
 
 
-def roc_points(*rows, **options):
-    return ScoreCounts().add(*rows).roc_points(**options)
+def counts(*columns, limit=None):
+    return LogitCounts(limit).add(*(np.array(each, float) for each in columns))
 
 
-def calibration_bins(*rows, **options):
-    return ScoreCounts().add(*rows).calibration_bins(**options)
+def metrics(*columns):
+    found = measure(*columns)
+    return found.rows, found.auc, found.logloss, found.calibration
 
 
 def sample(seed, rows=2000):
@@ -53,51 +48,39 @@ def test_past_the_limit_memory_is_bounded_and_auc_is_within_the_stated_error(lim
     random = np.random.default_rng(limit)
     logits, weights = random.normal(-1, 1.5, 20_000).astype(np.float32), random.exponential(size=20_000)
     labels = random.random(20_000) < scores(logits)
-    hosts = ScoreCounts(limit), ScoreCounts(limit)
+    hosts = LogitCounts(limit), LogitCounts(limit)
     for index, rows in enumerate(np.split(np.arange(20_000), 100)):
         hosts[index % 2].add(labels[rows], logits[rows], weights[rows])
         assert sum(map(len, hosts[index % 2]._keys)) <= 1.5 * limit
-    merged = ScoreCounts(limit)
+    merged = LogitCounts(limit)
     for piece in (piece for own in hosts for piece in own.pieces(3)):
         merged.add_piece(piece)
     exact = measure(labels, logits, weights)
     assert exact.auc == pytest.approx(roc_auc_score(labels, logits, sample_weight=weights), abs=1e-12)
-    for counts in (
-        merged,
-        ScoreCounts(limit).add(labels, logits, weights),
-    ):
-        found = counts.metrics()
-        assert 0 < abs(found.auc - exact.auc) <= found.auc_error < 4 / limit
-        assert (found.logloss, found.calibration) == pytest.approx((exact.logloss, exact.calibration), abs=1e-12)
+    for (auc,), (error,) in (merged.aucs(), counts(labels, logits, weights, limit=limit).aucs()):
+        assert 0 < abs(auc - exact.auc) <= error < 4 / limit
 
 
 def test_tiny_and_saturated_scores_are_told_apart():
     p = np.array([0.001, 0.002, 0.003, 0.004])
     assert measure([0, 0, 1, 1], np.log(p / (1 - p))).auc == 1
-    assert measure([0, 1], [800, 900]) == Metrics(2, 1.0, 400.0, 2.0)
+    assert metrics([0, 1], [800, 900]) == (2, 1.0, 400.0, 2.0)
 
 
 def test_one_class_or_no_rows_is_undefined():
-    assert measure([], []) == Metrics(0, None, None, None)
-    assert measure([0, 1], [1, 2], [0, 0]) == Metrics(2, None, None, None)
-    assert measure([0, 0], [0, 0]) == Metrics(2, None, pytest.approx(np.log(2)), None)
-    assert measure([1, 0], [0, 0], [1, 0]) == Metrics(2, None, pytest.approx(np.log(2)), 0.5)
-    assert grouped_auc([], [], []) == GroupedAuc(None, 0, 0)
-    assert grouped_auc([0, 1], [1, 2], [5, 6]) == GroupedAuc(None, 0, 2)
-    assert [len(side) for side in roc_points([1, 1], [1, 2])] == [0, 0]
-    assert calibration_bins([], []) == []
-
-
-def test_scores_that_are_not_finite_and_shapes_that_would_broadcast_are_refused():
-    with pytest.raises(DataError, match="1 of 2 scores"):
-        measure([0, 1], [0, np.nan])
-    with pytest.raises(ValueError, match="1-D"):
-        measure([[0], [1]], [0, 1])
+    assert metrics([], []) == (0, None, None, None)
+    assert metrics([0, 1], [1, 2], [0, 0]) == (2, None, None, None)
+    assert metrics([0, 0], [0, 0]) == (2, None, pytest.approx(np.log(2)), None)
+    assert metrics([1, 0], [0, 0], [1, 0]) == (2, None, pytest.approx(np.log(2)), 0.5)
+    assert grouped_auc([], [], []) == (None, 0, 0)
+    assert grouped_auc([0, 1], [1, 2], [5, 6]) == (None, 0, 2)
+    assert not len(counts([1, 1], [1, 2], [1, 1]).roc_points())
+    assert counts([], [], []).calibration_bins() == []
 
 
 def test_gauc_weighs_groups_by_rows_and_skips_those_with_one_class():
     labels, logits = [0, 1, 1, 1, 0, 0, 0, 0], [1, 2, 1, 2, 3, 4, 1, 2]
-    assert grouped_auc(labels, logits, [7, 7, 3, 3, 3, 3, -1, -1]) == GroupedAuc(pytest.approx(1 / 3), 2, 1)
+    assert grouped_auc(labels, logits, [7, 7, 3, 3, 3, 3, -1, -1]) == (pytest.approx(1 / 3), 2, 1)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -109,12 +92,12 @@ def test_gauc_equals_a_loop_over_groups(seed):
     used = [rows for rows in every if len(set(labels[rows & (w > 0)])) == 2]
     aucs = [roc_auc_score(labels[rows], logits[rows], sample_weight=w[rows]) for rows in used]
     expected = pytest.approx(np.average(aucs, weights=[rows.sum() for rows in used]), abs=1e-12)
-    assert grouped_auc(labels, logits, groups, w) == GroupedAuc(expected, len(used), len(every) - len(used))
+    assert grouped_auc(labels, logits, groups, w) == (expected, len(used), len(every) - len(used))
 
 
 def test_roc_points_are_a_thin_part_of_the_whole_curve():
     labels, logits, weights = sample(5)
-    false, true = roc_points(labels, logits, weights, points=50)
+    false, true = counts(labels, logits, weights).roc_points(50).T
     whole = np.column_stack(roc_curve(labels, logits, sample_weight=weights, drop_intermediate=False)[:2])
     assert 40 < len(false) <= 50
     assert (false[0], true[0], false[-1], true[-1]) == (0, 0, 1, 1)
@@ -122,14 +105,29 @@ def test_roc_points_are_a_thin_part_of_the_whole_curve():
 
 
 def test_calibration_bins_keep_ties_together():
-    bins = calibration_bins([0, 1, 0, 1, 1, 0], [0, 0, 0, 0, 50, 50], [1, 1, 1, 1, 3, 1], bins=3)
-    assert [(found.rows, found.score, found.rate) for found in bins] == [(4, 0.5, 0.5), (2, 1.0, 0.75)]
+    bins = counts([0, 1, 0, 1, 1, 0], [0, 0, 0, 0, 50, 50], [1, 1, 1, 1, 3, 1]).calibration_bins(3)
+    assert [(found["rows"], found["score"], found["rate"]) for found in bins] == [(4, 0.5, 0.5), (2, 1.0, 0.75)]
 
 
-def test_a_targets_errors_are_weighted_and_merge_across_hosts():
-    one = ErrorSums().add([1, 2], [4, 2], [1, 2])
-    other = ErrorSums().add([5, 0], [1, 7], [1, 0], np.array([0, 1]))
-    one.add_piece(next(other.pieces(2)))
-    first, weightless = one.by_segment()
+def test_a_targets_errors_are_weighted():
+    first, weightless = measure([1, 2, 5, 0], [4, 2, 1, 7], [1, 2, 1, 0], by="aaab", task="target").segments
     assert (first.rows, first.rmse, first.mae) == (3, ((9 + 16) / 4) ** 0.5, (3 + 4) / 4)
-    assert weightless == Metrics(1, None, None, None)
+    assert (weightless.rows, weightless.rmse, weightless.mae, weightless.auc) == (1, None, None, None)
+
+
+def test_the_interval_of_rmse_is_the_bootstraps():
+    random = np.random.default_rng(0)
+    values, shared, own = random.normal(size=(3, 2000)) * [[10], [2], [1]]
+    a, b = values + shared, values + shared + own
+    found = compare(values, a, b, task="target")
+
+    def rmse(scores, rows):
+        return np.sqrt(np.square(scores - values)[rows].mean(-1))
+
+    assert (found.rmse.a, found.rmse.b) == pytest.approx((rmse(a, ...), rmse(b, ...)))
+    assert found.rmse.difference == pytest.approx(found.rmse.b - found.rmse.a)
+    draws = random.integers(0, 2000, (1000, 2000))
+    interval = np.quantile(rmse(b, draws) - rmse(a, draws), [0.025, 0.975])
+    assert [found.rmse.low, found.rmse.high] == pytest.approx(interval, abs=0.006)
+    assert decided({"t": found}, better=False) == "RMSE and MAE of 't'"
+    assert not decided({"t": compare(values, b, a, task="target")}, better=False)

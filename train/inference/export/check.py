@@ -20,14 +20,13 @@ from ctrmill.formats.logs.opening.log import Log, LogFile, Reading
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.embeddings.tables import Tensors
-from ctrmill.train.inference import scoring
 from ctrmill.train.inference.export import inputs, onnx
+from ctrmill.train.inference.export.graph import inputs_of
 from ctrmill.train.inference.export.origin import Checked
-from ctrmill.train.inference.export.scorer import inputs_of
 from ctrmill.train.inference.export.servable import CANDIDATES, EXAMPLES, RAW, TEXT
-from ctrmill.train.inference.predictor import Predictor, score_columns
+from ctrmill.train.inference.log_encoder import LogEncoder
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.task import scales
 
 TOLERANCE = 1e-5
 STORED_ROWS = 2048
@@ -35,16 +34,16 @@ STORED_ROWS = 2048
 Probes = dict[str, list[Any]]  # by column
 
 
-def _encode(predictor: Predictor, raw: Probes, numbers: pa.DataType) -> Batch:
+def _encode(logs: LogEncoder, raw: Probes, numbers: pa.DataType) -> Batch:
     """What `predict` makes of a log that holds these columns. Its numeric fields are of this type."""
-    recipe = predictor.recipe.unlabelled()
+    recipe = logs.recipe.unlabelled()
     types = {"number": pa.float64(), "vector": pa.list_(pa.float32())}
     columns = {
         name: pa.array(raw[name], numbers if _as_floats(name, recipe) else types.get(kind, pa.string()))
         for name, kind in inputs.columns(recipe).items()
     }
     log = Log(LogFile("", 0, Reading()), recipe, tuple(raw))
-    return predictor.encode(Block(convert(columns, log, Verdicts(len(next(iter(raw.values())))), 0)))
+    return logs.encode(Block(convert(columns, log, Verdicts(len(next(iter(raw.values())))), 0)))
 
 
 def _as_floats(name: str, recipe: Recipe) -> bool:
@@ -102,15 +101,17 @@ def _require(holds: object, fault: str) -> None:
         raise CtrmillError(f"The export failed its check, so nothing was published: {fault}. This is a bug in ctrmill.")
 
 
-def _difference(predictor: Predictor, batch: Batch, scores: Tensors, rows: str) -> float:
-    model = predictor.model
-    columns = score_columns(model.tasks)
-    logits, tasks = predictor.logits(batch), list(columns.values())
-    expected = np.where(np.isfinite(logits).all(1, keepdims=True), scoring.scores(model, logits), np.nan)[:, tasks]
-    found = np.column_stack([scores[name] for name in columns])
-    _require(found.shape == expected.shape and (np.isnan(found) == np.isnan(expected)).all(), f"it scores other {rows}")
-    units = np.maximum(np.array(scales(model.tasks, model.fields)[1])[tasks], np.abs(expected))
-    largest = float(np.nan_to_num(np.abs(found - expected) / units).max())
+def _difference(scorer: Scorer, batch: Batch, served: Tensors, rows: str) -> float:
+    """Give the largest difference between `served` and `predict`'s scores. Raises if it is over the tolerance."""
+    logits, largest = scorer.logits(batch), 0.0
+    spreads = {name: kind.spread for kind, own in scorer.outputs_by_task(tf.constant(logits)) for name in own}
+    for name, tensor in scorer.outputs(logits).items():
+        if tensor.dtype.is_floating:
+            expected, found = tensor.numpy().astype(np.float64), np.ravel(served[name])
+            same = found.shape == expected.shape and (np.isnan(found) == np.isnan(expected)).all()
+            _require(same, f"it scores other {rows}")
+            errors = np.abs(found - expected) / np.maximum(spreads[name], np.abs(expected))
+            largest = max(largest, float(np.nan_to_num(errors).max()))
     _require(largest <= TOLERANCE, f"its scores for {rows} differ from those of `predict` by up to {largest:.2g}")
     return largest
 
@@ -123,25 +124,25 @@ def _require_arrays(found: Tensors, expected: dict[str, Any]) -> None:
 
 
 def check_saved_model(
-    folder: str, predictor: Predictor, versions: list[Version], raw: Probes, asked: dict[str, Tensors]
+    folder: str, logs: LogEncoder, scorer: Scorer, versions: list[Version], raw: Probes, asked: dict[str, Tensors]
 ) -> Checked:
-    loaded, fields = tf.saved_model.load(folder), predictor.model.fields
-    batch = _encode(predictor, raw, pa.float64())
+    loaded, fields = tf.saved_model.load(folder), logs.fields
+    batch = _encode(logs, raw, pa.float64())
     _require_arrays(loaded._encode(*asked[RAW].values())[0], inputs_of(batch, fields))
-    batches = {RAW: batch, TEXT: batch} | dict.fromkeys((EXAMPLES, CANDIDATES), _encode(predictor, raw, pa.float32()))
+    batches = {RAW: batch, TEXT: batch} | dict.fromkeys((EXAMPLES, CANDIDATES), _encode(logs, raw, pa.float32()))
     differences = [
-        _difference(predictor, rows, loaded.signatures[name](**asked[name]), f"rows in {name}")
+        _difference(scorer, rows, loaded.signatures[name](**asked[name]), f"rows in {name}")
         for name, rows in batches.items()
     ]
     if stored := _stored(versions):
-        differences.append(_difference(predictor, stored, loaded._score(inputs_of(stored, fields)), "stored rows"))
+        differences.append(_difference(scorer, stored, loaded._score(inputs_of(stored, fields)), "stored rows"))
     return Checked(len(batch), len(stored or ()), max(differences))
 
 
-def check_onnx(folder: str, predictor: Predictor, versions: list[Version], raw: Probes) -> Checked:
-    score, batch, stored = onnx.load(folder), _encode(predictor, raw, pa.float64()), _stored(versions)
+def check_onnx(folder: str, logs: LogEncoder, scorer: Scorer, versions: list[Version], raw: Probes) -> Checked:
+    score, batch, stored = onnx.load(folder), _encode(logs, raw, pa.float64()), _stored(versions)
     differences = (
-        _difference(predictor, rows, score(inputs_of(rows, predictor.model.fields)), "rows in onnxruntime")
+        _difference(scorer, rows, score(inputs_of(rows, logs.fields)), "rows in onnxruntime")
         for rows in (batch, stored)
         if rows
     )

@@ -16,20 +16,11 @@ from ctrmill.formats.store.manifest import Manifest
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.inference import scoring
 from ctrmill.train.inference.export import check, inputs, onnx, probes, quantization, servable, warmup
-from ctrmill.train.inference.export.origin import (
-    GRAPHS,
-    ORIGIN,
-    Checked,
-    Exports,
-    Format,
-    Origin,
-    Quantize,
-    Quantized,
-)
-from ctrmill.train.inference.export.scorer import Scorer, input_fields
-from ctrmill.train.inference.predictor import Predictor, recipe_of
+from ctrmill.train.inference.export.graph import ModelGraph, input_fields
+from ctrmill.train.inference.export.origin import GRAPHS, ORIGIN, Exports, Format, Origin, Quantize, Quantized
+from ctrmill.train.inference.log_encoder import LogEncoder
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs.run import Run
 
 
@@ -42,57 +33,51 @@ def _warn_of_split_items(recipe: Recipe, manifest: Manifest, vocabulary: pa.Tabl
             )
 
 
-def _quantize(predictor: Predictor, kind: Quantize, versions: list[Version]) -> tuple[Scorer, Quantized]:
-    """Rounds the predictor's tables too, and measures what that costs on the validation rows, or else the test rows."""
-    network, held_out = predictor.network, (parts.of_split(versions, split) for split in ("valid", "test"))
-    rows = next(filter(parts.count_rows, held_out), [])
-    before = scoring.metrics(network, rows)
-    size = sum(quantization.as_trained(table).bytes for table in network.tables.values())
-    tables = {name: quantization.quantized(table, kind) for name, table in network.tables.items()}
+def _quantize(scorer: Scorer, kind: Quantize, versions: list[Version]) -> tuple[ModelGraph, Quantized]:
+    """Round the tables, the scorer's too, and measure what that costs on the validation rows, or else the test rows."""
+    own, held_out = scorer.network.tables, (parts.of_split(versions, split) for split in ("valid", "test"))
+    before = scorer.metrics(rows := next(filter(parts.count_rows, held_out), []))
+    size = sum(quantization.as_trained(table).bytes for table in own.values())
+    tables = {name: quantization.quantized(table, kind) for name, table in own.items()}
     if not before:
         terminal.log.warning("The run has no held-out rows at hand, so what the rounding costs was not measured.")
-    cost = Quantized(kind, size, sum(table.bytes for table in tables.values()), before, scoring.metrics(network, rows))
-    return Scorer(predictor.model, tables), cost
-
-
-def _save(
-    folder: str, predictor: Predictor, scorer: Scorer, run: Run, versions: list[Version], format: Format
-) -> Checked:
-    recipe, vocabulary = predictor.recipe, read_vocabulary(run.encoding.vocabulary)
-    raw = probes.draw(recipe, predictor.manifest, vocabulary)
-    terminal.log.info("Saving the model, and checking it against `predict`.")
-    if format == "onnx":
-        onnx.save(folder, scorer)
-        for name in (MANIFEST, VOCABULARY):  # what its callers encode rows by
-            files.copy(run.at("encoding", name), files.join(folder, "assets.extra", name))
-        return check.check_onnx(folder, predictor, versions, raw)
-    _warn_of_split_items(recipe, predictor.manifest, vocabulary)
-    servable.save(folder, predictor, scorer, vocabulary)
-    requests = check.requests(raw, recipe)
-    warmup.write(folder, requests)
-    return check.check_saved_model(folder, predictor, versions, raw, requests)
+    cost = Quantized(kind, size, sum(table.bytes for table in tables.values()), before, scorer.metrics(rows))
+    return ModelGraph(scorer, tables), cost
 
 
 def export(
     run: Run, out: files.Location, format: Format = "savedmodel", quantize: Quantize | None = None
 ) -> tuple[str, Origin]:
-    exports, recipe = Exports(files.absolute(out)), recipe_of(run)
+    """Save the run's model, check it against `predict`, and publish it under `out`. Gives its folder and its record."""
+    exports, logs = Exports(files.absolute(out)), LogEncoder(run)
     folder = exports.at(exports.next_number())
     exports.require_format(format)
     files.warn_of_leftovers(folder)
-    predictor = Predictor(run, Towers(1, "cpu"))  # a table that was sharded may fit on no one GPU
-    model, versions = predictor.model, check.own_versions(run)
+    scorer = Scorer.load(run, Towers(1, "cpu"))  # a table that was sharded may fit on no one GPU
+    recipe, vocabulary, versions = logs.recipe, read_vocabulary(run.encoding.vocabulary), check.own_versions(run)
     with new_folder(folder, last=GRAPHS[format]) as staged, tf.device("CPU:0"):
-        tables = {name: quantization.as_trained(table) for name, table in predictor.network.tables.items()}
-        scorer, cost = _quantize(predictor, quantize, versions) if quantize else (Scorer(model, tables), None)
-        try:
-            checked = _save(staged, predictor, scorer, run, versions, format)
-        except tf.errors.OpError as error:  # TensorFlow's own file errors are no `OSError`s
-            if staged not in error.message:
-                raise
-            cause = error.message.rpartition("; ")[2].partition(" [Op:")[0].splitlines()[0]
-            raise OSError(f"{folder} cannot be written: {cause}. Make room there, or choose another place.") from error
-        encoded = {field: name for name, held in input_fields(model.fields).items() for field in held}
+        tables = {name: quantization.as_trained(table) for name, table in scorer.network.tables.items()}
+        graph, cost = _quantize(scorer, quantize, versions) if quantize else (ModelGraph(scorer, tables), None)
+        raw = probes.draw(recipe, logs.manifest, vocabulary)
+        terminal.log.info("Saving the model, and checking it against `predict`.")
+        if format == "onnx":
+            onnx.save(staged, graph)
+            for name in (MANIFEST, VOCABULARY):  # what its callers encode rows by
+                files.copy(run.at("encoding", name), files.join(staged, "assets.extra", name))
+            checked = check.check_onnx(staged, logs, scorer, versions, raw)
+        else:
+            _warn_of_split_items(recipe, logs.manifest, vocabulary)
+            requests = check.requests(raw, recipe)
+            try:
+                servable.save(staged, logs, graph, vocabulary)
+                warmup.write(staged, requests)
+            except tf.errors.OpError as error:  # TensorFlow's own file errors are no `OSError`s
+                cause = error.message.rpartition("; ")[2].partition(" [Op:")[0].splitlines()[0]
+                raise OSError(
+                    f"{folder} cannot be written: {cause}. Make room there, or choose another place."
+                ) from error
+            checked = check.check_saved_model(staged, logs, scorer, versions, raw, requests)
+        encoded = {field: name for name, held in input_fields(logs.fields).items() for field in held}
         origin = Origin(
             run=run.name,
             step=run.best.state.step,

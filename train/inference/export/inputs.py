@@ -18,19 +18,19 @@ from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.train.embeddings.tables import Tensors
 
-Kind = Literal["number", "text", "list", "vector"]
+InputKind = Literal["number", "text", "list", "vector"]
 
 
-def columns(recipe: Recipe) -> dict[str, Kind]:
+def columns(recipe: Recipe) -> dict[str, InputKind]:
     """The raw columns that a recipe reads for its fields."""
-    found: dict[str, Kind] = dict.fromkeys(recipe.numeric, "number")
+    found: dict[str, InputKind] = dict.fromkeys(recipe.numeric, "number")
     found |= dict.fromkeys(recipe.schema.vector_names, "vector")
     found |= {name: "text" for group in recipe.categories for name in group.fields}
     found |= {name: "number" if group.time_format.unit else "text" for group in recipe.times for name in group.fields}
     return found | dict.fromkeys(recipe.schema.lists, "list")
 
 
-def of_kind(recipe: Recipe, kind: Kind) -> list[str]:
+def of_kind(recipe: Recipe, kind: InputKind) -> list[str]:
     return [name for name, own in columns(recipe).items() if own == kind]
 
 

@@ -1,4 +1,4 @@
-"""The scorer as an ONNX model. ONNX has no ops for a recipe's text, so it takes encoded rows."""
+"""Saves a `ModelGraph` as an ONNX model. ONNX has no ops for a recipe's text, so it takes encoded rows."""
 
 import logging
 from collections.abc import Callable
@@ -8,22 +8,22 @@ import tensorflow as tf
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.embeddings.tables import Arrays
+from ctrmill.train.inference.export.graph import ModelGraph, input_specs
 from ctrmill.train.inference.export.origin import GRAPHS
-from ctrmill.train.inference.export.scorer import Scorer, input_specs
 
 NAME = GRAPHS["onnx"]
 OPSET = 18
 MAX_BYTES = 2000 << 20  # one protobuf message holds the weights
 
 
-def save(folder: str, scorer: Scorer) -> None:
+def save(folder: str, graph: ModelGraph) -> None:
     import tf2onnx
 
-    dense = sum(weight.value.shape.num_elements() * 4 for weight in scorer.model.variables)
-    if dense + sum(table.bytes for table in scorer.tables.values()) > MAX_BYTES:
+    dense = sum(weight.value.shape.num_elements() * 4 for weight in graph.scorer.model.variables)
+    if dense + sum(table.bytes for table in graph.tables.values()) > MAX_BYTES:
         raise UsageError(f"An ONNX file holds {MAX_BYTES >> 20:,} MB of weights. Add --quantize, or use a SavedModel.")
-    specs, log = input_specs(scorer.model.fields), logging.getLogger("tf2onnx")
-    function = tf.function(lambda *given: scorer(dict(zip(specs, given, strict=True))), autograph=False)
+    specs, log = input_specs(graph.scorer.model.fields), logging.getLogger("tf2onnx")
+    function = tf.function(lambda *given: graph(dict(zip(specs, given, strict=True))), autograph=False)
     log.setLevel(logging.CRITICAL)  # it logs the ops that it cannot convert, and goes on. `load` names them
     tf2onnx.convert.from_function(function, list(specs.values()), OPSET, output_path=str(Path(folder, NAME)))
 

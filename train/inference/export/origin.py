@@ -12,12 +12,12 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.runs.run import RECORD
-from ctrmill.train.tasks.metrics import Metrics
+from ctrmill.train.tasks.figures import Figures
 
 Format = Literal["savedmodel", "onnx"]
 Quantize = Literal["int8", "float16"]
 
-LAYOUT = 2
+LAYOUT = 3
 GRAPHS = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}  # on an object store, written last to mark it whole
 ORIGIN = "assets.extra/ctrmill.json"  # TensorFlow leaves that folder to its users
 
@@ -36,8 +36,8 @@ class Quantized(Document):
     type: Quantize
     table_bytes_before: int
     table_bytes: int
-    before: dict[str, Metrics]  # by task, on held-out rows, if there are any
-    after: dict[str, Metrics]
+    before: dict[str, Figures]  # by task, on held-out rows, if there are any
+    after: dict[str, Figures]
 
 
 @dataclass(frozen=True, kw_only=True)

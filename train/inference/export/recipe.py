@@ -43,8 +43,8 @@ def _whole_numbers(text: tf.Tensor) -> tf.Tensor:
     return tf.strings.to_number(tf.where(tf.strings.regex_full_match(digits, cells.DIGITS), digits, "-1"), tf.int64)
 
 
-class Encoder:
-    """From raw values to dense numbers and ids."""
+class GraphEncoder:
+    """Turns a request's raw values into scaled numbers and ids."""
 
     def __init__(self, recipe: Recipe, manifest: Manifest, vocabulary: pa.Table, fields: Fields) -> None:
         self._recipe, self._statistics, self._fields = recipe, manifest.statistics, fields

@@ -4,20 +4,22 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.inference.export import inputs
 from ctrmill.train.inference.export.examples import ExampleReader, candidates
-from ctrmill.train.inference.export.recipe import Encoder
-from ctrmill.train.inference.export.scorer import PADDING, Scorer, input_specs
-from ctrmill.train.inference.predictor import Predictor
+from ctrmill.train.inference.export.graph import PADDING, ModelGraph, input_specs
+from ctrmill.train.inference.export.recipe import GraphEncoder
+from ctrmill.train.inference.log_encoder import LogEncoder
+from ctrmill.train.inference.scorer import blank
 
 RAW, TEXT, EXAMPLES = "serving_default", "serving_text", "serving_examples"
 CANDIDATES = "serving_candidates"
 
 
-def _encode(encoder: Encoder, scorer: Scorer, raw: inputs.Raw) -> tuple[Tensors, tf.Tensor]:
+def _encode(encoder: GraphEncoder, fields: Fields, raw: inputs.Raw) -> tuple[Tensors, tf.Tensor]:
     """The scorer's inputs, and the rows that `predict` would score: not those with a value that should be an id."""
-    encoded, fields = encoder.encode(raw), scorer.model.fields
+    encoded = encoder.encode(raw)
     good = tf.reduce_all(encoded.sparse >= 0, 1)
     firsts = np.array([fields.ranges[name][0][0] for name in fields.kept(fields.schema.sparse)], np.int64)
     found = {
@@ -31,34 +33,36 @@ def _encode(encoder: Encoder, scorer: Scorer, raw: inputs.Raw) -> tuple[Tensors,
     return {name: tf.ensure_shape(found[name], spec.shape) for name, spec in input_specs(fields).items()}, good
 
 
-def save(folder: str, predictor: Predictor, scorer: Scorer, vocabulary: pa.Table) -> None:
+def save(folder: str, logs: LogEncoder, graph: ModelGraph, vocabulary: pa.Table) -> None:
     """The two halves are saved too, as `_encode` and `_score`, so that each can be checked in the saved files."""
-    recipe, model = predictor.recipe, scorer.model
-    encoder, reader = Encoder(recipe, predictor.manifest, vocabulary, model.fields), ExampleReader(recipe)
+    recipe, model = logs.recipe, graph.scorer.model
+    encoder, reader = GraphEncoder(recipe, logs.manifest, vocabulary, model.fields), ExampleReader(recipe)
     root = tf.train.Checkpoint(
         weights=[weight.value for weight in model.variables],  # with no trace of Keras
-        tables=[variable for table in scorer.tables.values() for variable in table.variables],
+        tables=[variable for table in graph.tables.values() for variable in table.variables],
         vocabularies=[encoder.vocabulary, reader.names],
     )
 
     def score(encoded: Tensors, good: tf.Tensor) -> Tensors:
-        return {name: tf.where(good, each, np.float32("nan")) for name, each in root._score(encoded).items()}
+        return {name: tf.where(good, each, blank(each)) for name, each in root._score(encoded).items()}
 
     def encode(*given: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
-        return _encode(encoder, scorer, inputs.from_columns(recipe, given))
+        return _encode(encoder, model.fields, inputs.from_columns(recipe, given))
 
     def score_lists(lists: tf.Tensor) -> Tensors:
         """One row in and out for each request, which is the only form that TensorFlow Serving's batching can share."""
         rows = candidates(lists)
-        return {name: rows.with_values(each).to_tensor(np.nan) for name, each in from_examples(rows.values).items()}
+        return {
+            name: rows.with_values(each).to_tensor(blank(each)) for name, each in from_examples(rows.values).items()
+        }
 
     from_examples = tf.function(
-        lambda examples: score(*_encode(encoder, scorer, reader.read(examples))),
+        lambda examples: score(*_encode(encoder, model.fields, reader.read(examples))),
         [tf.TensorSpec([None], tf.string, "examples")],
         autograph=False,
     )
     raw = inputs.specs(recipe, tf.float64)
-    root._score = tf.function(lambda encoded: scorer(encoded), [input_specs(model.fields)], autograph=False)
+    root._score = tf.function(lambda encoded: graph(encoded), [input_specs(model.fields)], autograph=False)
     root._encode = tf.function(encode, raw, autograph=False)
     signatures = {
         RAW: tf.function(lambda *given: score(*root._encode(*given)), raw, autograph=False),

@@ -9,9 +9,8 @@ import tensorflow as tf
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Fields, IdRanges
 from ctrmill.train.embeddings.tables import Arrays, Tensors
-from ctrmill.train.inference import scoring
 from ctrmill.train.inference.export.quantization import ServedTable
-from ctrmill.train.inference.predictor import score_columns
+from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models.click import Model
 
 PADDING = -1
@@ -62,13 +61,15 @@ def _rows_of(ranges: IdRanges, ids: tf.Tensor) -> tf.Tensor:
 
 
 @dataclass(frozen=True)
-class Scorer:
-    model: Model
+class ModelGraph:
+    """Call it with the inputs of `input_specs` to get the scorer's outputs, from `tables` in place of its own."""
+
+    scorer: Scorer
     tables: Mapping[str, ServedTable]
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        """The scores, which are NaN in a row whose arithmetic overflows."""
-        model, held = self.model, input_fields(self.model.fields)
+        model, held = self.scorer.model, input_fields(self.scorer.model.fields)
+        assert isinstance(model, Model)
         sizes = tf.stack([tf.shape(each, tf.int64)[0] for each in inputs.values()])
         rows = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
         arrays = {"dense": tf.zeros([rows, 0])} | {name: inputs[name] for name in ("dense", "vectors") if name in held}
@@ -91,7 +92,4 @@ class Scorer:
                 own = tf.minimum(tf.range(rows), tf.shape(ids, tf.int64)[0] - 1)  # a shared list is pooled once
                 arrays |= {key: tf.reshape(items, [-1, spec.dim]), f"{key}.mean": tf.gather(mean, own)}
                 arrays |= {f"{array}.index": tf.gather(index, own), f"{array}.present": present}
-        logits = model.forward(arrays)
-        finite = tf.reduce_all(tf.abs(logits) <= tf.float32.max, 1, keepdims=True)
-        scores = tf.where(finite, scoring.scores(model, logits), np.float32("nan"))
-        return {name: scores[:, task] for name, task in score_columns(model.tasks).items()}
+        return self.scorer.outputs(model.forward(arrays))

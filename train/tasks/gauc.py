@@ -1,10 +1,8 @@
-"""Metrics by the values of a key: segments, and GAUC over groups such as users. Memory does not follow the rows."""
+"""GAUC: the mean of each group's AUC, such as each user's, weighted by its rows. Its memory is bounded."""
 
-import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from ctrmill.formats.features.vocabulary import hash_values
-from ctrmill.train.tasks.intervals import Ratio
-from ctrmill.train.tasks.metrics import Codes, Floats, ScoreCounts, ratios
+from ctrmill.train.tasks.auc import LogitCounts
+from ctrmill.train.tasks.figures import Codes
+from ctrmill.train.tasks.meter import Ratio
 
 PARTITION_ROWS = 1 << 21
 LEAST_FILES = 256
-
-
-@dataclass(frozen=True)
-class GroupedAuc:
-    gauc: float | None
-    gauc_groups: int  # those that have both classes
-    gauc_skipped: int
 
 
 class Numbering:
@@ -40,19 +32,19 @@ class Numbering:
 
 
 class Groups:
-    """The rows of one task, for GAUC: the mean of each group's AUC, weighted by its rows.
+    """Holds one label's rows until all have come.
 
     Past `PARTITION_ROWS`, rows wait in temporary files, divided by a hash of their group, and are counted by file.
     """
 
     def __init__(self, rows: int, stack: ExitStack) -> None:
-        """For about `rows` rows, or 0 if that is not known. The files last as long as `stack`."""
-        self._count, self._stack = max(LEAST_FILES, math.ceil(rows / PARTITION_ROWS)), stack
+        """Expect about `rows` rows, or 0 if that is not known. The files are deleted when `stack` closes."""
+        self._count, self._stack = max(LEAST_FILES, -(-rows // PARTITION_ROWS)), stack
         self._files: list[Path] = []
         self._held: list[pa.RecordBatch] = []
 
     def add(self, labels: ArrayLike, logits: ArrayLike, weights: ArrayLike, groups: pa.Array, segments: Codes) -> None:
-        """Rows that lack the key are not one group, so they are left out."""
+        """Add rows, given as [N] arrays. Those whose group is "" are left out."""
         rows = pa.record_batch(
             [labels, logits, weights, groups, segments], ["label", "logit", "weight", "group", "segment"]
         )
@@ -82,19 +74,20 @@ class Groups:
 
         return (read(path) for path in self._files if path.exists()) if self._files else iter([iter(self._held)])
 
-    def aucs(self, count: int) -> tuple[list[GroupedAuc], Floats]:
-        """In each of `count` segments, with the bounds of its interval. A group that spans several counts in each."""
-        sums, mean = np.zeros((4, count)), Ratio()
-        mean.add(np.zeros(count), np.zeros(count), np.arange(count))
+    def aucs(self) -> tuple[Ratio, Ratio]:
+        """By segment: the mean AUC of the groups that have both classes; and the share of groups that have only one.
+
+        A group that spans several segments counts in each.
+        """
+        mean, skipped = Ratio(), Ratio()
         for partition in self._partitions():
             groups, pairs = Numbering(pa.large_string()), Numbering(pa.int64())
-            counts = ScoreCounts(2 * PARTITION_ROWS + 1)
+            counts = LogitCounts(2 * PARTITION_ROWS + 1)
             for rows in partition:
-                pair = groups(rows["group"]) * count + np.asarray(rows["segment"])
-                counts.add(rows["label"], rows["logit"], rows["weight"], pairs(pair))
-            aucs, sizes, owners = counts.aucs()[0], counts.rows, np.asarray(pairs.values) % count
-            used = ~np.isnan(aucs)
-            mean.add(above := np.nan_to_num(aucs) * sizes, below := 1.0 * used * sizes, owners)
-            sums += [np.bincount(owners, each, count) for each in (above, below, used, ~used)]
-        found = map(GroupedAuc, ratios(sums[0], sums[1]), map(int, sums[2]), map(int, sums[3]))
-        return list(found), mean.bounds().clip(max=1)
+                labels, logits, weights, segments = (np.asarray(rows[at]) for at in (0, 1, 2, 4))
+                counts.add(labels, logits, weights, pairs(segments << 32 | groups(rows["group"])))
+            owners = np.asarray(pairs.values) >> 32
+            aucs, sizes = counts.aucs()[0][: len(owners)], counts.totals()[0, : len(owners)]
+            mean.add(np.nan_to_num(aucs) * sizes, ~np.isnan(aucs) * sizes, owners)
+            skipped.add(1.0 * np.isnan(aucs), np.ones(len(owners)), owners)
+        return mean, skipped

@@ -1,4 +1,4 @@
-"""A run's outputs for the rows of a source, a chunk at a time, beside the rows' outcomes and some of their columns."""
+"""Scores the rows of a stored split or of raw logs, a chunk at a time, with their truths and some columns."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -8,7 +8,6 @@ from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
@@ -23,39 +22,38 @@ from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.engine.network import Network
 from ctrmill.train.evaluation.columns import NumberRanges, StoredCategory, StoredNumber
-from ctrmill.train.evaluation.sources import RawLogs, Source, StoredSplit, seen_in_tables, used_logs
-from ctrmill.train.inference import loader, scoring
+from ctrmill.train.evaluation.sources import LabelledSource, RawLogs, StoredSplit, seen_in_tables, used_logs
 from ctrmill.train.inference.input_drift import Drift, InputDrift, StoredDrift
-from ctrmill.train.inference.predictor import Predictor, blocks, open_for, recipe_of
+from ctrmill.train.inference.log_encoder import LogEncoder, blocks, open_for, recipe_of
+from ctrmill.train.inference.scorer import Logits, Scorer, require_click_model, require_finite, row_weights
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.metrics import Codes, Floats
-from ctrmill.train.tasks.task import outcomes, scales
+from ctrmill.train.tasks.figures import Codes, Floats
 
-CHUNK_ROWS = 1 << 20  # numbering a column's values costs as much for a few rows as for many
+CHUNK_LOGITS = 1 << 20  # numbering a column's values costs as much for a few rows as for many
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """N rows, with what a model of T tasks and W logits made of them."""
+
     numbers: Codes  # [N]: each row's place in the source
-    outcomes: NDArray[np.float32]  # [N, T]: NaN where a row does not count for the task
-    outputs: Floats  # [N, T]: a label's logit, or a target's score
-    weights: NDArray[np.float32]  # [N]
+    truths: Floats  # [N, T]: NaN where a row does not count for the task
+    logits: Logits  # [N, W]
+    weights: Floats  # [N]
     columns: dict[str, pa.Array]  # of text, or of lists of it
 
     @staticmethod
     def concat(chunks: Sequence["Chunk"]) -> "Chunk":
-        arrays = zip(*((each.numbers, each.outcomes, each.outputs, each.weights) for each in chunks), strict=True)
-        numbers, truths, outputs, weights = map(np.concatenate, arrays)
+        arrays = zip(*((each.numbers, each.truths, each.logits, each.weights) for each in chunks), strict=True)
+        numbers, truths, logits, weights = map(np.concatenate, arrays)
         columns = {name: pa.concat_arrays([each.columns[name] for each in chunks]) for name in chunks[0].columns}
-        return Chunk(numbers, truths, outputs, weights, columns)
+        return Chunk(numbers, truths, logits, weights, columns)
 
 
-class Scoring:
-    """The rest of its attributes are whole once `chunks` has ended."""
+class LabelledRows:
+    """One run's pass over some labelled rows. Its counts and `drift` are complete once `chunks` has ended."""
 
-    network: Network
     drift: Drift
     seen: tuple[str, ...]  # the logs behind the rows that the run was trained or chosen on
     paths: tuple[Found, ...] = ()  # of raw logs that are files
@@ -64,32 +62,35 @@ class Scoring:
     total = 0  # rows, kept and rejected
     first_reason: str | None = None  # for a rejected row
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, towers: Towers) -> None:
+        self.run, self.scorer = run, Scorer.load(run, towers)
         self.ranges: dict[str, NumberRanges] = {}  # of the columns that are numbers
 
     def _batches(self) -> Generator[Chunk, None, None]:
         raise NotImplementedError
 
+    def _truths(self, batch: Batch) -> Floats:
+        return np.column_stack([kind.truths(batch) for kind in self.scorer.kinds])
+
     def chunks(self, most: int | None = None) -> Iterator[Chunk]:
-        """All rows, or the first batches that hold `most` of them."""
-        held, rows, self.total = [], 0, 0
+        """Score all rows, or the first batches that hold `most` of them."""
+        held, size, self.total = [], 0, 0
         with ExitStack() as stack:
-            stack.enter_context(self.network.towers.failures())
+            stack.enter_context(self.scorer.network.towers.failures())
             advance = stack.enter_context(terminal.progress(f"Scoring with {self.run.name}", self.expected))
             for batch in stack.enter_context(closing(self._batches())):
                 held.append(batch)
                 advance(len(batch.numbers))
-                if (rows := rows + len(batch.numbers)) >= CHUNK_ROWS:
+                if (size := size + batch.logits.size) >= CHUNK_LOGITS:
                     yield Chunk.concat(held)
-                    held, rows = [], 0
+                    held, size = [], 0
                 if most and self.total >= most:
                     break
         if held:
             yield Chunk.concat(held)
 
     def warn(self, prefix: str = "") -> None:
-        """Of what makes the figures doubtful."""
+        """Warn of rows that the run has seen, and of values unlike training's."""
         if paths := self.seen:
             more = f" and {len(paths) - 1} more" if paths[1:] else ""
             terminal.log.warning(
@@ -99,12 +100,12 @@ class Scoring:
         self.drift.warn(prefix)
 
 
-class _OfSplit(Scoring):
+class _OfSplit(LabelledRows):
     def __init__(self, run: Run, source: StoredSplit, columns: Sequence[str], towers: Towers) -> None:
-        super().__init__(run)
+        super().__init__(run, towers)
         self._source, self._columns = source, columns
         self._field = cache(self._open_field)
-        self.network, self.expected, self.seen = loader.load(run, towers), source.rows, source.seen_by(run)
+        self.expected, self.seen = source.rows, source.seen_by(run)
 
     def _reader(self, version: Version, name: str) -> Callable[[Batch], pa.Array]:
         if name in (keys := version.manifest.schema.keys):
@@ -125,19 +126,18 @@ class _OfSplit(Scoring):
             for version in self._source.versions:
                 readers = {name: self._reader(version, name) for name in self._columns}
                 rate = version.manifest.negative_rate if split == "train" else 1.0
-                for scored in scoring.score(self.network, parts.of_split([version], split), rate):
-                    self.drift.count(batch := scored.batch)
+                for batch, logits in self.scorer.stream(parts.of_split([version], split)):
+                    self.drift.count(batch)
                     numbers, self.total = np.arange(len(batch)) + self.total, self.total + len(batch)
                     columns = {name: read(batch) for name, read in readers.items()}
-                    yield Chunk(numbers, scored.outcomes, scored.outputs, scored.weights, columns)
+                    yield Chunk(numbers, self._truths(batch), logits, row_weights(batch, rate), columns)
 
 
-class _OfLogs(Scoring):
+class _OfLogs(LabelledRows):
     """A plain category, or any column that is no field, is read as a key: so its rare values stay apart."""
 
     def __init__(self, run: Run, source: RawLogs, columns: Sequence[str], keys: Sequence[str], towers: Towers) -> None:
-        super().__init__(run)
-        loader.require_click_model(run)
+        require_click_model(run)
         whole = run.encoding.recipe
         derived = {*whole.schema.fields} - {name for group in whole.categories for name in group.fields}
         for name in {*columns} & {*whole.schema.vector_names}:
@@ -145,8 +145,8 @@ class _OfLogs(Scoring):
         self._fields = [name for name in columns if name in derived and name not in keys]
         self._keys = tuple(dict.fromkeys(name for name in (*columns, *keys) if name not in self._fields))
         self._logs = open_for(run, source.given, recipe_of(run, self._fields), source.reading, self._keys)
-        self._predictor = Predictor(run, towers, self._fields)
-        self.network, used = self._predictor.network, used_logs(run)
+        super().__init__(run, towers)
+        self._encoder, used = LogEncoder(run, self._fields), used_logs(run)
         frame = source.given if isinstance(source.given, Frame) else None
         self.paths = () if frame else tuple(log.source.found for log in self._logs)
         seen = (log.path for log in self._logs if used & ({frame.digest()} if frame else self._digests(log)))
@@ -159,43 +159,41 @@ class _OfLogs(Scoring):
         return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}
 
     def _reader(self, name: str) -> Callable[[Block], pa.Array]:
-        if name in self._predictor.recipe.numeric and name not in self._predictor.recipe.coded:
+        if name in self._encoder.recipe.numeric and name not in self._encoder.recipe.coded:
             ranges = self.ranges[name] = NumberRanges(block.numbers(name) for block in blocks(self._logs))
             return lambda block: ranges(block.numbers(name))
         field = StoredCategory(self.run.encoding, name)
-        return lambda block: field(self._predictor.encode(block))
+        return lambda block: field(self._encoder.encode(block))
 
     def _batches(self) -> Generator[Chunk, None, None]:
-        model, readers = self._predictor.model, {name: self._reader(name) for name in self._fields}
-        (means, spreads), self.drift, kept = scales(model.tasks, model.fields), InputDrift(self._predictor), 0
-        for block, logits in self._predictor.score(self._logs):
-            if not np.isfinite(logits).all():
-                raise DataError(
-                    f"{self.run.folder} overflows on some rows. `ctrmill predict` shows which: look for huge numbers."
-                )
+        readers, self.drift, kept = {name: self._reader(name) for name in self._fields}, InputDrift(self._encoder), 0
+        for block, batch in self._encoder.batches(self._logs):
+            logits = require_finite(self.scorer.logits(batch))
             self.drift.count(block)
             self.total, kept = self.total + len(block) + len(block.rejected), kept + len(block)
             if self.first_reason is None and len(block.rejected):
                 self.first_reason = "{file}, line {line}: {reason}".format_map(block.rejected[:1].to_pylist()[0])
-            weights = np.ones(len(block), np.float32) if block.weight is None else block.weight
             columns = dict(zip(self._keys, block.keys, strict=True)) | {k: read(block) for k, read in readers.items()}
-            yield Chunk(
-                block.rows, outcomes(model.tasks, model.fields, block), logits * spreads + means, weights, columns
-            )
+            yield Chunk(block.rows, self._truths(batch), logits, row_weights(batch), columns)
         if not self.total:
             raise DataError(f"There are no rows in {self._logs[0].path}. Check the logs.")
         if not kept:
             raise DataError(f"No row could be read. The first: {self.first_reason}.")
 
 
-def score(run: Run, source: Source, towers: Towers, columns: Sequence[str] = (), keys: Sequence[str] = ()) -> Scoring:
-    """`columns` may be fields, and `keys` must be raw text. A stored split must be the result of its `for_run`."""
+def open_rows(
+    run: Run, source: LabelledSource, towers: Towers, columns: Sequence[str] = (), keys: Sequence[str] = ()
+) -> LabelledRows:
+    """Load the run and open the source, which if stored must come from `for_run`. Chunks carry `columns` and `keys`.
+
+    Any key or field may be among the `columns`, while `keys` must be there as raw text.
+    """
     if isinstance(source, StoredSplit):
         return _OfSplit(run, source, list(dict.fromkeys((*columns, *keys))), towers)
     return _OfLogs(run, source, columns, keys, towers)
 
 
-def _has_key(run: Run, source: Source, key: str) -> bool:
+def _has_key(run: Run, source: LabelledSource, key: str) -> bool:
     if isinstance(source, StoredSplit):
         return all(key in version.manifest.schema.keys for version in source.versions)
     try:
@@ -205,9 +203,10 @@ def _has_key(run: Run, source: Source, key: str) -> bool:
     return True
 
 
-def with_keys(run: Run, source: Source, towers: Towers, columns: Sequence[str] = ()) -> Scoring:
-    """Like `score`, and the chunks also carry those keys of the run's recipe that the rows have."""
+def with_keys(run: Run, source: LabelledSource, towers: Towers, columns: Sequence[str] = ()) -> LabelledRows:
+    """Like `open_rows`, and the chunks also carry those keys of the run's recipe that the rows have."""
+    require_click_model(run)
     keys = tuple(key for key in run.encoding.recipe.keys if _has_key(run, source, key))
-    scoring = score(run, source, towers, columns, keys)
-    scoring.keys = keys
-    return scoring
+    rows = open_rows(run, source, towers, columns, keys)
+    rows.keys = keys
+    return rows

@@ -1,13 +1,10 @@
-"""A run, applied to raw rows: the reader and encoder that `prepare` uses, and then the model."""
+"""Opens raw logs for a trained run, and encodes their rows as `prepare` did, ready for the `Scorer`."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ctrmill.formats.core.columns.batch import Batch, rebatch
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage import files
@@ -25,19 +22,15 @@ from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY
 from ctrmill.train.data.parts import blank_rows
 from ctrmill.train.data.prefetch import Prefetch
-from ctrmill.train.devices.towers import Towers
-from ctrmill.train.inference import loader
-from ctrmill.train.inference.scoring import BATCH_ROWS
-from ctrmill.train.models.click import Model
+from ctrmill.train.inference.scorer import require_click_model
 from ctrmill.train.runs.run import Run
-from ctrmill.train.tasks.task import Task
 
 BLOCK_BYTES = 4 << 20  # with larger blocks, the allocators' peak creeps up over a long log
 
 
 def recipe_of(run: Run, also: Sequence[str] = ()) -> Recipe:
     """The run's recipe, less its keys and the fields that its model has no use for, unless they are in `also`."""
-    loader.require_click_model(run)
+    require_click_model(run)
     recipe = documents.check(Recipe, run.encoding.manifest.recipe, f"{run.folder} has a damaged recipe", DataError)
     return recipe.for_scoring({*run.record.fields.names, *also})
 
@@ -67,11 +60,6 @@ def open_for(
         raise DataError(f"{cause}{error}") from None
 
 
-def score_columns(tasks: Sequence[Task]) -> dict[str, int]:
-    """The names that scores go under, each with its task's place. `score` is always there, for the main task."""
-    return {"score": 0} | {f"score_{task.name}": index for index, task in enumerate(tasks) if len(tasks) > 1}
-
-
 def blocks(logs: Sequence[Log]) -> Iterator[Block]:
     """The logs' rows in order, numbered from 0 through all of them."""
     first = 0
@@ -82,30 +70,26 @@ def blocks(logs: Sequence[Log]) -> Iterator[Block]:
             yield block
 
 
-class Predictor:
-    def __init__(self, run: Run, towers: Towers, also: Sequence[str] = ()) -> None:
-        self.recipe, self.manifest = recipe_of(run, also), run.encoding.manifest
+class LogEncoder:
+    """Applies a run's recipe and vocabulary to blocks of a log. It reads the model's fields, and those in `also`."""
+
+    def __init__(self, run: Run, also: Sequence[str] = ()) -> None:
+        self.recipe, self.manifest, self.fields = recipe_of(run, also), run.encoding.manifest, run.record.fields
         vocabulary = read_vocabulary(run.encoding.vocabulary)
         self.encoder = Encoder(self.recipe, self.manifest.statistics, self.manifest.fields, vocabulary)
-        self.network = loader.load(run, towers)
-        assert isinstance(self.network.model, Model)
-        self.model = self.network.model
 
     def encode(self, block: Block) -> Batch:
-        """The block's kept rows, laid out as stored rows are. Labels, and fields that were not read, are left blank."""
-        batch, own, stored = self.encoder.encode(block), self.recipe.schema, self.model.fields.schema
+        """Encode the block's kept rows, laid out as stored rows are. Fields that were not read are zeros."""
+        batch, own, stored = self.encoder.encode(block), self.recipe.schema, self.fields.schema
         blank = blank_rows(stored, len(batch))
         blank.dense[:, [stored.dense.index(name) for name in own.dense]] = batch.dense
         blank.sparse[:, [stored.sparse.index(name) for name in own.sparse]] = batch.sparse
         lists = dict(zip(stored.lists + own.lists, blank.lists + batch.lists, strict=True))
         vectors = dict(zip(stored.vectors + own.vectors, blank.vectors + batch.vectors, strict=True))
-        return replace(blank, lists=tuple(lists.values()), vectors=tuple(vectors.values()))
+        filled = replace(blank, lists=tuple(lists.values()), vectors=tuple(vectors.values()), weight=batch.weight)
+        labelled = batch.labels.size or batch.targets.size
+        return replace(filled, labels=batch.labels, targets=batch.targets) if labelled else filled
 
-    def logits(self, batch: Batch) -> NDArray[np.float32]:
-        """[B, T], on the scale of the unsampled logs."""
-        found = [self.network.logits(self.network.stage(rows)) for rows in rebatch([batch], BATCH_ROWS)]
-        return np.concatenate(found) if found else np.empty((0, len(self.model.tasks)), np.float32)
-
-    def score(self, logs: Sequence[Log]) -> Iterator[tuple[Block, NDArray[np.float32]]]:
-        """Each block of the logs, with the logits of its kept rows."""
-        return ((block, self.logits(self.encode(block))) for block in Prefetch(blocks(logs), 1))
+    def batches(self, logs: Sequence[Log]) -> Iterator[tuple[Block, Batch]]:
+        """Give each block of the logs with its kept rows encoded. The next block is read meanwhile."""
+        return ((block, self.encode(block)) for block in Prefetch(blocks(logs), 1))

@@ -1,0 +1,122 @@
+"""Runs a model over encoded rows. Validation, `evaluate`, `compare`, `predict`, `rank` and `export` all use it.
+
+Shapes: B rows, and W logits over all of a model's tasks.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.columns.batch import Batch, rebatch
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.data.order import Order, Position
+from ctrmill.train.data.parts import PartReader, count_rows
+from ctrmill.train.devices.towers import Towers
+from ctrmill.train.embeddings.tables import Tensors
+from ctrmill.train.engine.network import Network
+from ctrmill.train.models import registry
+from ctrmill.train.models.click import Model
+from ctrmill.train.runs.checkpoints import Stored, settings_of
+from ctrmill.train.runs.run import Run
+from ctrmill.train.tasks.figures import Figures, Floats
+from ctrmill.train.tasks.kind import Kind
+from ctrmill.train.tasks.meter import Meter
+
+BATCH_ROWS = 8192  # on each host
+
+Logits = NDArray[np.float32]
+
+
+def require_click_model(run: Run) -> None:
+    architecture = settings_of(run).architecture
+    if not issubclass(registry.ARCHITECTURES[architecture], Model):
+        raise UsageError(f"{run.folder} is a run of {architecture}, which scores no logs. Name a click model's run.")
+
+
+def require_finite(logits: Logits) -> Logits:
+    if not np.isfinite(logits).all():
+        raise DataError(
+            "The model gives scores that are not finite, and `ctrmill predict` shows for which rows. Rescale very "
+            "large numeric fields in the recipe, or train again at a lower learning rate."
+        )
+    return logits
+
+
+def row_weights(rows: Batch, negative_rate: float = 1.0) -> Floats:
+    """Give each row's weight in metrics. Negatives that were sampled at `negative_rate` are weighted back up."""
+    return np.where(rows.labels[:, :1].all(1), 1, 1 / negative_rate) * (1 if rows.weight is None else rows.weight)
+
+
+def blank(like: tf.Tensor) -> tf.Tensor:
+    """What stands in an output for a row that has no score: NaN, or empty text."""
+    return tf.constant("" if like.dtype == tf.string else np.nan, like.dtype)
+
+
+class Scorer:
+    """Gives a network's logits, outputs and metrics, with no dropout. Logits are on the scale of the unsampled logs."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.model, self.kinds = network, network.model, network.model.task_kinds
+
+    @staticmethod
+    def load(run: Run, towers: Towers, fields: Fields | None = None) -> "Scorer":
+        """Load the run's best model, frozen. Its tables are sharded if they were in training."""
+        stored = Stored(run, run.best)
+        build = partial(registry.build, stored.settings, fields or stored.fields)
+        stored.restore(network := Network(build, towers, shard=run.best.sharded, frozen=True))
+        return Scorer(network)
+
+    def logits(self, batch: Batch) -> Logits:
+        """Score any number of rows that are in memory: [B, W]. A row that overflows has logits that are not finite."""
+        found = [self.network.logits(self.network.stage(rows)) for rows in rebatch([batch], BATCH_ROWS)]
+        return np.concatenate(found) if found else np.empty((0, self.kinds[-1].place.stop), np.float32)
+
+    def stream(self, parts: Sequence[PartReader]) -> Generator[tuple[Batch, Logits], None, None]:
+        """Score this host's share of the parts, a batch at a time, reading ahead. Raises `DataError` on overflow."""
+        hosts = self.network.towers.hosts
+        order = Order(
+            parts=parts,
+            schema=self.model.fields.schema,
+            batch_size=BATCH_ROWS * hosts.count,
+            streams=hosts.count,
+            shuffle_buffer=BATCH_ROWS * hosts.count,
+            host=hosts.index,
+            hosts=hosts.count,
+        )
+        with closing(self.network.scoring.ahead(order.shares(Position(), 1))) as batches:
+            for staged in batches:
+                yield staged.share.batch, require_finite(self.network.logits(staged))
+                hosts.note_progress()
+
+    def outputs_by_task(self, logits: tf.Tensor) -> Iterator[tuple[Kind, Tensors]]:
+        """Name the outputs: the main task's plainly, such as `score`; and of several tasks, each one's after it."""
+        named = [(kind, f"_{kind.task.name}") for kind in self.kinds if self.kinds[1:]]
+        return ((kind, kind.outputs(logits[:, kind.place], suffix)) for kind, suffix in [(self.kinds[0], ""), *named])
+
+    def outputs(self, logits: Logits | tf.Tensor) -> Tensors:
+        """Turn logits [B, W] into the columns that users get, each [B]. They are `blank` in a row that overflows."""
+        finite = tf.reduce_all(tf.abs(logits) <= tf.float32.max, 1)
+        found = self.outputs_by_task(tf.convert_to_tensor(logits))
+        return {name: tf.where(finite, each, blank(each)) for _, own in found for name, each in own.items()}
+
+    def meters(self, parts: Sequence[PartReader], negative_rate: float = 1.0) -> list[Meter]:
+        """Measure each task over all hosts' rows. Every host gets the very same figures."""
+        meters, hosts = [kind.meter() for kind in self.kinds], self.network.towers.hosts
+        for batch, logits in self.stream(parts):
+            weights = row_weights(batch, negative_rate)
+            for meter, kind in zip(meters, self.kinds, strict=True):
+                rows = np.flatnonzero(~np.isnan(truths := kind.truths(batch)))
+                meter.add(truths[rows], logits[rows, kind.place].astype(np.float64), weights[rows], 0 * rows, None)
+        for meter in meters if hosts.count > 1 else ():
+            meter.merge_hosts(hosts.main)
+        return meters
+
+    def metrics(self, parts: Sequence[PartReader]) -> dict[str, Figures]:
+        """Give each task's figures by its name, or nothing if there are no rows."""
+        meters = self.meters(parts) if self.kinds and count_rows(parts) else []
+        return {meter.kind.task.name: meter.metrics()[0] for meter in meters}

@@ -1,0 +1,149 @@
+"""What every kind of task provides. A new kind is a subclass in a file of its own, and a line in `kinds.KINDS`.
+
+Shapes: N rows, and W logits of one task.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.tasks import paired
+from ctrmill.train.tasks.figures import UNDEFINED, Curve, Figures, Floats, Metric, TextTable
+from ctrmill.train.tasks.gauc import Groups
+from ctrmill.train.tasks.meter import Meter
+from ctrmill.train.tasks.task import Task
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from ctrmill.train.models.settings import ClickSettings
+
+Terms = dict[str, tuple[Floats, Floats | float]]
+Answers = tuple[Floats, Floats]  # truths [N], and one model's logits for them [N, W]
+
+
+class Kind(ABC):
+    """A task, tied to its data's columns. Class methods need only stored `Figures`, and so no model."""
+
+    name: ClassVar[str]  # the `kind` of its figures
+    noun: ClassVar[str]  # for messages
+    plural: ClassVar[str]
+    metrics: ClassVar[tuple[Metric, ...]]  # the first picks the best model, unless `monitor` names another
+    counts: ClassVar[tuple[str, ...]] = ("rows",)  # the figures that tables show before the metrics
+    watched: ClassVar[Metric]  # the one that `daily` checks
+
+    width = 1  # W
+    mean, spread = 0.0, 1.0  # the loss is given (truth − mean) / spread
+    entropy = math.log(2)  # the loss of the best constant guess, or about that
+    absurd_loss = 2 * math.log(2)  # a model whose mean loss is higher has diverged
+
+    def __init__(self, task: Task, fields: Fields, first_logit: int) -> None:
+        self.task, self.fields, self._first_logit = task, fields, first_logit
+
+    @property
+    def place(self) -> slice:
+        """The task's columns among the model's logits."""
+        return slice(self._first_logit, self._first_logit + self.width)
+
+    @staticmethod
+    @abstractmethod
+    def columns(fields: Fields) -> tuple[str, ...]:
+        """The names of the data's columns that are of this kind."""
+
+    @abstractmethod
+    def read(self, rows: Batch) -> NDArray[np.floating]:
+        """What the task should predict for each row, [N], or NaN where the row lacks it."""
+
+    def truths(self, rows: Batch) -> Floats:
+        """Like `read`, and also NaN where the label that the task is `given` is not 1."""
+        given = self.task.given
+        counts = rows.labels[:, self.fields.labels.index(given)] > 0 if given else True
+        return np.where(counts, self.read(rows), np.nan).astype(np.float64)
+
+    def prior(self) -> list[float]:
+        """The W logits of the best constant guess, for an output's bias to start at."""
+        return [0.0] * self.width
+
+    @abstractmethod
+    def loss(self, truths: "tf.Tensor", logits: "tf.Tensor", settings: "ClickSettings") -> "tf.Tensor":
+        """Each row's training loss, [N, 1], from truths [N, 1] and logits [N, W]."""
+
+    @abstractmethod
+    def outputs(self, logits: "tf.Tensor", suffix: str) -> dict[str, "tf.Tensor"]:
+        """The columns of `predict` and of an export, each [N]. `suffix` goes in their names, to tell tasks apart."""
+
+    @abstractmethod
+    def terms(self, truths: Floats, logits: Floats) -> Terms:
+        """For each metric that is a ratio of two weighted sums, each row's term above the line and below it."""
+
+    def mean_loss(self, figures: Figures) -> float:
+        """The training loss that these figures amount to, or 0 if they are undefined."""
+        return figures.logloss or 0.0
+
+    def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
+        """Make an empty meter for the task. `groups` is given where metrics by group are asked for."""
+        return Meter(self)
+
+    def shared_rows(self, other: "Kind", truths: Floats, theirs: Floats) -> NDArray[np.bool_] | None:
+        """The rows that count for both this task and another run's, or None if the two predict different things."""
+        return ~np.isnan(truths) if np.array_equal(truths, theirs, equal_nan=True) else None
+
+    def compare(self, other: "Kind", a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
+        """Give each metric's paired `Difference`, from this model's answers `a` to the other's, `b`."""
+        first, second = self.terms(*a), other.terms(*b)
+        found = Figures(UNDEFINED, kind=self.name, rows=len(a[0]), auc=paired.Difference(), logloss=paired.Difference())
+        for metric in (metric for metric in self.metrics if metric.key in first):
+            found[metric.key] = paired.of_terms(metric, first[metric.key][0], *second[metric.key], rows)
+        return found
+
+    @classmethod
+    def shown(cls, by_group: bool = False) -> tuple[Metric, ...]:
+        """The metrics that `evaluate` prints."""
+        return cls.metrics
+
+    @classmethod
+    def is_rough(cls, figures: Figures, metric: Metric) -> bool:
+        """Whether a figure rests on too few rows to be trusted."""
+        return bool(figures.rough)
+
+    @classmethod
+    def remarks(cls, name: str, figures: Figures) -> Iterator[str]:
+        """Sentences that warn of weak or undefined figures of the task `name`."""
+        if figures.rough:
+            yield f"These figures are rough for {name}: only {figures.rows} rows have it."
+
+    @classmethod
+    def footnotes(cls, name: str, figures: Figures, grouped_by: str | None) -> Iterator[str]:
+        """Sentences that explain the task's tables."""
+        yield from ()
+
+    @classmethod
+    def tables(cls, name: str, figures: Figures) -> Iterator[TextTable]:
+        """Tables for the terminal and the report, besides that of the metrics."""
+        yield from ()
+
+    @classmethod
+    def charts(cls, curves: Figures) -> Iterator[Curve]:
+        """Charts for the report, from `Meter.curves`."""
+        yield from ()
+
+    @classmethod
+    def day_fault(cls, now: Figures, usual: Figures, noise: Figures, drop: float, factor: float) -> str | None:
+        """Say why a day's logs look broken, if the served model does much worse on them (`now`) than is `usual`.
+
+        A metric may fall by `drop`, or an error rise `factor` times, beyond half of its interval in `noise`.
+        """
+        metric = cls.watched
+        value, before, interval = now.get(metric.key), usual.get(metric.key), noise.intervals.get(metric.key)
+        if value is None or before is None or interval is None:
+            return None
+        limit, setting = (before - drop, "max_auc_drop") if metric.sign > 0 else (before * factor, "max_rate_change")
+        if metric.sign * (limit - value) <= (interval[1] - interval[0]) / 2:
+            return None
+        return f"{metric.title} is {value:.4f}, and was {before:.4f} ({setting})"
