@@ -22,7 +22,7 @@ from ctrmill.formats.features.groups import Group
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.jobs import cli, reading
 from ctrmill.train.models.registry import BUILT_IN
-from ctrmill.train.settings import ALIASES, Settings
+from ctrmill.train.settings import Settings
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- Written by `make reference`. Change the code, and not this page. -->"
@@ -147,7 +147,6 @@ def settings_page() -> Iterator[str]:
         "[Training](../training.md#settings) says how to change a setting. The defaults below hold where\n"
         "a [preset](#presets) or your file leaves the key out. Where a key is in two tables, the later one holds."
     )
-    yield "Older names still work: " + ", ".join(f"`{old}` for `{new}`" for old, new in ALIASES.items()) + "."
     for kind, names in sorted(users.items(), key=lambda item: -len(item[1])):
         others = [name for name in BUILT_IN if name not in names]
         if len(others) < len(names):

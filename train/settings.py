@@ -2,8 +2,8 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ctrmill.formats.core.errors import UsageError
@@ -15,14 +15,6 @@ MAX_STREAMS = 1024
 # These say when to stop, what to write down, or where and how exactly to compute. A resumed run must keep all others.
 FREE_ON_RESUME = {"epochs", "patience", "checkpoint_minutes", "log_every", "tensorboard"}
 FREE_ON_RESUME |= {"compile", "allow_tf32", "table_device", "scoring_precision"}
-
-ALIASES = {
-    "rate": "learning_rate",
-    "table_rate": "table_learning_rate",
-    "width": "embedding_dim",
-    "spread": "init_range",
-    "hidden": "hidden_units",
-}
 
 Device = Literal["auto", "cpu", "gpu"]
 Optimizer = Literal["adam", "adagrad", "rowwise-adagrad", "sgd"]
@@ -90,16 +82,6 @@ class Settings(Document):
     def require_positive(self, *keys: str) -> None:
         for key in keys:
             self.require(getattr(self, key) is None or getattr(self, key) > 0, key, "above 0")
-
-
-def without_aliases(values: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """`values` under the names that `kind` has for them."""
-    known = {each.name for each in fields(kind)}
-    renamed = {old: new for old, new in ALIASES.items() if old in values and old not in known and new in known}
-    for old, new in renamed.items():
-        if new in values and values[new] != values[old]:
-            raise UsageError(f"'{old}' is another name for '{new}', and both are given. Keep '{new}' alone.")
-    return {renamed.get(key, key): value for key, value in values.items()}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ctrmill.train.report.findings import Split
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Figures
 from ctrmill.train.tasks.kinds import kind_of
-from ctrmill.train.vectors.scores import VectorScores
+from ctrmill.train.vectors.results import VectorScores
 
 SplitFlag = Annotated[Split, Flag("The rows of a dataset version to score.")]
 By = Annotated[

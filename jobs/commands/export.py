@@ -12,7 +12,7 @@ from ctrmill.jobs.starting import start
 from ctrmill.train.inference.export.origin import Format, Quantize, Quantized
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.kinds import RANKING_METRICS
-from ctrmill.train.vectors.exported import ExportedVectors
+from ctrmill.train.vectors.results import ExportedVectors
 
 
 @dataclass(frozen=True)

@@ -102,10 +102,10 @@ def rank(
     start(plugin)
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods
-    from ctrmill.train.importance.ranked_model import Options
+    from ctrmill.train.importance.ranked_model import RankOptions
 
     names = list(dict.fromkeys(each(method) or methods.DEFAULT_METHODS))
-    options = Options(rows=rows, steps=steps, joint=joint, penalty=penalty, costs=costs, seed=seed)
+    options = RankOptions(rows=rows, steps=steps, joint=joint, penalty=penalty, costs=costs, seed=seed)
     ranking = methods.rank(opened, versions, names, options, devices.Towers(towers, device))
     found = {name: ranking.methods[name] for name in names}
     return Ranked(

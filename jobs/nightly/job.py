@@ -14,6 +14,7 @@ from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe, load_recipe
 from ctrmill.formats.logs.finding.listing import find_logs
+from ctrmill.formats.logs.finding.search import table_files
 from ctrmill.jobs import flags
 from ctrmill.jobs.commands.compare import compare
 from ctrmill.jobs.commands.export import export
@@ -105,8 +106,13 @@ class Job(Document):
 
     def stamp(self) -> str:
         """Changes with the job, the files that it names, and the side tables of `enrich`."""
-        sides = [stamp(find_logs([logs])) for logs in self.enrich.get("tables", {}).values()]
+        sides = list(map(_side_stamp, self.enrich.get("tables", {}).values()))
         return digest([repr(asdict(self)), self.lineage(), self.training(), sides])[:16]
+
+
+def _side_stamp(logs: str) -> str:
+    """Changes when a side table does: with a Delta or Iceberg table's snapshot, or else with its files."""
+    return repr(found[0].snapshot) if (found := table_files(logs)) else stamp(find_logs([logs]))
 
 
 def _placed(name: str, beside: str) -> str:

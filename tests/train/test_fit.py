@@ -51,14 +51,6 @@ def test_it_learns_and_writes_its_journal(cli, data, tmp_path):
     assert {"loss", "valid/auc", "watch/logits/rms"} <= set(events.Tags()["tensors"])
 
 
-def test_released_names_of_settings_still_work_and_override_the_new_ones(data, tmp_path):
-    (tmp_path / "mine.toml").write_text('architecture = "deepfm"\nwidth = 3\nhidden = [5]\nlearning_rate = 0.5')
-    old = {"rate": 0.25, "table_rate": 0.125, "spread": 0.5}
-    ctrmill.fit(data.path, out=tmp_path / "run", model=tmp_path / "mine.toml", set=old, max_steps=0)
-    names = "embedding_dim", "hidden_units", "learning_rate", "table_learning_rate", "init_range"
-    assert [Run.open(tmp_path / "run").record.settings[name] for name in names] == [3, [5], 0.25, 0.125, 0.5]
-
-
 def test_with_json_an_error_is_an_object_too(cli, tmp_path):
     outcome = cli("evaluate", tmp_path, "--json")
     assert json.loads(outcome.out) == {"error": outcome.err.removeprefix("error: ").strip(), "exit_code": 2}
@@ -97,10 +89,9 @@ def test_part_count_and_no_tensorboard(cli, data, tmp_path):
     [
         (("--set", "hiden_units=[4]"), "unknown key 'hiden_units' (did you mean 'hidden_units'?)"),
         (("--set", "learningrate=1"), "(did you mean 'learning_rate'?)"),
-        (("--set", "rate=1", "--set", "learning_rate=2"), "'rate' is another name for 'learning_rate'"),
-        (("--set", "spread=1e39"), "init_range must be above 0 and at most 1000"),
+        (("--set", "init_range=1e39"), "init_range must be above 0 and at most 1000"),
         (("--device", "gpu"), "--device is gpu, but TensorFlow can use no GPU"),
-        (("--model", "lr", "--set", "width=4"), "unknown key 'width'"),
+        (("--model", "lr", "--set", "embedding_dim=4"), "unknown key 'embedding_dim'"),
         (("--model", "deepfn"), "The presets are: dcnv2"),
         (("--batch-size", 0), "batch_size must be above 0"),
         (("--part-count", 4), "has 3 train parts"),

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 
-# TensorFlow's own all-to-all names a block by two ranks end to end, so one process cannot tell 1 to 11 from 11 to 1.
+# Without NCCL, TensorFlow keys a block by its two ranks' digits. In one process, "1" + "11" would meet "11" + "1".
 _MOST_WITHOUT_NCCL = 11
 
 
@@ -28,7 +28,7 @@ def _is_gpu(device: str) -> bool:
 
 
 class Group:
-    """`devices` are this host's members, and each of the `hosts` has as many. Members are numbered by their rank."""
+    """Runs collectives among `devices` on this host, and as many on each of the other `hosts`. Ranks number them all."""
 
     def __init__(self, name: str, devices: Sequence[str], host: int = 0, hosts: int = 1) -> None:
         self.size = len(devices) * hosts
@@ -53,7 +53,7 @@ class Group:
         self.hosts = tuple(tag // len(devices) for tag in order)  # of every member, by rank
 
     def _order(self, tags: Mapping[str, int]) -> list[int]:
-        """Every member's tag, in the order of TensorFlow's ranks, which follows their names and their wiring.
+        """Find each rank's tag by a trial exchange, as TensorFlow assigns ranks by the devices' names and wiring.
 
         It fails unless each member's block for each other arrives there once, and in its place.
         """
@@ -67,7 +67,7 @@ class Group:
         return order
 
     def _trial(self, name: str, sent: Mapping[str, ArrayLike]) -> dict[str, list[int]]:
-        """One all-to-all of a number for each member. Gives what each of this host's devices received."""
+        """Send each member one number from `sent`, and return the numbers that each of this host's devices got."""
 
         def exchange() -> dict[str, tf.Tensor]:
             with self.scope(name):

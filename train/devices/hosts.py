@@ -1,4 +1,4 @@
-"""The hosts of a cluster: joining those in TF_CONFIG, and exchanging arrays with them outside the training step."""
+"""Joins the hosts that TF_CONFIG names, and exchanges arrays with them outside the training step."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ def in_cluster() -> bool:
 
 
 def _members(config: str) -> tuple[list[str], int, str]:
-    """Every host's address, this host's place among them, and the start of its devices' names."""
+    """Parse TF_CONFIG into every host's address, this host's index among them, and its devices' prefix."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         cluster, task = (json.loads(config)[key] for key in ("cluster", "task"))
         role, index = task["type"], int(task["index"])
@@ -49,7 +49,7 @@ def _members(config: str) -> tuple[list[str], int, str]:
 
 @contextmanager
 def _own_signal_handlers() -> Iterator[None]:
-    """Restores the handler of SIGTERM after the block. TensorFlow's server replaces it with one that ends nothing."""
+    """Restore the handler of SIGTERM after the block. TensorFlow's server sets one that ends nothing."""
     before = signal.getsignal(signal.SIGTERM)
     yield
     if threading.current_thread() is threading.main_thread():
@@ -64,14 +64,14 @@ class Channel:
         (self.index,) = group.devices
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        """Sends message i to host i, and gives the message from each host. All have the same arrays, of any lengths."""
+        """Send message i to host i, and return each host's message. Messages may differ only in their arrays' lengths."""
         if self.count == 1:
             return list(messages)
         packed = [np.concatenate([[*map(len, own)], *(array.view(np.int64) for array in own)]) for own in messages]
         with self._group.scope("exchange"), tf.device(self._group.devices[self.index]):
             longest = tf.constant([max(map(len, packed))], tf.int64)
             (longest,) = self._group.all_reduce(self.index, [longest], "Max")
-            sent = np.zeros((self.count, 1 << int(longest[0]).bit_length()), np.int64)  # few sizes, so few keys
+            sent = np.zeros((self.count, 1 << int(longest[0]).bit_length()), np.int64)  # each new size costs a key
             for row, words in zip(sent, packed, strict=True):
                 row[: len(words)] = words
             received = self._group.all_to_all(self.index, tf.constant(sent)).numpy()
@@ -82,12 +82,12 @@ class Channel:
         return list(found)
 
     def gather(self, message: Message) -> list[Message]:
-        """Every host's message."""
+        """Send one message to all hosts, and return every host's."""
         return self.exchange([message] * self.count)
 
 
 class Hosts:
-    """This host among the others. With no cluster it is alone, and every exchange returns at once."""
+    """This host's connections to the others. With no cluster, every exchange returns at once."""
 
     def __init__(self, prefix: str = "", place: int = 0, count: int = 1) -> None:
         self.prefix, self.count = prefix, count
@@ -109,7 +109,7 @@ class Hosts:
         self.main.gather([np.zeros(1)])
 
     def agree(self, **facts: object) -> None:
-        """Refuse to go on if the hosts differ in one of the facts. They would each train another model, unseen."""
+        """Raise `UsageError` on all hosts if they differ in one of the facts, whose name the message gives."""
         own = [np.frombuffer(hashlib.sha256(repr(fact).encode()).digest(), np.int64) for fact in facts.values()]
         theirs = self.main.gather(own)
         for index, name in enumerate(facts):
@@ -120,7 +120,7 @@ class Hosts:
                 )
 
     def note_progress(self) -> None:
-        """Keeps the `watchdog` from ending this process."""
+        """Restart the `watchdog`'s clock."""
         self._progressed = time.monotonic()
 
     @contextmanager
@@ -148,7 +148,7 @@ alone = cache(Hosts)
 
 @cache
 def join() -> tuple[Hosts, object]:
-    """The hosts in TF_CONFIG, once all have started. The second result keeps TensorFlow's connections open."""
+    """Wait for the hosts in TF_CONFIG, and connect to them. The second result keeps the connections open."""
     addresses, place, prefix = _members(os.environ["TF_CONFIG"])
     terminal.log.info("Waiting for the hosts in TF_CONFIG.")
     with ports.joining(addresses, place):

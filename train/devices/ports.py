@@ -1,4 +1,4 @@
-"""This host's port in a cluster: waiting on it for the other hosts, and keeping TensorFlow's server to its address."""
+"""Waits for a cluster's other hosts, and makes TensorFlow's server listen only on this host's own address."""
 
 import os
 import socket
@@ -31,24 +31,29 @@ def _listen(address: str, shared: bool = False) -> socket.socket:
         ) from None
 
 
-def _wait_for(peer: str, own_ip: str, deadline: float) -> None:
-    """Returns once `peer` listens. TensorFlow would wait too, but for ever, and deaf to signals."""
+def _wait_for(address: str, own_ip: str | None, deadline: float) -> None:
+    """Wait until `address` resolves, and for a peer of the host at `own_ip`, until it listens.
+
+    TensorFlow would wait too, but for ever, and deaf to signals. In Kubernetes, even a pod's own name comes late.
+    """
     while time.monotonic() < deadline:
         with suppress(OSError):
-            place = socket.getaddrinfo(*_split(peer))[0][4]
+            place = socket.getaddrinfo(*_split(address))[0][4]
+            if not own_ip:
+                return
             if ip_address(own_ip).is_loopback and not ip_address(place[0]).is_loopback:
                 raise UsageError(
-                    f"This host's name in TF_CONFIG stands for {own_ip} here, which {peer} cannot reach. "
+                    f"This host's name in TF_CONFIG stands for {own_ip} here, which {address} cannot reach. "
                     "Name it by its address on the network."
                 )
-            with socket.create_connection(_split(peer), timeout=2):
+            with socket.create_connection(_split(address), timeout=2):
                 return
         time.sleep(0.2)
-    raise CtrmillError(f"{peer} has not started in {JOIN_SECONDS // 60} minutes. Check TF_CONFIG.")
+    raise CtrmillError(f"{address} has not started in {JOIN_SECONDS // 60} minutes. Check TF_CONFIG.")
 
 
 def _confine(address: str) -> None:
-    """Puts a socket that listens on `address` under the descriptor of the server's, and closes that one."""
+    """Replace the socket on which TensorFlow's server listens with one that is bound to `address` alone."""
     for each in psutil.Process().net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr.port == _split(address)[1]:
             with socket.socket(fileno=os.dup(each.fd)) as old:
@@ -63,13 +68,14 @@ def _confine(address: str) -> None:
 
 @contextmanager
 def joining(addresses: Sequence[str], own: int) -> Iterator[None]:
-    """Waits until all hosts are up. The block starts TensorFlow's server, which then listens on `addresses[own]` alone.
+    """Wait until all hosts are up. The block starts TensorFlow's server, which then listens on `addresses[own]` alone.
 
     That server has no authentication, always binds 0.0.0.0, and has no setting for it. So its socket is replaced after
     the block. For that, gRPC must watch descriptors by their numbers, as `poll` does and `epoll` does not.
     """
     deadline = time.monotonic() + JOIN_SECONDS
-    with _listen(addresses[own]) as listener:  # a host that is slower to see this one then finds the server
+    _wait_for(addresses[own], None, deadline)
+    with _listen(addresses[own]) as listener:  # slower peers will find TensorFlow's server on the same port
         for peer in (*addresses[:own], *addresses[own + 1 :]):
             _wait_for(peer, listener.getsockname()[0], deadline)
     with mock.patch.dict(os.environ, GRPC_POLL_STRATEGY="poll"):

@@ -1,4 +1,4 @@
-"""The devices that train together. Each is a tower: it runs the same function on its own share of every batch.
+"""Chooses the devices that train together. Each is a tower: it runs the same function on its share of every batch.
 
 Nothing else in the trainer knows whether the towers are logical CPUs, GPUs, or on other hosts.
 """
@@ -29,7 +29,7 @@ _group = cache(Group)
 
 
 def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
-    """Splits the CPU into at least `count` logical devices. It has an effect only before TensorFlow's first use."""
+    """Split the CPU into at least `count` logical devices. It has an effect only before TensorFlow's first use."""
     with suppress(RuntimeError):  # TensorFlow has started already, with whatever it was given
         devices = [tf.config.LogicalDeviceConfiguration()] * max(count, CPU_DEVICES)
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
@@ -37,7 +37,7 @@ def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
 
 class Towers:
     def __init__(self, count: int | None = None, device: Device = "auto", *, cluster: bool = False) -> None:
-        """`count` towers; by default one for each GPU. With `cluster`, they span any hosts in TF_CONFIG."""
+        """Take `count` towers, by default one for each GPU. With `cluster`, they span the hosts in TF_CONFIG."""
         if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_TOWERS):
             raise UsageError(f"--towers must be from 1 to {MAX_TOWERS}, not {count!r}.")
         reserve_cpu_devices(count or 1)
@@ -63,7 +63,7 @@ class Towers:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """This host's devices, for people."""
+        """The names of this host's devices, for messages."""
         return tuple(f"{name} ({gpus.name(at)})" if self.on_gpu else name for at, name in enumerate(self._names))
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ class Towers:
 
     @contextmanager
     def failures(self) -> Iterator[None]:
-        """Turns a tower's lack of memory, or a lost host, into an error that says what to do."""
+        """Turn a tower's lack of memory, or a lost host, into an error that says what to do."""
         try:
             with self.hosts.watchdog():
                 yield
@@ -87,7 +87,7 @@ class Towers:
 
 @contextmanager
 def tensor_float_32(allowed: bool) -> Iterator[None]:
-    """Sets for a block whether GPUs may round the inputs of float32 products to 10 bits: faster, and less exact."""
+    """Set for a block whether GPUs may round the inputs of float32 products to 10 bits, which is faster."""
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(allowed)
     try:

@@ -233,12 +233,7 @@ class Loop:
     def _log(self, recent: Throughput, before: State, outcome: Outcome) -> None:
         settings, self._unlogged = self.network.settings, []
         rate = settings.learning_rate * before.pace(settings)
-        entry = {
-            "loss": self.loss,
-            "learning_rate": rate,
-            "rate": rate,
-            "rows_per_second": round(recent.rows_per_second),
-        }
+        entry = {"loss": self.loss, "learning_rate": rate, "rows_per_second": round(recent.rows_per_second)}
         watched = {
             name: {
                 key: value if math.isfinite(value) else None

@@ -15,7 +15,7 @@ from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation.columns import memberships
-from ctrmill.train.evaluation.gate import Named, SegmentChange
+from ctrmill.train.evaluation.gate import NamedSegment, SegmentChange
 from ctrmill.train.evaluation.labelled_rows import Chunk, LabelledRows, with_keys
 from ctrmill.train.evaluation.sources import LabelledSource, RawLogs
 from ctrmill.train.runs.run import Run
@@ -78,7 +78,7 @@ class Pair:
             found[own.task.name] = own.compare(other, a, b, shared)
         return found
 
-    def _members(self, wanted: Named) -> Iterator[tuple[str, str, Codes]]:
+    def _members(self, wanted: NamedSegment) -> Iterator[tuple[str, str, Codes]]:
         rows, values = memberships((self.a.columns | self.b.columns)[wanted.column])
         counts = pa.Table.from_struct_array(pc.value_counts(values))
         ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])["values"]
@@ -94,7 +94,7 @@ class Pair:
         for value in ranked[:MAX_SEGMENTS].to_pylist() if wanted.value is None else [wanted.value]:
             yield wanted.column, value, rows[np.asarray(pc.equal(values, value))]
 
-    def segments(self, wanted: Sequence[Named]) -> tuple[SegmentChange, ...]:
+    def segments(self, wanted: Sequence[NamedSegment]) -> tuple[SegmentChange, ...]:
         """Compare in each segment. Bonferroni's rule widens the intervals, so that none loses by chance alone."""
         members = {(column, value): rows for each in wanted for column, value, rows in self._members(each)}
         level = 1 - 0.05 / max(len(members), 1)

@@ -10,16 +10,16 @@ from ctrmill.train.tasks.kinds import kind_of
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedSegment:
     """A segment, or with no `value` every segment of the column."""
 
     column: str
     value: str | None
 
     @staticmethod
-    def parse(text: str) -> "Named":
+    def parse(text: str) -> "NamedSegment":
         column, equals, value = text.partition("=")
-        return Named(column, value if equals else None)
+        return NamedSegment(column, value if equals else None)
 
     def __str__(self) -> str:
         return self.column if self.value is None else f"{self.column}={self.value}"
@@ -57,7 +57,7 @@ class Gate:
     def __init__(self, min_gain: float | None, calibration: str | Sequence[float] | None, segments: Sequence[str]):
         if min_gain is not None and not math.isfinite(min_gain):
             raise UsageError(f"--min-gain must be a number such as 0.001, not {min_gain}.")
-        self.min_gain, self.segments = min_gain, list(map(Named.parse, segments))
+        self.min_gain, self.segments = min_gain, list(map(NamedSegment.parse, segments))
         self.calibration = None if calibration is None else _bounds(calibration)
 
     @property
@@ -84,7 +84,7 @@ class Gate:
 
     def require_evidence(self, tasks: Mapping[str, Figures], segments: Sequence[SegmentChange]) -> None:
         """Raise an error if there are too few rows to judge by, or if no task has a calibration to bound."""
-        named = (each for each in segments if Named(each.by, each.value) in self.segments)
+        named = (each for each in segments if NamedSegment(each.by, each.value) in self.segments)
         for where, own in (("", tasks), *((f" where {each.by}={each.value}", each.tasks) for each in named)):
             main = next(iter(own.values()))
             if main[kind_of(main).metrics[0].key].low is None:

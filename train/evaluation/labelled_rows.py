@@ -13,7 +13,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.logs.detecting.matching import partitions_of
+from ctrmill.formats.logs.detecting.matching import renamed
 from ctrmill.formats.logs.finding.table_file import Found
 from ctrmill.formats.logs.opening.frames import Frame
 from ctrmill.formats.logs.opening.log import Log
@@ -155,19 +155,20 @@ class _OfLogs(LabelledRows):
     def _digests(self, log: Log) -> set[str]:
         """Those that the run's versions may have for the log, which depend on the partition columns that were read."""
         scans = [pieces.scan(pieces.Piece(log))]
-        read = sorted(partitions_of(log.path, self.run.encoding.recipe).items())
+        read = sorted(renamed(log.source.folders, self.run.encoding.recipe.inputs).items())
         return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}
 
     def _reader(self, name: str) -> Callable[[Block], pa.Array]:
         if name in self._encoder.recipe.numeric and name not in self._encoder.recipe.coded:
-            ranges = self.ranges[name] = NumberRanges(block.numbers(name) for block in blocks(self._logs))
+            numbers = (block.numbers(name) for block in blocks(self._logs, self._encoder.recipe))
+            ranges = self.ranges[name] = NumberRanges(numbers)
             return lambda block: ranges(block.numbers(name))
         field = StoredCategory(self.run.encoding, name)
         return lambda block: field(self._encoder.encode(block))
 
     def _batches(self) -> Generator[Chunk, None, None]:
         readers, self.drift, kept = {name: self._reader(name) for name in self._fields}, InputDrift(self._encoder), 0
-        for block, batch in self._encoder.batches(self._logs):
+        for block, batch in self._encoder.batches(self._logs, self._keys):
             logits = require_finite(self.scorer.logits(batch))
             self.drift.count(block)
             self.total, kept = self.total + len(block) + len(block.rejected), kept + len(block)

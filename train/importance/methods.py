@@ -13,7 +13,7 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train import report
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import first_layer, gates, permutation
-from ctrmill.train.importance.ranked_model import Options, RankedModel
+from ctrmill.train.importance.ranked_model import RankedModel, RankOptions
 from ctrmill.train.inference.scorer import require_click_model
 from ctrmill.train.models import registry
 from ctrmill.train.report.findings import Agreement, Method, Ranking
@@ -31,7 +31,7 @@ METHODS: dict[str, Callable[[RankedModel], Method]] = {
 DEFAULT_METHODS = "dropout", "cost", "permutation"
 
 
-def _check(run: Run, version: Version, names: Sequence[str], options: Options) -> None:
+def _check(run: Run, version: Version, names: Sequence[str], options: RankOptions) -> None:
     require_click_model(run)
     run.require_labels(version)
     if unknown := [name for name in names if name not in METHODS]:
@@ -65,7 +65,7 @@ def _scored(name: str, ranked: RankedModel) -> Method:
     return replace(method, scores=scores, meaning=f"{method.meaning} Higher matters more.")
 
 
-def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: Options, towers: Towers) -> Ranking:
+def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: RankOptions, towers: Towers) -> Ranking:
     """Run the methods in `names`. The result also has the stored ones that were run before on the same rows."""
     _check(run, versions[-1], names, options)
     with leases.in_use(*(version.path for version in versions)), towers.failures():
@@ -88,11 +88,11 @@ def order(run: Run, versions: Sequence[Version], name: str, towers: Towers, *, n
 
     If the user `named` the versions, a ranking that was made on others will not do.
     """
-    _check(run, versions[-1], [name], Options())
+    _check(run, versions[-1], [name], RankOptions())
     ranking = report.ranking(run)
     ids = tuple(version.manifest.id for version in versions)
     if ranking is None or name not in ranking.methods or (named and ranking.versions != ids):
-        report.add(run, ranking := rank(run, versions, [name], Options(), towers))
+        report.add(run, ranking := rank(run, versions, [name], RankOptions(), towers))
     else:
         terminal.log.info("Going by the run's stored ranking, made on %s rows.", f"{ranking.rows:,} {ranking.split}")
     return list(ranking.methods[name].scores)

@@ -24,7 +24,7 @@ FEW = 100  # rows of one class
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class RankOptions:
     rows: int = 100_000
     steps: int = 200
     joint: bool = False
@@ -44,7 +44,7 @@ class Options:
 
 
 class RankedModel:
-    def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, options: Options) -> None:
+    def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, options: RankOptions) -> None:
         self.run, self.versions, self.towers, self.options = run, versions, towers, options
         self.stored = Stored(run, run.best)
         self.fields = self.stored.fields.names

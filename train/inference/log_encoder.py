@@ -14,10 +14,11 @@ from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs.applying import saved_flags
 from ctrmill.formats.logs.applying.blocks import read_blocks
-from ctrmill.formats.logs.applying.inspection import inspect, sources
+from ctrmill.formats.logs.applying.inspection import inspect
 from ctrmill.formats.logs.opening.frames import PathsOrFrame
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.reading import pieces
+from ctrmill.formats.logs.source import find_files
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY
 from ctrmill.train.data.parts import blank_rows
@@ -39,7 +40,7 @@ def open_for(
     run: Run, given: PathsOrFrame, recipe: Recipe, reading: Reading, keys: Sequence[str] = (), flag: str = "The column"
 ) -> list[Log]:
     """Raw logs, read as those that the run was trained on were. Their blocks carry the columns in `keys` as text."""
-    found = sources(given, reading)
+    found = find_files(given, reading)
     for folder in dict.fromkeys(posixpath.dirname(path) for path in found if isinstance(path, str)):
         version, split = posixpath.split(folder)
         if split in SPLITS and all(files.exists(files.join(version, name)) for name in (MANIFEST, VOCABULARY)):
@@ -60,12 +61,12 @@ def open_for(
         raise DataError(f"{cause}{error}") from None
 
 
-def blocks(logs: Sequence[Log]) -> Iterator[Block]:
+def blocks(logs: Sequence[Log], recipe: Recipe) -> Iterator[Block]:
     """The logs' rows in order, numbered from 0 through all of them."""
     first = 0
     for log in logs:
         small = replace(log, source=replace(log.source, block_bytes=BLOCK_BYTES))
-        for block in read_blocks(pieces.Piece(small, first_row=first)):
+        for block in read_blocks(pieces.Piece(small, first_row=first), recipe):
             first += len(block) + len(block.rejected)
             yield block
 
@@ -90,6 +91,7 @@ class LogEncoder:
         labelled = batch.labels.size or batch.targets.size
         return replace(filled, labels=batch.labels, targets=batch.targets) if labelled else filled
 
-    def batches(self, logs: Sequence[Log]) -> Iterator[tuple[Block, Batch]]:
-        """Give each block of the logs with its kept rows encoded. The next block is read meanwhile."""
-        return ((block, self.encode(block)) for block in Prefetch(blocks(logs), 1))
+    def batches(self, logs: Sequence[Log], keys: Sequence[str] = ()) -> Iterator[tuple[Block, Batch]]:
+        """Give each block of the logs with its kept rows encoded. The blocks carry the `keys` of `open_for`."""
+        recipe = replace(self.recipe, keys=tuple(keys), columns=())
+        return ((block, self.encode(block)) for block in Prefetch(blocks(logs, recipe), 1))

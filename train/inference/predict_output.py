@@ -97,10 +97,12 @@ class ScoredLogs:
         order = np.argsort(np.concatenate([block.rows, rejected["row"]]), kind="stable")
         return pa.concat_batches([rows, pa.record_batch([*blanks, reasons], schema)]).take(order)
 
-    def batches(self, logs: Sequence[Log], schema: pa.Schema) -> Generator[pa.RecordBatch, None, None]:
+    def batches(
+        self, logs: Sequence[Log], keys: Sequence[str], schema: pa.Schema
+    ) -> Generator[pa.RecordBatch, None, None]:
         """Score the logs a block at a time. Raises `DataError` at the end if no row got a score."""
         with terminal.progress("Scoring", None) as advance:
-            for block, batch in self.encoder.batches(logs):
+            for block, batch in self.encoder.batches(logs, keys):
                 rows = self._rows(block, batch, schema, placed=True)
                 self.drift.count(block)
                 self.rows, self.scored = self.rows + len(rows), self.scored + rows["reason"].null_count
@@ -110,10 +112,10 @@ class ScoredLogs:
         if self.rows and not self.scored:
             raise DataError(f"No row could be scored, so nothing was written. The first: {self._first_reason}.")
 
-    def table(self, logs: Sequence[Log]) -> pa.Table:
+    def table(self, logs: Sequence[Log], keys: Sequence[str] = ()) -> pa.Table:
         """Score the logs into memory, and then `warn`."""
-        schema = self.schema(logs[0].recipe.keys)
-        table = pa.Table.from_batches(self.batches(logs, schema), schema)
+        schema = self.schema(keys)
+        table = pa.Table.from_batches(self.batches(logs, keys, schema), schema)
         self.warn()
         return table
 
@@ -150,13 +152,13 @@ def to_file(
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
     scored = ScoredLogs(run, towers)
-    schema = scored.schema(logs[0].recipe.keys)
+    schema = scored.schema(keys := _expanded(keep))
     if text := path.lower().endswith(".csv"):
         schema = pa.schema(zip(scored.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
     with (
         files.atomic_output(path) as sink,
         (csv.CSVWriter if text else pq.ParquetWriter)(sink, schema) as writer,
-        closing(scored.batches(logs, schema)) as batches,
+        closing(scored.batches(logs, keys, schema)) as batches,
     ):
         for rows in batches:
             writer.write_batch(pa.record_batch(list(map(scored.defuse, rows.columns)), schema) if text else rows)
@@ -169,7 +171,7 @@ def to_table(run: Run, given: PathsOrFrame, keep: Sequence[str], reading: Readin
     frame = given.arrow if isinstance(given, Frame) else None
     kept = None if frame is None else frame.select(kept_places(frame.column_names, keep))
     logs = open_unlabelled(run, given, keep if kept is None else (), reading)
-    table = ScoredLogs(run, towers).table(logs)
+    table = ScoredLogs(run, towers).table(logs, _expanded(keep) if kept is None else ())
     if kept is None:
         return table
     names = kept_names(kept.column_names, table.column_names) + table.column_names

@@ -10,8 +10,6 @@ from typing import Any
 
 import keras
 
-from ctrmill.train.layers import stock
-
 _BATCH_NORM = {"gamma": "scale", "beta": "shift", "moving_mean": "mean", "moving_variance": "variance"}
 
 
@@ -23,14 +21,23 @@ def _within(path: str, value: object) -> Iterator[tuple[str, object]]:
         yield path, value
 
 
+def _held(layer: Any, kind: type) -> list[Any]:
+    """List the objects of one type that a layer's attributes hold, once each. Keras has no public list of them."""
+    return list({id(item): item for _, item in _within("", vars(layer)) if isinstance(item, kind)}.values())
+
+
 def _attributes(layer: Any) -> dict[int, str]:
-    """The path of all that the layer holds, by `id`. Keras's own lists are left out."""
+    """Give the path of all that the layer holds, by `id`. Private lists of layers and the like name nothing."""
     paths: dict[int, str] = {}
     for name, value in vars(layer).items():
         if not re.fullmatch(r"_(self_.*|.*layers|.*variables|.*operations.*|functional)", name):
             for path, item in _within(name.lstrip("_"), value):
                 paths.setdefault(id(item), path)
     return paths
+
+
+def is_batch_norm(layer: Any) -> bool:
+    return type(layer).call is keras.layers.BatchNormalization.call
 
 
 def _is_automatic(name: str, kind: str) -> bool:
@@ -43,7 +50,7 @@ def layers(model: Any, prefix: str = "", seen: set[int] | None = None) -> Iterat
     seen.add(id(model))
     yield prefix.rstrip("."), model
     paths = _attributes(model)
-    inner = model.layers if isinstance(model, keras.Model) else model._flatten_layers(False, False)
+    inner = model.layers if isinstance(model, keras.Model) else _held(model, keras.layers.Layer)
     for index, layer in enumerate(inner):
         if id(layer) not in seen:
             automatic = _is_automatic(layer.name, type(layer).__name__)
@@ -55,9 +62,9 @@ def weights(model: Any) -> Iterator[tuple[str, Any]]:
     seen = set()
     for prefix, layer in layers(model):
         paths = _attributes(layer)
-        for index, weight in enumerate(layer._trainable_variables + layer._non_trainable_variables):
+        for index, weight in enumerate(_held(layer, keras.Variable)):
             if id(weight) not in seen:
                 seen.add(id(weight))
                 name = paths.get(id(weight), str(index)) if _is_automatic(weight.name, "variable") else weight.name
-                name = _BATCH_NORM.get(name, name) if stock.is_batch_norm(layer) else name
+                name = _BATCH_NORM.get(name, name) if is_batch_norm(layer) else name
                 yield f"{prefix}.{name}".lstrip("."), weight

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ctrmill.train.layers import context
+from ctrmill.train.layers import context, naming
 
 
 def _dropout(layer: Any, inputs: tf.Tensor, training: bool | None = False) -> tf.Tensor:
@@ -43,28 +43,30 @@ def _batch_norm(layer: Any, inputs: tf.Tensor, training: bool | None = None, mas
     this = context.current()
     # A frozen layer keeps its averages.
     learns = all(id(weight) in this.trained for weight in layer.trainable_weights[:1])
-    return type(layer).call(layer, inputs, bool(training and this.training and this.trained and learns), mask)
+    if not (training and this.training and this.trained and learns and layer.trainable):
+        return type(layer).call(layer, inputs, False, mask)
+    values = tf.cast(inputs, tf.float32)
+    mean, variance = _moments(layer, values, mask)
+    for average, now in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        average.assign(average * layer.momentum + now * (1 - layer.momentum))
+    found = keras.ops.batch_normalization(values, mean, variance, layer.axis, layer.beta, layer.gamma, layer.epsilon)
+    return tf.cast(found, layer.compute_dtype)
 
 
 def tolerance(model: Any) -> float:
     """How far rounding may move a model's outputs."""
-    return 1e-4 if all(layer.compute_dtype == "float32" for layer in model._flatten_layers()) else 0.05
+    return 1e-4 if all(layer.compute_dtype == "float32" for _, layer in naming.layers(model)) else 0.05
 
 
 def is_dropout(layer: Any) -> bool:
     return type(layer).call is keras.layers.Dropout.call
 
 
-def is_batch_norm(layer: Any) -> bool:
-    return type(layer).call is keras.layers.BatchNormalization.call
-
-
 def adapt(layer: Any) -> None:
     """Change this one layer, and not its class, which the user's other models may use."""
     if is_dropout(layer):
         object.__setattr__(layer, "call", partial(_dropout, layer))
-    elif is_batch_norm(layer):
+    elif naming.is_batch_norm(layer) and not getattr(layer, "renorm", False):  # that is refused by `checks`
         object.__setattr__(layer, "call", partial(_batch_norm, layer))
-        object.__setattr__(layer, "_moments", partial(_moments, layer))
     elif isinstance(layer, keras.layers.GRU | keras.layers.LSTM):
         layer.use_cudnn = False  # cuDNN's kernel is not in XLA, and refuses empty lists

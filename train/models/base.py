@@ -11,7 +11,7 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import Expand
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
-from ctrmill.train.layers import naming, stock
+from ctrmill.train.layers import naming
 from ctrmill.train.settings import Settings
 from ctrmill.train.tasks import kinds
 from ctrmill.train.tasks.kind import Kind
@@ -56,7 +56,7 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
     @property
     def sums_over_batch(self) -> bool:
         """Whether a training pass needs sums over all towers' rows."""
-        return any(stock.is_batch_norm(layer) for _, layer in naming.layers(self))
+        return any(naming.is_batch_norm(layer) for _, layer in naming.layers(self))
 
     def read_counts(self, version: Version) -> None:
         """On the host, before training: read what `make_examples` needs to know of the newest version."""

@@ -131,20 +131,16 @@ def _require_plain_ops(model: Model) -> None:
             return model.forward(given)
 
     before = {id(weight) for weight in model.weights}
-    try:
-        with _calls(model):
-            graph = tf.function(forward, autograph=False).get_concrete_function(specs).graph
-    except ValueError as error:
-        if "tf.function only supports singleton tf.Variables" not in str(error):
-            raise
-        _refuse(model, "", model, "makes new layers or weights each time. Make them in `__init__`")
+    with _calls(model):
+        graph = tf.function(forward, autograph=False).get_concrete_function(specs).graph
     written = graph.as_graph_def()
     nodes = [*written.node, *(node for function in written.library.function for node in function.node_def)]
     for pattern, fault in _FORBIDDEN.items():
         for node in (node for node in nodes if re.search(pattern, node.op)):
             _refuse(model, *layers[int(("0", *re.findall(r"ctrmill_layer_(\d+)", node.name))[-1])], fault)
     for name, layer in reversed(layers):
-        if layer._losses or layer.activity_regularizer:
+        on_weights = sum(weight.regularizer is not None for weight in layer.trainable_weights)
+        if len(layer.losses) > on_weights or layer.activity_regularizer:
             _refuse(model, name, layer, "adds a loss on its outputs, which would count padding. Regularise its kernel")
     known = {id(weight.value) for weight in model.weights if id(weight) in before}
     for stray in (variable for variable in graph.variables if id(variable) not in known):
@@ -200,8 +196,11 @@ def _require_masks(model: Model, slack: float) -> None:
 
 def require_sound(model: Model, twin: Model) -> None:
     """For a user's model, once its layers are built. `twin` is another copy, which the checks use up."""
-    for name, layer, output in _outputs(twin, probe.inputs(twin), context.Pass()):
-        if (stock.is_dropout(layer) or stock.is_batch_norm(layer)) and output.shape[0] != probe.ROWS:
+    fault = "makes new layers or weights each time. Make them in `__init__`"
+    with tf.variable_creator_scope(lambda *_, **__: _refuse(model, "", model, fault)):
+        calls = _outputs(twin, probe.inputs(twin), context.Pass())
+    for name, layer, output in calls:
+        if (stock.is_dropout(layer) or naming.is_batch_norm(layer)) and output.shape[0] != probe.ROWS:
             _refuse(model, name, layer, "is given a tensor whose first axis is not the rows. Keep that axis first")
     _require_plain_ops(twin)
     _require_weights(model, twin)

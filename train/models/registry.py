@@ -32,7 +32,7 @@ from ctrmill.train.models.settings import ClickSettings
 from ctrmill.train.models.shared_bottom import SharedBottom
 from ctrmill.train.models.wide_deep import WideDeep
 from ctrmill.train.models.word2vec import Word2Vec
-from ctrmill.train.settings import Settings, without_aliases
+from ctrmill.train.settings import Settings
 
 MAX_DENSE_WEIGHTS = 250_000_000
 
@@ -90,9 +90,8 @@ def check_settings(*layers: Mapping[str, Any], source: str = "The model's settin
             f"{source}: 'architecture' must be one of {', '.join(ARCHITECTURES)}, not {name!r}. "
             "For a model of your own, give its file with --plugin."
         )
-    kind = ARCHITECTURES[name].SETTINGS
-    merged = {key: value for values in layers for key, value in without_aliases(values, kind).items()}
-    return documents.check(kind, merged, source)
+    merged = {key: value for values in layers for key, value in values.items()}
+    return documents.check(ARCHITECTURES[name].SETTINGS, merged, source)
 
 
 @contextmanager

@@ -34,13 +34,13 @@ def add(run: Run, *findings: Evaluation | Ranking | GeneratedData) -> str | None
 
 
 def ranking(run: Run) -> Ranking | None:
-    """The stored ranking, if it is of the model that the run now keeps."""
+    """Read the stored ranking, if it is of the model that the run now keeps."""
     found = _read(Ranking, run, "ranking")
     return found if found and found.step == run.best.state.step else None
 
 
 def evaluation(run: Run, split: str) -> Evaluation | None:
-    """Likewise. What was found of an earlier checkpoint, before the run was resumed, no longer holds."""
+    """Read the stored evaluation of a split, if it is of the model that the run now keeps."""
     found = _read(Evaluation, run, split)
     return found if found and found.step == run.best.state.step else None
 

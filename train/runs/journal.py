@@ -1,6 +1,6 @@
 """What a run writes down as it goes: metrics.jsonl, and the same for TensorBoard.
 
-Each line has `step` and `epoch`, and either `loss`, `learning_rate` (also as `rate`) and `rows_per_second`
+Each line has `step` and `epoch`, and either `loss`, `learning_rate` and `rows_per_second`
 (with `watch`, if asked for), or `valid` (the main task's metrics) and `tasks` (every task's).
 
 Mounts such as Databricks' /Volumes refuse appends. So entries wait in memory, and each flush writes metrics.jsonl anew

@@ -5,77 +5,51 @@ Layout 2 only lacks some keys that have defaults.
 """
 
 import posixpath
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from typing import Any
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata import documents
-from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.store.versions import Version
-from ctrmill.train.data.fields import Fields, IdRanges, Ranges
-from ctrmill.train.settings import ALIASES
+from ctrmill.train.data.fields import Fields, IdRanges
 
 _TABLES = "vectors", "linear", "wide", "contexts"
+_RENAMED = {
+    "rate": "learning_rate",
+    "table_rate": "table_learning_rate",
+    "width": "embedding_dim",
+    "spread": "init_range",
+    "hidden": "hidden_units",
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Shape(Document):
-    schema: Schema
-    dropped: tuple[str, ...] = ()
-    ranges: Ranges  # the ids that have rows
-    table_rows: dict[str, int] = field(default_factory=dict)  # always empty
-    label_rates: tuple[float, ...] = ()
-    negative_rate: float = 1.0
+def _checkpoint(old: dict[str, Any], ids: IdRanges) -> dict[str, Any]:
+    names = (name for name in _TABLES if f"{name}.weights" in old["arrays"])
+    tables = {name: {"ranges": ids.ranges, "shards": old["shards"]} for name in names}
+    return {key: old[key] for key in ("state", "now", "arrays")} | {"tables": tables}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Checkpoint(Document):
-    state: dict[str, Any]
-    shards: int
-    now: tuple[float, float]
-    arrays: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Record(Document):
-    layout: int
-    settings: dict[str, Any]
-    shape: _Shape
-    data: list[Any]
-    warm_start: str | None = None
-    seen: list[Any] = field(default_factory=list)
-    last: _Checkpoint | None = None
-    best: _Checkpoint | None = None
-    scheduled: _Checkpoint | None = None
-
-
-def _checkpoint(old: _Checkpoint, ids: IdRanges) -> dict[str, Any]:
-    names = (name for name in _TABLES if f"{name}.weights" in old.arrays)
-    tables = {name: {"ranges": ids.ranges, "shards": old.shards} for name in names}
-    return {"state": old.state, "now": old.now, "arrays": old.arrays, "tables": tables}
-
-
-def upgrade(source: str, content: object) -> dict[str, Any]:
-    """Turn the content of the file `source` into that of today's layout. Raises `DataError` if it is damaged."""
-    if isinstance(content, dict) and content.get("layout") == 2:
-        return {key: value for key, value in content.items() if key != "layout"}
-    old = documents.check(_Record, content, f"{source} is damaged", DataError)
-    shape, ids = old.shape, IdRanges.union(old.shape.ranges)
-    fields = Fields.of(Version.at(posixpath.join(posixpath.dirname(source), "encoding")).manifest, shape.dropped)
+def _from_layout_1(source: str, old: dict[str, Any]) -> dict[str, Any]:
+    shape, ids = old["shape"], IdRanges.union(old["shape"]["ranges"])
+    schema = documents.check(Schema, shape["schema"], f"{source} is damaged", DataError)
+    fields = Fields.of(Version.at(posixpath.join(posixpath.dirname(source), "encoding")).manifest, shape["dropped"])
     # That layout has no checksum. The run's copy of the manifest has one, and repeats all that decides a score.
-    if (shape.schema, shape.dropped, ids) != (fields.schema, fields.dropped, fields.id_ranges(fields.categorical)):
-        raise DataError(
-            f"{source} is damaged: its fields are not those of the run's encoding/. Restore it from a copy."
-        )
-    settings = {ALIASES.get(key, key): value for key, value in old.settings.items()} | {"streams": 1}
+    if (schema, shape["dropped"], ids) != (fields.schema, [*fields.dropped], fields.id_ranges(fields.categorical)):
+        raise ValueError("its fields are not those of the run's encoding/")
+    settings = {_RENAMED.get(key, key): value for key, value in old["settings"].items()} | {"streams": 1}
     if "precision" in settings:
         settings["scoring_precision"] = settings["precision"]
-    checkpoints = {"last": old.last, "best": old.best, "scheduled": old.scheduled}
-    return {
-        "settings": settings,
-        "fields": asdict(replace(fields, label_rates=shape.label_rates, negative_rate=shape.negative_rate)),
-        "data": old.data,
-        "warm_start": old.warm_start,
-        "seen": old.seen,
-    } | {name: _checkpoint(kept, ids) for name, kept in checkpoints.items() if kept}
+    own = asdict(fields) | {key: shape[key] for key in ("label_rates", "negative_rate")}
+    kept = {name: old[name] and _checkpoint(old[name], ids) for name in ("last", "best", "scheduled")}
+    return {key: old[key] for key in ("data", "warm_start", "seen")} | kept | {"settings": settings, "fields": own}
+
+
+def upgrade(source: str, content: Any) -> dict[str, Any]:
+    """Turn the content of the file `source` into that of today's layout. Raises `DataError` if it is damaged."""
+    try:
+        if content["layout"] == 2:
+            return {key: value for key, value in content.items() if key != "layout"}
+        return _from_layout_1(source, content)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise DataError(f"{source} is damaged: {error!r}. Restore it from a copy.") from None

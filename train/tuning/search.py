@@ -19,7 +19,7 @@ from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.settings import DEFAULT_EPOCHS
 from ctrmill.train.tasks.kinds import monitored
 from ctrmill.train.training import NotSaved, train
-from ctrmill.train.tuning.space import Source, Space, load
+from ctrmill.train.tuning.space import SearchSource, Space, load
 from ctrmill.train.tuning.study import Study
 
 MAX_FAILURES = 10  # with no trial complete, the fault is not in the settings that are searched
@@ -48,7 +48,7 @@ class Search:
     deadline: float  # on the monotonic clock
 
     @staticmethod
-    def open(request: Request, search: Source | None, minutes: float | None, prune: bool) -> "Search":
+    def open(request: Request, search: SearchSource | None, minutes: float | None, prune: bool) -> "Search":
         base = choose_settings(request, None)
         if base.architecture == "word2vec":
             raise UsageError("`tune` is for click models: word2vec has no validation metric to choose by.")

@@ -12,9 +12,9 @@ from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.storage import files
 from ctrmill.train.models import registry
-from ctrmill.train.settings import Settings, without_aliases
+from ctrmill.train.settings import Settings
 
-Source = files.Location | Mapping[str, Any]
+SearchSource = files.Location | Mapping[str, Any]
 
 _FIXED = "architecture", "label", "tasks", "monitor"  # with others, trials would not be measured alike
 
@@ -54,11 +54,10 @@ class Space:
         return {key: json.loads(value) if isinstance(value, str) else value for key, value in drawn.items()}
 
 
-def load(search: Source | None, base: Settings, given: Collection[str]) -> Space:
+def load(search: SearchSource | None, base: Settings, given: Collection[str]) -> Space:
     """The user's space; or else the default one, less the keys that are `given` or that the model lacks."""
     source, own = "--search", asdict(base)
     content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or "default", "train.tuning")
-    content, given = (without_aliases(each, type(base)) for each in (content, dict.fromkeys(given)))
     if search is None:
         content = {key: each for key, each in content.items() if key in own and key not in given}
         if isinstance(own.get("dropout"), tuple):  # a rate for each layer, so the layers must stay

@@ -13,7 +13,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.correlation import spearman
-from ctrmill.train.vectors.scores import Section, VectorScores
+from ctrmill.train.vectors.results import AnalogySection, VectorScores
 from ctrmill.train.vectors.trained import Vectors, unit
 
 CANDIDATES = 300_000  # the commonest values: a question about any other is skipped
@@ -94,7 +94,7 @@ def _analogies(vectors: Vectors, questions: list[_Question]) -> VectorScores:
     for row, question in enumerate(questions):
         members.setdefault(question.section, []).append(row)
     count, answered, accuracy = tally(slice(None))
-    sections = tuple(Section(name, *tally(rows)) for name, rows in members.items())
+    sections = tuple(AnalogySection(name, *tally(rows)) for name, rows in members.items())
     return VectorScores("analogies", count, answered, accuracy=accuracy, sections=sections)
 
 

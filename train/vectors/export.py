@@ -13,7 +13,7 @@ from ctrmill.formats.core.storage import files, outputs
 from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
-from ctrmill.train.vectors.exported import ExportedVectors
+from ctrmill.train.vectors.results import ExportedVectors
 from ctrmill.train.vectors.trained import Matrix, Vectors
 
 PROJECTED = 100_000  # the commonest values; the projector shows no more

@@ -57,6 +57,24 @@ def test_a_name_that_stands_for_loopback_is_refused_if_a_peer_is_elsewhere(monke
         pass
 
 
+def test_a_host_waits_until_its_own_name_resolves(monkeypatch):
+    """As in Kubernetes, where a pod may start before its name is known."""
+    failures, resolve, listen = [socket.gaierror()] * 2, socket.getaddrinfo, socket.create_server
+
+    def once_known(call):
+        def late(*arguments, **options):
+            if failures:
+                raise failures.pop()
+            return call(*arguments, **options)
+
+        return late
+
+    monkeypatch.setattr(socket, "getaddrinfo", once_known(resolve))
+    monkeypatch.setattr(socket, "create_server", once_known(listen))
+    with ports.joining(["127.0.0.1:0"], 0):
+        assert not failures
+
+
 def test_a_host_that_waits_for_its_peers_can_be_stopped(data, tmp_path):
     waiting = start(data, tmp_path, SETTINGS, env={"TF_CONFIG": configs()[0]})
     assert any("Waiting for the hosts" in line for line in waiting.stderr)

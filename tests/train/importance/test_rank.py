@@ -13,7 +13,7 @@ from ctrmill.train.data.parts import in_memory, of_split
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import gates, methods
 from ctrmill.train.importance.methods import METHODS
-from ctrmill.train.importance.ranked_model import Options, RankedModel
+from ctrmill.train.importance.ranked_model import RankedModel, RankOptions
 from ctrmill.train.report.findings import Method
 from ctrmill.train.runs.run import Run
 from ctrmill.train.runs.sample import sample
@@ -111,7 +111,7 @@ def test_a_dear_field_loses_its_place(cli, run):
 @pytest.mark.slow
 @pytest.mark.parametrize("joint", [False, True])
 def test_only_joint_gates_move_the_copy_of_the_model(data, run, joint):
-    ranked = RankedModel(Run.open(run), [data], Towers(), Options(steps=100))
+    ranked = RankedModel(Run.open(run), [data], Towers(), RankOptions(steps=100))
     network, before = gates._network(ranked, joint), weights(run, "best")
     unseen = in_memory(rows(30_000, 9))  # on a few rows, used again and again, a joint model learns the noise by heart
     keep = gates._learn(network, unseen, 0.005, np.ones(6), 100)
@@ -125,7 +125,7 @@ def test_held_out_rows_are_not_corrected_for_sampling_and_training_rows_are(data
     opened = Run.open(run)
     for valid, split, rate in (([VALID], "valid", 1.0), ([], "train", 0.1)):
         sampled = version(tmp_path / split, [rows(50)], valid, [rows(50, 2)], negative_rate=0.1)
-        ranked = RankedModel(opened, [sampled], Towers(), Options())
+        ranked = RankedModel(opened, [sampled], Towers(), RankOptions())
         assert (ranked.split, ranked.model.fields.negative_rate) == (split, rate)
     assert caplog.text.count("no validation rows") == caplog.text.count("expect a noisy ranking") == 1
 

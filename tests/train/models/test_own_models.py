@@ -161,7 +161,7 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
     assert len(EXAMPLE.read_text().splitlines()) < 40
     run, plugin = tmp_path / "run", ("--plugin", EXAMPLE)
     data = ctrmill.prepare(world.log, out=tmp_path / "data", recipe=world.folder / "recipe.toml").path
-    flags = "--model", "example", "--set", "units=8", "--set", "rate=0.02", "--batch-size", 100, "--towers", 2
+    flags = "--model", "example", "--set", "units=8", "--set", "learning_rate=0.02", "--batch-size", 100, "--towers", 2
     assert "add its --plugin" in cli("fit", data, "--out", run, *flags).err
     fitted = cli("fit", data, "--out", run, *flags, "--epochs", 2, *plugin, "--json").json
     assert fitted["best"]["auc"] > 0.65
@@ -225,6 +225,12 @@ class Centred(layers.Layer):
         return values - tf.reduce_mean(values, 0)
 
 
+class Penalised(layers.Layer):
+    def call(self, values):
+        self.add_loss(tf.reduce_sum(values))
+        return values
+
+
 class Untracked(layers.Layer):
     def __init__(self):
         super().__init__()
@@ -242,6 +248,8 @@ class Untracked(layers.Layer):
         (lambda: layers.SpectralNormalization(layers.Dense(3)), r"'odd' \(SpectralNormalization\) changes its own"),
         (lambda: layers.Dense(3, activity_regularizer="l2"), r"'odd' \(Dense\) adds a loss on its outputs"),
         (lambda: layers.Dense(3, dtype="bfloat16"), r"'odd' \(Dense\) has weights that are not float32"),
+        (lambda: layers.BatchNormalization(renorm=True), r"'odd' \(BatchNormalization\) changes its own"),
+        (Penalised, r"'odd' \(Penalised\) adds a loss on its outputs"),
         (lambda: SHARED, r"'odd' \(Dense\) is shared by every copy"),
         (lambda: partial(tf.multiply, y=np.random.default_rng().random()), "uses a constant that differs each time"),
         (Centred, r"'odd' \(Centred\) makes a row's result depend on other rows"),

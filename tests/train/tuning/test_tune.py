@@ -35,7 +35,9 @@ def tune(data, out, **flags):
 
 @pytest.mark.parametrize("model", [name for name in documents.presets("train.models") if name != "word2vec"])
 def test_every_preset_has_a_default_space(model):
-    found = space.load(None, registry.check_settings(documents.read_toml(model, "train.models")), ["rate"]).values
+    found = space.load(
+        None, registry.check_settings(documents.read_toml(model, "train.models")), ["learning_rate"]
+    ).values
     assert "table_l2" in found and "learning_rate" not in found
 
 
@@ -68,7 +70,7 @@ def test_bad_trials_fail_or_are_pruned_and_the_search_goes_on(data, tmp_path, mo
     monkeypatch.setattr(study, "RANDOM_TRIALS", 1)
     (tmp_path / "lr.toml").write_text('architecture = "lr"\nlearning_rate = 0.1')
     for name, rates in (("failed", [-1.0, 0.1]), ("pruned", [1e-9])):
-        tuned = tune(data, tmp_path / name, model=tmp_path / "lr.toml", search={"rate": rates}, trials=3)
+        tuned = tune(data, tmp_path / name, model=tmp_path / "lr.toml", search={"learning_rate": rates}, trials=3)
         bad = [trial for trial in tuned.trials if trial.settings.get("learning_rate") == rates[0]]
         assert bad and {trial.state for trial in bad} == {name} and tuned.best.value > 0.8
         assert not (tmp_path / name / "trials" / str(bad[0].number)).exists()

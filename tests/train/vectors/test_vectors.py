@@ -138,7 +138,7 @@ def test_a_click_models_field_starts_from_the_vectors_of_its_raw_values(cli, run
     expected["vectors"][[22, 30]] = peer[["d7", "a0"]]
     rows.assert_same(expected, rows.weights(tmp_path / "seeded"))
     for flags, message in (
-        ((f"b={run}", "--set", "width=4"), "are 8 wide"),
+        ((f"b={run}", "--set", "embedding_dim=4"), "are 8 wide"),
         ((f"x={run}",), "'x' is not one of"),
         ((f"a={run}",), "No value of 'a'"),
         ((f"b={tmp_path / 'plain'}",), "is a run of deepfm"),

@@ -11,12 +11,10 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying.blocks import convert
-from ctrmill.formats.logs.decoding.verdicts import Verdicts
-from ctrmill.formats.logs.opening.log import Log, LogFile, Reading
+from ctrmill.formats.logs.applying.blocks import to_block
+from ctrmill.formats.logs.reading.raw_rows import RawRows
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.embeddings.tables import Tensors
@@ -42,8 +40,7 @@ def _encode(logs: LogEncoder, raw: Probes, numbers: pa.DataType) -> Batch:
         name: pa.array(raw[name], numbers if _as_floats(name, recipe) else types.get(kind, pa.string()))
         for name, kind in inputs.columns(recipe).items()
     }
-    log = Log(LogFile("", 0, Reading()), recipe, tuple(raw))
-    return logs.encode(Block(convert(columns, log, Verdicts(len(next(iter(raw.values())))), 0)))
+    return logs.encode(to_block(RawRows.of_columns(columns), recipe))
 
 
 def _as_floats(name: str, recipe: Recipe) -> bool:

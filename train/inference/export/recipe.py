@@ -96,11 +96,23 @@ class GraphEncoder:
             text = tf.where(text == spelling, "", text)
         return text
 
+    def _cleaned(self, text: tf.Tensor) -> tf.Tensor:
+        """The twin of `cells.cleaned`. One match passes over the usual values, and only the others are respelled."""
+        text = self._blanked(text)
+        if self._recipe.as_written:
+            return text
+        at = tf.where(tf.strings.regex_full_match(text, cells.ODDLY_SPELLED))
+        odd = tf.gather_nd(text, at)
+        for pattern, replacement in cells.RESPELLINGS:
+            odd = tf.strings.regex_replace(odd, pattern, replacement)
+        return tf.tensor_scatter_nd_update(text, at, self._blanked(odd))
+
     def _texts(self, raw: Raw, made: list[Columns]) -> Columns:
         """The value of every field that has one text a row. `made` has those that come from numbers."""
         recipe, given = self._recipe, raw.texts.holding(self._blanked(trimmed(raw.texts.values)))
         defaults = {name: group.default for group in recipe.categories for name in group.fields}
         found = given.only(list(defaults))
+        found = found.holding(self._cleaned(found.values))
         if any(defaults.values()):
             fills = tf.gather(list(defaults.values()), found.owners())
             found = found.holding(tf.where(found.values == "", fills, found.values))
@@ -118,7 +130,7 @@ class GraphEncoder:
 
     def _listed(self, name: str, lists: tf.RaggedTensor, rule: Lists) -> tf.RaggedTensor:
         items = trimmed(lists.values)
-        items = self._blanked(trimmed(tf.strings.regex_replace(items, cells.QUOTES, "")) if rule.brackets else items)
+        items = self._cleaned(trimmed(tf.strings.regex_replace(items, cells.QUOTES, "")) if rule.brackets else items)
         kept = tf.where(items != "")[:, 0]
         owners = tf.gather(lists.value_rowids(), kept)
         if rule.max_items:
