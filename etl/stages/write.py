@@ -1,4 +1,4 @@
-"""The global shuffle, and the parts.
+"""The last stage of `prepare`: shuffles encoded rows to their positions, and writes the parts.
 
 A task writes a run of parts. It receives their rows in chunks, each a range of positions that fits in memory, so a
 huge part arrives as many chunks in order, and many tiny parts arrive as one.
@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby, pairwise, starmap
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -17,10 +17,9 @@ import pyarrow as pa
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine
-from ctrmill.etl.stages import sorting
-from ctrmill.etl.stages.order import Numbers, Order
+from ctrmill.etl.stages.order import Numbers, RowOrder
 from ctrmill.formats.core.columns.arrays import allocate
-from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch, gathered
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.records import parts
@@ -35,12 +34,13 @@ _TASK_BITS = 32  # a chunk's key is its task's number, shifted by this, plus its
 
 
 def row_format(schema: Schema, ids: int) -> fragments.RowFormat:
+    """Describe how an encoded row is shuffled. Its ids take the fewest bytes that hold `ids`."""
     return fragments.RowFormat(
         [
             ("position", "<i8"),
             ("sparse", np.min_scalar_type(max(ids, 1 << 8)), (len(schema.sparse),)),
             ("dense", "<f4", (len(schema.dense),)),
-            ("labels", "<i4", (len(schema.labels),)),
+            ("labels", "<i4", (len(schema.all_labels),)),
             ("weight", "<f4", (int(schema.weight is not None),)),
             ("targets", "<f4", (len(schema.targets),)),
             *((f"vector {at}", "<f4", (length,)) for at, (_, length) in enumerate(schema.vectors)),
@@ -49,17 +49,19 @@ def row_format(schema: Schema, ids: int) -> fragments.RowFormat:
     )
 
 
-Tally = Counter[tuple[str, str]]  # by what is counted, and the label or the field
+Tally = Counter[tuple[str, str]]  # keyed by "positives", "lacking" or "rare", and a label or a field
 
 
 @dataclass(frozen=True)
 class Written:
     splits: dict[str, Split]
-    rare: dict[str, int]  # how often training rows hold each of `Plan.rare_ids`
+    rare: dict[str, int]  # how often training rows hold each of `PartPlan.rare_ids`
 
 
 @dataclass(frozen=True)
-class Plan:
+class PartPlan:
+    """Which positions each part holds, and which task writes it."""
+
     folder: str
     schema: Schema
     format: Format
@@ -75,19 +77,16 @@ class Plan:
         return self.row_format.record["sparse"].base
 
     def scatter(self, encoded: Iterable[tuple[Batch, Numbers]]) -> Batches:
-        """Fragments, from rows and their positions. The more chunks there are, the more rows wait to go together."""
-        held, size = [], 0
-        for batch, positions in encoded:
-            held.append(self._rows(batch, positions))
-            size += sum(column.nbytes for column in held[-1])
-            if size >= min(len(self.keys) * _FRAGMENT_BYTES, CHUNK_BYTES):
-                yield self._fragments(held)
-                held, size = [], 0
-        if held:
-            yield self._fragments(held)
+        """Pack rows, given with their positions, into a fragment for each chunk. Rows wait, to keep fragments large."""
+        least = min(len(self.keys) * _FRAGMENT_BYTES, CHUNK_BYTES)
+        for held in gathered(starmap(self._rows, encoded), lambda rows: sum(each.nbytes for each in rows), least):
+            fixed, *ragged = zip(*held, strict=True)
+            records = np.concatenate(fixed) if fixed[1:] else fixed[0]
+            chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
+            yield self.row_format.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
 
     def _rows(self, batch: Batch, positions: Numbers) -> Sequence[Any]:
-        """The records, and then each column of varying width."""
+        """Convert a batch to `row_format`: its records, and then a column of bytes for each list and key."""
         records = allocate(len(batch), self.row_format.record)
         records["position"], records["sparse"] = positions, batch.sparse
         records["dense"], records["labels"] = batch.dense, batch.labels
@@ -99,29 +98,19 @@ class Plan:
         lists = (fragments.binary(8 * each.offsets.to_numpy(), each.values.to_numpy()) for each in batch.lists)
         return records, *lists, *batch.keys
 
-    def _fragments(self, held: Sequence[Sequence[Any]]) -> pa.RecordBatch:
-        fixed, *ragged = zip(*held, strict=True)
-        records = np.concatenate(fixed) if fixed[1:] else fixed[0]
-        chunks = np.searchsorted(self.cuts, records["position"], "right") - 1
-        return self.row_format.scatter(self.keys, chunks, records, [pa.concat_arrays(each) for each in ragged])
-
     def _batches(self, shuffled: Batches) -> Iterator[tuple[int, Batch]]:
-        """A task's rows in order, each batch with the number of its part."""
+        """Yield a task's rows in order of position, each batch with the number of its part."""
+        width = self.row_format.strings
         for _, chunk in fragments.by_key(shuffled):
             records, ragged = self.row_format.gather(chunk)
             positions = records["position"].copy()
-            order = sorting.argsort(positions.view(np.uint64))
+            order = np.argsort(positions)
             ends = np.append(np.searchsorted(positions, self.edges, sorter=order), len(order))
             for part in np.flatnonzero(np.diff(ends)).tolist():
                 for first in range(ends[part], ends[part + 1], _BATCH_ROWS):
                     rows = order[first : min(first + _BATCH_ROWS, ends[part + 1])]
-                    yield (
-                        part,
-                        self._batch(
-                            records.take(rows),
-                            [ragged.take(rows * self.row_format.strings + at) for at in range(self.row_format.strings)],
-                        ),
-                    )
+                    strings = [ragged.take(rows * width + at) for at in range(width)]
+                    yield part, self._batch(records.take(rows), strings)
             del records, ragged  # before the next chunk is gathered
 
     def _batch(self, records: np.ndarray, ragged: Sequence[pa.BinaryArray]) -> Batch:
@@ -139,17 +128,12 @@ class Plan:
         )
 
     def _tally(self, batch: Batch) -> Iterator[tuple[tuple[str, str], int]]:
-        schema = self.schema
-        for name, labels in zip(schema.labels, batch.labels.T, strict=True):
+        schema, lists = self.schema, dict(zip(self.schema.lists, batch.lists, strict=True))
+        for name, labels in zip(schema.labels, batch.labels.T, strict=False):
             yield ("positives", name), int(np.count_nonzero(labels == 1))
             yield ("lacking", name), int(np.count_nonzero(labels < 0))
         for name, rare_id in self.rare_ids.items():
-            listed = name in schema.lists
-            ids = (
-                batch.lists[schema.lists.index(name)].flatten()
-                if listed
-                else batch.sparse[:, schema.sparse.index(name)]
-            )
+            ids = lists[name].flatten() if name in lists else batch.sparse[:, schema.sparse.index(name)]
             yield ("rare", name), int(np.count_nonzero(np.asarray(ids) == rare_id))
 
     def write_part(self, number: int, batches: Iterable[Batch]) -> tuple[Part, Tally]:
@@ -172,12 +156,15 @@ def plan(
     schema: Schema,
     format: Format,
     ids: int,
-    order: Order,
+    order: RowOrder,
     counts: Sequence[int | None],
     ragged_bytes: int,
     rare_ids: dict[str, int],
-) -> Plan:
-    """`counts` are each split's parts, where the user chose. `ragged_bytes` estimates a row's lists and keys."""
+) -> PartPlan:
+    """Cut the splits into parts and chunks.
+
+    `counts` are each split's parts, or None to go by size. `ragged_bytes` estimates a row's lists and keys.
+    """
     rows = row_format(schema, ids)
     chunk_rows = max(1, CHUNK_BYTES // (rows.record.itemsize + ragged_bytes))
     usual = counts[0] or math.ceil((order.sizes[0] * order.negative_rate or max(order.sizes)) / chunk_rows)
@@ -195,13 +182,12 @@ def plan(
         together = max(1, step // math.ceil(span / count))
         runs += (range(a, b, step) for a, b in pairwise([*bounds[:-1:together], bounds[-1]]) if a < b)
     keys = [task << _TASK_BITS | chunk for task, run in enumerate(runs) for chunk in range(len(run))]
-    return Plan(
-        folder, schema, format, rows, names, np.array(edges), np.array([*chain(*runs)]), np.array(keys), rare_ids
-    )
+    cuts = np.array([*chain(*runs)])
+    return PartPlan(folder, schema, format, rows, names, np.array(edges), cuts, np.array(keys), rare_ids)
 
 
-def write_splits(engine: Engine, plan: Plan, encoded: Dataset, source: Dataset) -> Written:
-    """Shuffle what `plan.scatter` made, and write every part. Its `source` is released in between."""
+def write_splits(engine: Engine, plan: PartPlan, encoded: Dataset, source: Dataset) -> Written:
+    """Shuffle the fragments from `plan.scatter`, release the dataset `source` behind them, and write every part."""
     count = int(plan.keys[-1] >> _TASK_BITS) + 1
     moved = engine.shuffle("Encoding", [encoded], count, 1 << _TASK_BITS, ordered=count < len(plan.keys))
     engine.release(source)

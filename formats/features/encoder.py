@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns.arrays import allocate
 from ctrmill.formats.core.columns.batch import Batch
-from ctrmill.formats.features import cells
+from ctrmill.formats.features import cells, classes
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.strings import Lookup
@@ -48,7 +48,7 @@ class Encoder:
         self._known = {name: lookups[owner] for name, owner in owners.items()}
 
     def encode(self, block: Block) -> Batch:
-        """Encode the block's kept rows. Labels, targets, keys and the weight pass through."""
+        """Encode the block's kept rows. 0/1 labels, targets, keys and the weight pass through."""
         batch = self.encode_by_columns(block, np.int64)
         return replace(batch, dense=np.ascontiguousarray(batch.dense), sparse=np.ascontiguousarray(batch.sparse))
 
@@ -60,7 +60,9 @@ class Encoder:
         items = {name: np.take(*self._ids(block, name)) for name in schema.lists}
         lists = tuple(pa.ListArray.from_arrays(block.offsets(name), ids) for name, ids in items.items())
         vectors = tuple(np.nan_to_num(block.vectors(*each), False, 0, 0, 0) for each in schema.vectors)
-        return Batch(block.labels, dense, sparse, lists, block.keys, block.weight, block.targets, vectors)
+        numbered = [classes.numbers(column, self.statistics[name]["classes"]) for name, column in block.classes.items()]
+        labels = np.column_stack([block.labels, *numbered]) if numbered else block.labels
+        return Batch(labels, dense, sparse, lists, block.keys, block.weight, block.targets, vectors)
 
     def unseen(self, block: Block, name: str) -> int:
         """How many of a counted field's values in the block are rare or new: present, but with no id of their own."""

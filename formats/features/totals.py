@@ -1,4 +1,4 @@
-"""What is counted and summed over training rows, to fit the transforms and to fill the manifest."""
+"""Counts and summarises each field over training rows, to fit the transforms and to fill the manifest."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from ctrmill.formats.features import classes
 from ctrmill.formats.features.block import Block, Mask, bincount
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.transforms import Standard, Statistics
@@ -20,10 +21,11 @@ class Totals:
     missing: Counter[str] = field(default_factory=Counter)
     unreadable: Counter[str] = field(default_factory=Counter)
     numbers: dict[str, Any] = field(default_factory=dict)  # from `Transform.summarize`
+    class_rows: classes.ClassCounts = field(default_factory=Counter)  # of held-out rows too
 
     @staticmethod
     def of(block: Block, recipe: Recipe, mask: Mask = None, *, fitting: bool = True) -> "Totals":
-        """The totals of the rows of `mask`. `numbers` is left empty unless they are for `fitting`."""
+        """Total a block's rows within `mask`. `numbers` is filled only if they are for `fitting`."""
         totals = Totals()
         mask = np.ones(len(block), bool) if mask is None else mask
         rows = int(np.count_nonzero(mask))
@@ -52,15 +54,17 @@ class Totals:
         for name, values in zip(recipe.targets, block.targets.T, strict=True) if fitting else ():
             if summary := Standard().summarize(values.astype(np.float64), mask.astype(np.int64)):
                 totals.numbers[name] = summary
+        for name, column in block.classes.items():
+            totals.class_rows.update(classes.count(name, column, mask))
         return totals
 
     def __add__(self, other: "Totals") -> "Totals":
         both = {name: self.numbers[name] + other.numbers[name] for name in self.numbers.keys() & other.numbers.keys()}
         tallies = self.values + other.values, self.missing + other.missing, self.unreadable + other.unreadable
-        return Totals(*tallies, self.numbers | other.numbers | both)
+        return Totals(*tallies, self.numbers | other.numbers | both, self.class_rows + other.class_rows)
 
     def fit(self, recipe: Recipe) -> Statistics:
-        """The statistics of a manifest. Targets are stored as they are, but a model wants their mean and spread."""
+        """Fit each transform, and each target's mean and spread. Returns the manifest's `statistics`."""
         transforms = recipe.transforms | dict.fromkeys(recipe.targets, Standard())
         fits = ((name, transform.fit(self.numbers.get(name))) for name, transform in transforms.items())
         return {name: fitted for name, fitted in fits if fitted}

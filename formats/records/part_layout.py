@@ -1,4 +1,4 @@
-"""The columns that each format stores a `Batch` in."""
+"""Converts between a `Batch` and the columns in which a format stores it."""
 
 from typing import Any
 
@@ -19,15 +19,18 @@ class Layout:
     """Converts between a `Batch` and a format's columns: one for each field in Parquet, and lists in the others."""
 
     def __init__(self, schema: Schema, format: Format) -> None:
-        self._schema = schema
+        self._schema, self._names = (
+            schema,
+            {"labels": schema.all_labels, "dense": schema.dense, "sparse": schema.sparse},
+        )
         names, first_cross = schema.features, len(schema.sparse) - len(schema.crosses)
         # A column's name, its matrix, and the matrix's column or columns that it holds.
         self._groups: list[tuple[str, str, int | slice]]
         if format == "parquet":
-            self._groups = [(name, role, at) for role in _MATRICES for at, name in enumerate(getattr(schema, role))]
+            self._groups = [(name, role, at) for role in _MATRICES for at, name in enumerate(self._names[role])]
         else:
             cut = first_cross if names.crosses and format != "text" else len(schema.sparse)
-            label = (names.label, "labels", slice(0, len(schema.labels)))
+            label = (names.label, "labels", slice(0, len(schema.all_labels)))
             dense, sparse = (names.dense, "dense", slice(0, len(schema.dense))), (names.sparse, "sparse", slice(0, cut))
             crosses = (names.crosses or "", "sparse", slice(cut, len(schema.sparse)))
             filled = [group for group in (label, dense, sparse, crosses) if group[2].stop > group[2].start]
@@ -47,7 +50,7 @@ class Layout:
         self.columns = pa.schema([pa.field(name, kind, nullable=False) for name, kind in columns])
 
     def to_arrow(self, batch: Batch) -> pa.RecordBatch:
-        """A `Batch` as the format's `columns`."""
+        """Convert a `Batch` to the format's `columns`. Raises `DataError` if an id does not fit int32."""
         columns = []
         for _, role, where in self._groups:
             values = getattr(batch, role)[:, where]
@@ -63,14 +66,14 @@ class Layout:
         return pa.record_batch(columns, schema=self.columns)
 
     def from_arrow(self, rows: pa.RecordBatch) -> Batch:
-        """Decoded columns as a `Batch`. Raises `KeyError` or `ValueError` if they do not fit the schema."""
+        """Convert decoded columns to a `Batch`. Raises `KeyError` or `ValueError` if they do not fit the schema."""
         schema, count = self._schema, len(rows)
         if any(column.null_count for column in rows.columns):
             raise ValueError("a value is missing")
         matrices: list[NDArray[Any]] = []
         for role, dtype in _MATRICES.items():
             held = [_values(rows[name]).to_numpy() for name, owner, _ in self._groups if owner == role]
-            shape = (count, len(getattr(schema, role)))
+            shape = (count, len(self._names[role]))
             if len(held) == shape[1]:
                 matrix = np.array(held, dtype).reshape(shape[::-1]).T
             else:
@@ -90,7 +93,7 @@ class Layout:
 
 
 def _values(column: pa.Array) -> pa.Array:
-    """The values of a column with no nulls. Unlike `flatten`, it never has to wait to get the GIL back."""
+    """Flatten a column with no nulls. Arrow's `flatten` would release the GIL, and then wait to get it back."""
     if not arrays.is_list(column.type):
         return column
     offsets = arrays.string_offsets(column)

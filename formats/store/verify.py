@@ -1,4 +1,4 @@
-"""Checking every file of a version against its manifest."""
+"""Checks every file of a version against its manifest, for `versions verify`."""
 
 import posixpath
 from collections.abc import Iterator
@@ -29,9 +29,8 @@ class Verified:
     bytes: int
 
     def __rich__(self) -> RenderableType:
-        return terminal.plain(
-            f"{self.version} is whole: {self.files:,} files, {self.rows:,} rows, {self.bytes:,} bytes."
-        )
+        sizes = f"{self.files:,} files, {self.rows:,} rows, {self.bytes:,} bytes"
+        return terminal.plain(f"{self.version} is whole: {sizes}.")
 
 
 def verify(version: Version) -> Verified:
@@ -61,28 +60,20 @@ def verify(version: Version) -> Verified:
 
 
 def _file_fault(version: Version, part: Part) -> str | None:
-    """What is wrong with a file's size, its digest or, in Parquet, its count of rows."""
-    path = files.join(version.path, part.path)
-    info = files.info(path)
-    if not info.is_file:
-        return "is missing"
-    if info.size != part.bytes:
-        return f"has {info.size:,} bytes, not {part.bytes:,}"
-    if Part.of(version.path, part.path, part.rows) != part:
-        return "its content has changed: the SHA-256 digest differs"
-    if path.endswith(".parquet"):
-        with files.open_input(path) as file:
-            if (rows := pq.read_metadata(file).num_rows) != part.rows:
-                return f"has {rows:,} rows, not {part.rows:,}"
-    return None
+    """Say what is wrong with a file's size, its digest or, in Parquet, its count of rows."""
+    if (fault := part.fault(version.path)) or not part.path.endswith(".parquet"):
+        return fault
+    with files.open_input(files.join(version.path, part.path)) as file:
+        rows = pq.read_metadata(file).num_rows
+    return None if rows == part.rows else f"has {rows:,} rows, not {part.rows:,}"
 
 
 def _scan(version: Version, part: Part) -> NDArray[np.int64] | str:
-    """A part's positive rows for each label, or its fault. `read` checks the digest and the count of rows."""
+    """Decode a part. Returns its positive rows for each label, or a message if it is damaged."""
     positives, limit = np.zeros(len(version.manifest.schema.labels), np.int64), version.manifest.ids
     try:
         for batch in version.read(part):
-            positives += (batch.labels == 1).sum(axis=0)
+            positives += (batch.labels[:, : len(positives)] == 1).sum(axis=0)
             for ids in (batch.sparse, *(column.flatten().to_numpy() for column in batch.lists)):
                 if ids.size and not 0 <= ids.min() <= ids.max() < limit:
                     raise DataError(f"has ids from {ids.min():,} to {ids.max():,}, and the version has {limit:,}")

@@ -51,6 +51,7 @@ class Evaluated:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the main task's metrics
     rejected: int = 0  # rows of raw logs that could not be read
     seen: tuple[str, ...] = ()  # the raw logs that the run was trained or validated on
+    accuracy: float | None = None  # if the main task is a label of several classes
 
     def __rich__(self) -> Group:
         return Group(*self._pieces())

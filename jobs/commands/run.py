@@ -111,7 +111,7 @@ def run(
     _rehearse(request, resumed, rules)
 
     if split is None and valid is None and valid_from is None and (test is not None or test_from is not None):
-        split = (0.9, 0.1, 0) if schema.labels or schema.targets else None  # or nothing would stop it overfitting
+        split = (0.9, 0.1, 0) if rules.outcomes else None  # or nothing would stop it overfitting
     terminal.log.info(f"Preparing {data}.")
     prepared = preparing.prepare(
         logs,
@@ -135,7 +135,7 @@ def run(
     )
     terminal.log.info(f"Training {folder}.")
     fitted = fitting.Fitted.of(train(replace(request, versions=[open_version(prepared.path)])))
-    labelled = schema.labels or schema.targets
+    labelled = rules.outcomes
     if not (labelled and (prepared.rows["test"] or prepared.rows["valid"])):
         if labelled:
             terminal.log.warning("No rows are held out, so the model is not measured. Give --test, or another --split.")
@@ -162,6 +162,7 @@ def _rehearse(request: "Request", resumed: Run | None, recipe: Recipe) -> None:
     # How many ids there are, and how long a vector is, only the logs can tell.
     schema = replace(recipe.schema, vectors=tuple((name, length or 1) for name, length in recipe.schema.vectors))
     ranges: dict[str, Ranges] = dict.fromkeys(schema.sparse + schema.lists, ((0, 1),))
-    fields = Fields(schema=schema, ids=1, ranges=ranges, shares=recipe.shares)
+    classes: dict[str, tuple[str, ...]] = dict.fromkeys(schema.classes, ("a", "b"))
+    fields = Fields(schema=schema, ids=1, ranges=ranges, shares=recipe.shares, classes=classes)
     model = registry.build(plan.choose_settings(request, resumed), fields)
     matching(model.settings.trainable or "", model.trainable_names)

@@ -70,6 +70,8 @@ class Fields(Document):
     first_sizes: dict[str, int] = field(default_factory=dict)  # each field's ids when the model was new: its width
     # Numbers that a warm start puts back on the scale that its weights were trained on: a factor and an offset.
     rescaled: dict[str, tuple[float, float]] = field(default_factory=dict)
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each label that has several, by number
+    class_rates: dict[str, tuple[float, ...]] = field(default_factory=dict)  # each class's share of the training rows
 
     @staticmethod
     def of(manifest: Manifest, dropped: Collection[str] = ()) -> "Fields":
@@ -87,6 +89,7 @@ class Fields(Document):
             target_means=tuple(fitted.get("shift", 0.0) for fitted in targets),
             target_spreads=tuple(fitted.get("scale", 1.0) for fitted in targets),
             shares={summary.name: summary.shares for summary in manifest.fields if summary.shares},
+            classes={name: tuple(manifest.statistics[name]["classes"]) for name in manifest.schema.classes},
         )
 
     def kept(self, names: tuple[str, ...]) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ def read(parts: Iterable[PartReader], skip: int = 0) -> Iterator[Batch]:
 def blank_rows(schema: Schema, rows: int = 0) -> Batch:
     """Rows of zeros, with empty lists and keys."""
     return Batch(
-        np.zeros((rows, len(schema.labels)), np.int32),
+        np.zeros((rows, len(schema.all_labels)), np.int32),
         np.zeros((rows, len(schema.dense)), np.float32),
         np.zeros((rows, len(schema.sparse)), np.int64),
         (pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), pa.array([], pa.int64())),) * len(schema.lists),

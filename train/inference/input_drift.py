@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.features import classes
 from ctrmill.formats.features.block import Block, bincount
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Transform
@@ -82,6 +83,7 @@ class Drift:
 
     def __init__(self, manifest: Manifest, transforms: Mapping[str, Transform], lists: Iterable[str]) -> None:
         self._totals, self._unseen, self._lists = Totals(), Counter[str](), {*lists}
+        self._statistics = manifest.statistics
         self._trained = {field.name: field for field in manifest.fields}
         # Numbers that were capped for the fit lay above its range in training too.
         capped = {name for group in manifest.recipe.get("numbers", ()) if group["fit_max"] for name in group["fields"]}
@@ -121,6 +123,8 @@ class Drift:
         warn = terminal.log.warning
         if self.looks_encoded:
             warn(f"{prefix}The categories look like a dataset version's ids, and not raw values. Give raw logs.")
+        for label in dict.fromkeys(label for label, *_ in self._totals.class_rows):
+            classes.warn_of_unknown(label, self._totals.class_rows, self._statistics[label]["classes"])
         if self.unreadable:
             counts = ", ".join(f"{name} ({count:,})" for name, count in self.unreadable.most_common(_NAMED))
             warn(f"{prefix}Some numbers or times cannot be read, and count as missing: {counts}.")

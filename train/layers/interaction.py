@@ -66,15 +66,16 @@ class CrossNetwork(keras.layers.Layer):  # type: ignore[misc]
 
 
 class BilinearFusion(keras.layers.Layer):  # type: ignore[misc]
-    """Σₕ xₕᵀ Wₕ yₕ, where x and y are each cut into `heads` equal pieces: [B, 1]."""
+    """Σₕ xₕᵀ Wₕ yₕ, where x and y are each cut into `heads` equal pieces: [B, `units`], with a W for each unit."""
 
-    def __init__(self, first: int, second: int, heads: int) -> None:
+    def __init__(self, first: int, second: int, heads: int, units: int = 1) -> None:
         super().__init__(name="fusion", autocast=False)
         start = keras.initializers.RandomNormal(0, (2 * heads / (first * second)) ** 0.5)
-        self.kernel = self.add_weight((heads, first // heads, second // heads), start, name="kernel")
+        self.kernel = self.add_weight((heads, first // heads, second // heads * units), start, name="kernel")
         self.built = True
 
     def call(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         kernels = tf.unstack(self.kernel.value)
         mapped = tf.concat(list(map(tf.matmul, tf.split(first, len(kernels), 1), kernels)), 1)
-        return tf.reduce_sum(mapped * second, 1, keepdims=True)
+        by_unit = tf.reshape(mapped, [-1, second.shape[1], mapped.shape[1] // second.shape[1]])
+        return tf.reduce_sum(by_unit * second[:, :, None], 1)

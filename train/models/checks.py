@@ -72,9 +72,9 @@ def require_tasks(model: Model) -> None:
 
 
 def require_logits(model: Model, logits: tf.Tensor) -> None:
-    if tuple(logits.shape) != (probe.ROWS, columns := len(model.prior_logits)):
+    if tuple(logits.shape) != (probe.ROWS, columns := model.logits_count):
         shapes = f"{list(logits.shape)} for {probe.ROWS} rows, and not [{probe.ROWS}, {columns}]"
-        _refuse(model, "", model, f"gives logits of shape {shapes}. Give one column for each task")
+        _refuse(model, "", model, f"gives logits of shape {shapes}. Give `self.logits_count` columns")
     if not np.isfinite(logits).all():
         _refuse(model, "", model, "gives logits that are not finite for ordinary rows. Allow for empty lists")
 

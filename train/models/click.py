@@ -26,11 +26,11 @@ from ctrmill.train.tasks.task import Task
 
 
 class Model(BaseModel):
-    """A Keras layer from a batch's `Features` to logits, [B, T], with one column for each of `self.tasks`.
+    """A Keras layer from a batch's `Features` to logits, [B, `logits_count`], in the order of `self.tasks`.
 
     In `__init__`, call `add_table` and make your layers. In `call`, apply them. There is one task to begin with: the
-    `label` setting, or else the data's first label or target. A label's loss is its binary cross-entropy. A target's
-    column is in spreads from its mean, and is turned into the target's own units for you.
+    `label` setting, or else the data's first label or target. A label's loss is its cross-entropy. A target's
+    column is in standard deviations from its mean, and is turned into the target's own units for you.
 
     Logits are on the scale of the unsampled logs. Where negatives were sampled only the loss is shifted, so the scores
     need no correction.
@@ -110,13 +110,18 @@ class Model(BaseModel):
         return self.input_layout.dense_columns + self.input_layout.columns("vectors")
 
     def call(self, features: Features) -> tf.Tensor:
-        """The logits: [B, T], or [B] for one task. As in any Keras layer, it may also take `training`."""
+        """Compute the logits: [B, `logits_count`], or [B] for one. Like any Keras layer, it may take `training`."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `call(self, features)`")
 
     def logits_layer(self, inputs: Owners, name: str = "output", task: int = 0) -> FieldDense:
         """Make the dense layer that gives one task's logits, with its bias at the best constant guess."""
         kind = self.task_kinds[task]
         return FieldDense(inputs, kind.width, kind.prior(), name)
+
+    @property
+    def logits_count(self) -> int:
+        """How many columns the logits have: one for each task, but one for each class of a label of several."""
+        return sum(kind.width for kind in self.task_kinds)
 
     @property
     def prior_logits(self) -> list[float]:

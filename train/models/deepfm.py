@@ -44,10 +44,13 @@ class DeepFm(Model):
         vectors = dense[len(fields.numeric) :]  # go to the hidden layers as they are
         self.deep = settings.mlp("deep", repeated(fields.numeric, dim) + vectors + repeated(embedded, dim))
         # The output unit's kernel, in three pieces. FM terms start with the weight of 1 that they have in an FM.
-        self.first = add_field_weight(self, "output.first_order", [first_order, 1], "ones")
-        self.second = add_field_weight(self, "output.second_order", [dim, 1], "ones")
-        self.last = add_field_weight(self, "output.kernel", [self.deep.outputs, 1], "glorot_uniform")
-        self.bias = add_field_weight(self, "output.bias", [1], keras.initializers.Constant(self.prior_logit))
+        # A term that is the same for all classes would cancel out, so for several, those weights start at random.
+        count = self.logits_count
+        start = "ones" if count == 1 else keras.initializers.RandomNormal(0, 1)
+        self.first = add_field_weight(self, "output.first_order", [first_order, count], start)
+        self.second = add_field_weight(self, "output.second_order", [dim, count], start)
+        self.last = add_field_weight(self, "output.kernel", [self.deep.outputs, count], "glorot_uniform")
+        self.bias = add_field_weight(self, "output.bias", [count], keras.initializers.Constant(self.prior_logits))
 
     def _fold(self, kernel: tf.Tensor) -> tf.Tensor:
         """(x v) W = x (v W), so a numeric field needs one input to the hidden layers, and not K."""

@@ -65,7 +65,7 @@ class Din(Model):
         products = tuple((name, candidate) for name, candidate in self.pairs.items() for _ in range(dims[name]))
         self.deep = settings.mlp("deep", columns + products)
         self.last = self.logits_layer(self.deep.outputs)
-        self.direct = add_field_weight(self, "output.products", [products, 1], "ones")
+        self.direct = add_field_weight(self, "output.products", [products, self.logits_count], "ones")
 
     def call(self, features: Features) -> tf.Tensor:
         found = {name: features[name] for name in self.order if name not in self.attention}

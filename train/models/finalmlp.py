@@ -56,7 +56,7 @@ class FinalMlp(Model):
             gate = FieldDense(hidden.outputs, columns, name=f"{stream}.gate.output")
             self.streams.append((fields.kept(context), hidden, gate, settings.mlp(stream, columns, units)))
         first, second = (deep.outputs for *_, deep in self.streams)
-        self.fusion = BilinearFusion(len(first), len(second), settings.fusion_heads)
+        self.fusion = BilinearFusion(len(first), len(second), settings.fusion_heads, self.logits_count)
         self.last = self.logits_layer(first + second)
 
     def call(self, features: Features) -> tf.Tensor:

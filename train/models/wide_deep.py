@@ -18,7 +18,7 @@ class WideDeep(Model):
     def __init__(self, settings: DeepSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
         crosses = fields.schema.crosses
-        self.add_table("wide", 1, fields.kept(crosses) if crosses else None)
+        self.add_table("wide", self.logits_count, fields.kept(crosses) if crosses else None)
         deep = self.add_inputs([name for name in fields.categorical if name not in crosses])
         self.deep = settings.mlp("deep", deep)
         self.last = self.logits_layer(self.deep.outputs)

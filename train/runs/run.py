@@ -192,7 +192,10 @@ class Run:
     def require_labels(self, version: Version) -> None:
         """The vocabulary's digest covers the fields alone, and a model takes labels by position."""
         schemas = self.record.fields.schema, version.manifest.schema
-        own, other = ((*each.labels, *(f"{name} (a target)" for name in each.targets)) for each in schemas)
+        own, other = (
+            (*each.labels, *map("{} (a target)".format, each.targets), *map("{} (of classes)".format, each.classes))
+            for each in schemas
+        )
         if not other:
             raise DataError(
                 f"{version.path} has no labels to measure against. `ctrmill predict` scores unlabelled logs."

@@ -20,13 +20,19 @@ def sample(parts: Sequence[PartReader], rows: int) -> Batch | None:
 
 
 def with_weighted_rates(fields: Fields, train: Sequence[PartReader]) -> Fields:
-    """A manifest counts rows. Where they have weights, the loss sees other rates and means."""
-    rows = sample(train[:: len(train) // RATE_PARTS + 1], RATE_ROWS) if fields.schema.weight else None
-    if rows is None or rows.weight is None or not rows.weight.any():
+    """Fill in from a sample what a manifest does not count: the rates of classes, and of rows that have weights."""
+    wanted = fields.schema.weight or fields.classes
+    rows = sample(train[:: len(train) // RATE_PARTS + 1], RATE_ROWS) if wanted else None
+    if rows is None or not (weights := np.ones(len(rows)) * (1 if rows.weight is None else rows.weight)).any():
         return fields
-    weights = rows.weight.astype(np.float64)
     lightest = weights[weights > 0].min()  # half a row of each class keeps a rate off 0 and 1
-    rates = (weights @ (rows.labels == 1) + lightest / 2) / (weights @ (rows.labels >= 0) + lightest)
+    labels, numbered = np.hsplit(rows.labels, [len(fields.labels)])
+    for (name, classes), numbers in zip(fields.classes.items(), numbered.T, strict=True):
+        counts = np.bincount(numbers + 1, weights, len(classes) + 1)[1:] + lightest / 2
+        fields = replace(fields, class_rates=fields.class_rates | {name: tuple((counts / counts.sum()).tolist())})
+    if rows.weight is None:
+        return fields
+    rates = (weights @ (labels == 1) + lightest / 2) / (weights @ (labels >= 0) + lightest)
     totals = weights @ ~np.isnan(rows.targets)
     means = np.divide(weights @ np.nan_to_num(rows.targets), totals, np.array(fields.target_means), where=totals > 0)
     return replace(

@@ -42,16 +42,20 @@ def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] 
     return sources
 
 
-def _sources(shape: Sequence[int], old: Any, new: Any, kept: Collection[str]) -> Sources | None:
+def _sources(
+    shape: Sequence[int], old: Any, new: Any, kept: Collection[str], grown: Collection[tuple[int, int]]
+) -> Sources | None:
     """None if the older weight, which was stored in this shape, does not fit."""
     before, after = field_axes(old), field_axes(new)
     sizes = zip(shape, new.shape, strict=False)
     if before.keys() != after.keys() or len(shape) != len(new.shape):
         return None
-    if any(there != here for axis, (there, here) in enumerate(sizes) if axis not in after):
+    resized = {axis: pair for axis, pair in enumerate(sizes) if axis not in after and pair[0] != pair[1]}
+    if any(axis < len(shape) - 1 or pair not in grown for axis, pair in resized.items()):
         return None
     found = {axis: sources for axis in after if (sources := _align(before[axis], after[axis], kept)) is not None}
-    return found if len(found) == len(after) else None
+    classes = {axis: np.r_[:there, [-1] * (here - there)] for axis, (there, here) in resized.items()}
+    return found | classes if len(found) == len(after) else None
 
 
 def _moved(value: NDArray[Any], start: NDArray[Any], sources: Sources) -> NDArray[Any]:
@@ -83,6 +87,8 @@ class _WarmStart:
     def misfits(self, old: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Sources]]:
         """The tables and weights that the checkpoint has nothing for, with the reasons; and the others' sources."""
         reasons, sources = {}, {}
+        classes = ((self.stored.fields.classes.get(name, ()), now) for name, now in self.fields.classes.items())
+        grown = {(len(then), len(now)) for then, now in classes if now[: len(then)] == then}  # an output may gain these
         for name, table in self.network.tables.items():
             if name not in self.stored.ids:
                 reasons[name] = "not in that run"
@@ -93,7 +99,7 @@ class _WarmStart:
                 reasons[name] = "not in that run"
                 continue
             shape = self.stored.array(f"{name}.weights").shape
-            if (found := _sources(shape, old[name], weight, self.inheritance.kept)) is not None:
+            if (found := _sources(shape, old[name], weight, self.inheritance.kept, grown)) is not None:
                 sources[name] = found
             elif shape == tuple(weight.shape):
                 reasons[name] = "over other fields there"

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
+from ctrmill.train.tasks.classes import Classes
 from ctrmill.train.tasks.figures import Figures, Metric
 from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.label import Label
 from ctrmill.train.tasks.target import Target
 from ctrmill.train.tasks.task import Task
 
-KINDS: tuple[type[Kind], ...] = (Label, Target)
+KINDS: tuple[type[Kind], ...] = (Label, Target, Classes)
 
 RANKING_METRICS = {metric.key: metric for kind in KINDS for metric in kind.metrics if metric.sign}
 

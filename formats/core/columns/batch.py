@@ -1,18 +1,24 @@
-"""The one batch type. Shapes: B rows, L labels, T targets, D dense fields, F sparse fields."""
+"""`Batch`: encoded rows, as parts store them and models read them.
 
-from collections.abc import Iterable, Iterator, Sequence
+Shapes: B rows, L labels, T targets, D dense fields, F sparse fields.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Batch:
     """Encoded rows, with columns in the order of their `Schema`. Nothing in it is null."""
 
-    labels: NDArray[np.int32]  # [B, L], each 0 or 1, or -1 where the row lacks it
+    labels: NDArray[np.int32]  # [B, L], each 0 or 1 or a class number, or -1 where the row lacks it
     dense: NDArray[np.float32]  # [B, D], finite
     sparse: NDArray[np.int64]  # [B, F]
     lists: tuple[pa.ListArray, ...] = ()  # each list<int64>
@@ -56,7 +62,7 @@ class Batch:
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":
-        """One or more batches, end to end."""
+        """Join one or more batches, in order."""
         if len(batches) == 1:
             return batches[0]
         weights = [batch.weight for batch in batches if batch.weight is not None]
@@ -73,7 +79,7 @@ class Batch:
 
 
 def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same rows in batches of `size`, but for the last."""
+    """Regroup the rows into batches of `size`. The last may be smaller."""
     held, rows = [], 0
     for batch in batches:
         start = 0
@@ -85,3 +91,15 @@ def rebatch(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
                 held, rows = [], 0
     if held:
         yield Batch.concat(held)
+
+
+def gathered(items: Iterable[T], size_of: Callable[[T], int], least: int) -> Iterator[list[T]]:
+    """Group consecutive items until their sizes add up to `least`. The last group may be smaller."""
+    held, size = [], 0
+    for item in items:
+        held.append(item)
+        if (size := size + size_of(item)) >= least:
+            yield held
+            held, size = [], 0
+    if held:
+        yield held

@@ -1,4 +1,4 @@
-"""What the rows of a dataset version hold."""
+"""The names and roles of the columns in a dataset version."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -41,6 +41,7 @@ class Schema(Document):
     targets: tuple[str, ...] = omit_default(())  # real numbers to predict
     vectors: tuple[tuple[str, int], ...] = omit_default(())  # each with its length
     optional: tuple[str, ...] = omit_default(())  # the labels and targets that a row may lack
+    classes: tuple[str, ...] = omit_default(())  # labels of several classes, stored as class numbers after `labels`
 
     def __post_init__(self) -> None:
         if self.crosses and self.sparse[-len(self.crosses) :] != self.crosses:
@@ -53,15 +54,20 @@ class Schema(Document):
             *self.vector_names,
         )
         # Any version can be converted to any format, so its names must suit both Parquet and the record formats.
-        for names in (self.labels + self.dense + self.sparse, self.features.names):
+        for names in (self.all_labels + self.dense + self.sparse, self.features.names):
             for name, count in Counter(names + beside).items():
                 if count > 1:
                     raise ValueError(f"two columns or features would be stored as '{name}'. Rename one of them")
 
     @property
+    def all_labels(self) -> tuple[str, ...]:
+        """The columns of `Batch.labels`: the 0/1 labels, and then those of several classes."""
+        return self.labels + self.classes
+
+    @property
     def key_columns(self) -> tuple[str, ...]:
         """The names that keys are stored under: their own, with `_key` added where that is taken."""
-        taken = {*self.labels, *self.targets, *self.fields, *self.features.names, self.weight}
+        taken = {*self.all_labels, *self.targets, *self.fields, *self.features.names, self.weight}
         return tuple(f"{key}_key" if key in taken else key for key in self.keys)
 
     @property

@@ -147,5 +147,5 @@ def test_two_sharded_hosts_each_read_half_stay_flat_keep_to_their_address_and_ma
         threads, sizes = np.array([[line["threads"], line["bytes"]] for line in own if "threads" in line]).T
         assert threads[-1] <= threads[0] + 8
         assert sizes[-1] < sizes[-2] + 50e6
-        assert own[-1]["valid"] == lines[0][-1]["valid"] == pytest.approx(vars(alone.valid), abs=1e-4)
+        assert own[-1]["valid"] == lines[0][-1]["valid"] == pytest.approx(alone.valid, abs=1e-4)
     assert_same(weights(tmp_path / "two"), weights(tmp_path / "one"), 1e-3)
