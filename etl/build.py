@@ -2,33 +2,42 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
+
+import pyarrow.compute as pc
 
 from ctrmill.etl import pipeline, review
 from ctrmill.etl.dataframes import scan_frame
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.choice import find_session, open_engine
-from ctrmill.etl.request import Request
-from ctrmill.etl.stages import scan, time_split, vector_lengths
+from ctrmill.etl.request import PrepareRequest
+from ctrmill.etl.stages import parse, scan, vector_lengths
+from ctrmill.etl.stages.reader import StartOver
 from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import canonical, digest
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.terminal import log
-from ctrmill.formats.logs.applying.inspection import inspect_groups, sources
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.vocabulary import read_vocabulary
+from ctrmill.formats.logs.applying.inspection import inspect_groups, open_logs
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
+from ctrmill.formats.logs.source import find_files
 from ctrmill.formats.store import leases
-from ctrmill.formats.store.manifest import ID_SCHEME, Input, Manifest
+from ctrmill.formats.store.manifest import ID_SCHEME, SEQUENCE_SCHEME, Manifest
 from ctrmill.formats.store.table_inputs import earlier_inputs
 from ctrmill.formats.store.versions import ID_DIGITS, MANIFEST, Version, commit
 
 _FLAGS = "the training logs", "--valid", "--test"
 
 
-def run(request: Request, groups: Sequence[PathsOrFrame], spark: Any, master: str | None) -> tuple[Version, bool]:
-    """The version, and whether it had to be built. `groups` are the logs to split, then valid's and test's."""
+def run(
+    request: PrepareRequest, groups: Sequence[PathsOrFrame], spark: Any, master: str | None
+) -> tuple[Version, bool]:
+    """Return the version, and whether it had to be built. `groups` are the logs to split, then valid's and test's."""
     store = request.store
     if not groups[0]:
         raise UsageError("No logs were given.")
@@ -42,35 +51,41 @@ def run(request: Request, groups: Sequence[PathsOrFrame], spark: Any, master: st
         scanned = _scan(request, engine, groups)  # by the whole recipe, as unlabelled logs may still have the columns
         request = replace(request, recipe=recipe)
         if recipe.vectors:
-            request = replace(request, recipe=vector_lengths.measure([*chain(*scanned)], recipe))
-            scanned = [[vector_lengths.read_with(each, request.row_recipe) for each in group] for group in scanned]
-        try:
-            version, built = _publish(request, engine, scanned)
-        except time_split.Unsplittable as instead:
-            log.info(instead.reason)
-            request = replace(request, settings=replace(request.settings, **instead.settings))
-            scanned = [[vector_lengths.read_with(each, request.row_recipe) for each in group] for group in scanned]
-            version, built = _publish(request, engine, scanned)
+            lengths = vector_lengths.measure([*chain(*scanned)], request.row_recipe)
+            request = replace(request, recipe=recipe.with_lengths(lengths))
+        while True:
+            try:
+                version, built = _publish(request, engine, scanned)
+                break
+            except StartOver as instead:
+                log.info(instead.reason)
+                request = replace(request, settings=replace(request.settings, **instead.settings))
     review.review(version)
     return version, built
 
 
-def _scan(request: Request, engine: Engine, groups: Sequence[PathsOrFrame]) -> Groups:
+def _scan(request: PrepareRequest, engine: Engine, groups: Sequence[PathsOrFrame]) -> Groups:
     recipe, reading = request.row_recipe, request.reading
     named = [[] if isinstance(each, Frame) else each for each in groups]
-    found = [sources(each, reading, sidecars=recipe.plain_text) if each else [] for each in named]
+    found = [find_files(each, reading, sidecars=recipe.plain_text) if each else [] for each in named]
     opened = inspect_groups(found, recipe, reading)
     for flag, given, kept in zip(_FLAGS, found, opened, strict=False):
         if given and not kept:
             raise UsageError(_held_out_twice(f"{given[0]}, like all the rest of {flag},"))
     scanned = iter(scan.scan_logs(engine, [*chain(*opened)]))
+    needed = None if reading.columns or reading.skip_columns else recipe.inputs
+
+    def of_frame(frame: Frame) -> ScannedLog:
+        find_files(frame, reading)  # refuses the flags that a frame cannot take
+        return scan_frame(engine, frame, partial(open_logs, recipe=recipe, reading=reading), needed)
+
     return [
-        [scan_frame(engine, group, recipe, reading)] if isinstance(group, Frame) else [*islice(scanned, len(logs))]
+        [of_frame(group)] if isinstance(group, Frame) else [*islice(scanned, len(logs))]
         for group, logs in zip(groups, opened, strict=True)
     ]
 
 
-def _publish(request: Request, engine: Engine, given: Groups) -> tuple[Version, bool]:
+def _publish(request: PrepareRequest, engine: Engine, given: Groups) -> tuple[Version, bool]:
     groups = _without_counted(request, given)
     _refuse_shared(groups)
     if request.parent and not groups[0]:
@@ -84,7 +99,9 @@ def _publish(request: Request, engine: Engine, given: Groups) -> tuple[Version, 
     with leases.in_use(folder):
         published = files.exists(files.join(folder, MANIFEST))
         whole = _if_whole(engine, folder) if published else None
-        manifest = whole or _with_tables(pipeline.write_files(request, engine, version_id, folder, groups), groups)
+        if whole and _was_stored_as_written(request, Version(folder, whole)):
+            raise StartOver(parse.RESPELLING, respelled=True)
+        manifest = whole or pipeline.write_files(request, engine, version_id, folder, groups)
         review.check_budget(manifest.rejected, sum(each.rows for each in manifest.inputs), request.max_rejected, folder)
         review.refuse_unreadable(manifest)
         if published and not whole:
@@ -101,13 +118,13 @@ def _held_out_twice(what: str) -> str:
 
 
 def _refuse_shared(groups: Groups) -> None:
-    """Frames are compared here, as only the scan gives them a digest."""
+    """Refuse a frame that is given to two splits. Only the scan gives frames a digest to compare."""
     frames = [each.digest for group in groups for each in group if each.rows and each.modified is None]
     if len(set(frames)) < len(frames):
         raise UsageError(_held_out_twice("The DataFrame"))
 
 
-def _without_counted(request: Request, groups: Groups) -> Groups:
+def _without_counted(request: PrepareRequest, groups: Groups) -> Groups:
     """Leaves out the training logs that an ancestor counted. Held-out ones that it counted are refused."""
     lineage = () if request.settings.frozen else request.lineage
     counters = {each: ancestor.id for ancestor in lineage for each in ancestor.inputs if each.split in (None, "train")}
@@ -135,31 +152,30 @@ def _without_counted(request: Request, groups: Groups) -> Groups:
     return result
 
 
-def _with_tables(manifest: Manifest, groups: Groups) -> Manifest:
-    """The manifest, with the table and the partition of each input that has them."""
-    found = {each.name: each.table_file for each in chain(*groups)}
-
-    def placed(each: Input) -> Input:
-        file = found.get(each.path)
-        return replace(each, table=file.snapshot, partition=file.partition) if file else each
-
-    return replace(manifest, inputs=tuple(map(placed, manifest.inputs)))
+def _was_stored_as_written(request: PrepareRequest, version: Version) -> bool:
+    """Whether an earlier release gave this id to a version that holds values which are now respelled."""
+    odd = pc.match_substring_regex(pc.field("value"), cells.ODDLY_SPELLED)
+    earlier = version.recipe.as_written and not (request.recipe.as_written or request.recipe.plain_text)
+    return earlier and len(read_vocabulary(version.vocabulary, odd)) > 0
 
 
-def _version_id(request: Request, groups: Groups) -> str:
+def _version_id(request: PrepareRequest, groups: Groups) -> str:
+    # A child takes `as_written` from its parent, whose id stands for it.
+    recipe = replace(request.recipe, as_written=False) if request.parent else request.recipe
     identity = [
         ID_SCHEME,
         [[each.digest for each in group] for group in groups],
-        canonical(request.recipe, "recipe"),
+        canonical(recipe, "recipe"),
         canonical(request.reading, "reading"),
         canonical(request.settings, "prepare"),
         request.parent and request.parent.manifest.id,
+        *([SEQUENCE_SCHEME] if recipe.sequences else []),
     ]
     return digest(identity)[:ID_DIGITS]
 
 
 def _if_whole(engine: Engine, folder: str) -> Manifest | None:
-    """The manifest of a published version, unless it or one of its files is damaged."""
+    """The manifest of a published version; or None, with a warning, if it or one of its files is damaged."""
     try:
         version = Version.at(folder)
     except DataError:

@@ -1,7 +1,7 @@
-"""A data frame as input to `prepare` or `enrich`. PySpark is imported only for a frame of its own."""
+"""Saves a data frame as scratch files for `prepare` or `enrich` to read. Only a Spark frame imports PySpark."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING
@@ -12,13 +12,11 @@ import pyarrow.parquet as pq
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.stages.scan import ScannedLog
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying.inspection import SAMPLE_ROWS, open_logs, sources
-from ctrmill.formats.logs.detecting.discovery import open_columns
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.frames import PIECE_ROWS
-from ctrmill.formats.logs.opening.log import LogFile, Reading
+from ctrmill.formats.logs.opening.log import Log, LogFile
 from ctrmill.formats.logs.reading.pieces import Piece
+from ctrmill.formats.logs.source import SAMPLE_ROWS
 from ctrmill.formats.records.codecs import parquet
 from ctrmill.formats.records.parts import Part
 
@@ -59,17 +57,20 @@ def _file_name(index: int) -> str:
     return f"{frames.NAME}-{index:09d}.parquet"
 
 
-def scan_frame(engine: Engine, frame: frames.Frame, recipe: Recipe | None, reading: Reading) -> ScannedLog:
-    """Saves the rows as Parquet logs, which hold still even if a Spark frame is random or its table changes.
+def scan_frame(
+    engine: Engine,
+    frame: frames.Frame,
+    open_head: Callable[[frames.Frame], list[Log]],
+    needed: Sequence[str] | None = None,
+) -> ScannedLog:
+    """Save a frame's rows as Parquet logs, which hold still even if a Spark frame is random or its table changes.
 
-    The files are cut by row numbers, so their bytes do not depend on the frame's partitions. With no `recipe`, all
-    columns are read as they stand.
+    The files are cut by row numbers, so their bytes do not depend on the frame's partitions. `open_head` opens the
+    first rows as a log. A Spark frame that has all the `needed` columns is saved with those alone.
     """
-    sources(frame, reading)  # refuses the flags that a frame cannot take
     folder = engine.scratch()
     if frame.sparkSession:
-        by_name = recipe and not (reading.columns or reading.skip_columns)
-        saved = _save_from_spark(engine, frame.value, recipe.inputs if recipe and by_name else None, folder)
+        saved = _save_from_spark(engine, frame.value, needed, folder)
     else:
         saved = list(_save_from_memory(frame, folder))
     if not saved:
@@ -77,10 +78,10 @@ def scan_frame(engine: Engine, frame: frames.Frame, recipe: Recipe | None, readi
     # The first rows are inspected in memory, so that a message names the frame and not a scratch file.
     with files.open_input(files.join(folder, saved[0].path)) as file, parquet.opened(file, frames.NAME) as stored:
         head = frames.Frame(next(stored.iter_batches(SAMPLE_ROWS)))
-    (log,) = open_logs(head, recipe, reading) if recipe else open_columns(head, reading)
+    (log,) = open_head(head)
     cut, first = [], 0
     for part in saved:
-        source = LogFile(files.join(folder, part.path), part.bytes, reading, (part.bytes,))
+        source = LogFile(files.join(folder, part.path), part.bytes, log.source.reading, (part.bytes,))
         cut.append(Piece(replace(log, source=source), first_row=first, lines_above=first, rows=part.rows))
         first += part.rows
     digest = frames.joint_digest(part.digest for part in saved)

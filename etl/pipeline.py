@@ -1,4 +1,4 @@
-"""The stages of `prepare`, in order: parse, count, number, encode, write."""
+"""Runs the stages of `prepare` in order: parse, count, number, encode, write."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,33 +8,36 @@ import numpy as np
 
 from ctrmill.etl import review
 from ctrmill.etl.engines.base import Engine
-from ctrmill.etl.request import Request, Settings
+from ctrmill.etl.request import PrepareRequest, PrepareSettings
 from ctrmill.etl.stages import count, encode, number, parse, sequences, time_split, write
-from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio
+from ctrmill.etl.stages.order import RowOrder, cut_by_file, cut_by_ratio
 from ctrmill.etl.stages.reader import Reader
 from ctrmill.etl.stages.scan import Groups
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata.digests import canonical
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.terminal import log
+from ctrmill.formats.features import classes
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.vocabulary import FieldSummary, Forgotten, Parent, Ranked, write_vocabulary
+from ctrmill.formats.features.vocabulary import FieldSummary, Forgotten, ParentVocabulary, Ranked, write_vocabulary
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.manifest import SPLITS, Input, Manifest
 from ctrmill.formats.store.versions import VOCABULARY
 
 
-def write_files(request: Request, engine: Engine, version_id: str, folder: str, groups: Groups) -> Manifest:
-    """Writes all of a version's files but the manifest, and gives that."""
+def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder: str, groups: Groups) -> Manifest:
+    """Write all of a version's files into `folder`, and return its manifest, which the caller commits."""
     recipe, settings, parent = request.recipe, request.settings, request.parent
     timed = settings.split_by == "time"
     cuts = settings.cuts(recipe)
-    by_time = time_split.find(engine, groups[0], settings.split, cuts, request.split_by_given) if timed else None
+    by_time = None
+    if timed:
+        by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, request.split_by_given)
     order, logs = _order(settings, groups, by_time), [*chain(*groups)]
     inputs = tuple(_inputs(groups, replace(order, random=order.random or timed)))
     rejected: list[Part] = []
     if recipe.sequences:
-        groups, summary, rejected = sequences.group(engine, groups, recipe, folder)
+        groups, summary, rejected = sequences.group(engine, groups, recipe, folder, request.max_rejected)
         review.report_rejected(summary, sum(each.rows for each in logs), request.max_rejected, folder)
         if not any(each.rows for each in chain(*groups)):
             raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
@@ -42,10 +45,11 @@ def write_files(request: Request, engine: Engine, version_id: str, folder: str, 
     if parent:
         _ = parent.vocabulary  # a damaged one stops the job before the long passes
 
-    reader, rows = Reader.of([*chain(*groups)], folder), sum(order.sizes)
+    row_recipe = replace(request.row_recipe, sequences=None, columns=())  # sequences have been grouped
+    reader, rows = Reader.of([*chain(*groups)], folder, row_recipe, request.max_rejected), sum(order.sizes)
     cells = max(rows * len(recipe.looked_up), reader.size // 4 if recipe.lists else 0)
     ranges = count.ranges_for(cells, parent)
-    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time)
+    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time, settings.respelled or recipe.sequential)
     for each in logs:
         each.check_unchanged()
     summary = parsed.summary
@@ -54,6 +58,7 @@ def write_files(request: Request, engine: Engine, version_id: str, folder: str, 
 
     buckets, ranked = _count(request, engine, folder, parsed, ranges)
     statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)
+    statistics = statistics | classes.fit(recipe.classes, summary.totals.class_rows, statistics, settings.frozen)
     before, lost_ids = _inherited(request, buckets)
     vocabulary = write_vocabulary(files.join(folder, VOCABULARY), recipe, statistics, summary.totals, ranked, before)
     if lost_ids:
@@ -96,7 +101,7 @@ def write_files(request: Request, engine: Engine, version_id: str, folder: str, 
     return manifest
 
 
-def _order(settings: Settings, groups: Groups, by_time: time_split.TimeSplit | None) -> Order:
+def _order(settings: PrepareSettings, groups: Groups, by_time: time_split.TimeSplit | None) -> RowOrder:
     divided, valid, test = (sum(each.rows for each in group) for group in groups)
     if settings.split_by == "last-files":
         found, needed = sum(each.rows > 0 for each in groups[0]), sum(share > 0 for share in settings.split)
@@ -106,13 +111,13 @@ def _order(settings: Settings, groups: Groups, by_time: time_split.TimeSplit | N
     else:
         cuts = by_time.sizes(divided) if by_time else cut_by_ratio(divided, settings.split)
     random = settings.split_by == "random" and max(settings.split) < 1
-    return Order(divided, cuts, (valid, test), random, settings.shuffle, settings.negative_rate, settings.seed)
+    return RowOrder(divided, cuts, (valid, test), random, settings.shuffle, settings.negative_rate, settings.seed)
 
 
 def _count(
-    request: Request, engine: Engine, folder: str, parsed: parse.Parsed, ranges: int
+    request: PrepareRequest, engine: Engine, folder: str, parsed: parse.Parsed, ranges: int
 ) -> tuple[list[count.MergeReport], Ranked]:
-    """A report for each file of counts, and the values that get ids."""
+    """Count values. Returns a report for each file of counts, and the values that get ids, in order."""
     recipe, settings, parent = request.recipe, request.settings, request.parent
     if not recipe.counted:
         return [], lambda _: ()
@@ -122,36 +127,38 @@ def _count(
     return buckets, number.ranked(engine, recipe, candidates)
 
 
-def _inherited(request: Request, buckets: Sequence[count.MergeReport]) -> tuple[Parent | None, int]:
-    """What the vocabulary takes from the parent's, and how many of those values have expired and lose their ids."""
+def _inherited(request: PrepareRequest, buckets: Sequence[count.MergeReport]) -> tuple[ParentVocabulary | None, int]:
+    """Return what the new vocabulary takes from the parent's, and how many of those values expire."""
     parent, names = request.parent, request.recipe.counted
     if not parent:
         return None, 0
     lost = sum((each.forgotten for each in buckets), np.zeros((2, len(names)), np.int64))
     forgotten = {name: Forgotten(*own) for name, own in zip(names, lost.T.tolist(), strict=True)}
-    return Parent(parent.vocabulary, parent.manifest.ids, parent.manifest.fields, forgotten), int(lost[0].sum())
+    return ParentVocabulary(parent.vocabulary, parent.manifest.ids, parent.manifest.fields, forgotten), int(
+        lost[0].sum()
+    )
 
 
 def _completed(field: FieldSummary, recipe: Recipe, distinct: dict[str, int], written: write.Written) -> FieldSummary:
-    """A field's summary, with what only the counting and the writing find out."""
+    """Add to a field's summary its counts of distinct and of rare values, which later stages found."""
     if (rare := written.rare.get(field.name)) is not None:
         as_missing = field.missing_id == field.rare_id and field.name not in recipe.schema.lists
         field = replace(field, rare=rare - field.missing * as_missing)
     return replace(field, distinct=distinct.get(field.owner, 0))
 
 
-def _inputs(groups: Groups, order: Order) -> Iterator[Input]:
+def _inputs(groups: Groups, order: RowOrder) -> Iterator[Input]:
     limits = list(pairwise([0, *order.cuts, order.divided]))
     spans = pairwise(accumulate((each.rows for each in groups[0]), initial=0))
     for each, (start, stop) in zip(groups[0], spans, strict=True):
         within = (name for name, (low, high) in zip(SPLITS, limits, strict=True) if low <= start and stop <= high)
-        yield Input(each.name, None if order.random else next(within, None), each.rows, each.digest)
+        yield each.as_input(None if order.random else next(within, None))
     for split, group in zip(SPLITS[1:], groups[1:], strict=True):
-        yield from (Input(each.name, split, each.rows, each.digest) for each in group)
+        yield from (each.as_input(split) for each in group)
 
 
 def _check_present(folder: str, manifest: Manifest) -> None:
-    """An executor that does not share the store's disk writes its files where nobody will find them."""
+    """Raise `UsageError` if the driver cannot see a written file, as when an executor has a disk of its own."""
     sizes = {
         f"{name}/{entry.base_name}": entry.size
         for name in (*SPLITS, "counts", "rejected")

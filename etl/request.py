@@ -1,10 +1,8 @@
-"""What is asked of `prepare`, apart from the logs: checked before any work is done."""
+"""Checks `prepare`'s flags, and fills in their defaults, before any work is done."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-import pyarrow as pa
 
 from ctrmill.etl.stages.count import MAX_AGE
 from ctrmill.etl.stages.order import SplitBy
@@ -23,8 +21,8 @@ MIN_COUNT_RULE = "max(2, round(rows ** (1 / 3) / 10))"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """They enter the version's id, and its manifest."""
+class PrepareSettings:
+    """The flags that decide a version's content. They enter its id and its manifest."""
 
     format: Format
     split: tuple[float, ...]
@@ -39,6 +37,7 @@ class Settings:
     test_from: str | None = None
     forget_after: int = 0  # versions; 0 for never
     min_count_rule: str | None = None  # set if the threshold came from the number of rows
+    respelled: bool = False  # set if the logs hold values such as 7.0, which earlier releases stored as they stood
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, Format)
@@ -56,7 +55,7 @@ class Settings:
             raise UsageError(f"--negative-rate must be above 0 and at most 1, not {self.negative_rate}.")
 
     def cuts(self, recipe: Recipe) -> tuple[int | None, int | None]:
-        """The instants of --valid-from and --test-from."""
+        """Parse --valid-from and --test-from into instants. Each is None if it was not given."""
         valid, test = _instant("--valid-from", self.valid_from, recipe), _instant("--test-from", self.test_from, recipe)
         if valid is not None and test is not None and valid >= test:
             raise UsageError(f"--valid-from {self.valid_from} must be before --test-from {self.test_from}.")
@@ -76,17 +75,19 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Request:
+class PrepareRequest:
+    """Everything that `prepare` was given, but for the logs."""
+
     store: str
     recipe: Recipe
     reading: Reading
-    settings: Settings
+    settings: PrepareSettings
     parent: Version | None
     max_rejected: float
     split_by_given: bool  # or else it is the default
 
-    def with_threshold(self, rows: int) -> "Request":
-        """This request with a `min_count` that suits so many rows, if its recipe gives none."""
+    def with_threshold(self, rows: int) -> "PrepareRequest":
+        """Return this request with a `min_count` that suits so many rows, unless its recipe gives one."""
         if self.recipe.min_count:
             return self
         count = max(2, round(rows ** (1 / 3) / 10))
@@ -115,15 +116,11 @@ def check_max_rejected(share: float) -> None:
 
 
 def _instant(flag: str, text: str | None, recipe: Recipe) -> int | None:
-    """A time in ISO 8601, or as the logs spell it. With no offset, it is in the zone of the recipe's times."""
+    """Parse a flag's time, in ISO 8601 or as the logs spell it. With no offset, it is in the recipe's zone."""
     if text is None:
         return None
-    own = recipe.time_format(recipe.time or "")
     zone = next((group.zone for group in recipe.times if recipe.time in group.fields), "UTC")
-    for spelling in (times.TimeFormat(zone=zone), own):
-        if (instant := int(spelling.parse(pa.array([text]))[0])) > times.UNREADABLE:
-            return instant
-    raise UsageError(f"{flag} must be a time such as 2024-01-31 or 2024-01-31T09:30:00Z, not {text!r:.60}.")
+    return times.instant_of_flag(flag, text, recipe.time_format(recipe.time or ""), zone)
 
 
 def _shares(split: str | Sequence[float]) -> tuple[float, ...]:
@@ -137,7 +134,7 @@ def _shares(split: str | Sequence[float]) -> tuple[float, ...]:
 
 
 def resolve_split(split: str | Sequence[float] | None, valid: bool, test: bool, unlabelled: bool) -> tuple[float, ...]:
-    """The shares of train, valid and test. `valid` and `test` say which of those have logs of their own."""
+    """Return the shares of train, valid and test. `valid` and `test` say whether those have rows of their own."""
     if split is None:
         return (1.0, 0.0, 0.0) if valid or test else (0.0, 0.0, 1.0) if unlabelled else (0.8, 0.1, 0.1)
     shares = _shares(split)
@@ -150,7 +147,7 @@ def resolve_split(split: str | Sequence[float] | None, valid: bool, test: bool, 
 
 
 def resolve_split_by(given: SplitBy | None, at_times: bool, recipe: Recipe, parent: Version | None) -> SplitBy:
-    """How rows are held out: as asked; or else by time if the recipe has one, and in order if the parent's were."""
+    """Choose how to hold out rows: as `given`, else by the recipe's time, else in order if the parent's were."""
     if at_times and given not in (None, "time"):
         raise UsageError(f"--valid-from and --test-from split by time, so leave out --split-by {given}.")
     if given or at_times or recipe.time:
@@ -182,10 +179,12 @@ def resolve_recipe(
         return load_recipe("criteo" if name is None else name, min_count, max_values)
     inherited = parent.recipe
     count, most = inherited.min_count, inherited.max_values
-    other = (
-        name is not None and load_recipe(name, count, most).with_lengths(dict(inherited.schema.vectors)) != inherited
-    )
-    if other or min_count not in (None, count) or max_values not in (None, most):
+    given = inherited if name is None else load_recipe(name, count, most).with_lengths(dict(inherited.schema.vectors))
+    if (
+        replace(given, as_written=given.as_written or inherited.as_written) != inherited
+        or min_count not in (None, count)
+        or max_values not in (None, most)
+    ):
         raise UsageError(
             f"Version {parent.manifest.id} has another recipe or threshold, and its ids depend on them. "
             "Leave out --recipe, --min-count and --max-values to use its own, or start a new lineage."

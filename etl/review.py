@@ -1,18 +1,17 @@
-"""What `prepare` tells its user of the data: rejected rows, and signs that a version will not train a good model."""
+"""Reports `prepare`'s rejected rows, and warns of signs that a version will not train a good model."""
 
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.etl.stages.reader import Summary
+from ctrmill.etl.stages.reader import ParseSummary
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs.applying import value_warnings
-from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS
+from ctrmill.formats.logs.applying import checks
+from ctrmill.formats.logs.opening.log import ENOUGH_ROWS
 from ctrmill.formats.store.manifest import SPLITS, Manifest
 from ctrmill.formats.store.versions import Version
 
@@ -24,10 +23,11 @@ def _some(names: Sequence[str]) -> str:
 
 
 def check_budget(rejected: int, rows: int, max_rejected: float, folder: str, reasons: str = "") -> None:
+    """Raise a `DataError` if over the share `max_rejected` of the rows were rejected."""
     if rejected / rows > max_rejected:
         raise DataError(
             f"{rejected:,} of {rows:,} rows were rejected, over the budget of {max_rejected * 100:g}%, so "
-            f"nothing was published.{reasons}\nAll are in {folder}/rejected. Mend them, or raise --max-rejected."
+            f"nothing was published.{reasons}\nThey are in {folder}/rejected. Mend them, or raise --max-rejected."
         )
 
 
@@ -42,14 +42,14 @@ def refuse_unreadable(manifest: Manifest) -> None:
             )
 
 
-def report_rejected(summary: Summary, rows: int, max_rejected: float, folder: str) -> None:
+def report_rejected(summary: ParseSummary, rows: int, max_rejected: float, folder: str) -> None:
     """Warns of rejected lines, or fails if they are over the budget."""
     rejected = sum(summary.rejected.values())
     reasons = "".join(
         f"\n  {times:,} × {reason} (first at {summary.examples[reason][1]})"
         for reason, times in summary.reasons.most_common(3)
     )
-    check_budget(rejected, rows, max_rejected, folder, reasons)
+    check_budget(rejected, rows, max_rejected, folder, reasons + "\nReading stopped there." * summary.given_up)
     if rejected:
         log.warning(f"{rejected:,} of {rows:,} rows were rejected, and are in {folder}/rejected:{reasons}")
 
@@ -95,22 +95,16 @@ def _review_training(manifest: Manifest) -> None:
 
 
 def _review_values(version: Version) -> None:
-    """Warns of values that their log meant otherwise, wherever they stood in it, and of numbers that never vary."""
+    """Warns of items that kept their list's brackets, in any row, and of numbers that never vary."""
     recipe = version.recipe
     if version.manifest.settings["frozen"] or recipe.sequential:
         return
-    value = pc.field("value")
-    odd = (value == value_warnings.HIVE_NULL) | pc.ends_with(value, ".0")
-    if recipe.lists:
-        odd |= pc.field("field").isin(recipe.schema.lists) & pc.match_substring_regex(value, cells.BRACKETS)
-    suspects = read_vocabulary(version.vocabulary, odd)
-    if len(suspects):
-        twins = cells.unchunked(pc.utf8_slice_codeunits(suspects["value"], 0, -2))
-        found = pa.concat_tables([suspects, read_vocabulary(version.vocabulary, value.isin(twins))])
-        for name in suspects["field"].unique().to_pylist():
-            values = cells.unchunked(found.filter(pc.field("field") == name)["value"]).unique()
-            crossed = name in recipe.schema.crosses
-            for topic, warning in () if crossed else value_warnings.check(recipe, name, values):
+    for rule in recipe.lists:
+        odd = pc.field("field").isin(rule.fields) & pc.match_substring_regex(pc.field("value"), cells.BRACKETS)
+        found = read_vocabulary(version.vocabulary, odd)
+        for name in found["field"].unique().to_pylist():
+            items = cells.unchunked(found.filter(pc.field("field") == name)["value"])
+            for topic, warning in checks.list_warnings(rule, name, items):
                 log.warning(warning, extra={"topic": topic})
     if constant := _constant_numbers(version):
         log.warning(
@@ -120,7 +114,7 @@ def _review_values(version: Version) -> None:
 
 
 def _constant_numbers(version: Version) -> list[str]:
-    """Parts are read only if there is a number that its fit does not show to vary, as a scale other than 1 does."""
+    """The numbers with one value in all training rows. Parts are read only for those whose fitted scale is 1."""
     manifest, rows = version.manifest, 0
     names, train = manifest.schema.dense, manifest.splits["train"]
     filled = {each.name for each in manifest.fields if each.missing + each.unreadable < each.values}

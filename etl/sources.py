@@ -1,4 +1,4 @@
-"""TFRecord and OFRecord as Spark data sources, in Python, on Arrow batches."""
+"""Spark data sources that read and write TFRecord and OFRecord, in Python, on Arrow batches."""
 
 import inspect
 import json
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 import pyarrow as pa
-from pyspark.sql import SparkSession
 from pyspark.sql.datasource import (
     DataSource,
     DataSourceArrowWriter,
@@ -35,7 +34,7 @@ def _paths(options: Mapping[str, str]) -> list[str]:
 
 
 def _compression(options: Mapping[str, str]) -> str | None:
-    """`codec`, with a Hadoop class's name, is how the TFRecord jars spell it."""
+    """Read the option `compression`, or else `codec`, which the TFRecord jars set to a Hadoop class."""
     codec = options.get("codec")
     return options.get("compression", codec and _HADOOP_CODECS.get(codec.rpartition(".")[2], codec))
 
@@ -47,14 +46,14 @@ def _check_options(options: Mapping[str, str], known: Sequence[str]) -> None:
 
 
 def _check_record_type(asked: str | None, schema: pa.Schema) -> None:
-    """The columns decide the type of the records. The TFRecord jars' option for it must not ask for another."""
+    """Refuse an option `recordType` that disagrees with the columns, which alone decide the records' type."""
     if asked not in (None, "SequenceExample" if any(map(arrays.is_sequence, schema.types)) else "Example"):
         rule = "a SequenceExample's feature lists are the columns that are arrays of arrays"
         raise UsageError(f"The option recordType cannot be '{asked}' for these columns: {rule}. Drop it, or cast them.")
 
 
 def _to_arrow(schema: StructType) -> pa.Schema:
-    """Newer Sparks must be told the zone of timestamps. Spark 4.0 has no such argument, and takes UTC."""
+    """Convert a schema, with timestamps in UTC. Spark 4.0 assumes that zone, and later ones must be told it."""
     zoned = "timezone" in inspect.signature(to_arrow_schema).parameters
     return to_arrow_schema(schema, timezone="UTC") if zoned else to_arrow_schema(schema)
 
@@ -86,7 +85,7 @@ class _Staged(WriterCommitMessage):
 
 @dataclass
 class _Writer(DataSourceArrowWriter):
-    """Every attempt stages a file of its own. Only those that Spark reports as done are published."""
+    """Stages a file for each attempt of a task, and publishes those that Spark reports as done."""
 
     output: Output
     overwrite: bool
@@ -114,8 +113,12 @@ class _Ignorer(DataSourceArrowWriter):
 
 
 class _RecordSource(DataSource):
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__.removesuffix("Source").lower()
+
     def _files(self) -> list[datafiles.DataFile]:
-        return datafiles.open_files(_paths(self.options), format=self.name())
+        return datafiles.open_files(_paths(self.options), format=self.name(), repeats=True)  # as Spark's own do
 
     def schema(self) -> StructType:
         return from_arrow_schema(datafiles.survey(self._files())[0])
@@ -143,17 +146,8 @@ class _RecordSource(DataSource):
 
 
 class TFRecordSource(_RecordSource):
-    @classmethod
-    def name(cls) -> str:
-        return "tfrecord"
+    """The format "tfrecord"."""
 
 
 class OFRecordSource(_RecordSource):
-    @classmethod
-    def name(cls) -> str:
-        return "ofrecord"
-
-
-def register(spark: SparkSession) -> None:
-    for source in (TFRecordSource, OFRecordSource):
-        spark.dataSource.register(source)
+    """The format "ofrecord"."""

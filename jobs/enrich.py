@@ -77,7 +77,7 @@ def enrich(
     """
     from ctrmill.etl.engines.choice import find_session
     from ctrmill.etl.engines.installed import LEAST_SPARK, require
-    from ctrmill.etl.enrich.request import Request
+    from ctrmill.etl.enrich.request import EnrichRequest
     from ctrmill.etl.enrich.spec import Spec
     from ctrmill.etl.request import check_max_rejected
     from ctrmill.formats.logs.opening import frames
@@ -105,7 +105,9 @@ def enrich(
     from ctrmill.etl.enrich import job
 
     start, end = (None if time is None else str(time) for time in (since, until))
-    request = Request(checked, new, old, sides, Reading(**flags), out, latest, start, end, max_rejected, overwrite)
+    request = EnrichRequest(
+        checked, new, old, sides, Reading(**flags), out, latest, start, end, max_rejected, overwrite
+    )
     return Enriched(**vars(job.run(request, spark or find_session([new, old, *sides.values()]), master)))
 
 

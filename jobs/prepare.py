@@ -100,9 +100,9 @@ def prepare(
     """
     from ctrmill.etl import build, request
     from ctrmill.formats.logs.applying import saved_flags
-    from ctrmill.formats.logs.applying.inspection import sources
     from ctrmill.formats.logs.opening import frames
     from ctrmill.formats.logs.opening.log import Reading
+    from ctrmill.formats.logs.source import find_files
 
     if unlabelled and vocabulary is None:
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
@@ -121,7 +121,7 @@ def prepare(
     shares = request.resolve_split(split, own_valid, own_test, unlabelled)
     inherits = base if parent else None
     divided = max(shares) < 1 or at_times or split_by is not None  # or else rows need no time
-    settings = request.Settings(
+    settings = request.PrepareSettings(
         format=format or (base.manifest.format if base else "tfrecord"),
         split=shares,
         split_by=request.resolve_split_by(split_by, at_times, resolved, inherits) if divided else "random",
@@ -138,9 +138,11 @@ def prepare(
     how = Reading(**flags, unlabelled=unlabelled)
     with terminal.warning_once():
         if base and saved_flags.from_manifest(base.manifest.settings):
-            found = [log for group in groups if group for log in sources(group, how, sidecars=resolved.plain_text)]
+            found = [log for group in groups if group for log in find_files(group, how, sidecars=resolved.plain_text)]
             how = saved_flags.inherit(found, replace(resolved, time=None), how, base.manifest.settings)
-        asked = request.Request(files.absolute(out), resolved, how, settings, base, max_rejected, split_by is not None)
+        asked = request.PrepareRequest(
+            files.absolute(out), resolved, how, settings, base, max_rejected, split_by is not None
+        )
         version, built = build.run(asked, groups, spark, master)
     manifest = version.manifest
     return Prepared(

@@ -1,4 +1,4 @@
-"""From events to logs that `prepare` reads: joins, outcomes, histories, counts and derived columns, in Spark SQL.
+"""Adds joins, outcomes, histories, counts and derived columns to logs of events, in Spark SQL.
 
 `spec` is what the user asks for. `plan` checks it against the logs' columns and orders its steps, before any row is
 read. `job` then reads the logs (`reading`), runs the `steps`, and writes Parquet (`writing`, `latest`). Every step that

@@ -8,6 +8,7 @@ from itertools import count
 from pyspark.sql import types
 
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features import cells
 from ctrmill.formats.logs.detecting.matching import name_key
 
 _NUMBERS = count()
@@ -19,6 +20,7 @@ class Column:
     type: types.DataType
     outcomes: frozenset["Column"] = frozenset()  # its value is known only once all of these are
     is_read: bool = False  # from a log, and not made by a step
+    is_member: bool = False  # it lies inside another column, as `user.id` does, and so is not written
     is_time: bool = False  # it spells its log's column `time`
     sql: str = field(default_factory=lambda: f"_ctrmill_{next(_NUMBERS)}")
     number_for: str | None = None  # a key of the spec that takes this text as numbers. The reader then parses it
@@ -62,12 +64,17 @@ class Column:
         return f"nullif(trim({self.sql}), '')" if self.is_text and not self.is_read else self.sql
 
     def as_key(self) -> str:
-        """SQL for its value as text, so that a CSV's "7" matches a typed 7 or 7.0, and "007" does not."""
+        """SQL for its value as text, so that "7" matches "7.0" and a typed 7 or 7.0, and "007" does not."""
         value = self.as_present()
         if isinstance(self.type, types.FractionalType):
             whole = f"try_cast({value} as decimal(38, 0))"
             return f"if({whole} = {value}, string({whole}), string({value}))"
-        return f"string({value})"
+        if not self.is_text:
+            return f"string({value})"
+        respelled = value
+        for pattern, replacement in cells.RESPELLINGS:
+            respelled = f"regexp_replace({respelled}, r\"{pattern}\", '{replacement and '$1'}')"
+        return f"if(instr({value}, '.') > 0, {respelled}, {value})"
 
 
 def key_of(columns: Sequence[Column]) -> str:
@@ -90,7 +97,7 @@ class Columns:
 
     def find(self, name: str) -> Column | None:
         alike = [each for each in self if each.name == name] or [
-            each for each in self if name_key(each.name) == name_key(name)
+            each for each in self if name_key(each.name) == name_key(name) and not each.is_member
         ]
         return alike[0] if len(alike) == 1 else None
 

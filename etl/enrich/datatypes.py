@@ -1,12 +1,14 @@
-"""Arrow's types as Spark's, and back. PySpark's own tables differ from one version to the next."""
+"""Converts Arrow's types to Spark's, and back. PySpark's own tables differ from one version to the next."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import pyarrow as pa
 from pyspark.sql import types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
 from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.logs.decoding.common_types import common_type
 
 _WIDER = {
     pa.uint8(): pa.int16(),
@@ -18,15 +20,17 @@ _WIDER = {
 }
 
 
-def nearest(kind: pa.DataType) -> pa.DataType:
+def nearest(kind: pa.DataType, keep_null: bool = False) -> pa.DataType:
     """The nearest type that Spark has. That is text for the others, such as an unsigned integer of 64 bits."""
     kind = _WIDER.get(kind, kind)
+    if keep_null and kind == pa.null():
+        return kind
     if pa.types.is_dictionary(kind):
         return nearest(kind.value_type)
     if arrays.is_list(kind):
-        return pa.list_(nearest(kind.value_type))
+        return pa.list_(nearest(kind.value_type, keep_null))
     if pa.types.is_struct(kind):
-        return pa.struct([(each.name, nearest(each.type)) for each in kind])
+        return pa.struct([(each.name, nearest(each.type, keep_null)) for each in kind])
     if pa.types.is_map(kind):
         return pa.map_(nearest(kind.key_type), nearest(kind.item_type))
     if pa.types.is_timestamp(kind):
@@ -43,15 +47,7 @@ def nearest(kind: pa.DataType) -> pa.DataType:
 
 def common(kinds: Sequence[pa.DataType]) -> pa.DataType:
     """One type for a column that has these in different files. A file where it is always null has no say."""
-    distinct = list(dict.fromkeys(nearest(kind) for kind in kinds if kind != pa.null()))
-    if len(distinct) == 1:
-        return distinct[0]
-    if distinct and all(map(arrays.is_list, distinct)):
-        return pa.list_(common([kind.value_type for kind in distinct]))
-    for is_alike in (pa.types.is_integer, pa.types.is_floating):
-        if distinct and all(map(is_alike, distinct)):
-            return max(distinct, key=lambda kind: kind.bit_width)
-    return pa.string()  # it holds integers and floats alike, with no rounding
+    return nearest(reduce(partial(common_type, as_text=True), (nearest(kind, keep_null=True) for kind in kinds)))
 
 
 def spark_type(kind: pa.DataType) -> types.DataType:

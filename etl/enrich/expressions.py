@@ -1,4 +1,4 @@
-"""Users' Spark SQL expressions: the columns that one reads, and the type that each is given in.
+"""Checks users' Spark SQL expressions, and finds the columns that each reads and the type to give them in.
 
 Text logs have no types, and guessing them from the data would turn 007 into 7, and let a later row change an earlier
 one. Spark's own rule is no better: it cuts "4.5" to 4 to compare it with 4. So the expression decides: a text column
@@ -60,7 +60,7 @@ class Expression:
         return frozenset().union(*(column.outcomes for column, _ in self.inputs.values()))
 
     def add_to(self, frame: DataFrame, name: str) -> DataFrame:
-        """`frame` with the result as the column `name`. Meanwhile its own columns, such as `time`, step aside."""
+        """Add the result to `frame` as the column `name`. The expression sees only its inputs, by the user's names."""
         aside = [f"_ctrmill_aside_{own}" for own in frame.columns]
         renamed = (f"{own} as {other}" for own, other in zip(frame.columns, aside, strict=True))
         given = (f"{_given(*each)} as {_quoted(spelled)}" for spelled, each in self.inputs.items())
@@ -81,7 +81,7 @@ def _given(column: Column, use: Use) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """PySpark 4 logs each failed analysis as well as raising it."""
+    """Silence logging in the block, as PySpark 4 logs each failed analysis as well as raising it."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -156,7 +156,7 @@ def _check_words(sql: str, place: str) -> None:
 
 
 def parse(spark: SparkSession, sql: str, columns: Columns, place: str, condition: bool = False) -> Expression:
-    """Checks what the spec gives at `place`. A `condition` is made to give true, false or null."""
+    """Check the expression at `place` in the spec, or raise a `UsageError`. A `condition` is cast to a boolean."""
     _check_words(sql, place)
     inputs = {name: column for name in names_in(sql) if (column := columns.find(name))}
     analyser = _Analyser(spark, sql, inputs)

@@ -14,8 +14,8 @@ from pyspark.sql import DataFrame, SparkSession
 from ctrmill.etl.engines import session, spark_tasks
 from ctrmill.etl.engines.spark import SparkEngine, connect
 from ctrmill.etl.enrich import latest, plan, reading, timeline, writing
-from ctrmill.etl.enrich.reading import Loaded, Table
-from ctrmill.etl.enrich.request import Request
+from ctrmill.etl.enrich.reading import Loaded, LogTable
+from ctrmill.etl.enrich.request import EnrichRequest
 from ctrmill.etl.enrich.result import Result
 from ctrmill.etl.enrich.spec import Join, Outcome, Side
 from ctrmill.etl.enrich.steps import Context, DerivedStep, JoinStep, OutcomeStep, keyed
@@ -33,8 +33,8 @@ _SQL_ERROR = re.compile(
 )
 
 
-def run(request: Request, spark: SparkSession | None, master: str | None) -> Result:
-    """All that can be checked without reading rows is checked first."""
+def run(request: EnrichRequest, spark: SparkSession | None, master: str | None) -> Result:
+    """Enrich the logs and publish the result. All that can be checked without reading rows is checked first."""
     since, until = request.instants()
     writing.check_free(request.out, request.overwrite)
     with connect(spark, master, posixpath.dirname(request.out), "`enrich`") as engine, ExitStack() as stack:
@@ -65,7 +65,7 @@ def run(request: Request, spark: SparkSession | None, master: str | None) -> Res
 
 @contextmanager
 def _explaining_sql() -> Iterator[None]:
-    """A user's expression may fail on one row's values. Spark's own message then lies deep in a Java trace."""
+    """Turn an expression's failure on a row into a `DataError`, with Spark's message from deep in the Java trace."""
     try:
         yield
     except (PySparkException, Py4JError) as error:
@@ -74,11 +74,12 @@ def _explaining_sql() -> Iterator[None]:
         raise
 
 
-def _open(request: Request) -> tuple[Table, dict[str, Table]]:
+def _open(request: EnrichRequest) -> tuple[LogTable, dict[str, LogTable]]:
     spec, flags = request.spec, request.reading
     needed = [spec.time, *(name for _, entry in spec.entries() for name in plan.names_read(entry))]
-    events = reading.open_table([each for each in (request.earlier, request.logs) if each], flags, needed)
-    events.use_time(spec.time, spec.time_format)
+    events = reading.open_table(
+        [each for each in (request.earlier, request.logs) if each], flags, needed, spec.time, spec.time_format
+    )
     sides = {}
     for place, entry in spec.entries():
         if isinstance(entry, Side):
@@ -87,17 +88,16 @@ def _open(request: Request) -> tuple[Table, dict[str, Table]]:
             needed = [*entry.on, *([time] if time else []), *((isinstance(entry, Join) and entry.columns) or ())]
             try:
                 saved = replace(Reading(quotes=flags.quotes, decimal=flags.decimal, encoding=flags.encoding), **own)
-                sides[place] = table = reading.open_table([request.sides[entry.logs]], saved, needed, f"{place}.")
+                logs, format = [request.sides[entry.logs]], entry.time_format or spec.time_format
+                sides[place] = reading.open_table(logs, saved, needed, time, format, f"{place}.")
             except (DataError, UsageError) as error:
                 hint = f"This table's reading flags go in {place}.reading."
                 raise type(error)(f"{place}.logs: {error} {hint}") from None
-            if time:
-                table.use_time(time, entry.time_format or spec.time_format)
     return events, sides
 
 
-def _own_settings(tables: Sequence[Table]) -> dict[str, str]:
-    """For a session of our own. Its defaults suit `prepare`, whose JVM only moves blocks; here it sorts rows."""
+def _own_settings(tables: Sequence[LogTable]) -> dict[str, str]:
+    """Spark's settings, if we start the session. The defaults suit `prepare`, whose JVM only moves blocks."""
     megabytes = min(1024 * (1 + machine.available_cores()), max(machine.available_bytes() >> 21, 768))
     settings = {"spark.driver.memory": f"{megabytes}m"}
     if sum(log.size for table in tables for group in table.logs for log in group) > _LARGE_BYTES:
@@ -110,9 +110,9 @@ def _own_settings(tables: Sequence[Table]) -> dict[str, str]:
 
 @dataclass
 class _Job:
-    request: Request
+    request: EnrichRequest
     engine: SparkEngine
-    plan: plan.Plan
+    plan: plan.EnrichPlan
     context: Context
     since: int | None
     until: int | None

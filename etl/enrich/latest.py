@@ -15,7 +15,7 @@ from ctrmill.formats.core.storage import files
 Key = frozenset[Column]
 
 
-def paths(steps: plan.Plan, folder: str | None) -> dict[Key, str]:
+def paths(steps: plan.EnrichPlan, folder: str | None) -> dict[Key, str]:
     """A folder for each key that features are grouped by."""
     if folder is None:
         return {}

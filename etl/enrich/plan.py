@@ -1,4 +1,4 @@
-"""From a spec to steps, in an order in which each finds the columns that it reads. No row is read here."""
+"""Turns a spec into steps, in an order in which each finds the columns that it reads. No row is read here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from pyspark.sql import SparkSession, types
 
 from ctrmill.etl.enrich import expressions
 from ctrmill.etl.enrich.columns import Column, Columns
-from ctrmill.etl.enrich.reading import Table
+from ctrmill.etl.enrich.reading import LogTable
 from ctrmill.etl.enrich.spec import Count, Derived, Entry, Feature, History, Join, Outcome, Spec, microseconds
 from ctrmill.etl.enrich.steps import Aggregate, AggregateGroup, DerivedStep, JoinStep, OutcomeStep
 from ctrmill.formats.core.errors import UsageError
@@ -21,7 +21,7 @@ Step = DerivedStep | JoinStep | OutcomeStep | Round
 
 
 @dataclass(frozen=True)
-class Plan:
+class EnrichPlan:
     steps: list[Step]
     output: list[Column]
 
@@ -44,7 +44,7 @@ def names_read(entry: Entry) -> list[str]:
 
 
 class _Planner:
-    def __init__(self, spark: SparkSession, events: Table, sides: Mapping[str, Table]) -> None:
+    def __init__(self, spark: SparkSession, events: LogTable, sides: Mapping[str, LogTable]) -> None:
         self.spark, self.sides = spark, sides
         self.columns = Columns(events.name, events.columns)
         self.made: dict[str, list[Column]] = {}  # by the place of their entry
@@ -116,7 +116,7 @@ class _Planner:
         table = self.sides[place]
         if join.columns is None:
             keys = [table.time, *(table.columns.find(name) for name in join.on)]
-            return [column for column in table.columns if column not in keys]
+            return [column for column in table.columns if column not in keys and not column.is_member]
         found = {name: table.columns.find(name) for name in join.columns}
         for name, column in found.items():
             if column is None:
@@ -128,8 +128,8 @@ class _Planner:
         return column
 
 
-def make(spark: SparkSession, spec: Spec, events: Table, sides: Mapping[str, Table]) -> Plan:
-    """`sides` has the table of each join and outcome, by its place in the spec."""
+def make(spark: SparkSession, spec: Spec, events: LogTable, sides: Mapping[str, LogTable]) -> EnrichPlan:
+    """Check the spec against the tables, and order its steps. `sides` has each join's and outcome's table, by place."""
     planner, pending = _Planner(spark, events, sides), dict(spec.entries())
     makes = {place: set(map(name_key, planner.names_made(place, entry))) for place, entry in pending.items()}
     own = {column.name for column in events.columns}
@@ -153,4 +153,4 @@ def make(spark: SparkSession, spec: Spec, events: Table, sides: Mapping[str, Tab
         pending = {place: entry for place, entry in pending.items() if place not in (others or ready)}
     events.used.update(events.columns)
     made = (column for place, _ in spec.entries() for column in planner.made.get(place, ()))
-    return Plan(steps, [*events.columns, *made])
+    return EnrichPlan(steps, [*(column for column in events.columns if not column.is_member), *made])

@@ -1,7 +1,6 @@
-"""Logs and frames as Spark frames, through the readers that `prepare` uses. Spark's own would guess types from data."""
+"""Reads logs and frames into Spark through the source. Spark's own readers would guess types from the data."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -16,19 +15,16 @@ from ctrmill.etl.engines.spark import SparkEngine
 from ctrmill.etl.enrich import datatypes
 from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.parsing import Parser
-from ctrmill.etl.enrich.spec import SECOND
 from ctrmill.etl.stages import scan
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.logs.applying.inspection import each_once
-from ctrmill.formats.logs.detecting.discovery import open_columns
+from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.reading.pieces import Piece
-
-_PACKED_DATE = re.compile(r"((19|20)\d\d|\d\d(?=\d{4}$|\d{6}$))(0[1-9]|1[0-2])([0-2]\d|3[01])(\d\d){0,3}")
+from ctrmill.formats.logs.source import each_once, open_columns
 
 
 @dataclass(frozen=True)
@@ -41,85 +37,93 @@ class Loaded:
 
 
 @dataclass(eq=False)
-class Table:
+class LogTable:
     """Logs that have been inspected and not yet read. They come in groups, each some files or one frame."""
 
     name: str
     groups: Sequence[frames.PathsOrFrame]
     logs: Sequence[Sequence[Log]]  # of each group
+    opener: Callable[[frames.Frame], list[Log]]  # opens a frame as the logs were opened
     columns: Columns
     stored: dict[Column, tuple[str, pa.DataType]]  # each column's name and type as it is read
     prefix: str  # of its keys in the spec, such as "joins.0."
+    time_format: str | None
     time: Column | None = None
-    time_format: str | None = None
     used: set[Column] = field(default_factory=set)
 
     def use(self, name: str, place: str) -> Column:
         self.used.add(column := self.columns.get(name, place))
         return column
 
-    def use_time(self, name: str, format: str | None) -> None:
-        self.time, self.time_format = self.use(name, f"{self.prefix}time"), None if format == "auto" else format
-        self.time.is_time = True
-
 
 def _type(log: Log, kind: pa.DataType) -> pa.DataType:
-    """Where a file has no schema, its later rows may not fit the types of its first. Text holds them all."""
-    if log.source.has_schema or pa.types.is_struct(kind):
+    """The type to read a column in. The plain values of JSON and records are text, so that later logs fit it too."""
+    if log.source.has_schema or not typed.is_plain(kind):
         return kind
-    if arrays.is_list(kind):
-        return kind if pa.types.is_nested(kind.value_type) else pa.list_(pa.string())
-    return pa.string()
+    return pa.list_(pa.string()) if arrays.is_list(kind) else pa.string()
 
 
 def open_table(
-    groups: Sequence[frames.PathsOrFrame], reading: Reading, needed: Sequence[str], prefix: str = ""
-) -> Table:
-    """Its columns are those of all the files. A file may lack those that are not `needed`."""
+    groups: Sequence[frames.PathsOrFrame],
+    reading: Reading,
+    needed: Sequence[str],
+    time: str | None,
+    time_format: str | None,
+    prefix: str = "",
+) -> LogTable:
+    """Open logs as one table, with the columns of all the files. A file may lack those that are not `needed`."""
     # The spec names columns, so a log has a header unless the user names them.
     reading = reading if reading.header or reading.columns else replace(reading, header="yes")
     patterns = [str(pattern) for group in groups if not isinstance(group, frames.Frame) for pattern in group]
-    logs = each_once([open_columns(group, reading, needed, patterns) for group in groups])
+    time_format = None if time_format == "auto" else time_format
+    opener = partial(open_columns, reading=reading, needed=needed, time=None if time_format else time, beside=patterns)
+    logs = each_once([opener(group) for group in groups])
     if not all(logs):
         raise UsageError(
             "--earlier names only the new logs. --where applies to it too, so name the new day's folder instead."
         )
     names: dict[str, str] = {}  # by their folded form, or as they are where one file has two that fold alike
     kinds: dict[str, list[pa.DataType]] = {}
-    having: dict[str, set[str]] = {}
+    having: dict[str, set[str]] = {}  # the names in each file whose rows all have the same columns
     for log in (log for group in logs for log in group):
         folded = [name_key(name) for name in log.names]
         assert log.schema is not None
-        having[log.path] = set()
         for name, key in zip(log.names, folded, strict=True):
             shared = name if name in kinds or folded.count(key) > 1 else names.setdefault(key, name)
             kinds.setdefault(shared, []).append(_type(log, log.schema.field(name).type))
-            having[log.path].add(shared)
-    _check_shared(having, list(kinds), needed)
-    stored = {}
+            if log.source.has_schema:
+                having.setdefault(log.path, set()).add(shared)
+    nested = [name for name, found in kinds.items() if any(map(pa.types.is_nested, found))]
+    stored, tops = {}, [name for name in kinds if not any(typed.is_inside(name, top) for top in nested)]
+    _check_shared(having, tops, needed)
     for name, kind in ((name, datatypes.common(found)) for name, found in kinds.items()):
-        stored[Column(name, datatypes.spark_type(kind), is_read=True)] = name, kind
+        stored[Column(name, datatypes.spark_type(kind), is_read=True, is_member=name not in tops)] = name, kind
     last = groups[-1]
     title = (
         "the DataFrame" if isinstance(last, frames.Frame) else str(last[0]) + (" and the others" if last[1:] else "")
     )
-    return Table(title, groups, logs, Columns(title, stored), stored, prefix)
+    table = LogTable(title, groups, logs, opener, Columns(title, stored), stored, prefix, time_format)
+    if time:
+        table.time = table.use(time, f"{prefix}time")
+        table.time.is_time = True
+    return table
 
 
 def _check_shared(having: dict[str, set[str]], names: Sequence[str], needed: Sequence[str]) -> None:
+    """Warn of a column that some files lack, or refuse it if the spec reads it."""
     wanted = set(map(name_key, needed))
     for name in names:
-        if lacking := [path for path, own in having.items() if own and name not in own]:
+        if lacking := [path for path, own in having.items() if name not in own]:
             if name_key(name) in wanted:
                 raise DataError(f"{lacking[0]} has no column '{name}', which the other logs have and the spec reads.")
             terminal.log.warning(f"{lacking[0]} has no column '{name}', so its rows have no value for it.")
 
 
-def scan_table(engine: SparkEngine, table: Table) -> list[list[scan.ScannedLog]]:
+def scan_table(engine: SparkEngine, table: LogTable) -> list[list[scan.ScannedLog]]:
     """Counts each group's rows, and cuts it into pieces for tasks."""
     wanted = {name_key(table.stored[column][0]) for column in table.used}
     return [
-        [scan_frame(engine, given, None, logs[0].source.reading)]
+        [scan_frame(engine, given, table.opener)]
         if isinstance(given, frames.Frame)
         else scan.scan_logs(
             engine, [log.only([name for name in log.names if name_key(name) in wanted]) for log in logs]
@@ -136,7 +140,7 @@ def _parse(
 
 
 def load(
-    engine: SparkEngine, table: Table, groups: Sequence[Sequence[scan.ScannedLog]], zone: str, max_rejected: float
+    engine: SparkEngine, table: LogTable, groups: Sequence[Sequence[scan.ScannedLog]], zone: str, max_rejected: float
 ) -> Loaded:
     """Reads the columns that are used, numbers the rows, and sets bad ones aside."""
     used = [column for column in table.stored if column in table.used]
@@ -157,7 +161,7 @@ def load(
     tasks = engine.range(len(work), scan.partitions(sum(log.size for log in logs)))
     frame = engine.cache(tasks.mapInArrow(partial(spark_tasks.run, partial(_parse, parser, work)), schema).toDF(*names))
 
-    figures = ["count(*) as rows", "min(time) as first", "max(time) as last", "min(struct(row, place)) as example"]
+    figures = ["count(*) as rows", "max(time) as last", "min(struct(row, place)) as example"]
     for column in numbers:
         unread = f"{column.parsed} = double('infinity')"
         figures.append(
@@ -170,7 +174,6 @@ def load(
     kept = found.pop(None, None)
     rejected = _review_rejected(table, list(found.values()), firsts[-1], max_rejected)
     if kept:
-        _review_times(table, kept.first, kept.last)
         for column in numbers:
             _review_numbers(table, column, *kept[column.sql])
     starts = list(accumulate((sum(log.rows for log in group) for group in groups), initial=0))
@@ -179,7 +182,7 @@ def load(
     )
 
 
-def _review_rejected(table: Table, groups: Sequence[Row], rows: int, max_rejected: float) -> int:
+def _review_rejected(table: LogTable, groups: Sequence[Row], rows: int, max_rejected: float) -> int:
     rejected = sum(each.rows for each in groups)
     if rejected:
         commonest = sorted(groups, key=lambda each: (-each.rows, each.example.row))[:5]
@@ -191,22 +194,7 @@ def _review_rejected(table: Table, groups: Sequence[Row], rows: int, max_rejecte
     return int(rejected)
 
 
-def _review_times(table: Table, first: int, last: int) -> None:
-    """Numbers are taken to count from 1970. Those like 2024013109 could do so, and may be something else."""
-    if not table.time or table.time_format or not isinstance(table.time.type, types.StringType | types.NumericType):
-        return
-    name, key = table.time.name, f"{table.prefix}time_format"
-    ends = [end // (SECOND if end < 4e15 and end % SECOND == 0 else 1000) for end in (first, last)]
-    if all(_PACKED_DATE.fullmatch(str(end)) for end in ends):
-        raise DataError(
-            f"{table.name}: '{name}' runs from {ends[0]} to {ends[1]}, which may be dates or times since 1970. "
-            f'Give {key}, such as "%Y%m%d", "%y%m%d%H", "seconds" or "milliseconds".'
-        )
-    if 0 <= last < 1e8 * SECOND:
-        terminal.log.warning(f"{table.name}: '{name}' holds small numbers, taken as seconds. If not, give {key}.")
-
-
-def _review_numbers(table: Table, column: Column, filled: int, unread: int, example: str) -> None:
+def _review_numbers(table: LogTable, column: Column, filled: int, unread: int, example: str) -> None:
     message = (
         f"{column.number_for} takes '{column.name}' as a number, but in {unread:,} rows of {table.name} it is text "
         f"such as {example!r:.40}."

@@ -1,4 +1,4 @@
-"""What `enrich` reports. `ctrmill --help` imports this, so it needs nothing heavy."""
+"""The result of `enrich`. `ctrmill --help` imports this file, so it must import nothing heavy."""
 
 from dataclasses import dataclass
 

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, functions, types
 from ctrmill.etl.enrich import timeline
 from ctrmill.etl.enrich.columns import Column, key_of
 from ctrmill.etl.enrich.expressions import Expression
-from ctrmill.etl.enrich.reading import Loaded, Table
+from ctrmill.etl.enrich.reading import Loaded, LogTable
 from ctrmill.etl.enrich.timeline import Measure, Recent, Slices, Total
 from ctrmill.formats.core.errors import DataError
 
@@ -32,7 +32,7 @@ def keyed(frame: DataFrame, by: Sequence[Column], at: str = "time") -> DataFrame
 class Context:
     """What steps share while a job runs."""
 
-    tables: Mapping[Table, Loaded]
+    tables: Mapping[LogTable, Loaded]
     events: Loaded
     cache: Callable[[DataFrame], DataFrame]
 
@@ -58,7 +58,7 @@ class JoinStep:
     """Adds the columns of a side table's matching row: its only one, or its last before the event."""
 
     place: str
-    table: Table
+    table: LogTable
     on: Sequence[Column]
     side_on: Sequence[Column]
     taken: Sequence[Column]
@@ -108,7 +108,7 @@ class OutcomeStep:
 
     place: str
     column: Column
-    table: Table
+    table: LogTable
     on: Sequence[Column]
     side_on: Sequence[Column]
     where: Expression | None

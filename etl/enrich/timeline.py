@@ -47,7 +47,7 @@ Measure = Total | Recent
 
 
 def union(frames: Sequence[DataFrame]) -> DataFrame:
-    """A column that a frame lacks is null in its rows."""
+    """Stack frames by column name. A column that a frame lacks is null in its rows."""
     return reduce(lambda first, second: first.unionByName(second, allowMissingColumns=True), frames)
 
 
@@ -59,7 +59,7 @@ class Slices:
 
     @staticmethod
     def of(rows: DataFrame, count: int) -> "Slices":
-        """From a sample of `rows`, which are about `count`."""
+        """Choose the cuts from a sample of `rows`, whose number is about `count`."""
         size = max(SLICE_ROWS, count // MAX_CUTS)
         if count <= size:
             return Slices()

@@ -1,4 +1,4 @@
-"""Frames as folders of Parquet. Arrow writes them, so that they reach the same stores as all other output."""
+"""Writes Spark frames as folders of Parquet. Arrow does it, so that they reach the same stores as other output."""
 
 import math
 from collections import Counter
@@ -26,7 +26,7 @@ def check_free(path: str, overwrite: bool) -> None:
 
 
 def in_log_order(frame: DataFrame, first: int, last: int) -> DataFrame:
-    """The rows from number `first` to `last`, cut into parts by their numbers alone."""
+    """Sort the rows numbered `first` to `last` into parts of `PART_ROWS`, whatever Spark's partitions were."""
     numbered = frame.selectExpr("*", f"row - {first}L as key")
     return repartition(numbered, (last - first) // PART_ROWS + 1, PART_ROWS, ordered=True)
 
@@ -38,7 +38,7 @@ def in_key_order(frame: DataFrame, key: str, most_rows: int) -> DataFrame:
 
 
 class Folder:
-    """Parts wait beside `path` until they are published. Any that are not are removed when `stack` closes."""
+    """An output folder. Its parts wait beside `path` until `publish`, and are otherwise removed when `stack` closes."""
 
     def __init__(self, stack: ExitStack, path: str, columns: Sequence[Column]) -> None:
         self._columns = columns

@@ -1,4 +1,4 @@
-"""The one parse of the logs. It keeps blocks, with their rows' positions, and each block's counts of values."""
+"""Parses the logs once for `prepare`. It keeps the blocks, their rows' places in the splits, and their counts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ import numpy as np
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages import count
-from ctrmill.etl.stages.order import Numbers, Order
-from ctrmill.etl.stages.reader import Reader, Summary
+from ctrmill.etl.stages.order import Numbers, RowOrder
+from ctrmill.etl.stages.reader import ParseSummary, Reader, StartOver
 from ctrmill.etl.stages.time_split import TimeSplit
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.records.parts import Part
+
+RESPELLING = "The logs hold values such as 7.0, np.int64(7) or \\N. Those are read as 7, 7 and missing."
 
 _BLOCKS, _COUNTS = range(2)  # a task's outputs
 
@@ -24,7 +26,7 @@ _RANGE_ENTRIES = 1 << 5
 
 @dataclass(frozen=True)
 class Parsed:
-    summary: Summary
+    summary: ParseSummary
     rejected: list[Part]
     blocks: Dataset  # for `load`. A key is the number of a block's first row
     counts: Dataset  # rows of `count.FORMAT`
@@ -40,17 +42,20 @@ def load(batches: Batches) -> Iterator[tuple[int, Block, Numbers]]:
 @dataclass(frozen=True)
 class _Task:
     recipe: Recipe
-    order: Order
+    order: RowOrder
     ranges: int  # of hashes, for counts
     reader: Reader
     by_time: TimeSplit | None
+    may_respell: bool  # or else the task stops at the first value that needs it
 
-    def __call__(self, _: int, batches: Batches) -> Outputs[Summary]:
-        summary = Summary()
+    def __call__(self, _: int, batches: Batches) -> Outputs[ParseSummary]:
+        summary = ParseSummary()
         held: list[count.Partial] = []  # sent several blocks at a time, so that fragments are few
         for number in keys(batches):
             ranked = self.by_time.ranker(number) if self.by_time else None
             for block, rows in self.reader.blocks(number, summary):
+                if block.respelled and not self.may_respell:
+                    return ParseSummary(respelled=True)
                 positions = self.order.positions(rows, ranked(block) if ranked else None)
                 yield from self._place(block, rows, positions, summary, held)
                 if sum(len(values) for each in held for values, _ in each) >= max(
@@ -61,7 +66,7 @@ class _Task:
         return summary
 
     def _place(
-        self, block: Block, rows: Numbers, positions: Numbers, summary: Summary, held: list[count.Partial]
+        self, block: Block, rows: Numbers, positions: Numbers, summary: ParseSummary, held: list[count.Partial]
     ) -> Outputs[None]:
         train = positions < self.order.spans[0]
         if self.order.negative_rate < 1:
@@ -77,7 +82,7 @@ class _Task:
             summary.ragged_bytes += block.plain_size()
         yield _BLOCKS, fragments.single(int(rows[0]), block.to_bytes(), positions)
 
-    def _counts(self, held: list[count.Partial], summary: Summary) -> Outputs[None]:
+    def _counts(self, held: list[count.Partial], summary: ParseSummary) -> Outputs[None]:
         if held:
             summary.counted += sum(len(values) for each in held for values, _ in each)
             yield _COUNTS, count.scatter(held, self.ranges)
@@ -85,10 +90,21 @@ class _Task:
 
 
 def parse_logs(
-    engine: Engine, reader: Reader, recipe: Recipe, order: Order, ranges: int, by_time: TimeSplit | None
+    engine: Engine,
+    reader: Reader,
+    recipe: Recipe,
+    order: RowOrder,
+    ranges: int,
+    by_time: TimeSplit | None,
+    may_respell: bool,
 ) -> Parsed:
+    """Parse all pieces. Raises `StartOver` if a value such as 7.0 is met, and the version's id does not say so yet."""
     summaries, outputs = engine.persist(
-        "Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader, by_time), 2
+        "Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader, by_time, may_respell), 2
     )
-    summary = Summary.total(summaries)
+    summary = ParseSummary.total(summaries)
+    if summary.respelled:
+        for each in outputs:
+            engine.release(each)
+        raise StartOver(RESPELLING, respelled=True)
     return Parsed(summary, reader.rejected_files(engine, summary), outputs[_BLOCKS], outputs[_COUNTS])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -12,7 +12,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.finding.table_file import TableFile
 from ctrmill.formats.logs.opening.log import Log
 from ctrmill.formats.logs.reading import pieces
-from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store.manifest import Input
 from ctrmill.formats.store.versions import Version
 
 _PIECES = 64  # small logs are cut finely, so that all cores have work
@@ -21,12 +21,12 @@ _LEAST_TASKS = 16  # small logs may be many, or compressed
 
 
 def piece_bytes(size: int) -> int:
-    """How to cut logs of this many bytes in all. It does not depend on the machine, so neither does any file."""
+    """The size of a piece, for logs of this many bytes in all. It is the same on every machine, as output must be."""
     return min(max(math.ceil(size / _PIECES), _PIECE_BYTES[0]), _PIECE_BYTES[1])
 
 
 def partitions(size: int) -> int:
-    """How many tasks should share them, if they have as many pieces."""
+    """How many tasks should share logs of this many bytes in all."""
     return max(_LEAST_TASKS, math.ceil(size / piece_bytes(size)))
 
 
@@ -42,8 +42,13 @@ class ScannedLog:
     modified: int | None = None  # of a file, as it was before the pass
     table_file: TableFile | None = None
 
+    def as_input(self, split: str | None) -> Input:
+        """Its entry in a manifest."""
+        file, own = self.table_file, Input(self.name, split, self.rows, self.digest)
+        return replace(own, table=file.snapshot, partition=file.partition) if file else own
+
     def check_unchanged(self) -> None:
-        """The version's id promises the content that was digested."""
+        """Raise a `DataError` if the file has changed since it was digested, as the version's id would then lie."""
         if self.modified is None:
             return
         now = files.info(self.name)
@@ -60,7 +65,7 @@ def _scan(size: int, request: tuple[pieces.Piece, str | None]) -> pieces.Scan:
 
 
 def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
-    """A compressed log that is larger than a piece is unpacked into scratch files, which all tasks then share."""
+    """Count, digest and cut the logs. A large compressed one is unpacked into scratch files, for all tasks to share."""
     engine.will_read([log.path for log in logs])
     total = sum(log.size for log in logs)
     size = piece_bytes(total)
@@ -82,9 +87,5 @@ def scan_logs(engine: Engine, logs: Sequence[Log]) -> list[ScannedLog]:
 def damaged_files(engine: Engine, version: Version) -> list[str]:
     """The files of a version that do not hold what its manifest says."""
     folder, parts = version.path, version.parts
-
-    def is_whole(part: Part) -> bool:
-        return files.exists(files.join(folder, part.path)) and Part.of(folder, part.path, part.rows) == part
-
-    verdicts = engine.map("Checking", is_whole, parts, partitions(sum(part.bytes for part in parts)))
-    return [part.path for part, whole in zip(parts, verdicts, strict=True) if not whole]
+    faults = engine.map("Checking", lambda part: part.fault(folder), parts, partitions(sum(p.bytes for p in parts)))
+    return [part.path for part, fault in zip(parts, faults, strict=True) if fault]

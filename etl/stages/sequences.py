@@ -6,7 +6,7 @@ user may have any number. Equal times keep the logs' order, and nothing depends 
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
 
@@ -18,12 +18,12 @@ import pyarrow.parquet as pq
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, keys
 from ctrmill.etl.stages import sorting
-from ctrmill.etl.stages.reader import Reader, Summary
+from ctrmill.etl.stages.reader import ParseSummary, Reader
 from ctrmill.etl.stages.scan import Groups, ScannedLog
-from ctrmill.etl.stages.xxhash import xxhash64
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.vocabulary import hash_values
 from ctrmill.formats.logs.opening import log
 from ctrmill.formats.logs.opening.plain_text import row_starts
 from ctrmill.formats.logs.reading.pieces import Piece
@@ -37,14 +37,14 @@ _ORDER = [(name, "ascending") for name in ("user", "time", "spelled", "row")]
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _SequenceFile:
     path: str
     rows: list[int]  # of each row group
     sizes: tuple[int, ...]
 
 
 def _sequences(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """From sorted events, `TASK_EVENTS` at a time: rows of a user and their items."""
+    """Turn sorted events into rows of a user and a list of items, `TASK_EVENTS` events at a time."""
     held = pa.table({"user": pa.array([], pa.string()), "item": pa.array([], pa.string())})
     for batch in chain(batches, [None]):
         held = held if batch is None else pa.concat_tables([held, pa.table(batch)])
@@ -64,7 +64,7 @@ def _events(batch: pa.RecordBatch) -> pa.Table:
     return pa.table({**texts, "time": records["time"].copy(), "row": records["row"].copy()})
 
 
-def _save(folder: str, partition: int, batches: Batches) -> _Saved:
+def _save(folder: str, partition: int, batches: Batches) -> _SequenceFile:
     ordered = (table.select(["user", "item"]) for table in sorting.sort(map(_events, batches), _ORDER))
     path, rows, sizes = files.join(folder, f"sequences-{partition:05d}.parquet"), [], []
     schema = pa.schema([("user", pa.string()), ("items", pa.list_(pa.string()))])
@@ -73,31 +73,33 @@ def _save(folder: str, partition: int, batches: Batches) -> _Saved:
             writer.write_batch(batch, len(batch))
             rows.append(len(batch))
             sizes.append(batch.nbytes)
-    return _Saved(path, rows, tuple(sizes))
+    return _SequenceFile(path, rows, tuple(sizes))
 
 
-def _pieces(saved: _Saved, recipe: Recipe) -> Iterator[Piece]:
-    """One for each row group, as rows alone do not say how much memory a block of them takes."""
+def _pieces(saved: _SequenceFile, recipe: Recipe) -> Iterator[Piece]:
+    """Make a piece of each row group, so that a task's memory does not depend on the sequences' lengths."""
     source = log.LogFile(saved.path, sum(saved.sizes), log.Reading(), saved.sizes)
-    grouped = log.Log(source, replace(recipe, sequences=None), (*(recipe.keys or [""]), *recipe.schema.lists))
+    grouped = log.Log(source, (*(recipe.keys or [""]), *recipe.schema.lists), ("user", "items"))
     for index, (first, rows) in enumerate(zip(accumulate(saved.rows, initial=0), saved.rows, strict=False)):
         yield Piece(grouped, index, index + 1, first, first, rows)
 
 
-def group(engine: Engine, groups: Groups, recipe: Recipe, folder: str) -> tuple[Groups, Summary, list[Part]]:
-    """Each group of logs as logs of sequences, and what was rejected. A user's events meet only within a group."""
+def group(
+    engine: Engine, groups: Groups, recipe: Recipe, folder: str, max_rejected: float
+) -> tuple[Groups, ParseSummary, list[Part]]:
+    """Turn each group of logs into logs of sequences. Also returns the parse's summary and rejected lines."""
     sources = [source for each in groups for source in each]
-    reader = Reader.of(sources, folder)
+    reader = Reader.of(sources, folder, recipe, max_rejected)
     owners = [index for index, each in enumerate(groups) for source in each for _ in source.pieces]
     each = math.ceil(sum(source.rows for source in sources) / TASK_EVENTS)  # partitions a group
 
-    def read(_: int, batches: Batches) -> Outputs[Summary]:
-        summary = Summary()
+    def read(_: int, batches: Batches) -> Outputs[ParseSummary]:
+        summary = ParseSummary()
         for number in keys(batches):
             for block, numbers in reader.blocks(number, summary):
                 records = np.empty(len(block), _FORMAT.record)
                 records["time"], records["row"] = block.table["time"], numbers
-                chosen, texts = xxhash64(block.table["user"]) % each, block.table.select(_TEXTS).columns
+                chosen, texts = hash_values(block.table["user"]) % each, block.table.select(_TEXTS).columns
                 yield 0, _FORMAT.scatter(owners[number] * each + np.arange(each), chosen, records, texts)
         return summary
 
@@ -109,5 +111,5 @@ def group(engine: Engine, groups: Groups, recipe: Recipe, folder: str) -> tuple[
         pieces = list(_pieces(saved, recipe))
         result[partition // each].append(ScannedLog(saved.path, sum(saved.rows), sum(saved.sizes), "", pieces))
     engine.release(moved)
-    summary = Summary.total(summaries)
+    summary = ParseSummary.total(summaries)
     return result, summary, reader.rejected_files(engine, summary)

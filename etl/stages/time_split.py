@@ -1,4 +1,4 @@
-"""Splits by the rows' times. A pass that reads only that column finds the cuts, before the parse.
+"""Splits rows by their times. A pass that reads only that column finds the cuts, before the parse.
 
 A cut is an instant: the rows at it and after it are in the later split, so rows of one instant stay together.
 """
@@ -6,30 +6,22 @@ A cut is an instant: the rows at it and after it are in the later split, so rows
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages.order import Numbers, Ranks, cut_by_ratio
+from ctrmill.etl.stages.reader import StartOver
 from ctrmill.etl.stages.scan import ScannedLog, partitions
 from ctrmill.formats.features import times
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.features.groups import Times
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying.blocks import read_blocks
 from ctrmill.formats.logs.reading.pieces import Piece
+from ctrmill.formats.logs.reading.raw_rows import read_raw
 
 NEVER = 2**62
 _PROBES = 1024  # instants tried in each round of the search for a cut
-
-
-class Unsplittable(Exception):
-    """The times are too few to split by shares. `settings` are the changes to `prepare`'s that will do instead."""
-
-    def __init__(self, reason: str, **settings: Any) -> None:
-        self.reason, self.settings = reason, settings
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ class TimeSplit:
         return ranks
 
     def sizes(self, rows: int) -> tuple[int, int]:
-        """As `Order.cuts`, of so many rows in all. Those that have no time are rejected, and count for train."""
+        """How many of all `rows` come before valid, and before test. Those with no time count for train."""
         _, valid, test = self.starts[-1].tolist()
         return rows - valid - test, rows - test
 
@@ -64,23 +56,16 @@ class TimeSplit:
         return {name: times.isoformat(cut) for name, cut, rows in sizes if rows}
 
 
-def _time_alone(piece: Piece) -> Piece:
-    log, recipe = piece.log, piece.log.recipe
+def _read_times(pieces: Sequence[Piece], recipe: Recipe, _: int, batches: Batches) -> Outputs[list[int]]:
+    """Keep each block's instants, sorted, and return the first and the last of all."""
     assert recipe.time
-    spelling = recipe.time_format(recipe.time)
-    group = Times(fields=(recipe.time,), format=spelling.format, log_zone=spelling.zone, parts=("minute",))
-    alone = Recipe(time=recipe.time, times=(group,), missing=recipe.missing)
-    return replace(piece, log=replace(log.only([recipe.time]), recipe=alone))
-
-
-def _read_times(pieces: Sequence[Piece], _: int, batches: Batches) -> Outputs[list[int]]:
-    """Keeps each block's instants, sorted. Reports the ends of their range."""
     ends: list[int] = []
     for number in keys(batches):
-        for block in filter(len, read_blocks(pieces[number])):
-            instants = np.sort(np.asarray(block.table["instant"]))
-            ends += instants[[0, -1]].tolist()
-            yield 0, fragments.single(number, instants.tobytes())
+        for rows in read_raw(replace(pieces[number], log=pieces[number].log.only([recipe.time]))):
+            instants = rows.instants(recipe.time, recipe.time_format(recipe.time), recipe.missing)
+            if len(instants := np.sort(instants[instants > times.UNREADABLE])):
+                ends += instants[[0, -1]].tolist()
+                yield 0, fragments.single(number, instants.tobytes())
     return [min(ends), max(ends)] if ends else []
 
 
@@ -110,7 +95,7 @@ class _Instants:
         return counts
 
     def locate(self, wanted: Sequence[int]) -> list[tuple[int, int, int, int]]:
-        """For each row's number in order of time: its instant, the next one, and how many rows precede each."""
+        """For each rank in order of time: that row's instant t, t + 1, and how many rows precede each of the two."""
         spans = [(self.first, self.last + 1, 0, 0)] * len(wanted)
         while True:
             grids = [np.append(np.arange(low, high, -((low - high) // _PROBES)), high) for low, high, _, _ in spans]
@@ -132,18 +117,19 @@ class _Instants:
 def find(
     engine: Engine,
     logs: Sequence[ScannedLog],
+    recipe: Recipe,
     shares: Sequence[float],
     given: tuple[int | None, int | None],
     required: bool,
 ) -> TimeSplit:
-    """The `given` cuts, and between them, cuts as near to the `shares` as whole instants allow.
+    """Find where valid and test start: at the `given` instants, or else as near to the `shares` as ties allow.
 
-    Raises `Unsplittable` if those leave no validation rows, or if all times are one and this split is not `required`.
+    Raises `StartOver` if those leave no validation rows, or if all times are one and this split is not `required`.
     """
     valid_from, test_from = given
-    pieces = [_time_alone(piece) for log in logs for piece in log.pieces]
+    pieces = [piece for log in logs for piece in log.pieces]
     numbers = engine.range(len(pieces), partitions(sum(log.size for log in logs)))
-    reports, (kept,) = engine.persist("Reading the times", numbers, partial(_read_times, pieces), 1)
+    reports, (kept,) = engine.persist("Reading the times", numbers, partial(_read_times, pieces, recipe), 1)
     ends = [end for report in reports for end in report] or [0]
     instants = _Instants(engine, kept, min(ends), max(ends))
     end = NEVER if test_from is None else test_from
@@ -160,8 +146,8 @@ def find(
     if last_of_train > instants.first and cuts[1] < NEVER:
         first, second = times.isoformat(last_of_train), times.isoformat(cuts[1])
         reason = f"There are few different times, so the rows of {first} are the validation split."
-        raise Unsplittable(reason, split=(1.0, 0.0, 0.0), valid_from=first, test_from=second)
+        raise StartOver(reason, split=(1.0, 0.0, 0.0), valid_from=first, test_from=second)
     most_are_timed = 2 * train > sum(log.rows for log in logs)
     if instants.first == instants.last and most_are_timed and not (required or any(given)):
-        raise Unsplittable("All rows have the same time, so they are split at random.", split_by="random")
+        raise StartOver("All rows have the same time, so they are split at random.", split_by="random")
     return TimeSplit((cuts[0], cuts[1]), np.vstack([np.zeros(3, np.int64), counts.cumsum(0)]))

@@ -1,7 +1,6 @@
 """Finds the length of the vectors whose recipe states none, from the first rows that have one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,10 +11,10 @@ from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.applying.blocks import read_blocks
 
 
-def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> Recipe:
-    """The recipe with every length: the commonest in the first block where the vector is not always empty."""
+def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> dict[str, int]:
+    """Each vector's length: as stated, or else the commonest in the first block that has the vector."""
     lengths, fix = dict(recipe.schema.vectors), "Check the logs, or state its `length`"
-    blocks = (block for log in logs for piece in log.pieces for block in read_blocks(piece))
+    blocks = (block for log in logs for piece in log.pieces for block in read_blocks(piece, recipe))
     while unknown := [name for name, length in lengths.items() if not length]:
         if (block := next(blocks, None)) is None:
             raise DataError(f"No good row has the vector '{unknown[0]}'. {fix}.")
@@ -26,8 +25,4 @@ def measure(logs: Sequence[ScannedLog], recipe: Recipe) -> Recipe:
             lengths[name] = int(np.bincount(found[found > 0], minlength=1).argmax())
             if lengths[name] > MAX_VECTOR:
                 raise DataError(f"'{name}' holds {lengths[name]:,} numbers, and a vector may hold {MAX_VECTOR:,}.")
-    return recipe.with_lengths(lengths)
-
-
-def read_with(log: ScannedLog, recipe: Recipe) -> ScannedLog:
-    return replace(log, pieces=[replace(piece, log=replace(piece.log, recipe=recipe)) for piece in log.pieces])
+    return lengths

@@ -1,1 +1,1 @@
-"""What every other folder builds on: errors, schemas, batches, files, stored documents and the terminal."""
+"""What every other folder builds on, from the bottom up: errors; columns, compute, terminal; storage; metadata."""

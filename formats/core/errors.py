@@ -1,4 +1,4 @@
-"""Failures that are the user's to mend. A message names the place, the cause and the fix."""
+"""The errors that a user can mend. Each message names the place, the cause and the fix."""
 
 import errno
 import os
@@ -57,7 +57,7 @@ def blaming_stored(path: str) -> Iterator[None]:
 
 
 class GateError(CtrmillError):
-    """A check that the user asked for came out against them. `result` holds what was measured."""
+    """A gate that the user asked for has failed. `result` holds what was measured."""
 
     exit_code = 4
 
@@ -75,7 +75,7 @@ class Interrupted(CtrmillError):
 
 
 def explain(error: Exception, path: str | None = None, verb: str = "used", room: str = ROOM) -> str:
-    """An error's message. The system's own are given the place and a fix, which for a full disk is `room`."""
+    """An error's message. An `OSError` also gets its path and a fix, which for a full disk is `room`."""
     if not (isinstance(error, OSError) and error.errno and (path := path or error.filename)):
         return str(error)
     fix = room if error.errno in FULL else _FIXES.get(error.errno, "Check the disk or the mount, and run it again")

@@ -1,4 +1,4 @@
-"""What people see: progress and logs on stderr, tables for stdout. Users' text is never read as markup."""
+"""Prints progress and logs to stderr, and builds tables for stdout. Users' text is never read as markup."""
 
 import logging
 import re
@@ -27,7 +27,7 @@ def verbose() -> bool:
 
 @contextmanager
 def warning_once() -> Iterator[None]:
-    """Within the block, a warning is dropped if it repeats another, or another's `topic`."""
+    """Within the block, drop a warning whose text, or whose `topic` in `extra`, has been logged before."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -52,6 +52,7 @@ def plain(text: str) -> Text:
 
 
 def size(count: int) -> str:
+    """A number of bytes for people to read, such as 1.2 MB."""
     return filesize.decimal(count)
 
 
@@ -72,7 +73,7 @@ def _is_numeric(column: Sequence[object]) -> bool:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
-    """Rows under a header; a column of numbers is set to the right."""
+    """Build a table. Columns of numbers are aligned to the right."""
     rows = list(rows)
     result = Table(
         box=box.SIMPLE_HEAD, title=title and plain(title), title_justify="left", show_edge=False, collapse_padding=True
@@ -91,7 +92,7 @@ class Advance(Protocol):
 
 @contextmanager
 def progress(title: str, total: float | None) -> Iterator[Advance]:
-    """A bar on stderr, where that is a terminal. Call what it yields with the amount just done."""
+    """Show a progress bar, if stderr is a terminal. Call the function that it yields with each amount just done."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),

@@ -30,11 +30,13 @@ class Block:
       `number:`      NaN where missing, and infinite where unreadable. It may be dictionary-encoded
       `vector:`      a list of numbers, NaN where one is missing; or an empty list
       `field:`       a dictionary of text, or a list of such; "" is missing
+      `class:`       a dictionary of text, for a label of several classes; "" is missing
       `unreadable:`  marks the rows that lack a calendar part because their time cannot be read
     """
 
     table: pa.RecordBatch
     rejected: pa.RecordBatch = field(default_factory=lambda: pa.RecordBatch.from_pylist([], REJECTED))
+    respelled: bool = False  # whether reading it changed a value's spelling, as from 7.0 to 7
 
     def __len__(self) -> int:
         return len(self.table)
@@ -51,6 +53,13 @@ class Block:
     @property
     def targets(self) -> NDArray[np.float32]:
         return self._matrix("target:").astype(np.float32, "C")
+
+    @property
+    def classes(self) -> dict[str, pa.DictionaryArray]:
+        """The labels of several classes that were read, by name."""
+        return {
+            name[len("class:") :]: self.table[name] for name in self.table.schema.names if name.startswith("class:")
+        }
 
     def vectors(self, name: str, length: int) -> NDArray[np.float32]:
         """[rows, length], with NaN where a row has none."""

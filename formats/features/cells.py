@@ -1,4 +1,4 @@
-"""Reads a column as text, categories, numbers, labels, lists or vectors. Parquet and its CSV copy give the same."""
+"""Parses a column as text, categories, numbers, labels, lists or vectors. Parquet and its CSV copy give the same."""
 
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
@@ -13,11 +13,22 @@ from ctrmill.formats.features.strings import unwrap
 
 SPACES = " \t\r\n"
 LARGEST = float(np.finfo(np.float32).max)
-NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"]
+HIVE_NULL = "\\N"
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", HIVE_NULL]
 FALSE, TRUE = ["0", "false", "no"], ["1", "true", "yes"]
 EMPTY_LABEL, BAD_LABEL = -2, -1  # what `labels` gives for an empty cell, and for any other that is not a label
 BRACKETS, QUOTES = r"^[\[({]|[\])}]$", "^['\"]|['\"]$"  # around a list, and around an item
 ZERO_FRACTION = r"^([+-]?\d+)\.0*$"
+MAX_ITEMS = 100_000  # in a list. A row with more is rejected
+
+# The one spelling of keys: regex replacements, in order, that Arrow, TensorFlow and Spark all apply. They undo what
+# writers do to a value: NumPy 2 prints 7 as np.int64(7), pandas as 7.0 beside a gap, and Hive writes \N for none.
+RESPELLINGS = (
+    (r"^(?:np|numpy)\.(?:u?int\d+|float\d+|str_)\('?([^']*)'?\)$", r"\1"),
+    (r"^(-?\d+)\.0$", r"\1"),
+    (r"^\\N$", ""),
+)
+ODDLY_SPELLED = "|".join(pattern for pattern, _ in RESPELLINGS)
 
 DIGITS, DECIMAL = r"^\d{1,18}$", r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?"
 
@@ -75,18 +86,40 @@ def blanked(values: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
     return pc.if_else(pc.is_in(values, pa.array(missing)), "", values) if missing else values
 
 
-def categories(column: Column, default: str = "", missing: Collection[str] = ()) -> pa.DictionaryArray:
+class Respeller:
+    """Applies `RESPELLINGS` to trimmed values. `changed` says whether any so far has needed it."""
+
+    changed = False
+
+    def __call__(self, values: pa.StringArray) -> pa.StringArray:
+        content = unwrap(values)[1].tobytes()
+        if (b"." in content or b"\\" in content) and matches(values, ODDLY_SPELLED).any():
+            self.changed = True
+            for pattern, replacement in RESPELLINGS:
+                values = pc.replace_substring_regex(values, pattern, replacement)
+        return values
+
+
+def cleaned(values: pa.StringArray, missing: Collection[str], respell: Respeller | None) -> pa.StringArray:
+    """Respell trimmed values, with "" for those that are in `missing` before or after that."""
+    values = blanked(values, missing)
+    other = respell(values) if respell else values
+    return values if other is values else blanked(other, missing)
+
+
+def categories(
+    column: Column, default: str = "", missing: Collection[str] = (), respell: Respeller | None = None
+) -> pa.DictionaryArray:
     """A column as trimmed, dictionary-encoded text. Empty values, and those in `missing`, become `default`."""
     coded = unchunked(
         column if column.type == _CODED_TEXT and not column.null_count else text(column).dictionary_encode()
     )
-    padded = unwrap(coded.dictionary)[1].min(initial=255) <= ord(" ")
-    values = blanked(trimmed(coded.dictionary) if padded else coded.dictionary, missing)
+    distinct = coded.dictionary
+    padded = unwrap(distinct)[1].min(initial=255) <= ord(" ")
+    values = cleaned(trimmed(distinct) if padded else distinct, missing, respell)
     if default:
         values = pc.if_else(pc.equal(values, ""), default, values)
-    if not (padded or default or missing) or values.equals(coded.dictionary):
-        return coded
-    return values.dictionary_encode().take(coded.indices)
+    return coded if values is distinct or values.equals(distinct) else values.dictionary_encode().take(coded.indices)
 
 
 def numbers(column: Column, decimal: str | None = None) -> NDArray[np.float64]:
@@ -132,7 +165,7 @@ def _plain_words(words: pa.StringArray) -> pa.StringArray:
 
 
 def labels(column: Column, spellings: Sequence[object] = (), missing: Collection[str] = ()) -> NDArray[np.int8]:
-    """0 or 1, `EMPTY_LABEL` or `BAD_LABEL`. Two `spellings`, for 0 and for 1, take the place of the usual ones."""
+    """Parse labels as 0, 1, `EMPTY_LABEL` or `BAD_LABEL`. Two `spellings`, for 0 and 1, replace the usual ones."""
     coded = categories(column, missing=missing)
     if spellings:
         words, choices = _plain_words(coded.dictionary), [_plain_words(pa.array([str(each)])) for each in spellings]
@@ -175,14 +208,18 @@ def lists(
     max_items: int | None = None,
     brackets: bool = False,
     missing: Collection[str] = (),
+    respell: Respeller | None = None,
 ) -> pa.ListArray:
-    """Each row's items, without the empty ones, and at most the last `max_items`."""
+    """A column as lists of dictionary-encoded text: each row's last `max_items` items that are not empty.
+
+    Text is split at `separator`. With `brackets`, those around a list and the quotes around its items are dropped.
+    """
     column = unchunked(column)
     if not is_list(column.type):
         cell = pc.replace_substring_regex(trimmed(column), BRACKETS, "") if brackets else text(column)
         column = pc.split_pattern(cell, separator)
     items = trimmed(column.flatten())
-    items = blanked(trimmed(pc.replace_substring_regex(items, QUOTES, "")) if brackets else items, missing)
+    items = cleaned(trimmed(pc.replace_substring_regex(items, QUOTES, "")) if brackets else items, missing, respell)
     owners = np.repeat(np.arange(len(column)), np.asarray(pc.list_value_length(column).fill_null(0)))
     kept = np.flatnonzero(np.asarray(pc.binary_length(items)))
     if max_items:

@@ -17,7 +17,7 @@ _RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1(\d{1,9})")
 
 
 def expand(names: Iterable[str]) -> tuple[str, ...]:
-    """Names, with each range such as `I1..I13` spelled out."""
+    """Spell out each range among the names, such as `I1..I13`. Raises `ValueError` beyond `MAX_COLUMNS`."""
     result: list[str] = []
     for name in names:
         if match := _RANGE.fullmatch(name):
@@ -65,7 +65,7 @@ class Group(Document):
 
     @property
     def limited(self) -> bool:
-        """Whether it sets any of the three."""
+        """Whether it sets `min_count`, `max_values` or `hash_buckets`."""
         return bool(self.min_count or self.max_values or self.hash_buckets)
 
 
@@ -86,7 +86,7 @@ class Numbers(Group):
         require(self.build(0).makes == "category" or not self.limited, f"'{self.transform}' numbers have no vocabulary")
 
     def build(self, index: int) -> Transform:
-        """The transform of the group's field at `index`. A setting that it has no use for is refused."""
+        """Make the transform of the field at `index`. Raises `ValueError` for a setting that it does not take."""
         given: dict[str, Any] = {"default": self.default, "quantiles": self.quantiles, "clamp": self.clamp or None}
         given["fit_max"] = self.fit_max[index] if self.fit_max else None
         settings = {key: value for key, value in given.items() if value is not None}
@@ -141,7 +141,7 @@ class Lists(Values):
 class Times(Group):
     """Columns of times. Each makes a category `<column>_<part>` for each calendar part."""
 
-    # unset: ISO 8601. Or `seconds`, `milliseconds`, `microseconds`, or directives such as `%y%m%d%H`
+    # unset: ISO 8601, or a number since 1970. Or a unit, from `seconds` to `nanoseconds`; or as in `%y%m%d%H`
     format: str | None = None
     zone: str = "UTC"  # whose calendar the parts follow
     log_zone: str | None = None  # of the times that state no offset; by default, `zone`

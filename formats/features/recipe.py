@@ -63,13 +63,15 @@ class Recipe(Document):
     optional: tuple[str, ...] = ()  # the labels and targets that a row may lack; it then does not count for that task
     # a label's own spellings, for 0 and then for 1, in any case: `{click = ["f", "t"]}`
     label_values: dict[str, tuple[str | int, str | int]] = field(default_factory=dict, hash=False)
-    missing: tuple[str, ...] = ()  # other spellings of an empty cell or item, such as Hive's `'\N'`; not for numbers
-    time: str | None = None  # the column that a split by time follows; read as its `[[times]]` says, or as ISO 8601
+    missing: tuple[str, ...] = ()  # other spellings of an empty cell or item, such as `'NULL'`; not for numbers
+    time: str | None = None  # the column that a split by time follows; its `[[times]]` may give a format
     times: tuple[Times, ...] = ()  # columns of times; each makes a category for each calendar part, such as `when_hour`
     vectors: tuple[Vectors, ...] = ()  # columns with the same number of floats in every row
+    classes: tuple[str, ...] = ()  # labels whose value is one of up to 1,000 classes, such as a rating or a topic
+    as_written: bool = False  # `7.0`, `np.int64(7)` and `\N` are values of their own, and not `7`, `7` and missing
 
     def __post_init__(self) -> None:
-        for key in ("columns", "labels", "keys", "targets", "optional"):
+        for key in ("columns", "labels", "keys", "targets", "classes", "optional"):
             object.__setattr__(self, key, expand(getattr(self, key)))
         require(self.min_count is None or self.min_count >= 1, "min_count must be 1 or more")
         require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
@@ -137,8 +139,8 @@ class Recipe(Document):
 
     @property
     def outcomes(self) -> tuple[str, ...]:
-        """What a model may predict: the labels, and then the targets."""
-        return self.labels + self.targets
+        """What a model may predict: the 0/1 labels, the targets, and the labels of several classes."""
+        return self.labels + self.targets + self.classes
 
     @property
     def sequential(self) -> bool:
@@ -221,7 +223,7 @@ class Recipe(Document):
         sparse = tuple(name for name in self.rules if name not in others)
         crosses = tuple(cross.names[0] for cross in self.crosses)
         fields = self.labels, dense, sparse, crosses, lists, self.keys, self.weight, self.features
-        return Schema(*fields, self.targets, vectors, self.optional)
+        return Schema(*fields, self.targets, vectors, self.optional, self.classes)
 
     def threshold(self, name: str) -> int:
         """The least count at which a value of the field gets an id of its own."""
@@ -231,7 +233,7 @@ class Recipe(Document):
 
     def unlabelled(self) -> "Recipe":
         """This recipe for logs that have no labels, targets or weight."""
-        return replace(self, labels=(), targets=(), optional=(), label_values={}, weight=None)
+        return replace(self, labels=(), targets=(), classes=(), optional=(), label_values={}, weight=None)
 
     def with_lengths(self, lengths: Mapping[str, int]) -> "Recipe":
         """This recipe with `lengths` filled in for the vectors that state none."""

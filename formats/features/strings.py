@@ -51,7 +51,7 @@ def same_bytes(left: Bytes, left_at: int, right: Bytes, right_at: int, size: int
 
 @inlined
 def hash_at(content: Bytes, start: int, size: int, seed: int, limit: int) -> np.uint64:
-    """A hash of a value's size and its first `limit` bytes, whose high bits are the good ones. `seed` has 16 bits.
+    """Hash a value's size and its first `limit` bytes, with a `seed` of 16 bits. Use the high bits of the result.
 
     Stored counts are laid out by it, so it can never change.
     """

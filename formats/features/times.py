@@ -1,7 +1,7 @@
-"""Reads times, and takes their calendar parts in a time zone.
+"""The one parser of times, `TimeFormat`, and the calendar parts of a time in a zone.
 
-`prepare` and the export share the patterns and the arithmetic: Arrow and TensorFlow both match with RE2, and the
-functions on `Integers` numbers use only operators, which NumPy arrays and tensors both have.
+The export repeats it in TensorFlow with the same patterns and arithmetic: Arrow and TensorFlow both match with RE2,
+and the functions that take `Integers` use only operators, which NumPy arrays and tensors both have.
 """
 
 import calendar
@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import cells
 
 Instants = NDArray[np.int64]  # microseconds since 1970 in UTC, or one of these two:
@@ -26,7 +27,10 @@ MISSING, UNREADABLE = -(2**63), 1 - 2**63
 Integers: TypeAlias = Any  # int64, as an array or a tensor
 
 MICROS, DAY = 10**6, 86_400
-EPOCH_UNITS = {"seconds": MICROS, "milliseconds": 1000, "microseconds": 1}
+EPOCH_UNITS = {"seconds": MICROS, "milliseconds": 1000, "microseconds": 1, "nanoseconds": 1e-3}
+# With no format, a number's size tells its unit: 1e11 is the year 5138 as seconds, and 1973 as milliseconds.
+UNIT_STARTS, UNITS = np.array([1e11, 1e14, 1e17]), np.array(list(EPOCH_UNITS.values()))
+NO_TIMES = 0, -1  # with no format, these numbers stand for an unknown time
 FIRST_SECOND, END_SECOND = -62_135_596_800, 253_402_300_800  # of the years 1 to 9999
 NO_OFFSET = 9999
 
@@ -34,6 +38,7 @@ _ISO = (
     r"(?P<Y>\d{4})-(?P<m>\d\d)-(?P<d>\d\d)"
     r"(?:[T ](?P<H>\d\d):(?P<M>\d\d)(?::(?P<S>\d\d)(?:[.,](?P<f>\d+))?)? ?(?P<z>Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
 )
+_PACKED_DATE = r"^((19|20)\d\d(DAY)(\d\d){0,3}|\d\d(DAY)(\d\d)?)$".replace("DAY", r"(0[1-9]|1[0-2])([0-2]\d|3[01])")
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _PATTERNS = {
     "Y": r"\d{4}",
@@ -59,13 +64,13 @@ def replacements(directive: str) -> list[tuple[str, str]]:
 
 
 def days_since_1970(year: Integers, month: Integers, day: Integers) -> Integers:
-    """Years are counted from March, so that a leap day comes last (Howard Hinnant's `days_from_civil`)."""
+    """The days from 1970-01-01 to a date, by Howard Hinnant's `days_from_civil`. It starts years in March."""
     year, month = year + (month - 3) // 12, (month - 3) % 12
     return year * 365 + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719_469
 
 
 def _date(days: Integers) -> tuple[Integers, Integers, Integers]:
-    """The inverse: year, month and day."""
+    """The year, month and day that lie so many days after 1970-01-01."""
     era, day = (days + 719_468) // 146_097, (days + 719_468) % 146_097
     year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
     day = day - (365 * year + year // 4 - year // 100)
@@ -104,7 +109,7 @@ def clock_time(found: Mapping[str, Integers]) -> tuple[Integers, Any]:
 
 
 def offset_seconds(hhmm: Integers) -> Integers:
-    """An offset such as -0330, read as the number -330."""
+    """The seconds in a zone's offset, which is given as a number: -330 for -03:30."""
     sign = hhmm // 10_000 * 2 + 1
     return sign * (abs(hhmm) // 100 * 3600 + abs(hhmm) % 100 * 60)
 
@@ -118,13 +123,13 @@ class Zone:
 
     @property
     def clock_changes(self) -> NDArray[np.int64]:
-        """The same on the zone's clock. A time that a change skips or repeats takes the offset from before it."""
+        """`changes`, on the zone's own clock. A time that a change skips or repeats takes the offset before it."""
         return np.asarray(self.changes + np.maximum(self.offsets[:-1], self.offsets[1:]))
 
 
 @cache
 def zone(name: str) -> Zone:
-    """The zone's changes from 1900 to 2200, found day by day, as `zoneinfo` does not list them."""
+    """Look up a zone's offsets from 1900 to 2200. It probes each day, as `zoneinfo` does not list the changes."""
     rules = UTC if name == "UTC" else ZoneInfo(name)
 
     def offset(second: int) -> int:
@@ -165,7 +170,11 @@ def _pattern(format: str) -> str:
 
 @dataclass(frozen=True)
 class TimeFormat:
-    """How a column spells its times: as `strptime` directives say, in a unit since 1970, or else in ISO 8601."""
+    """How a column spells its times. Raises `ValueError` for an unknown format or zone.
+
+    `format` holds `strptime` directives, or names one of `EPOCH_UNITS`. With none, a time is in ISO 8601, or is a
+    number since 1970 whose size tells its unit.
+    """
 
     format: str | None = None
     zone: str = "UTC"  # of the times that state no offset
@@ -178,13 +187,13 @@ class TimeFormat:
         _ = self.pattern
 
     @property
-    def unit(self) -> int | None:
-        """In microseconds, where the times are numbers."""
+    def unit(self) -> float | None:
+        """The microseconds in the unit that `format` names, if it names one."""
         return EPOCH_UNITS.get(self.format or "")
 
     @cached_property
     def pattern(self) -> str:
-        """Matches a whole time, with a group for each directive."""
+        """A regex that matches a whole time, with a group for each directive."""
         return f"(?i)^{_pattern(self.format) if self.format and not self.unit else _ISO}$"
 
     def parse(self, column: cells.Column, missing: Collection[str] = ()) -> Instants:
@@ -193,9 +202,15 @@ class TimeFormat:
         if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
             return self._from_timestamps(column)
         if self.unit:
-            return _from_epoch(column, self.unit)
+            return _from_epoch(cells.numbers(column), self.unit)
+        if not (self.format or missing) and (pa.types.is_integer(column.type) or column.type == pa.float64()):
+            return _from_epoch(cells.numbers(column), None)
         coded = cells.categories(column, missing=[*cells.NULLS, "NaT", *missing])
-        return self._from_text(coded.dictionary).take(np.asarray(coded.indices))
+        texts, found = coded.dictionary, np.empty(len(coded.dictionary), np.int64)
+        counted = np.zeros(len(texts), bool) if self.format else ~cells.matches(texts, r"^\d{4}-")
+        found[counted] = _from_epoch(cells.numbers(texts.filter(counted)), None)
+        found[~counted] = self._from_text(texts.filter(~counted))
+        return found.take(np.asarray(coded.indices))
 
     def _in_utc(self, clock: Instants) -> Instants:
         own = zone(self.zone)
@@ -226,11 +241,44 @@ class TimeFormat:
         return np.select([read, cells.to_mask(pc.equal(texts, ""))], [instants, MISSING], UNREADABLE)
 
 
-def _from_epoch(column: pa.Array, unit: int) -> Instants:
-    numbers = cells.numbers(column)
-    micros = np.round(numbers * unit)
+def _from_epoch(numbers: NDArray[np.float64], unit: float | None) -> Instants:
+    numbers = numbers if unit else np.where(np.isin(numbers, NO_TIMES), np.nan, numbers)
+    micros = np.round(numbers * (unit or UNITS[np.searchsorted(UNIT_STARTS, np.abs(numbers), "right")]))
     known = (micros >= FIRST_SECOND * MICROS) & (micros < END_SECOND * MICROS)
     return np.select([np.isnan(numbers), known], [MISSING, np.where(known, micros, 0).astype(np.int64)], UNREADABLE)
+
+
+def counts_from_zero(texts: pa.StringArray) -> bool:
+    """Whether a sample of times with no format holds only small numbers, so that 0 is a time like the others.
+
+    Raises `ValueError` if the numbers could as well be dates such as 20240131, or a spreadsheet's days.
+    """
+    numbers = cells.numbers(texts)
+    known = np.isfinite(numbers) & ~np.isin(numbers, NO_TIMES)
+    if not known.any():
+        return False
+    low, high, spelled = numbers[known].min(), numbers[known].max(), cells.trimmed(texts.filter(known))
+    span = f"runs from {low:.15g} to {high:.15g}, which may be"
+    if cells.matches(spelled, _PACKED_DATE).all():
+        raise ValueError(f'{span} dates or times since 1970. Give a format, such as "%Y%m%d", "%y%m%d%H" or "seconds"')
+    if low >= 30_000 and high < 60_000:  # the years 1982 to 2064
+        raise ValueError(f'{span} a spreadsheet\'s days. Save them as dates; or if they are not, give "seconds"')
+    return bool(high < 1e8)
+
+
+def instant_of_flag(flag: str, text: str, own: TimeFormat, zone: str) -> int:
+    """Parse a time on the command line: in ISO 8601, on the clock of `zone`; or in the logs' `own` format."""
+    column = pa.array([text])
+    try:
+        if np.isinf(cells.numbers(column)[0]):
+            formats = [TimeFormat(zone=zone), own]
+        else:
+            formats = [TimeFormat("seconds") if not own.format and (counts_from_zero(column) or text == "0") else own]
+        return next(instant for each in formats if (instant := int(each.parse(column)[0])) > UNREADABLE)
+    except (ValueError, StopIteration):
+        raise UsageError(
+            f"{flag} must be a time such as 2024-01-31 or 2024-01-31T09:30:00Z, not {text!r:.60}."
+        ) from None
 
 
 def local_clock(instants: Instants, name: str) -> Instants:

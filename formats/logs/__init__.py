@@ -1,9 +1,12 @@
-"""From the bytes of logs to parsed blocks.
+"""Reads logs. Every command reads through `source`, which knows no recipe, so all of them read a file alike.
 
-1. The driver finds the files (`records.finding`), and opens each (`inspection`).
-   It reads the first rows (`sample`), guesses the separator and the header
-   (`layout`), matches the columns to the recipe (`matching`), and checks the values (`checks`). That gives a `Log`.
-2. It cuts each log into pieces that can be read in parallel, and numbers their rows (`pieces`).
-3. A task reads one piece (`piece_reader`). Text becomes lines (`lines`) and then columns (`text`, `json_lines`).
-   Parquet, ORC and records give columns at once (`tables`, `typed`). The recipe turns columns into a `Block` (`rows`).
+The source works in five steps, each a folder that imports only those before it:
+
+1. `finding` lists the files.
+2. `opening` identifies and unpacks a file, and splits text into lines.
+3. `decoding` makes Arrow columns of lines or of a typed file, and sets bad rows aside.
+4. `detecting` decodes the first rows to find the separator, the header and the columns. The result is a `Log`.
+5. `reading` cuts a `Log` into pieces, and gives each piece's rows as named columns.
+
+Three folders build on it: `applying` applies a recipe, `converting` keeps all columns, and `draft` guesses a recipe.
 """

@@ -1,4 +1,4 @@
-"""A version's parts: `Batch`es to files and back, in every format."""
+"""Writes `Batch`es to a version's parts, in any format, and reads them back with their digests checked."""
 
 import hashlib
 import io
@@ -6,7 +6,7 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from ctrmill.formats.records.part_layout import Layout
 
 # Rows are encoded in blocks of this many, however they arrive. A block's widest id sets the width of all its ids.
 _BLOCK_ROWS = 8192
+_RESTORE = "Restore it from a copy, or build the version again."
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,12 @@ class Part(Document):
         if self.path != posixpath.normpath(self.path) or self.path.startswith(("/", "..")) or ":" in self.path:
             raise ValueError(f"the path {self.path!r} must stay inside the version's folder")
 
-    def is_intact(self, folder: str) -> bool:
-        """Whether the file is there, and holds what was written."""
-        return files.exists(files.join(folder, self.path)) and Part.of(folder, self.path, self.rows) == self
+    def fault(self, folder: str) -> str | None:
+        """Read the file, and say how it differs from this entry. Returns None if it is intact."""
+        size = files.info(files.join(folder, self.path)).size
+        if size != self.bytes:
+            return "is missing" if size is None else f"has {size:,} bytes, not {self.bytes:,}"
+        return None if Part.of(folder, self.path, self.rows) == self else "has changed: its SHA-256 digest differs"
 
     @staticmethod
     def of(folder: str, path: str, rows: int) -> "Part":
@@ -53,22 +57,20 @@ class Part(Document):
             return Part(path, rows, file.size(), digest.hexdigest())
 
     def check(self, folder: str) -> str:
-        """The file's full path. Raises a `DataError` if the file is missing or damaged."""
+        """Return the file's full path. Raises `StoredError` if the file is missing or damaged."""
         path = files.join(folder, self.path)
-        if not self.is_intact(folder):
-            raise StoredError(
-                f"{path} is missing or damaged. Restore it from a copy, or build the version again.", path
-            )
+        if self.fault(folder):
+            raise StoredError(f"{path} is missing or damaged. {_RESTORE}", path)
         return path
 
 
 def part_name(split: str, index: int, schema: Schema, format: Format, compression: str | None = None) -> str:
-    """A part's path from its version's folder."""
+    """Return a part's path within its version's folder, such as train/part-00000.tfrecord."""
     return f"{split}/{CODECS[format].file_name(index, schema.features.part_digits, compression)}"
 
 
 class _Digested(io.RawIOBase):
-    """A file that keeps the size and the digest of all that is read from it or written to it."""
+    """Wraps a file, to take the digest of all that is read or written, and to count the bytes written."""
 
     def __init__(self, file: pa.NativeFile) -> None:
         self._file, self.digest, self.size = file, hashlib.sha256(), 0
@@ -88,22 +90,18 @@ class _Digested(io.RawIOBase):
         self.size += len(content)
         return int(self._file.write(content))
 
-    def writable(self) -> bool:
+    def readable(self) -> bool:
         return True
 
-    def drain(self) -> str:
+    def check(self, digest: str, path: str) -> None:
+        """Read the rest of the file, and raise `StoredError` unless its digest is `digest`."""
         while self.read(CHUNK_BYTES):
             pass
-        return self.digest.hexdigest()
+        if self.digest.hexdigest() != digest:
+            raise StoredError(f"{path} is damaged: its digest is not the one in the manifest. {_RESTORE}", path)
 
-
-@contextmanager
-def _local_copy(source: _Digested) -> Iterator[streams.Readable]:
-    """So that a remote file which is read twice is downloaded once."""
-    with tempfile.TemporaryFile() as copy:
-        with files.writing(tempfile.gettempdir()):
-            shutil.copyfileobj(source, copy, CHUNK_BYTES)
-        yield copy
+    def writable(self) -> bool:
+        return True
 
 
 def write_part(
@@ -141,42 +139,38 @@ def read_part(
     threads: int = 1,
     skip: int = 0,
 ) -> Iterator[Batch]:
-    """A part's rows from row `skip` on, in batches of bounded size. Its digest is checked before the last batch."""
+    """Yield a part's rows after the first `skip`. If it is damaged, `StoredError` comes before the last batch."""
     path, layout = files.join(folder, part.path), Layout(schema, format)
 
     def damaged(cause: str) -> DataError:
-        return StoredError(f"{path} {cause}. Restore it from a copy, or build the version again.", path)
-
-    def check(digest: str) -> None:
-        if digest != part.digest:
-            raise damaged("is damaged: its digest is not the one in the manifest")
+        return StoredError(f"{path} {cause}. {_RESTORE}", path)
 
     size = files.info(path).size
     if size != part.bytes:
-        raise damaged(
-            "is missing" if size is None else f"ends at offset {size}, but was written with {part.bytes} bytes"
-        )
+        raise damaged("is missing" if size is None else f"ends at offset {size}, and should have {part.bytes} bytes")
     with blaming_stored(path), files.open_input(path, whole=True) as file, ExitStack() as stack:
         digested = _Digested(file)
-        stream: streams.Readable = digested
+        stream: Any = digested
         if format == "parquet":  # it is not read from start to end, so its digest takes a pass of its own
-            stream = stack.enter_context(_local_copy(digested)) if files.is_uri(path) else file
-            check(digested.drain())
+            stream = stack.enter_context(tempfile.TemporaryFile()) if files.is_uri(path) else file
+            if stream is not file:  # a local copy saves a second download
+                with files.writing(tempfile.gettempdir()):
+                    shutil.copyfileobj(digested, stream, CHUNK_BYTES)
+            digested.check(part.digest, path)
         elif compression:
-            stream = streams.Inflated(digested, path, compression)
+            stack.enter_context(streams.explaining_damage(path))
+            stream = streams.inflating(pa.PythonFile(digested, "r"), compression)
         rows, chunks = min(skip, part.rows), CODECS[format].read_from(stream, path, layout.columns, skip, threads)
         for columns in ordered_map(lambda chunk: chunk.decode(), chunks, threads):
             try:
                 batch = layout.from_arrow(columns)
             except (KeyError, ValueError, TypeError) as error:
-                raise damaged(
-                    f"is damaged: after row {rows}, it does not fit the manifest's schema ({error})"
-                ) from None
+                raise damaged(f"does not fit the manifest's schema after row {rows}: {error}") from None
             rows += len(batch)
             if rows >= part.rows and format != "parquet":
-                check(digested.drain())
+                digested.check(part.digest, path)
             yield batch
         if format != "parquet":
-            check(digested.drain())
+            digested.check(part.digest, path)
     if rows != part.rows:
         raise damaged(f"has {rows} rows, but the manifest says {part.rows}")

@@ -1,4 +1,4 @@
-"""A dataset version's manifest. It is written last, and is the commit.
+"""The content of manifest.json. Writing that file last is what commits a version.
 
 It holds no clock and nothing that depends on Spark's parallelism, so the same request gives the same bytes.
 """
@@ -15,6 +15,7 @@ from ctrmill.formats.records.parts import Part
 
 LAYOUT = 3  # earlier layouts are the same without the `omit_default` keys, and the later keys of recipes and settings
 ID_SCHEME = 1  # enters every version's id, which must not change with the layout
+SEQUENCE_SCHEME = 2  # enters the id of a version of sequences. It changes with their order
 MAX_LINEAGE = 1000  # ancestors that a version lists, if it forgets values
 SPLITS = ("train", "valid", "test")
 
@@ -76,7 +77,7 @@ class Manifest(Document):
     settings: dict[str, Any] = field(default_factory=dict)  # the rest of the request: seed, split, parts and so on
     fields: tuple[FieldSummary, ...] = ()  # in the order of `schema.fields`
     inputs: tuple[Input, ...] = ()
-    lineage: tuple[Ancestor, ...] = ()  # the parent first. Their scaling holds here, and so do ids of this numbering
+    lineage: tuple[Ancestor, ...] = ()  # the parent first. All share its scaling; those of its `numbering`, its ids
     numbering: int = omit_default(0)  # how often the lineage has forgotten values, and so numbered the rest anew
     rejected: int = 0
     splits: dict[str, Split]  # all of SPLITS
@@ -88,9 +89,16 @@ class Manifest(Document):
 
     @property
     def encodings(self) -> set[str]:
-        """The digests of the encodings whose ids mean the same here: its own, and its ancestors' since it forgot."""
+        """The digests of its encoding, and of its ancestors' since ids were last renumbered. Their ids hold here."""
         return {self.encoding, *(each.encoding for each in self.lineage if each.numbering == self.numbering)}
 
     def descends_from(self, other: "Manifest") -> bool:
         """Whether `other` is encoded as this version or one of its ancestors is."""
         return other.encoding in (self.encoding, *(each.encoding for each in self.lineage))
+
+
+def upgrade(content: Any) -> Any:
+    """Bring a stored manifest up to date. Before layout 3, values such as 7.0 were taken as they were written."""
+    if isinstance(content, dict) and content.get("layout") in (1, 2) and isinstance(content.get("recipe"), dict):
+        return content | {"recipe": content["recipe"] | {"as_written": True}}
+    return content

@@ -1,4 +1,4 @@
-"""A store is a folder of dataset versions, and of tags that name them."""
+"""Opens and commits dataset versions. A store is a folder of them, with tags that name them."""
 
 import posixpath
 import re
@@ -13,7 +13,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part
-from ctrmill.formats.store.manifest import LAYOUT, Manifest
+from ctrmill.formats.store.manifest import LAYOUT, Manifest, upgrade
 
 MANIFEST = "manifest.json"
 VOCABULARY = "vocabulary.parquet"
@@ -32,7 +32,7 @@ class Version:
 
     @staticmethod
     def at(path: str) -> "Version":
-        return Version(path, documents.read_json(Manifest, files.join(path, MANIFEST), LAYOUT))
+        return Version(path, documents.read_json(Manifest, files.join(path, MANIFEST), LAYOUT, upgrade))
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -41,7 +41,7 @@ class Version:
 
     @cached_property
     def vocabulary(self) -> str:
-        """The path of the vocabulary, once its digest is checked: a changed byte would give a value another's id."""
+        """The vocabulary's path. Raises `StoredError` if the file is damaged, which could swap ids unnoticed."""
         for part in self.manifest.files:
             if part.path == VOCABULARY:
                 part.check(self.path)
@@ -53,19 +53,19 @@ class Version:
             return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
 
     def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:
-        """A part's rows from row `skip` on, in order, checked against the manifest."""
+        """Yield a part's rows after the first `skip`, in order. Raises `StoredError` if the part is damaged."""
         manifest = self.manifest
         return parts.read_part(self.path, part, manifest.schema, manifest.format, manifest.compression, skip=skip)
 
 
 def version_ids(store: str) -> list[str]:
-    """The committed versions. A folder with no manifest is an unfinished build, and is not one."""
+    """List a store's committed versions. A folder with no manifest is an unfinished build, and is left out."""
     names = (entry.base_name for entry in files.children(store))
     return [name for name in names if ID.fullmatch(name) and files.exists(files.join(store, name, MANIFEST))]
 
 
 def require_versions(store: str) -> list[str]:
-    """`version_ids`, or a `UsageError` if the store has none."""
+    """Like `version_ids`, but raise `UsageError` if the store has none."""
     if files.info(store).is_file:
         raise UsageError(
             f"{store} is a file, and not a dataset version. `ctrmill prepare` makes one from logs; for a trained "
@@ -79,7 +79,7 @@ def require_versions(store: str) -> list[str]:
 
 
 def read_tags(store: str) -> dict[str, str]:
-    """Each tag's version id."""
+    """Map each of a store's tags to its version's id."""
     folder = files.join(store, "tags")
     names = (entry.base_name for entry in files.children(folder) if entry.is_file and TAG.fullmatch(entry.base_name))
     return {name: files.read_bytes(files.join(folder, name)).decode(errors="replace").strip() for name in names}
@@ -113,7 +113,7 @@ def commit(store: str, manifest: Manifest) -> Version:
 
 
 def open_version(dataset: files.Location) -> Version:
-    """A version by its folder, `STORE@tag`, `STORE@id-prefix`, or `STORE` for its latest."""
+    """Open a version by its folder, `STORE@tag`, `STORE@id-prefix`, or `STORE` for its latest."""
     store, name = files.absolute(dataset), "latest"
     if files.exists(files.join(store, MANIFEST)):
         return Version.at(store)

@@ -1,16 +1,17 @@
 """`ctrmill convert`."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from rich.text import Text
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_choice
 from ctrmill.formats.records.codecs import Format
+from ctrmill.formats.store import datasets
+from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location
-from ctrmill.jobs.library import GivenSchema, Parts, version_and_schema
-from ctrmill.jobs.reading import Where
+from ctrmill.jobs.library import GivenSchema, Parts
 
 
 @dataclass(frozen=True)
@@ -44,26 +45,27 @@ def convert(
         bool, Flag("Allow rounding, and dropping what the schema or the format has no place for.")
     ] = False,
     overwrite: Annotated[bool, Flag("Replace the parts that the destination holds.")] = False,
-    where: Where = None,
+    **flags: Unpack[reading.Flags],
 ) -> Converted:
-    """Convert parts or a dataset version between TFRecord, OFRecord, Parquet and text.
+    """Convert parts, logs or a dataset version to TFRecord, OFRecord, Parquet or text.
 
     Rows keep their order. The output appears only when it is whole. It needs neither Java nor TensorFlow.
     """
     from ctrmill.formats.core.storage import files
     from ctrmill.formats.logs.converting import conversion
+    from ctrmill.formats.logs.opening.log import Reading
     from ctrmill.formats.store.convert import convert_version
 
     require_choice("--format", format, Format)
     if parts is not None and not 1 <= parts <= conversion.MAX_PARTS:
         raise UsageError(f"--parts must be from 1 to {conversion.MAX_PARTS:,}, not {parts}.")
     source, destination = files.absolute(source), files.absolute(destination)
-    version, given = version_and_schema(source, schema, where)
+    version, given = datasets.version_and_schema(source, schema, flags.get("where"))
     if version:
         new = convert_version(version, destination, format, parts, compression)
         written = [part for split in new.manifest.splits.values() for part in split.parts]
         return Converted(new.path, format, sum(part.rows for part in written), len(written), new.manifest.id)
     rows, paths = conversion.convert_files(
-        source, destination, format, parts, compression, given, lossy, overwrite, where
+        source, destination, format, parts, compression, given, lossy, overwrite, Reading(**flags)
     )
     return Converted(destination, format, rows, len(paths), None)

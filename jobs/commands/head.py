@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,13 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.converting import datafiles
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.records.codecs import columns
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES
 from ctrmill.formats.store import datasets
+from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag
-from ctrmill.jobs.library import GivenSchema, Parts, version_and_schema
-from ctrmill.jobs.reading import Where
+from ctrmill.jobs.library import GivenSchema, Parts
 
 _CELL = 60  # characters
 
@@ -71,23 +73,23 @@ def head(
     decode: Annotated[bool, Flag("Show a version's raw values in place of ids; null is a rare or hashed one.")] = False,
     split: Annotated[str | None, Flag("A version's split: train by default, valid or test.", "NAME")] = None,
     schema: GivenSchema = None,
-    where: Where = None,
+    **flags: Unpack[reading.Flags],
 ) -> Head:
-    """Show the schema and the first rows of parts or of a dataset version.
+    """Show the schema and the first rows of parts, of logs or of a dataset version.
 
-    For record files with no manifest, the schema is that of the first records. `convert` looks at all of them.
+    For records and JSON Lines, the schema is that of the first records. `convert` looks at all of them.
     """
     if rows < 0:
         raise UsageError(f"--rows must be 0 or more, not {rows}.")
     path = files.absolute(path)
-    version, given = version_and_schema(path, schema, where)
+    version, given = datasets.version_and_schema(path, schema, flags.get("where"))
     format: str | None
     if version:
         table = datasets.first_of_split(version, split or "train", rows)
         table = datasets.decoded(table, version) if decode else table
         format, count = version.manifest.format, len(version.manifest.splits[split or "train"].parts)
     else:
-        found = datafiles.open_files([path], given, where=where)
+        found = datafiles.open_files([path], given, reading=Reading(**flags), most_bytes=CHUNK_BYTES)
         if decode or split:
             raise UsageError(
                 f"--decode and --split need a dataset version, and {path} has no manifest. Name the store."

@@ -1,4 +1,4 @@
-"""A job file. docs/nightly.md describes it."""
+"""Reads and checks a nightly job's TOML file. docs/nightly.md describes it."""
 
 import difflib
 import posixpath
@@ -91,7 +91,7 @@ class Job(Document):
         return load_recipe(flags.get("recipe", "criteo"), flags.get("min_count"), flags.get("max_values"))
 
     def lineage(self, min_count: int | None = None) -> str:
-        """A digest of what a version must share with its parent. When it changes, a new lineage starts.
+        """Digest the settings that a version must share with its parent. When that changes, a new lineage starts.
 
         `min_count` is a version's own, which counts where the job gives none.
         """
@@ -100,12 +100,12 @@ class Job(Document):
         return digest([canonical(recipe, "recipe"), float(self.prepare.get("negative_rate", 1))])[:16]
 
     def training(self) -> Flags:
-        """The flags of `fit`, with the model's file read."""
+        """Give the flags of `fit`, with the content of the model's file in place of its path."""
         model = self.fit["model"]
         return self.fit | {"model": documents.read_toml(model, "train.models") if "/" in model else model}
 
     def stamp(self) -> str:
-        """Changes with the job, the files that it names, and the side tables of `enrich`."""
+        """Digest the job, the files that it names and the side tables of `enrich`, to notice when one changes."""
         sides = list(map(_side_stamp, self.enrich.get("tables", {}).values()))
         return digest([repr(asdict(self)), self.lineage(), self.training(), sides])[:16]
 
@@ -148,7 +148,7 @@ def _place_files(tables: dict[str, Flags], path: str) -> None:
 
 
 def load(location: files.Location) -> Job:
-    """The job, with its paths taken from the file's own folder."""
+    """Read and check a job file. Its paths are taken from the file's own folder. Raises `UsageError`."""
     path = files.absolute(location)
     job = documents.check(Job, documents.read_toml(path), path)
     tables = {

@@ -70,7 +70,7 @@ def submit(installed_spark, monkeypatch, tmp_path):
     empty.mkdir()
     with zipfile.ZipFile(tmp_path / "ctrmill.zip", "w") as archive:
         root = Path(ctrmill.__file__).parent
-        for pattern in ("__init__.py", "formats/**/*.py", "etl/**/*.py", "jobs/**/*.py", "jobs/**/*.toml"):
+        for pattern in ("__init__.py", "formats/**/*.py", "etl/**/*.py", "jobs/**/*.py", "formats/**/*.toml"):
             for path in root.glob(pattern):
                 archive.write(path, path.relative_to(root.parent))
     driver = python_with(tmp_path / "driver", *DRIVER)
@@ -153,7 +153,7 @@ assert ".zip/ctrmill/" in path and not home and not cache, (path, home, cache)
 save, SparkEngine.save, dataframes.PIECE_ROWS = SparkEngine.save, save_and_lose, 300
 with connect(spark, None, scratch, "`prepare`") as engine:
     frame = frames.Frame(spark.range(1000).repartition(3, "id").mapInArrow(shuffled, "id long"))
-    pieces = dataframes.scan_frame(engine, frame, None, log.Reading()).pieces
+    pieces = dataframes.scan_frame(engine, frame, lambda head: open_columns(head, log.Reading())).pieces
     assert [piece.rows for piece in pieces] == [300, 300, 300, 100]
     assert sorted(pq.read_table([piece.log.source.path for piece in pieces])["id"].to_pylist()) == [*range(1000)]
 assert spark.sparkContext.range(1).map(lambda _: os.environ["STORAGE_EMULATOR_HOST"]).collect() == ["127.0.0.1:1"]

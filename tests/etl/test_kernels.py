@@ -14,8 +14,7 @@ import pytest
 from pyarrow import csv
 
 from ctrmill.etl.engines import fragments
-from ctrmill.etl.stages import count, sorting
-from ctrmill.etl.stages.xxhash import xxhash64
+from ctrmill.etl.stages import count
 from ctrmill.formats.features.block import bincount
 from ctrmill.formats.features.strings import Lookup
 from ctrmill.formats.features.vocabulary import hash_values
@@ -114,16 +113,8 @@ def test_a_lookup_finds_what_arrow_finds(dice):
 
 def test_a_values_hashes_do_not_depend_on_its_neighbours(dice):
     values = texts(dice, ROUNDS)
-    for hashed in (xxhash64, hash_values, lambda column: count.hashes(np.zeros(len(column), np.uint16), column)):
+    for hashed in (hash_values, lambda column: count.hashes(np.zeros(len(column), np.uint16), column)):
         assert hashed(sliced(values)).tolist() == [hashed(pa.array([value]))[0] for value in values]
-
-
-def test_numbers_sort_as_in_numpy():
-    generator = np.random.default_rng(0)
-    for size in range(ROUNDS):
-        low, high = sorted(2 ** int(bits) - 1 for bits in generator.integers(0, 65, 2))
-        numbers = generator.integers(low, high, size, np.uint64, endpoint=True)
-        assert sorting.argsort(numbers).tolist() == np.argsort(numbers, kind="stable").tolist()
 
 
 def test_fragments_hold_the_rows_in_the_order_of_a_stable_sort(dice):

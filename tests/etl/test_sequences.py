@@ -44,6 +44,7 @@ def test_text_is_all_for_training_and_keeps_its_commonest_words(cli, tmp_path, f
     assert [items for (items,) in stored(done["path"])] == expected
 
 
+@pytest.mark.spark_too
 def test_events_are_grouped_and_ordered_with_ties_a_huge_user_and_bad_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "TASK_EVENTS", 2000)  # on the driver, where it sets the partitions
     monkeypatch.setattr(sorting, "RUN_BYTES", 10_000)  # local tasks then sort on disk

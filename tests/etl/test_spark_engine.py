@@ -6,7 +6,6 @@ import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pyspark
 import pytest
@@ -17,7 +16,6 @@ from ctrmill.etl import dataframes
 from ctrmill.etl.engines import choice, session
 from ctrmill.etl.engines.choice import running_session
 from ctrmill.etl.engines.spark import SparkEngine, repartition
-from ctrmill.etl.stages.xxhash import xxhash64
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import open_version
 from tests.support.prepare_rig import digests, line, lines, prepare, read, save, stored, summary, vocabulary
@@ -60,13 +58,6 @@ def test_a_key_reaches_the_partition_that_it_names(spark, partitions):
     assert dict(moved.selectExpr("key", "spark_partition_id()").collect()) == {
         key: key // 3 for key in range(3 * partitions)
     }
-
-
-def test_xxhash64_is_sparks(spark):
-    texts = ["aé字🙂 0123456789" * 8] * 100
-    texts = [text[:size] for size, text in enumerate(texts)]
-    expected = spark.createDataFrame([(text,) for text in texts], "text string").selectExpr("xxhash64(text)").collect()
-    assert xxhash64(pa.array(texts)).tolist() == [each for (each,) in expected]
 
 
 def test_an_old_spark_is_refused_before_any_work(spark, tmp_path, monkeypatch):
@@ -166,9 +157,8 @@ def test_a_dataframe_gives_the_logs_rows_whatever_its_partitions_or_ansi_mode(sp
     assert not list(tmp_path.glob("store/.scratch*"))
 
 
-@pytest.mark.parametrize("ansi", ["false", "true"])
-def test_unreadable_numbers_and_bad_labels_fare_the_same_in_either_ansi_mode(spark, tmp_path, caplog, ansi):
-    spark.conf.set("spark.sql.ansi.enabled", ansi)
+def test_ansi_mode_does_not_turn_unreadable_numbers_or_bad_labels_into_errors(spark, tmp_path, caplog):
+    spark.conf.set("spark.sql.ansi.enabled", "true")
     cells = [("abc", "0"), ("1.0", "1"), ("", "0"), ("99999999999", "0"), ("1", "2"), ("1", "")]
     rows = [(str(row), y, n, "a", "", "1") for row, (n, y) in enumerate(cells)]
     frame = spark.createDataFrame(rows, ["row", "y", "n", "c", "tags", "w"])

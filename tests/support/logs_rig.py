@@ -1,6 +1,6 @@
 """`prepare` in one process, with no Spark and no splits."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tomllib import loads
 
@@ -13,7 +13,7 @@ from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.totals import Totals
-from ctrmill.formats.features.vocabulary import Parent, read_vocabulary, write_vocabulary
+from ctrmill.formats.features.vocabulary import ParentVocabulary, read_vocabulary, write_vocabulary
 from ctrmill.formats.logs.applying.blocks import read_blocks
 from ctrmill.formats.logs.applying.inspection import open_logs
 from ctrmill.formats.logs.opening.log import Reading
@@ -65,7 +65,7 @@ def read(path, recipe, piece_bytes=pieces.PIECE_BYTES, **flags):
     for log in open_logs([str(path)], recipe, Reading(**flags)):
         cut = pieces.cut(log, piece_bytes)
         settled, rows, digest = pieces.finalize(cut, [pieces.scan(piece) for piece in cut], count)
-        blocks += [block for piece in settled for block in read_blocks(piece)]
+        blocks += [block for piece in settled for block in read_blocks(piece, recipe)]
         count += rows
     return Read(blocks, count, digest)
 
@@ -103,6 +103,7 @@ def rank(counts, parent):
 
 
 def prepare(path, recipe, out: Path, parent=None, **options):
+    recipe = replace(recipe, min_count=recipe.min_count or 2)
     blocks = read(path, recipe, **options).blocks
     totals = sum((Totals.of(block, recipe) for block in blocks), Totals())
     kinds = pa.schema({"field": pa.string(), "value": pa.string(), "count": pa.int64(), "fresh": pa.int64()})
@@ -122,7 +123,7 @@ def prepare(path, recipe, out: Path, parent=None, **options):
         statistics,
         totals,
         rank(counts, before),
-        before and Parent(before.vocabulary, before.manifest.ids, before.manifest.fields),
+        before and ParentVocabulary(before.vocabulary, before.manifest.ids, before.manifest.fields),
     )
     manifest = Manifest(
         id="0",

@@ -134,7 +134,7 @@ class _OfSplit(LabelledRows):
 
 
 class _OfLogs(LabelledRows):
-    """A plain category, or any column that is no field, is read as a key: so its rare values stay apart."""
+    """Scores raw logs. A plain category, or a column that is no field, is read as a key, so rare values stay apart."""
 
     def __init__(self, run: Run, source: RawLogs, columns: Sequence[str], keys: Sequence[str], towers: Towers) -> None:
         require_click_model(run)
@@ -153,7 +153,7 @@ class _OfLogs(LabelledRows):
         self.seen = tuple(dict.fromkeys((*seen, *seen_in_tables(run, self.paths))))
 
     def _digests(self, log: Log) -> set[str]:
-        """Those that the run's versions may have for the log, which depend on the partition columns that were read."""
+        """List the digests that the run's versions may have for the log: one for each set of partition columns."""
         scans = [pieces.scan(pieces.Piece(log))]
         read = sorted(renamed(log.source.folders, self.run.encoding.recipe.inputs).items())
         return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}

@@ -30,7 +30,7 @@ BLOCK_BYTES = 4 << 20  # with larger blocks, the allocators' peak creeps up over
 
 
 def recipe_of(run: Run, also: Sequence[str] = ()) -> Recipe:
-    """The run's recipe, less its keys and the fields that its model has no use for, unless they are in `also`."""
+    """Give the run's recipe, less its keys and the fields that its model does not use, unless they are in `also`."""
     require_click_model(run)
     recipe = documents.check(Recipe, run.encoding.manifest.recipe, f"{run.folder} has a damaged recipe", DataError)
     return recipe.for_scoring({*run.record.fields.names, *also})
@@ -39,7 +39,7 @@ def recipe_of(run: Run, also: Sequence[str] = ()) -> Recipe:
 def open_for(
     run: Run, given: PathsOrFrame, recipe: Recipe, reading: Reading, keys: Sequence[str] = (), flag: str = "The column"
 ) -> list[Log]:
-    """Raw logs, read as those that the run was trained on were. Their blocks carry the columns in `keys` as text."""
+    """Open raw logs with the reading flags that the run was trained with. Blocks carry the `keys` as text."""
     found = find_files(given, reading)
     for folder in dict.fromkeys(posixpath.dirname(path) for path in found if isinstance(path, str)):
         version, split = posixpath.split(folder)
@@ -62,7 +62,7 @@ def open_for(
 
 
 def blocks(logs: Sequence[Log], recipe: Recipe) -> Iterator[Block]:
-    """The logs' rows in order, numbered from 0 through all of them."""
+    """Yield the logs' rows in blocks, numbered from 0 through all of them."""
     first = 0
     for log in logs:
         small = replace(log, source=replace(log.source, block_bytes=BLOCK_BYTES))

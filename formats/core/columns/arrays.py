@@ -1,4 +1,4 @@
-"""Between Arrow and NumPy: lists and byte strings as flat values, with offsets that start at 0."""
+"""Converts between Arrow columns and NumPy. Lists and strings become flat values, with offsets that start at 0."""
 
 import math
 from typing import Any
@@ -22,7 +22,7 @@ def allocate(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
-    """A contiguous view that cannot be written. Numba would compile a kernel again for each mix of the two kinds."""
+    """A contiguous, read-only view. Numba compiles a kernel again for each mix of writable and read-only arguments."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -94,7 +94,7 @@ def absent_rows(column: pa.Array) -> NDArray[np.bool_] | None:
 
 
 def split_lists(column: pa.Array) -> tuple[pa.Array, Ints]:
-    """A column's values and each row's offset in them. A single value counts as a list of one, and a null as empty."""
+    """Split a column into its values and offsets [rows + 1]. A single value is a list of one, and a null is empty."""
     if pa.types.is_list(column.type) and len(column) and not column.null_count:
         offsets = string_offsets(column).astype(np.int64)
         return column.values[offsets[0] : offsets[-1]], offsets - offsets[0] if offsets[0] else offsets

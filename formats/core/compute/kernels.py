@@ -1,4 +1,4 @@
-"""Loops that Numba compiles to machine code.
+"""Decorators that compile loops to machine code, with Numba.
 
 Numba checks no bounds, so a kernel checks them itself, and its tests also run with `NUMBA_BOUNDSCHECK=1`.
 """
@@ -38,7 +38,7 @@ def in_place_kernel(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """A function that only in-place kernels call, and that is compiled into them.
+    """Compile `function` into each in-place kernel that calls it. Python cannot call it.
 
     Numba's cache watches only the kernel's own file. After editing another file's function, delete `__pycache__`.
     """

@@ -1,4 +1,4 @@
-"""Work on other threads, with results in order and in bounded memory."""
+"""Runs work on other threads, with results in order and in bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,7 +11,7 @@ R = TypeVar("R")
 
 
 def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
-    """Prefetch: yield `items`, while another thread makes the next one. No item may be None."""
+    """Yield `items`, while another thread makes the next one. No item may be None."""
     source = iter(items)
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(next, source, None)

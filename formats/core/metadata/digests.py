@@ -1,4 +1,4 @@
-"""The written form of settings that version ids and encoding digests are taken from.
+"""Turns settings into the JSON, and the SHA-256, that version ids and encoding digests are made from.
 
 Runs name their data by these digests, so the same request must give the same digest in every release. The keys below
 are those of the first release, and are always written. Any other key is written only when it is not at its default, so
@@ -30,7 +30,7 @@ def _default(field: Field[Any]) -> Any:
 
 
 def canonical(settings: Any, section: str) -> Any:
-    """A dataclass of settings as JSON values. `section` says what it is; a nested one goes by the key that holds it."""
+    """Turn a dataclass of settings into JSON values. `section` is its key in `_ALWAYS_WRITTEN`, such as `recipe`."""
     if isinstance(settings, tuple):
         return [canonical(item, section) for item in settings]
     if isinstance(settings, dict):

@@ -1,4 +1,4 @@
-"""Typed documents: users' TOML and our own JSON, checked against plain dataclasses.
+"""Reads users' TOML and our own JSON into plain dataclasses, with every key checked, and writes that JSON.
 
 The dataclasses travel to executors, which have no pydantic, so it is imported only where a document is checked.
 """
@@ -29,7 +29,7 @@ class Document:
 
 
 def omit_default(default: T) -> T:
-    """A field that is not written at its default. Use it for a key added after a release, so old files stay alike."""
+    """A dataclass field that `write_json` leaves out at its default. Use it for a key that is added after a release."""
     return field(default=default, metadata={"omit_default": True})
 
 

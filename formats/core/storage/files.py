@@ -1,4 +1,4 @@
-"""Local paths and URIs, through `pyarrow.fs`. A location is a plain string everywhere below `jobs`."""
+"""Reads, writes, lists and deletes files by local path or URI, through `pyarrow.fs`. A path is a plain string."""
 
 import logging
 import os
@@ -102,7 +102,7 @@ def children(path: str, recursive: bool = False) -> list[fs.FileInfo]:
 
 
 def _google_children(system: fs.FileSystem, folder: str, recursive: bool) -> list[fs.FileInfo]:
-    """Arrow's client lists only the folders that have a marker object. So list all objects, and infer their folders."""
+    """List a Google folder from all the objects below it, as Arrow's client shows only folders that have a marker."""
     try:  # `allow_not_found` would also pass over a missing bucket, and a machine that is refused a token
         entries = system.get_file_info(fs.FileSelector(folder, recursive=True))
     except OSError as error:
@@ -119,7 +119,7 @@ def _google_children(system: fs.FileSystem, folder: str, recursive: bool) -> lis
 
 
 def open_input(path: str, whole: bool = False) -> pa.NativeFile:
-    """A seekable file of the raw bytes. A remote one reads ahead: at once, if it will be read `whole`."""
+    """Open a file's stored bytes, for random access. A remote one reads ahead: at once, if it will be read `whole`."""
     with explaining(path, "read"):
         if is_uri(path := absolute(path)):
             return pa.PythonFile(transfers.download(path, whole), "r")
@@ -196,7 +196,7 @@ def is_temporary(name: str) -> bool:
 
 
 def hidden_siblings(path: str) -> list[str]:
-    """The temporaries of `path` that exist. None are found where its folder cannot be listed."""
+    """List the `hidden_sibling`s of `path` that exist. None are found if its folder cannot be listed."""
     folder, name = posixpath.split(path)
     with suppress(OSError):  # a folder may be writable and not readable
         found = (_HIDDEN.fullmatch(entry.base_name) for entry in children(folder))
@@ -227,7 +227,7 @@ def check_writable(folder: str) -> None:
 
 @contextmanager
 def atomic_output(path: str) -> Iterator[pa.NativeFile]:
-    """A stream whose bytes appear at `path` whole when the block ends, or not at all."""
+    """Open a file to write. It appears at `path` whole when the block ends, or not at all after an error."""
     if is_object_store(path := absolute(path)):
         with writing(path, _UPLOAD_ROOM), transfers.upload(path) as stream:
             yield stream

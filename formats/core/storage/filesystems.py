@@ -1,4 +1,4 @@
-"""Which `pyarrow.fs` file system a path or a URI is on, and calls to it that outlast a network fault."""
+"""Finds the `pyarrow.fs` file system of a path or a URI, and retries remote calls after a network fault."""
 
 import errno
 import logging
@@ -59,13 +59,13 @@ def is_uri(path: str) -> bool:
 
 
 def _root(uri: str) -> tuple[str, str]:
-    """Its scheme, and its bucket or host."""
+    """A URI's scheme, and its bucket or host."""
     scheme, _, rest = uri.partition("://")
     return scheme, rest.partition("/")[0]
 
 
 def is_object_store(path: str) -> bool:
-    """Whether a file there appears only when its upload ends, and cannot be renamed."""
+    """Whether `path` is on S3, Google or Azure, where a file appears when its upload ends, and cannot be renamed."""
     return is_uri(path) and _root(path)[0] in _OBJECT_STORES
 
 
@@ -133,7 +133,7 @@ def connect(
     emulator: str | None = None,
     *_: str | None,
 ) -> tuple[fs.FileSystem, str]:
-    """A client, and its name for the URI's root. It is cached, as a new one would fetch its credentials again."""
+    """Return a client, and its path for the URI's root. It is cached, as a new one would fetch credentials again."""
     if scheme in _GOOGLE:
         protocol, _separator, address = (emulator or "").rstrip("/").rpartition("://")
         local = {"anonymous": True, "scheme": protocol or "http", "endpoint_override": address} if address else {}
@@ -152,7 +152,7 @@ def connect(
 
 
 def retrying(path: str, verb: str, call: Callable[[], T], stop: Event | None = None) -> T:
-    """`call`, which acts on `path`, tried again after a fault that may pass, or until `stop` is set.
+    """Run `call`, which acts on `path`. After a fault that may pass, try again, until `stop` is set.
 
     A local call is made once. A remote file that is not there raises `FileNotFoundError`, as a local one does.
     """
@@ -184,7 +184,7 @@ def retrying(path: str, verb: str, call: Callable[[], T], stop: Event | None = N
 
 
 def confirm_absent(system: fs.FileSystem, inner: str) -> None:
-    """Arrow's HDFS client calls any failure "not found". So that counts only if a folder above is seen to lack it."""
+    """Raise `OSError` unless a folder above is seen to lack this path: Arrow's HDFS client calls any fault absence."""
     folder, name = posixpath.split(inner)
     try:
         names = {entry.base_name for entry in system.get_file_info(fs.FileSelector(folder))}

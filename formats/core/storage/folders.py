@@ -1,4 +1,4 @@
-"""A folder that changes over time, such as a run, for ordinary file calls though it may be in a remote store."""
+"""Mirrors a folder that may be remote, such as a run, on the local disk, so that ordinary file calls work on it."""
 
 import os
 import shutil
@@ -36,11 +36,11 @@ class WorkingCopy:
         return self.location
 
     def exists(self, name: str = "") -> bool:
-        """Whether `location` has it. What is only in `path` does not count until it is published."""
+        """Whether `name` exists at `location`. What is only in `path` does not count until it is published."""
         return files.exists(self._at(name))
 
     def names(self, inside: str = "") -> list[str]:
-        """What `location` has directly in that folder, less the files of locks."""
+        """List the entries of the folder `inside` at `location`, without the files of locks."""
         return [each.base_name for each in files.children(self._at(inside)) if not locks.is_lock(each.base_name)]
 
     def fetch(self, name: str = "") -> Path:
@@ -70,7 +70,7 @@ class WorkingCopy:
 
     @contextmanager
     def lock(self, busy: str) -> Iterator[None]:
-        """Be the one job that writes the folder, or raise a `UsageError` that says `busy`. Fetch only after this."""
+        """Lock the folder for writing, or raise a `UsageError` that says `busy`. Fetch files only after this."""
         with locks.lock(self.location, busy) as check:
             self._check_lock = check
             try:

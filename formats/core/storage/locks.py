@@ -1,4 +1,4 @@
-"""One writer at a time for a folder.
+"""Locks a folder, so that one job at a time writes it.
 
 A local folder has the system's lock, which ends with the process. A remote one has a small file that its holder keeps
 writing. Each job writes its own before it looks for another's, so of two that start together, one sees the other.
@@ -27,6 +27,7 @@ _NAME = re.compile(r"\.lock(\.[0-9a-f]{32})?")
 
 
 def is_lock(name: str) -> bool:
+    """Whether a file of this name is a lock."""
     return bool(_NAME.fullmatch(name))
 
 
@@ -50,7 +51,7 @@ def heartbeat(renew: Callable[[], None], seconds: float) -> Iterator[None]:
 
 
 def lock(folder: str, busy: str) -> AbstractContextManager[Callable[[], None]]:
-    """Hold the folder, or raise a `UsageError` that says `busy`. The block gets a check that the lock still holds."""
+    """Lock the folder, or raise a `UsageError` that says `busy`. The block gets a check that it still holds."""
     return _remote_lock(folder, busy) if files.is_uri(folder) else _local_lock(folder, busy)
 
 
@@ -66,12 +67,13 @@ def _local_lock(folder: str, busy: str) -> Iterator[Callable[[], None]]:
 
 
 def _remote_locks(folder: str) -> dict[str, int]:
-    """When each was last written, by the store's clock. It is never compared with this machine's."""
+    """Each lock file, with when it was last written. That is by the store's clock, and never compared with ours."""
     found: list[fs.FileInfo] = [entry for entry in files.children(folder) if is_lock(entry.base_name)]
     return {files.join(folder, entry.base_name): entry.mtime_ns for entry in found if entry.base_name != _LOCAL}
 
 
 def _clear_dead_locks(folder: str, busy: str) -> None:
+    """Delete the locks that nobody renews within `LIFETIME`. Raises a `UsageError` if one is renewed."""
     if not (first := _remote_locks(folder)):
         return
     logging.getLogger("ctrmill").info(f"{folder} is locked. Waiting up to {LIFETIME:.0f} s for a sign of its job.")

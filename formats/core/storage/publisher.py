@@ -4,6 +4,7 @@ Its files first go to a hidden folder beside it, the stage. On a disk they then 
 cannot rename a folder, so it copies them in itself, and the marker `_UNFINISHED` keeps readers out meanwhile.
 """
 
+import logging
 import os
 import shutil
 import tempfile
@@ -14,7 +15,6 @@ from typing import Literal
 
 import pyarrow as pa
 
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files, locks
@@ -36,7 +36,7 @@ class Publisher:
         self._half_replaced = False
 
     def publish(self, staged: Mapping[str, str], existing: Existing = "refuse", last: str | None = None) -> None:
-        """`staged` has each file's path in the stage, by its name in the folder.
+        """Move files from the stage into the folder. `staged` maps each name in the folder to its path in the stage.
 
         Where files appear one by one, the one named `last` comes after all others, to tell readers that they are whole.
         """
@@ -56,7 +56,8 @@ class Publisher:
     def clear(self) -> None:
         """Delete the stage, unless it holds the rest of files that have begun to replace others."""
         if self._half_replaced:
-            terminal.log.warning(f"{self.folder} was only partly replaced. The other new files are in {self.stage}.")
+            message = f"{self.folder} was only partly replaced. The other new files are in {self.stage}."
+            logging.getLogger("ctrmill").warning(message)  # and not `terminal`'s, as executors lack rich
         else:
             files.remove_folder(self.stage)
 

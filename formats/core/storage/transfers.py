@@ -1,4 +1,4 @@
-"""Remote files as streams: downloads that read ahead, and uploads that appear whole or not at all."""
+"""Streams remote files: downloads read ahead, and uploads appear whole or not at all."""
 
 import ctypes
 import io
@@ -119,7 +119,7 @@ class Download(io.RawIOBase):
 
 @contextmanager
 def upload(path: str) -> Iterator[pa.NativeFile]:
-    """A stream to an object store. It fills a nameless local file, which is sent to its final name when whole.
+    """Open a stream to an object store. It fills a nameless local file, which is uploaded when the block ends.
 
     Arrow cannot abandon an upload: closing its stream publishes whatever was written, even after an error.
     """

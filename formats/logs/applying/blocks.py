@@ -1,7 +1,6 @@
-"""Applies a recipe to a log's raw columns, which gives the columns of a `Block`, and rejects bad rows."""
+"""Applies a recipe to a log's raw rows. The result is a `Block`: parsed columns, and the rejected rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,108 +13,107 @@ from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.applying import events
-from ctrmill.formats.logs.decoding.verdicts import Faults, Verdicts
-from ctrmill.formats.logs.detecting import decimals
-from ctrmill.formats.logs.opening.log import Log
+from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.reading.pieces import Piece
-from ctrmill.formats.logs.reading.raw_rows import read_raw
+from ctrmill.formats.logs.reading.raw_rows import RawRows, read_raw
 
 
-def read_blocks(piece: Piece) -> Iterator[Block]:
-    """The piece's rows in order, with the recipe applied. Every row is either kept or rejected."""
-    for rows in read_raw(piece):
-        log, verdicts, parsed = rows.log, rows.verdicts, rows.verdicts.kept
-        table = convert(rows.columns, log, verdicts, rows.first_row)
-        kept = np.arange(len(parsed)) if len(table) == len(parsed) else np.searchsorted(parsed, verdicts.kept)
-        table = decimals.check(table, log, rows.columns, kept, rows.lines, verdicts)
-        yield Block(table, rows.rejected())
+def read_blocks(piece: Piece, recipe: Recipe) -> Iterator[Block]:
+    """Read a piece's rows in order, and apply the recipe that its log was opened for, or a part of that recipe."""
+    recipe = recipe.unlabelled() if piece.log.source.reading.unlabelled else recipe
+    return (to_block(rows, recipe) for rows in read_raw(piece))
 
 
-def convert(columns: Mapping[str, cells.Column], log: Log, verdicts: Verdicts, first_row: int) -> pa.RecordBatch:
-    """A `Block`'s table. Rows with a bad label, target, weight, time, vector or id are rejected in `verdicts`."""
-    recipe, decimal = log.recipe, log.source.reading.decimal
+def to_block(rows: RawRows, recipe: Recipe) -> Block:
+    """Parse the rows. Those with a bad label, target, weight, time, number, vector, list or id are rejected."""
+    respell = None if recipe.as_written or recipe.plain_text else cells.Respeller()
     if recipe.sequences:
-        return events.convert(columns, log, verdicts, first_row)
-    faults: Faults = []
-    result = _outcomes(columns, recipe, decimal, faults) | _fields(columns, recipe, decimal, faults)
-    for name in recipe.keys:
-        result[f"key:{name}"] = cells.blanked(cells.trimmed(cells.flat_text(columns[name])), recipe.missing)
-    for name in recipe.coded:
-        if count := recipe.own_ids(name):
-            faults += [(f"'{name}' is not an id from 0 to {count - 1:,}", _not_ids(result[f"field:{name}"], count))]
-    table, good = pa.record_batch(result), verdicts.reject_all(faults)
-    return (table if good.all() else table.filter(good)).append_column("row", pa.array(verdicts.kept + first_row))
+        result = events.columns(rows, recipe, respell)
+    else:
+        result = _outcomes(rows, recipe) | _times(rows, recipe) | _numbers(rows, recipe)
+        _add_values(result, rows, recipe, respell)
+    table = rows.drop_faulty(pa.record_batch(result)).append_column("row", pa.array(rows.rows))
+    return Block(table, rows.rejected(), bool(respell and respell.changed))
 
 
-def _outcomes(
-    columns: Mapping[str, cells.Column], recipe: Recipe, decimal: str | None, faults: Faults
-) -> dict[str, pa.Array]:
+def _outcomes(rows: RawRows, recipe: Recipe) -> dict[str, pa.Array]:
     """The labels, the targets and the weight."""
+    columns, faults = rows.columns, rows.faults
     result: dict[str, NDArray[np.generic]] = {}
     for name in recipe.labels:
         result[f"label:{name}"], bad = recipe.read_label(name, columns[name])
         spellings = " or ".join(map(repr, recipe.label_values.get(name, (0, 1))))
         faults += [(f"the label '{name}' is not {spellings}", bad)]
     for name in recipe.targets:
-        column = cells.categories(columns[name], missing=recipe.missing) if recipe.missing else columns[name]
-        result[f"target:{name}"] = target = cells.numbers(column, decimal).astype(np.float32)
+        result[f"target:{name}"] = target = np.asarray(arrays.decoded(rows.numbers(name, recipe.missing)), np.float32)
         bad = np.isinf(target) if name in recipe.optional else ~np.isfinite(target)
         faults += [(f"the target '{name}' is not a number", bad)]
     if recipe.weight:
-        result["weight"] = weight = cells.numbers(columns[recipe.weight], decimal).astype(np.float32)
+        result["weight"] = weight = np.asarray(arrays.decoded(rows.numbers(recipe.weight)), np.float32)
         faults += [(f"the weight '{recipe.weight}' is not a number of 0 or more", ~np.isfinite(weight) | (weight < 0))]
-    return {name: pa.array(values) for name, values in result.items()}
+    found = {name: pa.array(values) for name, values in result.items()}
+    for name in recipe.classes:
+        found[f"class:{name}"] = column = cells.categories(columns[name], missing=recipe.missing)
+        empty = (np.asarray(pc.binary_length(column.dictionary)) == 0).take(np.asarray(column.indices))
+        faults += [] if name in recipe.optional else [(f"the label '{name}' is empty", empty)]
+    return found
 
 
-def _times(columns: Mapping[str, cells.Column], recipe: Recipe, faults: Faults) -> dict[str, pa.Array]:
+def _times(rows: RawRows, recipe: Recipe) -> dict[str, pa.Array]:
     """The calendar parts, and the instant that the rows are split by."""
-
-    @cache
-    def instants(column: str) -> times.Instants:
-        return recipe.time_format(column).parse(columns[column], recipe.missing)
-
-    result = {}
+    result, parsed = {}, {}
     for group in recipe.times:
         for name, (column, part) in group.sources.items():
-            found = instants(column)
-            numbers = times.PARTS[part](times.local_clock(found, group.zone))
-            coded = pa.array(numbers, mask=found <= times.UNREADABLE).dictionary_encode("encode")
+            if column not in parsed:
+                parsed[column] = group.time_format.parse(rows.columns[column], recipe.missing)
+            numbers = times.PARTS[part](times.local_clock(parsed[column], group.zone))
+            coded = pa.array(numbers, mask=parsed[column] <= times.UNREADABLE).dictionary_encode("encode")
             result[f"field:{name}"] = pa.DictionaryArray.from_arrays(coded.indices, cells.text(coded.dictionary))
-            result[f"unreadable:{name}"] = pa.array(found == times.UNREADABLE)
-    if recipe.time:
-        spelling = recipe.time_format(recipe.time).format or "ISO 8601"
-        reason = f"'{recipe.time}' is not a time in {spelling} (its format goes in the recipe's [[times]])"
-        faults += [(reason, instants(recipe.time) <= times.UNREADABLE)]
-        result["instant"] = pa.array(instants(recipe.time))
+            result[f"unreadable:{name}"] = pa.array(parsed[column] == times.UNREADABLE)
+    if time := recipe.time:
+        own, known = recipe.time_format(time), time in parsed and time not in rows.log.from_zero
+        instants = parsed[time] if known else rows.instants(time, own, recipe.missing)
+        reason = f"'{time}' is not a time in {own.format or 'ISO 8601'} (its format goes in the recipe's [[times]])"
+        rows.faults.append((reason, instants <= times.UNREADABLE))
+        result["instant"] = pa.array(instants)
     return result
 
 
-def _fields(
-    columns: Mapping[str, cells.Column], recipe: Recipe, decimal: str | None, faults: Faults
-) -> dict[str, pa.Array]:
-    result = _times(columns, recipe, faults)
+def _numbers(rows: RawRows, recipe: Recipe) -> dict[str, pa.Array]:
+    """The numbers and the vectors."""
+    result, faults, decimal = {}, rows.faults, rows.log.source.reading.decimal
     for name, transform in recipe.transforms.items():
-        result[f"number:{name}"] = numbers = cells.coded_numbers(columns[name], decimal)
+        result[f"number:{name}"] = numbers = rows.numbers(name)
         if transform.makes == "category":
             result[f"field:{name}"] = transform.apply(np.asarray(arrays.decoded(numbers)), {})
     for name, length in recipe.schema.vectors:
-        result[f"vector:{name}"] = vectors = cells.vectors(columns[name], decimal, recipe.missing)
+        result[f"vector:{name}"] = vectors = cells.vectors(rows.columns[name], decimal, recipe.missing)
         items, offsets = split_lists(vectors)
         unread = np.diff(offsets_of(np.isinf(np.asarray(items)))[offsets]) > 0
         faults += [(f"'{name}' is not a vector of plain numbers, such as [0.5, 0.25]", unread)]
         if length:
             faults += [(f"'{name}' does not hold {length} numbers", ~np.isin(vectors.value_lengths(), (0, length)))]
+    return result
+
+
+def _add_values(result: dict[str, pa.Array], rows: RawRows, recipe: Recipe, respell: cells.Respeller | None) -> None:
+    """Add the categories, crosses, lists and keys to `result`, whose other fields the crosses may read."""
+    columns, faults, missing = rows.columns, rows.faults, recipe.missing
     for group in recipe.categories:
         for name in group.fields:
-            result[f"field:{name}"] = cells.categories(columns[name], group.default, recipe.missing)
+            result[f"field:{name}"] = cells.categories(columns[name], group.default, missing, respell)
     for cross in recipe.crosses:
         result[f"field:{cross.names[0]}"] = _cross([result[f"field:{name}"] for name in cross.fields])
     for rule in recipe.lists:
         for name in rule.fields:
-            result[f"field:{name}"] = cells.lists(
-                columns[name], rule.separator, rule.max_items, rule.brackets, recipe.missing
-            )
-    return result
+            lists = cells.lists(columns[name], rule.separator, rule.max_items, rule.brackets, missing, respell)
+            result[f"field:{name}"] = lists
+            faults += [typed.too_long(name, lists)]
+    for name in recipe.keys:
+        result[f"key:{name}"] = cells.cleaned(cells.trimmed(cells.flat_text(columns[name])), missing, respell)
+    for name in recipe.coded:
+        if count := recipe.own_ids(name):
+            faults += [(f"'{name}' is not an id from 0 to {count - 1:,}", _not_ids(result[f"field:{name}"], count))]
 
 
 def _not_ids(column: pa.Array, count: int) -> NDArray[np.bool_]:
@@ -126,7 +124,7 @@ def _not_ids(column: pa.Array, count: int) -> NDArray[np.bool_]:
 
 
 def _cross(parts: Sequence[pa.DictionaryArray]) -> pa.DictionaryArray:
-    """The values joined by `|`, with `\\` before any `|` or `\\` of their own. Missing if all of them are."""
+    """Cross fields: their values joined by `|`, with `\\` before any `|` or `\\` of their own. Empty if all are."""
     escaped = (pc.replace_substring(part.dictionary, "\\", "\\\\") for part in parts)
     texts = [pc.replace_substring(values, "|", "\\|") for values in escaped]
     values, codes = texts[0], parts[0].indices

@@ -1,11 +1,12 @@
 """Checks a log's first rows against the recipe: a wrong layout is refused, and a likely mistake gets a warning."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns import arrays
@@ -13,14 +14,16 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying import value_warnings
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.detecting import decimals
-from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS
 from ctrmill.formats.logs.detecting.matching import UNLABELLED
-from ctrmill.formats.logs.opening.log import Log
+from ctrmill.formats.logs.opening.log import ENOUGH_ROWS, Log
+from ctrmill.formats.logs.source import Opened
 
 _SCIENTIFIC = r"^\d([.,]\d+)?E\+\d+$"
+_JOINED = r"\x02|^\W?\d+([ ,;|^] ?\d+)+\W?$"
+# The start of a list in brackets, or a whole one. A value such as "(no genres listed)" is neither.
+_BRACKETED = r"^(\[[^\]]*|\([^)]*|\{[^}]*|\[\]|[\[({].*(,|' '|\d \d).*[\])}])$"
 _KEPT_VALUES = 200
 _LONE_CELLS = 2  # so many ambiguous numbers among plain ones are bad rows, and not the log's habit
 
@@ -28,27 +31,28 @@ _LONE_CELLS = 2  # so many ambiguous numbers among plain ones are bad rows, and 
 class LogChecker:
     """Checks logs one by one, and gathers one warning for each topic."""
 
-    def __init__(self) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
         self.warnings: dict[str, str] = {}
-        self._values: dict[str, pa.StringArray] = {}  # some of each field's, from the logs so far
+        self._items: dict[str, pa.StringArray] = {}  # some of each list field's, from the logs so far
 
-    def check(self, log: Log, columns: Mapping[str, pa.Array], lines: Sequence[int]) -> Log:
-        """Check a log's first rows, whose line numbers are `lines`. Returns it with `singles` and `unmarked` set."""
-        recipe, lists = log.recipe, _list_fields(log.recipe)
-        log = replace(log, singles=_singles(log, columns))
+    def check(self, opened: Opened) -> Log:
+        """Check a log's first rows. Returns the log, with `singles` and `floats` set."""
+        recipe, log, columns, lines = self.recipe, opened.log, opened.columns, opened.lines
+        floats = () if log.source.reading.decimal else recipe.numeric.keys() - {*recipe.keys, *log.unmarked}
+        log = replace(log, singles=_singles(log, recipe, columns), floats=frozenset(floats))
+        lists = _list_fields(recipe)
         texts = {name: cells.trimmed(typed.texts(columns[name])) for name in columns if name not in lists}
         for name in recipe.labels if len(lines) >= ENOUGH_ROWS else ():
-            _check_label(log, name, texts[name], lines)
-        spelled = {name for name in texts if cells.may_need_decimal(arrays.item_type(columns[name].type))}
-        numbers = (*recipe.numeric, *([recipe.weight] if recipe.weight else []), *recipe.targets)
-        unmarked = decimals.unmarked(log.source, {name: texts[name] for name in numbers if name in spelled})
-        for name in numbers:
-            if name in unmarked:
+            _check_label(log, recipe, name, texts[name], lines)
+        for name in opened.wanted.numbers:
+            if name in log.unmarked:
                 decimals.refuse_thousands(log.path, name, texts[name], lines)
-            if warning := _check_numbers(log, name, texts[name], lines, name in spelled):
+            spelled = cells.may_need_decimal(arrays.item_type(columns[name].type))
+            if warning := _check_numbers(log, name, texts[name], lines, spelled):
                 self.warnings.setdefault(f"unreadable:{name}", warning)
         for name in (name for group in recipe.times if group.parts for name in group.fields):
-            if warning := _check_times(log, name, columns[name], texts[name], lines):
+            if warning := _check_times(log, recipe, name, columns[name], texts[name], lines):
                 self.warnings.setdefault(f"times:{name}", warning)
         coded = [name for group in recipe.categories for name in group.fields] + list(recipe.keys)
         if damaged := [name for name in coded if name in texts and cells.matches(texts[name], _SCIENTIFIC).any()]:
@@ -58,37 +62,53 @@ class LogChecker:
                 "numbers such as 4.78E+59. They are read as they stand, and will not match the originals. Export the "
                 "log again.",
             )
-        self._check_values(log, columns)
-        return replace(log, unmarked=unmarked)
+        for rule in () if recipe.sequential else recipe.lists:
+            for name in rule.fields:
+                self._check_items(rule, name, typed.as_utf8(columns[name])[0], name in log.singles)
+        return log
 
-    def _check_values(self, log: Log, columns: Mapping[str, pa.Array]) -> None:
-        recipe = log.recipe
-        for group in () if recipe.sequential else (*recipe.categories, *recipe.lists):
-            for name in group.fields:
-                column = typed.as_utf8(columns[name])[0]
-                column = typed.item_at(column, 0) if name in log.singles and arrays.is_list(column.type) else column
-                if isinstance(group, Lists):
-                    found = cells.lists(column, group.separator, None, group.brackets, recipe.missing).values
-                else:
-                    found = cells.categories(column, missing=recipe.missing)
-                known = self._values.get(name, found.dictionary)[:_KEPT_VALUES]
-                self._values[name] = pa.concat_arrays([known, found.dictionary]).unique()
-                self.warnings = dict(value_warnings.check(recipe, name, self._values[name])) | self.warnings
+    def _check_items(self, rule: Lists, name: str, column: pa.Array, single: bool) -> None:
+        column = typed.item_at(column, 0) if single and arrays.is_list(column.type) else column
+        found = cells.lists(column, rule.separator, None, rule.brackets, self.recipe.missing).values.dictionary
+        self._items[name] = pa.concat_arrays([self._items.get(name, found)[:_KEPT_VALUES], found]).unique()
+        self.warnings = dict(list_warnings(rule, name, self._items[name])) | self.warnings
+
+
+def list_warnings(rule: Lists, name: str, items: pa.StringArray) -> Iterator[tuple[str, str]]:
+    """Warnings, each after its topic, if a list's distinct items show that it was split in the wrong way."""
+    cut = items.filter(cells.matches(items, _BRACKETED))
+    if len(cut) and not rule.brackets and cells.matches(items, r"[\])}]$").any():
+        yield (
+            f"brackets:{name}",
+            f"The items of '{name}' keep the brackets around its lists, as in {cut[0].as_py()!r:.40}. To drop "
+            "them, add brackets = true to its [[lists]], and check its separator.",
+        )
+    pieces = pc.split_pattern_regex(items, "[,;|^#] ?")
+    foreign = ~cells.to_mask(pc.is_in(pieces.flatten(), items))
+    strays = np.bincount(np.asarray(pc.list_parent_indices(pieces))[foreign], minlength=len(items))
+    joined = items.filter(cells.matches(items, _JOINED) | ((np.asarray(pieces.value_lengths()) > 1) & (strays == 0)))
+    if 2 * len(joined) > len(items):
+        yield (
+            f"separator:{name}",
+            f"Most items of '{name}' look like whole lists, as {joined[0].as_py()!r:.40} "
+            f"does. Check the separator of its [[lists]], which is {rule.separator!r}.",
+        )
 
 
 def _list_fields(recipe: Recipe) -> set[str]:
     return {*recipe.schema.lists, *recipe.schema.vector_names}
 
 
-def _singles(log: Log, columns: Mapping[str, pa.Array]) -> frozenset[str]:
-    """The columns that hold one value a row. One whose type cannot be read is refused."""
-    recipe, singles = log.recipe, set()
+def _singles(log: Log, recipe: Recipe, columns: Mapping[str, pa.Array]) -> frozenset[str]:
+    """Find the columns that hold one value a row. One whose type the recipe cannot read raises a `DataError`."""
+    singles = set()
     for name, column in columns.items():
         several = name in _list_fields(recipe)
         if not typed.is_plain(column.type) or (arrays.is_list(column.type) and not (several or _mostly_single(column))):
+            member = next(iter(typed.members(column)), None)
+            fix = f"Name a member, as in '{name}.{member}'" if member else "Flatten it"
             raise DataError(
-                f"{log.path}: '{name}' holds {column.type!s:.200}. Flatten it. A plain list goes in [[lists]] or "
-                "[[vectors]]."
+                f"{log.path}: '{name}' holds {column.type!s:.200}. {fix}. A list goes in [[lists]] or [[vectors]]."
             )
         if several and log.source.is_records and typed.is_single(column):  # one string may spell a whole list
             separator = getattr(recipe.rules[name], "separator", ",")
@@ -108,9 +128,9 @@ def _first_cell(log: Log, name: str, column: pa.StringArray, lines: Sequence[int
     return f"{log.path}, line {lines[at]}: '{name}' is {column[at].as_py()!r:.40}"
 
 
-def _check_label(log: Log, name: str, column: pa.StringArray, lines: Sequence[int]) -> None:
-    if len(bad := np.flatnonzero(log.recipe.read_label(name, column)[1])) > len(column) / 2:
-        spelled = " or ".join(map(repr, log.recipe.label_values.get(name, (0, 1))))
+def _check_label(log: Log, recipe: Recipe, name: str, column: pa.StringArray, lines: Sequence[int]) -> None:
+    if len(bad := np.flatnonzero(recipe.read_label(name, column)[1])) > len(column) / 2:
+        spelled = " or ".join(map(repr, recipe.label_values.get(name, (0, 1))))
         values = set(column.take(bad).to_pylist())
         if values == {""}:
             fix = "If rows may lack it, list it in the recipe's `optional`"
@@ -125,10 +145,12 @@ def _check_label(log: Log, name: str, column: pa.StringArray, lines: Sequence[in
         )
 
 
-def _check_times(log: Log, name: str, column: pa.Array, texts: pa.StringArray, lines: Sequence[int]) -> str | None:
+def _check_times(
+    log: Log, recipe: Recipe, name: str, column: pa.Array, texts: pa.StringArray, lines: Sequence[int]
+) -> str | None:
     """Refuses times that are not in the recipe's format, and warns of those that seem to be in another unit."""
-    expected = log.recipe.time_format(name)
-    instants = expected.parse(column if pa.types.is_temporal(column.type) else texts, log.recipe.missing)
+    expected = recipe.time_format(name)
+    instants = expected.parse(column if pa.types.is_temporal(column.type) else texts, recipe.missing)
     bad, read = instants == times.UNREADABLE, instants > times.UNREADABLE
     place = partial(_first_cell, log, name, texts, lines)
     if bad.sum() >= ENOUGH_ROWS and bad.sum() > read.sum():

@@ -1,7 +1,7 @@
-"""The reading flags that a version's manifest saves. New logs are read with them too, where they fit."""
+"""Reuses the reading flags that a version was prepared with, such as --decimal, for new logs that fit them."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from itertools import combinations
 from typing import Any
@@ -9,10 +9,9 @@ from typing import Any
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying.inspection import check_logs, evenly_spaced
-from ctrmill.formats.logs.finding.table_file import Found
-from ctrmill.formats.logs.opening.frames import Frame
+from ctrmill.formats.logs.applying.inspection import check_logs
 from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.source import Inputs, evenly_spaced
 
 # Without these, a log may be read with no error and give other values. The other flags are taken only where needed.
 _SILENT = {"decimal", "quotes", "columns"}
@@ -38,7 +37,7 @@ def command_line(flags: Mapping[str, Any]) -> str:
     return " ".join(f"--{name.replace('_', '-')}{value}" for name, value in zip(flags, values, strict=True))
 
 
-def _can_read(found: Sequence[Found | Frame], recipe: Recipe, reading: Reading) -> bool:
+def _can_read(found: Inputs, recipe: Recipe, reading: Reading) -> bool:
     try:
         check_logs(found, recipe, reading)
     except DataError:
@@ -46,7 +45,7 @@ def _can_read(found: Sequence[Found | Frame], recipe: Recipe, reading: Reading) 
     return True
 
 
-def inherit(found: Sequence[Found | Frame], recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
+def inherit(found: Inputs, recipe: Recipe, given: Reading, settings: Mapping[str, Any]) -> Reading:
     """Add to `given` the flags, from a manifest's `settings`, with which the logs in `found` can be read."""
     flags = {name: value for name, value in from_manifest(settings).items() if name not in non_default(given)}
     if not (flags and found):

@@ -1,4 +1,4 @@
-"""Rows from one set of parts to another, in order, on all cores."""
+"""Copies rows from one set of parts into another, in order, on all cores."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -14,6 +14,7 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.converting import datafiles
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.output import Output
 
@@ -29,7 +30,7 @@ def _cut(batch: Any, start: int, stop: int) -> Any:
 
 
 class _Cursor:
-    """Reads all sources as one sequence of rows, from row `start` on."""
+    """Reads all input parts as one sequence of rows, from row `start` on."""
 
     def __init__(self, sources: Sequence[InputPart], start: int, threads: int) -> None:
         def batches(skip: int) -> Rows:
@@ -103,13 +104,13 @@ def convert_files(
     schema: pa.Schema | None,
     lossy: bool,
     overwrite: bool,
-    where: str | None = None,
+    reading: Reading,
 ) -> tuple[int, list[str]]:
     """Convert data files into a folder of parts. Returns the number of rows, and the new parts' paths."""
     # Before the long look at the source.
     Output(destination, pa.schema([]), format, compression, lossy).check(overwrite)
     files.warn_of_leftovers(destination)
-    found = datafiles.open_files([source], schema, where=where)
+    found = datafiles.open_files([source], schema, reading=reading)
     with terminal.progress("Inferring the schema" if schema is None else "Counting rows", None):
         schema, rows = datafiles.survey(found, schema)
     output = Output(destination, schema, format, compression, lossy)

@@ -1,9 +1,9 @@
-"""Data files with no manifest, from any writer. Their first bytes tell their format and compression."""
+"""Reads files that have no manifest, with all their columns: parts from any writer, and any log that `source` opens."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Event
@@ -16,96 +16,87 @@ from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.decoding import common_types, typed_files
+from ctrmill.formats.logs.detecting import layout
 from ctrmill.formats.logs.finding import partitions, search
 from ctrmill.formats.logs.finding.listing import top_folder
-from ctrmill.formats.logs.finding.table_file import Found, TableFile
+from ctrmill.formats.logs.finding.table_file import Found
 from ctrmill.formats.logs.opening import containers, twins
-from ctrmill.formats.records.codecs import CODECS, columns, inference, parquet, streams
+from ctrmill.formats.logs.opening.log import Log, LogFile, Reading
+from ctrmill.formats.logs.reading.pieces import Piece
+from ctrmill.formats.logs.reading.raw_rows import read_raw
+from ctrmill.formats.logs.source import open_whole
+from ctrmill.formats.records.codecs import CODECS, columns, inference
 from ctrmill.formats.records.codecs.base import CHUNK_ROWS, Chunk, Codec, skip_rows
 from ctrmill.formats.records.codecs.text import TEXT_SCHEMA, Text, TextSchema
 
-_HEAD_BYTES = 64
 _OTHERS_TEXT = Text(exact=True)
-
-
-def find(path: str, where: str | None = None) -> list[Found]:
-    """A file, the files of a folder or a table, or those that a pattern matches; but no markers, such as _SUCCESS."""
-    found = search.find([path], where)
-    plain = (each for each in found if isinstance(each, str))
-    for name in plain:  # other folders than partitions may be splits, which must not be joined
-        if name.startswith(f"{path}/") and not all("=" in folder for folder in name[len(path) + 1 :].split("/")[:-1]):
-            raise UsageError(f"{path} has folders in it, with files such as {name}. Name one, or give a pattern.")
-    return found
-
-
-def _partition_rows(found: Sequence[str], top: str) -> list[pa.RecordBatch]:
-    """For each file, a row of its partition columns. One is int64 if that loses nothing, and otherwise text."""
-    rows, table = [partitions.values(path, top) for path in found], {}
-    for name in partitions.names(found, top):
-        texts = pa.array([row.get(name) for row in rows], pa.string())
-        whole = pc.all(pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,17})$")).as_py()
-        table[name] = texts.cast(pa.int64()) if whole else texts
-    batch = arrays.batch_of(list(table.values()), list(table), len(found))
-    return [batch.take([index]) if table else batch[:1] for index in range(len(found))]
+_NO_FLAGS = Reading()
+_LEAVE_OUT = "To leave it out, give a pattern such as part-*."
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """One file of rows, with the format and compression that it was found to have."""
+    """One file of rows. A `codec` reads the formats that ctrmill also writes, and the source reads the others."""
 
-    path: str
-    codec: Codec | None  # None where it is empty
-    compression: str | None
-    blocks: pa.Schema | None = None  # of text
+    source: LogFile
+    format: str | None  # None if the file is empty
+    codec: Codec | None = None
+    schema: pa.Schema | None = None  # of text, if it is known
+    log: Log | None = None  # of delimited text or JSON Lines
     folders: pa.RecordBatch | None = None  # one row, of the columns that its partition folders give
-    table_file: TableFile | None = None  # where it is a file of a Delta or Iceberg table
+
+    @property
+    def path(self) -> str:
+        return self.source.path
 
     @staticmethod
-    def at(path: str, schema: pa.Schema | None = None) -> "DataFile":
-        """Detect the format of the file at `path`. Text takes its types from _schema.json, or else from `schema`."""
-        with files.open_input(path) as file:
-            head, compression = file.read(_HEAD_BYTES), None
-            codec = _recognise(head)
-            if not codec and (compression := streams.compression_of(head)):
-                file.seek(0)
-                head = streams.Inflated(file, path, compression).read(_HEAD_BYTES)
-                codec = _recognise(head)
-        if head and (not codec or (compression and codec.name == "parquet")):
-            packing, format = containers.identify(path)  # which refuses by name all that nothing reads
-            if format == "orc" or (packing and (packing[0] != compression or format == "parquet")):
-                what = f"packed with {packing[0]}" if packing else "ORC"
-                raise DataError(f"{path} is {what}, which is read only as a log, by `init`, `prepare` and `predict`.")
-            raise DataError(
-                f"{path}, offset 0: this is not how TFRecord, OFRecord, Parquet or text starts. The file is damaged, "
-                "or is something else. To leave it out, give a pattern such as part-*."
-            )
-        beside = files.join(posixpath.dirname(path), TEXT_SCHEMA)
-        if (not codec or codec.name == "text") and files.exists(beside):
+    def at(
+        found: Found, schema: pa.Schema | None = None, reading: Reading = _NO_FLAGS, most_bytes: int | None = None
+    ) -> "DataFile":
+        """Identify a file. Text parts take their types from _schema.json, or else from `schema`."""
+        source = LogFile.of(found, reading)
+        if source.format != "text":
+            whole = source.format == "parquet" and (source.packing or source.table_file)
+            return DataFile(source, source.format, None if whole else CODECS.get(source.format))
+        if files.exists(beside := files.join(posixpath.dirname(source.path), TEXT_SCHEMA)):
             spelled = documents.read_json(TextSchema, beside, TextSchema.layout).columns
-            codec = CODECS["text"]
-            schema = pa.schema({name: columns.parse_type(each) for name, each in spelled.items()})
-        elif codec and codec.name == "text":
-            codec = _OTHERS_TEXT
-        return DataFile(path, codec, compression, schema if codec and codec.name == "text" else None)
-
-    @contextmanager
-    def _opened(self) -> Iterator[streams.Readable]:
-        with files.open_input(self.path) as file:
-            yield streams.Inflated(file, self.path, self.compression) if self.compression else file
+            own = pa.schema({name: columns.parse_type(each) for name, each in spelled.items()})
+            return DataFile(source, "text", CODECS["text"], own)
+        with containers.unpacked(source.path, source.packing) as stream:
+            head = stream.read(containers.HEAD_BYTES)
+        if not head:
+            return DataFile(source, None)
+        if not (reading.encoding or CODECS["text"].recognises(head)):
+            raise DataError(
+                f"{source.path}, offset 0: this is not how TFRecord, OFRecord, Parquet or UTF-8 text starts. If it is "
+                f"other text, pass --encoding. {_LEAVE_OUT}"
+            )
+        if replace(reading, where=None) == _NO_FLAGS and _is_text_part(head, schema):
+            return DataFile(source, "text", _OTHERS_TEXT, schema)
+        try:
+            log = open_whole(found, reading, most_bytes=most_bytes)
+        except DataError as error:
+            raise DataError(f"{error} {_LEAVE_OUT}") from None
+        return DataFile(
+            log.source, "delimited text" if log.source.is_delimited else "JSON Lines", None, log.schema, log
+        )
 
     def chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
         """Its rows after the first `skip`, in the file's own types, with the partition columns added."""
-        if self.table_file:
-            with self._opened() as stream, parquet.opened(stream, self.path) as file:
-                batches = self.table_file.batches(file, CHUNK_ROWS, range(file.num_row_groups))
-                yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
-        elif self.codec:
-            with self._opened() as stream:
-                for chunk in self.codec.read_from(stream, self.path, self.blocks, skip, threads):
-                    yield chunk if self.folders is None else Chunk(chunk.rows, partial(self._with_folders, chunk))
+        for chunk in self._own_chunks(skip, threads):
+            yield chunk if self.folders is None else Chunk(chunk.rows, partial(self._with_folders, chunk))
+
+    def _own_chunks(self, skip: int, threads: int) -> Iterator[Chunk]:
+        if self.codec:
+            with containers.unpacked(self.path, self.source.packing) as stream:
+                yield from self.codec.read_from(stream, self.path, self.schema, skip, threads)
+        elif self.format:
+            batches = _rows(self.log) if self.log else typed_files.batches(self.source, slice(None), None, CHUNK_ROWS)
+            yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
 
     def _from_folders(self, own: pa.Schema) -> list[pa.Field]:
-        """The partition columns. A file's own column comes before a folder's of the same name."""
+        """The partition columns that the file has no column of its own for."""
         return [] if self.folders is None else [each for each in self.folders.schema if each.name not in own.names]
 
     def _with_folders(self, chunk: Chunk) -> pa.RecordBatch:
@@ -116,19 +107,15 @@ class DataFile:
         return batch
 
     def declared(self) -> tuple[pa.Schema | None, int | None]:
-        """Its schema and its number of rows, where they are known without reading the rows."""
-        if self.codec and self.codec.name == "parquet":
-            with self._opened() as stream, parquet.opened(stream, self.path) as file:
-                if self.table_file:
-                    return self.table_file.schema, self.table_file.count(file, range(file.num_row_groups))
-                # Some writers leave the footer's own total at 0.
-                rows = sum(file.metadata.row_group(index).num_rows for index in range(file.num_row_groups))
-                own = columns.distinct(parquet.schema_of(file), self.path)
-                return pa.schema([*own, *self._from_folders(own)]), rows
-        return None if self.blocks is None else pa.schema([*self.blocks, *self._from_folders(self.blocks)]), None
+        """Its schema and its number of rows. Each is None if only reading the rows would tell it."""
+        own, rows = self.schema, None
+        if self.format in ("parquet", "orc"):
+            with typed_files.opened(self.source) as file:
+                own, rows = columns.distinct(file.schema(), self.path), file.count(range(len(file.sizes())))
+        return None if own is None else pa.schema([*own, *self._from_folders(own)]), rows
 
     def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:
-        """Its schema and its number of rows. Every record is looked at, as any may bring a new feature."""
+        """Count its rows, and `infer` its schema from all of them if it declares none. Setting `stop` ends it."""
         schema, rows = self.declared()
         if schema is not None and rows is not None:
             return schema, rows
@@ -158,43 +145,87 @@ class DataFile:
         return ordered_map(decode, file.chunks(skip, threads), threads)
 
 
-def _recognise(head: bytes) -> Codec | None:
-    return next((codec for codec in CODECS.values() if head and codec.recognises(head)), None)
+def _is_text_part(head: bytes, schema: pa.Schema | None) -> bool:
+    """Whether text that starts so is in the format `text`, which has tabs and no header, and is not a log."""
+    line = head.decode("utf-8-sig", "replace").lstrip("\r\n").partition("\n")[0]
+    if re.match(r'\s*\[?\s*\{\s*["}]', line):
+        return False
+    if schema is not None:
+        return not set(re.split(r'["\s,;|\x01]+', line)) & set(schema.names)
+    blocks = line.split("\t")
+    return not re.search(r"[^\d\s.,eE+%N-]", line) or (len(blocks) == 3 and not layout.looks_like_names(blocks))
+
+
+def _rows(log: Log) -> Iterator[pa.RecordBatch]:
+    """The rows of delimited text or JSON Lines. A conversion loses none, so a bad one raises a `DataError`."""
+    for rows in read_raw(Piece(log)):
+        for bad in rows.rejected()[:1].to_pylist():
+            raise DataError("{file}, line {line}: {reason}. Mend the line.".format_map(bad))
+        found = rows.columns
+        if log.source.is_delimited:
+            found = {name: common_types.conformed(column, pa.string()) for name, column in found.items()}
+        yield arrays.batch_of(list(found.values()), list(found), len(rows.rows))
+
+
+def _find(path: str, where: str | None) -> list[Found]:
+    """The files that `path` stands for. Folders in it must be partitions, as others may be splits of a dataset."""
+    found = search.find([path], where)
+    for name in (each for each in found if isinstance(each, str)):
+        if name.startswith(f"{path}/") and not all("=" in folder for folder in name[len(path) + 1 :].split("/")[:-1]):
+            raise UsageError(f"{path} has folders in it, with files such as {name}. Name one, or give a pattern.")
+    return found
+
+
+def _partition_rows(found: Sequence[str], top: str) -> list[pa.RecordBatch | None]:
+    """For each file, a row of its partition columns, or None. One is int64 if that loses nothing, or else text."""
+    rows, table = [partitions.values(path, top) for path in found], {}
+    for name in partitions.names(found, top):
+        texts = pa.array([row.get(name) for row in rows], pa.string())
+        whole = pc.all(pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,17})$")).as_py()
+        table[name] = texts.cast(pa.int64()) if whole else texts
+    batch = pa.record_batch(table)
+    return [batch.take([index]) if table else None for index in range(len(found))]
 
 
 def open_files(
-    paths: Iterable[str], schema: pa.Schema | None = None, format: str | None = None, where: str | None = None
+    paths: Iterable[str],
+    schema: pa.Schema | None = None,
+    format: str | None = None,
+    reading: Reading = _NO_FLAGS,
+    most_bytes: int | None = None,
+    repeats: bool = False,
 ) -> list[DataFile]:
-    """The parts at `paths`, which must all have one format: `format`, if that is given."""
+    """Find and identify the files of `paths`, which must all have one format: `format`, if that is given.
+
+    The keys of JSON Lines are gathered from all rows, or from the first `most_bytes` of each file. A file whose
+    content repeats another's is left out, unless `repeats` are wanted.
+    """
     paths = list(paths)
-    named, top = [each for path in paths for each in find(path, where)], top_folder(paths)
-    (found,) = twins.once([named], lambda each: (each, tuple(partitions.values(str(each), top).items())))
+    found, top = [each for path in paths for each in _find(path, reading.where)], top_folder(paths)
+    if not repeats:
+        (found,) = twins.once([found], lambda each: (each, tuple(partitions.values(str(each), top).items())))
     folders = _partition_rows([each if isinstance(each, str) else "" for each in found], top)
 
     def at(index: int) -> DataFile:
-        path, row = found[index], folders[index]
-        if isinstance(path, TableFile):
-            return DataFile(path.path, CODECS["parquet"], None, table_file=path)
-        if not row.num_columns:
-            return DataFile.at(path, schema)
-        own = schema and pa.schema([each for each in schema if each.name not in row.schema.names])
-        return replace(DataFile.at(path, own), folders=row)
+        row = folders[index]
+        own = schema and pa.schema([each for each in schema if row is None or each.name not in row.schema.names])
+        return replace(DataFile.at(found[index], own, reading, most_bytes), folders=row)
 
     opened = list(ordered_map(at, range(len(found)), pa.io_thread_count()))
     format = format or format_of(opened)
     for file in opened:
-        if file.codec and file.codec.name != format:
-            fix = "To leave it out, give a pattern such as part-*"
-            raise DataError(f"{file.path} is {file.codec.name}, where {format} parts are being read. {fix}.")
+        if file.format not in (None, format):
+            raise DataError(f"{file.path} is {file.format}, where {format} parts are being read. {_LEAVE_OUT}")
     return opened
 
 
 def format_of(parts: list[DataFile]) -> str | None:
-    return next((file.codec.name for file in parts if file.codec), None)
+    """The format of the first file that is not empty."""
+    return next((file.format for file in parts if file.format), None)
 
 
 def survey(parts: list[DataFile], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
-    """The schema of all `parts`, unless it is given, and the rows of each."""
+    """The schema that holds all `parts`, unless it is given, and the number of rows in each."""
     workers, stop = min(pa.cpu_count(), len(parts)), Event()
     surveys = ordered_map(lambda f: f.survey(schema is None, pa.cpu_count() // workers, stop), parts, workers, stop)
     merged, rows = pa.schema([]), []

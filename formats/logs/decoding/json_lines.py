@@ -1,4 +1,4 @@
-"""From lines that each hold a JSON object to Arrow batches.
+"""Parses JSON Lines into Arrow batches.
 
 Arrow reads lines that have the expected types. Python's parser reads the stretches that it cannot: those with a bad
 line, or with a value of another type.
@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,11 @@ from pyarrow import json as arrow_json
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import MAX_COLUMNS
-from ctrmill.formats.logs.decoding import text, typed
-from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS
+from ctrmill.formats.logs.decoding import common_types, text, typed
+from ctrmill.formats.logs.opening.log import ENOUGH_ROWS
 
 MAX_DEPTH = 8  # what is nested deeper is read as text
 MAX_NESTING = 200  # a line that is nested deeper is bad. Python's own limit differs between its versions
-MAX_MEMBERS = 1000
 STRETCH_ROWS = 4096
 
 _OBJECT = r"^\s*\{"
@@ -63,7 +63,7 @@ def _as_text(value: Any) -> str | None:
 
 
 def _scalars(values: list[Any]) -> pa.Array:
-    """Values of one type keep it, and any mixture but that of whole numbers and floats is text."""
+    """Python values as a column of their one type; of floats, if they are all numbers; or else of text."""
     kinds = set(map(type, values)) - {type(None)}
     if not kinds & {dict, list} and (len(kinds) <= 1 or kinds == {int, float}):
         with suppress(OverflowError, pa.ArrowInvalid):  # a whole number that the type cannot hold
@@ -76,27 +76,31 @@ def _mostly_nested(values: list[Any], kinds: Any) -> bool:
 
 
 def _array(values: list[Any], like: pa.DataType, depth: int) -> pa.Array:
-    """A struct, lists or single values. One odd value must not change that for the others, so `like` comes first."""
+    """Python values as structs, lists or single values: as `like` is, or if that is null, as most of them are."""
     if pa.types.is_struct(like) or (like == pa.null() and depth < MAX_DEPTH and _mostly_nested(values, dict)):
         objects = [value if isinstance(value, dict) else {} for value in values]
+        absent = pa.array([not isinstance(value, dict) for value in values], pa.bool_())
         members = _columns(objects, None if like == pa.null() else pa.schema(list(like)), depth + 1)
-        return pa.StructArray.from_arrays(list(members.values()), list(members)) if members else pa.nulls(len(values))
-    if not any(isinstance(value, list) for value in values):
+        if members:
+            return pa.StructArray.from_arrays(list(members.values()), list(members), mask=absent)
+        return _scalars([value or None for value in values])
+    if depth >= MAX_DEPTH or not any(isinstance(value, list) for value in values):
         return _scalars(values)
     lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
-    items = [item for each in lists for item in each]
-    if like == pa.null() and _mostly_nested(items, dict | list):  # no recipe reads these, so only their shape matters
-        return pa.array([None if value is None else [[]] for value in values], pa.list_(pa.list_(pa.null())))
-    absent = np.array([value is None for value in values], bool)
-    return arrays.join_lists(_scalars(items), arrays.offsets_of(np.array(list(map(len, lists)))), absent)
+    items, item = list(chain.from_iterable(lists)), arrays.item_type(like)
+    nested = {dict, list} & set(map(type, items)) and (
+        pa.types.is_nested(item) or (item == pa.null() and _mostly_nested(items, dict | list))
+    )
+    absent, offsets = np.array([value is None for value in values]), arrays.offsets_of(np.array(list(map(len, lists))))
+    return arrays.join_lists(_array(items, item, depth + 1) if nested else _scalars(items), offsets, absent)
 
 
 def _columns(rows: Sequence[dict[str, Any]], like: pa.Schema | None, depth: int) -> dict[str, pa.Array]:
     if like is None:
         names = list(dict.fromkeys(name for row in rows for name in row))
-        if len(names) > MAX_MEMBERS and depth:  # its keys are data, and not the names of columns
+        if len(names) > common_types.MAX_MEMBERS and depth:  # its keys are data, and not the names of columns
             return {}
-        like = pa.schema(dict.fromkeys(names[:MAX_COLUMNS], pa.null()))
+        like = pa.schema(dict.fromkeys(names[: MAX_COLUMNS + 1], pa.null()))
     return {each.name: _array([row.get(each.name) for row in rows], each.type, depth) for each in like}
 
 
@@ -121,7 +125,8 @@ def _may_be_rounded(column: pa.Array) -> bool:
     return column.type == pa.float64() and bool(pc.any(pc.greater_equal(pc.abs(column), float(_EXACT))).as_py())
 
 
-def _read_with_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch | None:
+def _read_with_arrow(rows: pa.BinaryArray, schema: pa.Schema, others: str = "ignore") -> pa.RecordBatch | None:
+    """The lines in this schema, or None if any does not fit. With `others` "error", a new key does not fit."""
     if text.not_utf8(rows).any() or not cells.matches(rows, _OBJECT).all():
         return None
     content = arrays.string_content(rows)
@@ -129,7 +134,7 @@ def _read_with_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch 
         table = arrow_json.read_json(
             pa.BufferReader(content),
             arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1),
-            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+            arrow_json.ParseOptions(schema, unexpected_field_behavior=others),
         )
         (batch,) = table.combine_chunks().to_batches()
         if len(batch) == len(rows) and not any(map(_may_be_rounded, batch.columns)):
@@ -138,7 +143,7 @@ def _read_with_arrow(rows: pa.BinaryArray, schema: pa.Schema) -> pa.RecordBatch 
 
 
 def batches(rows: pa.BinaryArray, schema: pa.Schema) -> Iterator[tuple[pa.RecordBatch, NDArray[np.bool_]]]:
-    """Consecutive stretches of the lines, each as `parse` gives it. `schema` has the columns and likely types."""
+    """Parse the lines, in one or more stretches as `parse` gives them. `schema` has the columns and likely types."""
     if (batch := _read_with_arrow(rows, schema)) is not None:
         yield batch, np.zeros(len(rows), bool)
         return
@@ -152,3 +157,12 @@ def batches(rows: pa.BinaryArray, schema: pa.Schema) -> Iterator[tuple[pa.Record
                 [new if typed.is_plain(new.type) and typed.is_plain(old.type) else old for old, new in pairs]
             )
         yield batch, bad
+
+
+def widened(schema: pa.Schema, rows: pa.BinaryArray) -> pa.Schema:
+    """`schema`, with the keys that these lines add, and with types that also hold their values."""
+    for start in range(0, len(rows), STRETCH_ROWS):
+        stretch = rows[start : start + STRETCH_ROWS]
+        if len(schema) <= MAX_COLUMNS and _read_with_arrow(stretch, schema, "error") is None:
+            schema = common_types.common_schema(schema, parse(stretch)[0].schema)
+    return schema

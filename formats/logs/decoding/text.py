@@ -1,9 +1,8 @@
-"""From rows of text to columns, by `delimited`'s kernels or, where there are quotes, by Arrow's reader.
+"""Splits rows of delimited text into columns, by `delimited`'s kernels or, where there are quotes, by Arrow's reader.
 
 Many rows are parsed at once. Only if that fails is each row checked.
 """
 
-from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -28,7 +27,7 @@ UTF8 = (
 )
 
 
-def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Column]:
+def parse(lines: Lines, log: Log, verdicts: Verdicts) -> dict[str, cells.Column]:
     """The columns of the well-formed rows. The other rows are rejected in `verdicts`."""
     source, rows = log.source, lines.rows
     verdicts.reject(lines.broken, _BROKEN)
@@ -36,10 +35,9 @@ def parse(lines: Lines, log: Log, verdicts: Verdicts) -> Mapping[str, cells.Colu
     if (bad := not_utf8(rows)).any():
         verdicts.reject(bad, "not UTF-8 (name the encoding with --encoding)")
         rows = rows.filter(~bad)
-    if log.recipe.plain_text:
+    if source.format == "words":
         return {log.columns[0]: pc.ascii_split_whitespace(rows.cast(pa.string()))}
-    numeric = () if source.reading.decimal else set(log.recipe.numeric) - {*log.recipe.keys, *log.unmarked}
-    types = {name: pa.float64() if name in numeric else pa.string() for name in log.columns if name}
+    types = {name: pa.float64() if name in log.floats else pa.string() for name in log.columns if name}
     with suppress(pa.ArrowInvalid):
         return _read(rows, log, types)
     rows = _well_formed(rows, source, len(log.columns), verdicts)
@@ -101,10 +99,10 @@ def _well_formed(rows: pa.BinaryArray, source: LogFile, width: int, verdicts: Ve
         padded = pc.binary_join_element_wise(pc.ascii_rtrim(rows.view(pa.string()), "\r\n"), padding, "\n", "")
         rows, widths = padded.view(pa.binary()), np.maximum(widths, width)
     bad = widths != width
-    found, places = np.unique(widths[bad], return_inverse=True)
+    found = np.unique(widths[bad])
     hint = " (if empty cells were trimmed from its end, pass --pad-rows)"
     reasons = [f"{count} fields, not {width}{hint * (width / 2 < count < width)}" for count in found.tolist()]
-    verdicts.reject(bad, pa.array(reasons, pa.string()).take(places))
+    verdicts.reject(bad, lambda first: pa.array(reasons, pa.string()).take(np.searchsorted(found, widths[bad][:first])))
     return rows.filter(~bad) if bad.any() else rows
 
 

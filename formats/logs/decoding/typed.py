@@ -1,10 +1,11 @@
-"""From the columns of a typed log to plain ones: single values or lists, of numbers, times or valid text.
+"""Takes named columns from a typed log's batches: single values or lists, of numbers, times or valid text.
 
-A name may also reach inside a column: `user.age` is a member of a struct, and `sparse[3]` an item of a list.
+A name may reach inside a column. `user.age` is a member of a struct or a key of a map, `sparse[3]` is an item of a
+list, and `hist.item` is the list of the members `item` in a list of structs.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,13 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.features import cells
+from ctrmill.formats.features.groups import MAX_COLUMNS
 from ctrmill.formats.logs.decoding.text import UTF8
 from ctrmill.formats.logs.decoding.verdicts import Verdicts
+from ctrmill.formats.logs.opening.log import Log
 from ctrmill.formats.records.codecs import columns
+
+MAX_KEYS = 100  # of a map, where none is asked for
 
 _ITEM = re.compile(r"(.+)\[(\d{1,6})\]", re.DOTALL)
 _BYTES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.string(), pa.large_string(), pa.string_view()
@@ -35,38 +40,62 @@ def is_single(stored: pa.Array) -> bool:
     return arrays.is_list(stored.type) and bool(lengths(stored).max(initial=0) <= 1)
 
 
-def top_columns(names: Sequence[str], stored: Sequence[str]) -> list[str]:
+def top_columns(names: Iterable[str], stored: Sequence[str]) -> list[str]:
     """The stored columns that hold these names: `user` for `user.age`."""
     known = set(stored)
-    found = ([name] if name in known else [top for top in stored if _is_inside(name, top)] for name in names)
+    found = ([name] if name in known else [top for top in stored if is_inside(name, top)] for name in names)
     return list(dict.fromkeys(top for tops in found for top in tops))
 
 
-def _is_inside(name: str, top: str) -> bool:
+def is_inside(name: str, top: str) -> bool:
     return name.startswith((f"{top}.", f"{top}["))
 
 
-def _members(struct: pa.Array, name: str) -> pa.RecordBatch:
-    return arrays.batch_of(struct.flatten(), [f"{name}.{member.name}" for member in struct.type], len(struct))
+def members(stored: pa.Array, wanted: Iterable[str] = ()) -> dict[str, pa.Array]:
+    """The members of a column of structs, of lists of structs, or of maps with text keys. Any other column has none.
+
+    A map gives the `wanted` keys, or else its first `MAX_KEYS`.
+    """
+    kind = stored.type
+    if pa.types.is_struct(kind):
+        return dict(zip(kind.names, stored.flatten(), strict=True))
+    if arrays.is_list(kind) and pa.types.is_struct(kind.value_type):
+        (items, offsets), absent = arrays.split_lists(stored), arrays.absent_rows(stored)
+        return {name: arrays.join_lists(own, offsets, absent) for name, own in members(items).items()}
+    if pa.types.is_map(kind):
+        keyed = stored.cast(pa.map_(pa.string(), kind.item_type))
+        keys = list(wanted) or keyed.keys.unique()[:MAX_KEYS].to_pylist()
+        return {key: pc.map_lookup(keyed, key, "last") for key in keys}
+    return {}
 
 
-def inner_names(batch: pa.RecordBatch) -> Iterator[str]:
-    """The names that reach inside its columns: members of structs, and items of lists that all have one length."""
+def inner_names(batch: pa.RecordBatch, wanted: Collection[str]) -> Iterator[str]:
+    """The names that reach inside its columns: members, the `wanted` keys of maps, and items of lists of one length."""
     for name, stored in zip(batch.schema.names, map(_unwrapped, batch.columns), strict=True):
-        if pa.types.is_struct(stored.type):
-            members = _members(stored, name)
-            yield from (*members.schema.names, *inner_names(members))
+        keys = [each.removeprefix(f"{name}.") for each in wanted if each.startswith(f"{name}.")]
+        if inner := members(stored, keys) if keys or not pa.types.is_map(stored.type) else {}:
+            named = pa.record_batch({f"{name}.{key}": own for key, own in inner.items()})
+            yield from (*named.schema.names, *inner_names(named, wanted))
         elif arrays.is_list(stored.type) and len(sizes := set(lengths(stored).tolist()) - {0}) == 1:
-            yield from (f"{name}[{index}]" for index in range(sizes.pop()))
+            yield from (f"{name}[{index}]" for index in range(min(sizes.pop(), MAX_COLUMNS)))
 
 
 def _unwrapped(stored: pa.Array) -> pa.Array:
+    """Undo the wrappings that hide plain values: Spark ML's vectors, extension types and dictionaries."""
     if arrays.is_ml_vector(stored.type):
         return arrays.dense_vectors(stored)
     if isinstance(stored, pa.ExtensionArray):
-        return stored.storage
+        return _uuid_texts(stored.storage) if stored.type == pa.uuid() else stored.storage
     # A stored dictionary may hold nulls, and all the values of a much larger file.
     return arrays.decoded(stored)
+
+
+def _uuid_texts(ids: pa.Array) -> pa.StringArray:
+    """Values of 16 bytes, spelled as in 123e4567-e89b-12d3-a456-426614174000."""
+    content, _ = arrays.split_bytes(ids.cast(pa.binary()).fill_null(bytes(16)))
+    digits = np.frombuffer(content.tobytes().hex().encode(), np.uint8).reshape(-1, 32)
+    spelled = np.insert(digits, [8, 12, 16, 20], ord("-"), 1).ravel()
+    return pc.if_else(ids.is_valid(), arrays.join_bytes(spelled, 36 * np.arange(len(ids) + 1)).cast(pa.string()), None)
 
 
 def column(batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -75,9 +104,9 @@ def column(batch: pa.RecordBatch, name: str) -> pa.Array:
         return _unwrapped(batch.column(places[0]))
     if (item := _ITEM.fullmatch(name)) and arrays.is_list((lists := column(batch, item[1])).type):
         return item_at(lists, int(item[2]))
-    for top in batch.schema:
-        if pa.types.is_struct(top.type) and _is_inside(name, top.name):
-            return column(_members(batch[top.name], top.name), name)
+    for top in batch.schema.names:
+        if name.startswith(f"{top}.") and (inner := members(column(batch, top), [rest := name[len(top) + 1 :]])):
+            return column(pa.record_batch(inner), rest)
     return pa.nulls(len(batch))
 
 
@@ -94,7 +123,7 @@ def of_records(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _merged(versions: list[pa.Array]) -> pa.Array:
-    """A feature whose kind differs among records is read as text."""
+    """Join the columns of a feature whose kind differs among records into one, of text."""
     versions = [each for each in versions if each.null_count < len(each)] or versions[:1]
     if len(versions) == 1:
         return versions[0]
@@ -114,12 +143,12 @@ def item_at(lists: pa.Array, index: int) -> pa.Array:
 
 def as_utf8(stored: pa.Array) -> tuple[pa.Array, NDArray[np.bool_]]:
     """The column with its bytes as strings, and which rows hold bytes that are not UTF-8. Those become null."""
-    bad = np.zeros(len(stored), bool)
+    stored, bad = _unwrapped(stored), np.zeros(len(stored), bool)
     if arrays.is_list(stored.type):
-        if arrays.item_type(stored.type) not in _BYTES:
+        if arrays.item_type(stored.type) not in (*_BYTES, pa.uuid()):
             return stored, bad
         values, offsets = arrays.split_lists(stored)
-        values, wrong = as_utf8(arrays.decoded(values))
+        values, wrong = as_utf8(values)
         bad[np.searchsorted(offsets, np.flatnonzero(wrong), "right") - 1] = True
         return arrays.join_lists(values, offsets, arrays.absent_rows(stored)), bad
     if not (stored.type in _BYTES or pa.types.is_fixed_size_binary(stored.type)):
@@ -140,25 +169,30 @@ def texts(stored: pa.Array) -> pa.StringArray:
         return pa.repeat("", len(stored))
 
 
-def plain_columns(
-    batch: pa.RecordBatch, names: Mapping[str, str], singles: Collection[str], verdicts: Verdicts, strict: bool = False
-) -> dict[str, pa.Array]:
-    """The columns of the rows that can be read. The others are rejected in `verdicts`, which has kept `batch` so far.
+def plain_columns(batch: pa.RecordBatch, log: Log, verdicts: Verdicts) -> dict[str, pa.Array]:
+    """Take the log's columns from a batch of the rows that `verdicts` has kept, and reject those that are unreadable.
 
-    `names` gives each wanted column's own name in the batch. Those among `singles` may hold one value a row.
-    If it is `strict`, none may hold nested values.
+    Nested values are allowed only if the log was opened with all its columns.
     """
     found, faults = {}, []
-    for name, own in names.items():
+    for name, own in log.stored_names.items():
         values, garbled = as_utf8(column(batch, own))
         faults += [(f"'{name}' is not UTF-8", garbled)]
-        if not is_plain(values.type) and strict:  # only JSON can change its shape below the sampled rows
+        if log.schema is None and not is_plain(values.type):  # JSON can change its shape below the sampled rows
             faults += [(f"'{name}' holds nested values", cells.to_mask(values.is_valid()))]
             values = pa.nulls(len(values))
-        if name in singles and arrays.is_list(values.type):
-            several = lengths(values) > 1
-            faults += [(f"'{name}' holds several values (if it is a list, put it under [[lists]])", several)]
+        if arrays.is_list(values.type) and name in log.singles:
+            faults += [
+                (f"'{name}' holds several values (if it is a list, put it under [[lists]])", lengths(values) > 1)
+            ]
             values = item_at(values, 0)
+        elif arrays.is_list(values.type):
+            faults += [too_long(name, values)]
         found[name] = values
     good = verdicts.reject_all(faults)
     return found if good.all() else {name: values.filter(good) for name, values in found.items()}
+
+
+def too_long(name: str, lists: pa.Array) -> tuple[str, NDArray[np.bool_]]:
+    """A reason, and the mask of the rows whose list is over the limit."""
+    return f"'{name}' holds over {cells.MAX_ITEMS:,} items, the limit", lengths(lists) > cells.MAX_ITEMS

@@ -1,26 +1,55 @@
-"""Which rows of a block are kept, and why each other is rejected."""
+"""Keeps track of which rows are kept, and why each other is rejected."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-Faults = list[tuple[str, NDArray[np.bool_]]]  # a reason, and the rows that it holds for
+from ctrmill.formats.core.errors import DataError
+
+MAX_BAD_ROWS = 100_000  # in one block, if they are also most of it
+
+Faults = list[tuple[str, NDArray[np.bool_]]]  # each a reason, and a mask of the rows that it holds for
+
+
+@dataclass
+class _Block:
+    rows: int
+    bad: int = 0
 
 
 class Verdicts:
-    """Tracks which rows of a block are kept, and why each other was rejected. The first reason found stands."""
+    """The verdicts on some consecutive rows of a log. A row keeps the first reason that is found against it."""
 
-    def __init__(self, count: int) -> None:
-        self.kept = np.arange(count)
+    def __init__(self, path: str, lines: NDArray[np.int64], block: _Block | None = None) -> None:
+        self.path, self.lines = path, lines  # each row's line number. In a typed log, rows count from 1
+        self.kept = np.arange(len(lines))
         self._rejected: list[pa.RecordBatch] = []
+        self._block = block or _Block(len(lines))
 
-    def reject(self, bad: NDArray[np.bool_], reasons: str | pa.StringArray) -> None:
-        """`bad` marks rows among those still kept. There is one reason for all, or one for each."""
+    def part(self, start: int, stop: int) -> "Verdicts":
+        """New verdicts for a range of these rows. Its bad rows count towards the limit of the whole."""
+        return Verdicts(self.path, self.lines[start:stop], self._block)
+
+    def reject(self, bad: NDArray[np.bool_], reason: str | Callable[[int | None], pa.StringArray]) -> None:
+        """Reject the rows that `bad` marks among those still kept. Raises a `DataError` past `MAX_BAD_ROWS`.
+
+        `reason` is one for all; or a function that gives those of the first N marked rows, or of all for None.
+        """
         places = self.kept[bad]
-        if len(places):
-            reasons = pa.repeat(reasons, len(places)) if isinstance(reasons, str) else reasons
-            self._rejected.append(pa.record_batch({"place": places, "reason": reasons}))
-            self.kept = self.kept[~bad]
+        if not len(places):
+            return
+        self._block.bad += len(places)
+        if self._block.bad > max(MAX_BAD_ROWS, self._block.rows // 2):
+            raise DataError(
+                f"{self.path}, line {self.lines[places[0]]}: {reason if isinstance(reason, str) else reason(1)[0]}. "
+                f"Most rows near it are bad, and over {MAX_BAD_ROWS:,}, the limit. Mend or remove that part of the log."
+            )
+        reasons = pa.repeat(reason, len(places)) if isinstance(reason, str) else reason(None)
+        self._rejected.append(pa.record_batch({"place": places, "reason": reasons}))
+        self.kept = self.kept[~bad]
 
     def reject_all(self, faults: Faults) -> NDArray[np.bool_]:
         """Reject the rows of several masks, each over the rows kept so far. Returns the mask of those that stay."""

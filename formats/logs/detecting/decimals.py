@@ -1,4 +1,4 @@
-"""Numbers whose value depends on the decimal mark, such as 1,5 and 3.157. With no --decimal, none is guessed at."""
+"""Spots numbers whose value depends on the decimal mark, such as 1,5 and 3.157, so that none is guessed at."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.block import Block
-from ctrmill.formats.logs.decoding.verdicts import Verdicts
-from ctrmill.formats.logs.opening.log import Log, LogFile
+from ctrmill.formats.logs.opening.log import LogFile
 
 ADVICE = "Pass --decimal comma if the log's numbers are like 1.234,5, or --decimal point if like 1,234.5."
 
@@ -41,7 +39,7 @@ def unmarked(source: LogFile, texts: Mapping[str, pa.StringArray]) -> frozenset[
 
 
 def refuse_thousands(path: str, name: str, column: cells.Column, lines: Sequence[int] | NDArray[np.int64]) -> None:
-    """Stop at a cell such as 3.000 in some rows of an `unmarked` column, unless one of those rows shows the mark."""
+    """Raise a `DataError` at a cell such as 3.000, unless another of these rows shows the point to be decimal."""
     if _has_points(column):
         coded = cells.categories(column)
         pointed = cells.matches(coded.dictionary, _POINTED)[np.asarray(coded.indices)]
@@ -61,30 +59,3 @@ def ambiguous(column: pa.StringArray) -> NDArray[np.bool_]:
     if (unread := np.isinf(cells.numbers(column))).any():
         unread &= np.isfinite(cells.numbers(column, "comma")) | np.isfinite(cells.numbers(column, "point"))
     return unread
-
-
-def check(
-    table: pa.RecordBatch,
-    log: Log,
-    columns: Mapping[str, cells.Column],
-    kept: NDArray[np.intp],
-    lines: NDArray[np.int64],
-    verdicts: Verdicts,
-) -> pa.RecordBatch:
-    """Reject the rows of a `Block`'s table that hold a number such as 1,5. `kept` has their indices in `columns`.
-
-    One such as 3.000 stops the work: its rows are the large values, so leaving them out would skew the column.
-    """
-    block, lines, faults = Block(table), lines[verdicts.kept], []
-    for name in sorted(log.unmarked & columns.keys()):
-        if _has_points(columns[name]):
-            refuse_thousands(log.path, name, columns[name].take(kept), lines)
-    for name in () if log.source.reading.decimal else log.recipe.numeric:
-        if not np.isinf(block.coded_numbers(name)[0]).any():
-            continue
-        numbers, column = block.numbers(name), columns[name]
-        if cells.may_need_decimal(column.type) and (bad := np.isinf(numbers)).any():
-            bad[bad] = ambiguous(cells.trimmed(column.take(kept[bad])))
-            faults += [(f"'{name}' needs --decimal: comma if like 1.234,5, or point if like 1,234.5", bad)]
-    good = verdicts.reject_all(faults)
-    return table if good.all() else table.filter(good)

@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.opening import lines
-from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.opening.log import ENOUGH_ROWS, Reading
 
 MAX_TITLE_LINES = 30
-ENOUGH_ROWS = 10  # with fewer, a fault is more likely a bad line than the file's habit
 
 Row = list[str]
 IsHeader = Callable[[Row], bool]
@@ -32,7 +31,7 @@ _SPARSE = {
 
 
 def split(line: str, separator: str, quoted: bool) -> Row:
-    """One sampled line's cells."""
+    """Split one sampled row into its cells."""
     line = line.strip("\r\n")
     if quoted and '"' in line:
         try:
@@ -42,11 +41,11 @@ def split(line: str, separator: str, quoted: bool) -> Row:
     return line.split(separator)
 
 
-def guess_separator(texts: Sequence[str], is_header: IsHeader) -> str:
-    """The character that gives a header, and rows of one width. Spaces, which most text holds, count for less."""
+def guess_separator(rows_at: Callable[[str], Sequence[Row]], is_header: IsHeader) -> str:
+    """Choose the character at which `rows_at` gives a header, and rows of one width. A space counts for less."""
 
     def evidence(mark: str) -> tuple[bool, float, bool, int]:
-        rows = [split(line, mark, mark != "\t") for line in texts]
+        rows = rows_at(mark)
         widths = Counter(len(row) for row in rows if len(row) > 1)
         if not widths:
             return False, 0, False, 0
@@ -59,7 +58,7 @@ def guess_separator(texts: Sequence[str], is_header: IsHeader) -> str:
 
 
 def _holds_separator(name: str, mark: str) -> bool:
-    """Whether this is no name, but a run of cells: a row of data that was split at its lists' marks looks so."""
+    """Whether a supposed name holds another separator, as when a row of data is split at the `|` of its lists."""
     runs = f"[{_NEVER_IN_CELLS}]" if mark in _NEVER_IN_CELLS else rf"[{_NEVER_IN_CELLS}]|(^|[,;])[\d.]+[,;]|[,;][\d.]+$"
     return bool(re.search(runs, name.strip()))
 
@@ -74,7 +73,7 @@ def guess_quoted(texts: Sequence[str], mark: str, reading: Reading) -> bool:
 
 
 def find_header(rows: Sequence[Row], width: int, said: str | None, is_header: IsHeader) -> int | None:
-    """Which of the first rows is the header. `said` is the value of --header."""
+    """The index of the header among the first rows, or None. `said` is the value of --header."""
     top = rows[:MAX_TITLE_LINES]
     # Only a title may be passed over, so the search ends at the first row that is wide and filled enough to be data.
     filled = (at for at, row in enumerate(top) if len(row) == width < 2 * sum(map(bool, row)))
@@ -92,7 +91,7 @@ def is_generic_header(row: Row) -> bool:
 
 
 def looks_like_names(row: Row) -> bool:
-    """Whether the row is a header, where no recipe says which names to expect."""
+    """Whether the row is a header, judged by its holding no numbers or labels."""
     names = pa.array([name.strip() for name in row if name.strip()], pa.string())
     values = np.isfinite(cells.numbers(names)) | (cells.labels(names) >= 0)
     return is_generic_header(row) or (len(names) >= max(2, len(row) - 2) and not values.any())

@@ -1,21 +1,23 @@
-"""Which of a file's columns are the recipe's: by their names, or else by their order."""
+"""Finds the wanted columns among a file's: by their names, or else by their order."""
 
 import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS, Row, is_generic_header
+from ctrmill.formats.logs.detecting.layout import Row, is_generic_header
 from ctrmill.formats.logs.detecting.sample import Sample
-from ctrmill.formats.logs.finding import partitions
-from ctrmill.formats.logs.opening.log import Log
+from ctrmill.formats.logs.opening.log import ENOUGH_ROWS, Log
 
 T = TypeVar("T")
 
@@ -33,68 +35,80 @@ def name_key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", TYPED.sub("", name)).casefold()) or name.strip()
 
 
-def match(sample: Sample, full: Recipe) -> Log:
-    """Find each column that the recipe reads. A file's own column wins over a partition folder's of that name."""
+@dataclass(frozen=True)
+class Wanted:
+    """What a caller asks of logs. Only `names` is needed; the rest helps to tell how an unclear file is laid out."""
+
+    names: tuple[str, ...]  # the columns to read
+    order: tuple[str, ...] = ()  # all columns of a log that has no header; `_` skips one
+    outcomes: Collection[str] = ()  # the columns that an unlabelled log lacks
+    # For each label, a function that marks the cells which cannot be one.
+    labels: Mapping[str, Callable[[pa.StringArray], NDArray[np.bool_]]] = field(default_factory=dict)
+    numbers: Collection[str] = ()  # the columns whose decimal mark matters
+    times: Collection[str] = ()  # the columns of times that have no format
+    plain_text: bool = False  # a line has no columns: its words are the one list
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return {name_key(name) for name in (*self.names, *self.outcomes, *self.order)}
+
+    def is_header(self, row: Row) -> bool:
+        """Whether a row holds most of these names, or mostly these; or made-up ones, such as _c0, _c1."""
+        named, read = len(self._known & set(map(name_key, row))), len({*self.names, *self.outcomes})
+        return 2 * named > min(len(row), read) + (len(row) == 1 < len(self._known)) or is_generic_header(row)
+
+
+def match(sample: Sample, wanted: Wanted) -> Log:
+    """Find each wanted column in a file, or else in its partition folders. One that is absent raises a `DataError`."""
     source, reading, header = sample.source, sample.source.reading, sample.header
-    recipe = full.unlabelled() if reading.unlabelled else full
-    wanted = set(recipe.inputs)
+    read = set(wanted.names)
     if not (header or sample.line_numbers):
-        return Log(source, recipe, recipe.inputs, stored=recipe.inputs)
-    folders = _renamed(source.folders, recipe)
-    inner = _renamed({name: name for name in sample.inner_names}, recipe)
-    foreign = reading.header == "yes" and not set(map(name_key, wanted)) & set(map(name_key, header or ()))
-    if header is None or reading.names or foreign or (is_generic_header(header) and not wanted <= {*header, *folders}):
+        return Log(source, wanted.names, wanted.names)
+    folders = renamed(source.folders, wanted.names)
+    inner = renamed({name: name for name in sample.inner_names(read)}, wanted.names)
+    foreign = reading.header == "yes" and not set(map(name_key, read)) & set(map(name_key, header or ()))
+    if header is None or reading.names or foreign or (is_generic_header(header) and not read <= {*header, *folders}):
         if not source.has_schema:
             raise DataError(f"{source.path} has its columns in no fixed order, so the recipe must use their names.")
-        names = _by_position(sample, full, folders)
+        names = _by_position(sample, wanted, folders)
     else:
-        names = _by_name(sample, header, recipe, {*folders, *inner})
+        names = _by_name(sample, header, wanted, {*folders, *inner})
     inner = {name: own for name, own in inner.items() if name not in names}
     names += inner
     folders = {name: value for name, value in folders.items() if name not in names}
-    if absent := [name for name in recipe.inputs if name not in (*names, *folders)]:
+    if absent := [name for name in wanted.names if name not in (*names, *folders)]:
         raise DataError(f"{source.path}: --columns lacks {_some(absent)}, which the recipe reads.")
-    if repeated := [name for name, times in Counter(names).items() if times > 1 and name in wanted]:
+    if repeated := [name for name, times in Counter(names).items() if times > 1 and name in read]:
         raise DataError(f"{source.path} has several columns named {_some(repeated)}. Rename them, or pass --columns.")
-    return Log(
-        source,
-        recipe,
-        tuple(name if name in wanted else "" for name in names),
-        stored=() if source.is_delimited else (*(header or ()), *inner.values()),
-        partitions=tuple(sorted(folders.items())),
-    )
+    stored = () if source.is_delimited else (*(header or ()), *inner.values())
+    return Log(source, tuple(name if name in read else "" for name in names), stored, tuple(sorted(folders.items())))
 
 
-def partitions_of(path: str, recipe: Recipe) -> dict[str, str | None]:
-    """The columns of the recipe that the file's folders give."""
-    return _renamed(partitions.values(path), recipe)
-
-
-def _renamed(found: Mapping[str, T], recipe: Recipe) -> dict[str, T]:
-    """The entries of `found` that the recipe reads, under its own spelling of their names."""
+def renamed(found: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+    """The entries of `found` whose keys match these names, under the spelling in `names`."""
     folded = {name_key(name): value for name, value in found.items()}
-    return {name: found.get(name, folded[name_key(name)]) for name in recipe.inputs if name_key(name) in folded}
+    return {name: found.get(name, folded[name_key(name)]) for name in names if name_key(name) in folded}
 
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(f"'{name:.40}'" for name in names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
 
 
-def _by_name(sample: Sample, header: Row, recipe: Recipe, elsewhere: Collection[str]) -> list[str]:
-    """Each column's name, from the header, as the recipe spells it. The names in `elsewhere` need not be there."""
+def _by_name(sample: Sample, header: Row, wanted: Wanted, elsewhere: Collection[str]) -> list[str]:
+    """Each column's name, from the header, as `wanted` spells it. The names in `elsewhere` need not be there."""
     path, skip = sample.source.path, sample.source.reading.skip_columns
     names = [name.strip() for name in header]
     if sample.width == len(names) + skip:  # R writes no name above its row names
         names = [""] * skip + names
     names[:skip] = [""] * len(names[:skip])
     exact = set(names)
-    by_folded = {name_key(name): name for name in recipe.inputs if name not in exact}
-    wanted = set(recipe.inputs)
-    names = [name if name in wanted else by_folded.get(name_key(name), name) for name in names]
+    by_folded = {name_key(name): name for name in wanted.names if name not in exact}
+    read = set(wanted.names)
+    names = [name if name in read else by_folded.get(name_key(name), name) for name in names]
     found = set(names)
-    if absent := [name for name in recipe.inputs if name not in found and name not in elsewhere]:
-        near = difflib.get_close_matches(absent[0], found - wanted, n=1)
-        unlabelled = set(absent) <= {*recipe.outcomes, recipe.weight}
+    if absent := [name for name in wanted.names if name not in found and name not in elsewhere]:
+        near = difflib.get_close_matches(absent[0], found - read, n=1)
+        unlabelled = set(absent) <= set(wanted.outcomes)
         fix = UNLABELLED if unlabelled else f"Its columns are {_some(list(filter(None, names)))}. {_FIT}"
         raise DataError(
             f"{path} has no column {_some(absent)}{f', though it has {near[0]!r}' if near else ''}. "
@@ -130,30 +144,30 @@ def _check_trimmed(sample: Sample, width: int) -> None:
         )
 
 
-def _label_share(sample: Sample, names: Sequence[str], recipe: Recipe) -> float:
+def _label_share(sample: Sample, names: Sequence[str], wanted: Wanted) -> float:
     """The share of rows that hold labels where these names put them."""
-    valid = [~recipe.read_label(name, sample.column(names.index(name)))[1] for name in recipe.labels if name in names]
+    valid = [~bad(sample.column(names.index(name))) for name, bad in wanted.labels.items() if name in names]
     return float(np.all(valid, axis=0).mean()) if valid and sample.line_numbers else 1.0
 
 
-def _by_position(sample: Sample, recipe: Recipe, folders: Collection[str]) -> list[str]:
-    """Each column's name, from the order in --columns or the recipe, and "" for one to skip."""
+def _by_position(sample: Sample, wanted: Wanted, folders: Collection[str]) -> list[str]:
+    """Each column's name, from the order in --columns or in `wanted`, and "" for one to skip."""
     path, reading = sample.source.path, sample.source.reading
-    order = reading.names or recipe.columns
+    order = reading.names or wanted.order
     if not order:
         raise DataError(
-            f"{path} has no header that names the recipe's columns ({_some(recipe.inputs)}); it starts with "
+            f"{path} has no header that names the recipe's columns ({_some(wanted.names)}); it starts with "
             f"{_some(sample.header or sample.rows[0])}. {_FIT}, or name the columns in order with --columns."
         )
     index = sample.header is not None and sample.header[0] == "" and sample.width == len(order) + 1  # pandas's
     names = [""] * max(reading.skip_columns, index) + list(order)
     own = [name for name in names if name not in folders]  # Hive keeps partition columns out of the files
     if max(map(len, sample.rows), default=sample.width) <= len(own) < len(names):
-        unlabelled = reading.unlabelled and _label_share(sample, own, recipe) <= 0.9
-        names = names if unlabelled and sample.width == len(names) - len(recipe.outcomes) else own
-    bare = [name for name in names if name not in (*recipe.outcomes, recipe.weight)]
+        unlabelled = reading.unlabelled and _label_share(sample, own, wanted) <= 0.9
+        names = names if unlabelled and sample.width == len(names) - len(wanted.outcomes) else own
+    bare = [name for name in names if name not in wanted.outcomes]
     width = max(map(len, sample.rows)) if reading.pad_rows and sample.rows else sample.width
-    labelled = _label_share(sample, names, recipe) > 0.9
+    labelled = _label_share(sample, names, wanted) > 0.9
     if reading.unlabelled and width <= len(bare) and not (reading.pad_rows and labelled):
         names, labelled = bare, True
     elif width == len(names) + 1 and sample.source.is_delimited and _ends_empty(sample) and labelled:
@@ -163,33 +177,35 @@ def _by_position(sample: Sample, recipe: Recipe, folders: Collection[str]) -> li
         sample.source.is_delimited and (full or (reading.pad_rows and width < len(names))) and labelled
     ):
         _check_trimmed(sample, len(names))
-        _check_first_row(sample, names, recipe)
-        if reading.unlabelled and not labelled and names[reading.skip_columns] not in recipe.outcomes:
+        _check_first_row(sample, names, wanted)
+        if reading.unlabelled and not labelled and names[reading.skip_columns] not in wanted.outcomes:
             raise DataError(f"{path} has no labels where the recipe puts them. Name its columns with --columns.")
         return names
     if full and len(sample.rows) < ENOUGH_ROWS:
         return names
-    raise DataError(f"{path} has {width} fields a row, and {len(names)} are expected. {_advice(sample, names, recipe)}")
+    raise DataError(f"{path} has {width} fields a row, and {len(names)} are expected. {_advice(sample, names, wanted)}")
 
 
-def _advice(sample: Sample, names: list[str], recipe: Recipe) -> str:
+def _advice(sample: Sample, names: list[str], wanted: Wanted) -> str:
+    """The likeliest fix for rows that have another number of cells than `names`."""
     extra = sample.width - len(names)
-    if extra > 0 and _label_share(sample, [""] * extra + names, recipe) > 0.9:
+    if extra > 0 and _label_share(sample, [""] * extra + names, wanted) > 0.9:
         skip = sample.source.reading.skip_columns + extra
         return f"If each starts with a row number or an id, pass --skip-columns {skip}; or name them with --columns."
-    if extra < 0 and sample.width > 1 and _label_share(sample, names, recipe) > 0.9 and sample.source.is_delimited:
+    if extra < 0 and sample.width > 1 and _label_share(sample, names, wanted) > 0.9 and sample.source.is_delimited:
         return "If trailing tabs or separators were trimmed, pass --pad-rows; otherwise check the recipe."
-    if -extra == len(recipe.outcomes) and sample.width > 1:
+    if -extra == len(wanted.outcomes) and sample.width > 1:
         return f"It seems to have no label. {UNLABELLED}."
     return f"{_FIT}, and --separator; or name the columns with --columns."
 
 
-def _check_first_row(sample: Sample, names: list[str], recipe: Recipe) -> None:
+def _check_first_row(sample: Sample, names: list[str], wanted: Wanted) -> None:
     """Refuse a first row that looks like a header with other names than the recipe's: the order may differ too."""
     if sample.header is not None or sample.source.reading.header or len(sample.rows[0]) != len(names):
         return
-    numeric = {*recipe.outcomes, *recipe.numeric} - set(recipe.label_values)
-    typed = [cell for name, cell in zip(names, sample.rows[0], strict=True) if name in numeric]
+    first = dict(zip(names, sample.rows[0], strict=True))
+    good = {name for name, bad in wanted.labels.items() if name in first and not bad(pa.array([first[name]]))[0]}
+    typed = [cell for name, cell in first.items() if name in {*wanted.outcomes, *wanted.numbers} - good]
     if len(typed) > 1 and all(re.match(r"\s*[^\W\d]", cell) and cell not in cells.NULLS for cell in typed):
         raise DataError(
             f"{sample.source.path} starts with names that are not the recipe's: {_some(sample.rows[0])}. If its "

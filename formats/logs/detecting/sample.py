@@ -1,24 +1,23 @@
-"""The first rows of a log, and the `LogFile` that says how to read the rest."""
+"""Reads a log's first rows, and fills in the `LogFile` that says how to read the rest."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.groups import MAX_COLUMNS
-from ctrmill.formats.logs.decoding import json_lines, tables, text, typed
+from ctrmill.formats.logs.decoding import common_types, json_lines, text, typed, typed_files
 from ctrmill.formats.logs.detecting import layout
-from ctrmill.formats.logs.detecting.layout import ENOUGH_ROWS, MAX_TITLE_LINES, IsHeader, Row
-from ctrmill.formats.logs.finding.table_file import Found, TableFile
-from ctrmill.formats.logs.opening import containers, frames, lines
-from ctrmill.formats.logs.opening.log import LogFile, Reading
+from ctrmill.formats.logs.detecting.layout import MAX_TITLE_LINES, IsHeader, Row
+from ctrmill.formats.logs.finding.table_file import Found
+from ctrmill.formats.logs.opening import frames, lines
+from ctrmill.formats.logs.opening.log import ENOUGH_ROWS, LogFile, Reading
 
 _JSON_OBJECT = r'\s*\{\s*["}]'
 # Other text that is no table, by how it starts.
@@ -30,7 +29,7 @@ _NOT_READ = {
 
 @dataclass(frozen=True)
 class Sample:
-    """Delimited text has `rows`. Any other log has a `table`, whose names are the header."""
+    """A log's first rows: `rows` of cells for delimited text, or else a `table`, whose names are the header."""
 
     source: LogFile
     header: Row | None
@@ -45,9 +44,9 @@ class Sample:
         widths = Counter(map(len, self.rows))
         return max(widths, key=lambda width: (widths[width], width), default=len(self.header or ()))
 
-    @property
-    def inner_names(self) -> list[str]:
-        return [] if self.table is None else list(typed.inner_names(self.table))
+    def inner_names(self, wanted: Collection[str]) -> list[str]:
+        """The names that reach inside its columns: see `typed.inner_names`."""
+        return [] if self.table is None else list(typed.inner_names(self.table, wanted))
 
     def column(self, index: int) -> pa.StringArray:
         """One column as trimmed text."""
@@ -62,21 +61,43 @@ class Sample:
         kept = [index for index, row in enumerate(self.rows) if len(row) in widths]
         return replace(self, rows=[self.rows[at] for at in kept], line_numbers=[self.line_numbers[at] for at in kept])
 
-    def with_absent(self, fields: Sequence[pa.Field]) -> "Sample":
-        """With more columns, of which these records or JSON objects happen to hold no value."""
-        assert self.table is not None
+    def with_fields(self, fields: pa.Schema) -> "Sample":
+        """This sample of JSON or records, with the columns and members that other rows have. They are null here."""
+        if self.table is None or not fields:
+            return self
         rows, own = len(self.table), dict(zip(self.table.schema.names, self.table.columns, strict=True))
-        own |= {each.name: pa.nulls(rows, each.type) for each in fields}
-        table = arrays.batch_of(list(own.values()), list(own), rows)
-        source = self.source if self.source.json is None else replace(self.source, json=table.schema)
-        return replace(self, source=source, header=table.schema.names, table=table)
+        schema, source = common_types.common_schema(self.table.schema, fields), self.source
+        if source.json is not None:
+            source = replace(source, json=schema)
+            changed = (each for each in schema if each.name in own and own[each.name].type != each.type)
+            own |= {each.name: _widened(own[each.name], each.type) for each in changed}
+        table = arrays.batch_of([own.get(each.name, pa.nulls(rows, each.type)) for each in schema], schema.names, rows)
+        return replace(self, source=source, header=schema.names, table=table)
+
+    def refuse_sparse(self) -> None:
+        """Raise a `DataError` that names the format, if the text is in one such as LIBSVM."""
+        if self.sparse:
+            raise DataError(
+                f"{self.source.path} is in the format of {self.sparse}, which is not read. Save it with one column "
+                "for each field; or, to take its cells as they stand, pass --separator ' '."
+            )
+
+
+def _widened(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    try:
+        return common_types.conformed(column, kind)
+    except pa.ArrowException:  # it holds single values here and objects elsewhere, or the reverse
+        return pa.nulls(len(column), kind)
 
 
 def take_sample(
     log: Found | frames.Frame, reading: Reading, count: int, is_header: IsHeader, plain: bool = False
 ) -> Sample:
-    """Up to `count` rows. In text, the header is a line near the top that `is_header`; what is above it is a title."""
-    source = _identified(log, reading)
+    """Read about `count` rows. In text, a line near the top that `is_header` is the header, and those above a title.
+
+    `plain` text has no columns, so none of its rows is returned. A file that is no table raises a `DataError`.
+    """
+    source = LogFile.of(log.head(count) if isinstance(log, frames.Frame) else log, reading)
     if source.format != "text":
         return _typed(source, count)
     data, final = _head(source, count + 2 * MAX_TITLE_LINES)
@@ -92,7 +113,7 @@ def take_sample(
     if plain:
         if texts and re.match(r'\s*\[?\s*\{\s*"', texts[0]):
             raise DataError(f"{log} is JSON, and the recipe is for plain text. Save the text alone.")
-        return Sample(source, None, [], [])
+        return Sample(replace(source, format="words"), None, [], [])
     if not (texts or final):
         raise DataError(f"{log} starts with over {count} blank lines, so its columns cannot be told. Remove them.")
     if 2 * sum(bool(re.match(_JSON_OBJECT, line)) for line in texts) > len(texts) and (
@@ -102,21 +123,18 @@ def take_sample(
     for what, start in _NOT_READ.items():
         if re.match(start, "".join(texts[:3])):
             raise DataError(f"{log} is {what}.")
-    separator = reading.separator or layout.guess_separator(texts[:100], is_header)
+    separator = reading.separator or layout.guess_separator(partial(_whole_rows, source, texts[:100]), is_header)
     source = replace(source, separator=separator, quoted=layout.guess_quoted(texts, separator, reading))
     sparse = None if reading.separator else layout.sparse_format(texts[:100])
     return replace(_below_header(source, data, final, count, is_header), sparse=sparse)
 
 
-def _identified(log: Found | frames.Frame, reading: Reading) -> LogFile:
-    """The log's size, format and packing."""
-    if isinstance(log, frames.Frame):
-        return LogFile(frames.NAME, log.table.nbytes, reading, format="frame", table=log.table)
-    if isinstance(log, TableFile):
-        with files.open_input(log.path) as file:
-            return LogFile(log.path, file.size(), reading, table_file=log)
-    packing, format = containers.identify(log)
-    return LogFile(log, files.info(log).size, reading, format=format, packing=packing)
+def _whole_rows(source: LogFile, texts: list[str], separator: str) -> list[Row]:
+    """Split lines into cells at a separator that is being tried. A quoted value may span several lines."""
+    if (quoted := separator != "\t") and any('"' in line and separator in line for line in texts):
+        found = lines.split(replace(source, separator=separator, quoted=True), "".join(texts).encode(), 0, None, True)
+        texts = [row.decode() for row in found.rows.to_pylist()]
+    return [layout.split(line, separator, quoted) for line in texts]
 
 
 def _head(source: LogFile, count: int) -> tuple[bytes, bool]:
@@ -165,6 +183,6 @@ def _json(source: LogFile, top: lines.Lines, count: int) -> Sample | None:
 
 
 def _typed(source: LogFile, count: int) -> Sample:
-    with tables.opened(source) as table:
+    with typed_files.opened(source) as table:
         source, head = replace(source, groups=table.sizes()), table.head(count)
     return Sample(source, head.schema.names, [], list(range(1, len(head) + 1)), head)

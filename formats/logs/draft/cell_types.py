@@ -16,11 +16,13 @@ TIME_WORDS = r"\w*time|time\w*|ts|date\w*|hour|day|dt|ds|at|when|created|epoch"
 
 _USUAL_TIMES = tuple(times.days_since_1970(year, 1, 1) * times.DAY * times.MICROS for year in (1990, 2100))
 _DIGITS = "%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", *times.EPOCH_UNITS
+_SHORT_YEARS = "%d.%m.%y", "%d/%m/%y", "%m/%d/%y"  # as spreadsheets save dates
 _DATES = "%Y/%m/%d", "%Y-%m-%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d %b %Y", "%b %d, %Y"
 _CLOCKS = "", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"
-_SPELLED = *(date + clock for date in _DATES for clock in _CLOCKS), "%d/%b/%Y:%H:%M:%S", "%d/%b/%Y:%H:%M:%S %z"
+_WEB_SERVERS = "%d/%b/%Y:%H:%M:%S", "%d/%b/%Y:%H:%M:%S %z"
+_SPELLED = *(date + clock for date in (*_DATES, *_SHORT_YEARS) for clock in _CLOCKS), *_WEB_SERVERS
 _DAY_MONTH = r"\d\d?[-./]\d\d?|\d\d?[-/ ][A-Z][A-Za-z]{2,8}|[A-Z][a-z]{2,8} \d\d?,?"
-DATE = rf"^(\d{{4}}[-/]\d\d?[-/]\d\d?|({_DAY_MONTH})[-./ ]\d{{4}})"
+DATE = rf"^(\d{{4}}[-/]\d\d?[-/]\d\d?|({_DAY_MONTH})[-./ ]\d{{4}}|\d\d?/\d\d?/\d\d\b|\d\d\.\d\d\.\d\d\b)"
 
 _SURE_MARKS = "\x02", "|", "^"
 _TEXT_MARKS = ",", ";", "#", " "  # these occur in plain text too

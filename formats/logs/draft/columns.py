@@ -14,15 +14,14 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
-from ctrmill.formats.logs.applying.inspection import Opened
-from ctrmill.formats.logs.applying.value_warnings import HIVE_NULL
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.detecting import decimals
 from ctrmill.formats.logs.detecting.matching import TYPED, name_key
+from ctrmill.formats.logs.source import Opened
 
 MAX_POSITIONS = 500  # of a list whose items become fields of their own
 
-_EMPTY = HIVE_NULL, "NULL", "null", "<NA>", "#N/A", "N/A", "nan", "NaN"
+_EMPTY = cells.HIVE_NULL, "NULL", "null", "<NA>", "#N/A", "N/A", "nan", "NaN"
 _EMPTY_AMONG_NUMBERS = "NA", "None", "n/a"  # among words, each may be a value: Namibia is NA
 _SIDE_BY_SIDE = r"(deep|wide)?(sparse|cats?|categorical)(fields|features|ids)?|feat(ure)?(ids|idx|index)"
 
@@ -110,7 +109,7 @@ def gather(logs: Sequence[Opened]) -> list[Column]:
         parts = [each.columns.get(name, pa.nulls(len(each.lines))) for each in logs]
         declared = TYPED.search(first.titles.get(name, ""))
         column = Column(name, parts, source.reading.decimal, declared[0].strip(": ").lower() if declared else "")
-        found += [column] if first.log.recipe.columns else _flat(column, source.is_records)
+        found += [column] if first.wanted.order else _flat(column, source.is_records)
     for column in found:
         _check_decimal_mark(column, source.path)
     return found
@@ -122,9 +121,11 @@ def _inner(column: Column, own: str, name: str) -> Column:
 
 
 def _flat(column: Column, records: bool) -> Iterator[Column]:
-    if pa.types.is_struct(column.kind):
-        for member in column.kind:
-            yield from _flat(_inner(column, f".{member.name}", f".{member.name}"), records)
+    """The column, or else the plain columns inside it: its members, or the items of a list of fixed length."""
+    if members := dict.fromkeys(name for part in column.parts for name in typed.members(part)):
+        for name in members:
+            inner = _inner(column, f".{name}", f".{name}")
+            yield from [inner] if arrays.is_list(column.kind) else _flat(inner, records)
     elif not (arrays.is_list(column.kind) and typed.is_plain(column.kind)):
         yield column
     elif (sizes := list_lengths(column)) <= {1} or (records and sizes <= {0, 1}):

@@ -12,14 +12,15 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.schema import RecordFeatures
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying import inspection, saved_flags
-from ctrmill.formats.logs.applying.inspection import each_once, evenly_spaced, inspect, open_each
-from ctrmill.formats.logs.detecting import discovery
+from ctrmill.formats.logs.applying import saved_flags
+from ctrmill.formats.logs.applying.inspection import inspect
+from ctrmill.formats.logs.detecting.matching import Wanted
 from ctrmill.formats.logs.draft import columns, fields, outcomes
 from ctrmill.formats.logs.finding.table_file import Found
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.source import each_once, evenly_spaced, guess_columns, open_each
 
 SAMPLE_ROWS = 20_000
 SAMPLE_LOGS = 8
@@ -30,12 +31,12 @@ _TABLES = "numbers", "vectors", "categories", "times", "lists"
 def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> tuple[str, Recipe]:
     """A recipe's text, and the recipe. The sampled logs are then inspected with it, just as `prepare` will."""
     given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
-    found, order = discovery.every_column(given, reading)
+    found, wanted = guess_columns(given, reading)
     logs = [found[index] for index in evenly_spaced(len(found), SAMPLE_LOGS)]
     if not isinstance(given, Frame):
-        (distinct,) = each_once([[each.log for each in open_each(logs, order, reading, inspection.SAMPLE_ROWS)]])
+        (distinct,) = each_once([[each.log for each in open_each(logs, wanted, reading)]])
         logs = [log.source.found for log in distinct]
-    text = _text(logs, order, reading, labels, targets)
+    text = _text(logs, wanted, reading, labels, targets)
     source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
     recipe = documents.check(Recipe, tomllib.loads(text), source, DataError)
     inspect(logs, recipe, reading)
@@ -43,12 +44,12 @@ def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets:
 
 
 def _text(
-    logs: Sequence[Found | Frame], order: Recipe, reading: Reading, labels: Sequence[str], targets: Sequence[str]
+    logs: Sequence[Found | Frame], wanted: Wanted, reading: Reading, labels: Sequence[str], targets: Sequence[str]
 ) -> str:
-    """`order` is the recipe that reads all columns as they stand."""
-    opened = [each for each in open_each(logs, order, reading, SAMPLE_ROWS // len(logs)) if each.lines]
+    """The recipe as TOML. `wanted` names all the logs' columns."""
+    opened = [each for each in open_each(logs, wanted, reading, SAMPLE_ROWS // len(logs)) if each.lines]
     found, rows = columns.gather(opened), sum(len(each.lines) for each in opened)
-    named = not order.columns or bool(reading.names)
+    named = not wanted.order or bool(reading.names)
     chosen = outcomes.find(found, labels, targets, opened[0].log.path, named)
     roles = fields.assign([column for column in found if column.name not in chosen.names], chosen)
     if roles.notes and not roles.roles:
@@ -60,8 +61,8 @@ def _text(
     if flags := saved_flags.non_default(replace(reading, columns=None)):
         text += _comment(f"The logs were read with {saved_flags.command_line(flags)}. Give `prepare` the same.")
     text += "\n"
-    if order.columns:
-        text += _entry("The columns in order, as the log does not name them.", "columns", list(order.columns))
+    if wanted.order:
+        text += _entry("The columns in order, as the log does not name them.", "columns", list(wanted.order))
         if len(found) == 40:
             text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.")
     text += _outcomes(chosen)

@@ -1,4 +1,4 @@
-"""From files, folders and globs to a list of files."""
+"""Expands files, folders and globs into a list of files."""
 
 import fnmatch
 import logging
@@ -25,7 +25,7 @@ _DESCRIPTIONS = re.compile("(^|[_-])(schema|meta|metadata|manifest|info|features
 
 
 def find_logs(patterns: Sequence[str]) -> list[str]:
-    """The plain files that patterns match, whole or not. To read logs, use `records.finding.search` instead."""
+    """List the plain files that patterns match, unfinished ones too. To read logs, use `search.find` instead."""
     listing = Listing()
     found = [path for pattern in patterns for path in listing.files(pattern)]
     marks.refuse_table_files(found, listing.names)
@@ -39,7 +39,7 @@ class Listing:
         self.names: dict[str, list[str]] = {}
 
     def files(self, pattern: str, sidecars: bool = False) -> list[str]:
-        """What a file, a folder or a glob holds, with day_2 before day_10; and READMEs only if `sidecars`."""
+        """List the files of a file, a folder or a glob, with day_2 before day_10. READMEs stay only if `sidecars`."""
         path = files.absolute(pattern)
         matches = sorted(set(self._expand(path)), key=natural_order)
         # A partitioned job leaves its marks in the folder above all partitions.
@@ -54,7 +54,7 @@ class Listing:
         return matches if sidecars else _without_sidecars(matches)
 
     def _remember(self, folder: str, own: bool) -> None:
-        """Google's store lists all that is below a folder. So a bucket, or a folder above the logs, is only probed."""
+        """Note a folder's names. On Google, one above the logs is only probed, as a listing holds all below it."""
         if folder not in self.names:
             whole = own or not folder.startswith(("gs://", "gcs://"))
             self.names[folder] = marks.names_in(folder) if whole else marks.probed(folder)
@@ -86,7 +86,7 @@ class Listing:
             yield from [path] if is_file else self._walk(path, depth + 1)
 
     def _children(self, folder: str, pattern: str = "*") -> Iterator[tuple[str, bool]]:
-        """The paths in a folder whose names match, or will once they are copied; and whether each is a file."""
+        """Yield each entry that matches, or will once its copy ends, and whether it is a file. Skips hidden ones."""
         entries = {entry.base_name: entry for entry in files.children(folder)}
         # Arrow passes over a link that leads nowhere, and a day's rows would go missing with it.
         self.names[folder] = os.listdir(folder) if os.path.isdir(folder) else list(entries)
@@ -100,7 +100,7 @@ class Listing:
 
 
 def top_folder(patterns: Sequence[str]) -> str:
-    """The deepest place that holds all that the patterns can match. The partitions below it are the table's own."""
+    """The deepest folder that holds all that the patterns can match. Only the partitions below it are the logs' own."""
     fixed = [
         list(takewhile(lambda step: not _MAGIC.search(step), files.absolute(each).split("/"))) for each in patterns
     ]

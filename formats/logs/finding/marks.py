@@ -1,4 +1,4 @@
-"""Recognises folders whose files are not just their rows: tables with a commit log, and output that is unfinished."""
+"""Recognises, by marker files, the folders that cannot be read as plain files: tables, and unfinished output."""
 
 import os
 import posixpath
@@ -36,7 +36,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def probed(folder: str) -> list[str]:
-    """Those marks in a folder that have fixed names. It is not listed, as it may hold far more than the logs."""
+    """The markers with fixed names that a folder has. It is not listed, as it may hold far more than the logs."""
     with suppress(OSError):  # a user may have no rights above their logs
         return [name for name in _FIXED_NAMES if files.exists(files.join(folder, name))]
     return []
@@ -69,7 +69,7 @@ def refuse_table_files(paths: Sequence[str], listed: Listed) -> None:
         if kind:
             fix = "Read it with Spark, and give ctrmill the DataFrame"
             if kind in (DELTA, ICEBERG):
-                fix = f"Give {folder} itself, to any command but `daily`, and choose partitions with --where"
+                fix = f"Give {folder} itself, though not as the `logs` of `daily`, and choose partitions with --where"
             raise UsageError(
                 f"These files belong to the {kind} table at {folder}, whose folder also holds deleted, replaced and "
                 f"uncommitted rows. {fix}."

@@ -1,4 +1,4 @@
-"""Partition folders, such as day=2024-01-31: the columns that their names hold, and conditions on those."""
+"""Reads columns from the names of partition folders, such as day=2024-01-31, and tests --where on them."""
 
 import difflib
 import operator
@@ -43,7 +43,7 @@ def names(paths: Iterable[str], top: str = "") -> list[str]:
 
 
 def condition(text: str) -> Callable[[Values, str], bool]:
-    """A test, written as in SQL, of a file's partition values. Its second argument is the file's path, for errors."""
+    """Parse --where into a test of a file's partition values. The test's second argument is its path, for errors."""
     parser = _Parser(text)
     test = parser.parse()
 
@@ -73,7 +73,7 @@ def may_meet(folder: str, text: str | None) -> bool:
 
 
 def _comparison(name: str, sign: str, wanted: str) -> Test:
-    """Two numbers are compared as numbers, so hour=09 equals 9. Anything else is compared as text."""
+    """A test that compares a partition with `wanted`: as numbers if both are, so hour=09 equals 9; or else as text."""
 
     def test(found: Values) -> float:
         value = found[name.lower()]

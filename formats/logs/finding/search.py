@@ -18,7 +18,7 @@ def find(patterns: Sequence[Found], where: str | None = None, *, sidecars: bool 
     """
     listing, found = Listing(), list[Found]()
     for each in patterns:
-        found += [each] if isinstance(each, TableFile) else _table_files(each) or listing.files(each, sidecars)
+        found += [each] if isinstance(each, TableFile) else table_files(each) or listing.files(each, sidecars)
     if not found:
         raise UsageError("No logs were given. Name a file, a folder, a glob or a table.")
     marks.refuse_table_files([each for each in found if isinstance(each, str)], listing.names)
@@ -32,7 +32,7 @@ def find(patterns: Sequence[Found], where: str | None = None, *, sidecars: bool 
     return found
 
 
-def _table_files(pattern: str) -> list[TableFile]:
+def table_files(pattern: str) -> list[TableFile]:
     """A table's live files, by partition and then oldest first. There are none if `pattern` names no table."""
     path = files.absolute(pattern)
     kind = marks.ICEBERG if marks.ICEBERG_METADATA.fullmatch(posixpath.basename(path)) else None

@@ -48,7 +48,7 @@ class TableColumn:
 
     @staticmethod
     def of(column: pa.Field, stored_as: Callable[[pa.Field], tuple[int | None, tuple[str, ...]]]) -> "TableColumn":
-        """`stored_as` gives a field's `id` and `stored_names`."""
+        """Describe a field of the table's schema. `stored_as` gives a field's `id` and `stored_names`."""
         kind = column.type
         members = tuple(TableColumn.of(each, stored_as) for each in _members(kind))
         if pa.types.is_struct(kind):
@@ -103,7 +103,7 @@ def partition_texts(values: pa.Array) -> list[str | None]:
 
 
 def packed(deleted: NDArray[np.bool_]) -> bytes:
-    """A mask of a file's deleted rows, as `TableFile.deleted` holds it."""
+    """Compress a mask of a file's deleted rows, for `TableFile.deleted`."""
     return zlib.compress(np.packbits(deleted).tobytes().rstrip(b"\0")) if deleted.any() else b""
 
 
@@ -126,7 +126,7 @@ class TableFile:
         return pa.schema({each.name: each.type for each in self.columns})
 
     def digest(self) -> bytes:
-        """Of all that decides its rows, besides the file's own bytes."""
+        """A digest of the schema, constants and deletions, which decide its rows together with the file's own bytes."""
         constants = {name: str(value) for name, value in self.constants.items()}
         return hashlib.sha256(repr((self.columns, constants)).encode() + self._bits()).digest()
 

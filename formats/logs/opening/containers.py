@@ -1,4 +1,4 @@
-"""What a file is, by its first bytes: how it is packed, and what is inside. What is not read is refused by name."""
+"""Identifies a file by its first bytes, and unpacks it. A format that is not read is refused by name."""
 
 import lzma
 import posixpath
@@ -13,13 +13,11 @@ import pyarrow as pa
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.core.storage.filesystems import StoreError
 from ctrmill.formats.records.codecs import CODECS, streams
 
 HEAD_BYTES = 512
 MAX_LAYERS = 3
 
-_BUFFER_BYTES = 4 << 20  # unbuffered, Arrow would ask an object store for 64 KiB at a time
 _BINARY = rb"(?=.*[\0\x04-\x08\x0e-\x19])"  # for signatures that a header's first name could also start with
 
 _PACKED = {
@@ -77,8 +75,8 @@ def _format(head: bytes) -> str | None:
 
 
 def _is_zlib(head: bytes) -> bool:
-    """Its signature is so short that text may start with it, as 80 does."""
-    if streams.compression_of(head) != "zlib" or CODECS["text"].recognises(head):
+    """Whether zlib accepts these first bytes, and they are not text: its signature is so short that "80" is one."""
+    if CODECS["text"].recognises(head) or len(head) < 2:
         return False
     try:
         zlib.decompressobj().decompress(head)
@@ -114,18 +112,15 @@ def identify(path: str) -> tuple[tuple[str, ...], str]:
 def _only_member(stream: pa.NativeFile, path: str) -> IO[bytes]:
     try:
         archive = zipfile.ZipFile(stream)
-    except ValueError:  # a seek to before the start
-        raise zipfile.BadZipFile("the zip archive has no list of its files") from None
-    names = [name for name in archive.namelist() if posixpath.basename(name)[:1] not in ("", ".")]
-    if "[Content_Types].xml" in names or "META-INF/manifest.xml" in names:
-        raise DataError(f"{path} is a spreadsheet, such as Excel's, which is not read. {_SAVE}.")
-    if len(names) != 1:
-        raise DataError(
-            f"{path} is a zip archive of {len(names):,} files, and only one of one file is read. {_UNPACK}."
-        )
-    try:
+        names = [name for name in archive.namelist() if posixpath.basename(name)[:1] not in ("", ".")]
+        if "[Content_Types].xml" in names or "META-INF/manifest.xml" in names:
+            raise DataError(f"{path} is a spreadsheet, such as Excel's, which is not read. {_SAVE}.")
+        if len(names) != 1:
+            raise DataError(f"{path} is a zip archive of {len(names):,} files, and only one of one is read. {_UNPACK}.")
         return archive.open(names[0])
-    except (RuntimeError, NotImplementedError):
+    except (ValueError, OverflowError):  # a seek to outside the file, or a garbled name
+        raise zipfile.BadZipFile("the zip archive's list of files does not fit its content") from None
+    except RuntimeError:
         raise DataError(f"{path} is a zip archive with a password or an unusual method. {_UNPACK}.") from None
 
 
@@ -134,20 +129,15 @@ def _layer(stream: pa.NativeFile, name: str, path: str, stack: ExitStack) -> pa.
         return pa.PythonFile(stack.enter_context(_only_member(stream, path)), "r")
     if name == "xz":
         return pa.PythonFile(stack.enter_context(lzma.LZMAFile(stream)), "r")
-    if name == "zlib":
-        return pa.PythonFile(streams.Inflated(stream, path, name), "r")
-    return pa.CompressedInputStream(pa.BufferedInputStream(stream, _BUFFER_BYTES), name)
+    return streams.inflating(stream, name)
 
 
 @contextmanager
 def unpacked(path: str, packing: Sequence[str]) -> Iterator[pa.NativeFile]:
-    """The file's content as a stream, which is seekable only if the file is not packed."""
+    """Open a file's content as a stream, which is seekable only if the file is not packed."""
     with files.open_input(path) as stream, files.explaining(path, "read"), ExitStack() as stack:
-        try:
-            for name in packing:
-                stream = _layer(stream, name, path, stack)
-            yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-            if getattr(error, "errno", None) or not packing or isinstance(error, StoreError):
-                raise
-            raise DataError(f"{path} is damaged or cut short: {error}. Fetch it again.") from None
+        if packing:
+            stack.enter_context(streams.explaining_damage(path))
+        for name in packing:
+            stream = _layer(stream, name, path, stack)
+        yield stream

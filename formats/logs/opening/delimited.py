@@ -34,7 +34,7 @@ _SIZE_SHIFT, _START_SHIFT, _MAX_SIZE = 8, 32, (1 << 24) - 1
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _compare_64(_: Any, buffer: Any, at: Any, byte: Any) -> Any:
-    """One vector comparison, which LLVM lowers to whatever the processor has."""
+    """A bit for each of the 64 bytes from `at` that equals `byte`, by the processor's vector instructions."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, vector = context.make_array(buffer)(context, builder, arguments[0]), ir.VectorType(ir.IntType(8), 64)

@@ -1,4 +1,4 @@
-"""Data frames as logs. pandas, Polars and Spark are never imported: a frame gives its rows as Arrow data."""
+"""Reads data frames as logs, through Arrow. It imports neither pandas, Polars nor Spark."""
 
 import hashlib
 import os
@@ -19,6 +19,7 @@ PIECE_ROWS = 1 << 18
 
 
 def is_from(value: object, library: str, name: str = "DataFrame") -> bool:
+    """Whether `value` is of a library's class `name`, without importing the library."""
     return any(kind.__name__ == name and kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
 
 
@@ -28,7 +29,7 @@ def is_spark(value: object) -> bool:
 
 
 def _from_pandas(frame: Any) -> pa.Table:
-    """A named index gives columns. A column of mixed Python objects is read as text."""
+    """Convert a pandas frame. A named index gives columns, and a column of mixed Python objects becomes text."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame, columns = frame.reset_index(named) if named else frame, []
     for _, series in frame.items():
@@ -40,7 +41,7 @@ def _from_pandas(frame: Any) -> pa.Table:
 
 
 def _from_spark(frame: Any) -> pa.Table:
-    """Spark 3.5 has no `toArrow`, so batches travel as bytes. Executors need no ctrmill for this."""
+    """Collect a Spark frame. Batches travel as bytes, as Spark 3.5 has no `toArrow`. Executors need no ctrmill."""
 
     def pack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
@@ -61,7 +62,7 @@ def numbered_columns(frame: Any) -> Any:
 
 
 def _normalized(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Each library has types of its own for the same values, such as Polars's string views and categoricals."""
+    """Cast away a library's own types, such as Polars's string views and categoricals."""
     chunks = [arrays.decoded(chunk) for chunk in column.chunks or [column.combine_chunks()]]
     return pa.chunked_array([chunk.cast(_normalized_type(chunk.type)) for chunk in chunks])
 
@@ -135,7 +136,7 @@ PathsOrFrame: TypeAlias = Sequence[Found] | Frame  # logs: patterns, files that 
 
 
 def paths_or_frame(logs: Any) -> list[str] | Frame:
-    """What a caller passed as logs: no location, one or several; or a frame."""
+    """Turn a caller's `logs` into a list of paths, or a `Frame`. Anything else raises a `UsageError`."""
     if isinstance(logs, Frame):
         return logs
     known = is_spark(logs) or is_from(logs, "pandas") or is_from(logs, "polars", "LazyFrame")

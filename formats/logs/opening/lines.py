@@ -1,4 +1,4 @@
-"""From bytes to rows of text. Counting and parsing both start here, so they agree on what a row is.
+"""Splits a text log into rows. Counting and parsing both start here, so they agree on what a row is.
 
 A row is a line, or several where a quoted value holds line breaks. Blank lines and repeated headers are not rows.
 """
@@ -21,6 +21,7 @@ from ctrmill.formats.records.codecs.base import check_blank_lines
 CHUNK_BYTES = 1 << 20
 BLOCK_BYTES = 16 << 20
 MAX_ROW_BYTES = 8 << 20
+MAX_BLOCK_LINES = 1 << 21  # a row costs far more memory than a very short line has bytes
 _USUAL_ROW_BYTES = 1 << 16
 
 QUOTED = '"(?:[^"]|"")*"'
@@ -44,7 +45,10 @@ def escaped(mark: str) -> str:
 
 
 def chunks(source: LogFile, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """The unpacked UTF-8 text, or a typed log's stored bytes, from the chunk that holds `start`; with their offsets."""
+    """Yield a log's bytes in chunks, each with its offset, from the chunk that holds `start`.
+
+    Text comes unpacked, in UTF-8, and with newlines for line ends. A typed log comes as it is stored.
+    """
     offset, text = start - start % CHUNK_BYTES, source.groups is None
     with containers.unpacked(source.path, source.packing if text else ()) as stream:
         if offset:
@@ -83,15 +87,21 @@ def blocks(source: LogFile, text: Iterator[tuple[int, bytes]], start: int, stop:
             skipped = int(ends[0]) if len(ends) else len(data) * final
             aligned, position, data = skipped > 0 or final, position + skipped, data[skipped:]
         lines = split(source, data, position, stop, final)
+        final &= lines.stop == position + len(data)  # or else the block was cut at `MAX_BLOCK_LINES`, or at `stop`
         if aligned:
             yield lines
         data, position = data[lines.stop - position :], lines.stop
 
 
 def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None, final: bool) -> Lines:
-    """The whole rows at the head of `content`, which is the text from offset `start`."""
+    """Split `content`, the text from offset `start`, into rows that start before `stop`.
+
+    A last row that is not whole is left over, unless the text is `final`.
+    """
     data = np.frombuffer(content, np.uint8)
     ends = delimited.line_ends(data)
+    if len(ends) > MAX_BLOCK_LINES:
+        ends, data, final = ends[:MAX_BLOCK_LINES], data[: ends[MAX_BLOCK_LINES - 1]], False
     if (lengths := np.diff(ends, prepend=0, append=len(data))).max() > MAX_ROW_BYTES:
         place = start + lengths[: lengths.argmax()].sum()
         raise DataError(
@@ -125,7 +135,7 @@ def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None,
 
 
 def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
-    """Backslashes are doubled only inside quotes. Arrow's own escape holds everywhere, and would lose the others."""
+    """Turn doubled backslashes into single ones, inside quotes only. Arrow's own escape would hold outside too."""
     cut = pc.split_pattern(rows, b'"')
     starts, segments = np.asarray(cut.offsets), cut.values
     inside = (np.arange(len(segments)) - np.repeat(starts[:-1], np.diff(starts))) % 2 == 1
@@ -156,8 +166,10 @@ def _not_rows(rows: pa.BinaryArray, source: LogFile) -> NDArray[np.bool_]:
 def _pair_quotes(
     lines: pa.BinaryArray, separator: str, bounds: NDArray[np.int32], final: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The line that each row starts on, then the first line left over; and the lines whose quotes are broken.
+    """Join lines into rows where a quoted value holds line breaks.
 
+    Returns the index of each row's first line, followed by that of the first line left over; and a mask of the lines
+    whose quotes are broken.
     A quote that is never properly closed spoils its own line alone, and does not swallow those that follow.
     """
     mark, pad = escaped(separator), "" if separator == " " else " *"

@@ -7,10 +7,13 @@ from typing import Literal
 import pyarrow as pa
 
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.groups import MAX_COLUMNS, expand
-from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.finding import partitions
 from ctrmill.formats.logs.finding.table_file import Found, TableFile
+from ctrmill.formats.logs.opening import containers, frames
+
+ENOUGH_ROWS = 10  # with fewer, a fault is more likely a bad line than the file's habit
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class LogFile:
     size: int  # as stored
     reading: Reading
     groups: tuple[int, ...] | None = None  # of a typed log alone: the unpacked bytes of each part that is read alone
-    format: str = "parquet"  # or orc, tfrecord, ofrecord, frame or text
+    format: str = "parquet"  # or orc, tfrecord, ofrecord, frame, text, or words for text that has no columns
     table: pa.Table | None = field(default=None, compare=False)  # a frame's rows
     json: pa.Schema | None = None  # of JSON Lines alone: the types that its first rows have
     packing: tuple[str, ...] = ()  # its layers of compression, outermost first
@@ -70,13 +73,24 @@ class LogFile:
     quoted: bool = False
     start: int = 0  # where the rows begin, below any title and header
     first_line: int = 1  # the number of the line there
-    header: bytes = b""  # files joined by `cat` repeat it
+    header: bytes = b""  # the header's line, to skip where files joined by `cat` repeat it
     block_bytes: int | None = None  # of text, parsed at once; by default, `lines.BLOCK_BYTES`
     table_file: TableFile | None = None  # where it is a file of a Delta or Iceberg table
 
+    @staticmethod
+    def of(log: Found | frames.Frame, reading: Reading) -> "LogFile":
+        """Identify a file's size, format and packing. How its text is laid out is left to `take_sample`."""
+        if isinstance(log, frames.Frame):
+            return LogFile(frames.NAME, log.table.nbytes, reading, format="frame", table=log.table)
+        if isinstance(log, TableFile):
+            with files.open_input(log.path) as file:
+                return LogFile(log.path, file.size(), reading, table_file=log)
+        packing, format = containers.identify(log)
+        return LogFile(log, files.info(log).size, reading, format=format, packing=packing)
+
     @property
     def found(self) -> Found:
-        """What to give in order to open the same rows again."""
+        """The path, or the table's file, that opens the same rows again."""
         return self.table_file or self.path
 
     @property
@@ -105,21 +119,27 @@ class LogFile:
 
 @dataclass(frozen=True)
 class Log:
-    """A file that has been matched to a recipe."""
+    """An opened log: its file, and which of its columns are read under which names. It travels to tasks."""
 
     source: LogFile
-    recipe: Recipe
-    columns: tuple[str, ...]  # the recipe's name for each column of the file, or "" for one that is not read
-    unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is
-    stored: tuple[str, ...] = ()  # of a typed log or JSON: its own name for each of `columns`
-    singles: frozenset[str] = frozenset()  # the columns in which a list stands for its one item
+    columns: tuple[str, ...]  # the name to read each column of the file under, or "" to skip it
+    stored: tuple[str, ...] = ()  # of a typed log or JSON: its own name for each of `columns`, such as `user.age`
     partitions: tuple[tuple[str, str | None], ...] = ()  # the columns read from folders' names, with their values
-    schema: pa.Schema | None = None  # all that is read, in the types that the first rows have
+    singles: frozenset[str] = frozenset()  # the columns in which a list stands for its one item, as in records
+    floats: frozenset[str] = frozenset()  # the columns whose text is not needed, and may be parsed as floats at once
+    unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is
+    from_zero: frozenset[str] = frozenset()  # the times whose first rows are small numbers, so that 0 is a time
+    schema: pa.Schema | None = None  # the columns' types, if it was opened with all its columns
 
     @property
     def names(self) -> tuple[str, ...]:
         """The columns that are read."""
         return (*filter(None, self.columns), *dict(self.partitions))
+
+    @property
+    def stored_names(self) -> dict[str, str]:
+        """Each column that is read from a typed log or from JSON, with the file's own name for it."""
+        return {name: own for name, own in zip(self.columns, self.stored, strict=True) if name}
 
     def only(self, names: Collection[str]) -> "Log":
         """The same log, with no other columns read."""

@@ -1,4 +1,4 @@
-"""From bytes to rows of words, for plain text. A line may be of any length: it is cut every `MAX_ITEMS` words.
+"""Splits plain text into rows of words. A line may be of any length: it is cut every `MAX_ITEMS` words.
 
 Words are counted from the line's start, so the cuts do not depend on pieces, line ends or a byte-order mark.
 """
@@ -21,7 +21,7 @@ _BLOCK_CHUNKS = 4
 
 
 def row_starts(owners: NDArray[np.integer]) -> NDArray[np.intp]:
-    """Where rows start among items, given the ascending number of the sequence that each is in."""
+    """The indices of every `MAX_ITEMS`th item of each sequence. `owners` has each item's sequence, ascending."""
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
     ranks = np.arange(len(owners)) - np.repeat(firsts, np.diff(firsts, append=len(owners)))
     return np.flatnonzero(ranks % MAX_ITEMS == 0)

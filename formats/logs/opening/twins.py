@@ -4,6 +4,7 @@ Only the start of each file is read, unless two files start alike.
 """
 
 import hashlib
+import logging
 import posixpath
 import re
 from collections import defaultdict
@@ -13,7 +14,6 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files
@@ -28,7 +28,7 @@ _PART = re.compile(r"part-(?:[mr]-)?(\d+)")
 
 
 def once(groups: Sequence[Sequence[T]], identify: Callable[[T], tuple[Found | None, Hashable]]) -> list[list[T]]:
-    """The groups, with each log only at its first place in the last group that has it. Each repeat is warned of.
+    """Keep each log only at its first place in the last group that has it, and warn of the repeats.
 
     `identify` gives a log's file, or None if it has none, and the values that its rows take from partition folders.
     Files that differ in those are not twins.
@@ -50,7 +50,8 @@ def once(groups: Sequence[Sequence[T]], identify: Callable[[T], tuple[Found | No
                 same.append(str(file))
                 result[at].append(log)
     if repeats:
-        terminal.log.warning(repeats[0] + (f". So it is with {len(repeats) - 1:,} more." if repeats[1:] else "."))
+        others = f". So it is with {len(repeats) - 1:,} more." if repeats[1:] else "."
+        logging.getLogger("ctrmill").warning(repeats[0] + others)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The rows of a compressed log, saved in scratch files so that many tasks can parse them.
+"""Saves the rows of a compressed log in scratch files, so that many tasks can parse them.
 
 A compressed log can only be read from its start. The task that scans it saves its blocks of lines as Arrow streams.
 They come back as the same blocks, so nothing that is made of them depends on whether the log was unpacked.
@@ -41,6 +41,7 @@ def save(blocks: Iterable[Lines], folder: str, file_bytes: int) -> Iterator[Unpa
 
 
 def load(path: str) -> Iterator[Lines]:
+    """Read back the blocks of one file that `save` wrote."""
     with files.open_input(path) as file, files.explaining(path, "read"):
         for batch, metadata in pa.ipc.open_stream(file).iter_batches_with_custom_metadata():
             counts = (int(metadata[name]) for name in _COUNTS)

@@ -15,7 +15,7 @@ from threading import Event
 import numpy as np
 
 from ctrmill.formats.core.compute.threads import prefetch
-from ctrmill.formats.logs.decoding import tables
+from ctrmill.formats.logs.decoding import typed_files
 from ctrmill.formats.logs.opening import lines, plain_text, unpacked
 from ctrmill.formats.logs.opening.log import Log
 
@@ -63,12 +63,12 @@ def cut(log: Log, piece_bytes: int = PIECE_BYTES) -> list[Piece]:
 
 def line_blocks(piece: Piece, content: Iterator[tuple[int, bytes]]) -> Iterator[lines.Lines]:
     """The rows of a piece of text, in blocks. `content` is from `lines.chunks`."""
-    cutter = plain_text.blocks if piece.log.recipe.plain_text else lines.blocks
+    cutter = plain_text.blocks if piece.log.source.format == "words" else lines.blocks
     return cutter(piece.log.source, content, piece.start, piece.stop)
 
 
 def _in_small_blocks(piece: Piece) -> Piece:
-    """Counting rows is fastest while their text is still in the processor's cache."""
+    """The same piece, read in blocks that fit the processor's cache, where counting rows is fastest."""
     source = replace(piece.log.source, block_bytes=min(lines.BLOCK_BYTES, 2 * lines.CHUNK_BYTES))
     return replace(piece, log=replace(piece.log, source=source))
 
@@ -76,7 +76,7 @@ def _in_small_blocks(piece: Piece) -> Piece:
 def _digested(
     content: Iterator[tuple[int, bytes]], digests: bytearray, low: int, high: int | None, stop: Event | None
 ) -> Iterator[tuple[int, bytes]]:
-    """The same chunks. The digests of those that start from `low` to before `high` are added to `digests`."""
+    """Pass the chunks on. The digests of those that start from `low` to before `high` are added to `digests`."""
     for offset, chunk in content:
         if stop and stop.is_set():
             raise CancelledError
@@ -109,7 +109,7 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
         result = Scan(starts[0], stops[-1], sum(rows), sum(counts), b"")
     else:
         groups = range(len(source.groups))[piece.start : piece.stop]
-        with tables.opened(source) as table:
+        with typed_files.opened(source) as table:
             count = table.count(groups)
         result = Scan(groups.start, groups.stop, count, count, b"")
     for offset, chunk in content:
@@ -119,7 +119,10 @@ def scan(piece: Piece, stop: Event | None = None) -> Scan:
 
 
 def finalize(pieces: Sequence[Piece], scans: Sequence[Scan], first_row: int = 0) -> tuple[list[Piece], int, str]:
-    """One log's pieces, numbered from `first_row` and cut exactly between rows; its rows; and its digest."""
+    """Join the scans of one log's pieces. Returns the pieces, the log's number of rows, and its digest.
+
+    The pieces are now cut exactly between rows, and their rows are numbered from `first_row`.
+    """
     exact = [scans[0]]
     for piece, found in zip(pieces[1:], scans[1:], strict=True):
         start = exact[-1].stop

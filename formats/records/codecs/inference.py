@@ -1,4 +1,4 @@
-"""The narrowest schema that holds all the records seen."""
+"""Infers the narrowest schema that holds all the records or files of a conversion."""
 
 from contextlib import suppress
 
@@ -45,6 +45,10 @@ def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     families = (pa.types.is_integer, pa.types.is_floating, (_TEXT + _BYTES).__contains__, items[0].equals)
     if any(all(map(family, items)) for family in families):
         item = pa.unify_schemas([pa.schema({"": each}) for each in items], promote_options="permissive").types[0]
+    elif all(map(pa.types.is_struct, items)):
+        item = pa.struct(merge(*(pa.schema(list(each)) for each in items), "A struct"))
+    elif pa.null() in items:
+        item = _common(*items)
     elif any(map(pa.types.is_integer, items)) and any(map(pa.types.is_floating, items)):
         item = next(filter(pa.types.is_floating, items))  # the cast later refuses an integer that this would round
     else:

@@ -1,14 +1,20 @@
-"""Streams of bytes, and gzip and zlib over a whole file."""
+"""Compresses and decompresses whole files, as streams of bytes."""
 
+import lzma
 import struct
+import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
+
+import pyarrow as pa
 
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError
 
 _WINDOWS = {"gzip": 31, "zlib": 15}
+_BUFFER_BYTES = 4 << 20  # unbuffered, Arrow would ask an object store for 64 KiB at a time
 _LEVEL = 3
 _LAST_BLOCK = b"\x03\x00"  # an empty one, which ends a deflate stream
 
@@ -23,54 +29,21 @@ class Writable(Protocol):
     def write(self, content: Any, /) -> object: ...
 
 
-def compression_of(head: bytes) -> str | None:
-    """The compression that a file's first bytes show: gzip, zlib or None."""
-    if head.startswith(b"\x1f\x8b\x08"):
-        return "gzip"
-    deflated = len(head) > 1 and head[0] & 0x8F == 0x08  # with a window of any size
-    return "zlib" if deflated and int.from_bytes(head[:2]) % 31 == 0 else None
+def inflating(source: pa.NativeFile, compression: str) -> pa.NativeFile:
+    """Decompress a stream. Arrow's gzip reads zlib too. A damaged stream raises an `OSError` with no `errno`."""
+    buffered = pa.BufferedInputStream(source, _BUFFER_BYTES)
+    return pa.CompressedInputStream(buffered, "gzip" if compression == "zlib" else compression)
 
 
-class Inflated:
-    """A stream that decompresses a gzip or zlib file. It uses the standard library, as Arrow has no zlib stream."""
-
-    closed = False  # Arrow's wrapper of a Python file asks
-
-    def __init__(self, source: Readable, path: str, compression: str) -> None:
-        self._source, self._path, self._compression = source, path, compression
-        self._inflater = zlib.decompressobj(_WINDOWS[compression])
-        self._offset = 0
-
-    def read(self, size: int) -> bytes:
-        content = b""
-        while len(content) < size:
-            inflater = self._inflater
-            packed = (inflater.unused_data if inflater.eof else inflater.unconsumed_tail) or self._source.read(1 << 20)
-            if inflater.eof:
-                if not packed:
-                    break
-                inflater = self._inflater = zlib.decompressobj(_WINDOWS[self._compression])  # files joined by `cat`
-            try:
-                piece = inflater.decompress(packed, size - len(content))
-            except zlib.error as error:
-                raise self._damaged(f"is damaged ({error})") from None
-            if not (packed or piece or inflater.eof):
-                raise self._damaged("is cut short")
-            content += piece
-            self._offset += len(piece)
-        return content
-
-    def readinto(self, buffer: Any) -> int:
-        content = self.read(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def close(self) -> None:
-        """The source is its owner's to close."""
-
-    def _damaged(self, cause: str) -> DataError:
-        place = f"{self._path}, after offset {self._offset} of its content"
-        return DataError(f"{place}: the {self._compression} stream {cause}. Copy or write the file again.")
+@contextmanager
+def explaining_damage(path: str) -> Iterator[None]:
+    """Turn a decompressor's errors in the block into a `DataError` that names the file."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise DataError(f"{path} is damaged or cut short: {error}. Fetch it again.") from None
 
 
 def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None, threads: int) -> None:
@@ -86,7 +59,7 @@ def write_blocks(sink: Writable, blocks: Iterable[Any], compression: str | None,
 
 
 def _deflate_in_parallel(sink: Writable, blocks: Iterable[Any], compression: str, threads: int) -> None:
-    """As pigz does: each block is deflated by itself to a whole byte, and all share one header and one checksum."""
+    """Compress as pigz does: each block by itself, to a whole byte, with one header and one checksum for all."""
 
     def deflate(block: Any) -> tuple[Any, bytes]:
         deflater = zlib.compressobj(_LEVEL, wbits=-zlib.MAX_WBITS)

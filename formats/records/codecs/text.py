@@ -1,4 +1,4 @@
-"""Text: a row is a line, a column is a block between tabs, and a list's values are joined by commas.
+"""The format `text`: a row is a line, a column is a block between tabs, and a list's values are joined by commas.
 
 With no schema, a file has three blocks: numbers, ids and the label. Strings are percent-encoded where they would break
 a line up, and other bytes are in hex.
@@ -116,7 +116,7 @@ def _parse(words: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _refuse_leading_zeros(words: pa.Array, name: str) -> None:
-    """With no schema the types are only assumed, and must not merge the ids 007 and 7."""
+    """Raise `ValueError` for an id such as 007, which the assumed type int64 would merge with 7."""
     if len(changed := words.filter(pc.and_(pc.starts_with(words, "0"), pc.greater(pc.binary_length(words), 1)))):
         raise ValueError(f"{changed[0]} would change as the int64 that '{name}' is taken for")
 

@@ -10,8 +10,7 @@ import pytest
 
 import ctrmill
 from ctrmill.etl.engines import choice
-from ctrmill.etl.enrich import parsing, writing
-from ctrmill.formats.features import times
+from ctrmill.etl.enrich import writing
 from tests.support.events import written
 
 LOG = """\
@@ -186,7 +185,7 @@ def test_a_spec_that_does_not_fit_the_logs_is_refused_before_any_row_is_read(spa
         (LOG, {"joins": [{"logs": "items.csv", "on": ["item"]}]}, "repeated key, in 2 rows with item = '7'"),
         (LOG + "r5,noon,,,,,\nr6\n", {}, "2 of the 6 rows .*'time' is not a time .*log.csv, line 6.*1 fields, not 7"),
         ("time,user\n14102100,a\n14103023,b\n", {}, "runs from 14102100 to 14103023, which may be dates"),
-        (LOG.replace("4.5", '"4,5"'), {"columns": {"a": "price > 1"}}, "line 2: 'price' is '4,5'. Pass --decimal"),
+        (LOG.replace("4.5", '"4,5"'), {"columns": {"a": "price > 1"}}, "'price' needs --decimal.*line 2"),
         (LOG, {"columns": {"a": "user > 1"}}, "columns.a takes 'user' as a number, but in 3 rows"),
     ],
 )
@@ -205,9 +204,3 @@ def test_a_task_that_fails_while_writing_leaves_the_earlier_output(spark, logs):
         ctrmill.enrich("log.csv", spec=spec, out="out", overwrite=True, spark=spark)
     assert written("out") == [{"old": 1}]
     assert sorted(path.name for path in logs.iterdir()) == ["clicks.csv", "items.csv", "log.csv", "out"]
-
-
-def test_times_need_no_format_in_iso_seconds_or_milliseconds():
-    spelled = ["2024-03-01T10:00:00Z", "2024-03-01 11:00", "1709287200", "1709287200000", "1709287200.0", "", "noon"]
-    found = parsing.read_times(pa.array(spelled), None, "Europe/Paris").tolist()
-    assert found == [1709287200 * 10**6] * 5 + [times.MISSING, times.UNREADABLE]

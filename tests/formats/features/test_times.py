@@ -66,8 +66,16 @@ def test_spellings_of_one_instant():
     ]
 
 
+def test_with_no_format_a_number_counts_from_1970_in_the_unit_that_its_size_tells():
+    spelled = ["2024-03-01 11:00", "1709287200.0", *(f"1709287200{'000' * count}" for count in range(4)), "0", "-1"]
+    expected = [1709287200 * 10**6] * 6 + [MISSING] * 2
+    assert TimeFormat(zone="Europe/Paris").parse(pa.array(spelled)).tolist() == expected
+    assert TimeFormat().parse(pa.array(map(int, spelled[2:]))).tolist() == expected[2:]
+    assert TimeFormat("seconds").parse(pa.array([0])).tolist() == [0]
+
+
 def test_missing_and_unreadable_times_are_told_apart():
-    bad = ["2023-02-29", "2024-13-01", "2024-01-01 24:00", "2024-01-01 10:61", "0000-00-00", "soon", "1700000000"]
+    bad = ["2023-02-29", "2024-13-01", "2024-01-01 24:00", "2024-01-01 10:61", "0000-00-00", "soon", "1e30"]
     found = TimeFormat().parse(pa.array(["", None, "NaT", "?", *bad]), ["?"])
     assert found.tolist() == [MISSING] * 4 + [UNREADABLE] * len(bad)
     assert TimeFormat("seconds").parse(pa.array(["", "1700000000000", "x"])).tolist() == [MISSING, *[UNREADABLE] * 2]

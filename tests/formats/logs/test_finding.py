@@ -7,10 +7,10 @@ import pytest
 
 import ctrmill
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.logs.applying.inspection import each_once
-from ctrmill.formats.logs.detecting.discovery import open_columns
 from ctrmill.formats.logs.finding.search import find
 from ctrmill.formats.logs.opening import twins
+from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.source import each_once, open_columns
 from tests.support.logs_rig import SMALL, read
 
 RECIPE = {"labels": ["y"], "min_count": 1, "categories": [{"fields": ["c"]}]}
@@ -77,7 +77,7 @@ def test_every_reader_counts_a_log_once(tmp_path, caplog):
     assert caplog.messages == [
         f"{tmp_path}/a.gz is left out: it has the same content as {tmp_path}/a. So it is with 1 more."
     ]
-    (logs,) = each_once([open_columns([str(tmp_path), str(tmp_path / "b")])])
+    (logs,) = each_once([open_columns([str(tmp_path), str(tmp_path / "b")], Reading())])
     assert [log.path for log in logs] == [f"{tmp_path}/a", f"{tmp_path}/b"]
     assert "from 60 rows" in ctrmill.init(tmp_path).recipe
 

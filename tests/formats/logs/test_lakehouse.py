@@ -276,9 +276,9 @@ def test_tasks_need_no_table_library(kind, tmp_path):
 
 def test_a_commit_during_a_job_is_not_seen(tmp_path):
     two_days("Delta", tmp_path)
-    logs = open_logs([str(tmp_path)], recipe_of(RECIPE))
+    logs = open_logs([str(tmp_path)], recipe := recipe_of(RECIPE))
     write_deltalake(tmp_path, clicks([500]), mode="overwrite")
-    assert sum(len(block) for log in logs for block in read_blocks(pieces.Piece(log))) == len(LIVE)
+    assert sum(len(block) for log in logs for block in read_blocks(pieces.Piece(log), recipe)) == len(LIVE)
 
 
 def test_a_child_version_never_counts_a_tables_rows_again(tmp_path, prepare):

@@ -22,7 +22,7 @@ def blocks(path, piece_bytes=1 << 30, **reading):
     (log,) = open_logs([str(path)], RECIPE, Reading(**reading))
     cut = pieces.cut(log, piece_bytes)
     settled, _, _ = pieces.finalize(cut, [pieces.scan(piece) for piece in cut])
-    return (block for piece in settled for block in read_blocks(piece))
+    return (block for piece in settled for block in read_blocks(piece, RECIPE))
 
 
 def rows(*arguments, **reading):

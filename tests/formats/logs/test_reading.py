@@ -61,7 +61,7 @@ def test_a_bad_label_rejects_its_row_and_a_bad_number_does_not(log):
 
 
 def test_categories_that_look_like_numbers_stay_text(log):
-    values = ["00000123", "123", "12e45678", "123.0", "NA", "null", "16777216", "16777217"]
+    values = ["00000123", "123", "12e45678", "123.00", "NA", "null", "16777216", "16777217"]
     assert read(save(log, "".join(criteo_line(c1=value) for value in values)), CRITEO).column("C1") == values
 
 
@@ -149,7 +149,7 @@ def test_a_log_that_changes_after_its_scan_is_refused(log):
     (piece,), _, _ = pieces.finalize(cut, [pieces.scan(cut[0])])
     save(log, "y,n,c\n0,1,a\n0,1,a\n")
     with pytest.raises(DataError, match="changed while"):
-        list(read_blocks(piece))
+        list(read_blocks(piece, SMALL))
 
 
 def test_typed_columns_read_as_their_text_does(tmp_path):
@@ -216,10 +216,11 @@ def test_a_task_needs_no_library_of_the_driver(log):
     piece = pieces.Piece(open_logs([str(save(log, "y,n,c\n0,1,a\n"))], SMALL)[0])
     task = (
         "import pickle, sys; sys.modules.update(dict.fromkeys(['pydantic', 'rich', 'typer']));"
-        "import ctrmill.formats.features.encoder; from ctrmill.formats.logs.applying.blocks import read_blocks;"
-        "print(sum(map(len, read_blocks(pickle.load(sys.stdin.buffer)))))"
+        "import ctrmill.formats.features.encoder, ctrmill.etl.sources;"
+        "from ctrmill.formats.logs.applying.blocks import read_blocks;"
+        "print(sum(map(len, read_blocks(*pickle.load(sys.stdin.buffer)))))"
     )
-    assert subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps(piece)) == b"1\n"
+    assert subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps((piece, SMALL))) == b"1\n"
 
 
 def test_sparks_backslash_quotes_are_asked_about_and_then_read(log):

@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs.decoding import json_lines
-from ctrmill.formats.logs.detecting import discovery
 from ctrmill.formats.logs.finding import partitions
 from ctrmill.formats.logs.finding.search import find
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.logs.reading.raw_rows import read_raw
+from ctrmill.formats.logs.source import open_columns
 from tests.support import clicks
 from tests.support.logs_rig import SMALL, read, recipe_of, save
 
@@ -220,7 +221,7 @@ def test_a_condition_that_cannot_work_is_refused(condition, cause, tmp_path):
 def test_logs_are_read_raw_with_no_recipe(tmp_path):
     (tmp_path / "day=3").mkdir()
     save(tmp_path / "day=3" / "part-0", clicks.records("tfrecord"))
-    (log,) = discovery.open_columns([str(tmp_path)], needed=["Slot"])
+    (log,) = open_columns([str(tmp_path)], Reading(), needed=["Slot"])
     (rows,) = read_raw(pieces.Piece(log.only(["Slot", "tags", "day"])))
     assert pa.table(rows.columns).to_pylist()[1] == {
         "Slot": clicks.ROWS[1]["slot"],

@@ -1,4 +1,4 @@
-"""Loads an export from its files, and holds it to what `predict` gives."""
+"""Loads an export from its files, and checks that it scores as `predict` does."""
 
 import re
 from typing import Any
@@ -33,7 +33,7 @@ Probes = dict[str, list[Any]]  # by column
 
 
 def _encode(logs: LogEncoder, raw: Probes, numbers: pa.DataType) -> Batch:
-    """What `predict` makes of a log that holds these columns. Its numeric fields are of this type."""
+    """Encode these columns as `predict` would from a log whose numeric fields are of the type `numbers`."""
     recipe = logs.recipe.unlabelled()
     types = {"number": pa.float64(), "vector": pa.list_(pa.float32())}
     columns = {
@@ -65,7 +65,7 @@ def _examples(raw: Probes, recipe: Recipe) -> list[bytes]:
 
 
 def requests(raw: Probes, recipe: Recipe) -> dict[str, Tensors]:
-    """The same rows for each signature."""
+    """Spell the same raw rows as the inputs of each signature."""
 
     def spelled(values: list[Any], spec: tf.TensorSpec) -> tf.Tensor:
         return tf.constant(list(map(str, values)) if spec.dtype == tf.string else values, spec.dtype)
@@ -82,6 +82,7 @@ def requests(raw: Probes, recipe: Recipe) -> dict[str, Tensors]:
 
 
 def own_versions(run: Run) -> list[Version]:
+    """Give the run's dataset versions, or none if they are gone."""
     try:
         return run.versions()
     except UsageError:
@@ -123,6 +124,7 @@ def _require_arrays(found: Tensors, expected: dict[str, Any]) -> None:
 def check_saved_model(
     folder: str, logs: LogEncoder, scorer: Scorer, versions: list[Version], raw: Probes, asked: dict[str, Tensors]
 ) -> Checked:
+    """Check the ids and every signature's scores, on raw and stored rows. Raises `CtrmillError`."""
     loaded, fields = tf.saved_model.load(folder), logs.fields
     batch = _encode(logs, raw, pa.float64())
     _require_arrays(loaded._encode(*asked[RAW].values())[0], inputs_of(batch, fields))

@@ -1,4 +1,4 @@
-"""Raw rows to try an export on: values from the vocabulary and the fitted ranges, among awkward ones."""
+"""Draws raw rows to check an export on: values from the vocabulary and the fitted ranges, among awkward ones."""
 
 import re
 from datetime import datetime
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.features import times
+from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import Lists, Times
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.store.manifest import Manifest
@@ -18,7 +18,8 @@ from ctrmill.train.inference.export.inputs import columns
 ROWS = 512
 MAX_VALUE_BYTES = 1000  # a longer value would be drawn many times over, and tries nothing more
 
-_ODD_TEXT = ["", " ", "\v", "never seen", "-7", "Größe", "价格🙂", "a|b\\", "x" * 300]
+_RESPELLED = ["7", "7.0", "np.int64(7)", cells.HIVE_NULL, "1700000000", "1700000000000000000", "-1"]
+_ODD_TEXT = [*_RESPELLED, "", " ", "\v", "never seen", "-7", "Größe", "价格🙂", "a|b\\", "x" * 300]
 _ODD_NUMBERS = [np.nan, np.inf, 1e39, -3, -0.5, 0, 2, 2.5]
 
 
@@ -52,11 +53,11 @@ class _Draws:
     def lists(self, name: str, rule: Lists) -> list[str]:
         items = [f"'{item}'" if rule.brackets else item for item in self.texts(name)]
         lengths = self.random.integers(min(rule.max_items or 3, ROWS) + 3, size=ROWS)
-        cells = (rule.separator.join(items[row : row + length]) for row, length in enumerate(lengths))
-        return [f"[{cell}]" if rule.brackets else cell for cell in cells]
+        joined = (rule.separator.join(items[row : row + length]) for row, length in enumerate(lengths))
+        return [f"[{cell}]" if rule.brackets else cell for cell in joined]
 
     def times(self, group: Times) -> list[Any]:
-        """From 2001 to 2033: half of them at random, and half beside a change of the clocks or a year's end."""
+        """Draw times from 2001 to 2033: half at random, and half beside a change of the clocks or a year's end."""
         changes = times.zone(group.zone).changes
         marks = [
             *changes[(changes > 1e9) & (changes < 2e9)],
@@ -73,7 +74,7 @@ class _Draws:
 
 
 def draw(recipe: Recipe, manifest: Manifest, vocabulary: pa.Table) -> dict[str, list[Any]]:
-    """The columns of the raw signature. The first row has no value at all."""
+    """Draw the values of each column of the raw signature. The first row has no value at all."""
     draws, lengths = _Draws(recipe, manifest, vocabulary), dict(recipe.schema.vectors)
     timed = {name: group for group in recipe.times for name in group.fields}
     raw: dict[str, list[Any]] = {}

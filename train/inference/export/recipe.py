@@ -82,7 +82,7 @@ class GraphEncoder:
         )
 
     def _transformed(self, raw: Raw) -> Iterator[tuple[str, Columns]]:
-        """What each transform makes, and its results. Numbers with the same settings go through it together."""
+        """Apply the numbers' transforms, and yield what each makes. Columns with the same settings go together."""
         alike = defaultdict(list)
         for name, transform in self._recipe.transforms.items():
             alike[self._recipe.numeric[name].transform, transform].append(name)
@@ -108,7 +108,7 @@ class GraphEncoder:
         return tf.tensor_scatter_nd_update(text, at, self._blanked(odd))
 
     def _texts(self, raw: Raw, made: list[Columns]) -> Columns:
-        """The value of every field that has one text a row. `made` has those that come from numbers."""
+        """Give the text of every field that has one value a row. `made` has the fields that come from numbers."""
         recipe, given = self._recipe, raw.texts.holding(self._blanked(trimmed(raw.texts.values)))
         defaults = {name: group.default for group in recipe.categories for name in group.fields}
         found = given.only(list(defaults))

@@ -1,4 +1,4 @@
-"""The TensorFlow twin of `formats.features.times`, whose patterns and arithmetic it uses."""
+"""Parses times and takes their calendar parts in TensorFlow ops, by the patterns and arithmetic that `prepare` uses."""
 
 import re
 

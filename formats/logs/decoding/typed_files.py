@@ -30,7 +30,7 @@ def _slices(batch: Any, rows: int) -> Iterator[Any]:
     return (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
-class Table(ABC):
+class TypedFile(ABC):
     """An open typed log."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Table(ABC):
 
 
 @dataclass
-class _Parquet(Table):
+class _Parquet(TypedFile):
     file: Any
 
     def sizes(self) -> tuple[int, ...]:
@@ -101,7 +101,7 @@ class _OfTable(_Parquet):
 
 
 @dataclass
-class _Orc(Table):
+class _Orc(TypedFile):
     file: Any
 
     def sizes(self) -> tuple[int, ...]:
@@ -123,8 +123,8 @@ class _Orc(Table):
 
 
 @dataclass
-class _Records(Table):
-    """Every feature is decoded as a list, and a batch has only those that its records hold."""
+class _Records(TypedFile):
+    """TFRecord or OFRecord. Every feature is decoded as a list, and a batch has only those that its records hold."""
 
     source: LogFile
     stream: Any
@@ -147,7 +147,7 @@ class _Records(Table):
 
 
 @dataclass
-class _InMemory(Table):
+class _InMemory(TypedFile):
     table: pa.Table
 
     def sizes(self) -> tuple[int, ...]:
@@ -166,7 +166,7 @@ class _InMemory(Table):
 
 @contextmanager
 def _seekable(source: LogFile) -> Iterator[pa.NativeFile]:
-    """A file that is read from its end. A packed one is first unpacked under TMPDIR."""
+    """Open a file for random access. A packed one is first unpacked under TMPDIR."""
     if not source.packing:
         with files.open_input(source.path) as file:
             yield file
@@ -178,8 +178,8 @@ def _seekable(source: LogFile) -> Iterator[pa.NativeFile]:
 
 
 @contextmanager
-def opened(source: LogFile) -> Iterator[Table]:
-    """The log's reader. Errors in the block name the file."""
+def opened(source: LogFile) -> Iterator[TypedFile]:
+    """Open a typed log. Errors in the block name the file."""
     if source.table is not None:
         yield _InMemory(source.table)
     elif source.format == "parquet":
@@ -195,7 +195,8 @@ def opened(source: LogFile) -> Iterator[Table]:
             yield _Records(source, stream)
 
 
-def batches(source: LogFile, groups: slice, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """The rows of some groups, in batches of bounded size, with the columns that `names` are taken from."""
-    with opened(source) as table:
-        yield from table.batches(range(len(table.sizes()))[groups], names, min(BLOCK_CELLS // len(names), BLOCK_ROWS))
+def batches(source: LogFile, groups: slice, names: Sequence[str] | None, rows: int = 0) -> Iterator[pa.RecordBatch]:
+    """Read some groups, with all columns or those that `names` are in, at most `rows` or `BLOCK_ROWS` at a time."""
+    rows = rows or min(BLOCK_CELLS // max(len(names or ()), 1), BLOCK_ROWS)
+    with opened(source) as file:
+        yield from file.batches(range(len(file.sizes()))[groups], names, rows)
