@@ -4,6 +4,7 @@ A run leaves a note in STORE/.runs/ that says where it is. Runs near the store a
 that were moved, or made before there were notes.
 """
 
+import os
 import posixpath
 import socket
 from collections.abc import Collection, Iterator
@@ -25,7 +26,7 @@ LAYOUT = 1
 @dataclass(frozen=True)
 class RunNote(Document):
     version: str
-    run: str  # its folder or URI
+    run: str  # its URI or folder: relative to the store's parent, if both are on one file system and it lies below that
     host: str | None  # set if the run is on a disk that the store's other users may not see
     layout: int = LAYOUT
 
@@ -33,26 +34,28 @@ class RunNote(Document):
 def add_run(version: str, run: str) -> None:
     """Note that the run at `run` needs the version in the folder `version`. A read-only store gets no note."""
     store, name = posixpath.split(version)
-    path = files.join(store, FOLDER, f"{name}.{digest(run)[:16]}.json")
-    shared = files.is_uri(run) or run.startswith(f"{posixpath.dirname(store)}/")
+    path, below = files.join(store, FOLDER, f"{name}.{digest(run)[:16]}.json"), f"{posixpath.dirname(store)}/"
     with suppress(OSError):
         if ID.fullmatch(name) and not files.exists(path):
-            documents.write_json(path, RunNote(name, run, None if shared else socket.gethostname()))
+            near = not files.is_uri(run) and run.startswith(below) and os.stat(run).st_dev == os.stat(store).st_dev
+            host = None if near or files.is_uri(run) else socket.gethostname()
+            documents.write_json(path, RunNote(name, run.removeprefix(below) if near else run, host))
 
 
 def _needed_by(run: str, versions: Collection[str]) -> dict[str, str]:
-    """Those of the versions that the run's record names, each with the reason. A damaged record still counts."""
+    """Map those of `versions` that the run's record names to the reason to keep them. A damaged record counts too."""
     path = files.join(run, RECORD)
     record = files.read_bytes(path) if files.info(path).is_file else b""
     return {name: f"needed by the run {run}" for name in versions if f'"id": "{name}"'.encode() in record}
 
 
 def noted(store: str, forget: bool) -> dict[str, str]:
-    """Why each version that has a note must stay. With `forget`, the notes of runs that are gone are deleted."""
+    """Map each version that a noted run needs to the reason. With `forget`, delete the notes of runs that are gone."""
     folder, reasons = files.join(store, FOLDER), dict[str, str]()
     for name in sorted(each.base_name for each in files.children(folder) if each.extension == "json"):
         note = documents.read_json(RunNote, path := files.join(folder, name), LAYOUT)
-        if found := _needed_by(note.run, [note.version]):
+        run = note.run if files.is_uri(note.run) or note.host else files.join(posixpath.dirname(store), note.run)
+        if found := _needed_by(run, [note.version]):
             reasons |= found
         elif note.host not in (None, socket.gethostname()):
             reasons.setdefault(note.version, f"needed by the run {note.run} on {note.host}, or else delete {path}")
@@ -68,7 +71,7 @@ def _folders(parent: str) -> Iterator[str]:
 
 
 def nearby(store: str, versions: Collection[str]) -> dict[str, str]:
-    """The same for the runs that are beside the store, or in a folder that is beside it."""
+    """Map each of `versions` to the reason to keep it, if a run within two levels of the store's parent needs it."""
     parent, reasons = posixpath.dirname(store), dict[str, str]()
     if parent.endswith(":"):  # a bucket has nothing beside it
         return {}
