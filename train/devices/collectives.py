@@ -28,7 +28,7 @@ def _is_gpu(device: str) -> bool:
 
 
 class Group:
-    """Runs collectives among `devices` on this host, and as many on each of the other `hosts`. Ranks number them all."""
+    """Devices that exchange tensors, numbered by rank. Each of the `hosts` has as many as this host's `devices`."""
 
     def __init__(self, name: str, devices: Sequence[str], host: int = 0, hosts: int = 1) -> None:
         self.size = len(devices) * hosts
@@ -53,7 +53,7 @@ class Group:
         self.hosts = tuple(tag // len(devices) for tag in order)  # of every member, by rank
 
     def _order(self, tags: Mapping[str, int]) -> list[int]:
-        """Find each rank's tag by a trial exchange, as TensorFlow assigns ranks by the devices' names and wiring.
+        """Find every member's tag, in the order of TensorFlow's ranks, which follows their names and their wiring.
 
         It fails unless each member's block for each other arrives there once, and in its place.
         """
@@ -67,7 +67,7 @@ class Group:
         return order
 
     def _trial(self, name: str, sent: Mapping[str, ArrayLike]) -> dict[str, list[int]]:
-        """Send each member one number from `sent`, and return the numbers that each of this host's devices got."""
+        """Send each member one number from each of this host's devices. Gives what each of those received."""
 
         def exchange() -> dict[str, tf.Tensor]:
             with self.scope(name):
@@ -86,7 +86,7 @@ class Group:
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
-        """Goes around the collectives of one function. Members match them by this name and their order."""
+        """Name the collectives that one function makes in this block. Members match them by name and order."""
         self._scope = name
         self._calls.clear()
         yield
@@ -111,14 +111,14 @@ class Group:
         return self._run(tf.raw_ops.CollectiveAllToAllV2, device, blocks, communication_hint=self._all_to_all_hint)
 
     def all_to_all(self, rank: int, tensor: tf.Tensor) -> tf.Tensor:
-        """Cuts the first axis into equal blocks and sends block i to member i. Gives the blocks received, by sender."""
+        """Cut the first axis into equal blocks, send block i to member i, and return those received, by sender."""
         if self.size == 1:
             return tensor
         with tf.device(self.devices[rank]):
             return tf.reshape(self._all_to_all(self.devices[rank], tensor), tf.shape(tensor))
 
     def all_reduce(self, rank: int, tensors: Sequence[tf.Tensor], merge: str = "Add") -> list[tf.Tensor]:
-        """Each tensor summed over the members, all in one exchange. They must be of one type."""
+        """Sum each tensor over the members, all in one exchange. They must be of one type."""
         if self.size == 1 or not tensors:
             return list(tensors)
         device = self.devices[rank]

@@ -17,7 +17,7 @@ _INSTALL = "Run `pip install '.[gpu]'` in ctrmill's folder"
 
 
 def _driver_says() -> str | None:
-    """Return the output or the error of `nvidia-smi -L`, or None if there is no NVIDIA driver."""
+    """Run `nvidia-smi -L`, and give its list or its complaint. None where there is no NVIDIA driver."""
     with suppress(OSError, subprocess.TimeoutExpired):
         done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False)
         return (done.stdout or done.stderr).strip()
@@ -25,7 +25,7 @@ def _driver_says() -> str | None:
 
 
 def _cause(listed: str) -> str:
-    """Say why TensorFlow sees no GPU, and how to mend that. `listed` is from `_driver_says`."""
+    """Explain why TensorFlow sees none of the GPUs, and how to mend it."""
     if not re.match(r"GPU \d", listed):
         return f"The NVIDIA driver does not work: {listed.partition('.')[0]:.200}. Mend it until `nvidia-smi -L` does"
     if "CUDA_VISIBLE_DEVICES" in os.environ and not re.match(r"\d|GPU-|MIG-", os.environ["CUDA_VISIBLE_DEVICES"]):
@@ -43,7 +43,7 @@ def _cause(listed: str) -> str:
 
 
 def count(device: Device, warn: bool) -> int:
-    """Count the GPUs to use, and let each take memory only as needed. Raises `UsageError` if "gpu" finds none."""
+    """Count the GPUs to use, and let each take memory only as needed. Raises `UsageError` if one is required."""
     require_choice("--device", device, Device)
     gpus = tf.config.get_visible_devices("GPU")
     for gpu in gpus:

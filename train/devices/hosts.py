@@ -31,7 +31,7 @@ def in_cluster() -> bool:
 
 
 def _members(config: str) -> tuple[list[str], int, str]:
-    """Parse TF_CONFIG into every host's address, this host's index among them, and its devices' prefix."""
+    """Parse TF_CONFIG into every host's address, this host's place among them, and its devices' prefix."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         cluster, task = (json.loads(config)[key] for key in ("cluster", "task"))
         role, index = task["type"], int(task["index"])
@@ -64,7 +64,7 @@ class Channel:
         (self.index,) = group.devices
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        """Send message i to host i, and return each host's message. Messages may differ only in their arrays' lengths."""
+        """Send message i to host i, and return each host's. Messages may differ only in their arrays' lengths."""
         if self.count == 1:
             return list(messages)
         packed = [np.concatenate([[*map(len, own)], *(array.view(np.int64) for array in own)]) for own in messages]
@@ -82,12 +82,12 @@ class Channel:
         return list(found)
 
     def gather(self, message: Message) -> list[Message]:
-        """Send one message to all hosts, and return every host's."""
+        """Send `message` to all hosts, and give the message of each."""
         return self.exchange([message] * self.count)
 
 
 class Hosts:
-    """This host's connections to the others. With no cluster, every exchange returns at once."""
+    """This host's place in the cluster, and its channels to the others. With no cluster, they return at once."""
 
     def __init__(self, prefix: str = "", place: int = 0, count: int = 1) -> None:
         self.prefix, self.count = prefix, count
@@ -109,7 +109,7 @@ class Hosts:
         self.main.gather([np.zeros(1)])
 
     def agree(self, **facts: object) -> None:
-        """Raise `UsageError` on all hosts if they differ in one of the facts, whose name the message gives."""
+        """Raise `UsageError` if the hosts differ in one of the facts, since each would train another model."""
         own = [np.frombuffer(hashlib.sha256(repr(fact).encode()).digest(), np.int64) for fact in facts.values()]
         theirs = self.main.gather(own)
         for index, name in enumerate(facts):
@@ -148,7 +148,7 @@ alone = cache(Hosts)
 
 @cache
 def join() -> tuple[Hosts, object]:
-    """Wait for the hosts in TF_CONFIG, and connect to them. The second result keeps the connections open."""
+    """Wait for the hosts in TF_CONFIG, and connect. Keep the second result, which holds the connections open."""
     addresses, place, prefix = _members(os.environ["TF_CONFIG"])
     terminal.log.info("Waiting for the hosts in TF_CONFIG.")
     with ports.joining(addresses, place):

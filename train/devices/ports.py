@@ -1,4 +1,4 @@
-"""Waits for a cluster's other hosts, and makes TensorFlow's server listen only on this host's own address."""
+"""Waits for the other hosts of a cluster, and keeps TensorFlow's server to this host's own address."""
 
 import os
 import socket
@@ -53,7 +53,7 @@ def _wait_for(address: str, own_ip: str | None, deadline: float) -> None:
 
 
 def _confine(address: str) -> None:
-    """Replace the socket on which TensorFlow's server listens with one that is bound to `address` alone."""
+    """Replace the socket of TensorFlow's server, which listens on all addresses, by one on `address` alone."""
     for each in psutil.Process().net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr.port == _split(address)[1]:
             with socket.socket(fileno=os.dup(each.fd)) as old:

@@ -37,7 +37,7 @@ def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
 
 class Towers:
     def __init__(self, count: int | None = None, device: Device = "auto", *, cluster: bool = False) -> None:
-        """Take `count` towers, by default one for each GPU. With `cluster`, they span the hosts in TF_CONFIG."""
+        """Pick `count` devices; by default all GPUs, or one CPU. With `cluster`, they span TF_CONFIG's hosts."""
         if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_TOWERS):
             raise UsageError(f"--towers must be from 1 to {MAX_TOWERS}, not {count!r}.")
         reserve_cpu_devices(count or 1)
@@ -63,7 +63,7 @@ class Towers:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of this host's devices, for messages."""
+        """This host's devices, as messages show them."""
         return tuple(f"{name} ({gpus.name(at)})" if self.on_gpu else name for at, name in enumerate(self._names))
 
     def __str__(self) -> str:
