@@ -1,4 +1,4 @@
-"""The `ctrmill` command: the public functions, with their flags, output and exit codes."""
+"""The `ctrmill` command. It builds a subcommand from each public function, and prints its result or its error."""
 
 import atexit
 import dataclasses
@@ -64,7 +64,7 @@ class _Handler(logging.Handler):
 
 
 class _Command(TyperCommand):
-    """Its help names arguments as the docs do, where Typer's would add braces and Python's types."""
+    """A subcommand whose help names arguments as the docs do, without Typer's braces and Python types."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if isinstance(each, TyperArgument))
@@ -80,7 +80,7 @@ class _Command(TyperCommand):
 
 
 class _Groups(TyperGroup):
-    """Its help lists the commands under their jobs."""
+    """The top command, whose help lists the subcommands under the headings of `GROUPS`."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if args[0] in _USUAL_GUESSES:
@@ -96,7 +96,7 @@ class _Groups(TyperGroup):
 
 
 def _choices(kind: Any) -> str | None:
-    """The values of a `Literal`, or of an optional one, as `a|b`."""
+    """Spell the values of a `Literal`, or of an optional one, as `a|b`."""
     literals = (each for each in (kind, *get_args(kind)) if get_origin(each) is Literal)
     return "|".join(value for each in literals for value in get_args(each)) or None
 
@@ -131,7 +131,7 @@ def _exit_code(error: CtrmillError | OSError) -> int:
 
 
 def _command(function: Callable[..., Any]) -> Callable[..., None]:
-    """`function` as Typer wants it. Its result is a dataclass with a `__rich__` method."""
+    """Wrap a public function for Typer, adding --json and --verbose. It must return a dataclass with `__rich__`."""
 
     def command(*, as_json: bool, verbose: bool, **arguments: Any) -> None:
         terminal.log.setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -159,7 +159,7 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
 
 
 def _group(commands: dict[str, str], chosen: Sequence[str], top: Callable[..., None]) -> typer.Typer:
-    """Only the chosen command is imported, unless help or an error has to list them all."""
+    """Build a group of commands. Only the `chosen` one is imported, unless help or an error has to list them all."""
     group = typer.Typer(
         cls=_Groups if commands is COMMANDS else None,
         no_args_is_help=True,
@@ -227,7 +227,7 @@ def _top(
 
 
 def application(arguments: Sequence[str] = ()) -> typer.Typer:
-    """The commands that these arguments need; with none, all of them."""
+    """Build the commands that these arguments need, or with no arguments, all of them."""
     first = arguments[0] if arguments else None
     app = _group({} if first == "versions" else COMMANDS, arguments, _top)
     if first not in COMMANDS:

@@ -1,4 +1,4 @@
-"""How a public function doubles as a command.
+"""Annotations that turn a public function's parameters into a command's flags.
 
 A parameter annotated with a `Flag` is offered on the command line: as an option if it is keyword-only, and as an
 argument otherwise. Any other parameter is for Python callers alone. So a command and its function cannot drift apart.
@@ -26,7 +26,7 @@ class Flag:
 
 
 def parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
-    """A function's parameters, with its `**flags` spelled out. Those are None unless given."""
+    """Yield a function's parameters, and in place of `**flags`, one for each flag, with the default None."""
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
             for name, hint in get_type_hints(get_args(parameter.annotation)[0], include_extras=True).items():
@@ -42,7 +42,7 @@ def preset(folder: str, default: str) -> Flag:
 
 
 def each(locations: Locations | None) -> list[str]:
-    """One location, several or none, as a list."""
+    """Turn one location, several or None into a list of strings."""
     if isinstance(locations, str | os.PathLike):
         return [os.fspath(locations)]
     return [os.fspath(location) for location in locations or ()]

@@ -1,4 +1,4 @@
-"""The formats from Python: Arrow batches, Spark data sources and `tf.data`."""
+"""Python functions that read and write the formats: as Arrow batches, as Spark data sources and as `tf.data`."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -11,7 +11,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.records.output import Output
 from ctrmill.formats.store import datasets
-from ctrmill.formats.store.versions import Version, open_version
+from ctrmill.formats.store.versions import open_version
 from ctrmill.jobs.flags import Flag, Location
 
 if TYPE_CHECKING:
@@ -27,16 +27,6 @@ GivenSchema = Annotated[
 ]
 
 
-def version_and_schema(
-    path: str, schema: pa.Schema | str | None, where: str | None = None
-) -> tuple[Version | None, pa.Schema | None]:
-    """The dataset version at `path`, if it is one; or else the schema that the user has given its files."""
-    version = datasets.version_at(path)
-    if version and where is not None:
-        raise UsageError(f"--where chooses among partition folders, and {path} is a dataset version.")
-    return version, datasets.given_schema(schema, version)
-
-
 def read_batches(
     path: Location, *, split: str | None = None, schema: pa.Schema | str | None = None, lossy: bool = False
 ) -> pa.RecordBatchReader:
@@ -46,7 +36,7 @@ def read_batches(
     infer their schema, unless `schema` is given. Rounding a value or dropping a column to fit it needs `lossy`.
     """
     path = files.absolute(path)
-    version, given = version_and_schema(path, schema)
+    version, given = datasets.version_and_schema(path, schema)
     if version:
         return datasets.read_version(version, split or "train")
     if split:
@@ -87,7 +77,8 @@ def register(spark: "SparkSession") -> None:
     from ctrmill.etl.engines import session
 
     session.send_package(spark)
-    sources.register(spark)
+    spark.dataSource.register(sources.TFRecordSource)
+    spark.dataSource.register(sources.OFRecordSource)
 
 
 def tf_dataset(dataset: Location, *, split: str = "train", batch_size: int = 1024) -> "tf.data.Dataset":

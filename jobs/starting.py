@@ -1,4 +1,4 @@
-"""What a command does before it touches a model."""
+"""Loads TensorFlow and the user's plug-ins, for the commands that need a model."""
 
 from ctrmill.jobs.flags import Locations, each
 from ctrmill.train.engine import runtime

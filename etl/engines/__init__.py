@@ -1,1 +1,1 @@
-"""Where tasks run: on this machine's cores (`local`) or on Spark (`spark`). `base.Engine` is all that stages see."""
+"""Runs the stages' tasks on this machine's cores (`local`) or on Spark (`spark`). Stages see only `base.Engine`."""

@@ -1,4 +1,4 @@
-"""Which engine a job gets. PySpark is imported only if the caller has asked for Spark, in one way or another."""
+"""Chooses a job's engine. PySpark is imported only if the job is to run on Spark."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 
 
 def running_session() -> Any:
-    """The Spark session that this process already has, if any."""
+    """Return the Spark session that this process already has, or None."""
     if not sys.modules.get("pyspark"):
         return None
     from pyspark import SparkContext
@@ -22,18 +22,19 @@ def running_session() -> Any:
 
     with suppress(RuntimeError, AttributeError):  # there is none, or this PySpark is older than 3.5
         return SparkSession.active()
+    # A caller may have a context and no session. The public way to look for one would start it.
     return SparkSession.builder.getOrCreate() if SparkContext._active_spark_context else None
 
 
 def find_session(logs: Iterable[PathsOrFrame]) -> Any:
-    """The session of the first Spark frame among `logs`, or else the running one, if any."""
+    """Return the session of the first Spark frame among `logs`, or else the running session, or None."""
     sessions = (each.sparkSession for each in logs if isinstance(each, Frame))
     return next(filter(None, sessions), None) or running_session()
 
 
 @contextmanager
 def open_engine(spark: Any, master: str | None, store: str) -> Iterator[Engine]:
-    """Spark, if there is a session, a master or spark-submit, and otherwise this machine's cores."""
+    """Give the Spark engine if there is a session, a master or spark-submit, and the local engine otherwise."""
     if not (spark or master or is_submitted()):
         with ExitStack() as stack:
             yield LocalEngine(stack, store)

@@ -1,4 +1,4 @@
-"""Fragments: runs of rows as opaque bytes, which are all that an engine stores and shuffles.
+"""Packs rows into fragments: the opaque runs of bytes that an engine saves and shuffles.
 
 A fragment has a `key`, its rows' fixed-width `records` end to end, and their `strings` end to end. A task sorts its
 rows by destination, and sends one fragment to each. The receiver joins its fragments, and so has one array of records
@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.columns.arrays import Bytes, allocate, offsets_of
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, join_bytes, offsets_of
 from ctrmill.formats.core.compute.intrinsics import copy
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.errors import DataError
@@ -26,22 +26,21 @@ SCHEMA = pa.schema([("key", pa.int64()), ("records", pa.binary()), ("strings", p
 
 
 def binary(offsets: NDArray[np.integer], content: Any) -> pa.BinaryArray:
-    """A buffer cut at `offsets`, without a copy."""
+    """Cut a buffer into values at `offsets` [N + 1], without a copy. Raises `DataError` beyond 2 GB."""
     if offsets[-1] >= 2**31:  # the cast below would wrap round
         raise DataError("A task got over 2 GB of one column. Shorten or leave out the longest values, keys or lists.")
-    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(content)]
-    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+    return join_bytes(content, offsets.astype(np.int32))
 
 
 def single(key: int, records: Any, strings: Any = b"") -> pa.RecordBatch:
-    """One fragment of any two buffers."""
+    """Make a batch of one fragment from any two buffers."""
     cells = (binary(np.array([0, buffer.size]), buffer) for buffer in map(pa.py_buffer, (records, strings)))
     return pa.record_batch([pa.array([key], pa.int64()), *cells], schema=SCHEMA)
 
 
 @dataclass(frozen=True)
 class RowFormat:
-    """How rows travel: the NumPy fields of their records, and how many strings each row has."""
+    """Turns rows into fragments and back. A row is a NumPy record with these `fields`, and so many `strings`."""
 
     fields: list[tuple[Any, ...]]
     strings: int
@@ -57,29 +56,22 @@ class RowFormat:
         records: NDArray[np.void],
         strings: Sequence[pa.Array],
     ) -> pa.RecordBatch:
-        """The fragments that send each row to `keys[chosen[row]]`. `strings` are columns of text or bytes."""
+        """Pack rows into fragments, sending each to `keys[chosen[row]]`. `strings` are columns of text or bytes."""
         for index, column in enumerate(strings):
             records["lengths"][:, index] = pc.binary_length(column)
-        columns = [column.view(pa.binary()) for column in strings] or [
-            binary(np.zeros(len(records) + 1, np.int32), b"")
-        ]
+        columns = [column.view(pa.binary()) for column in strings or [pa.repeat(b"", len(records))]]
         offsets, content = unwrap(pc.binary_join_element_wise(*columns, b"") if columns[1:] else columns[0])
-        packed, joined, ends = (
-            allocate(records.nbytes, np.uint8),
-            allocate(len(content), np.uint8),
-            np.zeros((2, len(keys)), np.int64),
-        )
-        rows = np.ascontiguousarray(records).view(np.uint8)
-        if not _partition(
-            chosen.astype(np.int64, copy=False), rows, records.itemsize, offsets, content, packed, joined, ends
-        ):
+        packed, joined = allocate(records.nbytes, np.uint8), allocate(len(content), np.uint8)
+        rows, ends = np.ascontiguousarray(records).view(np.uint8), np.zeros((2, len(keys)), np.int64)
+        chosen = chosen.astype(np.int64, copy=False)
+        if not _partition(chosen, rows, records.itemsize, offsets, content, packed, joined, ends):
             raise IndexError("a row was sent to a key that does not exist")
         used = np.flatnonzero(np.diff(ends[0], prepend=0))
         cells = (binary(np.append(0, own[used]), buffer) for own, buffer in zip(ends, (packed, joined), strict=True))
         return pa.record_batch([pa.array(keys[used]), *cells], schema=SCHEMA)
 
     def gather(self, fragments: Iterable[pa.RecordBatch]) -> tuple[NDArray[np.void], pa.BinaryArray]:
-        """The rows of these fragments, in no set order: their records, and their strings row after row."""
+        """Unpack fragments. Returns the records [N], and the strings [N × `strings`], row after row."""
         batches = [*fragments]
         fixed, content = (_joined([unwrap(batch[name])[1] for batch in batches]) for name in ("records", "strings"))
         records = fixed.view(self.record)
@@ -97,7 +89,7 @@ def _partition(
     joined: Bytes,
     ends: NDArray[np.int64],
 ) -> bool:
-    """A counting sort of records, each of `size` bytes, into `packed`, and of their strings into `joined`.
+    """Sort rows by `chosen` key: their records of `size` bytes go into `packed`, and their strings into `joined`.
 
     `ends` [2, keys] comes as zeros, and is left with the place in each of the two where each key's rows end.
     """
@@ -129,7 +121,7 @@ def sorted_by_key(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch]:
 
 
 def by_key(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.RecordBatch]]]:
-    """Each run of fragments that have the same key."""
+    """Group consecutive fragments by key, as `itertools.groupby` does."""
 
     def runs() -> Iterator[pa.RecordBatch]:
         for batch in batches:
@@ -140,7 +132,7 @@ def by_key(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa
 
 
 def pack(rows: pa.Table | pa.RecordBatch) -> pa.Buffer:
-    """Any Arrow rows as bytes."""
+    """Serialise any Arrow rows, for `unpack`."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as stream:
         stream.write(rows)

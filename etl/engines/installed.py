@@ -1,4 +1,4 @@
-"""Checks on the Spark that this process has. Importing this module does not import PySpark."""
+"""Checks which Spark this process has. Importing this module does not import PySpark."""
 
 import os
 import re
@@ -15,7 +15,7 @@ def is_submitted() -> bool:
 
 
 def require(spark: Any, least: tuple[int, int], user: str) -> None:
-    """Refuses a PySpark, or a session's Spark, that is older than the command `user` needs."""
+    """Raise `UsageError` if PySpark, or the session `spark`, is older than `least`. `user` names the command."""
     import pyspark
 
     for version in (pyspark.__version__, *([spark.version] if spark else [])):

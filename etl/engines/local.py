@@ -1,7 +1,7 @@
 """The engine for one machine: tasks run on threads, and fragments wait in scratch files.
 
-Threads do, as tasks spend their time in compiled kernels, NumPy and Arrow, which all release the GIL. Scratch files
-have no names, so the system frees them however the process ends.
+Threads are enough, as tasks spend their time in compiled kernels, NumPy and Arrow, which all release the GIL.
+Scratch files have no names, so the system frees them however the process ends.
 """
 
 import os
@@ -33,20 +33,20 @@ _TASK_BYTES = 512 << 20  # of memory, at a task's peak
 
 
 def cores() -> int:
-    """How many tasks this machine can run at once, by its processors and its memory."""
+    """Count the tasks that this machine's processors and memory can run at once."""
     return max(1, min(machine.available_cores(), machine.available_bytes() // _TASK_BYTES))
 
 
 @dataclass(frozen=True)
-class _Saved:
-    """A batch of fragments in a scratch file."""
+class _SavedBatch:
+    """Where a batch of fragments lies in a scratch file."""
 
     file: IO[bytes]
     keys: NDArray[np.int64]
     columns: list[tuple[int, NDArray[np.int32]]]  # for records and strings: their place in the file, and their offsets
 
     def read(self, low: int, high: int) -> pa.RecordBatch:
-        """Fragments `low` to `high`."""
+        """Read the batch's fragments from number `low` up to `high`."""
         cells = []
         for start, offsets in self.columns:
             bounds = offsets[low : high + 1] - offsets[low]
@@ -58,13 +58,13 @@ class _Saved:
 
 
 class _Scratch:
-    """The files of one dataset. Each thread appends to its own."""
+    """Saves one dataset's batches. Each thread appends to a file of its own."""
 
     def __init__(self) -> None:
         self._files: dict[int, IO[bytes]] = {}
-        self.users = 1  # the datasets that are in these files
+        self.users = 1  # how many datasets still read these files
 
-    def save(self, batch: pa.RecordBatch) -> _Saved:
+    def save(self, batch: pa.RecordBatch) -> _SavedBatch:
         with files.writing(tempfile.gettempdir(), ROOM):
             if (thread := threading.get_ident()) not in self._files:
                 self._files[thread] = tempfile.TemporaryFile()  # noqa: SIM115
@@ -73,7 +73,7 @@ class _Scratch:
                 columns.append((file.tell(), offsets))
                 file.write(content.data)
             file.flush()
-        return _Saved(file, batch["key"].to_numpy(), columns)
+        return _SavedBatch(file, batch["key"].to_numpy(), columns)
 
     def close(self) -> None:
         for file in self._files.values():
@@ -85,15 +85,15 @@ class _Scratch:
 class _Dataset:
     partitions: Sequence[Callable[[], Batches]]
     scratches: Sequence[_Scratch] = ()
-    saved: Sequence[_Saved] | None = None  # all its batches, if it was persisted
+    saved: Sequence[_SavedBatch] | None = None  # all its batches, if it was persisted
 
 
-def _whole(saved: Sequence[_Saved]) -> Batches:
+def _whole(saved: Sequence[_SavedBatch]) -> Batches:
     return (each.read(0, len(each.keys)) for each in saved)
 
 
-def _between(saved: Sequence[_Saved], low: int, high: int, ordered: bool) -> Batches:
-    """The fragments whose keys are in a range."""
+def _between(saved: Sequence[_SavedBatch], low: int, high: int, ordered: bool) -> Batches:
+    """Read the fragments whose keys are from `low` up to `high`, sorted by key if `ordered`."""
     runs = [(each, int(each.keys.searchsorted(low)), int(each.keys.searchsorted(high))) for each in saved]
     if ordered:
         runs = [(each, at, at + 1) for each, start, stop in runs for at in range(start, stop)]
@@ -130,7 +130,7 @@ class LocalEngine(Engine):
     def shuffle(
         self, title: str, sources: Sequence[_Dataset], partitions: int, keys_each: int = 1, *, ordered: bool = False
     ) -> _Dataset:
-        """Only the sources that are not on disk yet are written. A partition then reads its share of each batch."""
+        """Save the sources that are not on disk yet. Each new partition reads its range of keys from every batch."""
         scratch = self._new_files()
         pending = _Dataset([each for source in sources if source.saved is None for each in source.partitions])
         found = self.run(title, pending, lambda _, batches: [scratch.save(batch) for batch in batches])
@@ -167,9 +167,9 @@ class LocalEngine(Engine):
     ) -> tuple[list[R], list[_Dataset]]:
         scratches = [self._new_files() for _ in range(outputs)]
 
-        def saving(index: int, batches: Batches) -> tuple[R, list[list[_Saved]]]:
+        def saving(index: int, batches: Batches) -> tuple[R, list[list[_SavedBatch]]]:
             reports: list[R] = []
-            saved: list[list[_Saved]] = [[] for _ in scratches]
+            saved: list[list[_SavedBatch]] = [[] for _ in scratches]
             for output, batch in _until_stopped(drain(task(index, batches), reports)):
                 saved[output].append(scratches[output].save(batch))
             return reports[0], saved
@@ -182,9 +182,7 @@ class LocalEngine(Engine):
         return [report for report, _ in found], kept
 
     def collect(self, dataset: _Dataset) -> Iterator[bytes]:
-        return (
-            each for partition in dataset.partitions for batch in partition() for each in batch["records"].to_pylist()
-        )
+        return (cell for batch in _whole(dataset.saved or ()) for cell in batch["records"].to_pylist())
 
     def release(self, dataset: _Dataset) -> None:
         for scratch in dataset.scratches:
@@ -193,7 +191,7 @@ class LocalEngine(Engine):
                 scratch.close()
 
     def scratch(self) -> str:
-        """Under TMPDIR, if the store is not on this machine."""
+        """Name a scratch folder in the store, or under TMPDIR if the store is remote."""
         if files.is_uri(self._store):
             return self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrmill-"))
         return super().scratch()

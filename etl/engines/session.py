@@ -1,4 +1,4 @@
-"""The Spark session of a job: the caller's, spark-submit's, a Connect server's, or an embedded one of our own."""
+"""Starts and configures Spark sessions: spark-submit's, a Connect server's, or one embedded in this process."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import filesystems
 
-EMBEDDED = "spark.ctrmill.embedded"  # set where workers run the driver's Python, and so need nothing sent
+EMBEDDED = "spark.ctrmill.embedded"  # set if workers run the driver's own Python, so that no code is sent to them
 
 # The JVM only moves blocks, and lives briefly: optimising and verifying Spark's code cost more than they gain.
 _JAVA_OPTIONS = (
@@ -62,14 +62,9 @@ _SETTINGS = {
 }
 
 
-def is_classic(spark: SparkSession) -> bool:
-    """Whether the session has a JVM of its own, unlike one of Spark Connect."""
-    return not type(spark).__module__.startswith("pyspark.sql.connect")
-
-
 def send_package(spark: SparkSession) -> None:
-    """Gives executors the code that tasks run, and the driver's addresses of object stores, which are no secrets."""
-    if is_classic(spark):
+    """Send executors ctrmill's code, and the object stores' endpoints. No credentials are sent."""
+    if isinstance(spark, SparkSession):  # a session of Spark Connect is of another class
         for name in os.environ.keys() & filesystems.ENDPOINTS:
             spark.sparkContext.environment.setdefault(name, os.environ[name])
         spark.sparkContext.addPyFile(shipping.package())
@@ -79,7 +74,7 @@ def send_package(spark: SparkSession) -> None:
 
 @contextmanager
 def configured(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    """Changes settings for a block. The session may be the caller's, so its own are put back."""
+    """Change a session's settings for a block, and put the old values back after it."""
     with ExitStack() as stack:
         for key, value in settings.items():
             if (before := spark.conf.get(key)) != value:  # or else a concurrent job has set it, and will put it back
@@ -88,14 +83,9 @@ def configured(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[Non
         yield
 
 
-def _is_local(master: str) -> bool:
-    """Whether tasks run in the driver's JVM, and so see what the driver sees."""
-    return master.partition("[")[0] == "local"
-
-
 @contextmanager
 def start(master: str | None = None, settings: dict[str, str] | None = None) -> Iterator[SparkSession]:
-    """A new session, which ends with the block."""
+    """Start a session on `master`, and stop it after the block. Raises `UsageError` if Spark cannot start."""
     with ExitStack() as stack:
         logging.root.addFilter(_not_py4js)
         stack.callback(logging.root.removeFilter, _not_py4js)
@@ -123,20 +113,20 @@ def start(master: str | None = None, settings: dict[str, str] | None = None) -> 
 
 
 def _not_py4js(record: logging.LogRecord) -> bool:
-    """Drops Py4J's log records: it logs a traceback of each call that Ctrl-C ends, and then raises it anyway."""
+    """Filter out Py4J's log records, as it logs a traceback for each call that Ctrl-C ends."""
     return terminal.verbose() or Path(record.pathname).parent.name != "py4j"
 
 
 @contextmanager
 def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
-    """Launches a JVM, and gives its settings. It ends with the block, and so gives its memory back to training."""
+    """Launch a JVM unless there is one, and give the session's settings. A new JVM ends with the block."""
     with ExitStack() as stack:
         own = {
             "spark.master": master,
             "spark.ui.showConsoleProgress": "false",
             "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), f"ctrmill-{os.getpid()}"),
         }
-        if _is_local(master):
+        if master.partition("[")[0] == "local":
             roots = (str(Path(package.__file__ or "").parents[1]) for package in (ctrmill, pyspark))
             own |= _SETTINGS | {
                 "spark.driver.memory": f"{768 + 128 * machine.available_cores()}m",
@@ -146,7 +136,7 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
             variables = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable, "GLIBC_TUNABLES": _MALLOC}
             stack.enter_context(mock.patch.dict(os.environ, variables))
         own |= settings
-        if SparkContext._gateway is None:
+        if SparkContext._gateway is None:  # PySpark has no public way to find, or later to forget, its JVM
             _check_java()
             output = 2 if terminal.verbose() else subprocess.DEVNULL  # stdout is for results alone
             conf = SparkConf().setAll(list(own.items()))
@@ -157,7 +147,7 @@ def _jvm(master: str, settings: dict[str, str]) -> Iterator[dict[str, Any]]:
 
 
 def _check_java() -> None:
-    """Refuses a machine with no Java. Spark's launcher would say only that its gateway exited."""
+    """Raise `UsageError` if there is no Java. Spark's launcher would say only that its gateway exited."""
     home = os.environ.get("JAVA_HOME")
     if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
         cause = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no `java` on the PATH"
@@ -169,7 +159,7 @@ def _check_java() -> None:
 
 @contextmanager
 def _ending(gateway: Any) -> Iterator[None]:
-    """Ends the JVM after the block. If it has died already, that is reported, and not the connection that it broke."""
+    """End the JVM after the block, to free its memory for training. Raises `UsageError` if it has died."""
     try:
         try:
             yield

@@ -1,4 +1,4 @@
-"""What executors need: the package, which the driver sends, and a few libraries, which a first task looks for."""
+"""Zips ctrmill's code for Spark's executors, and checks that they have the libraries and files that tasks need."""
 
 import hashlib
 import io
@@ -20,12 +20,12 @@ NEEDS = (
 
 @cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
-    """The folder for the package. It lasts as long as the process, as executors that join later fetch from it."""
+    """Make the zip file's folder. It lasts as long as the process, as executors that join later fetch from it."""
     return tempfile.TemporaryDirectory(prefix="ctrmill-")
 
 
 def _modules(entry: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
-    """The code and presets at or below `entry`, which may itself be in a zip file that spark-submit was given."""
+    """Yield the path and content of each module and preset below `entry`, which may itself be in a zip file."""
     if entry.is_dir():
         for child in sorted(entry.iterdir(), key=lambda child: child.name):
             yield from _modules(child, f"{path}/{child.name}")
@@ -35,7 +35,7 @@ def _modules(entry: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
 
 @cache
 def package() -> str:
-    """A zip file of the code that tasks run. Its name follows its content, so a session takes it only once."""
+    """Write the zip file, and return its path. The name is a digest, so a session accepts it more than once."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for module, source in _modules(resources.files("ctrmill"), "ctrmill"):
@@ -46,7 +46,7 @@ def package() -> str:
 
 
 def probe(paths: dict[str, str]) -> Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]:
-    """A task that yields what is wrong where it runs. `paths` maps each file to look for to its name in a message."""
+    """Make a task that yields a message if a library or a file is missing. `paths` maps files to their shown names."""
 
     def task(_: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         import platform

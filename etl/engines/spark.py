@@ -1,16 +1,14 @@
 """The engine for clusters: Spark schedules, retries and shuffles, through the DataFrame API of Spark 3.5.
 
-It takes the same route on one machine as on many. Executors get the package from the driver.
+The code is the same on one machine as on many. Executors get ctrmill from the driver, and need not have it installed.
 """
 
 import json
 import os
 import pickle
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial, reduce
 from typing import TypeAlias
@@ -34,7 +32,7 @@ _Dataset: TypeAlias = DataFrame | list[spill.Spill]  # yet to be computed, or in
 
 
 def repartition(frame: DataFrame, partitions: int, keys_each: int, *, ordered: bool) -> DataFrame:
-    """Moves each row to partition `key // keys_each`, and sorts each partition by key if `ordered`."""
+    """Move each row to partition `key // keys_each`, and sort each partition by key if `ordered`."""
     routes = ",".join(map(str, spark_tasks.routes(partitions)))
     routed = frame.selectExpr("*", f"array({routes})[int(key div {keys_each})] as route")
     moved = routed.repartition(partitions, "route").drop("route")
@@ -52,7 +50,7 @@ class SparkEngine(Engine):
             self.start()  # in cluster mode, YARN fails a driver that has no session after 100 seconds
 
     def start(self, settings: dict[str, str] | None = None) -> SparkSession:
-        """The session. If there is none yet, it starts one with these `settings`."""
+        """Return the session, after starting one with these `settings` if there is none."""
         if self._session is None:
             with terminal.progress("Starting Spark", None):
                 self._session = self._stack.enter_context(session.start(self._master, settings))
@@ -61,7 +59,7 @@ class SparkEngine(Engine):
 
     @cached_property
     def spark(self) -> SparkSession:
-        """The session, once its executors have the package and have shown that they see the logs and the store."""
+        """The session, ready for tasks. Raises `UsageError` if executors lack a library, a log or the store."""
         spark = self.start()
         if not spark.conf.get(session.EMBEDDED, None):
             session.send_package(spark)
@@ -81,7 +79,7 @@ class SparkEngine(Engine):
     def apply(
         self, dataset: _Dataset, task: Callable[[int, Batches], Batches], schema: StructType | str = _SCHEMA
     ) -> DataFrame:
-        _ = self.spark
+        _ = self.spark  # executors need the package before a task can be sent
         if isinstance(dataset, list):
             task = partial(spill.feed, task, dataset)
             dataset = self.range(len(dataset), len(dataset))
@@ -92,12 +90,13 @@ class SparkEngine(Engine):
     ) -> DataFrame:
         # Adaptive execution would run no task at all after an empty shuffle. So one row is added, which tasks drop.
         filler = self.range(1, 1).selectExpr("key", "binary(null)", "binary(null)")
-        joined = reduce(lambda a, b: a.union(b), [*map(self._frame, sources), filler])
+        frames = [self.apply(each, spill.unchanged) if isinstance(each, list) else each for each in sources]
+        joined = reduce(lambda a, b: a.union(b), [*frames, filler])
         return repartition(joined, partitions, keys_each, ordered=ordered)
 
     def run(self, title: str, dataset: _Dataset, task: Callable[[int, Batches], R]) -> list[R]:
         has_fragments = isinstance(dataset, list) or dataset.columns[1:] == ["records", "strings"]
-        with session.configured(self.spark, _SMALL_BATCHES if has_fragments else {}), self._progress(title):
+        with session.configured(self.spark, _SMALL_BATCHES if has_fragments else {}), terminal.progress(title, None):
             reports = self.apply(dataset, partial(spark_tasks.reporting, task)).collect()
         found = dict(pickle.loads(spark_tasks.decompress(row.records)) for row in reports)
         return [found[partition] for partition in sorted(found)]
@@ -112,50 +111,21 @@ class SparkEngine(Engine):
         return (cell for each in dataset for batch in each.read() for cell in batch["records"].to_pylist())
 
     def save(self, title: str, frame: DataFrame) -> list[spill.Spill]:
-        """Computes any `frame` now, into a file for each partition. They last until the job ends."""
+        """Compute `frame` now, into a scratch file for each partition. The files last until the job ends."""
         return self.persist(title, frame, spill.as_one_output, 1)[1][0]
 
     def cache(self, frame: DataFrame) -> DataFrame:
-        """Computes `frame` now, and gives a frame that reads the saved rows."""
+        """Compute `frame` now, and return a frame that reads the saved rows."""
         return self.apply(self.save("Saving rows", frame), spill.unchanged, frame.schema)
 
     @cached_property
     def _spills(self) -> str:
         return self.scratch()
 
-    def _frame(self, dataset: _Dataset) -> DataFrame:
-        return self.apply(dataset, spill.unchanged) if isinstance(dataset, list) else dataset
-
-    @contextmanager
-    def _progress(self, title: str) -> Iterator[None]:
-        """Shows the share of the running jobs' tasks that is done. Spark Connect does not tell it."""
-        if not (terminal.stderr.is_terminal and session.is_classic(self.spark)):
-            with terminal.progress(title, None):
-                yield
-            return
-        tracker, done = self.spark.sparkContext.statusTracker(), threading.Event()
-
-        def watch() -> None:
-            with terminal.progress(title, 1) as advance:
-                shown = 0.0
-                while not done.wait(0.5):
-                    jobs = filter(None, map(tracker.getJobInfo, tracker.getActiveJobsIds()))
-                    stages = [stage for job in jobs for stage in map(tracker.getStageInfo, job.stageIds) if stage]
-                    share = sum(stage.numCompletedTasks / stage.numTasks / len(stages) for stage in stages)
-                    advance(max(share - shown, 0))
-                    shown = max(share, shown)
-
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(watch)
-            try:
-                yield
-            finally:
-                done.set()
-
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Raises Ctrl-C in place of the errors that follow from it. It breaks the connection to the JVM."""
+    """Raise `KeyboardInterrupt` in place of the errors that follow when Ctrl-C breaks the connection to the JVM."""
     try:
         yield
     except Exception as error:
@@ -168,7 +138,7 @@ def _interruptible() -> Iterator[None]:
 
 @contextmanager
 def connect(spark: SparkSession | None, master: str | None, store: str, user: str) -> Iterator[SparkEngine]:
-    """The engine for one job of the command `user`. A task's expected failure is raised, not a Java trace."""
+    """Give the engine for one job of the command `user`, and turn the Java traces of known failures into our errors."""
     with _interruptible(), ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # no task uses pandas
         try:

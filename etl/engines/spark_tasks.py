@@ -31,7 +31,7 @@ def decompress(content: bytes | pa.Buffer) -> bytes:
 
 
 def _recoded(code: Callable[[pa.Buffer], bytes], batch: pa.RecordBatch) -> pa.RecordBatch:
-    """The batch with `code` applied to each buffer of each fragment. The rows of a DataFrame stay as they are."""
+    """Apply `code` to both buffers of each fragment. A batch with other columns is returned as it is."""
     if batch.schema.names != fragments.SCHEMA.names:
         return batch
     if batch["records"].null_count:  # the row that `shuffle` adds
@@ -41,7 +41,7 @@ def _recoded(code: Callable[[pa.Buffer], bytes], batch: pa.RecordBatch) -> pa.Re
 
 
 def run(task: Callable[[int, Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
-    """Runs `task` on one partition. An expected failure is marked, for the driver to find in the Java trace."""
+    """Run `task` on one partition. An expected error is spelled after `MARK`, for the driver to find in the trace."""
     pa.set_cpu_count(1)  # Spark gives a task one core
     context = TaskContext.get()
     assert context
@@ -54,12 +54,12 @@ def run(task: Callable[[int, Batches], Batches], batches: Batches) -> Iterator[p
 
 
 def reporting(task: Callable[[int, Batches], R], partition: int, batches: Batches) -> Batches:
-    """Yields the result of `task` as one fragment, for the driver to collect."""
+    """Yield the result of `task` as one fragment, for the driver to collect."""
     yield fragments.single(0, pickle.dumps((partition, task(partition, batches))))
 
 
 def routes(partitions: int) -> list[int]:
-    """For each partition, an int that `DataFrame.repartition` sends there. It takes Murmur3's hash with the seed 42."""
+    """Find, for each partition, an int that `DataFrame.repartition` sends there. Spark hashes by Murmur3, seed 42."""
 
     def rotated(words: np.ndarray, bits: int) -> np.ndarray:
         return np.asarray(words << bits | words >> 32 - bits)

@@ -1,6 +1,6 @@
-"""Files in which Spark's tasks leave Arrow batches for later tasks.
+"""Saves Arrow batches to scratch files, for later Spark tasks to read.
 
-They take the place of Spark's cache, which some platforms refuse, and which is computed anew when an executor is lost,
+The files replace Spark's cache, which some platforms refuse, and which is computed anew when an executor is lost,
 perhaps with its rows in another order. Each attempt of a task writes files of its own, and only those that Spark
 reports are read.
 """
@@ -18,13 +18,13 @@ from ctrmill.formats.core.storage import files
 
 @dataclass(frozen=True)
 class Spill:
-    """What one task gave to one output. If that is nothing, there is no file."""
+    """The file that holds one output of one task. It does not exist if the output is empty."""
 
     path: str
     sizes: list[int]  # each batch's rows
 
     def read(self, low: int = 0, high: int | None = None) -> Iterator[pa.RecordBatch]:
-        """The rows from number `low` up to `high`. Either may lie outside the file."""
+        """Read the rows from number `low` up to `high`. Either number may lie outside the file."""
         high = sum(self.sizes) if high is None else min(high, sum(self.sizes))
         if max(low, 0) >= high:
             return
@@ -39,7 +39,7 @@ class Spill:
 def write(
     task: Callable[[int, Batches], Outputs[R]], folder: str, outputs: int, partition: int, batches: Batches
 ) -> tuple[R, list[Spill]]:
-    """Runs `task` on one partition. Gives its report, and a new file in `folder` for each output."""
+    """Run `task` on one partition, and save each output to a new file in `folder`. Returns its report and the files."""
     spills = [Spill(files.join(folder, f"{uuid.uuid4().hex}.arrow"), []) for _ in range(outputs)]
     options, writers = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1)), {}
     reports: list[R] = []
@@ -54,7 +54,7 @@ def write(
 
 
 def feed(task: Callable[[int, Batches], Batches], spills: Sequence[Spill], _: int, numbers: Batches) -> Batches:
-    """Runs `task` on the file whose number it is given. Within a union, Spark's own partition number is another."""
+    """Run `task` on the spills that `numbers` name. Spark's own partition number is wrong within a union."""
     return (batch for number in keys(numbers) for batch in task(number, spills[number].read()))
 
 

@@ -1,4 +1,4 @@
-"""Counting values in bounded memory.
+"""Counts each field's values, in bounded memory.
 
 Each block's counts go to ranges of their values' hashes, so a value that is in most rows costs one entry a block, and
 unique values spread evenly. A task merges some ranges with the same ranges of the parent's counts, and stores them
@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
-from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.formats.core.columns.arrays import Bytes, allocate, read_only
 from ctrmill.formats.core.compute.kernels import in_place_kernel
@@ -46,7 +45,7 @@ _HASHED_BYTES = 1024
 
 
 def hashes(fields: Fields, values: pa.Array) -> Hashes:
-    """Stored counts are laid out by these, so they can never change. Different values may share one."""
+    """Hash each pair of field and value. Stored counts are laid out by this hash, so it can never change."""
     result = allocate(len(values), np.uint64)
     _hash(read_only(fields), *unwrap(values), result)
     return result
@@ -63,32 +62,33 @@ def range_of(hashed: Hashes, ranges: int) -> Numbers:
 
 
 def ranges_for(entries: int, parent: Version | None = None) -> int:
-    """Into how many ranges to cut these entries and the parent's counts: a power of two, and no fewer than it has."""
+    """Choose how many ranges of hashes suit `entries` and the parent's counts: a power of two, at least its own."""
     inherited = stored(parent)
     tasks = math.ceil((entries + sum(part.rows for part in inherited)) / TASK_ENTRIES)
     return max(len(inherited), min(1 << max(0, tasks - 1).bit_length(), MAX_RANGES))
 
 
 def stored(version: Version | None) -> list[Part]:
+    """List a version's files of counts."""
     return [part for part in (version.manifest.files if version else ()) if part.path.startswith("counts/")]
 
 
-def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
-    """An order by hash that puts equal entries together, and where in it each different entry starts."""
-    order, new = sorting.argsort(hashed), np.empty(len(hashed), bool)
+def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Sort entries by hash. Returns the order, in which equal entries adjoin, and where each new entry starts in it."""
+    order, new = np.argsort(hashed), np.empty(len(hashed), bool)
     entries = hashed, read_only(fields), *unwrap(values)
     if _mark_changes(order, *entries, new):
         table = pa.table({"hash": hashed, "field": fields, "value": values})
-        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.int32)
+        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.intp)
         _mark_changes(order, *entries, new)
     return order, np.flatnonzero(new)
 
 
 @in_place_kernel
 def _mark_changes(
-    order: NDArray[np.int32], hashed: Hashes, fields: Fields, offsets: Offsets, content: Bytes, new: NDArray[np.bool_]
+    order: NDArray[np.intp], hashed: Hashes, fields: Fields, offsets: Offsets, content: Bytes, new: NDArray[np.bool_]
 ) -> bool:
-    """Marks the entries that differ from the one before them in `order`. True if different ones share a hash."""
+    """Mark in `new` the entries that differ from the one before in `order`. Returns whether two hashes collided."""
     collided = False
     for at in range(len(order)):
         new[at] = at == 0 or hashed[order[at]] != hashed[order[at - 1]]
@@ -107,7 +107,7 @@ def send(rows: fragments.RowFormat, records: NDArray[np.void], values: pa.Array,
 
 
 def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
-    """The values of all counted fields end to end, and the field of each."""
+    """Join all counted fields' values into one array. Returns each value's field index, and that array."""
     return np.repeat(np.arange(len(values), dtype=np.uint16), [len(each) for each in values]), pa.concat_arrays(values)
 
 
@@ -121,14 +121,14 @@ def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
 
 
 def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.Array, Numbers]:
-    """The fields, values and numbers of stored rows."""
+    """Split stored rows into their field indices, their values, and the column `number`."""
     names = table["field"].combine_chunks()
     fields = pc.index_in(names.dictionary, pa.array(recipe.counted)).take(names.indices).to_numpy().astype(np.uint16)
     return fields, table["value"].combine_chunks().view(pa.binary()), table[number].to_numpy()
 
 
 def read_ids(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFormat, ranges: int) -> Dataset:
-    """A stored vocabulary, as fragments whose `number` is -1 minus the id."""
+    """Read a stored vocabulary as fragments, keyed by range of hashes. A record's `number` is -1 minus its id."""
     path = files.join(folder, VOCABULARY)
     groups = pq.read_metadata(files.open_input(path))
 
@@ -147,7 +147,7 @@ def read_ids(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFor
 
 @dataclass(frozen=True)
 class MergeReport:
-    """What a merging task reports."""
+    """The outcome of merging one bucket's counts. Candidates are values that have an id, or have earned one."""
 
     file: Part | None
     distinct: Numbers  # for each counted field
@@ -167,7 +167,7 @@ class Merge:
     forget_after: int
 
     def run(self, engine: Engine, partials: Dataset, ranges: int) -> tuple[list[MergeReport], Dataset]:
-        """The dataset holds packed tables of the candidates: values that have an id, or have reached the threshold."""
+        """Merge all counts. Returns each bucket's report, and a dataset of its candidates as packed tables."""
         inherited = [read_ids(engine, self.parent.path, self.recipe, FORMAT, ranges)] if self.parent else []
         moved = engine.shuffle("Sharing out counts", [partials, *inherited], self.buckets, ranges // self.buckets)
         engine.release(partials)
@@ -205,9 +205,8 @@ class Merge:
             numbers = np.maximum(numbers, 0)
             fresh = np.add.reduceat(numbers * (order < len(records)), starts)
             total: Numbers = np.asarray(np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0), np.int64)
-            ages = (np.maximum.reduceat(np.concatenate(all_ages).take(order), starts) + 1).clip(max=MAX_AGE) * (
-                fresh == 0
-            )
+            before = np.maximum.reduceat(np.concatenate(all_ages).take(order), starts)
+            ages = (before + 1).clip(max=MAX_AGE) * (fresh == 0)
             if self.forget_after:
                 gone = ages >= self.forget_after
                 np.add.at(forgotten[0], fields[gone], ids[gone] >= 0)

@@ -1,4 +1,4 @@
-"""From parsed blocks to encoded rows: by a vocabulary in each process's memory if it fits, and by a join if not."""
+"""Replaces values with ids: from a vocabulary in memory if it fits, and otherwise by a join."""
 
 import math
 import threading
@@ -14,7 +14,7 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Engine
 from ctrmill.etl.stages import count, parse
 from ctrmill.etl.stages.order import Numbers
-from ctrmill.etl.stages.write import Plan, Written, write_splits
+from ctrmill.etl.stages.write import PartPlan, Written, write_splits
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
@@ -24,7 +24,7 @@ from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, read_vocabulary
 from ctrmill.formats.store.versions import VOCABULARY
 
-# A block asks for the id of the value in its `slot`, under its own key as `number`. The vocabulary comes the same way.
+# A lookup has its block's key as `number`, and its value's index there as `slot`. The vocabulary's rows have -1 - id.
 _LOOKUPS = fragments.RowFormat([("number", "<i8"), ("field", "<u2"), ("slot", "<i4")], 1)
 # Matches are shuffled together with blocks. They have no strings, where a block has its positions.
 _MATCHES = fragments.RowFormat([("id", "<i8"), ("slot", "<i4")], 0)
@@ -38,7 +38,7 @@ def _loaded(encoding: "Encoding") -> Encoder:
 
 
 def _shared_encoder(encoding: "Encoding") -> Encoder:
-    """A process reads the vocabulary once for all its tasks."""
+    """Return the process's one encoder, so that all its tasks share one copy of the vocabulary."""
     with _LOADING:
         return _loaded(encoding)
 
@@ -47,11 +47,11 @@ def _shared_encoder(encoding: "Encoding") -> Encoder:
 class Encoding:
     """Encodes parsed blocks, and hands their rows to the stage that writes parts."""
 
-    digest: str  # stands for all the rest
+    digest: str  # of the other fields, so it alone is the cache's key
     recipe: Recipe = field(compare=False)
     statistics: Statistics = field(compare=False)
     fields: tuple[FieldSummary, ...] = field(compare=False)
-    plan: Plan = field(compare=False)
+    plan: PartPlan = field(compare=False)
 
     def encoder(self, vocabulary: pa.Table) -> Encoder:
         return Encoder(self.recipe, self.statistics, self.fields, vocabulary)
@@ -70,12 +70,12 @@ class Encoding:
             _loaded.cache_clear()  # this process may go on to train
 
     def _values(self, block: Block) -> tuple[count.Fields, pa.Array]:
-        """The block's distinct values, by vocabulary."""
+        """List the block's distinct values of each counted field, as `count.flatten` does."""
         members = ([block.values(each) for each in self.recipe.sharing(name)] for name in self.recipe.counted)
         return count.flatten([pc.unique(pa.concat_arrays(each)) if each[1:] else each[0] for each in members])
 
     def write_by_join(self, engine: Engine, parsed: parse.Parsed, ids: int, rows: int) -> Written:
-        """Each block's distinct values meet the vocabulary in ranges of hashes, and their ids come back to it."""
+        """Look ids up by a join: blocks' distinct values meet the vocabulary by hash. Then write the parts."""
         blocks, ranges = parsed.blocks, count.ranges_for(parsed.summary.values + ids)
         encoders = len(self.plan.keys)  # tasks that encode, each with about a chunk's rows
 

@@ -1,4 +1,4 @@
-"""The order in which values get their ids. The driver sorts the values that have earned one, on disk if need be."""
+"""Sorts the values that get ids into the order of their ids. It runs on the driver, and on disk if need be."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,7 @@ def fits_memory(buckets: Sequence[count.MergeReport]) -> bool:
 
 
 def ranked(engine: Engine, recipe: Recipe, candidates: Dataset) -> Ranked:
-    """Gives a field's candidates: those with an id by that id, then the others by falling count and by text.
+    """Return a function from a field to its candidates: those with an id first, then by falling count and by text.
 
     Fields must be asked for in the recipe's order.
     """

@@ -1,8 +1,8 @@
-"""Where each row goes, as a pure function of the seed and the row's number in the input.
+"""Gives each row its split and position, as a pure function of the seed and the row's number in the input.
 
 Rows are numbered from 0 through the logs that are split by ratio, then the validation logs, then the test logs.
 A rejected line keeps its number. Each row gets a split and a position; a part holds a range of positions, in order.
-A split by time gives the splits and ranks instead.
+In a split by time, `time_split` supplies each row's split and rank.
 Nothing here depends on tasks, so retries, concurrent jobs and any parallelism give the same parts.
 """
 
@@ -27,7 +27,7 @@ def _keys(seed: int, purpose: str) -> NDArray[np.uint64]:
 
 
 def _mix(numbers: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
-    """A hash, whose high bits are the good ones."""
+    """Hash numbers with a key. Use the result's high bits, as the low ones are weak."""
     mixed: NDArray[np.uint64] = (numbers + key) * np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> np.uint64(29)
     mixed *= np.uint64(0x94D049BB133111EB)
@@ -35,7 +35,7 @@ def _mix(numbers: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
 
 
 def permute(numbers: Numbers, size: int, seed: int, purpose: str) -> Numbers:
-    """The images of `numbers` under a random permutation of 0..size-1, which is never held in memory.
+    """Apply a random permutation of 0..size-1 to `numbers`, without holding it in memory.
 
     A Feistel network permutes the numbers of as many bits; one that lands beyond `size` goes through it again.
     """
@@ -59,13 +59,13 @@ def permute(numbers: Numbers, size: int, seed: int, purpose: str) -> Numbers:
 
 
 def cut_by_ratio(rows: int, shares: Sequence[float]) -> tuple[int, int]:
-    """Where the train split ends, and where the validation split does."""
+    """Return the rows at which the train split and the validation split end."""
     train, valid, total = accumulate(shares)
     return round(rows * train / total), round(rows * valid / total)
 
 
 def cut_by_file(file_rows: Sequence[int], shares: Sequence[float]) -> tuple[int, int]:
-    """Likewise at the nearest ends of files, such that each split with a share has a file. There must be enough."""
+    """Like `cut_by_ratio`, but cut at ends of files. Each split with a share gets a file, so there must be enough."""
     ends = np.array([0, *accumulate(rows for rows in file_rows if rows)])
     files = len(ends) - 1
     train, valid, test = (int(share > 0) for share in shares)
@@ -76,7 +76,9 @@ def cut_by_file(file_rows: Sequence[int], shares: Sequence[float]) -> tuple[int,
 
 
 @dataclass(frozen=True)
-class Order:
+class RowOrder:
+    """The sizes of a version's splits, and the settings that place rows in them."""
+
     divided: int  # the rows that are split by ratio
     cuts: tuple[int, int]  # of those, how many go to train, and to train and valid together
     given: tuple[int, int]  # the rows of the validation logs, and of the test logs
@@ -92,7 +94,7 @@ class Order:
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """How many positions each split has. They follow one another."""
+        """How many positions each split has. Train's come first, then valid's, then test's."""
         if self.random and not self.shuffle:  # a row's position is its number, so there are gaps
             return tuple(given or self.divided for given in (0, *self.given))
         return self.sizes
@@ -106,7 +108,7 @@ class Order:
         return splits, ranks - np.array([0, *self.cuts])[splits]
 
     def positions(self, rows: Numbers, by_time: Ranks | None = None) -> Numbers:
-        """The position of each of one log's rows. Those below `spans[0]` are training rows."""
+        """Return the positions of some rows of one log. Those below `spans[0]` are training rows."""
         splits, ranks = by_time or self._ranks(rows)
         drawn = self.random and len(rows) and rows[0] < self.divided
         if drawn and not self.shuffle:
@@ -119,7 +121,7 @@ class Order:
         return ranks + starts[splits]
 
     def sampled(self, rows: Numbers) -> NDArray[np.bool_]:
-        """Which of these rows are kept, if they are negatives of the train split."""
+        """Mark the rows that negative sampling keeps, should they be negatives of the train split."""
         first, second = _keys(self.seed, "sample")[:2]
         draws = _mix(_mix(rows.astype(np.uint64), first) >> np.uint64(11), second) >> np.uint64(11)
         return draws < self.negative_rate * 2**53

@@ -17,7 +17,7 @@ Counts = NDArray[np.int64]  # how many rows hold each value
 
 
 def exact_sum(values: Floats, counts: Counts) -> Fraction:
-    """The sum, with no rounding. Each round takes the leading bits of every value (Rump, Ogita and Oishi)."""
+    """Compute Σ values × counts with no rounding. Each round takes the leading bits (Rump, Ogita and Oishi)."""
     total, spare_bits = Fraction(0), int(counts.sum()).bit_length() + 1
     while largest := max(values.max(initial=0), -values.min(initial=0)):
         pivot = math.ldexp(1, math.frexp(largest)[1] + spare_bits)
@@ -28,7 +28,7 @@ def exact_sum(values: Floats, counts: Counts) -> Fraction:
 
 
 def exact_squares(values: Floats, counts: Counts) -> Fraction:
-    """The sum of squares, with no rounding: each value is split in halves, which multiply exactly."""
+    """Compute Σ values² × counts with no rounding, by splitting each value in halves that multiply exactly."""
     spread = values * (2.0**27 + 1)
     high = spread - (spread - values)
     low = values - high
@@ -79,12 +79,12 @@ class Histogram:
         return Histogram(self.bins[firsts] >> bits, np.add.reduceat(self.counts, firsts), self.dropped + bits)
 
     def edges(self, buckets: int) -> Floats:
-        """The edges between buckets of equal counts. A value that would fill several gets one to itself."""
+        """Find the edges between buckets of equal counts. A value that would fill several gets one to itself."""
         below = np.cumsum(self.counts)
         places = np.unique(np.searchsorted(below * buckets, np.arange(1, buckets) * below[-1]) + 1)
         return _ordered(self.bins[places[places < len(self.bins)]] << self.dropped).view(np.float64)
 
 
 def _ordered(bits: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The bits of floats as integers in the same order, and back."""
+    """Map the bits of floats to integers that sort as the floats do. Applying it twice gives the bits back."""
     return bits ^ ((bits >> 63) & np.int64(2**63 - 1))

@@ -31,18 +31,18 @@ class Transform:
     default: float | None = None
 
     def summarize(self, numbers: Floats, counts: Counts) -> Any:
-        """What `fit` needs to know of training rows that hold each number so many times, or None. Summaries add."""
+        """Summarise, for `fit`, rows that hold each number `counts` times. Summaries add, and None is empty."""
 
     def fit(self, summary: Any) -> Fitted:
-        """What the manifest stores. `summary` is None if no training row had a number."""
+        """Compute the statistics that the manifest stores. `summary` is None if no training row had a number."""
         return {}
 
     def apply(self, numbers: Floats, fitted: Fitted) -> Any:
-        """The model's input for each number. NaN is a missing number, and infinity an unreadable one."""
+        """Compute the model's input for each number [N]. NaN is a missing number, and infinity an unreadable one."""
         raise NotImplementedError
 
     def examples(self, fitted: Fitted, random: np.random.Generator, count: int) -> Floats:
-        """Numbers like those that it was fitted to."""
+        """Draw `count` raw numbers like those that it was fitted to, with which to check an export."""
         return random.choice(fitted.get("edges") or random.lognormal(2, 2, count), count)
 
     def _filled(self, numbers: Floats) -> Floats:
@@ -79,7 +79,7 @@ class Unscaled(Transform):
 
 @dataclass(frozen=True)
 class Scaled(Unscaled):
-    """(x − shift) / scale. The shift is the least training number, and the scale their range, unless overridden."""
+    """Gives (x − shift) / scale. By default, the shift is the least training number, and the scale is their range."""
 
     fit_max: float = math.inf
 

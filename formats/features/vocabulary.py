@@ -1,4 +1,4 @@
-"""From counts to ids, and the file that holds them.
+"""Gives ids to counted values, and writes and reads vocabulary.parquet.
 
 A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
 its buckets. Values that are ids already come first instead, and their missing id last. A field that shares another's
@@ -52,7 +52,7 @@ Ranked = Callable[[str], Iterable[pa.RecordBatch]]
 
 
 def hash_values(values: pa.StringArray) -> NDArray[np.int64]:
-    """Σ byte[i] × HASH_WEIGHTS[i mod 256], mod HASH_PRIME, over UTF-8. Nothing overflows, so TensorFlow agrees."""
+    """Hash each string as Σ byte[i] × HASH_WEIGHTS[i mod 256] mod HASH_PRIME, which TensorFlow can repeat exactly."""
     hashes = np.empty(len(values), np.int64)
     _hash(*unwrap(values), hashes)
     return hashes
@@ -68,18 +68,18 @@ def _hash(offsets: Offsets, content: Bytes, hashes: NDArray[np.int64]) -> None:
 
 
 def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
-    """The rows of a vocabulary file, in `SCHEMA`: all of them, or those that pass the filter `wanted`."""
+    """Read a vocabulary file's rows, in `SCHEMA`: all of them, or those that pass the filter `wanted`."""
     with files.open_input(path) as file, parquet.explaining_errors(path):
         return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
 
 
 def known_values(vocabulary: pa.Table, name: str) -> pa.Table:
-    """The field's values that have an id of their own."""
+    """Keep the rows of one field's values that have an id of their own."""
     return vocabulary.filter((pc.field("field") == name) & (pc.field("value") != ""))
 
 
 def counted_values(path: str, name: str) -> pa.Table:
-    """The `known_values` of a stored vocabulary, commonest first."""
+    """Read one field's `known_values` from a file, commonest first."""
     own = known_values(read_vocabulary(path, pc.field("field") == name), name)
     return own.sort_by([("count", "descending"), ("id", "ascending")]).combine_chunks()
 
@@ -101,7 +101,7 @@ class FieldSummary(Document):
 
     @property
     def owner(self) -> str:
-        """The field that its values stand under in the vocabulary."""
+        """The field under whose name the vocabulary lists this one's values."""
         return self.shares or self.name
 
     @property
@@ -123,7 +123,7 @@ class Forgotten:
 
 
 @dataclass(frozen=True)
-class Parent:
+class ParentVocabulary:
     """The vocabulary that a child version grows from."""
 
     path: str
@@ -133,8 +133,8 @@ class Parent:
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    """What a manifest says of the ids."""
+class WrittenVocabulary:
+    """What the manifest records of a vocabulary: its number of ids, its digest, its fields and its file."""
 
     ids: int
     encoding: str
@@ -143,8 +143,13 @@ class Vocabulary:
 
 
 def write_vocabulary(
-    path: str, recipe: Recipe, statistics: Statistics, totals: Totals, ranked: Ranked, parent: Parent | None = None
-) -> Vocabulary:
+    path: str,
+    recipe: Recipe,
+    statistics: Statistics,
+    totals: Totals,
+    ranked: Ranked,
+    parent: ParentVocabulary | None = None,
+) -> WrittenVocabulary:
     """Give ids to the values that the recipe admits, and write them to `path`, in bounded memory."""
     builder = _Builder(recipe, totals, parent)
     rows = (batch for name in recipe.schema.fields if name not in recipe.shares for batch in builder.rows(name, ranked))
@@ -163,11 +168,11 @@ def write_vocabulary(
     layout = [(summary.name, summary.ranges, summary.missing_id, summary.rare_id) for summary in fields]
     hashes = [running.hexdigest() for running in builder.digests]
     encoding = digest([rules, statistics, layout, hashes, *([recipe.missing] if recipe.missing else [])])
-    return Vocabulary(builder.ids, encoding, fields, part)
+    return WrittenVocabulary(builder.ids, encoding, fields, part)
 
 
 def _regrouped(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    """Row groups of one size, so that the file's bytes do not depend on how the values arrived."""
+    """Cut rows into groups of `GROUP_ROWS`, so that the file's bytes do not depend on how they arrived."""
     held = SCHEMA.empty_table()
     for batch in batches:
         held = pa.concat_tables([held, pa.table(batch)])
@@ -185,7 +190,7 @@ def _batch(name: str, values: pa.Array, ids: object, counts: object) -> pa.Recor
 class _Builder:
     """Hands out ids, field by field."""
 
-    def __init__(self, recipe: Recipe, totals: Totals, parent: Parent | None) -> None:
+    def __init__(self, recipe: Recipe, totals: Totals, parent: ParentVocabulary | None) -> None:
         self.recipe, self.totals = recipe, totals
         self.forgotten = defaultdict(Forgotten, parent.forgotten if parent else {})
         self.renumbers = not parent or any(each.ids for each in self.forgotten.values())  # no parent's id is kept
@@ -205,7 +210,7 @@ class _Builder:
         return FieldSummary(name, (), None, None, *counts, shares=self.recipe.shares.get(name))
 
     def rows(self, name: str, ranked: Ranked) -> Iterator[pa.RecordBatch]:
-        """A field's rows of the file. Its counts include those of the fields that share its ids."""
+        """Give a field its ids, and yield its rows of the file, counting the fields that share its ids too."""
         rule, start, number = self.recipe.rules[name], self.ids, self.recipe.transforms.get(name)
         members = [self._summary(each) for each in self.recipe.sharing(name)]
         if isinstance(rule, Vectors) or (number and number.makes == "number"):
@@ -241,7 +246,7 @@ class _Builder:
     def _admitted(
         self, name: str, batches: Iterable[pa.RecordBatch], old: FieldSummary | None
     ) -> Iterator[tuple[pa.RecordBatch, int, int]]:
-        """Rows of the file; how often these logs hold their values; and how often the parent counted them as rare."""
+        """Yield rows for the values that get ids, their count in these logs, and their count while they were rare."""
         room = self.recipe.rules[name].max_values or self.recipe.max_values or 2**62
         expected = old.ids - len({old.missing_id, old.rare_id}) - self.forgotten[name].ids if old else 0
         for batch in batches:

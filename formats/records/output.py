@@ -1,4 +1,4 @@
-"""Writing a folder of parts with no manifest. They appear at their destination only when whole."""
+"""Writes a folder of parts with no manifest, which appears at its destination only when whole."""
 
 import logging
 import posixpath
@@ -74,7 +74,7 @@ class Output:
 
     @contextmanager
     def staged(self, overwrite: bool) -> Iterator[None]:
-        """`check`, `begin` and `end` around a block, for a job that runs in one process."""
+        """Call `check` and `begin` before a block, and `end` after it, for a job that runs in one process."""
         self.check(overwrite)
         try:
             self.begin()
@@ -101,7 +101,7 @@ class Output:
         return path
 
     def _stored(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The rows in batches of bounded size, cast to the types that the format stores."""
+        """Cut rows into batches of bounded size, and cast them to the types that the format stores."""
         for whole in batches:
             if len(whole) and not self._schema:
                 raise DataError(f"{self.path}: the rows have no columns, so there is nothing to write.")
@@ -115,13 +115,12 @@ class Output:
                     if column.null_count < len(column):
                         self._has_values[name] = True
                 if self._codec.name != "parquet":
-                    batch = pa.record_batch(
-                        list(map(self._without_null_items, batch.schema.names, batch.columns)), batch.schema
-                    )
+                    filled = list(map(self._without_null_items, batch.schema.names, batch.columns))
+                    batch = pa.record_batch(filled, batch.schema)
                 yield batch
 
     def _without_null_items(self, name: str, column: pa.Array) -> pa.Array:
-        """Only Parquet can hold a null inside a list. A sequence's step may be null, but not a value within one."""
+        """Refuse nulls inside lists, or drop them if lossy. A sequence's step may be null, but not a value in it."""
         if arrays.is_sequence(column.type):
             steps, offsets = arrays.split_lists(column)
             return arrays.join_lists(self._without_null_items(name, steps), offsets, arrays.absent_rows(column))

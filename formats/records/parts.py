@@ -59,8 +59,8 @@ class Part(Document):
     def check(self, folder: str) -> str:
         """Return the file's full path. Raises `StoredError` if the file is missing or damaged."""
         path = files.join(folder, self.path)
-        if self.fault(folder):
-            raise StoredError(f"{path} is missing or damaged. {_RESTORE}", path)
+        if fault := self.fault(folder):
+            raise StoredError(f"{path} is missing or damaged: it {fault}. {_RESTORE}", path)
         return path
 
 

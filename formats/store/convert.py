@@ -1,7 +1,8 @@
-"""A dataset version in another format, as a new version with the same rows."""
+"""Converts a dataset version to another format, as a new version with the same rows."""
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,27 +16,16 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.converting.conversion import Rows, reshard, warn_of_empty
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.codecs import CODECS, Format
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.manifest import ID_SCHEME, LAYOUT, Split
 from ctrmill.formats.store.versions import ID, ID_DIGITS, MANIFEST, Version, commit, version_ids
 
 
-def _copy(source: str, destination: str, file: Part) -> None:
-    path, digest = files.join(source, file.path), hashlib.sha256()
-    with files.open_input(path, whole=True) as old, files.atomic_output(files.join(destination, file.path)) as new:
-        while content := old.read(CHUNK_BYTES):
-            digest.update(content)
-            new.write(content)
-        if digest.hexdigest() != file.digest:
-            raise DataError(f"{path} is damaged: its digest is not the one in the manifest. Restore it from a copy.")
-
-
 def convert_version(
     version: Version, destination: str, format: Format, count: int | None, compression: str | None
 ) -> Version:
-    """A new version in the store `destination`, with the same rows, vocabulary, encoding and lineage."""
+    """Commit a copy of `version` to the store `destination`, with `count` parts a split. An intact one is reused."""
     old, compression = version.manifest, CODECS[format].compression(compression)
     names = [] if files.info(destination).is_file else [entry.base_name for entry in files.children(destination)]
     others = [name for name in names if not (ID.fullmatch(name) or name == "tags" or name.startswith("."))]
@@ -47,12 +37,14 @@ def convert_version(
     folder = files.join(destination, new_id)
     with leases.in_use(version.path, folder):
         if published := files.exists(files.join(folder, MANIFEST)):
-            if whole := _if_intact(folder):
-                return commit(destination, whole.manifest)
+            with suppress(DataError):
+                found = Version.at(folder)
+                if not any(ordered_map(lambda part: part.fault(folder), found.parts, pa.cpu_count())):
+                    return commit(destination, found.manifest)
             terminal.log.warning(f"{folder} is damaged, so it is converted again.")
         splits = _convert_splits(version, folder, format, count, compression)
         for file in old.files:
-            _copy(version.path, folder, file)
+            files.copy(file.check(version.path), files.join(folder, file.path))
         settings = old.settings | {"converted_from": old.id, "format": format} | ({"parts": count} if count else {})
         new = replace(
             old, layout=LAYOUT, id=new_id, format=format, compression=compression, settings=settings, splits=splits
@@ -60,14 +52,6 @@ def convert_version(
         if published:
             documents.write_json(files.join(folder, MANIFEST), new, checksum=True)
         return commit(destination, new)
-
-
-def _if_intact(folder: str) -> Version | None:
-    try:
-        version = Version.at(folder)
-    except DataError:
-        return None
-    return version if all(ordered_map(lambda part: part.is_intact(folder), version.parts, pa.cpu_count())) else None
 
 
 def _convert_splits(

@@ -1,4 +1,4 @@
-"""Whatever a user names, a dataset version or plain data files, as Arrow batches."""
+"""Reads a dataset version, or plain data files, as Arrow batches: for `head`, `read_batches` and `tf_dataset`."""
 
 import posixpath
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from ctrmill.formats.store.versions import MANIFEST, Version, open_version, vers
 
 
 def version_at(path: str) -> Version | None:
-    """The version that `path` names, or None if it names plain data files."""
+    """Open the version that `path` names, or return None if it names plain data files."""
     if files.info(path).is_file:
         return None
     named = "@" in posixpath.basename(path) and not files.exists(path) and "*" not in path
@@ -28,17 +28,22 @@ def version_at(path: str) -> Version | None:
     return None
 
 
-def given_schema(schema: pa.Schema | str | None, version: Version | None) -> pa.Schema | None:
-    """Parse the user's `--schema`, which only plain data files may have."""
+def version_and_schema(
+    path: str, schema: pa.Schema | str | None, where: str | None = None
+) -> tuple[Version | None, pa.Schema | None]:
+    """Open the version at `path`, if it is one, and parse --schema. A version takes neither that nor --where."""
+    version = version_at(path)
+    if version and where is not None:
+        raise UsageError(f"--where chooses among partition folders, and {path} is a dataset version.")
     if version and schema is not None:
         raise UsageError(f"{version.path} is a dataset version, and has a schema of its own. Give none.")
     if isinstance(schema, str):
         schema = columns.parse_schema(schema)
-    return None if schema is None else columns.distinct(schema, "The schema")
+    return version, None if schema is None else columns.distinct(schema, "The schema")
 
 
 def split_of(version: Version, split: str) -> Split:
-    """The split of that name, or a `UsageError`."""
+    """Return the split of that name, or raise `UsageError`."""
     splits = version.manifest.splits
     if split not in splits:
         raise UsageError(f"'{split}' is not a split. Choose from: {', '.join(splits)}.")
@@ -46,18 +51,18 @@ def split_of(version: Version, split: str) -> Split:
 
 
 def split_rows(version: Version, split: str) -> Iterator[Batch]:
-    """A split's rows, in stored order."""
+    """Yield a split's rows, in stored order."""
     return (batch for part in split_of(version, split).parts for batch in version.read(part))
 
 
 def read_version(version: Version, split: str) -> pa.RecordBatchReader:
-    """A split with one column a field, whatever its format."""
+    """Read a split with one column for each field, whatever its format."""
     layout = Layout(version.manifest.schema, "parquet")
     return pa.RecordBatchReader.from_batches(layout.columns, map(layout.to_arrow, split_rows(version, split)))
 
 
 def read_files(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBatchReader:
-    """The rows of plain data files. With no `schema`, a first pass over all of them infers it."""
+    """Read plain data files. With no `schema`, a first pass over all of them infers it."""
     found = datafiles.open_files([path], schema)
     whole = datafiles.survey(found)[0] if schema is None else schema
     batches = (batch for file in found for batch in file.read(whole, lossy, pa.cpu_count()))
@@ -65,7 +70,7 @@ def read_files(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBat
 
 
 def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
-    """A split's first rows, for `head`."""
+    """Read a split's first rows."""
     reader, kept = read_version(version, split), []
     while rows and (batch := next(reader, None)) is not None:
         kept.append(batch[:rows])
@@ -74,7 +79,7 @@ def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
 
 
 def first_of_files(found: list[datafiles.DataFile], rows: int, schema: pa.Schema | None) -> pa.Table:
-    """The first rows of data files, for `head`. With no `schema`, it is inferred from the chunks that hold them."""
+    """Read the first rows of data files. With no `schema`, it is inferred from the chunks that hold them."""
 
     def chunks() -> Iterator[tuple[str, pa.Schema, pa.RecordBatch]]:
         for file in found:
@@ -95,7 +100,7 @@ def first_of_files(found: list[datafiles.DataFile], rows: int, schema: pa.Schema
 
 
 def decoded(table: pa.Table, version: Version) -> pa.Table:
-    """`table` with values in place of ids: "" where a value was missing, and null where it was rare or hashed."""
+    """Replace a table's ids with their values: "" where a value was missing, and null where it was rare or hashed."""
     schema = version.manifest.schema
     names = schema.sparse + schema.lists
     lists = {name: arrays.split_lists(table[name].combine_chunks()) for name in names}

@@ -1,4 +1,4 @@
-"""What a store and a version hold, from manifests alone."""
+"""Describes a store's versions from their manifests alone, for `versions list` and `versions show`."""
 
 import json
 import posixpath
@@ -19,7 +19,7 @@ from ctrmill.formats.store.versions import MANIFEST, Version, read_tags, require
 
 
 @dataclass(frozen=True)
-class Summary:
+class VersionSummary:
     """A version's main facts: one line of `versions list`."""
 
     version: str
@@ -50,10 +50,10 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Listing:
+class VersionList:
     """The result of `versions list`."""
 
-    versions: tuple[Summary, ...]  # newest first
+    versions: tuple[VersionSummary, ...]  # newest first
     unreadable: tuple[str, ...]
 
     def __rich__(self) -> RenderableType:
@@ -84,7 +84,7 @@ class FieldRates:
 
 
 @dataclass(frozen=True)
-class Description(Summary):
+class Description(VersionSummary):
     """The result of `versions show`."""
 
     lineage: tuple[str, ...]  # the parent first
@@ -114,12 +114,12 @@ class Description(Summary):
 
 
 def created_at(folder: str) -> float:
-    """When a version was made, in Unix time: the date of its manifest's file, as a manifest holds none."""
+    """Return when a version was made, in Unix time. A manifest holds no date, so this is its file's."""
     return float(files.info(files.join(folder, MANIFEST)).mtime.timestamp())
 
 
 def click_rate(manifest: Manifest) -> float | None:
-    """The first label's rate over all splits, as it was before negative sampling."""
+    """Return the first label's rate over all splits, before negative sampling, or None if no row has that label."""
     clicks, others = 0, 0.0
     for name, split in manifest.splits.items():
         if split.positives:
@@ -128,10 +128,10 @@ def click_rate(manifest: Manifest) -> float | None:
     return clicks / (clicks + others) if clicks + others else None
 
 
-def summarise(version: Version, tags: dict[str, str] | None = None) -> Summary:
+def summarise(version: Version, tags: dict[str, str] | None = None) -> VersionSummary:
     manifest = version.manifest
     tags = read_tags(posixpath.dirname(version.path)) if tags is None else tags
-    return Summary(
+    return VersionSummary(
         version=manifest.id,
         path=version.path,
         created=datetime.fromtimestamp(created_at(version.path), UTC).isoformat(timespec="microseconds"),
@@ -146,7 +146,7 @@ def summarise(version: Version, tags: dict[str, str] | None = None) -> Summary:
     )
 
 
-def listing(root: str) -> Listing:
+def listing(root: str) -> VersionList:
     ids, tags = require_versions(root), read_tags(root)
     found, unreadable = [], []
     for name in ids:
@@ -158,7 +158,7 @@ def listing(root: str) -> Listing:
     for tag, target in tags.items():
         if target not in ids:
             terminal.log.warning(f"The tag '{tag}' names {target!r:.40}, which is not in the store.")
-    return Listing(tuple(sorted(found, key=lambda summary: summary.created, reverse=True)), tuple(unreadable))
+    return VersionList(tuple(sorted(found, key=lambda summary: summary.created, reverse=True)), tuple(unreadable))
 
 
 def describe(version: Version) -> Description:
@@ -175,7 +175,7 @@ def describe(version: Version) -> Description:
 
 
 def settings(manifest: Manifest) -> dict[str, Any]:
-    """The settings that `prepare` was given, under dotted keys. Those that are unset are left out."""
+    """Flatten the settings that `prepare` was given to dotted keys, and leave out those that are unset."""
     stored = {"format": manifest.format, "compression": manifest.compression, "negative_rate": manifest.negative_rate}
     return dict(_flatten("", stored | manifest.settings | {"recipe": manifest.recipe}))
 

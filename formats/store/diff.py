@@ -1,4 +1,4 @@
-"""What differs between two versions."""
+"""Compares two versions' settings, sizes and fields, for `versions diff`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from ctrmill.formats.core import terminal
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.store import describe, drift
-from ctrmill.formats.store.describe import FieldRates, Summary
+from ctrmill.formats.store.describe import FieldRates, VersionSummary
 from ctrmill.formats.store.versions import Version
 
 
@@ -39,11 +39,11 @@ class FieldChange:
 
 
 @dataclass(frozen=True)
-class Difference:
+class VersionDiff:
     """The result of `versions diff`."""
 
-    a: Summary
-    b: Summary
+    a: VersionSummary
+    b: VersionSummary
     ancestor: str | None  # the id of the one from which the other descends
     settings: tuple[SettingChange, ...]
     fields: tuple[FieldChange, ...]  # by falling drift
@@ -64,7 +64,7 @@ class Difference:
         )
 
 
-def difference(a: Version, b: Version) -> Difference:
+def difference(a: Version, b: Version) -> VersionDiff:
     ancestor = next((x for x, y in ((a, b), (b, a)) if x.manifest.id in (old.id for old in y.manifest.lineage)), None)
     accumulated = ancestor is not None and not any(each.manifest.settings.get("forget_after") for each in (a, b))
     asked_a, asked_b = describe.settings(a.manifest), describe.settings(b.manifest)
@@ -76,7 +76,7 @@ def difference(a: Version, b: Version) -> Difference:
         rates = FieldRates.of(in_a) if in_a else None, FieldRates.of(in_b) if in_b else None
         if not (in_a and in_b) or in_a.rare_id is None or in_b.rare_id is None:
             return FieldChange(name, *rates, numbers_a.ks_statistic(numbers_b, name))
-        x, y = drift.Counts.read(a, in_a.owner), drift.Counts.read(b, in_b.owner)
+        x, y = drift.ValueCounts.read(a, in_a.owner), drift.ValueCounts.read(b, in_b.owner)
         distance = (
             drift.distance_since(*((x, y) if ancestor is a else (y, x)))
             if accumulated
@@ -86,7 +86,7 @@ def difference(a: Version, b: Version) -> Difference:
         return FieldChange(name, *rates, distance, len(y.values) - shared, len(x.values) - shared)
 
     fields = [change(name, fields_a.get(name), fields_b.get(name)) for name in fields_a | fields_b]
-    return Difference(
+    return VersionDiff(
         describe.summarise(a),
         describe.summarise(b),
         ancestor.manifest.id if ancestor else None,

@@ -1,4 +1,4 @@
-"""How far a field's training values differ between two versions, from 0 (alike) to 1 (nothing in common)."""
+"""Measures how far a field's training values differ between two versions: 0 is alike, and 1 is nothing in common."""
 
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ SAMPLE_ROWS = 100_000
 
 
 @dataclass(frozen=True)
-class Counts:
+class ValueCounts:
     """How often each value of a categorical field was seen in training rows, from the vocabulary."""
 
     values: pa.Array  # those that have an id of their own
@@ -26,20 +26,20 @@ class Counts:
     rare: float
 
     @staticmethod
-    def read(version: Version, field: str) -> "Counts":
+    def read(version: Version, field: str) -> "ValueCounts":
         rows = vocabulary.read_vocabulary(version.vocabulary, pc.field("field") == field)
         value = pc.field("value")
         named = rows.filter(value != "")
         missing, rare = (float(rows.filter(kind)["count"].to_numpy().sum()) for kind in (value == "", value.is_null()))
         reserved = (missing, rare) if rows["value"].null_count else (None, missing)
-        return Counts(named["value"].combine_chunks(), named["count"].to_numpy().astype(np.float64), *reserved)
+        return ValueCounts(named["value"].combine_chunks(), named["count"].to_numpy().astype(np.float64), *reserved)
 
     @property
     def total(self) -> float:
         return float(self.counts.sum()) + (self.missing or 0) + self.rare
 
-    def indices_in(self, other: "Counts") -> NDArray[np.int64]:
-        """The index of each of these values among the other's, or -1."""
+    def indices_in(self, other: "ValueCounts") -> NDArray[np.int64]:
+        """Find the index of each of these values among the other's, or -1 if it is not there."""
         return np.asarray(pc.index_in(self.values, other.values).fill_null(-1), np.int64)
 
     def histogram(self, counts: Floats) -> Floats:
@@ -47,7 +47,7 @@ class Counts:
         return np.append(counts, [self.missing or 0, self.total - counts.sum() - (self.missing or 0)])
 
 
-def distance_since(ancestor: Counts, child: Counts) -> float | None:
+def distance_since(ancestor: ValueCounts, child: ValueCounts) -> float | None:
     """Total variation distance between an ancestor's rows and those counted after it, on the ancestor's ids.
 
     Counts accumulate, and the values that the child admitted were rare before, so the subtraction is exact.
@@ -56,7 +56,7 @@ def distance_since(ancestor: Counts, child: Counts) -> float | None:
     return _distance(before, child.histogram(np.append(child.counts, 0)[ancestor.indices_in(child)]) - before)
 
 
-def distance_between(a: Counts, b: Counts) -> float | None:
+def distance_between(a: ValueCounts, b: ValueCounts) -> float | None:
     """Total variation distance between two vocabularies' rows.
 
     A value that one side lacks may hide among that side's rare values. It is given the benefit of that doubt, or else
@@ -73,7 +73,7 @@ def distance_between(a: Counts, b: Counts) -> float | None:
     return _distance(a.histogram(left), b.histogram(right))
 
 
-def _hidden(shares: Floats, side: Counts) -> Floats:
+def _hidden(shares: Floats, side: ValueCounts) -> Floats:
     """Estimate the counts of values that have no id in `side`, from their `shares` in the other version.
 
     None may exceed `side`'s smallest count, and their sum may not exceed its count of rare values.
@@ -117,12 +117,12 @@ class NumberSample:
         return max(_lead(high, other_low), _lead(other_high, low))
 
     def _bounds(self, name: str) -> tuple[Floats, Floats]:
-        """The least and the most that each number was before it was scaled and rounded, in order."""
+        """Undo a field's scaling. Returns the least and the most that each number can have been, both sorted."""
         stored, (shift, scale) = np.sort(self.stored[name]), self.scaling[name]
         rounding = 10.0**-DECIMALS + np.abs(stored) * 2.0**-23
         return (stored - rounding) * scale + shift, (stored + rounding) * scale + shift
 
 
 def _lead(a: Floats, b: Floats) -> float:
-    """The most by which the empirical CDF of `a` exceeds that of `b`. Both are sorted."""
+    """Return the most by which the empirical CDF of `a` exceeds that of `b`. Both must be sorted."""
     return float((np.arange(1, len(a) + 1) / len(a) - np.searchsorted(b, a, "right") / len(b)).max())

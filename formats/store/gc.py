@@ -1,4 +1,4 @@
-"""Removing the versions that nothing needs, and the builds that were abandoned."""
+"""Removes the versions that nothing needs, and abandoned builds, for `versions gc`."""
 
 import os
 import posixpath
@@ -70,7 +70,7 @@ class _Needs:
 
     def reasons(self) -> dict[str, str]:
         # A job commits, tags and then ends its lease. Reading the leases first, we miss none of the three.
-        reasons = dict.fromkeys(leases.held(self.root), "in use by a running job")
+        reasons = dict.fromkeys(leases.held(self.root, delete_expired=self.delete), "in use by a running job")
         tags = read_tags(self.root)
         for name in _folders(self.root):
             if name not in self.manifests and files.exists(files.join(self.root, name, MANIFEST)):
@@ -85,7 +85,7 @@ class _Needs:
         reasons = self.nearby | dependent_runs.noted(self.root, self.delete) | reasons
         for name in self.manifests.keys() - self.older:
             reasons.setdefault(name, "among the newest")
-        # No version needs its ancestors. But history is only deleted for a user who has said how much of it to keep.
+        # No version needs its ancestors, but they are deleted only if the user has said how many versions to keep.
         for name in () if self.keep else sorted(reasons.keys() & self.manifests.keys()):
             for ancestor in self.manifests[name].lineage:
                 reasons.setdefault(ancestor.id, f"ancestor of {name}")
@@ -123,10 +123,7 @@ def collect(root: str, keep: int, delete: bool) -> Collected:
 
 
 def _leftovers(root: str, delete: bool) -> Iterator[Decision]:
-    """Clears what killed jobs left outside their versions: expired leases, and scratch folders."""
-    for lease in leases.leases(root):
-        if delete and not lease.live:
-            files.delete(lease.path)
+    """Find the scratch folders that killed jobs left, and remove them if `delete`."""
     for name in _folders(root, _SCRATCH):
         folder = files.join(root, name)
         found = [entry for entry in files.children(folder, recursive=True) if entry.is_file]
@@ -137,7 +134,7 @@ def _leftovers(root: str, delete: bool) -> Iterator[Decision]:
 
 
 def _idle(entries: Iterable[fs.FileInfo]) -> float:
-    """Seconds since any of them was written."""
+    """Return the seconds since any of these files was written."""
     return time.time() - float(max(entry.mtime.timestamp() for entry in entries))
 
 
@@ -147,7 +144,7 @@ def _folders(root: str, names: re.Pattern[str] = ID) -> list[str]:
 
 
 def _our_files(folder: str) -> dict[str, fs.FileInfo]:
-    """The files in a version's folder that `prepare` would write. Links to folders are not followed."""
+    """List the files in a version's folder that have names which `prepare` gives. Links to folders are not followed."""
     places = (folder, *(files.join(folder, name) for name in _FOLDERS))
     return {
         files.join(place, entry.base_name): entry
@@ -159,7 +156,7 @@ def _our_files(folder: str) -> dict[str, fs.FileInfo]:
 
 
 def _reason_to_spare(folder: str, ours: dict[str, fs.FileInfo], manifest: Manifest | None) -> str | None:
-    """A reason to leave alone a folder that nothing is known to need."""
+    """Say why an unneeded folder must stay: it holds another version, or is being copied in. Else return None."""
     if manifest:
         return None if manifest.id == posixpath.basename(folder) else f"holds version {manifest.id}"
     # Whoever copies a version into the store takes no lease.
@@ -167,7 +164,7 @@ def _reason_to_spare(folder: str, ours: dict[str, fs.FileInfo], manifest: Manife
 
 
 def _remove(folder: str, paths: list[str]) -> None:
-    """The manifest goes first: a reader then finds no version, and never half of one."""
+    """Delete a version's files, the manifest first, so that no reader finds half of it."""
     for path in sorted(paths, key=lambda path: posixpath.basename(path) != MANIFEST):
         files.delete(path)
     for place in (*(files.join(folder, name) for name in _FOLDERS), folder):

@@ -1,4 +1,4 @@
-"""From one version's ids to another's, by field and value. Warm starts and windows over versions both use it."""
+"""Maps one version's ids to another's, by field and value, for warm starts and for training on several versions."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ Ids = NDArray[np.int64]
 
 
 def _meaning(recipe: Recipe, version: Version, name: str) -> object:
-    """All that decides what a field's stored values stand for, but for a vocabulary and a fitted shift and scale."""
+    """Collect the settings that decide what a field's stored values mean, other than its vocabulary and scaling."""
     rule, transform = recipe.rules[name], recipe.transforms.get(name)
     own: object = bool(recipe.own_ids(name))
     if transform:
@@ -48,7 +48,7 @@ class FieldMap:
     shifted: tuple[int, int, int] = 0, 0, 0  # but a range of buckets, [start, stop), is moved by this much
 
     def __call__(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
-        """The other version's ids, and which of them stand for the very same value."""
+        """Map ids. Also returns a mask of those whose value has an id of its own in the target."""
         places = np.searchsorted(self.sources, ids).clip(max=len(self.sources) - 1)
         start, stop, shift = self.shifted
         listed, moved = self.sources[places] == ids, (ids >= start) & (ids < stop)
@@ -65,13 +65,13 @@ class IdMap:
 
     @property
     def one_numbering(self) -> bool:
-        """Whether an id that both have means the same in both."""
+        """Whether both versions give the same ids to the values that they share."""
         source, target = (each.manifest for each in self._versions)
         return source.encoding in target.encodings or target.encoding in source.encodings
 
     @cached_property
     def changed(self) -> set[str]:
-        """The fields that both have by name, but that their recipes make in different ways."""
+        """The fields that both versions name, but that their recipes define differently."""
         if self.one_numbering:
             return set()
         sides = [(each.recipe, each) for each in self._versions]
@@ -79,7 +79,7 @@ class IdMap:
         return {name for name in both if _meaning(*sides[0], name) != _meaning(*sides[1], name)}
 
     def field(self, name: str) -> FieldMap:
-        """The map for a categorical field that both versions have, and that is not `changed`."""
+        """Return the map of a categorical field that both versions have, and that is not `changed`."""
         source, target = (summaries[name] for summaries in self._summaries)
         if (owners := (source.owner, target.owner)) not in self._maps:
             self._maps[owners] = self._build(source, target)
@@ -122,7 +122,7 @@ class _Renumbered(Version):
 
 
 def with_ids_of(version: Version, target: Version) -> Version:
-    """The same version, whose rows are read with the ids of another of its lineage, earlier or later."""
+    """Wrap `version` so that its rows are read with the ids of `target`, an ancestor or a descendant of it."""
     if version.manifest.encoding in target.manifest.encodings:
         return version
     return _Renumbered(version.path, version.manifest, IdMap(version, target))

@@ -1,4 +1,4 @@
-"""Leases: how a running job and `gc` keep out of each other's way.
+"""Keeps `versions gc` from removing a version that a running job uses, by leases.
 
 A lease is a small file, STORE/.leases/<version id>.<token>.<use|remove>, that its holder writes again every minute.
 One that has not been written for `LIFETIME` has expired, so a killed job frees its versions, and no lock is needed.
@@ -11,7 +11,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 
 from ctrmill.formats.core.storage import files, locks
@@ -25,27 +24,16 @@ FOLDER = ".leases"
 _NAME = re.compile(rf"({ID.pattern})\.[0-9a-f]{{32}}\.(use|remove)")
 
 
-@dataclass(frozen=True)
-class Lease:
-    path: str
-    version: str
-    purpose: str
-    live: bool
-
-
-def leases(root: str) -> list[Lease]:
-    """All of a store's leases, expired ones too."""
-    folder = files.join(root, FOLDER)
-    return [
-        Lease(files.join(folder, name[0]), name[1], name[2], time.time() - entry.mtime.timestamp() < LIFETIME)
-        for entry in files.children(folder)
-        if (name := _NAME.fullmatch(entry.base_name))
-    ]
-
-
-def held(root: str, purpose: str = "use") -> set[str]:
-    """The ids of a store's versions that have a live lease."""
-    return {lease.version for lease in leases(root) if lease.live and lease.purpose == purpose}
+def held(root: str, purpose: str = "use", delete_expired: bool = False) -> set[str]:
+    """Return the ids of a store's versions that have a live lease for `purpose`."""
+    folder, found = files.join(root, FOLDER), set()
+    for entry in files.children(folder):
+        if name := _NAME.fullmatch(entry.base_name):
+            if time.time() - entry.mtime.timestamp() < LIFETIME:
+                found.add((name[1], name[2]))
+            elif delete_expired:
+                files.delete(files.join(folder, name[0]))
+    return {version for version, own in found if own == purpose}
 
 
 @contextmanager

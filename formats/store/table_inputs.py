@@ -1,4 +1,4 @@
-"""Tells which files of a table hold rows that an earlier version read, though the table has changed since."""
+"""Finds the files of a Delta or Iceberg table whose rows an earlier version has read."""
 
 import posixpath
 from collections import defaultdict
@@ -9,7 +9,7 @@ from ctrmill.formats.store.manifest import Input
 
 
 def earlier_inputs(found: Sequence[TableFile], inputs: Iterable[Input]) -> tuple[dict[str, Input], dict[str, Input]]:
-    """Two maps from the paths of `found` to `inputs`: the very same files, and files that may hold their rows now.
+    """Match `found` to `inputs`, by path. Returns the files that are the same, and those that may be rewrites.
 
     Compaction, updates and deletes move a file's rows into new files of its partition. So once a file has left the
     table, any new file there may hold them.
@@ -34,7 +34,7 @@ def earlier_inputs(found: Sequence[TableFile], inputs: Iterable[Input]) -> tuple
 
 
 def _name(file: TableFile | Input) -> tuple[str, Partition]:
-    """What identifies a file within its table, wherever the table is moved."""
+    """Identify a file within its table, wherever the table is moved."""
     return posixpath.basename(file.path), file.partition
 
 

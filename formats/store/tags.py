@@ -1,4 +1,4 @@
-"""Setting and deleting tags."""
+"""Sets and deletes tags, for `versions tag`."""
 
 import posixpath
 from dataclasses import dataclass

@@ -5,50 +5,50 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.formats.synthetic.fields import Category, Count, Floats, Roles, Rows, World, draw_labels
+from ctrmill.formats.synthetic.fields import CategoryField, CountField, DrawnRows, Floats, Roles, World, draw_labels
 
 COUNTS = (
-    Count("I1", 0.1, 1.55, 5_775, 0.45),
-    Count("I2", 1.4, 2.7, 257_675, 0.0, signed=True),
-    Count("I3", 1.85, 1.5, 65_535, 0.21),
-    Count("I4", 1.5, 1.05, 969, 0.22),
-    Count("I5", 7.6, 2.3, 23_159_456, 0.03),
-    Count("I6", 3.4, 1.7, 431_037, 0.22),
-    Count("I7", 1.3, 1.75, 56_311, 0.04),
-    Count("I8", 1.9, 1.15, 6_047, 0.0),
-    Count("I9", 3.6, 1.5, 29_019, 0.04),
-    Count("I10", -0.1, 0.6, 11, 0.45),
-    Count("I11", 0.55, 1.15, 231, 0.04),
-    Count("I12", -1.0, 1.6, 4_008, 0.76),
-    Count("I13", 1.5, 1.15, 7_393, 0.22),
+    CountField("I1", 0.1, 1.55, 5_775, 0.45),
+    CountField("I2", 1.4, 2.7, 257_675, 0.0, signed=True),
+    CountField("I3", 1.85, 1.5, 65_535, 0.21),
+    CountField("I4", 1.5, 1.05, 969, 0.22),
+    CountField("I5", 7.6, 2.3, 23_159_456, 0.03),
+    CountField("I6", 3.4, 1.7, 431_037, 0.22),
+    CountField("I7", 1.3, 1.75, 56_311, 0.04),
+    CountField("I8", 1.9, 1.15, 6_047, 0.0),
+    CountField("I9", 3.6, 1.5, 29_019, 0.04),
+    CountField("I10", -0.1, 0.6, 11, 0.45),
+    CountField("I11", 0.55, 1.15, 231, 0.04),
+    CountField("I12", -1.0, 1.6, 4_008, 0.76),
+    CountField("I13", 1.5, 1.15, 7_393, 0.22),
 )
 CATEGORIES = (
-    Category("C1", 1_460, 2.1, 1.1),
-    Category("C2", 583, 1.3, 3),
-    Category("C3", 10_131_227, 1.03, 3, 0.03),
-    Category("C4", 2_202_608, 1.12, 3, 0.03),
-    Category("C5", 305, 2.4, 0.8),
-    Category("C6", 24, 2.6, 2.3, 0.12),
-    Category("C7", 12_517, 0.9, 5),
-    Category("C8", 633, 2.2, 0.9),
-    Category("C9", 3, 4, 0.9),
-    Category("C10", 93_145, 1.05, 0.5),
-    Category("C11", 5_683, 1.05, 6),
-    Category("C12", 8_351_593, 1.04, 3, 0.03),
-    Category("C13", 3_194, 1.05, 6),
-    Category("C14", 27, 2.5, 3),
-    Category("C15", 14_992, 1.2, 12),
-    Category("C16", 5_461_306, 1.07, 3, 0.03),
-    Category("C17", 10, 1.5, 1),
-    Category("C18", 5_652, 1.4, 14),
-    Category("C19", 2_173, 1.3, 0.1, 0.44),
-    Category("C20", 4, 0.5, 4, 0.44),
-    Category("C21", 7_046_547, 1.05, 3, 0.03),
-    Category("C22", 18, 2.8, 1.7, 0.76),
-    Category("C23", 15, 2.2, 1.9),
-    Category("C24", 286_181, 1.22, 4, 0.03),
-    Category("C25", 105, 2.4, 4.5, 0.44),
-    Category("C26", 142_572, 1.15, 2, 0.44),
+    CategoryField("C1", 1_460, 2.1, 1.1),
+    CategoryField("C2", 583, 1.3, 3),
+    CategoryField("C3", 10_131_227, 1.03, 3, 0.03),
+    CategoryField("C4", 2_202_608, 1.12, 3, 0.03),
+    CategoryField("C5", 305, 2.4, 0.8),
+    CategoryField("C6", 24, 2.6, 2.3, 0.12),
+    CategoryField("C7", 12_517, 0.9, 5),
+    CategoryField("C8", 633, 2.2, 0.9),
+    CategoryField("C9", 3, 4, 0.9),
+    CategoryField("C10", 93_145, 1.05, 0.5),
+    CategoryField("C11", 5_683, 1.05, 6),
+    CategoryField("C12", 8_351_593, 1.04, 3, 0.03),
+    CategoryField("C13", 3_194, 1.05, 6),
+    CategoryField("C14", 27, 2.5, 3),
+    CategoryField("C15", 14_992, 1.2, 12),
+    CategoryField("C16", 5_461_306, 1.07, 3, 0.03),
+    CategoryField("C17", 10, 1.5, 1),
+    CategoryField("C18", 5_652, 1.4, 14),
+    CategoryField("C19", 2_173, 1.3, 0.1, 0.44),
+    CategoryField("C20", 4, 0.5, 4, 0.44),
+    CategoryField("C21", 7_046_547, 1.05, 3, 0.03),
+    CategoryField("C22", 18, 2.8, 1.7, 0.76),
+    CategoryField("C23", 15, 2.2, 1.9),
+    CategoryField("C24", 286_181, 1.22, 4, 0.03),
+    CategoryField("C25", 105, 2.4, 4.5, 0.44),
+    CategoryField("C26", 142_572, 1.15, 2, 0.44),
 )
 
 # Each is what the field adds to the logit, as a standard deviation over rows.
@@ -62,7 +62,7 @@ BIAS = -1.55
 STRONG_HEAD, WEAK_HEAD = 24, 2048
 
 
-def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
+def draw(rng: np.random.Generator, rows: int, day: int) -> DrawnRows:
     columns, effects, pair = {}, {}, np.full(rows, PAIR_STRENGTH)
     strengths = STRONG | WEAK
     for count in COUNTS:
@@ -78,11 +78,11 @@ def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
             pair *= _signs(field, day)[ranks]
     logits = BIAS + pair + sum(strength * effects[name] for name, strength in strengths.items())
     logits += sum(strength * effects[one] * effects[other] for (one, other), strength in CROSSED.items())
-    return Rows(pa.table({"label": draw_labels(rng, logits), **columns}), {"label": logits})
+    return DrawnRows(pa.table({"label": draw_labels(rng, logits), **columns}), {"label": logits})
 
 
 @cache
-def _signs(field: Category, day: int) -> Floats:
+def _signs(field: CategoryField, day: int) -> Floats:
     """About +1 for half of the rows and -1 for the rest, so that one field of the pair says nothing alone."""
     signs, balance = np.zeros(field.size), 0.0
     for rank, share in enumerate(field.shares(field.size, 0)):

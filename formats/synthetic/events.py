@@ -1,10 +1,9 @@
-"""A shop's logs before they are joined: impressions, the clicks that follow them, users and items.
+"""Generates a shop's logs before they are joined: impressions, the clicks that follow them, users and items.
 
-A user is drawn to the categories of their last few clicks. No row shows that: only a history does.
+Users click more on the categories of their last few clicks, so a model gains from a history that `enrich` makes.
 """
 
-from collections.abc import Generator
-from contextlib import ExitStack
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +12,11 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.compute.kernels import kernel
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.synthetic.fields import Category, Floats, Ranks, Roles, world_rng
-from ctrmill.formats.synthetic.writer import BLOCK, WrittenBlock, count_outcomes, to_text
+from ctrmill.formats.synthetic.fields import CategoryField, Floats, Ranks, Roles, world_rng
+from ctrmill.formats.synthetic.writer import BLOCK, Truths, to_text
 
-USER = Category("user", 500, 0.6, 30)
-ITEM = Category("item", 400, 0.7, 30)
+USER = CategoryField("user", 500, 0.6, 30)
+ITEM = CategoryField("item", 400, 0.7, 30)
 CATEGORIES = ("books", "games", "garden", "kitchen", "music", "office", "pets", "shoes", "sport", "tools", "toys")
 DEVICES = ("phone", "desktop", "tablet")
 ROLES = Roles(("item", "position"), ("category", "clicked_categories"), ("user",), ("device", "age", "price"))
@@ -91,7 +90,10 @@ shares = "category"
 def _follow_interest(
     users: Ranks, categories: Ranks, times: Ranks, delays: Ranks, noise: Floats, logits: Floats, memory: Ranks
 ) -> None:
-    """Raises the `logits` of rows in time order. `memory` is [user, click, (category, time)], the last click first."""
+    """Raise the logits of rows, in time order, whose category is among their user's last clicks.
+
+    `memory` [users, clicks, 2] has those clicks' categories and times, the latest first, and is updated.
+    """
     for row in range(len(users)):
         if not 0 <= users[row] < len(memory):
             continue
@@ -106,12 +108,10 @@ def _follow_interest(
 
 
 def _text(table: pa.Table, header: bool) -> bytes:
-    """A table as CSV, with its `time` in ISO 8601."""
+    """Format a table as CSV. A second column `time`, in seconds, is spelled in ISO 8601."""
     if "time" in table.column_names:
         spelled = pc.replace_substring(table["time"].cast(pa.timestamp("s")).cast(pa.string()), " ", "T")
-        table = table.set_column(
-            table.column_names.index("time"), "time", pc.binary_join_element_wise(spelled, "Z", "")
-        )
+        table = table.set_column(1, "time", pc.binary_join_element_wise(spelled, "Z", ""))
     return to_text(table, ",", header)
 
 
@@ -127,13 +127,8 @@ def _side_files() -> dict[str, bytes]:
     }
 
 
-def names(days: int) -> list[str]:
-    """The files of the folder."""
-    return [*(f"{log}/day_{day:03d}.csv" for log in ("impressions", "clicks") for day in range(days)), *_side_files()]
-
-
-def _draw(rng: np.random.Generator, first: int, times: Ranks, memory: Ranks) -> tuple[pa.Table, pa.Table, Floats]:
-    """Impressions at these times, numbered from `first`; their clicks; and their `WrittenBlock.outcomes`."""
+def _draw(rng: np.random.Generator, first: int, times: Ranks, memory: Ranks) -> tuple[pa.Table, pa.Table, Truths]:
+    """Draw impressions at these times, numbered from `first`. Returns them, their clicks and their truths."""
     rows = len(times)
     user, item = np.where(rng.random(rows) < _ANONYMOUS, -1, USER.draw(rng, rows, 0)), ITEM.draw(rng, rows, 0)
     position, noise = rng.integers(1, 11, rows), rng.logistic(size=rows)
@@ -152,28 +147,25 @@ def _draw(rng: np.random.Generator, first: int, times: Ranks, memory: Ranks) -> 
         "device": pa.array(DEVICES).take(rng.choice(3, rows, p=[0.6, 0.3, 0.1])),
     }
     clicks = pa.table({"request": requests, "time": times + delays}).filter(clicked)
-    outcomes = count_outcomes((clicked & (delays <= WINDOW)).astype(np.int8), logits)
-    return pa.table(impressions), clicks, outcomes[None]
+    return pa.table(impressions), clicks, [((clicked & (delays <= WINDOW)).astype(np.int8), logits)]
 
 
-def write(folder: str, rows: int, days: int, seed: int) -> Generator[WrittenBlock]:
-    """Yields each block of impressions once it is written. A click is logged on its own day, if the logs reach that."""
+def write(folder: str, rows: int, days: int, seed: int, report: Callable[[Truths], None]) -> None:
+    """Write all the files, and `report` each block's truths. A click is logged on the day when it happens, if any."""
     memory = np.full((USER.size, _MEMORY, 2), -1)
     waiting = pa.table({"request": pa.array([], pa.string()), "time": pa.array([], pa.int64())})
     for day in range(days):
-        with ExitStack() as stack:
-            paths = (files.join(folder, log, f"day_{day:03d}.csv") for log in ("impressions", "clicks"))
-            streams = [stack.enter_context(files.atomic_output(path)) for path in paths]
+        outputs = [files.atomic_output(f"{folder}/{log}/day_{day:03d}.csv") for log in ("impressions", "clicks")]
+        with outputs[0] as impression_log, outputs[1] as click_log:
             for start in range(0, rows, BLOCK):
                 times = _FIRST_DAY + day * _DAY + np.arange(start, min(start + BLOCK, rows) + 1) * _DAY // rows
                 rng = np.random.default_rng([start // BLOCK, day, seed])
-                impressions, clicks, outcomes = _draw(rng, day * rows + start, times[:-1], memory)
+                impressions, clicks, truths = _draw(rng, day * rows + start, times[:-1], memory)
                 waiting = pa.concat_tables([waiting, clicks]).sort_by("time")
                 due = int(np.searchsorted(waiting["time"], times[-1]))
-                contents, waiting = [_text(each, not start) for each in (impressions, waiting[:due])], waiting[due:]
-                for stream, content in zip(streams, contents, strict=True):
-                    stream.write(content)
-                yield WrittenBlock(len(impressions), b"".join(contents), outcomes)
+                impression_log.write(_text(impressions, not start))
+                click_log.write(_text(waiting[:due], not start))
+                waiting = waiting[due:]
+                report(truths)
     for name, content in _side_files().items():
         files.write_bytes(files.join(folder, name), content)
-        yield WrittenBlock(0, content, np.zeros(()))

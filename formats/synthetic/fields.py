@@ -20,9 +20,9 @@ _LIFETIME = 20  # days, after which a value of a large field gives its rank to a
 
 
 @dataclass(frozen=True)
-class Rows:
+class DrawnRows:
     table: pa.Table
-    logits: dict[str, Floats]  # the true ones, by label. A later label's hold given that the first is 1
+    logits: dict[str, Floats]  # the true ones, by label. Those of later labels assume that the first is 1
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Roles:
 class World:
     """The distribution of one kind of log."""
 
-    draw: Callable[[np.random.Generator, int, int], Rows]  # (generator, rows, day)
+    draw: Callable[[np.random.Generator, int, int], DrawnRows]  # (generator, rows, day)
     roles: Roles
     header: bool
 
@@ -49,12 +49,12 @@ def draw_labels(rng: np.random.Generator, logits: Floats) -> NDArray[np.int8]:
 
 
 def world_rng(*key: object) -> np.random.Generator:
-    """A generator for the distribution's own parameters. It depends on `key`, and never on the user's seed."""
+    """Make a generator for the distribution's own parameters. It depends on `key`, and never on the user's seed."""
     return np.random.default_rng(zlib.crc32(" ".join(map(str, key)).encode()))
 
 
 @dataclass(frozen=True)
-class Category:
+class CategoryField:
     """A field whose value of rank r has a frequency like (r + offset) ** -skew."""
 
     name: str
@@ -76,16 +76,16 @@ class Category:
         return np.diff((np.arange(min(count, self.size) + 1) + offset) ** (1 - self.skew)) / (last - first)
 
     def effect(self, ranks: Ranks, day: int, head: int, purpose: str = "click") -> Floats:
-        """A number for each value, with mean 0 and variance 1 over rows. It is 0 beyond the first `head` ranks."""
+        """Return each value's effect: of mean 0 and variance 1 over rows, and 0 beyond the first `head` ranks."""
         table = _effects(self, day, head, purpose)
         return table[np.minimum(ranks, len(table) - 1)]
 
     def generations(self, ranks: Ranks, day: int) -> Ranks:
-        """How often each rank has been given to a new value by that day."""
+        """Count how often each rank has passed to a new value by that day."""
         return (day + ranks * 7 % _LIFETIME) // _LIFETIME if day and self.size > 500 else np.zeros_like(ranks)
 
     def text(self, ranks: Ranks, day: int) -> pa.StringArray:
-        """Eight hex digits for each value. Every step can be undone, so no two values collide."""
+        """Spell each value as eight hex digits. The hash is one-to-one, so no two values collide."""
         hashes = (ranks + (self.generations(ranks, day) << 24)).astype(np.uint32)
         hashes += np.uint32(zlib.crc32(self.name.encode()))
         for odd in (0x9E3779B1, 0x2C1B3C6D):
@@ -97,14 +97,14 @@ class Category:
         return pa.Array.from_buffers(pa.string(), len(ranks), [valid, offsets, digits])
 
 
-def _curve(field: Category, day: int) -> tuple[float, float, float]:
-    """The day's offset, and the two ends of the frequencies' integral."""
+def _curve(field: CategoryField, day: int) -> tuple[float, float, float]:
+    """Return the day's offset, and the values of the frequencies' integral at its two ends."""
     offset = field.offset * 2 ** float(np.sin(_TURN * day) * (-1) ** field.size)
     return offset, offset ** (1 - field.skew), (field.size + offset) ** (1 - field.skew)
 
 
 @cache
-def _effects(field: Category, day: int, head: int, purpose: str) -> Floats:
+def _effects(field: CategoryField, day: int, head: int, purpose: str) -> Floats:
     shares = field.shares(head, day) * (1 - field.missing)
     generations = field.generations(np.arange(len(shares)), day)
     effects = np.zeros(len(shares))
@@ -116,7 +116,7 @@ def _effects(field: Category, day: int, head: int, purpose: str) -> Floats:
 
 
 @dataclass(frozen=True)
-class Count:
+class CountField:
     """An integer field: a log-normal, rounded down."""
 
     name: str
@@ -144,7 +144,7 @@ class Count:
 
 
 @cache
-def _log_moments(field: Count) -> tuple[float, float]:
+def _log_moments(field: CountField) -> tuple[float, float]:
     logs = np.log1p(field.at(np.array(NormalDist().quantiles(1000))))
     mean, square = (float(np.mean(logs**power)) * (1 - field.missing) for power in (1, 2))
     return mean, (square - mean**2) ** 0.5

@@ -1,26 +1,26 @@
-"""A shop's impressions, clicks and conversions.
+"""Generates a shop's impressions, clicks and conversions.
 
-What draws a click also draws a conversion. Clicked rows are thus a small and flattering sample: they say little of the
-users and items that seldom click, and that make up most impressions. The click labels say much about those.
+The users and items that click more also convert more. So a model of conversions that is trained on clicked rows alone
+is biased, and a model that also learns from the clicks does better.
 """
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.synthetic.fields import Category, Roles, Rows, World, draw_labels
+from ctrmill.formats.synthetic.fields import CategoryField, DrawnRows, Roles, World, draw_labels
 
-USER = Category("user", 2_000, 0.8, 30)
-ITEM = Category("item", 1_000, 0.9, 15)
-CATEGORY = Category("category", 20, 1.1, 4)
-SESSION = Category("session", 1_000_000, 0.5, 100)
-TAG = Category("tags", 50, 1.1, 3)
+USER = CategoryField("user", 2_000, 0.8, 30)
+ITEM = CategoryField("item", 1_000, 0.9, 15)
+CATEGORY = CategoryField("category", 20, 1.1, 4)
+SESSION = CategoryField("session", 1_000_000, 0.5, 100)
+TAG = CategoryField("tags", 50, 1.1, 3)
 SEGMENTS = ("new", "casual", "regular", "loyal")
 DEVICES = ("phone", "desktop", "tablet")
 _SEGMENT_EFFECTS = np.array([-1.3, -0.5, 0.5, 1.3])
 
 
-def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
+def draw(rng: np.random.Generator, rows: int, day: int) -> DrawnRows:
     user, item = USER.draw(rng, rows, day), ITEM.draw(rng, rows, day)
     segment, category = user % len(SEGMENTS), item % CATEGORY.size
     lengths = rng.integers(0, 5, rows)
@@ -49,7 +49,7 @@ def draw(rng: np.random.Generator, rows: int, day: int) -> Rows:
         "position": position,
         "hour": rng.integers(0, 24, rows),
     }
-    return Rows(pa.table(columns), {"click": click, "conversion": conversion})
+    return DrawnRows(pa.table(columns), {"click": click, "conversion": conversion})
 
 
 _ROLES = Roles(

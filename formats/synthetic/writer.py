@@ -1,7 +1,7 @@
-"""Generated rows as text files. Rows come in blocks, each drawn from its own seed, so threads change nothing."""
+"""Writes generated rows as text. Each block of rows is drawn from a seed of its own, so threads change nothing."""
 
 import gzip
-from collections.abc import Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,73 +13,51 @@ from pyarrow import csv
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.synthetic import criteo, funnel
-from ctrmill.formats.synthetic.fields import Floats, Rows
+from ctrmill.formats.synthetic.fields import DrawnRows, Floats
 
 WORLDS = {"criteo": criteo.WORLD, "funnel": funnel.WORLD}
 BLOCK = 16_384
-_LOGIT_BINS = 8192  # over [-16, 16). Their ties move an AUC by less than 1e-5
 
-
-@dataclass(frozen=True)
-class WrittenBlock:
-    """Rows that have been written, with what `synth` needs to report their click rate and best AUC."""
-
-    rows: int
-    content: bytes
-    outcomes: Floats  # [label, 0 or 1, bin of the true logit]: rows. Labels after the first count clicked rows alone
+# For each label, some rows' 0s and 1s and their true logits. Labels after the first have only the clicked rows.
+Truths = list[tuple[NDArray[np.int8], Floats]]
 
 
 @dataclass(frozen=True)
 class SyntheticLog:
-    """One day's rows. Those of a shorter log are the first rows of a longer one."""
+    """One day's generated rows. Those of a shorter log are the first rows of a longer one."""
 
     kind: str  # one of WORLDS
     rows: int
     seed: int = 0
     day: int = 0
 
-    def probabilities(self) -> dict[str, Floats]:
-        """Each row's true probability, by label. That of `conversion` is given a click, whether it had one or not."""
-        blocks = [self._draw(start).logits for start in range(0, self.rows, BLOCK)]
-        return {name: 1 / (1 + np.exp(-np.concatenate([block[name] for block in blocks]))) for name in blocks[0]}
-
-    def write(self, path: str) -> Generator[WrittenBlock]:
-        """Yields each block once it is written. The file appears after the last."""
+    def write(self, path: str, report: Callable[[Truths], None]) -> None:
+        """Write the file, gzipped if it ends in .gz, and `report` each block's truths."""
         make = partial(self._block, compress=path.lower().endswith(".gz"))
         with files.atomic_output(path) as stream:
-            for block in ordered_map(make, range(0, self.rows, BLOCK), pa.cpu_count()):
-                stream.write(block.content)
-                yield block
+            for content, truths in ordered_map(make, range(0, self.rows, BLOCK), pa.cpu_count()):
+                stream.write(content)
+                report(truths)
 
-    def _draw(self, start: int) -> Rows:
+    def draw(self, start: int) -> DrawnRows:
+        """Draw the block that begins at row `start`."""
         whole = WORLDS[self.kind].draw(np.random.default_rng([start // BLOCK, self.day, self.seed]), BLOCK, self.day)
         wanted = self.rows - start
-        return Rows(whole.table[:wanted], {name: logits[:wanted] for name, logits in whole.logits.items()})
+        return DrawnRows(whole.table[:wanted], {name: logits[:wanted] for name, logits in whole.logits.items()})
 
-    def _block(self, start: int, compress: bool) -> WrittenBlock:
-        rows = self._draw(start)
+    def _block(self, start: int, compress: bool) -> tuple[bytes, Truths]:
+        rows = self.draw(start)
         content = to_text(rows.table, "\t", start == 0 and WORLDS[self.kind].header)
-        content = gzip.compress(content, 1, mtime=0) if compress else content
-        outcomes = [
-            count_outcomes(rows.table[name].to_numpy(), logits, rows.table[0].to_numpy() if index else 1.0)
-            for index, (name, logits) in enumerate(rows.logits.items())
-        ]
-        return WrittenBlock(len(rows.table), content, np.stack(outcomes))
+        first, *later = ((rows.table[name].to_numpy(), logits) for name, logits in rows.logits.items())
+        truths = [first, *((labels[first[0] == 1], logits[first[0] == 1]) for labels, logits in later)]
+        return gzip.compress(content, 1, mtime=0) if compress else content, truths
 
 
 def to_text(table: pa.Table, separator: str, header: bool) -> bytes:
-    """A table as delimited text with no quotes. Arrow's own header would have them."""
+    """Format a table as delimited text with no quotes, not even in the header."""
     sink = pa.BufferOutputStream()
     if header:
         sink.write(separator.join(table.column_names).encode() + b"\n")
     options = csv.WriteOptions(include_header=False, batch_size=BLOCK, delimiter=separator, quoting_style="none")
     csv.write_csv(table, sink, options)
     return bytes(sink.getvalue())
-
-
-def count_outcomes(labels: NDArray[np.int8], logits: Floats, weights: Floats | float = 1.0) -> Floats:
-    """Rows by their label, and by the bin of their true logit."""
-    counts = np.zeros((2, _LOGIT_BINS))
-    bins = np.clip((logits + 16) * (_LOGIT_BINS / 32), 0, _LOGIT_BINS - 1).astype(np.int64)
-    np.add.at(counts, (labels, bins), np.asarray(weights, np.float64))
-    return counts

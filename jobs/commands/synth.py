@@ -1,7 +1,8 @@
 """`ctrmill synth`."""
 
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -12,12 +13,14 @@ from ctrmill.formats.core.errors import UsageError, require_choice
 from ctrmill.formats.core.storage import files, outputs
 from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.formats.synthetic import events
-from ctrmill.formats.synthetic.fields import MAX_DAYS, Floats
-from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog
+from ctrmill.formats.synthetic.fields import MAX_DAYS
+from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog, Truths
 from ctrmill.jobs.flags import Flag, Location, OverwriteFile
 from ctrmill.train.tasks.auc import LogitCounts
 
 Kind = Literal["criteo", "funnel", "events"]
+
+_EXACT_LOGITS = 1 << 17  # beyond so many, close ones are merged
 
 
 @dataclass(frozen=True)
@@ -69,27 +72,28 @@ def synth(
         outputs.require_new_folder(path)
     else:
         outputs.require_new_file(path, overwrite)
-    ending = ".tsv.gz" if path.lower().endswith(".gz") else ".tsv"
-    names = events.names(days or 1) if kind == "events" else [f"day_{day:03d}{ending}" for day in range(days or 0)]
-    total, size, outcomes = rows * (days or 1), 0, np.zeros(())
+    ending, total = ".tsv.gz" if path.lower().endswith(".gz") else ".tsv", rows * (days or 1)
+    counts = LogitCounts(_EXACT_LOGITS), LogitCounts(_EXACT_LOGITS)  # of clicks, and of conversions
+
+    def report(truths: Truths) -> None:
+        for own, (labels, logits) in zip(counts, truths, strict=False):
+            own.add(labels.astype(np.float64), logits, np.ones(len(labels)))
+        advance(len(truths[0][0]))
+
     with (
-        new_folder(path) if is_folder else nullcontext(path) as folder,
+        new_folder(path) if is_folder else nullcontext("") as folder,
         terminal.progress("Generating", total) as advance,
     ):
         if kind == "events":
-            writers = [events.write(folder, rows, days or 1, seed)]
-        else:
-            paths = [files.join(folder, name) for name in names] or [path]
-            writers = [SyntheticLog(kind, rows, seed, day).write(file) for day, file in enumerate(paths)]
-        for writer in writers:
-            with closing(writer) as blocks:
-                for block in blocks:
-                    size, outcomes = size + len(block.content), outcomes + block.outcomes
-                    advance(block.rows)
-    written = tuple(files.join(path, name) for name in names) or (path,)
-    click, conversion = _rate_and_auc(outcomes[0]), _rate_and_auc(outcomes[1]) if len(outcomes) > 1 else (None, None)
+            events.write(folder, rows, days or 1, seed, report)
+        for day in range(days or 1) if kind in WORLDS else ():
+            SyntheticLog(kind, rows, seed, day).write(f"{folder}/day_{day:03d}{ending}" if days else path, report)
+        made = sorted(Path(folder).rglob("*.*")) if is_folder else []
+        sizes = {f"{path}/{file.relative_to(folder)}": file.stat().st_size for file in made}
+    sizes = sizes or {path: files.info(path).size}
+    click, conversion = map(_rate_and_auc, counts)
     roles = events.ROLES if kind == "events" else WORLDS[kind].roles
-    return Generated(path, written, total, size, *click, *conversion, **vars(roles))
+    return Generated(path, tuple(sizes), total, sum(sizes.values()), *click, *conversion, **vars(roles))
 
 
 def _check_request(rows: int, kind: str, days: int | None, seed: int) -> None:
@@ -102,9 +106,6 @@ def _check_request(rows: int, kind: str, days: int | None, seed: int) -> None:
         raise UsageError(f"--seed must be 0 or more, not {seed}.")
 
 
-def _rate_and_auc(counts: Floats) -> tuple[float | None, float | None]:
-    """From rows counted by label and by rising bin of the true logit."""
-    labels, bins = np.indices(counts.shape).reshape(2, -1)
-    rate = float(counts[1].sum() / counts.sum()) if counts.any() else None
-    (auc,), _ = LogitCounts().add(labels, bins, counts.ravel()).aucs()
-    return rate, None if np.isnan(auc) else float(auc)
+def _rate_and_auc(counts: LogitCounts) -> tuple[float | None, float | None]:
+    (rows,), (positives,), _ = counts.totals()
+    return float(positives / rows) if rows else None, float(counts.aucs()[0][0]) if 0 < positives < rows else None

@@ -10,7 +10,7 @@ from ctrmill.jobs.flags import Dataset, Flag, Location
 Store = Annotated[Location, Flag("A store: the folder that was `prepare`'s --out.")]
 
 
-def list_versions(store: Store) -> describe.Listing:
+def list_versions(store: Store) -> describe.VersionList:
     """List a store's versions, newest first."""
     return describe.listing(files.absolute(store))
 
@@ -20,7 +20,7 @@ def show_version(dataset: Dataset) -> describe.Description:
     return describe.describe(open_version(dataset))
 
 
-def diff_versions(a: Dataset, b: Dataset) -> diff.Difference:
+def diff_versions(a: Dataset, b: Dataset) -> diff.VersionDiff:
     """Compare two versions: settings, rows, click rate, and each field's vocabulary and drift."""
     return diff.difference(open_version(a), open_version(b))
 

@@ -4,6 +4,7 @@ The names below, those of `ctrmill.models`, and the commands are the whole publi
 it is first used.
 """
 
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -44,51 +45,16 @@ if TYPE_CHECKING:
     from ctrmill.jobs.library import write_batches as write_batches
     from ctrmill.jobs.prepare import prepare as prepare
 
-_MODULES = {
-    "CtrmillError": "formats.core.errors",
-    "DataError": "formats.core.errors",
-    "GateError": "formats.core.errors",
-    "UsageError": "formats.core.errors",
-    "compare": "jobs.commands.compare",
-    "convert": "jobs.commands.convert",
-    "daily": "jobs.commands.daily",
-    "rollback": "jobs.commands.daily",
-    "demo": "jobs.commands.demo",
-    "enrich": "jobs.enrich",
-    "evaluate": "jobs.commands.evaluate",
-    "export": "jobs.commands.export",
-    "fit": "jobs.commands.fit",
-    "head": "jobs.commands.head",
-    "init": "jobs.commands.init",
-    "read_batches": "jobs.library",
-    "register": "jobs.library",
-    "tf_dataset": "jobs.library",
-    "write_batches": "jobs.library",
-    "predict": "jobs.commands.predict",
-    "prepare": "jobs.prepare",
-    "rank": "jobs.commands.rank",
-    "run": "jobs.commands.run",
-    "similar": "jobs.commands.similar",
-    "slim": "jobs.commands.slim",
-    "synth": "jobs.commands.synth",
-    "embeddings": "jobs.commands.embeddings",
-    "runs": "jobs.commands.runs",
-    "tune": "jobs.commands.tune",
-    "diff_versions": "jobs.commands.versions",
-    "gc_versions": "jobs.commands.versions",
-    "list_versions": "jobs.commands.versions",
-    "show_version": "jobs.commands.versions",
-    "tag_version": "jobs.commands.versions",
-    "verify_version": "jobs.commands.versions",
-}
-
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any name
+    # Each public name's module, from the imports above.
+    _IMPORTS = re.findall(r"from (ctrmill\S+) import (\w+) as", __spec__.loader.get_source(__name__))
+    _MODULES = {name: module for module, name in _IMPORTS}
     __all__ = sorted(_MODULES)
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'ctrmill' has no attribute '{name}'")
-        return getattr(import_module(f"ctrmill.{_MODULES[name]}"), name)
+        return getattr(import_module(_MODULES[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -29,6 +29,7 @@ def usual(log):
     return prepare(log.parent, log)
 
 
+@pytest.mark.spark_too
 def test_a_bad_line_is_set_aside_with_its_place_and_reason(usual, log):
     (rejected,) = pq.read_table(Path(usual.path, "rejected")).to_pylist()
     assert (rejected["file"], rejected["line"], rejected["text"]) == (str(log), 601, "600\t1\ttoo few")
@@ -38,6 +39,7 @@ def test_a_bad_line_is_set_aside_with_its_place_and_reason(usual, log):
     assert summary(usual).values == usual.manifest.splits["train"].rows
 
 
+@pytest.mark.spark_too
 def test_over_the_budget_nothing_is_published(tmp_path, cli):
     log = save(tmp_path / "log.tsv", [*LINES, line(1101, y=2), line(1102, y=2)])
     flags = "--out", tmp_path / "store", "--recipe", save(tmp_path / "recipe.toml", RECIPE)
@@ -51,6 +53,7 @@ def test_over_the_budget_nothing_is_published(tmp_path, cli):
     assert cli("prepare", log, *flags).code == 3
 
 
+@pytest.mark.spark_too
 def test_a_slow_twin_that_ends_after_the_commit_leaves_the_version_whole(usual, log, tmp_path, monkeypatch):
     parse_logs, started, committed = parse.parse_logs, threading.Event(), threading.Event()
 
@@ -101,6 +104,7 @@ def test_a_log_replaced_under_its_name_gives_a_new_version(tmp_path):
 
 
 @pytest.mark.parametrize("content", [[*map(line, range(5))], [line(2, c="b")]])
+@pytest.mark.spark_too
 def test_a_log_that_changes_during_the_job_is_a_clear_error(tmp_path, monkeypatch, cli, content):
     log, parse_logs = save(tmp_path / "log.tsv", [line(1)]), parse.parse_logs
     monkeypatch.setattr(parse, "parse_logs", lambda *arguments: save(log, content) and parse_logs(*arguments))

@@ -45,6 +45,7 @@ def second(folder, first):
         return prepare(folder, day(folder, 1), parent=first.path, split="1,0,0", shuffle=False)
 
 
+@pytest.mark.spark_too
 def test_old_ids_and_scaling_stay_when_a_new_day_reorders_the_counts(first, second):
     assert vocabulary(first) == {"first": (2, 400), "gone": (3, 250), "second": (4, 200)}
     old = {value: vocabulary(second)[value] for value in vocabulary(first)}
@@ -55,6 +56,7 @@ def test_old_ids_and_scaling_stay_when_a_new_day_reorders_the_counts(first, seco
     assert first.manifest.encoding in second.manifest.encodings
 
 
+@pytest.mark.spark_too
 def test_counts_accumulate_and_values_that_cross_the_threshold_are_appended(first, second):
     end = first.manifest.ids
     assert (vocabulary(second)["new"], vocabulary(second)["slow"]) == ((end, 300), (end + 1, 240))
@@ -119,6 +121,7 @@ def test_a_child_cannot_change_the_recipe(first, tmp_path):
             prepare(tmp_path, day(tmp_path, 1), parent=first.path, **flags)
 
 
+@pytest.mark.spark_too
 def test_a_parents_damaged_counts_stop_the_child(first, tmp_path, cli):
     parent = Path(shutil.copytree(first.path, tmp_path / "parent"))
     damaged = parent / "counts/part-00001.parquet"

@@ -117,7 +117,7 @@ def test_a_full_scratch_disk_is_named(usual, arguments, tmp_path, cli, monkeypat
     [(OSError(errno.ENOSPC, "full"), "tfrecord cannot be written: No space"), (MemoryError(), "Out of memory")],
 )
 def test_a_task_that_dies_inside_a_part_stops_the_others(usual, arguments, tmp_path, cli, monkeypatch, error, words):
-    write_part, threads = write.Plan.write_part, set(threading.enumerate())
+    write_part, threads = write.PartPlan.write_part, set(threading.enumerate())
 
     def dying(self, number, batches):
         def cut_short():
@@ -128,7 +128,7 @@ def test_a_task_that_dies_inside_a_part_stops_the_others(usual, arguments, tmp_p
         return write_part(self, number, cut_short())
 
     with monkeypatch.context() as patch:
-        patch.setattr(write.Plan, "write_part", dying)
+        patch.setattr(write.PartPlan, "write_part", dying)
         outcome = cli(*arguments)
     assert (outcome.code, words in outcome.err) == (2, True)
     assert set(threading.enumerate()) <= threads

@@ -14,7 +14,7 @@ from scipy import stats
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.etl.stages import count, write
-from ctrmill.etl.stages.order import Order, cut_by_file, cut_by_ratio, permute
+from ctrmill.etl.stages.order import RowOrder, cut_by_file, cut_by_ratio, permute
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata.schema import Schema
@@ -40,7 +40,7 @@ def test_neither_near_rows_nor_two_seeds_land_together(size):
 
 @given(st.integers(1, 400), st.integers(0, 50), st.booleans(), st.booleans(), st.integers(1, 9), st.data())
 def test_every_row_has_one_place_in_one_part_and_one_chunk(divided, held, random, shuffle, parts, data):
-    order = Order(divided, cut_by_ratio(divided, (0.7, 0, 0.3)), (held, 0), random, shuffle, 1, 0)
+    order = RowOrder(divided, cut_by_ratio(divided, (0.7, 0, 0.3)), (held, 0), random, shuffle, 1, 0)
     cut = data.draw(st.integers(0, divided))
     positions = np.concatenate(
         [order.positions(np.arange(*span)) for span in ((0, cut), (cut, divided), (divided, divided + held))]
@@ -63,7 +63,7 @@ def test_every_row_has_one_place_in_one_part_and_one_chunk(divided, held, random
 
 def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
     rows = 4 * 10**9
-    order = Order(rows, (rows, rows), (0, 0), False, True, 1, 0)
+    order = RowOrder(rows, (rows, rows), (0, 0), False, True, 1, 0)
     plan = write.plan("", Schema(sparse=tuple("abcdefgh")), "parquet", 10**9, order, (1, None, None), 0, {})
     assert len(plan.names) == 1
     assert np.diff(plan.cuts, append=rows).max() * plan.row_format.record.itemsize <= write.CHUNK_BYTES
@@ -71,7 +71,7 @@ def test_a_huge_part_comes_in_chunks_that_fit_in_memory():
 
 def test_where_chunks_are_many_blocks_share_their_fragments(monkeypatch):
     monkeypatch.setattr(write, "CHUNK_BYTES", 20_000)
-    order = Order(5000, (5000, 5000), (0, 0), False, True, 1, 0)
+    order = RowOrder(5000, (5000, 5000), (0, 0), False, True, 1, 0)
     plan = write.plan("", Schema(sparse=("c",), keys=("row",)), "parquet", 5000, order, (None,) * 3, 50, {})
     rows, none = np.arange(5000), np.zeros((5000, 0), np.int32)
     batch, positions = Batch(none, none, rows[:, None], (), (pa.array(map(str, rows)),), None), order.positions(rows)

@@ -44,6 +44,7 @@ def usual(log):
     return prepare(log.parent, log, parts=3)
 
 
+@pytest.mark.spark_too
 def test_splits_have_their_shares_and_every_row_once(usual):
     train, valid, test = (numbers(usual, split) for split in SPLITS)
     assert (len(train), len(valid), len(test)) == (1600, 200, 200)
@@ -55,6 +56,7 @@ def test_splits_have_their_shares_and_every_row_once(usual):
 
 
 @pytest.mark.parametrize(("field", "column"), [("c", 3), ("tags", 4)])
+@pytest.mark.spark_too
 def test_ids_follow_the_train_splits_counts_and_then_the_text(usual, field, column):
     cells = [CELLS[row][column] for row in numbers(usual, "train")]
     seen = Counter(item for cell in cells for item in cell.split("|") if item)
@@ -66,6 +68,7 @@ def test_ids_follow_the_train_splits_counts_and_then_the_text(usual, field, colu
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.spark_too
 def test_a_rows_cells_stay_together_through_the_shuffle(usual, split):
     batch, cells = read(usual, split), [CELLS[row] for row in numbers(usual, split)]
     known, about = {field: vocabulary(usual, field) for field in ("c", "tags")}, summary(usual)
@@ -79,6 +82,7 @@ def test_a_rows_cells_stay_together_through_the_shuffle(usual, split):
     assert batch.weight.tolist() == [float(row[5]) for row in cells]
 
 
+@pytest.mark.spark_too
 def test_the_same_request_again_does_no_work(usual, log, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(parse, "parse_logs", None)
     copy = save(tmp_path / "another name.tsv", LINES)
@@ -89,6 +93,7 @@ def test_the_same_request_again_does_no_work(usual, log, cli, tmp_path, monkeypa
     assert usual.path in cli("prepare", copy, *flags).out
 
 
+@pytest.mark.spark_too
 def test_small_tasks_chunks_and_a_joined_vocabulary_give_the_same_bytes(usual, log, tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "_PIECE_BYTES", (8000, 8000))
     monkeypatch.setattr(counting, "TASK_ENTRIES", 700)
@@ -204,6 +209,7 @@ def test_rows_with_no_label_or_no_vocabulary_flow_through(log, tmp_path, fields)
     ctrmill.verify_version(version.path)
 
 
+@pytest.mark.spark_too
 def test_an_empty_train_split_is_warned_of(log, tmp_path, caplog):
     version = prepare(tmp_path, log, split="0,0,1")
     assert version.manifest.splits["test"].rows == 2000

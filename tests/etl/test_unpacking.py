@@ -36,6 +36,7 @@ def both_ways(folder, logs, monkeypatch, **flags):
 
 
 @pytest.mark.slow
+@pytest.mark.spark_too
 def test_blocks_of_one_gzip_file_go_to_separate_tasks_and_give_the_same_bytes(tmp_path, monkeypatch):
     rows = [f'{row},{row % 2},{row % 7},"two\nlines {row % 5}",{"a" * 40}|{row % 3},1\n' for row in range(600_000)]
     for row in BAD:
@@ -66,6 +67,7 @@ def test_other_recipes_and_codecs_are_unpacked_too(tmp_path, monkeypatch, recipe
     both_ways(tmp_path, tmp_path / "log", monkeypatch, recipe=recipe)
 
 
+@pytest.mark.spark_too
 def test_a_gzip_file_that_is_cut_short_is_named_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "_PIECE_BYTES", (1000, 1000))
     (tmp_path / "log.gz").write_bytes(gzip.compress("".join(lines(1000) * 100).encode(), 1)[:-20])

@@ -27,12 +27,23 @@ def spark():
         yield started
 
 
-@pytest.fixture(scope="module", params=["local", pytest.param("spark", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module")
 def engine(request):
-    """Runs a test on each engine in turn, and gives its name. All tests of a module use it, or none."""
+    """Runs a test on the local engine, and then on Spark if it is marked `spark_too`. Gives the engine's name.
+
+    Stages do not know their engine, so mark only the tests that use one in a new way. All tests of a module use this
+    fixture, or none.
+    """
     found = request.getfixturevalue("spark") if request.param == "spark" else None
     with mock.patch.object(choice, "running_session", lambda: found):
         yield request.param
+
+
+def pytest_generate_tests(metafunc):
+    if "engine" in metafunc.fixturenames:
+        marked = metafunc.definition.get_closest_marker("spark_too")
+        engines = ["local", pytest.param("spark", marks=pytest.mark.slow)] if marked else ["local"]
+        metafunc.parametrize("engine", engines, indirect=True, scope="module")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""What a format has to provide."""
+"""The interface that each file format implements, and the limits that all share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +36,7 @@ class Chunk:
 
 
 def skip_rows(chunks: Iterable[Chunk], skip: int) -> Iterator[Chunk]:
-    """The same chunks less their first `skip` rows, which are mostly not decoded."""
+    """Drop the first `skip` rows of some chunks. Chunks that are dropped whole are not decoded."""
 
     def rest(chunk: Chunk, start: int) -> Chunk:
         return Chunk(chunk.rows - start, lambda: chunk.decode()[start:])
@@ -60,16 +60,16 @@ class Codec(ABC):
 
     @abstractmethod
     def stored(self, column: pa.Field) -> pa.DataType:
-        """The type that `column` must be given before it is written."""
+        """Return the type that `column` must be cast to before it is written. Raises `DataError` if there is none."""
 
     @abstractmethod
     def read(self, stream: Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
-        """The rows, in the types that the file holds. Only a format that holds no types looks at `schema`."""
+        """Yield a file's rows, in its own types. Only text, which stores none, looks at `schema`."""
 
     def read_from(
         self, stream: Readable, path: str, schema: pa.Schema | None, skip: int, threads: int
     ) -> Iterator[Chunk]:
-        """`read` from row `skip` on. A format whose chunks come already decoded may use `threads` for that."""
+        """Yield the rows after the first `skip`. A format that decodes as it reads may use `threads` for that."""
         return skip_rows(self.read(stream, path, schema), skip)
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Codec(ABC):
         """Write a whole file, from batches of stored types."""
 
     def compression(self, asked: str | None) -> str | None:
-        """The compression that was asked for, or None for none. One that the format lacks is refused."""
+        """Check a compression's name, and return it, or None for "none". Raises `UsageError` if the format lacks it."""
         if asked in (None, "none"):
             return None
         if asked not in self.compressions:
@@ -94,7 +94,7 @@ class RowCodec(Codec):
 
     @abstractmethod
     def encode(self, batch: pa.RecordBatch) -> Bytes:
-        """The bytes of a batch's rows."""
+        """Serialise a batch's rows."""
 
     def write(self, sink: Writable, schema: pa.Schema, batches: Batches, compression: str | None, threads: int) -> None:
         write_blocks(sink, ordered_map(self.encode, batches, threads), compression, threads)

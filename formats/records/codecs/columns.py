@@ -1,4 +1,4 @@
-"""Columns' types: how they are spelled, and casts that lose nothing unless they are allowed to."""
+"""Spells and parses column types, and casts columns, refusing any loss that was not allowed."""
 
 import re
 from collections import Counter
@@ -35,7 +35,7 @@ _PLAIN = {
 
 
 def type_name(kind: pa.DataType) -> str:
-    """An Arrow type as `--schema` spells it, such as `float32[13]`."""
+    """Spell an Arrow type as `--schema` does, such as `float32[13]`."""
     if arrays.is_list(kind):
         return f"{type_name(kind.value_type)}[{getattr(kind, 'list_size', '')}]"
     return _NAMES.get(kind, str(kind))
@@ -52,7 +52,7 @@ def parse_type(name: str) -> pa.DataType:
 
 
 def parse_schema(text: str) -> pa.Schema:
-    """A schema from its spelling, such as `label:int64,dense:float32[13],tags:string[]`."""
+    """Parse a schema such as `label:int64,dense:float32[13],tags:string[]`."""
     pairs = [column.rpartition(":") for column in text.split(",")]
     if not all(name.strip() for name, _, _ in pairs):
         raise UsageError(f"The schema '{text}' must be NAME:TYPE pairs, such as label:int64,dense:float32[13].")
@@ -68,7 +68,7 @@ def distinct(schema: pa.Schema, source: str) -> pa.Schema:
 
 
 def column_names(found: pa.Schema, wanted: pa.Schema) -> list[str]:
-    """The names that decoded columns go by. Only a feature list may get another, to tell it from a context feature."""
+    """Name decoded columns. A feature list gets the ending `STEPS` if a context feature has its name."""
     names: list[str] = found.names
     sequences = list(map(arrays.is_sequence, found.types))
     if not any(sequences):
@@ -87,7 +87,7 @@ def refuse_others(batch: pa.RecordBatch, schema: pa.Schema, source: str) -> None
 
 
 def plain_item(column: pa.Field, format: str) -> pa.DataType:
-    """The one of `TYPES` that holds the column's values."""
+    """Choose the one of `TYPES` that holds the column's values. Raises `DataError` if none does."""
     item = arrays.item_type(column.type)
     if pa.types.is_fixed_size_binary(item):
         return pa.binary()
@@ -102,12 +102,12 @@ def plain_item(column: pa.Field, format: str) -> pa.DataType:
 
 
 def _are_large(floats: pa.Array) -> pa.Array:
-    """Where the type no longer holds every whole number."""
+    """Mark the floats so large that their type no longer holds every whole number."""
     return pc.greater_equal(pc.abs(floats), 2.0**53 if floats.type == pa.float64() else 2.0**24)
 
 
 def float_texts(floats: pa.Array) -> pa.Array:
-    """The fewest digits that read back as the same bits; but a whole number keeps all its own, up to 38."""
+    """Spell floats with the fewest digits that read back exactly. A whole number keeps all its digits, up to 38."""
     whole = pc.and_(_are_large(floats), pc.less(pc.abs(floats), 1e38))
     if not pc.any(whole).as_py():
         return floats.cast(pa.string())
@@ -131,7 +131,7 @@ def refuse_rounded(words: pa.Array, floats: pa.Array) -> None:
 
 
 def _from_decimals(values: pa.Array, whole: bool, lossy: bool) -> pa.Array:
-    """As int64, or as the float64 that is written with the same digits."""
+    """Cast decimals to int64 if `whole`, and otherwise to the float64 that has the same digits."""
     wide = values.cast(pa.decimal256(76, values.type.scale))
     cast = wide.cast(pa.int64(), safe=False) if whole else values.cast(pa.string()).cast(pa.float64())
     if lossy:
@@ -182,7 +182,7 @@ def _refuse_changed(values: pa.Array, cast: pa.Array) -> None:
 
 
 def cast(column: pa.Array, kind: pa.DataType, lossy: bool) -> pa.Array:
-    """`column` as `kind`. A single value and a list of one are the same thing."""
+    """Cast a column, taking a single value as a list of one. A loss raises `ValueError`, unless `lossy`."""
     if column.type == kind:
         return column
     if column.null_count == len(column):

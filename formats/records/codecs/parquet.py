@@ -1,12 +1,13 @@
-"""Parquet, through Arrow's own reader and writer."""
+"""Reads and writes Parquet through Arrow."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.columns.batch import gathered
 from ctrmill.formats.core.compute.threads import prefetch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage.filesystems import StoreError, is_uri
@@ -31,7 +32,7 @@ def explaining_errors(path: str, format: str = "Parquet") -> Iterator[None]:
 
 @contextmanager
 def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[pq.ParquetFile]:
-    """Open a Parquet file to read `column_buffer` bytes of a column at a time; more if each read is a request."""
+    """Open a Parquet file, to read `column_buffer` bytes of a column at a time, or more from a remote store."""
     if is_uri(path):
         column_buffer = max(column_buffer, _REMOTE_BUFFER)
     with explaining_errors(path):
@@ -45,7 +46,7 @@ def opened(file: Readable, path: str, column_buffer: int = 1 << 16) -> Iterator[
 
 
 def schema_of(file: pq.ParquetFile) -> pa.Schema:
-    """Its columns. INT96 timestamps, which Spark and Hive write, are in UTC, though they do not say so."""
+    """Return a file's columns, with the INT96 timestamps of Spark and Hive marked as UTC."""
     schema = file.schema_arrow
     instants = {
         column.path for column in map(file.schema.column, range(len(file.schema))) if column.physical_type == "INT96"
@@ -59,7 +60,7 @@ def schema_of(file: pq.ParquetFile) -> pa.Schema:
 def batches_of(
     file: pq.ParquetFile, rows: int, groups: list[int], names: list[str] | None = None, threads: bool = False
 ) -> Iterator[pa.RecordBatch]:
-    """The rows of some row groups, in the types of `schema_of`."""
+    """Read some row groups in batches of at most `rows`, in the types of `schema_of`."""
     schema = schema_of(file)
     changed = not schema.equals(file.schema_arrow)
     for batch in file.iter_batches(rows, groups, names, use_threads=threads):
@@ -106,19 +107,7 @@ class Parquet(Codec):
         options = {"use_dictionary": coded, "column_encoding": packed}
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
             # Arrow encodes a file on one thread. Another can meanwhile gather the next row group.
-            groups = _row_groups(batches, schema)
+            groups = (pa.Table.from_batches(own, schema) for own in gathered(batches, lambda b: b.nbytes, _GROUP_BYTES))
             with closing(prefetch(groups) if threads > 1 else groups) as ready:
                 for group in ready:
                     writer.write_table(group)
-
-
-def _row_groups(batches: Batches, schema: pa.Schema) -> Generator[pa.Table, None, None]:
-    group, size = [], 0
-    for batch in batches:
-        group.append(batch)
-        size += batch.nbytes
-        if size >= _GROUP_BYTES:
-            yield pa.Table.from_batches(group, schema)
-            group, size = [], 0
-    if group:
-        yield pa.Table.from_batches(group, schema)

@@ -1,4 +1,4 @@
-"""What TFRecord and OFRecord share: a file is a series of frames, each a length and then a map of features.
+"""Reads and writes TFRecord and OFRecord. In both, a file is a series of frames: a length, then a map of features.
 
 The kernels are imported where they are used, so that commands that read no records never load Numba.
 """
@@ -30,7 +30,7 @@ class RecordCodec(RowCodec):
 
     @abstractmethod
     def payloads(self, batch: pa.RecordBatch) -> "FieldWriter":
-        """Each row as a message."""
+        """Prepare to write each row as a protobuf message."""
 
     @property
     def _margins(self) -> tuple[int, int]:

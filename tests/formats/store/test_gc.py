@@ -1,13 +1,17 @@
+import json
+import os
+import socket
 import subprocess
 import sys
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
 import ctrmill
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.store import leases
+from ctrmill.formats.store import dependent_runs, leases
 from ctrmill.formats.store.versions import version_ids
 from tests.support.stores import age, build, contents
 
@@ -61,8 +65,8 @@ def test_a_killed_jobs_lease_holds_its_versions_until_it_expires(tmp_path):
 def test_the_heartbeat_renews_a_lease_and_the_end_of_the_job_frees_it(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "HEARTBEAT", 0.01)
     with leases.in_use(str(tmp_path / A)):
-        (lease,) = leases.leases(str(tmp_path))
-        files.delete(lease.path)
+        (lease,) = (tmp_path / leases.FOLDER).glob("*.use")
+        lease.unlink()
         deadline = time.monotonic() + 30
         while leases.held(str(tmp_path)) != {A}:
             assert time.monotonic() < deadline
@@ -157,3 +161,26 @@ def test_a_killed_jobs_scratch_folder_goes_after_a_day(tmp_path):
     age(tmp_path, hours=25)
     assert removed(tmp_path) == removed(tmp_path, delete=True) == [scratch.name]
     assert not scratch.exists()
+
+
+def test_a_deep_run_keeps_its_version_after_both_have_moved(tmp_path):
+    old, run = build(tmp_path / "before/store", "a"), tmp_path / "before/tuned/trials/3"
+    build(tmp_path / "before/store", "b")
+    run.mkdir(parents=True)
+    (run / "run.json").write_text(json.dumps({"data": [{"id": old.manifest.id}]}))
+    dependent_runs.add_run(old.path, str(run))
+    (tmp_path / "before").rename(tmp_path / "after")
+    kept = ctrmill.gc_versions(tmp_path / "after/store", keep=1, delete=True).kept
+    assert f"needed by the run {tmp_path}/after/tuned/trials/3" in [each.reason for each in kept]
+
+
+def test_a_run_on_a_disk_of_its_own_is_noted_with_its_host_though_it_lies_beside_the_store(tmp_path, monkeypatch):
+    """The store may be a mount that other machines share, while the folder above it is not."""
+    old, run, stat = build(tmp_path / "store", "a"), str(tmp_path / "run"), os.stat
+    build(tmp_path / "store", "b")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda path, **more: Mock(st_dev=-1) if path == run else stat(path, **more))
+        patch.setattr(socket, "gethostname", lambda: "trainer")
+        dependent_runs.add_run(old.path, run)
+    kept = ctrmill.gc_versions(tmp_path / "store", keep=1, delete=True).kept
+    assert any(each.reason.startswith(f"needed by the run {run} on trainer") for each in kept)

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 import ctrmill
 from ctrmill.formats.synthetic import criteo
 from ctrmill.formats.synthetic.writer import BLOCK, SyntheticLog
+from tests.support.generated import probabilities
 
 NUMBERS, CATEGORIES = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 ROWS = 60_000
@@ -51,7 +52,7 @@ def test_rows_have_criteos_shape(made):
 
 def test_true_probabilities_match_the_labels_and_give_the_best_auc(made):
     result, rows = made
-    truth = SyntheticLog("criteo", ROWS, 3).probabilities()["label"]
+    truth = probabilities(SyntheticLog("criteo", ROWS, 3))["label"]
     assert result.best_auc == pytest.approx(roc_auc_score(rows.label, truth), abs=1e-5)
     deciles = pd.qcut(truth, 10)
     assert (rows.label - truth).groupby(deciles).mean().abs().max() < 0.02
@@ -99,7 +100,7 @@ def test_days_drift_and_bring_new_values(made, cli, tmp_path):
 
 def test_funnel_converts_only_after_a_click_and_its_clicks_are_a_biased_sample(tmp_path):
     result = ctrmill.synth(rows=ROWS, out=tmp_path / "shop.tsv", kind="funnel")
-    rows, truth = pd.read_csv(result.path, sep="\t"), SyntheticLog("funnel", ROWS).probabilities()
+    rows, truth = pd.read_csv(result.path, sep="\t"), probabilities(SyntheticLog("funnel", ROWS))
     assert sorted(rows.columns[2:]) == sorted(result.strong + result.weak + result.noise)
     assert rows.tags.str.count(r"\|").max() == 3
     assert rows.groupby("user").segment.nunique().max() == 1

@@ -13,6 +13,7 @@ from ctrmill.train.models.esmm import with_pay
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.auc import sigmoid
 from tests.support import generated
+from tests.support.generated import probabilities
 from tests.support.rows import fields, rows, scores, version
 
 SCHEMA = Schema(labels=("click", "sale"), dense=("x",), sparse=("a", "b"))
@@ -99,7 +100,7 @@ def funnel(tmp_path_factory):
 @pytest.mark.slow
 def test_conversion_over_all_impressions_is_nearer_the_truth_than_from_clicks_alone(funnel):
     folder, test = funnel
-    truth = SyntheticLog("funnel", 60_000).probabilities()["conversion"][55_000:]
+    truth = probabilities(SyntheticLog("funnel", 60_000))["conversion"][55_000:]
     errors = {}
     for name, task in (("esmm", 1), ("rival", 0)):
         errors[name] = np.abs(scores(folder / name, test)[:, task] - truth).mean()

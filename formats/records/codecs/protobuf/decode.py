@@ -1,4 +1,4 @@
-"""Records to Arrow: a column of lists for each name and kind of feature, null where a record lacks it.
+"""Decodes protobuf records to Arrow: a column of lists for each name and kind of feature, null where it is absent.
 
 `scan` finds the values and counts them. `_fill` then copies them into one block of memory, which the columns share.
 """
@@ -28,7 +28,7 @@ class BadRecord(Exception):
 
 
 def decode(buffer: Bytes, starts: Ints, ends: Ints, message: int, items: Mapping[int, pa.DataType]) -> pa.RecordBatch:
-    """The records at those spans of a padded buffer. `items` has the type of each field number of `Feature`."""
+    """Decode the records at those spans of a padded buffer, or raise `BadRecord`. `items` types `Feature`."""
     rows = len(starts)
     columns, block, offsets = _extract(buffer, starts, ends, message, items)
     valid = np.zeros((len(columns), (rows + 7) // 8), np.uint8)
@@ -57,7 +57,7 @@ def decode(buffer: Bytes, starts: Ints, ends: Ints, message: int, items: Mapping
 def _extract(
     buffer: Bytes, starts: Ints, ends: Ints, message: int, items: Mapping[int, pa.DataType]
 ) -> tuple[scan.Structs, Bytes, NDArray[np.int32]]:
-    """The columns, the block that holds their values, and their rows' offsets in those, [columns, rows + 1]."""
+    """Scan and copy the records. Returns the columns, the block with their values, and offsets [columns, rows + 1]."""
     rows, alike = len(starts), False
     if rows > 1 and ends[0] - starts[0] == ends[-1] - starts[-1]:
         columns, runs = _scan(buffer, starts[:1], ends[:1], message, items)
@@ -101,7 +101,7 @@ def _lay_out(columns: scan.Structs) -> int:
 
 
 def _decode_steps(name: str, lists: pa.ListArray, content: Bytes, items: Mapping[int, pa.DataType]) -> pa.Array:
-    """A feature list, whose steps are still `Feature` messages in `content`, as a list of lists."""
+    """Decode a feature list, whose steps are still `Feature` messages in `content`, to a list of lists."""
     bounds = arrays.string_offsets(lists.values).astype(np.int64)
     offsets = np.frombuffer(lists.buffers()[1], np.int32).astype(np.int64)
     try:

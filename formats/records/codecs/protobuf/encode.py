@@ -1,4 +1,4 @@
-"""Arrow to records. Each field of a record is sized first, and then written for all rows at once.
+"""Encodes Arrow batches as protobuf records. Each field is sized first, and then written for all rows at once.
 
 Varints, lengths included, are padded to the widest in their column of the batch, which protobuf allows. So rows of one
 shape have the same headers, and decode fast. A version's digests depend on these bytes: they must never change.
@@ -73,14 +73,14 @@ class FieldWriter:
         self._absent = np.zeros(rows, np.bool_)
 
     def as_field(self, number: int) -> "FieldWriter":
-        """Make what it holds so far the content of a field."""
+        """Wrap the content so far in a protobuf field of that number."""
         length = _varint(self._largest + len(self._header))
         self._lengths.append((len(length), len(self._header)))
         self._header = bytes([number << 3 | wire.DELIMITED]) + length + self._header
         return self
 
     def as_entry(self, name: str, absent: NDArray[np.bool_] | None) -> "FieldWriter":
-        """Make it the value of an entry in a map, which the `absent` rows leave out."""
+        """Wrap the content so far in a map's entry under `name`. The `absent` rows get no entry."""
         self.as_field(2)
         self._header = bytes([wire.FIRST]) + _varint(len(name.encode())) + name.encode() + self._header
         return self.as_field(1).without(absent)
@@ -103,7 +103,7 @@ class FieldWriter:
             field.write(out, cursors)
 
     def join(self, before: int = 0, after: int = 0) -> tuple[Bytes, Ints]:
-        """All rows end to end, with so many unwritten bytes around each, and their bounds."""
+        """Write all rows end to end, with so many spare bytes around each. Returns the bytes, and bounds [rows + 1]."""
         bounds = arrays.offsets_of(self.sizes() + (before + after))
         out = allocate(int(bounds[-1]), np.uint8)
         self.write(out, bounds[:-1] + before)
@@ -111,7 +111,7 @@ class FieldWriter:
 
 
 def _feature(column: pa.Array, numbers: Mapping[pa.DataType, int]) -> FieldWriter:
-    """Each row as a `Feature`; or, for lists of lists, as a `FeatureList`, in which a null step has no kind."""
+    """Encode each row as a `Feature`, or a list of lists as a `FeatureList`, in which a null step has no kind."""
     values, offsets = arrays.split_lists(column)
     if arrays.is_list(values.type):
         steps = arrays.join_bytes(*_feature(values, numbers).without(arrays.absent_rows(values)).join())
@@ -123,7 +123,7 @@ def _feature(column: pa.Array, numbers: Mapping[pa.DataType, int]) -> FieldWrite
 
 
 def feature_map(batch: pa.RecordBatch, items: Mapping[int, pa.DataType]) -> FieldWriter:
-    """Each row as a map from names to features, less its nulls. `items` has the type of each field of `Feature`."""
+    """Encode each row as a map from names to features, without its nulls. `items` types each field of `Feature`."""
     numbers = {item: number for number, item in items.items()}
     numbers[pa.string()] = numbers[pa.binary()]
     columns = zip(batch.schema.names, batch.columns, strict=True)

@@ -1,6 +1,6 @@
-"""A shortcut of decoding, for records that differ only in their numbers, as a version's parts mostly do.
+"""Decodes quickly the records that differ only in their numbers, as those of a version's parts mostly do.
 
-The first record's runs then stand for all. Comparing the others with it is several times as fast as scanning them.
+Only the first record is scanned. The others are compared with it, which is several times as fast.
 """
 
 from typing import Any
