@@ -57,7 +57,7 @@ class _Task:
 
 
 def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading, plugins: Sequence[str]) -> Any:
-    """The frame with its scores. It has the columns in `keep`, or else all, as its rows have no order to go by."""
+    """Give a Spark frame with the scores added. It keeps the columns in `keep`, or else all of them."""
     from ctrmill.etl.engines import session
     from ctrmill.etl.engines.installed import LEAST_SPARK, require
     from ctrmill.train.devices.towers import Towers

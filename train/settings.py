@@ -85,7 +85,7 @@ class Settings(Document):
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` words as settings. A value is TOML, a bare word, or `unset`."""
+    """Parse `KEY=VALUE` words into settings. A value is TOML, a bare word, or `unset`."""
     values = {}
     for assignment in assignments:
         key, equals, text = (piece.strip() for piece in assignment.partition("="))
@@ -101,7 +101,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """The names in which a regular expression is found. To match none is an error."""
+    """List the names in which a regular expression is found. Raises `UsageError` if there are none."""
     names = list(names)
     try:
         found = list(filter(re.compile(pattern).search, names))

@@ -66,6 +66,7 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
 
 
 def _save(run: Run, network: Network, request: Request, state: State) -> None:
+    """Write a checkpoint, decide whether it is the best, and commit the run's record."""
     last, scheduled = run.record.last, run.record.scheduled
     if last and last.state == state:
         return
@@ -89,7 +90,7 @@ def _save(run: Run, network: Network, request: Request, state: State) -> None:
 
 
 def _warn(network: Network, versions: Sequence[Version]) -> None:
-    """Of data on which training works, but not as its user would expect."""
+    """Warn of data on which training works, but not as its user would expect."""
     if not network.model.tasks:
         return
     model, train = network.model, [version.manifest.splits["train"] for version in versions]
@@ -136,13 +137,13 @@ def _warn_of_results(loop: Loop) -> None:
 
 
 def _redraw(folder: WorkingCopy) -> None:
-    """A page from before the run was resumed would show another model's figures."""
+    """Draw the run's page again if it has one, which after a resume would show an earlier model's figures."""
     if folder.exists(report.PAGE):
         report.add(Run.open(folder.location))
 
 
 def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
-    """A loop that is ready for its first step. Nothing has been written yet."""
+    """Build the network and its loop, ready for the first step. It writes nothing."""
     run, settings, versions = planned.run, planned.settings, planned.versions
     towers.hosts.agree(
         settings=settings,
@@ -169,6 +170,7 @@ def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
 
 
 def train(request: Request) -> Trained:
+    """Train the run that `request` describes to its end, or go on with it."""
     towers = Towers(request.towers, request.device, cluster=True)
     hosts, folder = towers.hosts, WorkingCopy(request.out)
     with ExitStack() as stack:

@@ -88,7 +88,7 @@ class Fitted:
 
 
 def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:
-    """The settings that --set and the flags that were given change."""
+    """Merge --set and the flags that were given into one mapping of changed settings."""
     values = dict(assignments) if isinstance(assignments, Mapping) else parse_assignments(each(assignments))
     values |= {key: value for key, value in flags.items() if value is not None}
     return {
@@ -103,7 +103,7 @@ def open_versions(datasets: Locations) -> list[Version]:
 
 
 def vector_pairs(vectors: Sequence[str] | Mapping[str, Location]) -> list[tuple[str, Location]]:
-    """Each field of --vectors, with its run."""
+    """Parse --vectors into pairs of a field and a run."""
     if isinstance(vectors, Mapping):
         return list(vectors.items())
     return [text.partition("=")[::2] for text in each(vectors)]

@@ -1,4 +1,4 @@
-"""The days of a job's logs, and whether each is whole yet."""
+"""Finds the days in a job's logs, and tells whether each is completely written."""
 
 import posixpath
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _UNFINISHED_ENDINGS = ".tmp", ".part", ".partial", "._COPYING_"
 
 
 def stamp(paths: Sequence[str]) -> str:
-    """Changes when one of the files does, without reading any."""
+    """Digest the files' names, sizes and times, to notice a change without reading them."""
     found = zip(map(posixpath.basename, paths), map(files.info, paths), strict=True)
     return digest([(name, each.size, each.mtime_ns) for name, each in found])[:16]
 
@@ -43,7 +43,7 @@ class Day:
 
 
 def find_days(logs: str) -> list[Day]:
-    """Oldest first, which is the natural order of their names."""
+    """List the days in the natural order of their names, which must be oldest first."""
     top = top_folder([logs])
     depth = max(logs.count("/"), top.count("/") + 1)
     found: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-"""One day, from its logs to an export.
+"""Takes one day from its logs to an export.
 
 Every step finds what a killed run of it left: `prepare` its version, `fit` its checkpoint, and `unrecorded` the export.
 """
@@ -37,7 +37,7 @@ _OF_THE_LINEAGE = "recipe", "min_count", "max_values", "negative_rate", "forget_
 
 
 def unrecorded(job: Job, state: State) -> Iterator[Night]:
-    """The night of a job that was killed between its export and its entry in the state."""
+    """Find the night of a job that was killed after its export and before its entry in the state."""
     exports, recorded = Exports(job.serving), {night.run for night in state.nights if night.export}
     for run in dict.fromkeys(exports.origin(number).run for number in exports.numbers()):
         if run not in recorded and files.exists(path := job.at(RUNS, run, _PENDING)):
@@ -78,7 +78,7 @@ class Work:
         return self.job.at(STORE, str(night.version))
 
     def run(self) -> Night:
-        """A fault that is not the day's is raised. That ends the job, and the next one takes the day up again."""
+        """Do the night, and give its entry. A fault that is not the day's is raised, and the day stays to be done."""
         try:
             self._run()
         except DataError as error:
@@ -124,7 +124,7 @@ class Work:
         export(run.folder.location, out=self.job.serving, plugin=self.job.plugin, **self.job.export)
 
     def _enrich(self) -> bool:
-        """A day that comes late gives its own rows alone, and leaves `since` and `latest` as they are."""
+        """Enrich the day, and tell whether it gave rows. A late day leaves `since` and `latest` as they are."""
         job, late = self.job, bool(self.overtaken_by)
         broken = {night.day for night in self.state.nights if night.status == "failed"}
         earlier = [day for day in self.earlier if day.name not in broken][::-1][: job.history][::-1]
@@ -148,7 +148,7 @@ class Work:
 
     @property
     def _prepare_flags(self) -> Flags:
-        """Rows are held out by time, or else the gate would favour the model that has seen their neighbours."""
+        """The flags of `prepare`. The last rows are held out, or the gate would favour the newer model."""
         usual = {"out": self.job.at(STORE), "split_by": "time" if self.job.recipe().time else "last-rows"}
         return usual | {"forget_after": 0} | self.job.prepare
 
@@ -184,7 +184,7 @@ class Work:
         )
 
     def _kept(self, nights: Sequence[Night]) -> list[Night]:
-        """Those of this night's lineage whose versions have not been pruned."""
+        """Filter `nights` down to those of this night's lineage whose versions have not been pruned."""
         tags = read_tags(self.job.at(STORE))
         return [night for night in nights if night.lineage == self.night.lineage and night.tag in tags]
 
@@ -217,7 +217,7 @@ class Work:
             return error.result, str(error)
 
     def _gate(self, served: Run, run: Run) -> str | None:
-        """Why the new model is not to be served, if it is not. Neither model has seen any day's test rows."""
+        """Compare the new model with the served one on test rows. Gives the reason if it loses, or None."""
         datasets = [self._version(self.night)]
         if not (related := Version.at(datasets[0]).manifest.descends_from(served.encoding.manifest)):
             datasets.insert(0, self._as_encoded_by(served))
@@ -231,7 +231,7 @@ class Work:
         return lost
 
     def _as_encoded_by(self, served: Run) -> str:
-        """The day's rows once more, by the served model's recipe and vocabulary."""
+        """Prepare the day again with the served model's recipe and vocabulary, and give that version's path."""
         flags = {key: value for key, value in self._prepare_flags.items() if key not in _OF_THE_LINEAGE}
         try:
             return prepare(self.logs, vocabulary=self.job.at(STORE, served.encoding.manifest.id), **flags).path

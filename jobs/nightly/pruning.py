@@ -21,7 +21,7 @@ def _clear_temporaries(folder: str) -> None:
 
 
 def prune(job: Job, state: State) -> None:
-    """The exports that `rollback` would go back through stay, and with each its run and its version."""
+    """Delete what `[keep]` does not cover. The exports that `rollback` can restore keep their runs and versions."""
     exports, store = Exports(job.serving), job.at(STORE)
     kept = exports.history()[: job.keep.exports]
     whole = exports.numbers()

@@ -1,4 +1,4 @@
-"""What became of each day. Writing a day's entry commits it: work before that is safe to do again."""
+"""Reads and writes state.json, which says what became of each day. Work on a day can be redone until it is there."""
 
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -18,7 +18,7 @@ Status = Literal["served", "held", "failed", "skipped", "rolled back"]
 
 @dataclass(frozen=True, kw_only=True)
 class Night(Document):
-    """The work on one day."""
+    """What became of one day, and its figures."""
 
     day: str
     number: int  # counts the nights from 1
@@ -41,7 +41,7 @@ class Night(Document):
 
     @property
     def tag(self) -> str:
-        """What keeps its version in the store."""
+        """The tag that keeps its version in the store."""
         return f"night-{self.number}"
 
 
@@ -75,7 +75,7 @@ class State(Document):
 
     @property
     def counted(self) -> list[Night]:
-        """The nights whose versions make up the lineages."""
+        """The nights whose days were added to a lineage, whether or not their models are served."""
         return [night for night in self.nights if night.status in ("served", "held", "rolled back")]
 
     @property

@@ -1,4 +1,4 @@
-"""What a model is built from: the fields and labels of its data, and the ids that each field has."""
+"""Describes a dataset to a model: its fields, its labels, and the ids that each field has."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -18,7 +18,7 @@ Ranges = tuple[tuple[int, int], ...]  # each is [start, stop)
 
 @dataclass(frozen=True)
 class IdRanges:
-    """The ids that have rows in a table. The ranges ascend, and their rows follow one another with no gaps."""
+    """Maps ids to a table's rows. The ranges of ids ascend, and their rows follow one another with no gaps."""
 
     ranges: Ranges
 
@@ -42,7 +42,7 @@ class IdRanges:
         return starts, stops, stops - np.cumsum(stops - starts)
 
     def rows_of(self, ids: Ids) -> Ids:
-        """Each id's row, or -1 if it has none."""
+        """Give each id's row, or -1 if it has none."""
         starts, stops, shifts = self.bounds
         if len(starts) == 1 and ids.size and starts[0] <= ids.min() and ids.max() < stops[0]:  # the usual case
             return ids - shifts[0] if shifts[0] else ids
@@ -50,6 +50,7 @@ class IdRanges:
         return np.where((ids >= starts[at]) & (ids < stops[at]), ids - shifts[at], -1)
 
     def ids_of(self, rows: Ids) -> Ids:
+        """Give each row's id: the inverse of `rows_of`."""
         starts, _, shifts = self.bounds
         return np.asarray(rows + shifts[np.searchsorted(starts - shifts, rows, side="right") - 1])
 
@@ -93,6 +94,7 @@ class Fields(Document):
         )
 
     def kept(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Filter out of `names` the fields that slimming has dropped."""
         return tuple(name for name in names if name not in self.dropped)
 
     @cached_property
@@ -131,12 +133,13 @@ class Fields(Document):
         return len(self.id_ranges([name]))
 
     def id_ranges(self, names: Collection[str]) -> IdRanges:
+        """Give the ids of these categorical fields, together."""
         if set(names) == {*self.schema.sparse, *self.schema.lists}:
             return IdRanges(((0, self.ids),))
         return IdRanges.union(span for name in names for span in self.ranges.get(name, ()))
 
     def owners_of(self, ids: Ids) -> NDArray[np.intp]:
-        """For each id, the place of its field in `ranges`."""
+        """For each id, give the index of its field among the keys of `ranges`."""
         spans = sorted((start, at) for at, own in enumerate(self.ranges.values()) for start, _ in own)
         starts, owners = np.array(spans, np.int64).reshape(-1, 2).T
         return np.asarray(owners[np.searchsorted(starts, ids, side="right") - 1])

@@ -1,4 +1,4 @@
-"""Folders of OFRecord parts in the layout of OneFlow's Wide & Deep, which have no manifest to say what they hold."""
+"""Reads folders of OFRecord parts in the layout of OneFlow's Wide & Deep, which have no manifest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from ctrmill.train.data.parts import PartReader
 
 
 def schema(dense: int, wide: int, deep: int) -> Schema:
+    """Make the schema of such parts, from their numbers of dense, wide and deep fields."""
     crosses = tuple(f"wide{index}" for index in range(wide))
     return Schema(
         labels=("label",),

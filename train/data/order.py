@@ -26,6 +26,8 @@ Expand = Callable[[Batch, np.random.Generator], Batch]  # from a window of store
 
 @dataclass(frozen=True)
 class Position(Document):
+    """How far training has come through the rows. It is enough to resume their order."""
+
     epoch: int = 0
     rows: int = 0  # stored rows of this epoch that are used up
     examples: int = 0  # used besides, from the window that follows them
@@ -43,7 +45,7 @@ class Share:
 
 
 def deal(sizes: Sequence[int], streams: int) -> list[list[int]]:
-    """The parts of each stream. The largest part goes first, each to the stream that has the fewest rows."""
+    """Share out parts among streams, the largest first, each to the stream with the fewest rows so far."""
     dealt: list[list[int]] = [[] for _ in range(streams)]
     rows = np.zeros(streams, np.int64)
     for part in sorted(range(len(sizes)), key=lambda part: -sizes[part]):
@@ -54,7 +56,7 @@ def deal(sizes: Sequence[int], streams: int) -> list[list[int]]:
 
 
 def interleave(sizes: Sequence[int], count: int) -> list[int]:
-    """How many of the first `count` rows each stream gives. No stream's number ever falls as `count` rises."""
+    """Split `count` rows among streams in proportion to their `sizes`. No share falls as `count` rises."""
     if len(sizes) == 1:
         return [count]
     half = len(sizes) // 2
@@ -63,7 +65,7 @@ def interleave(sizes: Sequence[int], count: int) -> list[int]:
 
 
 class _Cursor:
-    """Takes rows from a stream's windows, of which the next is made while this one is used."""
+    """Takes rows from a stream's shuffled windows, while another thread makes the next window."""
 
     def __init__(self, windows: Iterator[Batch], skip: int) -> None:
         self._windows, self._at = iter(Prefetch(windows, 1)), skip
@@ -80,6 +82,8 @@ class _Cursor:
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
+    """Makes one host's share of every batch from the parts, in an order that is the same on any hosts."""
+
     parts: Sequence[PartReader]
     schema: Schema
     batch_size: int  # in examples
@@ -92,7 +96,7 @@ class Order:
 
     @cached_property
     def _parts(self) -> list[list[PartReader]]:
-        """By stream. Streams that would have no rows are left out."""
+        """Each stream's parts. There are no more streams than parts that have rows."""
         sizes = [part.rows for part in self.parts]
         dealt = deal(sizes, max(1, min(self.streams, sum(map(bool, sizes)))))
         return [[self.parts[index] for index in own] for own in dealt]
@@ -103,18 +107,18 @@ class Order:
 
     @property
     def largest_share(self) -> float:
-        """Of all the rows, the share that the busiest host reads."""
+        """The fraction of all rows that the busiest host reads."""
         sizes, groups = [count_rows(own) for own in self._parts], min(self.hosts, len(self._parts))
         return max(sum(sizes[group::groups]) for group in range(groups)) / max(sum(sizes), 1)
 
     def shares(self, start: Position, epochs: int | None) -> Iterator[Share]:
-        """This host's share of each batch from `start` on. An epoch's last batch may be short."""
+        """Yield this host's share of each batch from `start` on. An epoch's last batch may be short."""
         cursors = {} if self.expand else self._cursors(start, epochs)
         for at in _starts(start, epochs):
             yield from self._of_examples(at) if self.expand else self._of_rows(at, cursors)
 
     def _cursors(self, start: Position, epochs: int | None) -> dict[int, _Cursor]:
-        """For this host's streams. Each reads on into the next epoch, so that there is no wait between two."""
+        """Open this host's streams. Each reads on into the next epoch, so that there is no wait between two."""
 
         def windows(stream: int, first: int) -> Iterator[Batch]:
             for at in _starts(start, epochs):
@@ -128,7 +132,7 @@ class Order:
         return cursors
 
     def _windows(self, stream: int, epoch: int, first: int) -> Iterator[Batch]:
-        """A stream's shuffled windows, from the one that starts at row `first`."""
+        """Yield a stream's shuffled windows, from the one that starts at row `first`."""
         parts, order = self._parts[stream], np.arange(len(self._parts[stream]))
         if self.seed is not None:
             np.random.default_rng([self.seed, epoch, 1 + 2 * stream]).shuffle(order)
@@ -139,7 +143,7 @@ class Order:
             first += len(stored)
 
     def _share(self, pieces: Sequence[Batch], numbers: Ids, rows: int, after: Position) -> Share:
-        """Where there are more hosts than streams, those that read the same stream divide its rows."""
+        """Join the pieces into this host's share. Hosts that read the same stream divide its rows."""
         groups = min(self.hosts, len(self._parts))
         place, peers = self.host // groups, len(range(self.host % groups, self.hosts, groups))
         start, stop = (len(numbers) * each // peers for each in (place, place + 1))
@@ -161,7 +165,7 @@ class Order:
             yield self._share(pieces, np.concatenate([np.arange(*span) for span in spans]), rows, after)
 
     def _of_examples(self, start: Position) -> Iterator[Share]:
-        """How many examples a window gives is known only once it is read, so the position names the window."""
+        """Yield an epoch's batches of examples. A position names a window, whose examples are not known ahead."""
         total, first, used, epoch = count_rows(self.parts), start.rows, start.examples, start.epoch
         held: list[Batch] = []
         rows = 0
@@ -180,7 +184,7 @@ class Order:
 
 
 def _starts(start: Position, epochs: int | None) -> Iterator[Position]:
-    """Where each epoch that is left begins."""
+    """Yield the position at which each remaining epoch begins."""
     for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
         yield start if epoch == start.epoch else Position(epoch)
 

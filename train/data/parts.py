@@ -1,4 +1,4 @@
-"""The parts that rows are read from, wherever they are kept."""
+"""Reads a split's rows from its parts, whether they are in a store or in memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from ctrmill.formats.store.versions import Version
 
 @dataclass(frozen=True)
 class PartReader:
+    """One part's number of rows, and a function that reads them."""
+
     rows: int
     read: Callable[[], Iterator[Batch]]
 
 
 def of_split(versions: Sequence[Version], split: str, part_count: int | None = None) -> list[PartReader]:
-    """A split's parts in each version, or the first `part_count` of them."""
+    """List a split's parts in each version, or the first `part_count` of them."""
     found = []
     for version in versions:
         parts = version.manifest.splits[split].parts
@@ -39,7 +41,7 @@ def count_rows(parts: Iterable[PartReader]) -> int:
 
 
 def read(parts: Iterable[PartReader], skip: int = 0) -> Iterator[Batch]:
-    """The parts' rows in order, but for the first `skip`. Parts that are skipped whole are not opened."""
+    """Yield the parts' rows in order, but for the first `skip`. Parts that are skipped whole are not opened."""
     for part in parts:
         if skip >= part.rows:
             skip -= part.rows
@@ -51,7 +53,7 @@ def read(parts: Iterable[PartReader], skip: int = 0) -> Iterator[Batch]:
 
 
 def blank_rows(schema: Schema, rows: int = 0) -> Batch:
-    """Rows of zeros, with empty lists and keys."""
+    """Make rows of zeros, with empty lists and keys."""
     return Batch(
         np.zeros((rows, len(schema.all_labels)), np.int32),
         np.zeros((rows, len(schema.dense)), np.float32),

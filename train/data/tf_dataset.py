@@ -1,4 +1,4 @@
-"""A version's split as a `tf.data.Dataset`, for users' own models."""
+"""Turns a version's split into a `tf.data.Dataset`, for users' own training code."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""A model's embedding tables, each placed on the devices that it asks for."""
+"""Places a model's embedding tables on their devices, and groups those that can share a lookup."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +22,7 @@ class EmbeddingCollection:
     def __init__(
         self, specs: Sequence[TableSpec], towers: Towers, shard: bool, rules: Mapping[str, Rule], l2: float
     ) -> None:
-        """A table that has no entry in `rules` is frozen."""
+        """Allocate each table on its devices. One that has no entry in `rules` is frozen."""
         self.tables: dict[str, Table] = {}
         alike: dict[object, list[Table]] = {}
         for spec in specs:

@@ -1,4 +1,4 @@
-"""The devices' half of a lookup: rows go from their holders to the towers, and gradients come back."""
+"""Moves embedding rows from the devices that hold them to the towers, and their gradients back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -39,7 +39,7 @@ class Exchange:
         self.gradients: dict[int, Tensors] = {}  # by holder and table: on those rows, from the whole batch
 
     def _all_to_all(self, holder: int, blocks: Tensors) -> Tensors:
-        """All the tables in one exchange, side by side."""
+        """Exchange the blocks of all the tables at once, side by side."""
         widths = [each.shape[1] for each in blocks.values()]
         received = self.lookup.group.all_to_all(holder, tf.concat([*blocks.values()], 1))
         return dict(zip(blocks, tf.split(tf.ensure_shape(received, [None, sum(widths)]), widths, 1), strict=True))
@@ -55,7 +55,7 @@ class Exchange:
         return stored, weights
 
     def fetch(self, now: tf.Tensor, training: bool) -> dict[int, Tensors]:
-        """By tower and table, the rows that the tower's places point into."""
+        """Read the batch's distinct rows. Gives, by tower and table, the rows that the tower's places point into."""
         found = {}
         for holder, device in self.lookup.group.devices.items():
             with tf.device(device), tf.name_scope("lookup"):
@@ -83,7 +83,7 @@ class Exchange:
                     )
 
     def squares(self) -> dict[int, tf.Tensor]:
-        """By tower, the sum of the squares of the merged gradients, over all shards."""
+        """Give, by tower, the sum of the squares of the merged gradients over all shards, for clipping."""
         found = {}
         for holder, own in self.gradients.items():
             with tf.device(self.lookup.group.devices[holder]), tf.name_scope("update"):

@@ -22,13 +22,13 @@ def _mix(words: tf.Tensor) -> tf.Tensor:
 
 
 def row_keys(numbers: tf.Tensor, step: tf.Tensor, seed: int) -> tf.Tensor:
-    """An odd uint32 for each of the rows' `numbers`, new at every step."""
+    """Hash each of the rows' `numbers` to an odd uint32, which is new at every step."""
     salt = _mix(tf.cast(tf.cast(step, tf.int64), tf.uint32) * _word(_GOLDEN) + _word(seed))
     return tf.bitwise.bitwise_or(_mix(tf.cast(numbers, tf.uint32) * _word(_GOLDEN) + salt), _word(1))
 
 
 def bits(keys: tf.Tensor, sizes: Sequence[int | tf.Tensor], draw: int) -> tf.Tensor:
-    """uint32 [rows, *sizes], of which the high bits are the random ones. Each `draw` gives other bits.
+    """Make random uint32 [rows, *sizes] from `row_keys`. Use their high bits. Each `draw` gives other bits.
 
     This is multiply-shift hashing: a row's key times an odd constant for each index, so one multiplication a value.
     """

@@ -1,4 +1,4 @@
-"""The host's half of a lookup: from a batch's ids to the table rows that each holder must read.
+"""Works out on the host, from a batch's ids, which table rows each device that holds a table must read.
 
 A replicated table is read at the distinct rows of the whole batch, on every holder. Their gradients then add up across
 holders as plain dense arrays. With a sharded table, each holder asks the others for the rows that its towers need, in
@@ -21,7 +21,7 @@ Capacity = Callable[[str, int], int]  # from a name and the size that is needed,
 
 @dataclass(frozen=True)
 class Wanted:
-    """What some towers need of a table."""
+    """The distinct rows of a table that some towers need, and where each of their ids is among those rows."""
 
     rows: Ids  # distinct
     places: dict[tuple[int, str], Ids]  # by tower and input: where each id's row is in `rows`
@@ -36,10 +36,10 @@ def padded(values: Ids, size: int, filler: int) -> Ids:
 
 
 class Lookup:
-    """Tables that take the same ids and live on the same devices, and so share this work."""
+    """Finds the rows to read for some tables that take the same ids and live on the same devices."""
 
     def __init__(self, tables: Sequence[Table], group: Group, holder_of: Mapping[int, int]) -> None:
-        """`holder_of` gives, for each of this host's towers, the holder that serves it."""
+        """Look up `tables` on `group`. `holder_of` maps each of this host's towers to the holder that serves it."""
         self.tables, self.group, self.holder_of = tables, group, holder_of
         self.spec, self.shards = tables[0].spec, tables[0].shards  # the tables' ids and inputs are all alike
         self.name = self.spec.name
@@ -61,7 +61,7 @@ class Lookup:
         return Wanted(rows, found)
 
     def find(self, towers: Mapping[int, Arrays]) -> list[Wanted]:
-        """What this host needs: all in one if the tables are replicated, or else by holder. Any thread may call it."""
+        """Find the rows that this host needs: one `Wanted` for replicated tables, or one a holder. Thread-safe."""
         if self.shards == 1:
             return [self._wanted(towers)]
         served = ({rank: towers[rank] for rank in towers if self.holder_of[rank] == own} for own in self.group.devices)
@@ -71,7 +71,7 @@ class Lookup:
         return [holder for holder, own in enumerate(self.group.hosts) if own == host]
 
     def requests(self, wanted: Sequence[Wanted], hosts: int) -> list[list[Ids]]:
-        """What to tell each host. If sharded: the largest block, then each of our holders' rows from each of its."""
+        """Make the message for each host: the rows wanted. If sharded, the largest block and then each block."""
         if self.shards == 1:
             return [[wanted[0].rows]] * hosts
         blocks = []
@@ -84,7 +84,7 @@ class Lookup:
     def resolve(
         self, wanted: Sequence[Wanted], heard: Sequence[Sequence[Ids]], host: int, capacity: Capacity
     ) -> tuple[dict[int, Arrays], dict[tuple[int, str], Ids]]:
-        """From every host's requests: each holder's arrays, and each id's place among the rows that its tower gets.
+        """Turn all hosts' requests into each holder's arrays, and each id's place among the rows that its tower gets.
 
         A holder reads its `rows`. If it is one shard of several, it hands out those at `send`, a block to each holder.
         """

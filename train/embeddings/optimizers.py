@@ -24,7 +24,7 @@ class Gap(NamedTuple):
 class Rule(ABC):
     @abstractmethod
     def slots(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The state that weights of this shape need. It starts at zero."""
+        """Give the shapes of the state that weights of this shape need, by name. It starts at zero."""
 
     @abstractmethod
     def step(self, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, Slots]:
@@ -35,7 +35,7 @@ class Rule(ABC):
         """Weights and state after steps whose only gradient was `l2` × weights."""
 
     def apply(self, weights: tf.Variable, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor, count: tf.Tensor) -> None:
-        """`step`, in place, on a whole variable and the variables of its state."""
+        """Do a `step` in place, on a whole variable and the variables of its state."""
         change, state = self.step(gradient, {name: slot.value() for name, slot in slots.items()}, rate, count)
         weights.assign_sub(change, read_value=False)
         for name, value in state.items():
@@ -103,7 +103,7 @@ class Adam(Rule):
         return change, {"momentum": momentum, "variance": variance}
 
     def apply(self, weights: tf.Variable, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor, count: tf.Tensor) -> None:
-        """One kernel in place of seventeen. It leaves epsilon out of its bias correction, so that is done here."""
+        """Do a step in place with TensorFlow's fused kernel, which leaves epsilon's bias correction to us."""
         root = tf.sqrt(self._gained(self.BETA_2, count))
         tf.raw_ops.ResourceApplyAdam(
             var=weights.handle,
@@ -119,7 +119,7 @@ class Adam(Rule):
         )
 
     def catch_up(self, weights: tf.Tensor, slots: Slots, l2: float, gap: Gap) -> tuple[tf.Tensor, Slots]:
-        """The row coasts on its momentum, and then decays at the pace that its variance has midway through the gap."""
+        """Approximate the missed steps: momentum runs out, and L2 then shrinks the row at its mid-gap variance."""
         momentum, variance = slots["momentum"], slots["variance"]
         pull = tf.square(l2 * weights)
 

@@ -48,7 +48,7 @@ def chunks(rows: int) -> Iterator[Ids]:
 
 
 def row_layout(spec: TableSpec, rule: Rule | None, l2: float) -> dict[str, tuple[int, tf.DType]]:
-    """The width and type of each array that a table keeps. A frozen table, which has no rule, keeps only weights.
+    """Give the width and type of each array that a table keeps. A frozen table, with no rule, has only weights.
 
     With L2 there is a `clock` too: the value of `now` when the row was last written.
     """
@@ -59,7 +59,7 @@ def row_layout(spec: TableSpec, rule: Rule | None, l2: float) -> dict[str, tuple
 
 
 def up_to_date(rows: Mapping[str, tf.Tensor], rule: Rule | None, l2: float, now: tf.Tensor) -> Tensors:
-    """Stored rows in float32, with the L2 decay that they have missed since they were last written.
+    """Convert stored rows to float32, and apply the L2 decay that they have missed since they were written.
 
     `now` is the number of steps made and the sum of their learning rates, in float64.
     """
@@ -73,10 +73,10 @@ def up_to_date(rows: Mapping[str, tf.Tensor], rule: Rule | None, l2: float, now:
 
 
 class Table:
-    """`variables` has this host's holders, by rank. Each has one spare row at its end, which padding points to."""
+    """A table's variables on this host's holders, by rank. Each has a spare last row, which padding points to."""
 
     def __init__(self, spec: TableSpec, holders: Mapping[int, str], shards: int, rule: Rule | None, l2: float) -> None:
-        """All zeros, until `fill`."""
+        """Allocate the table as zeros. `fill` or `randomise` gives it values."""
         self.spec, self.holders, self.shards, self.rule, self.l2 = spec, holders, shards, rule, l2
         self.layout = row_layout(spec, rule, l2)
         self.variables: dict[int, dict[str, tf.Variable]] = {}
@@ -91,7 +91,7 @@ class Table:
         return len(range(holder % self.shards, self.spec.rows, self.shards))
 
     def read(self, holder: int, places: tf.Tensor, now: tf.Tensor) -> Tensors:
-        """Rows of the weights and of the optimiser's state, by their places in the holder's variables."""
+        """Read rows of the weights and of the optimiser's state, by their places in the holder's variables."""
         stored = {name: variable.sparse_read(places) for name, variable in self.variables[holder].items()}
         return up_to_date(stored, self.rule, self.l2, now)
 
@@ -133,7 +133,7 @@ class Table:
                 advance(len(rows))
 
     def random_rows(self, seed: int, rows: Ids) -> Arrays:
-        """The starting weights of one of the `chunks`. They are the same however the table is sharded."""
+        """Draw the starting weights of one of the `chunks`. They are the same however the table is sharded."""
         random = np.random.default_rng([seed, zlib.crc32(self.spec.name.encode()), rows[0]])
         return {"weights": (random.random((len(rows), self.spec.dim), np.float32) - 0.5) * (2 * self.spec.init_range)}
 
@@ -142,7 +142,7 @@ class Table:
             self.fill(partial(self.random_rows, seed))
 
     def stream(self, holder: int, name: str) -> Iterator[NDArray[Any]]:
-        """One of a holder's arrays, as stored, a chunk at a time."""
+        """Yield one of a holder's arrays, as stored, a chunk at a time."""
         for places in chunks(self.rows_on(holder)):
             with tf.device(self.holders[holder]):
                 values = self.variables[holder][name].sparse_read(places).numpy()

@@ -66,7 +66,7 @@ class Stager:
     def __init__(
         self, model: BaseModel, lookups: Sequence[Lookup], towers: Towers, channel: Channel, fixed: bool
     ) -> None:
-        """Unless shapes are `fixed`, it pads only what goes between devices."""
+        """Stage batches for `model`. With `fixed`, all shapes are padded; otherwise only those between devices."""
         self._model, self._lookups, self._towers, self._channel, self._fixed = model, lookups, towers, channel, fixed
         self._ids = {name for lookup in lookups for name in lookup.spec.inputs}
         self.sizes: dict[str, int] = {}  # replaced as it grows, and never changed
@@ -77,7 +77,7 @@ class Stager:
         return self.sizes[name]
 
     def _divide(self, share: Share) -> _Divided:
-        """The part of the work that needs no other batch, and so runs on several threads."""
+        """Split a share among the towers, and find its distinct ids. Several threads may do this at once."""
         ranks, batch, towers = self._towers.ranks, share.batch, {}
         for index, rank in enumerate(ranks):
             start, stop = (len(batch) * each // len(ranks) for each in (index, index + 1))
@@ -110,7 +110,7 @@ class Stager:
         return result
 
     def _finish(self, divided: _Divided, votes: Votes) -> Staged:
-        """The part that hosts do together, in one exchange."""
+        """Agree on sizes and rows with the other hosts, in one exchange, and pad and place the arrays."""
         channel, towers, needs = self._channel, divided.towers, self._needs(divided.towers)
         weight = sum(arrays["weight"].sum(dtype=np.float64) for arrays in towers.values())
         header = np.array([weight, *votes, *needs.values()], np.float64)
@@ -142,7 +142,7 @@ class Stager:
         )
 
     def _place(self, inputs: Mapping[int, Arrays], held: Mapping[str, Mapping[int, Arrays]]) -> list[tf.Tensor]:
-        """In the order of `tf.nest.flatten`. Each array goes straight to the device that uses it."""
+        """Copy each array straight to the device that uses it, in the order of `tf.nest.flatten`."""
         groups = [(self._towers.devices[rank], inputs[rank]) for rank in sorted(inputs)]
         for lookup in sorted(self._lookups, key=lambda lookup: lookup.name):
             groups += [(device, held[lookup.name][holder]) for holder, device in lookup.group.devices.items()]
@@ -156,7 +156,7 @@ class Stager:
         return self._finish(self._divide(share), ())
 
     def ahead(self, shares: Iterable[Share], votes: Callable[[], Votes] = tuple) -> Generator[Staged, None, None]:
-        """The shares, staged a few before they are wanted. Every host must take the same number."""
+        """Stage the shares a few before they are wanted. Every host must take the same number."""
         threads = min(available_cores() // 2, MAX_THREADS)  # reading, and the towers' own threads, need cores too
         coming = Prefetch((self._finish(each, votes()) for each in ordered_map(self._divide, shares, threads)), AHEAD)
         for staged in (items := iter(coming)):

@@ -31,7 +31,7 @@ MAX_UNREAD = 1000  # steps' losses, however seldom they are logged
 
 @dataclass
 class Throughput:
-    """Of some steps. Their time leaves out validation and saving."""
+    """Counts the rows and the time of some steps, without validation and saving."""
 
     steps: int = 0
     rows: float = 0
@@ -142,14 +142,14 @@ class Loop:
             yield share
 
     def batches(self) -> Generator[Staged, None, None]:
-        """From `state` on."""
+        """Start staging the batches that follow `state`."""
         stager, towers = self.network.training, self.network.towers
         placement = {"on towers": towers.count, "on hosts": towers.hosts.count, "in shards": int(self.network.shard)}
         stager.sizes = self.state.sizes if placement.items() <= self.state.sizes.items() else placement
         return stager.ahead(self._shares(), self._votes if towers.hosts.count > 1 else tuple)
 
     def _votes(self) -> Votes:
-        """Whether to stop, and whether to save."""
+        """Give this host's two votes: whether to stop, and whether to save."""
         waited = time.monotonic() - self._saved_at
         if overdue := self.network.towers.hosts.chief and waited > 60 * self.network.settings.checkpoint_minutes:
             self._saved_at = time.monotonic()
@@ -215,7 +215,7 @@ class Loop:
 
     @property
     def _done(self) -> float:
-        """The share of the way to the nearer of the two ends."""
+        """The fraction of training that is done, by epochs or by steps, whichever is further."""
         by_epochs = self.state.position.progress / (self.epochs or math.inf)
         return max(by_epochs, self.state.step / (self.max_steps or math.inf))
 

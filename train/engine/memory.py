@@ -1,4 +1,4 @@
-"""What a model's weights and optimiser state need, worked out before any table is allocated."""
+"""Checks that a model's weights, optimiser state and batch fit in memory, before any table is allocated."""
 
 import math
 from collections.abc import Mapping

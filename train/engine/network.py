@@ -120,7 +120,7 @@ class Network:
             self.assign(name, chiefs.numpy().astype(variable.dtype.as_numpy_dtype))
 
     def stage(self, batch: Batch, training: bool = False) -> Staged:
-        """A whole batch, on one host."""
+        """Put a whole batch on this host's towers, for `step`, `logits` or `gradients`."""
         share = Share(batch, np.arange(len(batch)), len(batch), Position())
         return (self.training if training else self.scoring).stage(share)
 
@@ -134,13 +134,13 @@ class Network:
         return outcome
 
     def logits(self, batch: Staged) -> NDArray[np.float32]:
-        """[B, T] for this host's rows, with no dropout, and in full float32 on any GPU."""
+        """Compute the logits of this host's rows, with no dropout, and in full float32 on any GPU."""
         with tensor_float_32(False):
             found = self._call("logits", batch, (0, 0))
         return np.concatenate([found[rank].numpy()[:count] for rank, count in batch.counts.items()])
 
     def gradients(self, batch: Staged) -> tuple[Arrays, dict[str, tuple[Ids, NDArray[np.float32]]]]:
-        """Of the mean loss, with no dropout and no update: on each weight; and by table, its rows and theirs."""
+        """Give the mean loss's gradients, with no dropout or update: by weight; and by table, its rows and theirs."""
         with tensor_float_32(False):
             dense, held = self._call("gradients", batch, (0, 0))
         tables = {}
@@ -153,7 +153,7 @@ class Network:
         return {name: gradient.numpy() for name, gradient in dense.items()}, tables
 
     def _trace(self, name: str, key: str, batch: Staged, constants: tuple[object, ...]) -> Any:
-        """One graph serves batches of any length. Scoring is never compiled, nor is a step that is watched."""
+        """Trace a method of `Step` for batches of any length. Scoring is never compiled, nor is a watched step."""
         compiled = self.compiled and name == "train" and constants == (None,)
         devices = {*self.towers.devices.values(), *(at for each in self.lookups for at in each.group.devices.values())}
         fused = compiled and self.whole_step and len(devices) == 1 and self.towers.count == 1

@@ -31,7 +31,7 @@ def _phase(op: str) -> str:
 
 
 def shares(spans: NDArray[np.int64]) -> NDArray[np.float64]:
-    """For each [start, end): its length, with every moment divided among the spans that cover it."""
+    """Give the length of each [start, end), with every moment divided among the spans that cover it."""
     moments, places = np.unique(spans, return_inverse=True)
     starts, ends = places.reshape(spans.shape).T
     running = np.cumsum(np.bincount(starts, minlength=len(moments)) - np.bincount(ends, minlength=len(moments)))
@@ -40,7 +40,7 @@ def shares(spans: NDArray[np.int64]) -> NDArray[np.float64]:
 
 
 def _op_seconds(trace: Path, steps: Sequence[float]) -> dict[str, float]:
-    """By `name:Type`, over all towers. `steps` has each step's seconds, which tells it from a validation before it."""
+    """Sum a trace's seconds by `name:Type` of op. `steps` has each step's seconds, to leave validations out."""
     names, spans, ends = [], [], []
     for plane in xplane_pb2.XSpace.FromString(trace.read_bytes()).planes:
         if plane.name.startswith("/device:GPU:0"):

@@ -28,7 +28,7 @@ def _load_quietly() -> None:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """The imports make half a million objects that live on, and the collector would search them again and again."""
+    """Pause the collector, which would search again and again the many objects that imports make."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Where training stands between two steps, besides the weights; and the learning rate that follows from it."""
+"""Holds where training stands between two steps, besides the weights, and works out the learning rate from it."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -34,7 +34,7 @@ class State(Document):
         return metric.sign * self.main[metric.key] if metric else None
 
     def judged(self, settings: Settings) -> "State":
-        """The state once this step's validation has counted toward plateaus and early stopping."""
+        """Count this step's validation toward plateaus and early stopping, and give the new state."""
         merit = self.merit(settings)
         if merit is None or self.record is None or merit > self.record:
             return replace(self, record=merit, stale=0)
@@ -42,7 +42,7 @@ class State(Document):
         return replace(self, stale=self.stale + 1, plateau=self.plateau * drop)
 
     def pace(self, settings: Settings) -> float:
-        """What the next step multiplies the settings' rates by. --max-steps has no part in it, so a run can be cut."""
+        """Give the factor on the learning rates for the next step, from warm-up, decay and plateaus."""
         done = self.position.progress / (settings.epochs or DEFAULT_EPOCHS)
         decay = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.decay]
         return self.plateau * decay * min(1, (self.step + 1) / (settings.warmup_steps or 1))

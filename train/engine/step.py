@@ -37,7 +37,7 @@ class Replica:
 
 
 def _named(scalars: tf.Tensor) -> Tensors:
-    """A step's few numbers arrive as one float64 vector, to cost one copy."""
+    """Unpack a step's scalars, which arrive as one float64 vector so as to cost one copy."""
     rate, table_rate, share = tf.unstack(tf.cast(scalars[2:], tf.float32), 3)
     return {"now": scalars[:2], "rate": rate, "table_rate": table_rate, "row_share": share}
 
@@ -209,7 +209,7 @@ class Step:
         return {name: statistics(named[name]) for name in matching(watch, named)}
 
     def logits(self, inputs: Inputs, vector: tf.Tensor) -> dict[int, tf.Tensor]:
-        """By tower, [B, T]."""
+        """Compute each tower's logits, with no dropout."""
         _, rows = self._fetch(inputs, vector[:2], False)
         found = {}
         for rank, device in self.towers.devices.items():
@@ -219,7 +219,7 @@ class Step:
         return found
 
     def gradients(self, inputs: Inputs, vector: tf.Tensor) -> tuple[Tensors, dict[str, dict[int, Tensors]]]:
-        """With no dropout and no update: on the weights; and by lookup, holder and table, on the fetched rows."""
+        """Compute gradients with no dropout or update: on the weights; and on the rows, by lookup, holder and table."""
         exchanges, _, dense = self._merged(inputs, self._scalars(vector), False, {})
         return dense[self.towers.ranks[0]], {exchange.lookup.name: exchange.gradients for exchange in exchanges}
 

@@ -1,4 +1,4 @@
-"""What --profile finds. It is part of `fit`'s result, so it needs no TensorFlow."""
+"""The result of --profile. It is part of `fit`'s result, so it imports no TensorFlow."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A key or a field as text, to divide rows into segments. "" is a missing value, and a list gives each of its items."""
+"""Turns a key or a field into text, to divide rows into segments. "" is missing, and a list gives each item."""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -25,7 +25,7 @@ def _number(value: float) -> str:
 
 
 def _ranges(edges: Floats) -> pa.StringArray:
-    """The names of the ranges below, between and above the edges."""
+    """Name the ranges below, between and above the edges."""
     ends = list(map(_number, edges))
     between = (f"{low} to under {high}" for low, high in pairwise(ends))
     return pa.array([f"under {ends[0]}", *between, f"{ends[-1]} or more"] if ends else ["any"])
@@ -37,7 +37,7 @@ def _named(values: Floats | Codes, name: Callable[[float], str]) -> pa.StringArr
 
 
 def _sample(column: Iterable[Floats]) -> Floats:
-    """Of the numbers that are not missing."""
+    """Draw at most `SAMPLE` of a column's numbers that are not missing, in one pass."""
     random, kept, share = np.random.default_rng(0), np.empty(0), 1.0
     for numbers in column:
         kept = np.concatenate([kept, numbers[np.isfinite(numbers) & (random.random(len(numbers)) < share)]])
@@ -82,7 +82,7 @@ class StoredNumber:
         return pc.if_else(stored == 0, f"{_number(values[stored == 0][0])} or missing", self.ranges(values))
 
     def _decoded(self, stored: NDArray[np.float32]) -> Floats:
-        """Undoes the transform, and keeps the digits that have survived it."""
+        """Undo the field's transform, and round to the digits that have survived it."""
         scale = self._fitted.get("scale", 1.0)
         values = stored.astype(np.float64) * scale + self._fitted.get("shift", 0.0)
         error = scale * np.maximum(10.0**-DECIMALS, np.spacing(np.abs(stored)), dtype=np.float64)
@@ -129,7 +129,7 @@ class StoredCategory:
 
 
 def memberships(column: pa.Array) -> tuple[Codes, pa.StringArray]:
-    """Pairs of a row's place and one of its values. An item that repeats counts once, and an empty list as ""."""
+    """Give pairs of a row's place and one of its values. A repeated item counts once, and an empty list is ""."""
     if not pa.types.is_list(column.type):
         return np.arange(len(column)), column
     filled = pc.if_else(pc.equal(pc.list_value_length(column), 0), pa.scalar([""], column.type), column)

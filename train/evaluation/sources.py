@@ -1,4 +1,4 @@
-"""Labelled rows to measure a run on, from a stored split or from raw logs. Checking them needs no TensorFlow."""
+"""Finds and checks the labelled rows to measure a run on: a stored split, or raw logs. It loads no TensorFlow."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ class RawLogs:
 
 @dataclass(frozen=True)
 class StoredSplit:
+    """One split of some dataset versions."""
+
     versions: Sequence[Version]
     split: Split
 
@@ -36,7 +38,7 @@ class StoredSplit:
         return sum(version.manifest.splits[self.split].rows for version in self.versions)
 
     def for_run(self, run: Run) -> "StoredSplit":
-        """The same rows, in the run's ids. Of several encodings of the same logs, it takes one that it can read."""
+        """Map the rows to the run's ids. Of several encodings of the same logs, it takes one that the run can read."""
         own, encodings = run.encoding, dict[object, list[Version]]()
         for version in self.versions:
             encodings.setdefault(_cut(version), []).append(version)
@@ -52,7 +54,7 @@ class StoredSplit:
         return StoredSplit(chosen, self.split)
 
     def require(self, columns: Sequence[str] = (), keys: Sequence[str] = ()) -> None:
-        """There must be rows. Each of `columns` must be a key or a field, and each of `keys` a key."""
+        """Raise an error unless there are rows, each of `columns` is a key or a field, and each of `keys` a key."""
         for version in self.versions:
             schema = version.manifest.schema
             fields = set(schema.fields) - set(schema.vector_names)
@@ -71,7 +73,7 @@ class StoredSplit:
             )
 
     def seen_by(self, run: Run) -> tuple[str, ...]:
-        """The logs behind these rows that the run, or one that it started from, was trained or chosen on."""
+        """List the logs behind these rows that the run, or one that it started from, was trained or chosen on."""
         own, used = run.encoding, used_logs(run)
         line = {own.manifest.id, *(each.id for each in own.manifest.lineage), *(each.id for each in run.record.data)}
         return tuple(
@@ -87,7 +89,7 @@ LabelledSource: TypeAlias = RawLogs | StoredSplit
 
 
 def _cut(version: Version) -> object:
-    """What decides which rows are in which split."""
+    """Give a value that is equal for two versions if they hold the same rows in the same splits."""
     manifest = version.manifest
     logs = tuple((log.digest, log.split) for log in manifest.inputs) or manifest.id
     return logs, repr([manifest.settings.get(key) for key in _SPLIT_SETTINGS])
@@ -113,7 +115,7 @@ def _version(location: str) -> Version | None:
 
 
 def find(data: Any, split: Split, reading: Reading) -> LabelledSource:
-    """What the user named: dataset versions, or raw logs, or a frame."""
+    """Tell whether `data` names dataset versions, raw logs or a frame. Raises `UsageError` for flags that misfit."""
     require_choice("--split", split, Split)
     given = frames.paths_or_frame(data)
     versions = [] if isinstance(given, Frame) else list(map(_version, given))

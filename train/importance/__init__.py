@@ -1,1 +1,1 @@
-"""Which fields earn their cost. `methods` lists the ways to tell."""
+"""`rank` and `slim`: scoring how much a model needs each field, and removing those that it needs least."""

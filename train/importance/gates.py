@@ -35,10 +35,10 @@ GATES, PENALTIES = "rank/gates", "rank/penalties"  # names that no model's weigh
 
 
 class Gated(BaseModel):
-    """Its outputs are the gates, [B, F], and then the logits of the model inside."""
+    """Wraps a model with a gate on each field. Its outputs are the gates, [B, F], and then that model's logits."""
 
     def __init__(self, inner: BaseModel, speed: float, joint: bool) -> None:
-        """A gate's logit is `speed` times its weight, which gives gates a learning rate of their own under Adam."""
+        """Add the gates. A gate's logit is `speed` times its weight, which gives it a learning rate of its own."""
         super().__init__(inner.settings, inner.fields)
         self.inner, self.speed, self.joint = inner, speed, joint
         self.gates = self.add_weight((len(self.fields.names),), "zeros", name="gates")
@@ -73,7 +73,7 @@ class Gated(BaseModel):
 
 
 def _settings(ranked: RankedModel, joint: bool) -> Settings:
-    """The run's own, with Adam on the dense weights, a constant rate, and no end but the count of steps."""
+    """Adapt the run's settings for gates: Adam on the dense weights, a constant rate, and no early end."""
     own, plateau = ranked.stored.settings, ranked.run.best.state.plateau
     return replace(
         own,
@@ -94,7 +94,7 @@ def _settings(ranked: RankedModel, joint: bool) -> Settings:
 
 
 def _network(ranked: RankedModel, joint: bool) -> Network:
-    """A copy of the run's model, with gates."""
+    """Load a copy of the run's model, with gates."""
     settings = _settings(ranked, joint)
     fields = ranked.fields_on("train" if joint else ranked.split)
     speed = REACH / ranked.options.steps / settings.learning_rate
@@ -106,7 +106,7 @@ def _network(ranked: RankedModel, joint: bool) -> Network:
 
 
 def _learn(network: Network, rows: Sequence[parts.PartReader], penalty: float, costs: Floats, steps: int) -> Floats:
-    """Each gate's θ, learned from a start at one half."""
+    """Train the gates from one half, and give each one's θ."""
     for part in ("weights", *network.rule.slots((1,))):
         network.assign(f"{GATES}.{part}", np.zeros(len(costs), np.float32))
     network.assign(f"{PENALTIES}.weights", (penalty * costs).astype(np.float32))
@@ -116,7 +116,7 @@ def _learn(network: Network, rows: Sequence[parts.PartReader], penalty: float, c
 
 
 def _separate(ranked: RankedModel, costs: Floats) -> tuple[float, Floats]:
-    """The λ that spreads the θs widest, and those θs. It steps toward half of the gates open, until it passes that."""
+    """Search for the λ that spreads the θs widest, and give both. It stops once it passes half of the gates open."""
     network, tried = _network(ranked, joint=False), dict[float, Floats]()
     penalty, sides = FIRST_PENALTY * ranked.model.task_kinds[0].entropy, set[bool]()
     while len(tried) < TRIES and len(sides) < 2:

@@ -1,4 +1,4 @@
-"""What a method is given: a run's model, some held-out rows, and the user's options."""
+"""Holds what every ranking method needs: a run's model, some held-out rows, and the user's options."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -73,12 +73,12 @@ class RankedModel:
 
     @cached_property
     def scorer(self) -> Scorer:
-        """The run's model, frozen."""
+        """The run's model with its weights, loaded on first use."""
         return Scorer.load(self.run, self.towers, self.fields_on(self.split))
 
     @cached_property
     def model(self) -> Model:
-        """The model's layout alone: its weights are not the run's."""
+        """The model with new weights, for its layout alone."""
         model = registry.build(self.stored.settings, self.fields_on(self.split))
         assert isinstance(model, Model)
         return model

@@ -1,4 +1,4 @@
-"""A smaller run from a larger one: which fields go, the fine-tuning, and what each model then costs and scores."""
+"""Makes a smaller run from a larger one: picks the fields to drop, fine-tunes, and measures both models."""
 
 import math
 from collections.abc import Sequence
@@ -29,14 +29,14 @@ Quota = tuple[list[str], int]  # some fields, and how many of them stay
 
 
 def _kinds(run: Run) -> tuple[list[str], list[str]]:
-    """The model's numeric fields, which include vectors and numbers in buckets, and its categorical ones."""
+    """Split the model's fields into numeric ones, which include vectors and bucketed numbers, and the rest."""
     fields, groups = run.record.fields, run.encoding.manifest.recipe.get("numbers", ())
     numbers = {*fields.schema.dense, *fields.vectors, *(name for group in groups for name in group["fields"])}
     return [name for name in fields.names if name in numbers], [name for name in fields.names if name not in numbers]
 
 
 def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
-    """`keep` of all the fields, or else shares of the numeric and the categorical."""
+    """Turn `slim`'s flags into groups of fields, each with the number to keep. Raises `UsageError` for bad ones."""
     require_click_model(run)
     if run.architecture not in registry.BUILT_IN:
         raise UsageError(
@@ -59,12 +59,12 @@ def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]
 
 
 def losers(order: Sequence[str], groups: Sequence[Quota]) -> list[str]:
-    """The fields that miss their group's quota. `order` has the most important first."""
+    """List the fields that miss their group's quota. `order` has the most important first."""
     return [name for group, count in groups for name in [name for name in order if name in group][count:]]
 
 
 def fine_tune(request: Request) -> Run:
-    """The older model is at its peak, and its own rate would only overfit it, so this goes slowly and looks often.
+    """Train the slimmed model for an epoch at low rates, as the run's own would overfit it, and publish its run.
 
     That pace is for this pass alone. The new run gets the older one's back, as a warm start takes a run's settings.
     """

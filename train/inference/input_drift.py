@@ -1,4 +1,4 @@
-"""The values that a model is given to score, beside those that it was trained on."""
+"""Warns when the values that a model is given to score are unlike those that it was trained on."""
 
 import math
 from collections import Counter
@@ -34,7 +34,7 @@ def _usual(transform: Transform) -> tuple[float, float]:
 
 @dataclass
 class _Numbers:
-    """How a field's numbers lie on the scale that was fitted to training's."""
+    """Counts how one field's numbers lie on the scale that was fitted in training."""
 
     rows: int = 0
     total: float = 0.0  # of the scaled numbers
@@ -44,7 +44,7 @@ class _Numbers:
     low: int = 0
 
     def count(self, block: Block, name: str, transform: Transform, fitted: Fitted) -> None:
-        """From raw numbers."""
+        """Count a block's raw numbers of the field."""
         numbers, codes = block.coded_numbers(name)
         counts = bincount(codes, len(numbers))
         held = (counts > 0) & (np.isfinite(numbers) | (transform.default is not None))
@@ -64,7 +64,7 @@ class _Numbers:
         self.low, self.high = self.low + int(counts[values < low].sum()), self.high + int(counts[values > high].sum())
 
     def fault(self, transform: Transform, fitted: Fitted) -> str | None:
-        """What is wrong, if anything. The training rows themselves would never be faulted."""
+        """Say how the numbers differ from training's, or give None. The training rows themselves would pass."""
         standard, ends = isinstance(transform, Standard), (self.least, self.most)
         if standard and self.rows and fitted["scale"] == 1 and ends not in ((0, 0), (-1, 1)):
             return "had one value in training, and has others here"
@@ -79,7 +79,7 @@ class _Numbers:
 
 
 class Drift:
-    """What raw and stored rows have in common. `unseen` counts the values that have no id of their own."""
+    """Holds counts of missing, unseen and unreadable values by field, and warns of those that have risen."""
 
     def __init__(self, manifest: Manifest, transforms: Mapping[str, Transform], lists: Iterable[str]) -> None:
         self._totals, self._unseen, self._lists = Totals(), Counter[str](), {*lists}
@@ -95,7 +95,7 @@ class Drift:
 
     @property
     def unseen(self) -> Shares:
-        """Among a field's cells, or a list's items."""
+        """By field, the share of its cells or items that have no id of their own: here, and in training."""
         shares, now = {}, self._totals
         for name, count in self._unseen.items():
             then, listed = self._trained[name], name in self._lists
@@ -147,7 +147,7 @@ def _risen(shares: Shares) -> list[str]:
 
 
 class InputDrift(Drift):
-    """Of raw rows."""
+    """Counts blocks of raw logs."""
 
     def __init__(self, logs: LogEncoder) -> None:
         super().__init__(logs.manifest, logs.recipe.transforms, logs.recipe.schema.lists)
@@ -179,7 +179,7 @@ class InputDrift(Drift):
 
 
 class StoredDrift(Drift):
-    """Of stored rows, in the run's ids. A missing number is stored as 0, so it cannot be told from others."""
+    """Counts stored rows, in the run's ids. A missing number is stored as 0, so it is not counted as missing."""
 
     def __init__(self, run: Run) -> None:
         encoding, self._fields = run.encoding, run.record.fields
@@ -204,7 +204,7 @@ class StoredDrift(Drift):
 
     @property
     def unseen(self) -> Shares:
-        """Where one id stands for missing values too, they count as unseen on both sides."""
+        """Like `Drift.unseen`. Where one id also stands for missing values, they count on both sides."""
         merged = {
             name: field.missing / (field.values or 1)
             for name, field in self._trained.items()

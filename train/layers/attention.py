@@ -26,7 +26,7 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
         self.softmax, self.built = softmax, True
 
     def call(self, candidate: tf.Tensor, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
-        """From [B, K], [B, L, K] and the mask [B, L], to [B, K]."""
+        """Pool items [B, L, K] with the mask [B, L], for candidates [B, K]. Gives [B, K]."""
         shape, first = tf.shape(present), self.hidden[0]
         values = first([tf.reshape(each, [-1, items.shape[2]]) for each in (items, items * candidate[:, None])])
         values = tf.reshape(values, [shape[0], shape[1], first.units]) + self.query([candidate])[:, None]
@@ -34,7 +34,7 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
         return tf.matmul(weights[:, None], items)[:, 0]
 
     def over_one_list(self, candidate: tf.Tensor, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
-        """`call`, where all rows share the items [L, K] and the mask [L].
+        """Like `call`, but faster, where all rows share the items [L, K] and the mask [L].
 
         The first layer is linear in q: [eⱼ, q ⊙ eⱼ, q] W = eⱼ W₁ + q (diag(eⱼ) W₂ + W₃). So it is one product of
         [B, K] by [K, L × U], and no array of [B, L, K] is made.
@@ -48,7 +48,7 @@ class TargetAttention(keras.layers.Layer):  # type: ignore[misc]
         return self._masked(tf.reshape(outputs, [rows, tf.shape(items)[0]]), present[None]) @ items
 
     def _outputs(self, values: tf.Tensor) -> tf.Tensor:
-        """From the first layer's outputs to the last one's, [B × L, 1]."""
+        """Apply the layers after the first to its outputs. Gives [B × L, 1]."""
         values = tf.reshape(values, [-1, self.hidden[0].units])
         for dense in self.hidden[1:]:
             values = tf.nn.relu(dense([values]))

@@ -1,4 +1,4 @@
-"""What a layer may need to know about the pass that it is called in, besides its inputs."""
+"""Tells layers about the pass that they are called in: whether it trains, its padding, and its random bits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from ctrmill.train.embeddings.tables import Tensors
 
 @dataclass(frozen=True)
 class Pass:
-    """One tower's pass over its share of a batch. `Pass()` scores rows, each on its own."""
+    """Describes one tower's pass over its share of a batch. The default, `Pass()`, is for scoring."""
 
     training: bool = False
     trained: frozenset[int] = frozenset()  # the `id` of each weight that is not frozen
@@ -25,11 +25,11 @@ class Pass:
     draws: Iterator[int] = field(default_factory=count)
 
     def random_bits(self, sizes: Sequence[int | tf.Tensor]) -> tf.Tensor:
-        """uint32 [B, *sizes]. They follow from the seed, the step and each row's place in the whole batch."""
+        """Draw uint32 [B, *sizes], which follow from the seed, the step and each row's place in the whole batch."""
         return hashing.bits(self.keys, sizes, next(self.draws))
 
     def weights_of_rows(self, values: tf.Tensor) -> tf.Tensor:
-        """`present`, shaped to multiply `values` [B, ...]."""
+        """Reshape `present` so that it can multiply `values` [B, ...]."""
         return tf.reshape(self.present, [-1, *[1] * (values.shape.rank - 1)])
 
 

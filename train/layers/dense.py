@@ -24,7 +24,7 @@ def fields_of(owner: Owner) -> tuple[str, ...]:
 
 
 def layer_name(text: str) -> str:
-    """For the layer of one field or task, whose name may hold what TensorFlow refuses."""
+    """Turn a field's or a task's name into a layer's name that TensorFlow accepts, and that stays distinct."""
     plain = re.sub(r"(?a)\W", "_", text)[:40]
     return plain if plain == text else f"{plain}_{zlib.crc32(text.encode()):08x}"
 
@@ -73,7 +73,7 @@ class FieldDense(keras.layers.Dense):  # type: ignore[misc]
             _mark(self.bias, self.owners[1:])
 
     def call(self, pieces: Sequence[tf.Tensor], fold: Fold | None = None) -> tf.Tensor:
-        """x is `pieces` side by side. Cutting the kernel costs less than joining them, and cutting their gradient."""
+        """Apply the layer to `pieces` as if side by side. It cuts the kernel, which costs less than joining them."""
         dtype = pieces[0].dtype
         kernel = tf.cast(fold(self.kernel.value) if fold else self.kernel.value, dtype)
         kernels = tf.split(kernel, [piece.shape[1] for piece in pieces]) if pieces[1:] else [kernel]
@@ -105,7 +105,7 @@ class Mlp(keras.layers.Layer):  # type: ignore[misc]
         self.outputs, self.built = inputs, True
 
     def call(self, pieces: Sequence[tf.Tensor], fold: Fold | None = None) -> tf.Tensor:
-        """From `pieces` side by side, to float32 [B, the last layer's units]. With no layers, it only joins them."""
+        """Apply the layers to `pieces` side by side: float32 [B, the last units]. With none, it only joins them."""
         if not self.blocks:
             return tf.concat(pieces, 1)
         pieces = [tf.cast(piece, self.product_type()) for piece in pieces]

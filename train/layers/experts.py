@@ -17,6 +17,6 @@ class ExpertGate(keras.layers.Layer):  # type: ignore[misc]
         self.shares, self.built = FieldDense(inputs, experts, None, "shares"), True
 
     def call(self, pieces: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        """x is `pieces` side by side. The result has the shape of one of the `outputs`."""
+        """Mix the experts' `outputs`, each [B, U], by shares from x, which is `pieces` side by side."""
         shares = context.note(f"{self.name}.shares", tf.nn.softmax(self.shares(pieces)))
         return tf.add_n(list(map(tf.multiply, tf.split(shares, len(outputs), 1), outputs)))

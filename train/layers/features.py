@@ -108,8 +108,9 @@ class Features:
         return values, mask
 
     def pool(self, name: str, each: Pooling, shared: Pooling) -> tf.Tensor:
-        """`each(*self.sequence(name))`. But where an export is sent one list for all rows, `shared` gets that one, as
-        [L, K] and [L].
+        """Pool a list by `each`, which takes what `sequence` gives.
+
+        Where an export is sent one list for all rows, `shared` is called instead, with that one: [L, K] and [L].
         """
         section, array = self._find(name, None)
         if (mask := self._inputs.get(f"{array}.present")) is None:
@@ -150,7 +151,7 @@ class Features:
         return values @ section.projection.value[section.spec.fields.index(name)]
 
     def _pooled(self, spec: TableSpec, array: str) -> tf.Tensor:
-        """[B, the array's fields, K]."""
+        """Give an array's embeddings as [B, its fields, K], with a list averaged over its items."""
         if (mean := f"{spec.name}:{array}.mean") in self._inputs:  # the export pools a list that all rows share once
             return self._inputs[mean][:, None]
         found = self._inputs[f"{spec.name}:{array}"]

@@ -13,7 +13,7 @@ MAX_PRODUCT_DIM = 16  # a sum by a product takes F × K² constants, in the grap
 
 
 def _sum_of_fields(embeddings: tf.Tensor, dim: int) -> tf.Tensor:
-    """[B, F × K] to [B, K]. The gradient of a product costs far less than that of a reduction, until K is large."""
+    """Sum [B, F × K] over fields, to [B, K]. Until K is large, a product's gradient costs less than a sum's."""
     count = embeddings.shape[1] // dim
     if dim > MAX_PRODUCT_DIM:
         return tf.reduce_sum(tf.reshape(embeddings, [tf.shape(embeddings)[0], count, dim]), 1)

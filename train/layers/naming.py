@@ -45,7 +45,7 @@ def _is_automatic(name: str, kind: str) -> bool:
 
 
 def layers(model: Any, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """The model and every layer within it, once each, with its name. The model's own is empty."""
+    """Yield the model and every layer within it, once each, with its name. The model's own name is empty."""
     seen = set() if seen is None else seen
     seen.add(id(model))
     yield prefix.rstrip("."), model
@@ -58,7 +58,7 @@ def layers(model: Any, prefix: str = "", seen: set[int] | None = None) -> Iterat
 
 
 def weights(model: Any) -> Iterator[tuple[str, Any]]:
-    """Every weight of the model, once each, with its name."""
+    """Yield every weight of the model, once each, with its name."""
     seen = set()
     for prefix, layer in layers(model):
         paths = _attributes(layer)

@@ -25,7 +25,7 @@ def _dropout(layer: Any, inputs: tf.Tensor, training: bool | None = False) -> tf
 
 
 def _moments(layer: Any, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-    """The mean and variance over the whole batch, without its padding or anything that is masked."""
+    """Compute the mean and variance over all towers' rows, without padding or anything that is masked."""
     this = context.current()
     axis, units = layer.axis % inputs.shape.rank, inputs.shape[layer.axis]
     if axis != inputs.shape.rank - 1:
@@ -54,7 +54,7 @@ def _batch_norm(layer: Any, inputs: tf.Tensor, training: bool | None = None, mas
 
 
 def tolerance(model: Any) -> float:
-    """How far rounding may move a model's outputs."""
+    """Give the amount by which rounding may move the model's outputs."""
     return 1e-4 if all(layer.compute_dtype == "float32" for _, layer in naming.layers(model)) else 0.05
 
 
@@ -63,7 +63,7 @@ def is_dropout(layer: Any) -> bool:
 
 
 def adapt(layer: Any) -> None:
-    """Change this one layer, and not its class, which the user's other models may use."""
+    """Make a Dropout, BatchNormalization, GRU or LSTM safe on towers. Only this object changes, and not its class."""
     if is_dropout(layer):
         object.__setattr__(layer, "call", partial(_dropout, layer))
     elif naming.is_batch_norm(layer) and not getattr(layer, "renorm", False):  # that is refused by `checks`

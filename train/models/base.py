@@ -1,4 +1,4 @@
-"""The contract between any model and the trainer. Click models add named features and tasks to it."""
+"""The base class of every model: what the trainer needs from one. `click.Model` adds named features to it."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -59,13 +59,13 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         return any(naming.is_batch_norm(layer) for _, layer in naming.layers(self))
 
     def read_counts(self, version: Version) -> None:
-        """On the host, before training: read what `make_examples` needs to know of the newest version."""
+        """Read what `make_examples` needs to know of the newest version. It runs on the host, before training."""
 
     def check_rows(self, batch: Batch) -> None:
-        """On the host: look at training rows, to warn of odd ones."""
+        """Look at a batch of training rows, to warn of odd ones. It runs on the host."""
 
     def arrays(self, batch: Batch) -> Arrays:
-        """On the host: a tower's inputs, from its rows.
+        """Make a tower's input arrays from its rows. It runs on the host.
 
         Each has one entry a row, but for a list: `name` holds its ids end to end, `name.row` the row of each, and
         `name.index` [B, L] each row's places in `name`, padded with -1.
@@ -73,9 +73,9 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         raise NotImplementedError
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
-        """The logits. `inputs` has the arrays, and in place of ids, their embeddings under `table:array`."""
+        """Compute the logits. `inputs` has the arrays, and in place of ids, their embeddings under `table:array`."""
         raise NotImplementedError
 
     def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
-        """[B], before the rows' weights."""
+        """Compute each row's loss, [B], before the rows' weights are applied."""
         raise NotImplementedError

@@ -42,12 +42,13 @@ def _refuse(model: Model, name: str, layer: Any, fault: str) -> NoReturn:
 
 
 def _training(rows: int | tf.Tensor, trained: Iterable[Any] = ()) -> context.Pass:
-    """With no `trained` weights, batch normalisation is frozen, and so no row should affect another."""
+    """Make a training pass. With no `trained` weights, batch normalisation is frozen, so rows are independent."""
     keys = hashing.row_keys(tf.range(rows), tf.constant(0), 0)
     return context.Pass(training=True, trained=frozenset(map(id, trained)), keys=keys, present=tf.ones([rows]))
 
 
 def require_interface(model: Model) -> None:
+    """Refuse a model that redefines a name which the trainer uses."""
     for name in _RESERVED.split():
         if name in vars(model) or getattr(type(model), name) is not getattr(Model, name):
             advice = "Compute the logits in `call`" if name == "forward" else "Choose another name"
@@ -80,7 +81,7 @@ def require_logits(model: Model, logits: tf.Tensor) -> None:
 
 
 def _require_weights(model: Model, twin: Model) -> None:
-    """Each tower builds the model anew, as does each command that opens the run. All must get the same one."""
+    """Refuse a model whose two copies share weights, or differ in names or constants. Each tower builds one."""
     theirs = set(map(id, twin.weights))
     for name, layer in reversed(list(naming.layers(model))):
         if any(id(weight) in theirs for weight in layer.weights):
@@ -156,7 +157,7 @@ def _outputs(model: Model, given: Tensors, this: context.Pass) -> list[Call]:
 
 
 def _paired(first: list[Call], second: list[Call]) -> Iterator[tuple[str, Any, Any, Any]]:
-    """Each call's outputs in two passes. A layer in a loop, such as a GRU's cell, may have no pair, and is left out."""
+    """Pair each layer's outputs in two passes. A layer in a loop, such as a GRU's cell, may have no pair."""
     for name, layer in {name: layer for name, layer, _ in first}.items():
         ours, theirs = ([output for own, _, output in calls if own == name] for calls in (first, second))
         if len(ours) == len(theirs) and all(hasattr(output, "numpy") for output in ours + theirs):
@@ -164,7 +165,7 @@ def _paired(first: list[Call], second: list[Call]) -> Iterator[tuple[str, Any, A
 
 
 def _close(first: Any, second: Any, slack: float) -> bool:
-    """Where the two overlap."""
+    """Tell whether two tensors agree within `slack`, in the part where their shapes overlap."""
     overlap = tuple(map(slice, map(min, first.shape, second.shape)))
     first, second = (np.asarray(each, np.float32)[overlap] for each in (first, second))
     return bool(np.allclose(first, second, 10 * slack, slack))
@@ -183,7 +184,7 @@ def _require_rows_apart(model: Model, slack: float) -> None:
 
 
 def _require_masks(model: Model, slack: float) -> None:
-    """Outputs for padding may differ, if they are masked later. So the logits decide, and the layers only say where."""
+    """Refuse a model whose logits change when lists have more padding, and name the first layer that differs."""
     usual, padded = (
         _outputs(model, probe.inputs(model, padding=padding), _training(probe.ROWS, model.weights))
         for padding in (0, 5)
@@ -195,7 +196,7 @@ def _require_masks(model: Model, slack: float) -> None:
 
 
 def require_sound(model: Model, twin: Model) -> None:
-    """For a user's model, once its layers are built. `twin` is another copy, which the checks use up."""
+    """Run all the checks on a user's built model. `twin` is a second copy, whose weights they change."""
     fault = "makes new layers or weights each time. Make them in `__init__`"
     with tf.variable_creator_scope(lambda *_, **__: _refuse(model, "", model, fault)):
         calls = _outputs(twin, probe.inputs(twin), context.Pass())
@@ -213,6 +214,8 @@ def require_sound(model: Model, twin: Model) -> None:
 
 
 def require_compilable(model: Model) -> None:
+    """Refuse a model that XLA cannot compile, forward or back."""
+
     def gradients(given: Tensors) -> list[tf.Tensor]:
         with tf.GradientTape() as tape, context.using(_training(probe.ROWS)):
             logits = model.forward(given)

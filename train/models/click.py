@@ -103,8 +103,9 @@ class Model(BaseModel):
         return tuple(field for section in sections for field in section.spec.fields)
 
     def add_inputs(self, fields: Sequence[str] | None = None) -> Owners:
-        """For layers that take `[features.dense, features.concatenated()]`: add their table, in which each field keeps
-        its own width. Returns the field of each input column.
+        """Add the table for layers that take `[features.dense, features.concatenated()]`.
+
+        Each field keeps its own width. Returns the field of each of those input columns.
         """
         self.add_table("vectors", fields=fields, project=False)
         return self.input_layout.dense_columns + self.input_layout.columns("vectors")
@@ -158,12 +159,12 @@ class Model(BaseModel):
         return context.note("logits", logits[:, None] if logits.shape.rank == 1 else logits)
 
     def corrects(self, task: Task) -> bool:
-        """Whether `sampled_logits` is right for the task."""
+        """Tell whether `sampled_logits` can correct this task for sampled negatives."""
         first = self.fields.labels[0]
         return task.given == first or (task.labels, task.given) == ((first,), None)
 
     def sampled_logits(self, logits: tf.Tensor) -> tf.Tensor:
-        """The logits of the training rows, from which negatives of the first label may have been dropped."""
+        """Shift the logits to the scale of the training rows, where negatives of the first label were dropped."""
         offset = self.fields.sampling_offset
         offsets = [0.0 if kind.task.given else offset for kind in self.task_kinds for _ in range(kind.width)]
         return logits + offsets if offset else logits

@@ -53,7 +53,7 @@ class DeepFm(Model):
         self.bias = add_field_weight(self, "output.bias", [count], keras.initializers.Constant(self.prior_logits))
 
     def _fold(self, kernel: tf.Tensor) -> tf.Tensor:
-        """(x v) W = x (v W), so a numeric field needs one input to the hidden layers, and not K."""
+        """Multiply the numbers' vectors into the first kernel: (x v) W = x (v W), so a number is one input, not K."""
         count, dim = len(self.fields.numeric), self.numeric.shape[1]
         numeric, others = tf.split(kernel, [count * dim, kernel.shape[0] - count * dim])
         scaled = self.numeric.value[:count, :, None] * tf.reshape(numeric, [count, dim, kernel.shape[1]])

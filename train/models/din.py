@@ -35,7 +35,7 @@ class DinSettings(DeepSettings):
 
 
 def candidates(fields: Fields) -> dict[str, str]:
-    """For each list that shares its ids with a single field: that field. Of several, it is the one that owns them."""
+    """Map each list to the single field whose ids it shares: its candidate. Of several, the ids' owner wins."""
     owner = {name: fields.shares.get(name, name) for name in fields.schema.sparse + fields.schema.lists}
     singles = {owner[name]: name for name in reversed(fields.schema.sparse)}
     singles |= {name: name for name in fields.schema.sparse if owner[name] == name}

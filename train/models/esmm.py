@@ -28,7 +28,7 @@ class EsmmSettings(DeepSettings):
 
 
 def with_pay(click: tf.Tensor, conversion: tf.Tensor) -> tf.Tensor:
-    """The three tasks' logits. logit(σ(a) σ(b)) = −log(e⁻ᵃ + e⁻ᵇ + e⁻ᵃ⁻ᵇ), where no probability can round to 0 or 1."""
+    """Give [B, 3]: both logits, and that of their product. It is −log(e⁻ᵃ + e⁻ᵇ + e⁻ᵃ⁻ᵇ), which cannot round off."""
     pay = -tf.reduce_logsumexp(-tf.stack([click, conversion, click + conversion]), 0)
     return tf.concat([click, conversion, pay], 1)
 
@@ -70,7 +70,7 @@ class Esmm(Model):
         return self.click == 0
 
     def sampled_logits(self, logits: tf.Tensor) -> tf.Tensor:
-        """Sampling drops only unclicked rows. It changes the odds of a click, and not those of converting after one."""
+        """Shift the click's logit alone: sampling drops only unclicked rows, so conversion's odds stay."""
         return with_pay(logits[:, :1] + self.fields.sampling_offset, logits[:, 1:2])
 
     def check_rows(self, batch: Batch) -> None:

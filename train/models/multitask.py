@@ -1,4 +1,4 @@
-"""What the models of several tasks share: which tasks they take, and a head of hidden layers for each."""
+"""The base class of models of several tasks: it picks the tasks, and gives each a head of hidden layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from ctrmill.train.tasks.task import Task
 
 @dataclass(frozen=True, kw_only=True)
 class MultiTaskSettings(DeepSettings):
-    """`hidden_units` are those of an expert, or of the shared bottom."""
+    """The settings that `shared-bottom`, `mmoe` and `ple` share."""
 
     hidden_units: tuple[int, ...] = (128, 64)  # of an expert, or of the shared bottom
     head_units: tuple[int, ...] = (32,)  # of each task's own layers, which the papers call its tower
@@ -46,5 +46,5 @@ class MultiTaskModel(Model):
             self.heads.append((hidden, self.logits_layer(hidden.outputs, f"output.{name}", task)))
 
     def apply_heads(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        """From each task's input to the logits, [B, T]."""
+        """Apply each task's head to its own input, and join their logits."""
         return tf.concat([last([hidden([own])]) for (hidden, last), own in zip(self.heads, inputs, strict=True)], 1)

@@ -15,7 +15,7 @@ from ctrmill.formats.core.errors import CtrmillError, UsageError
 
 
 def file_of(kind: type) -> str | None:
-    """None for a class that was defined in a notebook or at a prompt."""
+    """Give the file that defines a class, or None if it was defined in a notebook or at a prompt."""
     path = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return path and os.path.abspath(path)
 
@@ -34,7 +34,7 @@ def blamed(path: str | None) -> Iterator[None]:
 
 
 def _load_file(path: Path) -> None:
-    """As when it is run as a script, it can import the files beside it."""
+    """Import a Python file, which may import the files beside it, as when it is run as a script."""
     spec = importlib.util.spec_from_file_location(f"ctrmill_plugin_{zlib.crc32(bytes(path)):08x}", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise UsageError(f"--plugin: {path} is not a Python file. Give a .py file, or the name of a module.")

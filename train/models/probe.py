@@ -1,4 +1,4 @@
-"""A few made-up rows, which build a model's layers and show how it behaves. They are the same in every release."""
+"""Makes up a few rows, to build a model's layers and to see what it computes. They are the same in every release."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ def _values(shape: tuple[int, ...], phase: int) -> tf.Tensor:
 
 
 def inputs(model: Model, rows: int = ROWS, padding: int = 0, stretch: int = 1) -> Tensors:
-    """What `forward` takes, for the first `rows` of the made-up rows.
+    """Make the inputs of `forward` for the first `rows` of the made-up rows.
 
     Lists have `stretch` times the usual items, and are padded to `padding` more than the longest.
     """
@@ -46,7 +46,7 @@ def inputs(model: Model, rows: int = ROWS, padding: int = 0, stretch: int = 1) -
 
 
 def signature(arrays: Mapping[str, Any]) -> dict[str, tf.TensorSpec]:
-    """For arrays like these, of any number of rows and of items."""
+    """Describe arrays like these, but of any number of rows and of items."""
     return {
         name: tf.TensorSpec([None, None] if name.endswith(".index") else [None, *array.shape[1:]], array.dtype)
         for name, array in arrays.items()
@@ -58,13 +58,13 @@ def logits(model: Model) -> NDArray[np.float32]:
 
 
 def _scattered(name: str, like: tf.Tensor, spread: float) -> tf.Tensor:
-    """Values that no other input has. NumPy promises never to change what `RandomState` draws."""
+    """Draw floats that depend on `name` and `spread` alone. NumPy never changes what `RandomState` draws."""
     random = np.random.RandomState(zlib.crc32(f"{name} {spread}".encode()))
     return tf.constant(random.normal(0, spread, like.shape), like.dtype) if like.dtype.is_floating else like
 
 
 def behaviour(model: Model) -> Iterator[NDArray[np.float32]]:
-    """What a model computes, in flat arrays that change if its code does. Stored runs hold these, so only append.
+    """Yield flat arrays that change if the model's code does. Stored runs hold them, so only append to them.
 
     They are its logits for the made-up rows; the columns that its tasks predict; and its logits for small and large
     values and long lists.

@@ -83,7 +83,7 @@ def plugin_of(name: str) -> str | None:
 
 
 def check_settings(*layers: Mapping[str, Any], source: str = "The model's settings") -> Settings:
-    """Settings from some mappings, of which each overrides those before it."""
+    """Merge mappings of settings, the later over the earlier, and check them. Raises `UsageError`."""
     name = next((values["architecture"] for values in reversed(layers) if "architecture" in values), None)
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise UsageError(
@@ -96,7 +96,7 @@ def check_settings(*layers: Mapping[str, Any], source: str = "The model's settin
 
 @contextmanager
 def _building(seed: int) -> Iterator[None]:
-    """Keras seeds each initialiser from Python's generator. It also rewrites the message of any error in a layer."""
+    """Seed Python's generator, which Keras seeds initialisers from, and keep Keras from rewriting errors."""
     state, filtered = random.getstate(), keras.config.is_traceback_filtering_enabled()
     random.seed(seed)
     keras.config.disable_traceback_filtering()
@@ -109,7 +109,7 @@ def _building(seed: int) -> Iterator[None]:
 
 
 def _require_size(model: BaseModel) -> None:
-    """The towers' memory is checked only once a model is built, and building it allocates these weights."""
+    """Refuse a model with too many weights outside its tables, before building it allocates them."""
     unbuilt = sum(layer.size for _, layer in naming.layers(model) if isinstance(layer, FieldDense))
     if unbuilt + sum(math.prod(weight.shape) for weight in model.weights) > MAX_DENSE_WEIGHTS:
         raise UsageError(
@@ -140,7 +140,7 @@ def _construct(kind: type[BaseModel], settings: Settings, fields: Fields) -> Bas
 
 
 def build(settings: Settings, fields: Fields) -> BaseModel:
-    """The model with its starting weights, on the current device. Its tables are only described."""
+    """Build the model with its starting weights, on the current device. Its tables are described, not allocated."""
     kind = ARCHITECTURES[settings.architecture]
     if settings.architecture in BUILT_IN:
         return _construct(kind, settings, fields)

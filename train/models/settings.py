@@ -85,7 +85,7 @@ class DeepSettings(ModelSettings):
         self.require(sizes_fit, key, f"{least} to {MAX_LAYERS} sizes, each from 1 to {MAX_UNITS}")
 
     def require_counts(self, *keys: str, least: int = 1) -> None:
-        """Of layers or of experts."""
+        """Refuse a number of layers or of experts that is under `least` or over `MAX_LAYERS`."""
         for key in keys:
             self.require(least <= getattr(self, key) <= MAX_LAYERS, key, f"from {least} to {MAX_LAYERS}")
 
@@ -94,7 +94,7 @@ class DeepSettings(ModelSettings):
         return self.dropout if isinstance(self.dropout, tuple) else (self.dropout,) * len(self.hidden_units)
 
     def product_type(self) -> Precision:
-        """In the pass that is being traced."""
+        """Give the type of the hidden layers' products in the pass that is being traced: training or scoring."""
         return self.precision if context.current().training else self.scoring_precision
 
     def mlp(self, name: str, inputs: Owners, units: tuple[int, ...] | None = None) -> Mlp:
@@ -104,7 +104,7 @@ class DeepSettings(ModelSettings):
         return Mlp(inputs, units, dropouts, self.batch_norm, self.product_type, name)
 
     def plain_mlp(self, name: str, inputs: Owners, units: tuple[int, ...]) -> Mlp:
-        """With no dropout and no batch normalisation."""
+        """Make hidden layers with no dropout and no batch normalisation."""
         return Mlp(inputs, units, [0.0] * len(units), False, self.product_type, name)
 
 

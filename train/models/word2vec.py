@@ -97,7 +97,7 @@ class Word2Vec(BaseModel):
         self.window_rows = math.ceil(max(settings.shuffle_buffer, 4 * settings.batch_size) / max(length, 1))
 
     def _examples(self, window: Batch, random: np.random.Generator) -> Batch:
-        """`sparse` holds C words and N negatives, and `dense` says which sequence each of the words is in."""
+        """Cut sequences into examples. `sparse` has C words and N negatives, and `dense` each word's sequence."""
         settings, (sequences,) = self.settings, window.lists
         words = np.asarray(sequences.flatten())
         kept = random.random(len(words), np.float32) < self.kept_share.take(words, mode="clip")
@@ -118,11 +118,11 @@ class Word2Vec(BaseModel):
         return {"words": ids[:, self.centre], "targets": ids, "target_ids": ids, "sequences": batch.dense}
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
-        """[B, S, C + N]."""
+        """Score each centre word against its segment's words and negatives: [B, S, C + N]."""
         return context.note("logits", tf.matmul(inputs["vectors:words"], inputs["contexts:targets"], transpose_b=True))
 
     def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
-        """The mean over a segment's words."""
+        """Compute each segment's loss, as the mean over its words."""
         settings, sequences, targets = self.settings, inputs["sequences"], inputs["target_ids"]
         pairs = tf.cast(sequences[:, self.centre, None] == sequences[:, None, :], tf.float32) * self.reach
         # A negative counts once for each of a word's pairs, but not for one whose neighbour it happens to be.

@@ -50,7 +50,7 @@ def _path(run: Run, name: str) -> str:
 
 
 def _shortened(evaluation: Evaluation) -> Evaluation:
-    """One segment more than the page shows tells it that there are others."""
+    """Keep one segment more of each column than the page shows, so that it can say that there are others."""
     tasks = {
         name: Figures(task, segments=sum((own[: page.SEGMENTS + 1] for own in tables.by_column(task).values()), ()))
         for name, task in evaluation.tasks.items()

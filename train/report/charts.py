@@ -29,7 +29,7 @@ class Axis:
 
     @staticmethod
     def over(title: str, values: Sequence[float], start: int, end: int) -> "Axis":
-        """A few steps of a round size that span the values."""
+        """Make an axis whose few ticks, a round step apart, span the values. `start` and `end` are its ends' places."""
         low, high = min(values), max(values)
         span = max(high - low, abs(high) / 1000) if high > low else abs(high) or 1
         unit = 10.0 ** math.floor(math.log10(span / 5))
@@ -58,7 +58,7 @@ class Chart:
 
 
 def _thinned(points: ArrayLike) -> list[list[float]]:
-    """A long line becomes the means of its stretches."""
+    """Reduce a long line to `MAX_POINTS` points, each the mean of a stretch of it."""
     found = np.asarray(points, np.float64).reshape(-1, 2)
     if len(found) > MAX_POINTS:
         found = np.array([stretch.mean(0) for stretch in np.array_split(found, MAX_POINTS)])
@@ -66,7 +66,7 @@ def _thinned(points: ArrayLike) -> list[list[float]]:
 
 
 def chart(title: str, x_title: str, y_title: str, *lines: Line) -> Chart | None:
-    """The x axis starts at 0. A guide is drawn only beside another line, and with no line there is no chart."""
+    """Lay out a chart whose x axis starts at 0. Gives None if only guides have points."""
     drawn = [(line, points) for line in lines if (points := _thinned(line.points))]
     if all(line.style == "guide" for line, _ in drawn):
         return None

@@ -13,7 +13,7 @@ Split = Literal["train", "valid", "test"]
 
 @dataclass(frozen=True)
 class Coverage(Document):
-    """Of a categorical field in the rows that were measured. The last two count among the first."""
+    """Counts one categorical field's values in the measured rows. `values` includes the missing and the rare."""
 
     values: int
     missing: int
@@ -22,7 +22,7 @@ class Coverage(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Change(Document):
-    """From the run that this one started from, which is A."""
+    """How a warm-started run, B, differs from the run that it started from, A."""
 
     tasks: dict[str, Figures] = field(default_factory=dict)
     unmeasured: str | None = None  # why there are no tasks
@@ -33,6 +33,8 @@ class Change(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Document):
+    """What `evaluate` found on one split."""
+
     layout: int = LAYOUT
     step: int  # of the checkpoint that was scored
     split: Split
@@ -57,6 +59,8 @@ def upgrade(content: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Method(Document):
+    """One method's scores for the fields."""
+
     meaning: str  # what a score is, and which way it points
     scores: dict[str, float]  # by field, the most important first
     penalty: float | None = None  # λ, where there are gates

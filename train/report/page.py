@@ -29,7 +29,7 @@ _SPLITS = {
 
 
 def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, origin: GeneratedData | None) -> str:
-    """The first of the `evaluations` gives the headline."""
+    """Render the page as HTML. The first of the `evaluations` gives the headline."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -62,13 +62,13 @@ def _setting(value: object) -> str:
 
 
 def _date(run: Run) -> str | None:
-    """A run holds no clock, so this is when its record was last written."""
+    """Give the day on which the run's record was last written, since a run stores no time of its own."""
     written = files.info(run.at(RECORD)).mtime
     return written and f"{written.astimezone(UTC):%Y-%m-%d}"
 
 
 def _splitting(manifest: Manifest) -> Iterator[str]:
-    """How rows came to be in their splits, in sentences."""
+    """Say in sentences how rows came to be in their splits."""
     settings = manifest.settings
     own = [name for name in ("valid", "test") if any(log.split == name for log in manifest.inputs)]
     if own:

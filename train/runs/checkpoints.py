@@ -60,7 +60,7 @@ def _write(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunks: Iter
 
 
 def _verify(path: Path, location: str) -> bytes:
-    """The file's checksum, if it is right."""
+    """Check a file against the checksum at its end, and give that. Raises `StoredError` if it is damaged."""
     checksum = google_crc32c.Checksum()
     if path.is_file():
         with open(path, "rb") as file:
@@ -80,7 +80,7 @@ def _probe(network: Network) -> Generator[NDArray[np.float32], None, None]:
 
 
 def save(network: Network, state: State, run: Run) -> Checkpoint:
-    """Each host writes what only it holds. Raises `FloatingPointError` if a weight is not finite."""
+    """Write a checkpoint's files, each host those that only it holds. Raises `FloatingPointError` for a bad weight."""
     hosts, dense = network.towers.hosts, network.dense()
     for name, variable in dense.items() if hosts.chief else ():
         value = np.asarray(variable.numpy())
@@ -127,7 +127,7 @@ class Stored:
         self._run = run
 
     def array(self, name: str) -> NDArray[Any]:
-        """Mapped anew each time, so that the pages of a large table do not stay with this process."""
+        """Map one stored array into memory, anew each time, so that this process keeps no large table's pages."""
         file, folder = _file(self.checkpoint.state.step, name), self._run.folder
         if name not in self.checksums:
             self.checksums[name] = _verify(folder.fetch(file), self._run.at(file))
@@ -135,7 +135,7 @@ class Stored:
         return array.view(_BFLOAT16) if array.dtype == np.uint16 else array
 
     def rows(self, table: str, ids: Ids, parts: Iterable[str]) -> Arrays:
-        """These ids' rows of a table's arrays, as they were stored."""
+        """Read these ids' rows of a table's arrays, as they were stored."""
         shards, rows, found = self.checkpoint.tables[table].shards, self.ids[table].rows_of(ids), {}
         assert rows.min(initial=0) >= 0
         for part in parts:
@@ -178,7 +178,7 @@ class Stored:
                 raise self._changed(f"table '{name}' has other fields or another dimension")
 
     def _require_behaviour(self, network: Network) -> None:
-        """A user's model must compute what it did when it was saved. One of 0.2.0 has the first array alone."""
+        """Refuse a plug-in that no longer computes what it did. A run of 0.2.0 stores only the first array."""
         stored, slack = self.checkpoint.probe, max(stock.tolerance(network.model), 0.001)
         with closing(_probe(network)) as arrays:
             while stored and len(now := next(arrays, np.empty(0))):

@@ -40,14 +40,14 @@ class Inheritance:
 
     @cached_property
     def changed(self) -> set[str]:
-        """The fields that have kept only their names."""
+        """The fields whose name is the same but whose meaning or scale is not, and so start anew."""
         scalings, most = self._scalings.items(), MAX_RESCALING
         far = {name for name, (factor, offset) in scalings if not (1 / most <= factor <= most and abs(offset) <= most)}
         return (self.ids.changed | far) & {*self.older.record.fields.names}
 
     @property
     def rescaled(self) -> dict[str, tuple[float, float]]:
-        """As `Fields.rescaled`. Another lineage has fitted the same transforms to other rows."""
+        """For `Fields.rescaled`: the numbers that go on, but that another lineage has fitted to other rows."""
         return {name: own for name, own in sorted(self._scalings.items()) if name not in self.changed and own != (1, 0)}
 
     @cached_property

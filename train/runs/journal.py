@@ -1,4 +1,4 @@
-"""What a run writes down as it goes: metrics.jsonl, and the same for TensorBoard.
+"""Writes and reads a run's metrics.jsonl, and writes the same figures for TensorBoard.
 
 Each line has `step` and `epoch`, and either `loss`, `learning_rate` and `rows_per_second`
 (with `watch`, if asked for), or `valid` (the main task's metrics) and `tasks` (every task's).
@@ -22,7 +22,7 @@ FLUSH_SECONDS = 10  # between flushes at least. Later it is a tenth of the time 
 
 
 def read(folder: Path) -> list[Entry]:
-    """The entries, but for any that a kill or a full disk cut short."""
+    """Read the entries, but for any that a kill or a full disk cut short."""
     entries = []
     for line in (folder / NAME).read_bytes().splitlines() if (folder / NAME).exists() else ():
         with suppress(ValueError, TypeError):
@@ -40,7 +40,7 @@ def _scalars(entry: Entry, prefix: str = "") -> Iterator[tuple[str, float]]:
 
 
 def _events(entries: list[tuple[float, Entry]]) -> bytes:
-    """The content of a TensorBoard file, from entries with their times."""
+    """Serialise entries, each with its time, as the content of a TensorBoard file."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.plugins.scalar.summary_v2 import scalar_pb
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -85,7 +85,7 @@ class Journal:
 
 @contextmanager
 def writing(folder: Path, step: int | None, tensorboard: bool) -> Iterator[Journal]:
-    """Go on from the checkpoint at `step`, if any. Later entries are dropped, as those steps will be made again."""
+    """Open the journal to go on from the checkpoint at `step`, if any. Entries of later steps are dropped."""
     journal = Journal(folder, [each for each in read(folder) if step is not None and each["step"] <= step], tensorboard)
     try:
         yield journal

@@ -65,7 +65,7 @@ class Plan:
 
 
 def _window(versions: Sequence[Version]) -> list[Version]:
-    """The versions, oldest first and with the ids of the newest, if one model can read them all."""
+    """Sort the versions, oldest first, and map them to the newest one's ids. Raises if they do not go together."""
 
     def age(version: Version) -> tuple[int, int, int, str]:
         manifest = version.manifest
@@ -131,7 +131,7 @@ def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
 
 
 def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -> Fields:
-    """A warm start keeps what its weights depend on: the sizes that set widths, and the scales of numbers."""
+    """Describe the data for the model. A warm start keeps the older run's sizes of fields and scales of numbers."""
     fields = with_weighted_rates(Fields.of(versions[-1].manifest, dropped), parts.of_split(versions, "train"))
     before = older.record.fields if older else fields
     sizes = {name: before.first_sizes.get(name) or fields.num_ids(name) for name in fields.categorical}

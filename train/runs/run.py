@@ -83,7 +83,7 @@ class Record(Document):
 
 @contextmanager
 def claim(folder: WorkingCopy) -> Iterator[None]:
-    """Be the one job that writes a run, in a folder that is new, empty, or a run's already."""
+    """Lock a folder for training. Raises `UsageError` if another job has it, or if it holds other files than a run."""
     if files.info(folder.location).is_file:
         raise UsageError(f"{folder} is a file. Choose a new or empty folder for --out.")
     if folder.names() and not any(map(folder.exists, (RECORD, _LOCK, f"encoding/{MANIFEST}"))):
@@ -174,7 +174,7 @@ class Run:
         return Version.at(self.at("encoding"))
 
     def versions(self, dataset: files.Location | None = None) -> list[Version]:
-        """The versions that the run trained on; or `dataset`, if its ids mean what the model takes them to."""
+        """Open the versions that the run trained on; or `dataset`, if its ids mean what the model takes them to."""
         if dataset is not None:
             self.require_encoding(version := open_version(dataset))
             return [with_ids_of(version, self.encoding)]
@@ -190,7 +190,7 @@ class Run:
         return found
 
     def require_labels(self, version: Version) -> None:
-        """The vocabulary's digest covers the fields alone, and a model takes labels by position."""
+        """Raise `DataError` unless the version has the run's labels in the same order, which its digest omits."""
         schemas = self.record.fields.schema, version.manifest.schema
         own, other = (
             (*each.labels, *map("{} (a target)".format, each.targets), *map("{} (of classes)".format, each.classes))
@@ -208,6 +208,7 @@ class Run:
             )
 
     def require_encoding(self, version: Version) -> None:
+        """Raise `StoredError` unless the version is encoded as the run's data, or an ancestor of it, is."""
         own, other = self.encoding.manifest, version.manifest
         if not own.descends_from(other):
             fix = (
@@ -223,7 +224,7 @@ class Run:
 
 
 def to_resume(folder: WorkingCopy, resume: bool, overwrite: bool) -> Run | None:
-    """The run in `folder`, if it is to go on. One that has a checkpoint is replaced only when that is asked for."""
+    """Give the run in `folder` if it is to go on. Raises if it has a checkpoint and neither flag is given."""
     if resume and overwrite:
         raise UsageError("Give --resume to go on with the run, or --overwrite to replace it, not both.")
     if not overwrite and not folder.exists(RECORD) and _steps(folder):

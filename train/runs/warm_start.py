@@ -28,7 +28,7 @@ Sources = dict[int, NDArray[np.intp]]  # for each axis over fields: each index's
 
 
 def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] | None:
-    """None if a field that goes on, or the inputs that are no field's, have another width now."""
+    """Give each new index's place in the old axis, or -1. None if a field that goes on has another width now."""
     before, after = (defaultdict[frozenset[str], list[int]](list) for _ in range(2))
     for places, owners in ((before, old), (after, new)):
         for at, owner in enumerate(owners):
@@ -45,7 +45,7 @@ def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] 
 def _sources(
     shape: Sequence[int], old: Any, new: Any, kept: Collection[str], grown: Collection[tuple[int, int]]
 ) -> Sources | None:
-    """None if the older weight, which was stored in this shape, does not fit."""
+    """Align each axis over fields of a new weight with the older one, of this `shape`. None if it does not fit."""
     before, after = field_axes(old), field_axes(new)
     sizes = zip(shape, new.shape, strict=False)
     if before.keys() != after.keys() or len(shape) != len(new.shape):
@@ -59,7 +59,7 @@ def _sources(
 
 
 def _moved(value: NDArray[Any], start: NDArray[Any], sources: Sources) -> NDArray[Any]:
-    """`start`, with the older entries in their new places."""
+    """Copy the entries of the older `value` into their new places in `start`, and give that."""
     places = [
         own if (own := sources.get(axis)) is not None and len(own) == size else np.arange(size)
         for axis, size in enumerate(start.shape)  # row-wise optimiser state has no entry for each column
@@ -108,7 +108,7 @@ class _WarmStart:
         return reasons, sources
 
     def silenced(self, weight: Any) -> NDArray[Any]:
-        """A weight's own start, with zeros for the inputs of new fields whose values are not zeros themselves."""
+        """Give a weight's starting values, with zeros for new fields' inputs, so that they change no score yet."""
         fields, start = self.fields, weight.numpy()
         loud = {name for name in self.added if name not in fields.categorical or self._inherited_as(name)}
         if owners := field_axes(weight).get(0):
@@ -123,7 +123,7 @@ class _WarmStart:
         return next((each for each in sharing if each in self.inheritance.kept), None)
 
     def _old_ids(self, ids: Ids) -> tuple[Ids, NDArray[np.bool_]]:
-        """The id that each starts from, or -1 in a new field; and whether that is the same value's."""
+        """Map each id to the older one that it starts from, or -1; and tell whether that stands for the same value."""
         id_map, limit = self.inheritance.ids, self.stored.fields.ids
         if id_map.one_numbering and ids.max() < limit:
             return ids, np.ones(len(ids), bool)

@@ -62,7 +62,7 @@ class Classes(Kind):
         return fields.schema.classes
 
     def read(self, rows: Batch) -> NDArray[np.floating]:
-        """A class that a later version added has no logit, so its rows do not count."""
+        """Give each row's class number, or NaN for a class that a later version added and that has no logit."""
         numbers = rows.labels[:, self._column]
         return np.where((numbers >= 0) & (numbers < self.width), numbers, np.nan)
 

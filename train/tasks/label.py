@@ -97,7 +97,7 @@ class Label(Kind):
         return fields.labels
 
     def read(self, rows: Batch) -> NDArray[np.floating]:
-        """Of several labels, the truth is 1 if all are 1. One 0 makes it 0, though another is missing."""
+        """Give 1 if all of the task's labels are 1. One 0 gives 0, though another is missing."""
         labels = rows.labels[:, self._columns]
         return np.where((labels == 0).any(1), 0, np.where(labels.min(1) < 0, np.nan, 1))
 

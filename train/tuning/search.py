@@ -31,7 +31,7 @@ class _OutOfTime(Exception):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Each trial would repeat the first one's remarks."""
+    """Hide all messages but errors, since each trial would repeat the first one's."""
     level = terminal.log.level
     terminal.log.setLevel(level if terminal.verbose() else logging.ERROR)
     try:
@@ -67,7 +67,7 @@ class Search:
         return time.monotonic() > self.deadline and self.study.best is not None
 
     def _judge(self, trial: optuna.Trial, run: Run) -> None:
-        """After each checkpoint. Trials are compared by their best so far, at each tenth of their epochs."""
+        """After a checkpoint, stop a trial that is behind or out of time. Trials are compared at each tenth."""
         settings, last = settings_of(run), run.record.last
         merit = run.best.state.merit(settings)
         tenths = int(10 * last.state.position.progress / (settings.epochs or DEFAULT_EPOCHS)) if last else 0
@@ -112,7 +112,7 @@ class Search:
         return f"reached {metric and metric.title} {abs(merit):.4f}"
 
     def run(self, budget: int | None) -> None:
-        """Until the study has `budget` trials, or the time is up. A trial that the time cuts short can be resumed."""
+        """Run trials until the study has `budget`, or the time is up. One that the time cuts short can be resumed."""
         study = self.study
         while not self._out_of_time() and (study.best or len(study.trials) < MAX_FAILURES or self._unfinished()):
             with study.next_trial(budget) as trial:

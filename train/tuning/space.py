@@ -21,7 +21,7 @@ _FIXED = "architecture", "label", "tasks", "monitor"  # with others, trials woul
 
 @dataclass(frozen=True)
 class Range(Document):
-    """Of whole numbers, if both ends are."""
+    """The ends of a setting's range. If both are whole numbers, so are the values drawn."""
 
     low: int | float
     high: int | float
@@ -38,7 +38,7 @@ class Space:
 
     @property
     def distributions(self) -> dict[str, BaseDistribution]:
-        """A choice goes to Optuna as JSON text, since it takes no lists."""
+        """Each setting's distribution for Optuna. A choice goes as JSON text, since Optuna takes no lists."""
         found: dict[str, BaseDistribution] = {}
         for key, each in self.values.items():
             if isinstance(each, list):
@@ -50,12 +50,12 @@ class Space:
         return found
 
     def settings(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
-        """A trial's settings, from what Optuna drew."""
+        """Turn what Optuna drew into a trial's settings."""
         return {key: json.loads(value) if isinstance(value, str) else value for key, value in drawn.items()}
 
 
 def load(search: SearchSource | None, base: Settings, given: Collection[str]) -> Space:
-    """The user's space; or else the default one, less the keys that are `given` or that the model lacks."""
+    """Read and check the user's space; or else the default one, less the keys that are `given` or that do not apply."""
     source, own = "--search", asdict(base)
     content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or "default", "train.tuning")
     if search is None:
@@ -78,7 +78,7 @@ def load(search: SearchSource | None, base: Settings, given: Collection[str]) ->
 
 
 def _require_some_allowed(base: dict[str, Any], key: str, values: list[Any], source: str) -> None:
-    """A misspelt key would fail every trial. One bad value, or one that needs other settings, fails only its own."""
+    """Raise `UsageError` if none of a setting's values is allowed, as with a misspelt key."""
     for value in values:
         try:
             registry.check_settings(base, {key: value}, source=source)

@@ -46,7 +46,7 @@ class _Journal(BaseJournalBackend):
         self._path, self._lock = folder / JOURNAL, folder / ".journal"
 
     def _lines(self) -> list[bytes]:
-        """The whole lines. In an earlier release, a full disk could cut the last one short."""
+        """Read the whole lines. In an earlier release, a full disk could cut the last one short."""
         return self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
 
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
@@ -61,7 +61,7 @@ class _Journal(BaseJournalBackend):
 
 class Study:
     def __init__(self, folder: Path, space: Space, identity: dict[str, Any], seed: int, prune: bool) -> None:
-        """`identity` says what is searched. A folder that holds another search is refused."""
+        """Open or create the search in `folder`. Raises `UsageError` if it holds one of another `identity`."""
         if folder.is_file() or (not (folder / JOURNAL).exists() and any(folder.glob("[!.]*"))):
             raise UsageError(
                 f"{folder} holds other files, and is not a search. Choose a new or empty folder for --out."
@@ -88,7 +88,7 @@ class Study:
             raise UsageError(f"{folder} holds a search with other {other[0]}. Give the same, or choose another --out.")
 
     def _numbers(self) -> list[int]:
-        """Our number for each of Optuna's trials. To Optuna, a trial that was taken over is a new one."""
+        """Give our number for each of Optuna's trials. A trial that was taken over is new to Optuna, but not to us."""
         fresh = count()
         attrs = (trial.user_attrs for trial in self._study.get_trials(deepcopy=False))
         return [own["continues"] if "continues" in own else next(fresh) for own in attrs]
@@ -121,7 +121,7 @@ class Study:
 
     @contextmanager
     def next_trial(self, budget: int | None) -> Iterator[optuna.Trial | None]:
-        """An abandoned trial, or else a new one unless the study has `budget` of them. The first changes no setting."""
+        """Claim an abandoned trial, or a new one; None once there are `budget`. The first changes no setting."""
         with ExitStack() as stack:
             with _alone(self._lock):
                 self._requeue_abandoned()
@@ -135,7 +135,7 @@ class Study:
             yield trial
 
     def finish(self, trial: optuna.Trial, state: TrialState, merit: float | None = None) -> None:
-        """Only a trial that is complete keeps its run."""
+        """Record how a trial ended, and delete its run unless it is complete."""
         self._study.tell(trial, merit, state)
         if state != TrialState.COMPLETE:
             shutil.rmtree(self.run_folder(trial), ignore_errors=True)

@@ -54,7 +54,7 @@ def _rating(question: _Question) -> float:
 
 
 def _places(vectors: Vectors, questions: list[_Question], words: int) -> tuple[Ids, NDArray[np.bool_]]:
-    """Each word's place, as written or else in lower case; and the questions that can be answered."""
+    """Look up each word as written or else in lower case. Also gives a mask of the questions that can be answered."""
     written = [cell for question in questions for cell in question.cells[:words]]
     exact, lower = vectors.places(written), vectors.places([word.lower() for word in written])
     places = np.where((exact >= 0) & (exact < CANDIDATES), exact, lower).reshape(-1, words)
@@ -75,7 +75,7 @@ def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorSco
 
 
 def _analogies(vectors: Vectors, questions: list[_Question]) -> VectorScores:
-    """For `a b c d`, the answer is the value nearest to b − a + c, apart from those three."""
+    """Answer each `a b c d` with the value nearest to b − a + c, apart from those three, and count the right ones."""
     places, known = _places(vectors, questions, 4)
     matrix = unit(vectors.at(np.arange(min(len(vectors), CANDIDATES))))
     right, asked, step = np.zeros(len(questions), bool), np.flatnonzero(known), _SCORES // len(matrix)

@@ -22,7 +22,7 @@ _CONFIG = 'embeddings {\n  tensor_name: "vectors"\n  tensor_path: "vectors.tsv"\
 
 
 def _names(vectors: Vectors) -> pa.StringArray:
-    """White space ends a name in these formats, and they have no way to quote it."""
+    """Replace white space in the values by _, since the formats cannot quote it. Raises if two then collide."""
     names = pc.replace_substring_regex(vectors.values, r"[\s\v]", "_")
     if changed := vectors.values.filter(pc.not_equal(names, vectors.values)):
         counted = pc.value_counts(names)
@@ -38,13 +38,13 @@ def _names(vectors: Vectors) -> pa.StringArray:
 
 
 def _decimals(matrix: Matrix) -> pa.ListArray:
-    """The shortest ones that read back as the same floats."""
+    """Spell each number as the shortest decimal that reads back as the same float."""
     offsets = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
     return pa.ListArray.from_arrays(offsets, pa.array(matrix.ravel()).cast(pa.string()))
 
 
 def _write_rows(file: BinaryIO, *pieces: pa.Array | str) -> None:
-    """Each row's pieces, and a line break."""
+    """Write each row's pieces end to end, and then a line break."""
     rows = pc.binary_join_element_wise(*(pc.cast(piece, pa.binary()) for piece in (*pieces, "\n", "")))
     file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), b"")[0].as_buffer())
 

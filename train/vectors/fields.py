@@ -26,7 +26,7 @@ def _table(stored: Stored, field: str, name: str | None) -> TableSpec:
 
 
 class FieldVectors:
-    """By default from the widest table that has the field."""
+    """Reads one field's embeddings from a run: from `table`, or else the widest table that has the field."""
 
     def __init__(self, run: Run, field: str, table: str | None) -> None:
         self._stored = Stored(run, run.best)
@@ -38,7 +38,7 @@ class FieldVectors:
         self.schema = pa.schema([*columns, ("vector", pa.list_(pa.float32(), self.table.dim))])
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """A row for each id. `kind` is value, or else missing, rare or bucket, and then there is no `value`."""
+        """Yield a row for each id. `kind` is value; or missing, rare or bucket, and then there is no `value`."""
         summary, listed = self._summary, np.asarray(self._known["id"])
         for rows in chunks(len(self.ids)):
             ids = self.ids.ids_of(rows)

@@ -22,7 +22,7 @@ def unit(vectors: Matrix) -> Matrix:
 
 
 class Vectors:
-    """A value's place is its rank by count. The ids for missing and rare values are never trained, and have none."""
+    """Reads a word2vec run's vectors. A value's place is its rank by count. Missing and rare values have none."""
 
     def __init__(self, run: Run) -> None:
         if run.architecture != "word2vec":
@@ -40,13 +40,13 @@ class Vectors:
         return len(self.values)
 
     def places(self, values: Sequence[str] | pa.Array) -> Ids:
-        """Each value's place, or -1."""
+        """Give each value's place, or -1."""
         return np.asarray(pc.index_in(pa.array(values, pa.string()), self.values).fill_null(-1), np.int64)
 
     def at(self, places: Ids) -> Matrix:
         return self.stored.current("vectors", self._ids[places])["weights"]
 
     def cosines(self, place: int) -> Matrix:
-        """Between one value and every value."""
+        """Give the cosine between the value at `place` and every value."""
         (own,) = unit(self.at(np.array([place])))
         return np.concatenate([unit(self.at(places)) @ own for places in chunks(len(self))])

@@ -24,7 +24,7 @@ _TYPES = {
 
 @cache
 def _descriptors() -> bytes:
-    """For each type, a message that has repeated fields 1 to 3 of it. That is enough for every level of an Example."""
+    """Define for each type a message with repeated fields 1 to 3, which can decode any level of an Example."""
     found = FileDescriptorSet()
     file = found.file.add(name="levels.proto")
     for dtype, code in _TYPES.items():
@@ -35,7 +35,7 @@ def _descriptors() -> bytes:
 
 
 def _fields(messages: tf.Tensor, count: int, dtype: tf.DType = tf.string) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Of the first `count` fields: how often each message has them, [messages, count], and their padded values."""
+    """Decode the first `count` fields: how often each message has them, [messages, count], and their padded values."""
     names = [f"f{number + 1}" for number in range(count)]
     padded = tf.concat([messages, [""]], 0)  # the op refuses a batch of none
     sizes, values = tf.io.decode_proto(padded, f"Of_{dtype.name}", names, [dtype] * count, _descriptors())
@@ -43,7 +43,7 @@ def _fields(messages: tf.Tensor, count: int, dtype: tf.DType = tf.string) -> tup
 
 
 def _features(examples: tf.Tensor, names: tf.lookup.experimental.MutableHashTable, count: int) -> tf.Tensor:
-    """[columns, B]: each column's serialised `Feature`, which is empty where an Example lacks it."""
+    """Find each column's serialised `Feature` in each Example: [columns, B], and empty where it is absent."""
     merged = tf.strings.reduce_join(_fields(examples, 1)[1][0], 1)  # Examples that were joined end to end are one
     sizes, (entries,) = _fields(merged, 1)
     present = tf.where(tf.sequence_mask(sizes[:, 0], tf.shape(entries)[1]))
@@ -55,7 +55,7 @@ def _features(examples: tf.Tensor, names: tf.lookup.experimental.MutableHashTabl
 
 
 def candidates(lists: tf.Tensor) -> tf.RaggedTensor:
-    """[requests, candidates]: whole Examples, from serialised `ExampleListWithContext`s. A candidate's value wins."""
+    """Turn serialised `ExampleListWithContext`s into Examples, [requests, candidates]. A candidate's value wins."""
     sizes, (examples, contexts) = _fields(lists, 2)
     return tf.RaggedTensor.from_tensor(tf.strings.reduce_join(contexts, 1, keepdims=True) + examples, sizes[:, 0])
 
@@ -85,7 +85,7 @@ class _Values:
         return tf.reduce_sum(self.counts, 1)
 
     def as_text(self) -> tf.Tensor:
-        """Whole numbers are spelled as a log spells them. Other floats are refused, as their digits are not known."""
+        """Spell the values as a log would. A float that is not whole fails the request, as its digits are not known."""
         whole = tf.cast(self.floats, tf.int64)
         exact = tf.reduce_all((tf.cast(whole, tf.float32) == self.floats) & (tf.abs(self.floats) <= 2**24))
         with tf.control_dependencies([tf.Assert(exact, ["Send a category as bytes or as a whole number."])]):
@@ -94,21 +94,21 @@ class _Values:
         return tf.tensor_scatter_nd_update(self.texts, numeric, spelled)
 
     def as_numbers(self) -> tf.Tensor:
-        """[features]: the first values."""
+        """Give each feature's first value as a float64, or NaN if it has none."""
         spelled = tf.where(self.counts[:, 0] > 0)
         numbers = _widened(self.floats[:, 0]) + tf.cast(self.integers[:, 0], tf.float64)
         numbers = tf.tensor_scatter_nd_update(numbers, spelled, read_numbers(tf.gather_nd(self.texts[:, 0], spelled)))
         return tf.where(self.sizes > 0, numbers, np.float64("nan"))
 
     def sized(self, size: int, rule: str) -> "_Values":
-        """The same, once it is checked that each feature has so many values, or none."""
+        """Fail the request with the message `rule`, unless each feature has `size` values or none."""
         fits = tf.reduce_all((self.sizes == size) | (self.sizes == 0))
         with tf.control_dependencies([tf.Assert(fits, [rule])]):
             return _Values(*map(tf.identity, (self.texts, self.floats, self.integers, self.counts)))
 
 
 def _widened(numbers: tf.Tensor) -> tf.Tensor:
-    """A float32 as its shortest decimal, as in logs: 0.7 must not fall below a bucket's edge at 0.7."""
+    """Widen float32 by its shortest decimal, as logs spell it: 0.7 must not fall below a bucket's edge at 0.7."""
     places = tf.where(tf.math.is_finite(numbers) & (numbers != tf.floor(numbers)))
     fractions = tf.gather_nd(numbers, places)
     wide = tf.cast(fractions, tf.float64)

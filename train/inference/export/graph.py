@@ -1,4 +1,4 @@
-"""A model as a graph from encoded rows to scores, in plain ops that ONNX has too."""
+"""Builds a model's graph from encoded rows to scores, in plain ops that ONNX has too."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ PADDING = -1
 
 
 def input_specs(fields: Fields) -> dict[str, tf.TensorSpec]:
-    """`dense` and `sparse` have the kept fields in their stored order. A list is padded, and may be one row for all."""
+    """Describe the graph's inputs. `dense` and `sparse` have the kept fields; a list is padded, or one for all."""
     found: dict[str, tuple[list[int | None], tf.DType]] = {
         "dense": ([None, len(fields.numeric)], tf.float32),
         "vectors": ([None, sum(fields.vectors.values())], tf.float32),
@@ -28,14 +28,14 @@ def input_specs(fields: Fields) -> dict[str, tf.TensorSpec]:
 
 
 def input_fields(fields: Fields) -> dict[str, tuple[str, ...]]:
-    """The fields that each of those inputs holds."""
+    """Give the fields that each of the graph's inputs holds."""
     found = {"dense": fields.numeric, "vectors": tuple(fields.vectors), "sparse": fields.kept(fields.schema.sparse)}
     found |= {f"list_{at}": (name,) for at, name in enumerate(fields.lists)}
     return {name: held for name, held in found.items() if held}
 
 
 def inputs_of(batch: Batch, fields: Fields) -> Arrays:
-    """Stored rows as those inputs."""
+    """Lay out stored rows as the graph's inputs."""
     schema, found = fields.schema, {}
     for name, held in input_fields(fields).items():
         if name == "vectors":
@@ -51,7 +51,7 @@ def inputs_of(batch: Batch, fields: Fields) -> Arrays:
 
 
 def _rows_of(ranges: IdRanges, ids: tf.Tensor) -> tf.Tensor:
-    """`IdRanges.rows_of`, for ids that have rows, by a binary search that is written out."""
+    """Do `IdRanges.rows_of` in the graph, by an unrolled binary search. Every id must have a row."""
     starts, _, shifts = ranges.bounds
     at = tf.zeros_like(ids)
     for bit in reversed(range((len(starts) - 1).bit_length())):

@@ -1,4 +1,4 @@
-"""The columns that an export takes, and the one form that each signature brings them to.
+"""Names the columns that an export takes, and brings each signature's inputs to one form, `Raw`.
 
 A column holds a value for each of the B rows, or a single value that they all share. Columns of one kind travel
 together, so the graph does not grow with their number.
@@ -22,7 +22,7 @@ InputKind = Literal["number", "text", "list", "vector"]
 
 
 def columns(recipe: Recipe) -> dict[str, InputKind]:
-    """The raw columns that a recipe reads for its fields."""
+    """List the raw columns that a recipe reads for its fields, each with its kind."""
     found: dict[str, InputKind] = dict.fromkeys(recipe.numeric, "number")
     found |= dict.fromkeys(recipe.schema.vector_names, "vector")
     found |= {name: "text" for group in recipe.categories for name in group.fields}
@@ -40,7 +40,7 @@ def _identifier(name: str) -> str:
 
 
 def input_names(fields: Collection[str]) -> dict[str, str]:
-    """Each field's name in the signature. TensorFlow wants Python parameters in ASCII that differ in more than case."""
+    """Name each column's input. TensorFlow wants Python parameters in ASCII that differ in more than case."""
     plain = {name: _identifier(name) for name in fields}
     taken = set()
     for name in sorted(fields, key=lambda name: plain[name] != name):  # a name that is allowed has the first claim
@@ -51,7 +51,7 @@ def input_names(fields: Collection[str]) -> dict[str, str]:
 
 
 def specs(recipe: Recipe, number: tf.DType) -> list[tf.TensorSpec]:
-    """A signature's inputs, in the order of `columns`, with numbers of this type."""
+    """Describe a signature's inputs, in the order of `columns`, with numbers of the type `number`."""
     kinds, lengths = columns(recipe), dict(recipe.schema.vectors)
     return [
         tf.TensorSpec([None, lengths[column]], tf.float32, name)
@@ -63,7 +63,7 @@ def specs(recipe: Recipe, number: tf.DType) -> list[tf.TensorSpec]:
 
 @dataclass(frozen=True)
 class Columns:
-    """Several columns end to end."""
+    """The values of several columns, end to end in one tensor."""
 
     names: Sequence[str]
     values: tf.Tensor
@@ -77,7 +77,7 @@ class Columns:
 
     @staticmethod
     def of_matrix(names: Sequence[str], matrix: tf.Tensor) -> "Columns":
-        """From [columns, B]."""
+        """Make the columns from [columns, B]."""
         return Columns(names, tf.reshape(matrix, [-1]), tf.fill([len(names)], tf.shape(matrix, tf.int64)[1]))
 
     @staticmethod
@@ -89,7 +89,7 @@ class Columns:
         return Columns(self.names, values, self.sizes)
 
     def owners(self) -> tf.Tensor:
-        """The place in `names` of each value's column."""
+        """Give, for each value, the place of its column in `names`."""
         return tf.searchsorted(tf.cumsum(self.sizes), tf.range(tf.size(self.values, tf.int64)), "right")
 
     def only(self, names: Sequence[str]) -> "Columns":
@@ -99,7 +99,7 @@ class Columns:
         return Columns(names, tf.gather(self.values, tf.ragged.range(starts, starts + sizes).values), sizes)
 
     def matrix(self, names: Sequence[str], rows: tf.Tensor) -> tf.Tensor:
-        """[columns, B], with each shared value repeated."""
+        """Lay out the named columns as [columns, B], with each shared value repeated."""
         starts, sizes = self._spans(names)
         return tf.gather(self.values, starts[:, None] + tf.minimum(tf.range(rows), sizes[:, None] - 1))
 
@@ -126,7 +126,7 @@ def trimmed(text: tf.Tensor) -> tf.Tensor:
 
 
 def read_numbers(text: tf.Tensor) -> tf.Tensor:
-    """Numbers that are spelled with a decimal point, and NaN for any other text."""
+    """Parse text as float64, with a decimal point. Any other text gives NaN."""
     text = tf.strings.regex_replace(tf.strings.lower(trimmed(text)), "−", "-")
     for word, digit in (("false", "0"), ("true", "1")):
         text = tf.where(text == word, digit, text)
@@ -139,7 +139,7 @@ def _split(text: tf.Tensor, rule: Lists) -> tf.RaggedTensor:
 
 
 def from_columns(recipe: Recipe, given: Sequence[tf.Tensor]) -> Raw:
-    """From the inputs that `specs` describes."""
+    """Make `Raw` from the inputs that `specs` describes. Inputs of unequal lengths fail the request."""
     kinds = columns(recipe)
     named = dict(zip(kinds, given, strict=True))
     numbers, texts, lists, vectors = (

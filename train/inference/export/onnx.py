@@ -29,7 +29,7 @@ def save(folder: str, graph: ModelGraph) -> None:
 
 
 def load(folder: str) -> Callable[[Arrays], Arrays]:
-    """The saved model, in onnxruntime."""
+    """Open the saved model in onnxruntime, as a function of its inputs. Raises `UsageError` if it cannot run there."""
     import onnxruntime
     from onnxruntime.capi import onnxruntime_pybind11_state as state
 

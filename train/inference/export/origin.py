@@ -1,4 +1,4 @@
-"""A model's folder of numbered exports, and what each says of itself. Reading them needs no TensorFlow."""
+"""Lists and rolls back a model's numbered exports, and reads each one's ctrmill.json. It loads no TensorFlow."""
 
 import re
 from dataclasses import dataclass, replace
@@ -59,7 +59,7 @@ class Origin(Document):
 
 @dataclass(frozen=True)
 class Exports:
-    """A server takes the highest number, so that is the one being served."""
+    """A folder of numbered exports. A server loads the highest number."""
 
     path: str
 
@@ -71,10 +71,11 @@ class Exports:
         return sorted(int(name) for name in names if re.fullmatch("[0-9]+", name))
 
     def numbers(self) -> list[int]:
-        """Of the exports that are whole. On an object store, a killed job may have left one that is not."""
+        """List the exports that are whole. On an object store, a killed job may have left one that is not."""
         return [each for each in self.taken() if any(files.exists(self.at(each, name)) for name in GRAPHS.values())]
 
     def next_number(self) -> int:
+        """Give the number for a new export. Raises `UsageError` if the folder cannot hold exports."""
         path = self.path
         if not files.is_uri(path) and (magic := re.search(r"[*?\[\\]", path)):
             raise UsageError(
@@ -86,7 +87,7 @@ class Exports:
         return max(self.taken(), default=0) + 1
 
     def require_format(self, format: Format) -> None:
-        """A server would try to load the newest folder, whatever it holds."""
+        """Raise `UsageError` if the folder holds exports of another format, which its server could not load."""
         if (numbers := self.numbers()) and not files.exists(self.at(numbers[-1], GRAPHS[format])):
             raise UsageError(f"{self.path} holds exports in another format than {format}. Choose another folder.")
 
@@ -94,7 +95,7 @@ class Exports:
         return documents.read_json(Origin, self.at(number, ORIGIN), LAYOUT)
 
     def history(self) -> list[int]:
-        """The export that is being served, and then those that one rollback after another would serve."""
+        """List the export that is being served, and then those that one rollback after another would serve."""
         numbers, found = self.numbers(), []
         while numbers:
             found.append(numbers.pop())
@@ -103,7 +104,7 @@ class Exports:
         return found
 
     def withdrawn(self) -> set[str]:
-        """The runs that were rolled back."""
+        """Give the names of the runs that were rolled back."""
         return {run for number in self.numbers() if (run := self.origin(number).withdraws)}
 
     def roll_back(self) -> tuple[int, int, int]:
@@ -124,5 +125,5 @@ class Exports:
         return number, restored, withdrawn
 
     def remove(self, number: int) -> None:
-        """Its graph goes first, so that it is never taken for a whole one."""
+        """Delete an export. Its graph goes first, so that what a kill leaves is never taken for a whole one."""
         WorkingCopy(self.path).remove(*(f"{number}/{name}" for name in GRAPHS.values()), str(number))

@@ -38,12 +38,12 @@ class ServedTable:
 
 
 def as_trained(table: Table) -> ServedTable:
-    """The table must be on one CPU tower."""
+    """Serve a table's own weights. It must be on one CPU tower."""
     return ServedTable(table.variables[0]["weights"])
 
 
 def quantized(table: Table, kind: Quantize) -> ServedTable:
-    """Also rounds `table` itself to the same values."""
+    """Round a table's weights for serving, and write the rounded values back into `table` too."""
     spec = table.spec
     weights, powers = np.empty((spec.rows, spec.dim), kind), np.empty(spec.rows, np.uint8)
     for rows, stored in zip(chunks(spec.rows), table.stream(0, "weights"), strict=True):

@@ -149,7 +149,7 @@ class GraphEncoder:
         def replaced(
             ids: tf.Tensor, chosen: list[bool], find: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
         ) -> tf.Tensor:
-            """`find` takes the chosen fields' values with their counts of buckets, and gives places among those."""
+            """Replace the ids of the `chosen` fields. `find` maps their values and bucket counts to buckets."""
             if not any(chosen):
                 return ids
             at = tf.where(tf.gather(chosen, owners))

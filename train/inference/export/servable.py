@@ -1,4 +1,4 @@
-"""The SavedModel: four signatures over one recipe and one model."""
+"""Saves a run's recipe and model as a SavedModel with four signatures."""
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ CANDIDATES = "serving_candidates"
 
 
 def _encode(encoder: GraphEncoder, fields: Fields, raw: inputs.Raw) -> tuple[Tensors, tf.Tensor]:
-    """The scorer's inputs, and the rows that `predict` would score: not those with a value that should be an id."""
+    """Give the graph's inputs, and a mask of the rows to score: those with no bad value in a column of ids."""
     encoded = encoder.encode(raw)
     good = tf.reduce_all(encoded.sparse >= 0, 1)
     firsts = np.array([fields.ranges[name][0][0] for name in fields.kept(fields.schema.sparse)], np.int64)
@@ -34,7 +34,7 @@ def _encode(encoder: GraphEncoder, fields: Fields, raw: inputs.Raw) -> tuple[Ten
 
 
 def save(folder: str, logs: LogEncoder, graph: ModelGraph, vocabulary: pa.Table) -> None:
-    """The two halves are saved too, as `_encode` and `_score`, so that each can be checked in the saved files."""
+    """Write the SavedModel. Its two halves are saved too, as `_encode` and `_score`, so that each can be checked."""
     recipe, model = logs.recipe, graph.scorer.model
     encoder, reader = GraphEncoder(recipe, logs.manifest, vocabulary, model.fields), ExampleReader(recipe)
     root = tf.train.Checkpoint(
@@ -50,7 +50,7 @@ def save(folder: str, logs: LogEncoder, graph: ModelGraph, vocabulary: pa.Table)
         return _encode(encoder, model.fields, inputs.from_columns(recipe, given))
 
     def score_lists(lists: tf.Tensor) -> Tensors:
-        """One row in and out for each request, which is the only form that TensorFlow Serving's batching can share."""
+        """Score one list of candidates a request. TensorFlow Serving's batching needs one row in and out for each."""
         rows = candidates(lists)
         return {
             name: rows.with_values(each).to_tensor(blank(each)) for name, each in from_examples(rows.values).items()

@@ -14,7 +14,7 @@ from ctrmill.formats.features.transforms import DECIMALS, Fitted, Transform, Uns
 
 
 def stacked(columns: Sequence[Fitted]) -> Fitted:
-    """Each statistic with a row for each column. Edges are padded with infinity, so there is always one."""
+    """Stack each fitted statistic into a row for each column. Edges are padded with infinity, so there is one."""
     rows = {key: [np.append(fitted[key], [np.inf][: key == "edges"]) for fitted in columns] for key in columns[0]}
     widths = {key: max(map(len, own)) for key, own in rows.items()}
     return {
@@ -23,7 +23,7 @@ def stacked(columns: Sequence[Fitted]) -> Fitted:
 
 
 def _filled(transform: Transform, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The numbers with their default, or else 0, where there is none; and which rows now have one."""
+    """Fill missing numbers with the default, or else 0. Also gives a mask of those that now have a value."""
     present = tf.abs(numbers) <= LARGEST
     return tf.where(present, numbers, np.float64(transform.default or 0)), present | (transform.default is not None)
 

@@ -1,4 +1,4 @@
-"""The requests that TensorFlow Serving replays as it loads a model, so that no user's request is the first."""
+"""Writes the requests that TensorFlow Serving replays as it loads a model, so that no user's request is the first."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,12 +13,12 @@ ROWS = 8
 
 
 def _field(number: int, content: bytes) -> bytes:
-    """A protobuf field that holds text or a message. This spares a dependency on TensorFlow Serving's own classes."""
+    """Serialise a protobuf field of text or a message. This spares a dependency on TensorFlow Serving's classes."""
     return bytes([number << 3 | 2]) + bytes(BytesValue(value=content).SerializeToString()[1:])
 
 
 def write(folder: str, requests: Mapping[str, Tensors]) -> None:
-    """A `PredictionLog` for each signature, with the first rows of its inputs."""
+    """Write a `PredictionLog` for each signature, with the first rows of its inputs."""
     Path(folder, NAME).parent.mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(Path(folder, NAME))) as writer:
         for signature, inputs in requests.items():
