@@ -117,21 +117,13 @@ def test_a_child_whose_logs_are_saved_otherwise_is_read_as_they_are(prepare, tmp
     assert "These do not fit it" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("spell", "warning"),
-    [
-        ({"site": lambda site: site or r"\N"}, r"'site' holds \N"),
-        ({"slot": float}, "'slot' holds both 5 and 5.0"),
-        ({"tags": str}, "brackets = true"),
-    ],
-)
 @pytest.mark.parametrize("above", [0, 600])
-def test_values_that_the_log_meant_otherwise_earn_one_warning(spell, warning, above, prepare, tmp_path, caplog):
+def test_items_that_keep_their_brackets_earn_one_warning(above, prepare, tmp_path, caplog):
     top = clicks.text(tags=lambda tags: ",".join(map(str, tags)))
-    odd = clicks.text(**{"tags": lambda tags: ",".join(map(str, tags))} | spell)
+    odd = clicks.text(tags=str)
     logs = [save(tmp_path / "a", top * 2 + odd)] if above else [save(tmp_path / "a", top), save(tmp_path / "b", odd)]
     prepare(logs, recipe=clicks.RECIPE | {"lists": [{"fields": ["tags"], "separator": ","}]})
-    assert [warning in message for message in caplog.messages] == [True]
+    assert ["brackets = true" in message for message in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def is_whole_table(line: bytes) -> bool:
 def _as_text(value: Any) -> str | None:
     if isinstance(value, float):  # as `cells.text` spells it
         return None if value != value else str(int(value)) if value.is_integer() else repr(value)
-    return value if value is None or isinstance(value, str) else json.dumps(value)
+    return value if value is None or type(value) is str else str(value) if type(value) is int else json.dumps(value)
 
 
 def _scalars(values: list[Any]) -> pa.Array:
@@ -87,6 +87,8 @@ def _array(values: list[Any], like: pa.DataType, depth: int) -> pa.Array:
     if depth >= MAX_DEPTH or not any(isinstance(value, list) for value in values):
         return _scalars(values)
     lists = [value if isinstance(value, list) else [] if value is None else [value] for value in values]
+    if not depth:  # a longer list rejects its row, so the rest of it is not needed
+        lists = [each[: cells.MAX_ITEMS + 1] for each in lists]
     items, item = list(chain.from_iterable(lists)), arrays.item_type(like)
     nested = {dict, list} & set(map(type, items)) and (
         pa.types.is_nested(item) or (item == pa.null() and _mostly_nested(items, dict | list))

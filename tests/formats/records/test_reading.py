@@ -56,9 +56,9 @@ def test_compression_is_found_without_an_ending(tmp_path, pack):
     packed = pack(oracle.write(tmp_path / "plain", "tfrecord", numbered(500)).read_bytes())
     (tmp_path / "twice").write_bytes(packed * 2)
     assert read(tmp_path / "twice")["n"].to_pylist() == [*range(500)] * 2
-    for cause, content in {"cut short": packed[:-2], "damaged": packed[:-4] + b"1234"}.items():
+    for cause, content in {"Truncated": packed[:-2], "incorrect": packed[:-4] + b"1234"}.items():
         (tmp_path / "bad").write_bytes(content)
-        with pytest.raises(DataError, match=f"bad, after offset .*{cause}"):
+        with pytest.raises(DataError, match=f"bad is damaged or cut short: .*{cause}"):
             read(tmp_path / "bad")
 
 
