@@ -158,7 +158,7 @@ def test_logs_that_a_model_or_its_warm_start_trained_on_are_named(world, good, c
 
     def seen(*datasets, **flags):
         out = tmp_path / f"run-{len(list(tmp_path.iterdir()))}"
-        ctrmill.fit(datasets, out=out, set=shop.SMALL, max_steps=0, **flags)
+        ctrmill.fit(datasets, out=out, model="lr", max_steps=0, **flags)
         if start := flags.get("warm_start"):
             shutil.rmtree(start)
         done = cli("compare", good, out, copy, world.later, "--json")

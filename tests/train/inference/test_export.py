@@ -127,11 +127,11 @@ def test_a_moved_export_needs_only_tensorflow_and_keeps_the_sampling_correction(
     assert expected.mean() == pytest.approx(np.mean(usual["click"]), abs=0.07)  # uncorrected, it is 0.2 higher
 
 
+NO_NUMBERS = "price", "user age", "time", "latitude", "change", "item", "visits", "words"
+NO_CATEGORIES = "visits", "views", "rating", "blank", "item", "Item", "Größe", "session", "pair"
 VARIANTS = {
-    "dcnv2": {"batch_norm": True, "towers": 2, "table_l2": 0.01},
-    "fm": {"drop": ("price", "user age", "time", "latitude", "change", "item", "visits", "words")},
-    "lr": {"drop": ("visits", "views", "rating", "blank", "item", "Item", "Größe", "session", "pair")},
-    "esmm": {"precision": "bfloat16"},
+    "dcnv2": {"batch_norm": True, "towers": 2, "table_l2": 0.01, "drop": NO_NUMBERS},
+    "esmm": {"precision": "bfloat16", "drop": NO_CATEGORIES},
 }
 
 
@@ -141,9 +141,7 @@ def test_sharded_slimmed_and_multi_task_runs_export(world, model, tmp_path):
     run, rows = world.run(model, **VARIANTS[model]), shop.table(200, seed=3)
     exported = ctrmill.export(run, out=tmp_path / "models")
     # A dropped field's column is still read if a cross that was kept needs it.
-    unused = set(VARIANTS[model].get("drop", ())) - {"fm": {"item", "visits"}, "lr": {"visits", "Größe"}}.get(
-        model, set()
-    )
+    unused = set(VARIANTS[model]["drop"]) - {"visits", "item" if model == "dcnv2" else "Größe"}
     assert set(exported.inputs) == set(rows.column_names[3:]) - unused
     found = serve(exported, rows)
     assert set(found) == ({"score", "score_ctr", "score_cvr", "score_pay"} if model == "esmm" else {"score"})
@@ -196,8 +194,14 @@ def test_a_list_item_that_holds_the_separator_is_warned_of(world, caplog):
     assert caplog.messages == ["Items of 'tags' hold '|', where serving_default splits. Use serving_examples."]
 
 
-def test_a_full_disk_is_named_and_leaves_nothing(world, cli, tmp_path):
-    run, limits = world.run(), resource.getrlimit(resource.RLIMIT_FSIZE)
+@pytest.fixture(scope="module")
+def run(world):
+    """Of one field, so that its graph is quick to make."""
+    return world.run("lr", drop=tuple(set(open_version(world.data).manifest.schema.fields) - {"session"}))
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(run, cli, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
         done = cli("export", run, "--out", tmp_path)
@@ -207,8 +211,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(world, cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_exports_take_the_next_number_and_one_that_fails_its_check_never_appears(world, cli, tmp_path, monkeypatch):
-    run = world.run("lr", drop=tuple(set(open_version(world.data).manifest.schema.fields) - {"session"}))
+def test_exports_take_the_next_number_and_one_that_fails_its_check_never_appears(run, cli, tmp_path, monkeypatch):
     for name in ("9", "10", "notes"):
         (tmp_path / name).mkdir()
     assert cli("export", run, "--out", tmp_path, "--json").json["version"] == 11

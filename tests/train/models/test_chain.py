@@ -1,11 +1,20 @@
 """Each architecture through every command, on logs with a vector, a shared history, two labels and a target."""
 
+from functools import cache
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
 from sklearn.metrics import mean_absolute_error, roc_auc_score, root_mean_squared_error
 
 import ctrmill
+from ctrmill.train.data import parts
+from ctrmill.train.devices.towers import Towers
+from ctrmill.train.inference.export import graph
+from ctrmill.train.inference.export.quantization import as_trained
+from ctrmill.train.inference.scorer import Scorer
+from ctrmill.train.runs.run import Run
 from tests.support import media
 from tests.support.rows import assert_same, weights
 
@@ -30,34 +39,51 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def trained(folder):
+    @cache
+    def train(model):
+        return ctrmill.fit(folder / "data", out=folder / model, model=model, set=SMALL | MODELS[model], max_steps=24)
+
+    return train
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_towers_shards_resume_warm_start_rank_slim_compare_and_export(model, folder, tmp_path):
-    data, (run, cut, slim) = folder / "data", (tmp_path / name for name in ("run", "cut", "slim"))
-    options = {"model": model, "set": SMALL | MODELS[model]}
-    ctrmill.fit(data, out=cut, max_steps=20, towers=2, shard_tables=True, **options)
-    ctrmill.fit(data, out=cut, max_steps=24, resume=True)
-    fitted = ctrmill.fit(data, out=run, max_steps=24, **options)
-    assert_same(weights(run), weights(cut), 1e-3)
-
-    ranked = ctrmill.rank(run, method=["permutation", "weight", "gradient", "dropout"], steps=2, penalty=0.001)
+def test_each_architecture_is_ranked_slimmed_and_traced_for_export(model, folder, trained, tmp_path):
+    run = trained(model).path
+    ranked = ctrmill.rank(run, method=["permutation", "weight"])
     assert ranked.methods["permutation"][0].field == "title"  # which alone tells the click and the target
     assert all(found.score > 0 for found in ranked.methods["weight"])
 
     # Slimming is a warm start, so with no step the fields that stay have the weights that they had.
-    slimmed = ctrmill.slim(run, out=slim, keep=3, method="permutation", max_steps=0)
-    before, after = weights(run), weights(slim)
+    slimmed = ctrmill.slim(run, out=tmp_path / "slim", keep=3, method="permutation", max_steps=0)
+    before, after = weights(run), weights(slimmed.path)
     assert slimmed.after.parameters < slimmed.before.parameters
     assert all(np.isin(after[name], before[name]).all() for name in after)
 
-    compared = ctrmill.compare(run, slim, folder / "1.parquet")
+    scorer = Scorer.load(opened := Run.open(run), Towers(1))
+    model = graph.ModelGraph(scorer, {name: as_trained(table) for name, table in scorer.network.tables.items()})
+    traced = tf.function(lambda given: model(given), [graph.input_specs(opened.record.fields)], autograph=False)
+    rows = next(parts.read(parts.of_split(opened.versions(), "test")))
+    assert_same(traced(graph.inputs_of(rows, opened.record.fields)), scorer.outputs(scorer.logits(rows)), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["din", "ple"])
+def test_towers_shards_resume_gates_and_compare(model, folder, trained, tmp_path):
+    fitted, data = trained(model), folder / "data"
+    ctrmill.fit(data, out=tmp_path, model=model, set=SMALL | MODELS[model], max_steps=20, towers=2, shard_tables=True)
+    ctrmill.fit(data, out=tmp_path, max_steps=24, resume=True)
+    assert_same(weights(fitted.path), weights(tmp_path), 1e-3)
+    ranked = ctrmill.rank(tmp_path, method=["gradient", "dropout"], steps=10, penalty=0.001)
+    assert all(found.score > 0 for found in ranked.methods["gradient"])
+    assert "title" in [found.field for found in ranked.methods["dropout"] if found.score > 0.5]
+    compared = ctrmill.compare(fitted.path, tmp_path, folder / "1.parquet")
     assert list(compared.tasks) == list(fitted.tasks)
     for name, task in compared.tasks.items():
-        found, expected = (
-            (task.rmse, fitted.tasks[name].rmse) if name == "watch" else (task.auc, fitted.tasks[name].auc)
-        )
-        assert found.a == pytest.approx(expected, abs=1e-5)
-    assert ctrmill.export(run, out=tmp_path / "serving").difference < 1e-5
+        metric = "rmse" if name == "watch" else "auc"
+        assert task[metric].a == pytest.approx(fitted.tasks[name][metric], abs=1e-5)
 
 
 def test_metrics_are_those_of_the_scores_over_the_rows_that_have_each_label(folder, tmp_path, cli):

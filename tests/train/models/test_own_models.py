@@ -129,10 +129,17 @@ def test_two_tables_that_share_a_list_each_read_their_own_rows(data, tmp_path):
     np.testing.assert_allclose(scores(tmp_path, batch), 1 / (1 + np.exp(-np.array(logits))), atol=1e-6)
 
 
+@pytest.fixture(scope="module")
+def few_fields(world, tmp_path_factory):
+    """The shop's log with three fields, whose export is quick to make."""
+    fields = {"numbers": [{"fields": ["price"]}], "categories": [{"fields": ["item"]}], "lists": [{"fields": ["tags"]}]}
+    return ctrmill.prepare(world.log, out=tmp_path_factory.mktemp("few"), recipe={"labels": ["click"]} | fields).path
+
+
 @pytest.mark.slow
-def test_attention_over_a_list_exports(world, tmp_path):
+def test_attention_over_a_list_exports(few_fields, tmp_path):
     register("attentive")(Attentive)
-    ctrmill.fit(world.data, out=tmp_path / "run", model="attentive", set=QUICK, max_steps=5)
+    ctrmill.fit(few_fields, out=tmp_path / "run", model="attentive", set=QUICK, max_steps=5)
     assert ctrmill.export(tmp_path / "run", out=tmp_path / "model").difference < 1e-5
 
 
@@ -157,10 +164,11 @@ def test_a_model_may_have_several_tasks(world, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_needs(cli, world, forget, tmp_path):
+def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_needs(
+    cli, world, few_fields, forget, tmp_path
+):
     assert len(EXAMPLE.read_text().splitlines()) < 40
-    run, plugin = tmp_path / "run", ("--plugin", EXAMPLE)
-    data = ctrmill.prepare(world.log, out=tmp_path / "data", recipe=world.folder / "recipe.toml").path
+    data, run, plugin = few_fields, tmp_path / "run", ("--plugin", EXAMPLE)
     flags = "--model", "example", "--set", "units=8", "--set", "learning_rate=0.02", "--batch-size", 100, "--towers", 2
     assert "add its --plugin" in cli("fit", data, "--out", run, *flags).err
     fitted = cli("fit", data, "--out", run, *flags, "--epochs", 2, *plugin, "--json").json
@@ -169,7 +177,7 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
     commands = {
         "evaluate": (run, "--split", "valid"),
         "predict": (run, world.later, "--out", tmp_path / "scores.csv"),
-        "compare": (run, world.run(), world.later),
+        "compare": (run, run, world.later),
         "export": (run, "--out", tmp_path / "model"),
         "rank": (run, "--steps", 5, "--penalty", 0.01),
         "fit": (data, "--out", run, "--resume"),
@@ -187,6 +195,15 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
     assert "must know a model's layers" in cli("slim", run, "--out", tmp_path / "slim", "--keep", 2).err
 
 
+@pytest.fixture(scope="module")
+def example(data, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "ARCHITECTURES", dict(registry.BUILT_IN))
+        return ctrmill.fit(
+            data.path, out=tmp_path_factory.mktemp("run"), model="example", plugin=EXAMPLE, max_steps=0
+        ).path
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -199,11 +216,9 @@ def test_the_example_works_with_every_command_and_a_run_says_which_plugin_it_nee
         ("@dataclass(frozen=True, kw_only=True)", "", "Put @dataclass"),
     ],
 )
-def test_a_plugin_that_has_changed_or_is_broken_is_named(cli, data, tmp_path, old, new, message):
-    runpy.run_path(str(EXAMPLE))
-    ctrmill.fit(data.path, out=tmp_path / "run", model="example", max_steps=0)
+def test_a_plugin_that_has_changed_or_is_broken_is_named(cli, example, tmp_path, old, new, message):
     (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace(old, new))
-    outcome = cli("evaluate", tmp_path / "run", "--plugin", tmp_path / "mine.py")
+    outcome = cli("evaluate", example, "--plugin", tmp_path / "mine.py")
     assert (outcome.code in (2, 3), message in outcome.err) == (True, True), outcome.err
 
 

@@ -34,7 +34,7 @@ def test_a_remote_export_and_a_slimmed_run_are_marked_whole_last(world, gcs):
     def last_published():
         return [name for name in gcs.take("put") if ".lock" not in name][-1]
 
-    slimmed = ctrmill.slim(world.run(), out=f"{gcs.uri}/slim", keep=5, method="weight", max_steps=1)
+    slimmed = ctrmill.slim(world.run(dropout=0.5), out=f"{gcs.uri}/slim", keep=2, method="weight", max_steps=1)
     assert last_published() == "slim/run.json"
     files.write_bytes(f"{gcs.uri}/model/1/saved_model.pb", b"an earlier export")
     exported = ctrmill.export(slimmed.path, out=f"{gcs.uri}/model")

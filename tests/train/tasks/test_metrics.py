@@ -4,6 +4,7 @@ from sklearn.metrics import log_loss, roc_auc_score, roc_curve
 
 from ctrmill.train.evaluation.gate import decided
 from ctrmill.train.tasks.auc import LogitCounts
+from ctrmill.train.tasks.kinds import kind_of
 from tests.support.kinds import compare, measure
 
 
@@ -131,3 +132,12 @@ def test_the_interval_of_rmse_is_the_bootstraps():
     assert [found.rmse.low, found.rmse.high] == pytest.approx(interval, abs=0.006)
     assert decided({"t": found}, better=False) == "RMSE and MAE of 't'"
     assert not decided({"t": compare(values, b, a, task="target")}, better=False)
+
+
+@pytest.mark.parametrize(
+    ("task", "factor", "fault"), [("target", 1.5, ""), ("target", 10, "RMSE"), ("label", -1, "AUC")]
+)
+def test_a_day_is_faulted_if_the_served_model_does_far_worse_on_it(task, factor, fault):
+    labels, logits, _ = sample(2)
+    usual, now = (measure(labels, logits * each, task=task) for each in (1, factor))
+    assert (kind_of(now).day_fault(now, usual, now, 0.1, 2) or "").partition(" ")[0] == fault
