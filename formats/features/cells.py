@@ -217,7 +217,7 @@ def lists(
     column = unchunked(column)
     if not is_list(column.type):
         cell = pc.replace_substring_regex(trimmed(column), BRACKETS, "") if brackets else text(column)
-        column = pc.split_pattern(cell, separator)
+        column = pc.split_pattern(cell, separator, max_splits=MAX_ITEMS)  # see `too_long`
     items = trimmed(column.flatten())
     items = cleaned(trimmed(pc.replace_substring_regex(items, QUOTES, "")) if brackets else items, missing, respell)
     owners = np.repeat(np.arange(len(column)), np.asarray(pc.list_value_length(column).fill_null(0)))
@@ -227,6 +227,19 @@ def lists(
         kept = kept[ends[owners[kept]] - np.arange(len(kept)) <= max_items]
     offsets = np.searchsorted(owners[kept], np.arange(len(column) + 1)).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, items.take(kept).dictionary_encode())
+
+
+def too_long(name: str, column: Column, separator: str = "|") -> tuple[str, NDArray[np.bool_]]:
+    """A reason to reject rows, and the mask of those whose list, typed or in text, has over `MAX_ITEMS` items."""
+    column, reason = unchunked(column), f"'{name}' holds over {MAX_ITEMS:,} items, the limit"
+    if is_list(column.type):
+        return reason, np.diff(split_lists(column)[1]) > MAX_ITEMS
+    if column.type == _CODED_TEXT:
+        return reason, too_long(name, column.dictionary, separator)[1].take(np.asarray(column.indices))
+    spelled = text(column)
+    if (long := np.asarray(pc.binary_length(spelled)) >= MAX_ITEMS).any():
+        long = np.asarray(pc.count_substring(spelled, separator)) >= MAX_ITEMS
+    return reason, long
 
 
 def flat_text(column: Column) -> pa.StringArray:

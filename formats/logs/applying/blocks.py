@@ -13,7 +13,6 @@ from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.applying import events
-from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.logs.reading.raw_rows import RawRows, read_raw
 
@@ -106,9 +105,9 @@ def _add_values(result: dict[str, pa.Array], rows: RawRows, recipe: Recipe, resp
         result[f"field:{cross.names[0]}"] = _cross([result[f"field:{name}"] for name in cross.fields])
     for rule in recipe.lists:
         for name in rule.fields:
-            lists = cells.lists(columns[name], rule.separator, rule.max_items, rule.brackets, missing, respell)
-            result[f"field:{name}"] = lists
-            faults += [typed.too_long(name, lists)]
+            spelling = rule.separator, rule.max_items, rule.brackets
+            result[f"field:{name}"] = cells.lists(columns[name], *spelling, missing, respell)
+            faults += [cells.too_long(name, columns[name], rule.separator)]
     for name in recipe.keys:
         result[f"key:{name}"] = cells.cleaned(cells.trimmed(cells.flat_text(columns[name])), missing, respell)
     for name in recipe.coded:

@@ -18,7 +18,7 @@ def columns(rows: RawRows, recipe: Recipe, respell: cells.Respeller | None) -> d
     assert rule
     user, item = (cells.cleaned(cells.trimmed(rows.columns[name]), (), respell) for name in (rule.by, field))
     spelled = cells.trimmed(rows.columns[rule.order])
-    time = cells.numbers(spelled, rows.log.source.reading.decimal).copy()
+    time = cells.numbers(rows.columns[rule.order], rows.log.source.reading.decimal).copy()
     instants = times.TimeFormat().parse(spelled.filter(dated := np.isinf(time)))
     time[dated] = np.where(instants > times.UNREADABLE, instants / times.MICROS, np.nan)
     rows.faults.append((f"'{rule.by}' is empty", cells.to_mask(pc.equal(user, ""))))

@@ -187,12 +187,7 @@ def plain_columns(batch: pa.RecordBatch, log: Log, verdicts: Verdicts) -> dict[s
             ]
             values = item_at(values, 0)
         elif arrays.is_list(values.type):
-            faults += [too_long(name, values)]
+            faults += [cells.too_long(name, values)]
         found[name] = values
     good = verdicts.reject_all(faults)
     return found if good.all() else {name: values.filter(good) for name, values in found.items()}
-
-
-def too_long(name: str, lists: pa.Array) -> tuple[str, NDArray[np.bool_]]:
-    """A reason, and the mask of the rows whose list is over the limit."""
-    return f"'{name}' holds over {cells.MAX_ITEMS:,} items, the limit", lengths(lists) > cells.MAX_ITEMS

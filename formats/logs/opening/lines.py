@@ -183,6 +183,7 @@ def _pair_quotes(
         exits = np.append(np.flatnonzero(~matches(inside, opens)), len(lines))
         lasts = exits[np.searchsorted(exits, openers, "right")]
         near = bounds[np.minimum(lasts + 1, len(lines))] - bounds[openers] <= MAX_ROW_BYTES
+        near &= lasts - openers < MAX_BLOCK_LINES // 2  # so that a block always ends some row
         closed = near & np.append(matches(inside, closes), not final)[lasts]
         openers, lasts = openers[closed], lasts[closed]
         chosen, following, at = np.zeros(len(openers), bool), np.searchsorted(openers, lasts, "right").tolist(), 0

@@ -46,7 +46,7 @@ def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if any(all(map(family, items)) for family in families):
         item = pa.unify_schemas([pa.schema({"": each}) for each in items], promote_options="permissive").types[0]
     elif all(map(pa.types.is_struct, items)):
-        item = pa.struct(merge(*(pa.schema(list(each)) for each in items), "A struct"))
+        item = pa.struct(merge(pa.schema(list(items[0])), pa.schema(list(items[1])), "A struct"))
     elif pa.null() in items:
         item = _common(*items)
     elif any(map(pa.types.is_integer, items)) and any(map(pa.types.is_floating, items)):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,6 +23,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.applying.blocks import read_blocks
 from ctrmill.formats.logs.applying.inspection import open_logs
 from ctrmill.formats.logs.reading import pieces
+from ctrmill.jobs.nightly import job
 from tests.support import lakehouse
 from tests.support.lakehouse import clicks
 from tests.support.logs_rig import read, recipe_of
@@ -266,12 +268,23 @@ def test_an_empty_delta_table_and_a_missing_extra_are_named(tmp_path, monkeypatc
 def test_tasks_need_no_table_library(kind, tmp_path):
     two_days(kind, tmp_path / "t")
     work = [pieces.Piece(log) for log in open_logs([str(tmp_path / "t")], recipe_of(RECIPE))]
+    read = partial(read_blocks, recipe=recipe_of(RECIPE))
     task = (
         "import pickle, sys; sys.modules.update(deltalake=None, pyiceberg=None, pydantic=None, arro3=None)\n"
         "read, work = pickle.load(sys.stdin.buffer); print(sum(len(block) for each in work for block in read(each)))"
     )
-    printed = subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps((read_blocks, work)))
+    printed = subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps((read, work)))
     assert int(printed) == len(LIVE)
+
+
+def test_a_nightly_job_notices_a_commit_to_a_side_table(tmp_path):
+    two_days("Delta", tmp_path / "t")
+    spec = '{time = "time", joins = [{logs = "t", on = ["id"]}]}'
+    (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "out"\nenrich.spec = {spec}\n')
+    before = job.load(tmp_path / "job.toml").stamp()
+    assert job.load(tmp_path / "job.toml").stamp() == before
+    write_deltalake(tmp_path / "t", clicks([500]), mode="overwrite")
+    assert job.load(tmp_path / "job.toml").stamp() != before
 
 
 def test_a_commit_during_a_job_is_not_seen(tmp_path):

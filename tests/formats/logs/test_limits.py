@@ -110,6 +110,12 @@ def test_prepare_stops_reading_a_piece_that_is_far_over_the_budget(tmp_path, mon
         ctrmill.prepare(log, recipe={"columns": ["y", "_", "c"], "categories": [{"fields": ["c"]}]}, out=tmp_path / "s")
 
 
+def test_a_quote_that_stays_open_for_a_whole_block_spoils_only_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_BLOCK_LINES", 300)
+    found = read(save(tmp_path / "log", "1,2,a\n" * 300 + '1,2,"open\n' + "1,2,a\n" * 700), SMALL)
+    assert (len(found.rows), [bad["line"] for bad in found.rejected]) == (1000, [301])
+
+
 def test_a_zip_that_has_lost_bytes_is_called_damaged(tmp_path):
     whole = clicks.zipped(a=clicks.text())
     with pytest.raises(DataError, match="is damaged"):
