@@ -1,8 +1,10 @@
 """Checks `prepare`'s flags, and fills in their defaults, before any work is done."""
 
 import math
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from ctrmill.etl.stages.count import MAX_AGE
 from ctrmill.etl.stages.order import SplitBy
@@ -15,7 +17,7 @@ from ctrmill.formats.logs.converting.conversion import MAX_PARTS
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store.manifest import MAX_LINEAGE, Ancestor
-from ctrmill.formats.store.versions import Version, open_version
+from ctrmill.formats.store.versions import MANIFEST, Version, open_version
 
 MIN_COUNT_RULE = "max(2, round(rows ** (1 / 3) / 10))"
 
@@ -152,13 +154,22 @@ def resolve_split_by(given: SplitBy | None, at_times: bool, recipe: Recipe, pare
         raise UsageError(f"--valid-from and --test-from split by time, so leave out --split-by {given}.")
     if given or at_times or recipe.time:
         return given or "time"
-    if not parent or recipe.sequential:
-        return "random"
-    own_logs = any(each.split in ("valid", "test") for each in parent.manifest.inputs)
-    if parent.manifest.settings["split_by"] == "random" and not own_logs:
+    if not parent or recipe.sequential or not _held_out_in_order(parent):
         return "random"
     log.info("The parent's rows were not held out at random, so this version has --split-by last-rows.")
     return "last-rows"
+
+
+def _held_out_in_order(version: Version) -> bool:
+    """Whether the version held out late rows or logs of their own. If it held out nothing, an ancestor decides."""
+    folders = (files.join(posixpath.dirname(version.path), each.id) for each in version.manifest.lineage)
+    kept = (Version.at(folder).manifest for folder in folders if files.exists(files.join(folder, MANIFEST)))
+    for manifest in chain([version.manifest], kept):
+        if manifest.settings["split_by"] != "random" or any(log.split in ("valid", "test") for log in manifest.inputs):
+            return True
+        if max(manifest.settings["split"]) < 1:
+            break
+    return False
 
 
 def open_parent(parent: files.Location | None, vocabulary: files.Location | None) -> Version | None:

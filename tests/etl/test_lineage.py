@@ -128,5 +128,13 @@ def test_a_parents_damaged_counts_stop_the_child(first, tmp_path, cli):
     damaged.write_bytes(damaged.read_bytes().replace(b"once", b"onc3"))
     outcome = cli("prepare", day(tmp_path, 1), "--out", tmp_path / "store", "--parent", parent)
     assert outcome.code == 3
-    assert outcome.err.startswith(f"error: {damaged} is missing or damaged.")
+    assert outcome.err.startswith(f"error: {damaged} is missing or damaged")
     assert len(outcome.err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("split_by", ["last-rows", "random"])
+def test_a_version_that_holds_out_nothing_passes_on_its_parents_way_to_split(tmp_path, split_by):
+    logs = [save(tmp_path / f"{day}.tsv", [line(10 * day + row) for row in range(10)]) for day in range(3)]
+    first = prepare(tmp_path, logs[0], split_by=split_by)
+    whole = prepare(tmp_path, logs[1], parent=first.path, split="1,0,0")
+    assert prepare(tmp_path, logs[2], parent=whole.path).manifest.settings["split_by"] == split_by
