@@ -8,12 +8,15 @@ EXTRAS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 demo: .venv/installed
 	$(BIN)/ctrmill demo
 
+# By default xdist starts the files with the fewest tests last. Those are the slowest, and would leave a core idle.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 test: .venv/installed-dev java sparks
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 # What needs no Spark and no second process.
 test-quick: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -73,7 +73,11 @@ def test_events_are_grouped_and_ordered_with_ties_a_huge_user_and_bad_rows(tmp_p
 def test_a_later_day_adds_words_to_a_warm_start(tmp_path):
     (tmp_path / "first").write_text("cat dog\nred blue\n" * 100)
     (tmp_path / "second").write_text("cat dog\nfox dog\nred blue\n" * 100)
-    settings = {"model": "word2vec", "set": {"embedding_dim": 8, "batch_size": 64, "subsample": 0.0}, "tensorboard": False}
+    settings = {
+        "model": "word2vec",
+        "set": {"embedding_dim": 8, "batch_size": 64, "subsample": 0.0},
+        "tensorboard": False,
+    }
     first = ctrmill.prepare(tmp_path / "first", out=tmp_path / "store", recipe="text")
     second = ctrmill.prepare(tmp_path / "second", out=tmp_path / "store", parent=first.path)
     ctrmill.fit(first.path, out=tmp_path / "a", **settings)

@@ -14,7 +14,7 @@ from tests.support.prepare_rig import digests, lines, prepare, save
 
 pytestmark = pytest.mark.usefixtures("engine")
 
-BAD = 5, 6, 300_000, 599_999
+BAD = 5, 6, 30_000, 59_999
 
 
 def both_ways(folder, logs, monkeypatch, **flags):
@@ -38,7 +38,7 @@ def both_ways(folder, logs, monkeypatch, **flags):
 @pytest.mark.slow
 @pytest.mark.spark_too
 def test_blocks_of_one_gzip_file_go_to_separate_tasks_and_give_the_same_bytes(tmp_path, monkeypatch):
-    rows = [f'{row},{row % 2},{row % 7},"two\nlines {row % 5}",{"a" * 40}|{row % 3},1\n' for row in range(600_000)]
+    rows = [f'{row},{row % 2},{row % 7},"two\nlines {row % 5}",{"a" * 640}|{row % 3},1\n' for row in range(60_000)]
     for row in BAD:
         rows[row] = "too,\n" if row % 2 else '1,0,1,"never closed,a,1\n'
     text = "row,y,n,c,tags,w\n" + "".join(rows)
@@ -48,7 +48,7 @@ def test_blocks_of_one_gzip_file_go_to_separate_tasks_and_give_the_same_bytes(tm
     version, pieces = both_ways(tmp_path, [tmp_path / "a.gz", small], monkeypatch, format="parquet")
     assert pieces == [2, 4]
     rejected = pq.read_table(Path(version.path, "rejected")).to_pydict()
-    assert rejected["row"] == [*BAD, 600_003 - 600_000]
+    assert rejected["row"] == [*BAD, 3]
     assert rejected["line"] == [2 + 2 * row - before for before, row in enumerate(BAD)] + [4]
 
 

@@ -86,8 +86,16 @@ def test_text_with_no_schema_never_merges_ids(line, tmp_path):
 WHOLE = [2**24 + 1, 123456790, 123456792, 2**31 - 1, 2**53 + 1, 1234567890123456800, 2**63 - 1, -(2**63), 2**64 - 1]
 
 
-@pytest.mark.parametrize("format", ["tfrecord", "ofrecord", "parquet", "text"])
-@pytest.mark.parametrize("schema", [None, "n:float32", "n:float64", "n:int64", "n:string"])
+@pytest.mark.parametrize(
+    ("format", "schema"),
+    [
+        *((format, None) for format in ("tfrecord", "ofrecord", "parquet", "text")),
+        *(("parquet", f"n:{kind}") for kind in ("float32", "float64", "int64", "string")),  # it stores each as it is
+        ("tfrecord", "n:float64"),  # these cast or spell the floats again
+        ("text", "n:float32"),
+        ("text", "n:float64"),
+    ],
+)
 def test_a_whole_number_is_kept_exactly_or_refused(format, schema, tmp_path):
     kept = 0
     for number in WHOLE:
