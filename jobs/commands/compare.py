@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Unpack
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType, group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError
@@ -35,10 +35,8 @@ class Compared:
     failures: tuple[str, ...] = ()  # the rules of the gate that B breaks
     keys: tuple[str, ...] = ()  # the intervals allow for rows that share a value of one of these
 
-    def __rich__(self) -> Group:
-        return Group(*self._pieces())
-
-    def _pieces(self) -> Iterator[RenderableType]:
+    @group()
+    def __rich__(self) -> Iterator[RenderableType]:
         yield terminal.table(*tables.changes("task", self.tasks.items()))
         for name in self.tasks if self.segments else ():
             named = ((f"{each.by}={each.value}", each.tasks[name]) for each in self.segments)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Unpack
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType, group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
@@ -53,10 +53,8 @@ class Evaluated:
     seen: tuple[str, ...] = ()  # the raw logs that the run was trained or validated on
     accuracy: float | None = None  # if the main task is a label of several classes
 
-    def __rich__(self) -> Group:
-        return Group(*self._pieces())
-
-    def _pieces(self) -> Iterator[RenderableType]:
+    @group()
+    def __rich__(self) -> Iterator[RenderableType]:
         rows = f"the {self.split} split of {', '.join(self.versions)}" if self.versions else "these logs"
         yield terminal.plain(f"The model of step {self.step:,} on {rows}:")
         yield from (terminal.table(*table) for table in tables.figures("task", self.tasks.items(), self.gauc_by))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType, group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
@@ -36,10 +36,8 @@ class Ranked:
     rows: int
     report: str | None
 
-    def __rich__(self) -> Group:
-        return Group(*self._pieces())
-
-    def _pieces(self) -> Iterator[RenderableType]:
+    @group()
+    def __rich__(self) -> Iterator[RenderableType]:
         places = {
             name: {found.field: f"{place:>2} {found.score:.3g}" for place, found in enumerate(scores, 1)}
             for name, scores in self.methods.items()
