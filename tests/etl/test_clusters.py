@@ -129,6 +129,7 @@ from pyspark.sql import SparkSession
 from ctrmill.etl import dataframes
 from ctrmill.etl.engines.spark import SparkEngine, connect
 from ctrmill.formats.logs.opening import frames, log
+from ctrmill.formats.logs.source import open_columns
 from ctrmill.jobs.cli import main
 worker, scratch, other_python, *arguments = sys.argv[1:]
 

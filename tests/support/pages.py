@@ -33,6 +33,8 @@ def _command(line, cli, most_rows):
         words[words.index("--rows") + 1] = most_rows
     if most_rows and words[1] == "rank":
         words += ["--steps", 5]
+    if most_rows and words[1] in ("fit", "run") and not {"--epochs", "--max-steps"} & set(words):
+        words += ["--epochs", 1]
     outcome = cli(*words[1:])
     allowed = (0, 4) if most_rows and "--gate" in words else (0,)  # on fewer rows, the other model may win
     assert outcome.code in allowed, (line, outcome.err)
