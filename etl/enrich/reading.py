@@ -84,18 +84,19 @@ def open_table(
         )
     names: dict[str, str] = {}  # by their folded form, or as they are where one file has two that fold alike
     kinds: dict[str, list[pa.DataType]] = {}
-    having: dict[str, set[str]] = {}  # the names in each file whose rows all have the same columns
-    for log in (log for group in logs for log in group):
+    having: dict[str, set[int]] = {}  # the logs that give each name
+    tops: set[str] = set()  # the names that are a whole column in some log
+    every = [log for group in logs for log in group if log.names]
+    for at, log in enumerate(every):
         folded = [name_key(name) for name in log.names]
         assert log.schema is not None
         for name, key in zip(log.names, folded, strict=True):
             shared = name if name in kinds or folded.count(key) > 1 else names.setdefault(key, name)
             kinds.setdefault(shared, []).append(_type(log, log.schema.field(name).type))
-            if log.source.has_schema:
-                having.setdefault(log.path, set()).add(shared)
-    nested = [name for name, found in kinds.items() if any(map(pa.types.is_nested, found))]
-    stored, tops = {}, [name for name in kinds if not any(typed.is_inside(name, top) for top in nested)]
-    _check_shared(having, tops, needed)
+            having.setdefault(shared, set()).add(at)
+            tops |= {shared} - log.inner
+    _check_shared(every, {name: own for name, own in having.items() if name in tops}, needed)
+    stored = {}
     for name, kind in ((name, datatypes.common(found)) for name, found in kinds.items()):
         stored[Column(name, datatypes.spark_type(kind), is_read=True, is_member=name not in tops)] = name, kind
     last = groups[-1]
@@ -109,14 +110,16 @@ def open_table(
     return table
 
 
-def _check_shared(having: dict[str, set[str]], names: Sequence[str], needed: Sequence[str]) -> None:
-    """Warn of a column that some files lack, or refuse it if the spec reads it."""
+def _check_shared(logs: Sequence[Log], having: dict[str, set[int]], needed: Sequence[str]) -> None:
+    """Warn of a column that some logs lack. If the spec reads it, refuse them, unless they are JSON or records."""
     wanted = set(map(name_key, needed))
-    for name in names:
-        if lacking := [path for path, own in having.items() if name not in own]:
-            if name_key(name) in wanted:
-                raise DataError(f"{lacking[0]} has no column '{name}', which the other logs have and the spec reads.")
-            terminal.log.warning(f"{lacking[0]} has no column '{name}', so its rows have no value for it.")
+    for name, own in having.items():
+        lacking = [log for at, log in enumerate(logs) if at not in own]
+        for log in lacking if name_key(name) in wanted else ():
+            if log.source.has_schema:
+                raise DataError(f"{log.path} has no column '{name}', which the other logs have and the spec reads.")
+        if lacking:
+            terminal.log.warning(f"{lacking[0].path} has no column '{name}', so its rows have no value for it.")
 
 
 def scan_table(engine: SparkEngine, table: LogTable) -> list[list[scan.ScannedLog]]:

@@ -43,11 +43,11 @@ def is_single(stored: pa.Array) -> bool:
 def top_columns(names: Iterable[str], stored: Sequence[str]) -> list[str]:
     """The stored columns that hold these names: `user` for `user.age`."""
     known = set(stored)
-    found = ([name] if name in known else [top for top in stored if is_inside(name, top)] for name in names)
+    found = ([name] if name in known else [top for top in stored if _is_inside(name, top)] for name in names)
     return list(dict.fromkeys(top for tops in found for top in tops))
 
 
-def is_inside(name: str, top: str) -> bool:
+def _is_inside(name: str, top: str) -> bool:
     return name.startswith((f"{top}.", f"{top}["))
 
 

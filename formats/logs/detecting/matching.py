@@ -81,7 +81,8 @@ def match(sample: Sample, wanted: Wanted) -> Log:
     if repeated := [name for name, times in Counter(names).items() if times > 1 and name in read]:
         raise DataError(f"{source.path} has several columns named {_some(repeated)}. Rename them, or pass --columns.")
     stored = () if source.is_delimited else (*(header or ()), *inner.values())
-    return Log(source, tuple(name if name in read else "" for name in names), stored, tuple(sorted(folders.items())))
+    columns = tuple(name if name in read else "" for name in names)
+    return Log(source, columns, stored, tuple(sorted(folders.items())), frozenset(inner))
 
 
 def renamed(found: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:

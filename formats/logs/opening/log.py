@@ -125,6 +125,7 @@ class Log:
     columns: tuple[str, ...]  # the name to read each column of the file under, or "" to skip it
     stored: tuple[str, ...] = ()  # of a typed log or JSON: its own name for each of `columns`, such as `user.age`
     partitions: tuple[tuple[str, str | None], ...] = ()  # the columns read from folders' names, with their values
+    inner: frozenset[str] = frozenset()  # the names that reach inside a column, as `user.age` does
     singles: frozenset[str] = frozenset()  # the columns in which a list stands for its one item, as in records
     floats: frozenset[str] = frozenset()  # the columns whose text is not needed, and may be parsed as floats at once
     unmarked: frozenset[str] = frozenset()  # the numbers whose first rows do not show which the decimal mark is

@@ -96,7 +96,7 @@ def test_a_list_over_the_limit_rejects_its_row(log, tmp_path, monkeypatch):
 )
 def test_a_flood_of_bad_lines_is_refused_where_it_starts(good, bad, tmp_path, monkeypatch):
     monkeypatch.setattr(verdicts, "MAX_BAD_ROWS", 500)
-    with pytest.raises(DataError, match="line 301: .* Most rows near it are bad"):
+    with pytest.raises(DataError, match=r"line 301: .* Most rows near it are bad"):
         read(save(tmp_path / "log", gzip.compress((good * 300 + bad * 600).encode())), SMALL)
     assert len(read(save(tmp_path / "log", good * 700 + bad * 600), SMALL).rejected) == 600
 
