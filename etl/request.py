@@ -19,7 +19,7 @@ from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store.manifest import MAX_LINEAGE, Ancestor
 from ctrmill.formats.store.versions import MANIFEST, Version, open_version
 
-MIN_COUNT_RULE = "max(2, round(rows ** (1 / 3) / 10))"
+MIN_COUNT_RULE = "max(2, round(rows ** (1 / 3) / 20))"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class PrepareRequest:
         """Return this request with a `min_count` that suits so many rows, unless its recipe gives one."""
         if self.recipe.min_count:
             return self
-        count = max(2, round(rows ** (1 / 3) / 10))
+        count = max(2, round(rows ** (1 / 3) / 20))
         log.info(f"The recipe gives no min_count, so for {rows:,} rows it is {count}.")
         settings = replace(self.settings, min_count_rule=MIN_COUNT_RULE)
         return replace(self, recipe=replace(self.recipe, min_count=count), settings=settings)

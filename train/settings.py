@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.documents import Document, omit_default
 
 DEFAULT_EPOCHS = 5
 MAX_STREAMS = 1024
@@ -39,6 +39,7 @@ class Settings(Document):
     learning_rate: float = 0.001  # of `optimizer`
     table_learning_rate: float | None = None  # of `table_optimizer`; unset: `learning_rate`
     table_l2: float = 0.0  # the loss gains table_l2 / 2 × the sum of squares of every table
+    average_steps: int | None = omit_default(None)  # score with the weights' moving average over about so many steps
     clip_norm: float | None = None  # a bound on the norm of all gradients together
     trainable: str | None = None  # a regular expression; weights whose name it is not found in are frozen
 
@@ -65,7 +66,7 @@ class Settings(Document):
         self.require_positive("batch_size", "epochs", "part_count", "shuffle_buffer", "clip_norm")
         self.require_positive("learning_rate", "table_learning_rate")
         self.require_positive("plateau_factor", "plateau_patience", "patience", "validations_per_epoch")
-        self.require_positive("validate_every", "checkpoint_minutes", "log_every")
+        self.require_positive("validate_every", "checkpoint_minutes", "log_every", "average_steps")
         self.require(0 <= self.seed < 2**31, "seed", "from 0 to 2147483647")
         self.require(self.plateau_factor <= 1, "plateau_factor", "at most 1")
         self.require(self.streams is None or 1 <= self.streams <= MAX_STREAMS, "streams", f"from 1 to {MAX_STREAMS}")

@@ -12,7 +12,7 @@ In the file, the value "" is the missing id, and a null value is the rare id or 
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -67,10 +67,10 @@ def _hash(offsets: Offsets, content: Bytes, hashes: NDArray[np.int64]) -> None:
         hashes[index] = total % HASH_PRIME
 
 
-def read_vocabulary(path: str, wanted: pc.Expression | None = None) -> pa.Table:
+def read_vocabulary(path: str, wanted: pc.Expression | None = None, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     """Read a vocabulary file's rows, in `SCHEMA`: all of them, or those that pass the filter `wanted`."""
     with files.open_input(path) as file, parquet.explaining_errors(path):
-        return pq.read_table(file, columns=SCHEMA.names, filters=wanted)
+        return pq.read_table(file, columns=columns, filters=wanted)
 
 
 def known_values(vocabulary: pa.Table, name: str) -> pa.Table:

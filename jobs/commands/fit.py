@@ -22,7 +22,7 @@ from ctrmill.train.tasks.kinds import kind_of
 if TYPE_CHECKING:
     from ctrmill.train.training import Trained
 
-Model = Annotated[Location | None, preset("train.models", "deepfm. A --plugin adds its own names")]
+Model = Annotated[Location | None, preset("train.models", "auto. A --plugin adds its own names")]
 Set = Annotated[
     Sequence[str] | Mapping[str, Any],
     Flag("Change one of the model's settings. May be repeated.", "KEY=VALUE", list[str]),

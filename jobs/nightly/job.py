@@ -133,7 +133,7 @@ def _checked(given: Flags, command: Callable[..., object], own: Collection[str],
 def _place_files(tables: dict[str, Flags], path: str) -> None:
     enriching, fitting = tables["enrich"], tables["fit"]
     # With no model named, a night would inherit the served one's settings, even those that have left the job file.
-    fitting.setdefault("model", "deepfm")
+    fitting.setdefault("model", "auto")
     for table, key in ((tables["prepare"], "recipe"), (fitting, "model")):
         if isinstance(name := table.get(key), str) and (name.endswith(".toml") or "/" in name):
             table[key] = _placed(name, path)

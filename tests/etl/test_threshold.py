@@ -16,7 +16,7 @@ def log(rows, seed=0):
     return pa.table({"y": np.arange(rows) % 2, "item": np.random.default_rng(seed).zipf(1.3, rows)})
 
 
-@pytest.mark.parametrize(("rows", "threshold"), [(100, 2), (20_000, 3), (125_000, 5)])
+@pytest.mark.parametrize(("rows", "threshold"), [(100, 2), (20_000, 2), (150_000, 3)])
 def test_it_follows_from_the_rows_and_is_recorded(tmp_path, rows, threshold):
     version = prepare(tmp_path, log(rows), recipe=RECIPE, split="1,0,0")
     counts = Counter(map(str, log(rows)["item"].to_pylist()))
@@ -27,6 +27,6 @@ def test_it_follows_from_the_rows_and_is_recorded(tmp_path, rows, threshold):
 
 
 def test_a_child_keeps_its_parents_and_a_flag_wins(tmp_path):
-    parent = prepare(tmp_path, log(20_000), recipe=RECIPE)
+    parent = prepare(tmp_path, log(150_000), recipe=RECIPE)
     assert prepare(tmp_path, log(100, seed=1), recipe=RECIPE, parent=parent.path).recipe.min_count == 3
     assert prepare(tmp_path, log(100), recipe=RECIPE, min_count=7).recipe.min_count == 7

@@ -73,6 +73,7 @@ class Fields(Document):
     rescaled: dict[str, tuple[float, float]] = field(default_factory=dict)
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each label that has several, by number
     class_rates: dict[str, tuple[float, ...]] = field(default_factory=dict)  # each class's share of the training rows
+    knots: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of each number, if numbers have embeddings
 
     @staticmethod
     def of(manifest: Manifest, dropped: Collection[str] = ()) -> "Fields":
@@ -110,6 +111,11 @@ class Fields(Document):
     def categorical(self) -> tuple[str, ...]:
         """The fields that have ids: those with one a row, and then the lists."""
         return self.kept(self.schema.sparse + self.schema.lists)
+
+    @property
+    def embedded(self) -> tuple[str, ...]:
+        """The fields that may be in a table: the categorical ones, and the numbers if they have knots."""
+        return self.categorical + (self.numeric if self.knots else ())
 
     @property
     def lists(self) -> tuple[str, ...]:

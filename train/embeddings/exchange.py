@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ctrmill.train.embeddings.averaging import averaged
 from ctrmill.train.embeddings.lookups import Lookup
 from ctrmill.train.embeddings.tables import Tensors
 
@@ -50,7 +51,8 @@ class Exchange:
             name = table.spec.name
             stored[name] = table.read(holder, held["rows"], now)
             # A model that is loaded for scoring holds its decayed weights in the table's type, so validation does too.
-            own = tf.cast(tf.cast(stored[name]["weights"], "float32" if training else table.spec.dtype), tf.float32)
+            own = stored[name]["weights"] if training else tf.cast(averaged(stored[name]), table.spec.dtype)
+            own = tf.cast(own, tf.float32)
             weights[name] = tf.gather(own, held["send"]) if "send" in held else own
         return stored, weights
 

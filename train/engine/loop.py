@@ -139,7 +139,7 @@ class Loop:
             )
         for share in order.shares(self.state.position, self.epochs):
             model.check_rows(share.batch)
-            yield share
+            yield model.with_noise(share)
 
     def batches(self) -> Generator[Staged, None, None]:
         """Start staging the batches that follow `state`."""

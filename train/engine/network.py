@@ -14,8 +14,8 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Position, Share
 from ctrmill.train.devices.towers import Towers, tensor_float_32
+from ctrmill.train.embeddings.averaging import dense_rule, table_rule
 from ctrmill.train.embeddings.collection import EmbeddingCollection
-from ctrmill.train.embeddings.optimizers import RULES
 from ctrmill.train.embeddings.tables import Arrays, Tensors
 from ctrmill.train.engine import memory
 from ctrmill.train.engine.batches import Staged, Stager
@@ -67,8 +67,8 @@ class Network:
         self.model = model = models[towers.ranks[0]]
         self.settings = settings = model.settings
         self.trained = [] if frozen else matching(settings.trainable or "", model.trainable_names)
-        self.rule, table_rule = RULES[settings.optimizer], RULES[settings.table_optimizer or settings.optimizer]
-        rules = {spec.name: table_rule for spec in model.table_specs if spec.name in self.trained}
+        self.rule, of_tables = dense_rule(settings), table_rule(settings)
+        rules = {spec.name: of_tables for spec in model.table_specs if spec.name in self.trained}
         self.weights = model.named_weights
         slots = {name: self.rule.slots(tuple(own.shape)) for name, own in self.weights.items() if name in self.trained}
         memory.require(model, towers, shard, rules, slots, announce)

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings import hashing
+from ctrmill.train.embeddings.averaging import LAG, dense_rule
 from ctrmill.train.embeddings.exchange import Exchange, sum_by_row, sum_of_squares
 from ctrmill.train.embeddings.lookups import Lookup
-from ctrmill.train.embeddings.optimizers import RULES
 from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.engine.watching import statistics
 from ctrmill.train.layers import context
@@ -34,6 +35,11 @@ class Replica:
     model: BaseModel
     weights: dict[str, Any]
     slots: dict[str, dict[str, tf.Variable]]  # of the weights that are trained
+
+    def averaged(self) -> AbstractContextManager[object]:
+        """A scope in which the model reads its weights' averages, if it keeps any."""
+        lags = [(self.weights[name], slots[LAG]) for name, slots in self.slots.items() if LAG in slots]
+        return keras.StatelessScope([(weight, weight.value + lag) for weight, lag in lags]) if lags else nullcontext()
 
 
 def _named(scalars: tf.Tensor) -> Tensors:
@@ -170,7 +176,7 @@ class Step:
 
     def _update(self, rank: int, gradients: Tensors, scalars: Tensors) -> None:
         replica = self.replicas[rank]
-        rule, count = RULES[replica.model.settings.optimizer], tf.cast(scalars["now"][0] + 1, tf.float32)
+        rule, count = dense_rule(replica.model.settings), tf.cast(scalars["now"][0] + 1, tf.float32)
         for name, gradient in gradients.items():
             weight = replica.weights[name]
             gradient = gradient * scalars["scale"] if "scale" in scalars else gradient
@@ -209,13 +215,13 @@ class Step:
         return {name: statistics(named[name]) for name in matching(watch, named)}
 
     def logits(self, inputs: Inputs, vector: tf.Tensor) -> dict[int, tf.Tensor]:
-        """Compute each tower's logits, with no dropout."""
+        """Compute each tower's logits, with no dropout, and with the weights' averages if they are kept."""
         _, rows = self._fetch(inputs, vector[:2], False)
         found = {}
         for rank, device in self.towers.devices.items():
-            arrays = inputs[0][rank]
-            with tf.device(device), context.using(self._pass(rank, arrays, vector, False)):
-                found[rank] = self.replicas[rank].model.forward(arrays | self._embed(arrays, rows[rank]))
+            arrays, replica = inputs[0][rank], self.replicas[rank]
+            with tf.device(device), context.using(self._pass(rank, arrays, vector, False)), replica.averaged():
+                found[rank] = replica.model.forward(arrays | self._embed(arrays, rows[rank]))
         return found
 
     def gradients(self, inputs: Inputs, vector: tf.Tensor) -> tuple[Tensors, dict[str, dict[int, Tensors]]]:

@@ -89,6 +89,7 @@ def _settings(ranked: RankedModel, joint: bool) -> Settings:
         decay="none",
         epochs=None,
         patience=None,
+        average_steps=None,
         clip_norm=own.clip_norm if joint else None,
     )
 

@@ -3,7 +3,8 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -13,6 +14,8 @@ from ctrmill.train.layers import context
 Owner = str | tuple[str, ...]  # the field that an input comes from, or "" for none; or the fields that it multiplies
 Owners = tuple[Owner, ...]  # for each index of an axis
 Fold = Callable[[tf.Tensor], tf.Tensor]  # turns a kernel into the one that gives the same product from narrower inputs
+
+_NORMS = {"batch": partial(keras.layers.BatchNormalization, momentum=0.9), "layer": keras.layers.LayerNormalization}
 
 
 def repeated(fields: Owners, times: int) -> Owners:
@@ -84,22 +87,22 @@ class FieldDense(keras.layers.Dense):  # type: ignore[misc]
 
 
 class Mlp(keras.layers.Layer):  # type: ignore[misc]
-    """Hidden layers, each of them: dense, batch normalisation if asked for, ReLU, dropout."""
+    """Hidden layers, each of them: dense, batch or layer normalisation if asked for, ReLU, dropout."""
 
     def __init__(
         self,
         inputs: Owners,
         units: Sequence[int],
         dropouts: Sequence[float],
-        batch_norm: bool,
+        normalisation: Literal["batch", "layer"] | None,
         product_type: Callable[[], str],
         name: str,
     ) -> None:
         super().__init__(name=name, autocast=False)
         self.blocks, self.product_type = [], product_type
         for index, (size, rate) in enumerate(zip(units, dropouts, strict=True)):
-            dense = FieldDense(inputs, size, None if batch_norm else 0.0, str(index))
-            norm = keras.layers.BatchNormalization(-1, 0.9, 1e-5, name=f"{index}.norm") if batch_norm else None
+            dense = FieldDense(inputs, size, None if normalisation == "batch" else 0.0, str(index))
+            norm = _NORMS[normalisation](epsilon=1e-5, name=f"{index}.norm") if normalisation else None
             self.blocks.append((dense, norm, keras.layers.Dropout(rate, autocast=False)))
             inputs = ("",) * size
         self.outputs, self.built = inputs, True

@@ -1,6 +1,6 @@
 """What a model is given: a batch's numbers, vectors and embeddings, by the names of their fields."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -10,7 +10,7 @@ import tensorflow as tf
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import TableSpec
-from ctrmill.train.layers import context
+from ctrmill.train.layers import context, knots
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Section:
 
     spec: TableSpec
     projection: Any = None  # a weight [its fields, its width, K], where every field must come out K wide
+    ramps: Any = None  # a weight [its fields, ramps, K], where its fields are numbers and it has no stored rows
 
     @property
     def dim(self) -> int:
@@ -72,6 +73,9 @@ class Features:
 
     def embedding(self, name: str, table: str | None = None) -> tf.Tensor:
         """A categorical field's embedding: [B, K]. A list gives the mean of its items', or zeros if it is empty."""
+        for section in self._sections(table):
+            if section.ramps is not None and name in section.spec.fields:
+                return self._stacked(section)[:, section.spec.fields.index(name)]
         section, array = self._find(name, table)
         values = self._pooled(section.spec, array)[:, self._id_arrays[array].index(name), None]
         return self._projected(self._gated(values, (name,)), section, name)[:, 0]
@@ -127,9 +131,12 @@ class Features:
             return found
         raise UsageError(f"The model has no table{f' {name!r}' if name else ''}. Call `add_table` in its `__init__`.")
 
+    def _sections(self, table: str | None) -> Iterable[Section]:
+        return self._table(table) if table else chain(*self._tables.values())
+
     def _find(self, name: str, table: str | None) -> tuple[Section, str]:
         """The first table that has the field, and the array that holds the field's ids."""
-        for section in self._table(table) if table else chain(*self._tables.values()):
+        for section in self._sections(table):
             for array in section.spec.inputs:
                 if name in self._id_arrays[array]:
                     return section, array
@@ -139,6 +146,12 @@ class Features:
 
     def _stacked(self, section: Section) -> tf.Tensor:
         spec = section.spec
+        if section.ramps is not None:
+            numbers = self._inputs["dense"]
+            if spec.fields != self._fields.numeric:
+                numbers = tf.gather(numbers, [*map(self._fields.numeric.index, spec.fields)], axis=1)
+            ramps = knots.ramps(numbers, [self._fields.knots[name] for name in spec.fields], section.ramps.shape[1])
+            return self._gated(tf.einsum("bfr,frk->bfk", ramps, section.ramps.value), spec.fields)
         if not spec.inputs:
             return tf.zeros([self._rows, 0, section.dim])
         values = self._gated(tf.concat([self._pooled(spec, array) for array in spec.inputs], 1), spec.fields)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.data.order import Expand
+from ctrmill.train.data.order import Expand, Share
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import naming
 from ctrmill.train.settings import Settings
@@ -31,6 +31,11 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         self.batch_examples = settings.batch_size  # less, where one example stands for several rows of `batch_size`
         self.window_rows = settings.shuffle_buffer  # less, where one stored row stands for several
         self.make_examples: Expand | None = None  # where examples are not simply the stored rows
+
+    @staticmethod
+    def suggested(fields: Fields, rows: int, validated: bool) -> dict[str, Any]:
+        """Settings for so many training rows, with or without validation rows. A file or --set overrides them."""
+        return {}
 
     @property
     def task_kinds(self) -> list[Kind]:
@@ -59,10 +64,14 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         return any(naming.is_batch_norm(layer) for _, layer in naming.layers(self))
 
     def read_counts(self, version: Version) -> None:
-        """Read what `make_examples` needs to know of the newest version. It runs on the host, before training."""
+        """Read what `make_examples` or `with_noise` needs of the newest version, on the host before training."""
 
     def check_rows(self, batch: Batch) -> None:
         """Look at a batch of training rows, to warn of odd ones. It runs on the host."""
+
+    def with_noise(self, share: Share) -> Share:
+        """Give training rows any random changes that the model is to learn from. It runs on the host."""
+        return share
 
     def arrays(self, batch: Batch) -> Arrays:
         """Make a tower's input arrays from its rows. It runs on the host.

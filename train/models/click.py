@@ -12,7 +12,10 @@ import tensorflow as tf
 
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.train.data.fields import Fields
+from ctrmill.formats.store.versions import Version
+from ctrmill.train.data.fields import Fields, IdRanges
+from ctrmill.train.data.order import Share
+from ctrmill.train.data.rare_ids import RareIds
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import FieldDense, Owners, add_field_weight
@@ -48,6 +51,7 @@ class Model(BaseModel):
         if isinstance(settings.target_loss, dict) and (strays := settings.target_loss.keys() - fields.targets):
             raise UsageError(f"target_loss names '{strays.pop()}', which is no target. {kinds.choices(fields)}")
         self.input_layout = InputLayout(fields)
+        self._rare_ids: RareIds | None = None
         self.tasks = (Task(settings.label or known[0]),)
 
     def add_table(
@@ -62,12 +66,13 @@ class Model(BaseModel):
         project: bool = True,
     ) -> tuple[str, ...]:
         """Add an embedding table, with a row for each id of some categorical `fields`: by default, all of them.
+        With the setting `number_knots`, numbers count among those fields.
 
         The other arguments default to the settings `embedding_dim`, `init_range`, `table_dtype` and `table_device`.
         With no `dim`, the settings may give fields widths of their own. A learned matrix then maps each such field to
         `embedding_dim`, unless `project` is False. Returns the fields in the order of `Features.stacked`.
         """
-        settings, layout, known = self.settings, self.input_layout, self.fields.categorical
+        settings, layout, known = self.settings, self.input_layout, self.fields.embedded
         dims = settings.dims(self.fields) if dim is None and isinstance(settings, ModelSettings) else {}
         dim = getattr(settings, "embedding_dim", 1) if dim is None else dim
         init_range = getattr(settings, "init_range", 0.0) if init_range is None else init_range
@@ -88,7 +93,8 @@ class Model(BaseModel):
         ):
             if not holds:
                 raise UsageError(f"Cannot add table '{name}': {rule}.")
-        sections = []
+        sections, numbers = [], tuple(field for field in self.fields.numeric if field in names)
+        names = tuple(field for field in names if field not in numbers)
         for width in sorted({dims.get(field, dim) for field in names}) or [dim]:
             own = tuple(field for field in names if dims.get(field, dim) == width)
             arrays, stored = layout.arrays_for(own), name if width == dim else f"{name}.dim{width}"
@@ -99,8 +105,26 @@ class Model(BaseModel):
                 sections.append(Section(spec, add_field_weight(self, f"{stored}.projection", [own, width, dim], start)))
             else:
                 sections.append(Section(spec))
+        if numbers:
+            sections.append(self._number_section(TableSpec(name, IdRanges(()), dim, (), init_range, fields=numbers)))
         layout.tables[name] = tuple(sections)
         return tuple(field for section in sections for field in section.spec.fields)
+
+    def _number_section(self, spec: TableSpec) -> Section:
+        """The part of a table that embeds numbers. It is small, so it is an ordinary weight, with the table's L2."""
+        assert self.settings.number_knots
+        axes, reach = [spec.fields, self.settings.number_knots - 1, spec.dim], spec.init_range / 2
+        start = keras.initializers.RandomUniform(-reach, reach) if reach else "zeros"
+        weight = add_field_weight(self, f"numeric.{spec.name}.ramps", axes, start)
+        weight.regularizer = keras.regularizers.L2(self.settings.table_l2 / 2) if self.settings.table_l2 else None
+        return Section(spec, ramps=weight)
+
+    def read_counts(self, version: Version) -> None:
+        if self.settings.rare_prior:
+            self._rare_ids = RareIds(version, self.settings.rare_prior, self.settings.seed)
+
+    def with_noise(self, share: Share) -> Share:
+        return self._rare_ids(share) if self._rare_ids else share
 
     def add_inputs(self, fields: Sequence[str] | None = None) -> Owners:
         """Add the table for layers that take `[features.dense, features.concatenated()]`.

@@ -55,7 +55,7 @@ class Din(Model):
         columns, dims = self.add_inputs(), settings.dims(fields)
         # A list whose candidate was slimmed away is averaged, as other lists are.
         self.pairs = {name: candidate for name, candidate in pairs.items() if name in dims and candidate in dims}
-        self.order = [name for name in dict.fromkeys(columns) if isinstance(name, str) and name in dims]
+        self.order = list(dict.fromkeys(self.input_layout.columns("vectors")))
         units, softmax = settings.attention_units, settings.pooling == "softmax"
         self.attention = {
             name: TargetAttention(dims[name], units, softmax, f"attention.{layer_name(name)}")
@@ -68,7 +68,7 @@ class Din(Model):
         self.direct = add_field_weight(self, "output.products", [products, self.logits_count], "ones")
 
     def call(self, features: Features) -> tf.Tensor:
-        found = {name: features[name] for name in self.order if name not in self.attention}
+        found = {name: features.embedding(name) for name in self.order if name not in self.attention}
         for name, attend in self.attention.items():
             candidate = found[self.pairs[name]]
             found[name] = features.pool(

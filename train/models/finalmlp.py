@@ -45,7 +45,7 @@ class FinalMlp(Model):
         columns, contexts = self.add_inputs(), {*settings.first_gate_fields, *settings.second_gate_fields}
         if strays := sorted(contexts - set(fields.schema.fields)):
             raise UsageError(f"A gate names '{strays[0]}'. The fields are: {', '.join(fields.schema.fields)}.")
-        self.add_table("context", fields=[name for name in fields.categorical if name in contexts], project=False)
+        self.add_table("context", fields=[name for name in fields.embedded if name in contexts], project=False)
         self.streams = []
         for stream, context, units in (
             ("first", settings.first_gate_fields, None),
@@ -62,7 +62,9 @@ class FinalMlp(Model):
     def call(self, features: Features) -> tf.Tensor:
         inputs, outputs = tf.concat([features.dense, features.concatenated()], 1), []
         for context, hidden, gate, deep in self.streams:
-            ids = self.fields.categorical
-            pieces = [features.embedding(name, "context") if name in ids else features[name] for name in context]
+            pieces = []
+            for name in context:
+                pieces += [] if name in self.fields.categorical else [features[name]]
+                pieces += [features.embedding(name, "context")] if name in self.fields.embedded else []
             outputs.append(deep([inputs * (2 * tf.sigmoid(gate([hidden(pieces or [inputs[:, :0]])])))]))
         return self.last(outputs) + self.fusion(*outputs)

@@ -30,7 +30,8 @@ class MultiTaskSettings(DeepSettings):
 
 
 class MultiTaskModel(Model):
-    def __init__(self, settings: MultiTaskSettings, fields: Fields) -> None:
+    def __init__(self, settings: MultiTaskSettings, fields: Fields, more_inputs: int = 0) -> None:
+        """Each head takes the last of `hidden_units`, and `more_inputs` besides."""
         super().__init__(settings, fields)
         names = settings.tasks or predictable(fields)
         if strays := [name for name in (settings.label, *settings.task_weights) if name not in (None, *names)]:
@@ -40,9 +41,9 @@ class MultiTaskModel(Model):
         if not any(task.weight for task in self.tasks):
             raise UsageError("Every task has a weight of 0, so nothing would be learned. Raise one in `task_weights`.")
         self.layer_names = [layer_name(name) for name in names]
-        self.heads = []
+        self.heads, inputs = [], ("",) * (settings.hidden_units[-1] + more_inputs)
         for task, name in enumerate(self.layer_names):
-            hidden = settings.mlp(f"head.{name}", ("",) * settings.hidden_units[-1], settings.head_units)
+            hidden = settings.mlp(f"head.{name}", inputs, settings.head_units)
             self.heads.append((hidden, self.logits_layer(hidden.outputs, f"output.{name}", task)))
 
     def apply_heads(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -17,6 +17,7 @@ from ctrmill.train.devices.towers import tensor_float_32
 from ctrmill.train.layers import naming, stock
 from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.models import checks, plugins, probe
+from ctrmill.train.models.auto import Auto
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.dcnv2 import DcnV2
@@ -39,6 +40,7 @@ MAX_DENSE_WEIGHTS = 250_000_000
 M = TypeVar("M", bound=type[Model])
 
 BUILT_IN: dict[str, type[BaseModel]] = {
+    "auto": Auto,
     "dcnv2": DcnV2,
     "deepfm": DeepFm,
     "din": Din,

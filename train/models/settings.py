@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
+from ctrmill.formats.core.metadata.documents import omit_default
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers import context
@@ -19,10 +21,15 @@ class ClickSettings(Settings):
     label: str | None = None  # the label or target to predict; unset: the first label, or else the first target
     target_loss: TargetLoss | dict[str, TargetLoss] = "squared"  # one for all targets, or by target
     huber_delta: float = 1.0  # the error, in standard deviations, past which Huber's loss grows linearly
+    number_knots: int | None = omit_default(None)  # numbers also get embeddings, between up to so many quantiles
+    # a category seen n times is replaced by the rare id with a chance of this / (this + n), which trains that id
+    rare_prior: float = omit_default(0.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(0 < self.huber_delta <= 1e30, "huber_delta", "above 0 and at most 1e30")
+        self.require(5 <= (5 if self.number_knots is None else self.number_knots) <= 256, "number_knots", "from 5 to 256")
+        self.require(0 <= self.rare_prior <= 1000, "rare_prior", "from 0 to 1000")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +77,7 @@ class DeepSettings(ModelSettings):
     hidden_units: tuple[int, ...] = (400, 400, 400)  # the sizes of the hidden layers
     dropout: float | tuple[float, ...] = 0.0  # after each hidden layer: one rate for all, or one each
     batch_norm: bool = False  # after each hidden layer, with statistics over the whole batch
+    layer_norm: bool = omit_default(False)  # the same, with each row's own statistics; `batch_norm` replaces it
     precision: Precision = "float32"  # of the hidden layers' products in training; weights stay float32
     scoring_precision: Precision = "float32"  # the same, in validation and scoring
 
@@ -101,11 +109,12 @@ class DeepSettings(ModelSettings):
         """Layers of `hidden_units`; or of other `units`, which all take the last of the dropout rates."""
         dropouts = self.dropouts if units is None else self.dropouts[-1:] * len(units)
         units = self.hidden_units if units is None else units
-        return Mlp(inputs, units, dropouts, self.batch_norm, self.product_type, name)
+        norm: Literal["batch", "layer"] | None = "batch" if self.batch_norm else "layer" if self.layer_norm else None
+        return Mlp(inputs, units, dropouts, norm, self.product_type, name)
 
     def plain_mlp(self, name: str, inputs: Owners, units: tuple[int, ...]) -> Mlp:
-        """Make hidden layers with no dropout and no batch normalisation."""
-        return Mlp(inputs, units, [0.0] * len(units), False, self.product_type, name)
+        """Make hidden layers with no dropout and no normalisation."""
+        return Mlp(inputs, units, [0.0] * len(units), None, self.product_type, name)
 
 
 @dataclass(frozen=True, kw_only=True)

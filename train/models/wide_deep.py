@@ -19,7 +19,7 @@ class WideDeep(Model):
         super().__init__(settings, fields)
         crosses = fields.schema.crosses
         self.add_table("wide", self.logits_count, fields.kept(crosses) if crosses else None)
-        deep = self.add_inputs([name for name in fields.categorical if name not in crosses])
+        deep = self.add_inputs([name for name in fields.embedded if name not in crosses])
         self.deep = settings.mlp("deep", deep)
         self.last = self.logits_layer(self.deep.outputs)
 

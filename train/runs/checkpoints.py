@@ -22,7 +22,7 @@ from ctrmill.formats.core.errors import StoredError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.train.data.fields import IdRanges, Ids
 from ctrmill.train.devices.towers import tensor_float_32
-from ctrmill.train.embeddings.optimizers import RULES
+from ctrmill.train.embeddings.averaging import LAG, averaged, table_rule
 from ctrmill.train.embeddings.tables import Arrays, Table, up_to_date
 from ctrmill.train.engine.network import Network
 from ctrmill.train.engine.state import State
@@ -75,7 +75,8 @@ def _probe(network: Network) -> Generator[NDArray[np.float32], None, None]:
     if network.settings.architecture in registry.BUILT_IN:
         return
     assert isinstance(network.model, Model)
-    with tf.device(network.towers.devices[network.towers.ranks[0]]), tensor_float_32(False):
+    rank = network.towers.ranks[0]
+    with tf.device(network.towers.devices[rank]), tensor_float_32(False), network.replicas[rank].averaged():
         yield from probe.behaviour(network.model)
 
 
@@ -147,15 +148,23 @@ class Stored:
         return found
 
     def current(self, table: str, ids: Ids, parts: Iterable[str] = ("weights",)) -> Arrays:
-        """Like `rows`, in float32, and with the L2 decay that they had missed applied."""
-        if f"{table}.clock" not in self.checkpoint.arrays:
+        """Like `rows`, in float32, as they score: with the L2 decay that they had missed, and as averages if kept."""
+        rule = table_rule(self.settings)
+        kept = [part for part in ("clock", *rule.slots((1,))) if f"{table}.{part}" in self.checkpoint.arrays]
+        if not {"clock", LAG} & {*kept}:
             return {part: np.asarray(values, np.float32) for part, values in self.rows(table, ids, parts).items()}
-        rule = RULES[self.settings.table_optimizer or self.settings.optimizer]
-        stored = self.rows(table, ids, ("weights", "clock", *rule.slots((1,))))
         with tf.device("CPU:0"):
-            tensors = {part: tf.constant(values) for part, values in stored.items()}
+            tensors = {part: tf.constant(values) for part, values in self.rows(table, ids, ["weights", *kept]).items()}
             settled = up_to_date(tensors, rule, self.settings.table_l2, tf.constant(self.checkpoint.now, tf.float64))
+            settled |= {"weights": averaged(settled), LAG: tf.zeros_like(settled["weights"])}
         return {part: settled[part].numpy() for part in parts}
+
+    def current_array(self, name: str) -> NDArray[Any]:
+        """Like `array`, with a weight's average in its place if that is kept."""
+        weight, _, part = name.rpartition(".")
+        if part == "weights" and f"{weight}.{LAG}" in self.checkpoint.arrays:
+            return np.asarray(self.array(name) + self.array(f"{weight}.{LAG}"))
+        return np.zeros_like(self.array(name)) if part == LAG else self.array(name)
 
     def _changed(self, how: str) -> StoredError:
         return StoredError(
@@ -193,7 +202,7 @@ class Stored:
     def restore_weights(self, network: Network, names: Iterable[str]) -> None:
         """Load the tables and the named weights, and leave the optimiser's state as it is."""
         for name in names:
-            network.assign(f"{name}.weights", self.array(f"{name}.weights"))
+            network.assign(f"{name}.weights", self.current_array(f"{name}.weights"))
         for name, table in network.tables.items():
             table.fill(lambda rows: self.current(name, table.spec.ids.ids_of(rows)))  # noqa: B023
 
@@ -201,7 +210,7 @@ class Stored:
         """Load a network of the same model: exactly, if it is to train on, or its weights as they stand if frozen."""
         self._require_shapes(network)
         for name in network.dense():
-            network.assign(name, self.array(name))
+            network.assign(name, self.array(name) if network.trained else self.current_array(name))
         self._require_behaviour(network)
         for table in network.tables.values():
             table.fill(partial(self._table_rows, table))

@@ -21,10 +21,10 @@ from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.inheritance import Inheritance
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
-from ctrmill.train.runs.sample import with_weighted_rates
+from ctrmill.train.runs.sample import with_knots, with_weighted_rates
 from ctrmill.train.settings import FREE_ON_RESUME, Device, Settings
 
-DEFAULT_MODEL = "deepfm"
+DEFAULT_MODEL = "auto"
 MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them
 _OWN = "trainable", "part_count", "streams", "scoring_precision"  # settings that a warm start does not inherit
 
@@ -91,6 +91,18 @@ def _window(versions: Sequence[Version]) -> list[Version]:
     return [with_ids_of(version, ordered[-1]) for version in ordered]
 
 
+def _suggested(request: Request, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that an architecture takes from its data. A warm start keeps the widths that its weights have."""
+    kind, older = registry.ARCHITECTURES.get(str(given.get("architecture"))), request.warm_start
+    if not (kind and request.versions):
+        return {}
+    rows, held_out = (sum(each.manifest.splits[name].rows for each in request.versions) for name in ("train", "valid"))
+    found = kind.suggested(Fields.of(request.versions[-1].manifest), rows, held_out > 0)
+    if older and older.architecture == given["architecture"]:
+        found |= {key: older.record.settings[key] for key in ("embedding_dim", "hidden_units") if key in found}
+    return found
+
+
 def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Settings:
     """The request's changes, over the settings of its --model, or else of the run that it goes on or starts from."""
     model = request.model
@@ -104,6 +116,7 @@ def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Se
         values = documents.read_toml(
             model or DEFAULT_MODEL, "train.models", "For a model of your own, add its --plugin."
         )
+        values = _suggested(request, values | request.overrides) | values
     settings = registry.check_settings(values, request.overrides, source=f"Settings of {model or 'the model'}")
     usual = -(-DEFAULT_STREAMS // hosts) * hosts if settings.shuffle else 1
     return replace(settings, streams=settings.streams or (resumed and resumed.record.settings["streams"]) or usual)
@@ -130,8 +143,8 @@ def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
         )
 
 
-def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -> Fields:
-    """Describe the data for the model. A warm start keeps the older run's sizes of fields and scales of numbers."""
+def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None, settings: Settings) -> Fields:
+    """Describe the data for the model. A warm start keeps the older run's sizes of fields, scales and knots."""
     fields = with_weighted_rates(Fields.of(versions[-1].manifest, dropped), parts.of_split(versions, "train"))
     before = older.record.fields if older else fields
     sizes = {name: before.first_sizes.get(name) or fields.num_ids(name) for name in fields.categorical}
@@ -141,13 +154,18 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None) -
         for name, mean, spread in zip(own.targets, own.target_means, own.target_spreads, strict=True)
     }
     means, spreads = (tuple(scales[name][at] for name in fields.targets) for at in (0, 1))
-    return replace(
+    inheritance = Inheritance(older, versions[-1]) if older else None
+    fields = replace(
         fields,
         first_sizes=sizes,
         target_means=means,
         target_spreads=spreads,
-        rescaled=Inheritance(older, versions[-1]).rescaled if older else {},
+        rescaled=inheritance.rescaled if inheritance else {},
     )
+    if not (count := getattr(settings, "number_knots", None)):
+        return fields
+    kept = {name: own for name, own in before.knots.items() if inheritance and name in inheritance.kept}
+    return with_knots(fields, parts.of_split(versions, "train"), count, {k: v for k, v in kept.items() if len(v) <= count})
 
 
 def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
@@ -174,7 +192,7 @@ def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
         seen=tuple(dict.fromkeys(seen))[-MAX_SEEN:],
         settings=asdict(settings),
         plugin=plugin,
-        fields=_fields(versions, dropped, older),
+        fields=_fields(versions, dropped, older, settings),
         data=data,
         warm_start=str(older.folder) if older else None,
     )

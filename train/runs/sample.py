@@ -1,6 +1,6 @@
 """A sample of stored rows, and the rates and means that a new model's outputs start from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.parts import PartReader, count_rows
+from ctrmill.train.layers.knots import fit_knots
 
-RATE_ROWS, RATE_PARTS = 1 << 18, 32
+RATE_ROWS, RATE_PARTS, KNOT_ROWS = 1 << 18, 32, 100_000
 
 
 def sample(parts: Sequence[PartReader], rows: int) -> Batch | None:
@@ -17,6 +18,17 @@ def sample(parts: Sequence[PartReader], rows: int) -> Batch | None:
     filled, total = [part for part in parts if part.rows], count_rows(parts)
     heads = [next(rebatch(part.read(), -(-part.rows * rows // total))) for part in filled]
     return Batch.concat(heads).slice(0, rows) if heads else None
+
+
+def with_knots(fields: Fields, train: Sequence[PartReader], count: int, kept: Mapping[str, tuple[float, ...]]) -> Fields:
+    """Give each number at most `count` knots: those in `kept`, which a warm start's weights need, or else new ones."""
+    new = [name for name in fields.numeric if name not in kept]
+    rows = sample(train[:: len(train) // RATE_PARTS + 1], KNOT_ROWS) if new else None
+    knots = {name: kept.get(name, ()) for name in fields.numeric}
+    for name in new if rows else ():
+        values, (factor, offset) = rows.dense[:, fields.schema.dense.index(name)], fields.rescaled.get(name, (1, 0))
+        knots[name] = fit_knots(np.where(values == 0, values, values * factor + offset), count)
+    return replace(fields, knots=knots)
 
 
 def with_weighted_rates(fields: Fields, train: Sequence[PartReader]) -> Fields:

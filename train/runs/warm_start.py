@@ -200,7 +200,7 @@ def warm_start(network: Network, run: Run, newest: Version) -> Stored:
         name, _, part = array.rpartition(".")
         if name in sources and (carry or part == "weights"):
             blank = start.silenced(network.weights[name]) if part == "weights" else variable.numpy()
-            older = stored.array(array)
+            older = stored.current_array(array)
             network.assign(array, _moved(older, blank, sources[name]) if sources[name] else older)
     for name, table in network.tables.items():
         parts = [part for part in table.layout if part == "weights" or (carry and part != "clock")]

@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
+from ctrmill.formats.core.metadata import documents
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.plan import Request, choose_settings
 from ctrmill.train.runs.run import RECORD, Run
@@ -57,7 +58,7 @@ class Search:
         own = load(search, base, request.overrides)
         identity = {
             "data": sorted(version.manifest.id for version in request.versions),
-            "settings": asdict(base),
+            "settings": documents.content_of(base),
             "ranges": asdict(own),
         }
         study = Study(Path(request.out), own, identity, base.seed, prune)
@@ -107,6 +108,8 @@ class Search:
             trial.set_user_attr("error", reason)
             self.study.finish(trial, TrialState.FAIL)
             return f"failed: {reason}"
+        if headline := monitored(run.best.state.main):
+            trial.set_user_attr("headline", headline.sign * run.best.state.main[headline.key])
         self.study.finish(trial, TrialState.COMPLETE, merit)
         metric = monitored(run.best.state.main, settings_of(run).monitor)
         return f"reached {metric and metric.title} {abs(merit):.4f}"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -57,7 +57,8 @@ class Space:
 def load(search: SearchSource | None, base: Settings, given: Collection[str]) -> Space:
     """Read and check the user's space; or else the default one, less the keys that are `given` or that do not apply."""
     source, own = "--search", asdict(base)
-    content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or "default", "train.tuning")
+    usual = "auto" if base.architecture == "auto" else "default"
+    content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or usual, "train.tuning")
     if search is None:
         content = {key: each for key, each in content.items() if key in own and key not in given}
         if isinstance(own.get("dropout"), tuple):  # a rate for each layer, so the layers must stay
@@ -72,9 +73,19 @@ def load(search: SearchSource | None, base: Settings, given: Collection[str]) ->
         if not (each and isinstance(each, list | tuple | dict)):
             raise UsageError(f"{source}: '{key}' must be a list of choices, or a range such as {{low = 1, high = 4}}.")
         found = documents.check(Range, each, f"{source}: {key}") if isinstance(each, dict) else list(each)
+        if isinstance(found, Range) and _allows(own, key, found.low + 0.5):
+            found = replace(found, low=float(found.low), high=float(found.high))
         values[key] = found
         _require_some_allowed(own, key, found if isinstance(found, list) else [found.low, found.high], source)
     return Space(values)
+
+
+def _allows(base: dict[str, Any], key: str, value: float) -> bool:
+    try:
+        registry.check_settings(base, {key: value})
+    except UsageError:
+        return False
+    return True
 
 
 def _require_some_allowed(base: dict[str, Any], key: str, values: list[Any], source: str) -> None:

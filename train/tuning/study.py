@@ -104,7 +104,10 @@ class Study:
 
     @property
     def best(self) -> FrozenTrial | None:
-        finished = (trial for trial in self.trials if trial.state == TrialState.COMPLETE)
+        """The best by the monitored metric, among those whose AUC (or other headline) is at least the first's."""
+        finished = [trial for trial in self.trials if trial.state == TrialState.COMPLETE]
+        if finished and (first := finished[0].user_attrs.get("headline")) is not None:
+            finished = [trial for trial in finished if trial.user_attrs.get("headline", first) >= first]
         return max(finished, key=lambda trial: trial.values[0], default=None)
 
     def run_folder(self, trial: FrozenTrial | optuna.Trial) -> Path:

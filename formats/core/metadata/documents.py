@@ -33,15 +33,15 @@ def omit_default(default: T) -> T:
     return field(default=default, metadata={"omit_default": True})
 
 
-def _content(value: Any) -> Any:
+def content_of(value: Any) -> Any:
     """`dataclasses.asdict`, less the `omit_default` fields that are at their defaults."""
     if is_dataclass(value):
         omitted = {key.name: key.default for key in fields(value) if key.metadata.get("omit_default")}
         pairs = ((key.name, getattr(value, key.name)) for key in fields(value))
-        return {name: _content(own) for name, own in pairs if not (name in omitted and own == omitted[name])}
+        return {name: content_of(own) for name, own in pairs if not (name in omitted and own == omitted[name])}
     if isinstance(value, dict):
-        return {key: _content(own) for key, own in value.items()}
-    return list(map(_content, value)) if isinstance(value, tuple | list) else value
+        return {key: content_of(own) for key, own in value.items()}
+    return list(map(content_of, value)) if isinstance(value, tuple | list) else value
 
 
 @cache
@@ -146,7 +146,7 @@ def read_json(kind: type[T], path: str, layout: int, upgrade: Callable[[object],
 
 def write_json(path: str, document: Any, *, checksum: bool = False) -> None:
     """Write a dataclass, whole or not at all. With a `checksum`, `read_json` notices any change to the file."""
-    content = _content(document)
+    content = content_of(document)
     if checksum:
         content["checksum"] = digest(content)
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)

@@ -1,0 +1,53 @@
+"""The default model, whose settings follow from the size and shape of its data.
+
+    logit = head([MLP(e₁, …, eₙ, vectors), Σ over pairs of eᵢ ⊙ eⱼ])
+
+Every field is an embedding e, numbers too, and each label or target has a head. It is a small DeepFM: what makes it
+accurate is how it is trained, which `suggested` sets and docs/training.md explains.
+"""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from ctrmill.train.data.fields import Fields
+from ctrmill.train.layers.features import Features, vector_columns
+from ctrmill.train.layers.interaction import second_order
+from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
+
+
+def _within(value: float, low: int, high: int) -> int:
+    return max(low, min(round(value), high))
+
+
+class Auto(MultiTaskModel):
+    SETTINGS = MultiTaskSettings
+
+    def __init__(self, settings: MultiTaskSettings, fields: Fields) -> None:
+        super().__init__(settings, fields, settings.embedding_dim)
+        self.add_table("vectors")
+        plain = () if fields.knots else fields.numeric
+        self.deep = settings.mlp("deep", plain + vector_columns(fields) + self.input_layout.columns("vectors"))
+
+    @staticmethod
+    def suggested(fields: Fields, rows: int, validated: bool) -> dict[str, Any]:
+        rows = max(rows, 1)
+        epochs = _within(30 * (200_000 / rows) ** 0.6, 1, 30 if validated else 3)
+        widest = 6 if fields.ids < 1_000_000 else 2
+        return {
+            "batch_size": _within(min(rows / 100, 2 * math.sqrt(rows)), 32, 8192),
+            "embedding_dim": 8 * _within(60 / max(len(fields.names), 1), 2, widest),
+            "hidden_units": (256, 128) if rows < 10_000_000 else (512, 256),
+            "table_l2": min(500 / rows, 0.02),
+            "epochs": epochs,
+            "dropout": 0.2 if epochs > 1 else 0.0,  # a row that is seen once cannot be learned by heart
+            "compile": True if rows >= 5000 else None,  # its many short epochs repay that on a CPU too
+            "tasks": fields.labels[:1] if fields.negative_rate < 1 else (),  # no other's scores could be corrected
+        }
+
+    def call(self, features: Features) -> tf.Tensor:
+        embeddings = features.concatenated()
+        deep = self.deep([features.vectors if self.fields.knots else features.dense, embeddings])
+        pairs = second_order(embeddings[:, :0], tf.zeros([0, self.settings.embedding_dim]), embeddings)
+        return self.apply_heads([tf.concat([deep, pairs], 1)] * len(self.tasks))
