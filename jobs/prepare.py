@@ -1,7 +1,7 @@
 """`ctrmill prepare`. This file is also a Spark application: `spark-submit jobs/prepare.py ARGS`."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, Unpack
@@ -11,6 +11,7 @@ from rich.console import Group
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.features.recipe import RecipeSource
 from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location, Seed, preset
@@ -27,9 +28,7 @@ SplitBy = Annotated[
 ]
 ValidFrom = Annotated[str | datetime | None, Flag("Validate on the rows from this time on.", "TIME", str | None)]
 TestFrom = Annotated[str | datetime | None, Flag("Test on the rows from this time on.", "TIME", str | None)]
-RecipeName = Annotated[
-    Location | Mapping[str, Any] | None, replace(preset("formats.features", "criteo"), shell=str | None)
-]
+RecipeName = Annotated[RecipeSource | None, replace(preset("formats.features", "criteo"), shell=str | None)]
 MinCount = Annotated[int | None, Flag("Rarer values share an id. By default, the recipe or the rows decide.", "N")]
 MaxValues = Annotated[int | None, Flag("Only so many of a field's commonest values get ids.", "N")]
 PartFormat = Annotated[Format | None, Flag("The parts' format. By default, tfrecord.")]

@@ -1,5 +1,6 @@
 """A recipe says what a log's columns are, and how each becomes a stored field. docs/recipes.md describes the file."""
 
+import tomllib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +31,15 @@ from ctrmill.formats.features.groups import (
 from ctrmill.formats.features.times import TimeFormat
 from ctrmill.formats.features.transforms import Transform
 
-RecipeSource = files.Location | Mapping[str, Any]
+
+@dataclass(frozen=True)
+class RecipeText:
+    """A recipe as TOML, such as the result of `init`."""
+
+    recipe: str
+
+
+RecipeSource = files.Location | Mapping[str, Any] | RecipeText
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,8 +286,9 @@ class Recipe(Document):
 
 
 def load_recipe(name: RecipeSource, min_count: int | None = None, max_values: int | None = None) -> Recipe:
-    """Load a preset, a file or a dict. The two limits replace the recipe's own, but not those that a group sets."""
+    """Load a preset, a file, a dict or a draft. The two limits replace the recipe's own, but not those that a group sets."""
     limits = {key: value for key, value in (("min_count", min_count), ("max_values", max_values)) if value is not None}
+    name = tomllib.loads(name.recipe) if isinstance(name, RecipeText) else name
     if isinstance(name, Mapping):
         return documents.check(Recipe, dict(name) | limits, "The recipe")
     return documents.check(Recipe, documents.read_toml(name, "formats.features") | limits, str(name))

@@ -1,23 +1,25 @@
 """`ctrmill run`."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Unpack
 
 from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
-from ctrmill.formats.features.recipe import Recipe, load_recipe
+from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.logs.opening.log import Reading
-from ctrmill.formats.store.versions import open_version
+from ctrmill.formats.store.versions import Version, open_version
 from ctrmill.jobs import prepare as preparing
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each
+from ctrmill.jobs.commands import init
+from ctrmill.jobs.commands.rank import rank
+from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.data.fields import Fields, Ranges
@@ -28,7 +30,14 @@ from ctrmill.train.settings import matching
 if TYPE_CHECKING:
     from ctrmill.train.runs.plan import Request
 
-DATA, RUN = "data", "run"
+DATA, RUN, RECIPE = "data", "run", "recipe.toml"
+LEAST_ROWS, LEAST_OF_A_CLASS = 100, 10  # in all splits together, for the default model
+RANKED_ROWS = 10_000  # on which the report's fields are ranked
+
+RecipeName = Annotated[
+    RecipeSource | None,
+    replace(preset("formats.features", "criteo for Criteo's logs, and else a draft"), shell=str | None),
+]
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,9 @@ def run(
     split_by: preparing.SplitBy = None,
     valid_from: preparing.ValidFrom = None,
     test_from: preparing.TestFrom = None,
-    recipe: preparing.RecipeName = None,
+    recipe: RecipeName = None,
+    label: init.Label = (),
+    target: init.Target = (),
     min_count: preparing.MinCount = None,
     max_values: preparing.MaxValues = None,
     format: preparing.PartFormat = None,
@@ -79,16 +90,23 @@ def run(
 ) -> Ran:
     """Prepare logs, train a model, evaluate it and draw DIR/run/report.html.
 
+    With no --recipe, it drafts DIR/recipe.toml, as `init` does.
     For more control, use `prepare`, `fit` and `evaluate` one by one.
     """
-    data, folder = (files.join(files.absolute(out), name) for name in (DATA, RUN))
+    from ctrmill.jobs import drafting
+
+    data, folder, drafted = (files.join(files.absolute(out), name) for name in (DATA, RUN, RECIPE))
     files.check_writable(folder)
     copy = WorkingCopy(folder)
     with claim(copy) if copy.exists() else nullcontext():  # refuses other files, and a run that is being trained
         resumed = to_resume(copy, resume, overwrite)
-    Reading(**flags)  # a bad flag is refused before TensorFlow loads
+    how = Reading(**flags)  # a bad flag is refused before TensorFlow loads
+    if recipe is None:
+        recipe = drafting.choose(logs, drafted, how, each(label), each(target))
+    elif label or target:
+        raise UsageError("--label and --target are for a draft. With --recipe, its `labels` say what to predict.")
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
-    rules = load_recipe(recipe or "criteo", min_count)
+    rules = load_recipe(recipe, min_count)
     schema = rules.schema
     if unknown := ({*each(by)} - {*schema.dense, *schema.sparse, *schema.lists} | {*each(gauc)}) - {*schema.keys}:
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
@@ -109,6 +127,7 @@ def run(
         max_steps=max_steps,
     )
     _rehearse(request, resumed, rules)
+    drafting.save(recipe, drafted)
 
     if split is None and valid is None and valid_from is None and (test is not None or test_from is not None):
         split = (0.9, 0.1, 0) if rules.outcomes else None  # or nothing would stop it overfitting
@@ -133,8 +152,11 @@ def run(
         master=master,
         **flags,
     )
+    version = open_version(prepared.path)
+    if model is None and not resumed:
+        _require_enough(version)
     terminal.log.info(f"Training {folder}.")
-    fitted = fitting.Fitted.of(train(replace(request, versions=[open_version(prepared.path)])))
+    fitted = fitting.Fitted.of(train(replace(request, versions=[version])))
     labelled = rules.outcomes
     if not (labelled and (prepared.rows["test"] or prepared.rows["valid"])):
         if labelled:
@@ -145,8 +167,28 @@ def run(
     if not prepared.rows["test"]:
         terminal.log.warning("The test split is empty, so the model is measured on the valid split, which picked it.")
     held_out: Split = "test" if prepared.rows["test"] else "valid"
+    if prepared.rows["valid"]:
+        with suppress(DataError):  # rows of one class cannot rank fields
+            rank(folder, method="permutation", rows=RANKED_ROWS, towers=towers, device=device)
     evaluated = evaluating.measure(Run.open(folder), None, held_out, by, gauc, towers, device=device)
     return Ran(prepared, fitted, evaluated, evaluated.report)
+
+
+def _require_enough(version: Version) -> None:
+    """Refuse logs on which a model could be neither trained nor judged."""
+    splits = {name: split for name, split in version.manifest.splits.items() if split.rows}
+    if (rows := sum(split.rows for split in splits.values())) < LEAST_ROWS:
+        raise DataError(f"The logs have {rows} rows, too few to judge a model. Give {LEAST_ROWS} or more.")
+    for label in version.manifest.schema.labels[:1]:
+        ones = {name: split.positives[0] for name, split in splits.items()}
+        zeros = {name: split.labelled(0) - ones[name] for name, split in splits.items()}
+        for kind, value, counts in (("positives", 1, ones), ("negatives", 0, zeros)):
+            if sum(counts.values()) < LEAST_OF_A_CLASS or not all(counts.values()):
+                where = ", ".join(f"{count} in {name}" for name, count in counts.items())
+                raise DataError(
+                    f"There are too few {kind} to judge a model: '{label}' is {value} in {sum(counts.values())} rows "
+                    f"({where}). It takes {LEAST_OF_A_CLASS}, and some in each split. Check the label, or give more logs."
+                )
 
 
 def _rehearse(request: "Request", resumed: Run | None, recipe: Recipe) -> None:

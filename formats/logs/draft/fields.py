@@ -1,5 +1,6 @@
 """A role for each column that is not predicted: a field of some kind, a key, or none."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,19 +12,24 @@ import pyarrow.compute as pc
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.decoding import typed
-from ctrmill.formats.logs.draft import cell_types
+from ctrmill.formats.logs.description import Description
+from ctrmill.formats.logs.detecting.matching import name_key
+from ctrmill.formats.logs.draft import cell_types, evidence
 from ctrmill.formats.logs.draft.columns import Column
 from ctrmill.formats.logs.draft.outcomes import OUTCOME, Outcomes, could_be_label
 
 # Words in a column's name.
 _ID = "ids?|uid|uuid|guid|key"
-_GROUP = "user|uid|customer|visitor|session|search|query|request|segment"
+_PEOPLE = "user|uid", "visitor", "customer"  # the first that a log has is the user. Beside one, a customer may buy ads
+_REQUEST = "search|srch|request|impression"  # whose ids never come again
+_GROUP = "|".join((*_PEOPLE, _REQUEST, "session|query|segment"))
 _THING = f"{_GROUP}|item|ad|product|sku|movie|video|shop|brand|campaign|creative|advertiser|site|app|author|city"
 _CODE = f"{_ID}|c|cat|category|categorical|code|type|zip|pos|hour|weekday|month"
 _QUANTITY = "i|num|number|numeric|numerical|count|cnt|total|sum|avg|mean|price|amount|cost|age|year|score|rate"
-_QUANTITY += "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits"
+_QUANTITY += "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits|seconds|minutes|hours|days|weeks|months"
 _HISTORY = "hist|history|seq|sequence|seen|viewed|clicked|bought|watched|recent|past|last|prev|previous|behaviou?rs?"
 
+_MOST_STEPS = 200  # with more values than this, a trend may come from ids that were given out in order
 _AMOUNT = r"^([-+]?\p{Sc} ?-?\d[\d.,]*|[-+]?\d[\d.,]*( ?[%\p{Sc}]| [A-Za-z]{1,3}))$"  # $6.74, 12%, 3 kg
 
 
@@ -54,16 +60,24 @@ class Fields:
     notes: list[str] = field(default_factory=list)
 
 
-def assign(columns: Sequence[Column], outcomes: Outcomes) -> Fields:
-    """Give each column a role, or a note on why it is left out. `columns` excludes the labels and targets."""
+def assign(columns: Sequence[Column], outcomes: Outcomes, told: Description) -> Fields:
+    """Give each column a role, or a note on why it is left out. `columns` excludes the labels and targets.
+
+    What `enrich` has `told` of its columns is not guessed.
+    """
     result, usable = Fields(), []
     for column in columns:
-        if reason := _why_excluded(column, outcomes):
+        if column.is_scalar and column.name_is(rf"({_REQUEST})(id|uuid|key)"):
+            result.keys.append(column.name)
+        elif reason := _why_excluded(column, outcomes, told):
             result.notes.append(f'Left out: "{column.name}", which {reason}.')
         else:
             usable.append(column)
-    times = {column.name: time for column in usable if (time := cell_types.time_of(column))}
-    _add_times(result, [column for column in usable if column.name in times], times, {each.name for each in columns})
+    result.roles |= {column.name: TAILED for column in usable if column.name in told.counts}
+    usable = [column for column in usable if column.name not in told.counts]
+    times = {column.name: time for column in usable if (time := _time_of(column, told))}
+    timed = [column for column in usable if column.name in times]
+    _add_times(result, timed, times, {each.name for each in columns}, told)
     lists = {}
     for column in (each for each in usable if each.name not in times):
         if length := cell_types.vector_length(column):
@@ -75,23 +89,41 @@ def assign(columns: Sequence[Column], outcomes: Outcomes) -> Fields:
         elif list_format := None if _has_unit(column) else cell_types.list_format_of(column):
             lists[column.name] = list_format
         else:
-            _add_single(result, column)
+            _add_single(result, column, outcomes)
     owners = [column for column in usable if result.roles.get(column.name) in (CATEGORY, INTEGER)]
     for column in (each for each in usable if each.name in lists):
-        result.roles[column.name] = _list_role(column, lists[column.name], owners)
+        result.roles[column.name] = _list_role(column, lists[column.name], owners, told.histories.get(column.name))
+    users = next(filter(None, ([key for key in result.keys if _names(key, word)] for word in _PEOPLE)), [])
+    others = [key for key in result.keys if key not in users and not (users and _names(key, "customer"))]
+    result.keys = sorted({*users, *others}, key=[column.name for column in columns].index)
     return result
 
 
-def _why_excluded(column: Column, outcomes: Outcomes) -> str | None:
+def _names(name: str, word: str) -> bool:
+    """Whether a column of this name holds the ids of that thing, as `user`, `userId` and `userid` do."""
+    return bool(re.fullmatch(rf"({word})({_ID})?", name_key(name)))
+
+
+def _time_of(column: Column, told: Description) -> cell_types.Time | None:
+    if column.name != told.time:
+        return cell_types.time_of(column)
+    return cell_types.Time(told.time_format, True) if told.time_format else cell_types.time_of(column)
+
+
+def _why_excluded(column: Column, outcomes: Outcomes, told: Description) -> str | None:
     """Why the column should not be a field, whatever its cells are made of."""
     if not typed.is_plain(column.kind):
         return "holds nested values"
     if any(2 * typed.as_utf8(part)[1].sum() >= len(part) > 0 for part in column.parts):
         return "holds bytes that are not UTF-8 text"
+    if column.name in (*told.outcomes, *told.after_outcomes):
+        return "`enrich` made from the row's own outcome"
+    if column.name in told.counts:  # of earlier rows alone
+        return None
     if column.name_is(OUTCOME) and could_be_label(column):
         return "seems to be another outcome, and so unknown when a row is scored"
-    if column.is_scalar and (name := outcomes.leak(column)):
-        return f'alone all but gives away "{name}": a LEAK, unless it is known before the outcome'
+    if column.is_scalar and (how := outcomes.leak(column)):
+        return f"{how}: a LEAK, unless it is known before the outcome"
     return None
 
 
@@ -109,12 +141,13 @@ def _why_unreadable(column: Column) -> str | None:
 
 
 def _add_times(
-    result: Fields, columns: Sequence[Column], times: Mapping[str, cell_types.Time], taken: set[str]
+    result: Fields, columns: Sequence[Column], times: Mapping[str, cell_types.Time], taken: set[str], told: Description
 ) -> None:
     """Add the columns of times. The finest one that nearly every row has becomes the event's `time`."""
     whole = [column for column in columns if len(column.filled) > 0.99 * len(column.texts)]
     own = "time|timestamp|ts|datetime|when|hour|(event|click|request|impression|log)(time|timestamp|ts)"
     event = min(whole, key=lambda each: (not times[each.name].has_clock, not each.name_is(own)), default=None)
+    event = next((column for column in columns if column.name == told.time), event)
     result.time = event.name if event else None
     for column in columns:
         time = times[column.name]
@@ -122,7 +155,7 @@ def _add_times(
             result.notes.append(f'Left out: "{column.name}", a date. To use its parts, list it under [[times]].')
             continue
         parts = [part for part in ("hour", "weekday")[not time.has_clock :] if f"{column.name}_{part}" not in taken]
-        settings = (("format", time.format),) * bool(time.format) + (("zone", "UTC"), ("parts", tuple(parts)))
+        settings = (("format", time.format),) * bool(time.format) + (("zone", told.zone), ("parts", tuple(parts)))
         comment = "Each part becomes a category. Set `zone` to the one whose clock your users live by."
         result.roles[column.name] = Role("times", comment, settings)
 
@@ -131,17 +164,18 @@ def _has_unit(column: Column) -> bool:
     return column.is_scalar and not column.numeric and column.share(_AMOUNT) > 0.5
 
 
-def _add_single(result: Fields, column: Column) -> None:
+def _add_single(result: Fields, column: Column, outcomes: Outcomes) -> None:
     lone = column.unique and (column.name_has(_ID) or not column.numeric)
-    if lone or (column.name_has(_GROUP) and (column.name_has(_ID) or column.name_is(_GROUP))):
+    if lone or (column.name_has(_GROUP) and column.name_has(_ID)) or _names(column.name, _GROUP):
         result.keys.append(column.name)
     if not lone:
-        result.roles[column.name] = _single_role(column)
+        result.roles[column.name] = _single_role(column, next(iter(outcomes.truths.values())))
     if _has_unit(column):
         result.notes.append(f'"{column.name}" looks like numbers with a unit. Remove the unit to use them.')
 
 
-def _single_role(column: Column) -> Role:
+def _single_role(column: Column, truths: evidence.Floats) -> Role:
+    """Tell a number from a category. Whole numbers go by their name, then by the `truths`, then by their spread."""
     values = column.present
     if not column.numeric or column.share(r"^0\d") or column.declared in ("token", "str", "string"):
         return CATEGORY
@@ -149,21 +183,26 @@ def _single_role(column: Column) -> Role:
     quantity = column.declared.startswith(("float", "double")) or (
         column.name_has(_QUANTITY) and not column.name_has(_ID)
     )
-    if (values == np.floor(values)).all() and not quantity:
-        if column.name_has(_CODE) or column.name_is(_THING):
+    if (values == np.floor(values)).all():
+        if not quantity and (column.name_has(_CODE) or _names(column.name, _THING)):
             return CATEGORY
-        if not (tailed or column.unique):
+        distinct, ordered = len(np.unique(values)), evidence.has_order(column.numbers, truths)
+        numbered = distinct > np.ptp(values) / 2 and values.min() > max(2200, 10 * distinct)  # and are no years
+        if numbered and ordered is not True and not column.declared:
+            return INTEGER
+        measure = ordered is not False if tailed else ordered and distinct <= _MOST_STEPS
+        if not (quantity or measure or column.unique):
             return INTEGER
     return TAILED if tailed else STANDARD
 
 
-def _list_role(column: Column, list_format: cell_types.ListFormat, others: Sequence[Column]) -> Role:
+def _list_role(column: Column, list_format: cell_types.ListFormat, others: Sequence[Column], of: str | None) -> Role:
     settings: list[tuple[str, Any]] = [
         ("separator", list_format.separator),
         *[("brackets", True)] * list_format.brackets,
     ]
     comment, items = "Several values a row.", list_format.items(column)
-    scores = [_sharing_score(column, items, other) for other in others]
+    scores = [float(other.name == of) if of else _sharing_score(column, items, other) for other in others]
     if max(scores, default=0):
         owner = others[scores.index(max(scores))].name
         settings.append(("shares", owner))

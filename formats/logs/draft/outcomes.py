@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.detecting.matching import name_key
+from ctrmill.formats.logs.draft import evidence
 from ctrmill.formats.logs.draft.columns import Column
 
 MOST_GUESSED = 3  # labels side by side at the edge of a log
@@ -26,6 +27,7 @@ class Outcomes:
     labels: Sequence[Column]
     targets: Sequence[Column]
     why: str
+    other_labels: tuple[str, ...] = ()  # where the labels are a guess by position: the other columns that could be
 
     @property
     def names(self) -> list[str]:
@@ -40,17 +42,25 @@ class Outcomes:
     def spellings(self) -> dict[str, tuple[str, str]]:
         return {each.name: pair for each in self.labels if not is_binary(each) and (pair := _two_values(each))}
 
+    @cached_property
+    def truths(self) -> dict[str, evidence.Floats]:
+        """Each label's and target's values in the sampled rows, with NaN where a row has none."""
+        read = {each.name: cells.labels(each.texts, self.spellings.get(each.name, ())) for each in self.labels}
+        labels = {name: np.where(values < 0, np.nan, values) for name, values in read.items()}
+        return labels | {each.name: each.numbers for each in self.targets}
+
     def leak(self, column: Column) -> str | None:
-        """The outcome that the column alone all but gives away, if there is one."""
-        for label in self.labels:
-            values = cells.labels(label.texts, self.spellings.get(label.name, ()))
-            if _separation(column, values == 1) > 0.99:
-                return label.name
+        """Say how the column gives an outcome away, if it does."""
+        for name in (label.name for label in self.labels):
+            if (auc := evidence.separation(column, self.truths[name] == 1)) > evidence.LEAKING_AUC:
+                return f'alone all but gives away "{name}", with an AUC of {auc:.3f}'
+            if evidence.only_on_positives(column, self.truths[name] == 1):
+                return f'is filled only where "{name}" is 1'
         for target in self.targets if column.numeric else ():
             known = np.isfinite(column.numbers) & np.isfinite(target.numbers)
             pair = np.stack([column.numbers[known], target.numbers[known]])
-            if known.sum() >= 20 and pair.std(1).all() and np.abs(np.corrcoef(pair)).min() > 0.999:
-                return target.name
+            if known.sum() >= 20 and pair.std(1).all() and np.abs(np.corrcoef(pair)).min() > 0.99:
+                return f'alone all but gives away "{target.name}"'
         return None
 
 
@@ -137,19 +147,7 @@ def _guess(columns: Sequence[Column], binary: Sequence[Column], named: bool) -> 
     run = list(takewhile(lambda each: any(each is other for other in varied), inwards))
     alike = named and len(run) <= MOST_GUESSED and 2 * len(run) < len(columns)
     chosen = [each for each in columns if any(each is other for other in run)] if alike else [guess]
+    others = tuple(each.name for each in varied if not any(each is label for label in chosen))
+    others = () if guess.name_has(words) else others
     among = ", ".join(f'"{each.name}"' for each in binary[:20])
-    return Outcomes(chosen, [], f"What to predict: A GUESS, among the columns of 0s and 1s: {among}.")
-
-
-def _separation(column: Column, positive: NDArray[np.bool_]) -> float:
-    """The AUC of the column alone: of each value's rate where values recur, or else of the numbers, either way up."""
-    if min(positive.sum(), (~positive).sum()) < 10:
-        return 0.5
-    codes = np.asarray(column.texts.dictionary_encode().indices)
-    if codes.max() < min(positive.sum(), (~positive).sum()) / 2:
-        scores = (np.bincount(codes, positive) / np.bincount(codes))[codes]
-    else:  # text is told only from an empty cell, which is enough to catch the time of a purchase
-        scores = np.where(np.isnan(column.numbers), -np.inf, column.numbers)
-    negatives = np.sort(scores[~positive])
-    below = np.searchsorted(negatives, scores[positive]) + np.searchsorted(negatives, scores[positive], "right")
-    return 0.5 + abs(float(below.mean()) / 2 / len(negatives) - 0.5)
+    return Outcomes(chosen, [], f"What to predict: A GUESS, among the columns of 0s and 1s: {among}.", others)

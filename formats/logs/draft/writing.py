@@ -4,19 +4,19 @@ import json
 import re
 import textwrap
 import tomllib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.schema import RecordFeatures
-from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.recipe import Recipe, RecipeText
+from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.applying import saved_flags
 from ctrmill.formats.logs.applying.inspection import inspect
 from ctrmill.formats.logs.detecting.matching import Wanted
 from ctrmill.formats.logs.draft import columns, fields, outcomes
-from ctrmill.formats.logs.finding.table_file import Found
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.opening.log import Reading
@@ -28,36 +28,60 @@ SAMPLE_LOGS = 8
 _TABLES = "numbers", "vectors", "categories", "times", "lists"
 
 
-def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> tuple[str, Recipe]:
-    """A recipe's text, and the recipe. The sampled logs are then inspected with it, just as `prepare` will."""
+@dataclass(frozen=True)
+class Drafted(RecipeText):
+    checked: Recipe
+    notes: Sequence[str]  # on the columns that are left out, and why
+    other_labels: Sequence[str]  # if the label is a guess among several columns: the others
+    like_criteo: bool  # about 40 columns, of which most hold Criteo's hashes
+
+    def summary(self) -> Iterator[str]:
+        """The draft's choices, in a few lines."""
+        own = self.checked
+        kinds = {
+            "Predicts": own.outcomes,
+            "Splits by the time in": [own.time] if own.time else [],
+            "Numbers": [*own.numeric, *own.schema.vector_names],
+            "Categories": own.schema.sparse,
+            "Lists": own.schema.lists,
+            "Keys": own.keys,
+        }
+        for title, names in ((title, names) for title, names in kinds.items() if names):
+            yield f"{title}: {', '.join(names[:12])}{f' and {len(names) - 12} more' if names[12:] else ''}."
+
+
+def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> Drafted:
+    """Draft a recipe from a sample of the logs, and check the sample with it just as `prepare` will."""
     given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
     found, wanted = guess_columns(given, reading)
     logs = [found[index] for index in evenly_spaced(len(found), SAMPLE_LOGS)]
     if not isinstance(given, Frame):
         (distinct,) = each_once([[each.log for each in open_each(logs, wanted, reading)]])
         logs = [log.source.found for log in distinct]
-    text = _text(logs, wanted, reading, labels, targets)
-    source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
-    recipe = documents.check(Recipe, tomllib.loads(text), source, DataError)
-    inspect(logs, recipe, reading)
-    return text, recipe
-
-
-def _text(
-    logs: Sequence[Found | Frame], wanted: Wanted, reading: Reading, labels: Sequence[str], targets: Sequence[str]
-) -> str:
-    """The recipe as TOML. `wanted` names all the logs' columns."""
     opened = [each for each in open_each(logs, wanted, reading, SAMPLE_ROWS // len(logs)) if each.lines]
     found, rows = columns.gather(opened), sum(len(each.lines) for each in opened)
     named = not wanted.order or bool(reading.names)
-    chosen = outcomes.find(found, labels, targets, opened[0].log.path, named)
-    roles = fields.assign([column for column in found if column.name not in chosen.names], chosen)
+    told = Description() if isinstance(given, Frame) else Description.beside(opened[0].log.path)
+    chosen = outcomes.find(found, labels or (() if targets else told.outcomes), targets, opened[0].log.path, named)
+    roles = fields.assign([column for column in found if column.name not in chosen.names], chosen, told)
     if roles.notes and not roles.roles:
         raise DataError(
             f"{opened[0].log.path} has no column to use as a field. {_printable(' '.join(roles.notes[:5]))}"
         )
-
     text = _comment(f"Drafted by `ctrmill init` from {rows:,} rows. These are guesses: check them.")
+    text += _text(found, chosen, roles, wanted, reading)
+    source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
+    recipe = documents.check(Recipe, tomllib.loads(text), source, DataError)
+    inspect(logs, recipe, reading)
+    hashes = sum(column.is_scalar and column.share("^[0-9a-f]{8}$") > 0.9 for column in found)
+    return Drafted(text, recipe, roles.notes, chosen.other_labels, 39 <= len(found) <= 42 and hashes >= 20)
+
+
+def _text(
+    found: Sequence[columns.Column], chosen: outcomes.Outcomes, roles: fields.Fields, wanted: Wanted, reading: Reading
+) -> str:
+    """The recipe as TOML. `wanted` names all the logs' columns."""
+    text = ""
     if flags := saved_flags.non_default(replace(reading, columns=None)):
         text += _comment(f"The logs were read with {saved_flags.command_line(flags)}. Give `prepare` the same.")
     text += "\n"
