@@ -24,6 +24,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import times
+from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.opening.log import Reading
 
 _LARGE_BYTES = 8 << 20  # of logs, above which compiling Spark's code pays
@@ -149,13 +150,15 @@ class _Job:
             values = latest_values[by].with_derived(self.plan.of_kind(DerivedStep))
             folders.append(writing.Folder(stack, path, values.columns))
             folders[-1].write(self.engine, writing.in_key_order(values.frame, "latest_key", events.rows), {})
-        published = [folder.publish(self.request.overwrite) for folder in reversed(folders)]
+        for folder in folders[1:]:
+            folder.publish(self.request.overwrite)
+        published = folders[0].publish(self.request.overwrite, columns=self._description())
         self._review(counts, held_back)
         # Other logs may reach past these events, and so close the windows of rows that are yet to be given.
         resumed = self.since if newest is None else max(min(closed, newest) + 1, self.since or -NEVER)
         return Result(
             path=self.request.out,
-            files=published[-1],
+            files=published,
             columns=[column.name for column in self.plan.output],
             rows=counts["rows"],
             held_back=held_back,
@@ -165,6 +168,19 @@ class _Job:
             positives={label.column.name: counts[label.place] for label in labels},
             labels=[column.name for column in self.plan.output if column.outcomes],
             latest=list(latest_paths.values()),
+        )
+
+    def _description(self) -> Description:
+        spec, columns = self.request.spec, self.plan.output
+        spelled = {column.name.casefold(): column.name for column in columns}
+        return Description(
+            time=spelled.get(spec.time.casefold()),
+            time_format=None if spec.time_format == "auto" else spec.time_format,
+            zone=spec.zone,
+            outcomes=tuple(each.name for each in spec.outcomes),
+            after_outcomes=tuple(column.name for column in columns if column.outcomes),
+            counts=tuple(each.name for each in spec.counts),
+            histories={each.name: spelled.get(each.of.casefold(), each.of) for each in spec.histories},
         )
 
     def _apply_steps(

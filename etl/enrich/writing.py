@@ -71,5 +71,5 @@ class Folder:
         self._staged = [path for path, _ in results if path] or [output.write([])]
         return sum((counts for _, counts in results), Counter())
 
-    def publish(self, overwrite: bool) -> list[str]:
-        return self._output.publish(self._staged, overwrite)
+    def publish(self, overwrite: bool, **beside: object) -> list[str]:
+        return self._output.publish(self._staged, overwrite, False, **beside)

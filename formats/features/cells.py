@@ -29,6 +29,7 @@ RESPELLINGS = (
     (r"^\\N$", ""),
 )
 ODDLY_SPELLED = "|".join(pattern for pattern, _ in RESPELLINGS)
+CURRENCY = r"^([+-]?)\p{Sc} ?(.)|(\d) ?\p{Sc}$", r"\1\2\3"  # drops the sign of $6.74 or 3 €
 
 DIGITS, DECIMAL = r"^\d{1,18}$", r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?"
 
@@ -141,8 +142,15 @@ def _in_range(values: NDArray[np.float64]) -> pa.Array:
     return pa.array(np.where(beyond, np.inf, values) if beyond.any() else values)
 
 
+def without_currency(values: pa.StringArray) -> pa.StringArray:
+    """Drop the currency signs of trimmed numbers. Gives the very same array if a look at its bytes shows none."""
+    content = unwrap(values)[1]
+    possible = content.max(initial=0) > 127 or (content == ord("$")).any()
+    return pc.replace_substring_regex(values, *CURRENCY) if possible and matches(values, CURRENCY[0]).any() else values
+
+
 def _parse(values: pa.StringArray, decimal: str | None) -> NDArray[np.float64]:
-    values = pc.if_else(pc.is_in(values, pa.array(NULLS)), "nan", values)
+    values = pc.if_else(pc.is_in(values, pa.array(NULLS)), "nan", without_currency(values))
     if decimal:
         mark, groups = (".", "[, '\u00a0\u202f’]") if decimal == "point" else (",", "[. '\u00a0\u202f’]")
         grouped = pc.match_substring_regex(

@@ -130,6 +130,7 @@ class Lists(Values):
     separator: str = "|"  # between items, in text; empty items are dropped
     max_items: int | None = None  # keep only the last so many
     brackets: bool = False  # text may be like `[3, 8]` or `['a', 'b']`: brackets and quotes are dropped
+    padding: str | None = None  # an item that only fills a list up to its length, such as "0", and is dropped
 
     def __post_init__(self) -> None:
         super().__post_init__()

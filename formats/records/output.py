@@ -17,11 +17,11 @@ from ctrmill.formats.core.storage.publisher import UNFINISHED, Existing, Publish
 from ctrmill.formats.records.codecs import CODECS, columns, text
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
 from ctrmill.formats.records.codecs.records import RecordCodec
-from ctrmill.formats.records.codecs.text import TEXT_SCHEMA, TextSchema
+from ctrmill.formats.records.codecs.text import TextSchema
 
 _DIGITS = 5
 _PART = re.compile(r"part-(\d+)")
-_REPLACEABLE = re.compile(rf"\.?(part-.*|_SUCCESS.*|{UNFINISHED}|_schema\.json|\.DS_Store|\.lock\..*)")
+_REPLACEABLE = re.compile(rf"\.?(part-.*|_SUCCESS.*|{UNFINISHED}|_(schema|columns)\.json|\.DS_Store|\.lock\..*)")
 
 
 class Output:
@@ -133,8 +133,8 @@ class Output:
         kept = arrays.offsets_of(values.is_valid().to_numpy(zero_copy_only=False))
         return arrays.join_lists(values.drop_null(), kept[offsets], arrays.absent_rows(column))
 
-    def publish(self, staged: list[str], overwrite: bool, append: bool = False) -> list[str]:
-        """Give staged parts their names, in order, and return their paths."""
+    def publish(self, staged: list[str], overwrite: bool, append: bool = False, **beside: object) -> list[str]:
+        """Give staged parts their names, in order, and return their paths. Each of `beside` is saved as _NAME.json."""
         self.check(overwrite, append)
         held = [entry.base_name for entry in files.children(self.path)]
         numbers = [match[1] for match in map(_PART.match, held) if match and append]
@@ -142,9 +142,10 @@ class Output:
         moves = {self._codec.file_name(at, digits, self._compression): path for at, path in enumerate(staged, first)}
         paths = [files.join(self.path, name) for name in moves]
         if self._codec.name == "text":
-            moves[TEXT_SCHEMA] = files.join(self._stage, TEXT_SCHEMA)
-            spelled = {field.name: columns.type_name(field.type) for field in self._schema}
-            documents.write_json(moves[TEXT_SCHEMA], TextSchema(columns=spelled))
+            beside["schema"] = TextSchema(columns={field.name: columns.type_name(field.type) for field in self._schema})
+        for name, document in ((f"_{name}.json", document) for name, document in beside.items()):
+            moves[name] = files.join(self._stage, name)
+            documents.write_json(moves[name], document)
         if last := "_SUCCESS" if files.is_uri(self.path) else None:
             moves[last] = files.join(self._stage, last)
             files.write_bytes(moves[last], b"")

@@ -1,7 +1,10 @@
 """`run` and `demo`, from generated logs to the report, on real TensorFlow."""
 
+import re
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import ctrmill
@@ -110,3 +113,54 @@ def test_the_wrong_kind_of_path_is_told_the_right_one(cli, log, tmp_path):
         (tmp_path / name).touch()
     assert f"Did you mean {tmp_path / 'run'}?" in cli("evaluate", tmp_path).err
     assert f"Did you mean {tmp_path / 'data'}?" in cli("versions", "list", tmp_path).err
+
+
+def own_log(path, rows=1500, rate=0.3, **more):
+    random = np.random.default_rng(0)
+    site, price = random.integers(8, size=rows), random.lognormal(size=rows).round(2)
+    sold = random.random(rows) < rate * np.where(site % 2, 1.7, 0.3)
+    columns = {"sold": sold.astype(int), "site": np.char.add("s", site.astype(str)), "price": price}
+    pd.DataFrame(columns | {"margin": sold * price, "age": random.integers(18, 80, rows)} | more).to_csv(
+        path, index=False
+    )
+    return path
+
+
+@pytest.mark.slow
+def test_an_ordinary_log_needs_no_recipe_and_no_settings(cli, tmp_path):
+    done = cli("run", own_log(tmp_path / "log.csv"), "--out", tmp_path / "out", "--json")
+    assert done.json["evaluate"]["auc"] > 0.68 and "Predicts: sold" in done.err and '"margin"' in done.err
+    page = Path(done.json["report"]).read_text()
+    assert re.search(r"Always guessing .* better", page) and "it leans most on: site" in page
+
+    recipe = tmp_path / "out/recipe.toml"
+    recipe.write_text("min_count = 9\n" + recipe.read_text())
+    again = ctrmill.run(tmp_path / "log.csv", out=tmp_path / "out", overwrite=True, max_steps=0)
+    assert ctrmill.show_version(again.prepare.path).version != done.json["prepare"]["version"]
+
+
+def test_the_result_of_init_is_a_recipe(tmp_path):
+    frame = pd.read_csv(own_log(tmp_path / "log.csv"))
+    assert ctrmill.run(frame, recipe=ctrmill.init(frame), out=tmp_path, model="lr", max_steps=0).evaluate.rows == 150
+
+
+@pytest.mark.parametrize(
+    ("shape", "code", "words"),
+    [
+        ({"rows": 60}, 3, "60 rows, too few"),
+        ({"rate": 0.002}, 3, "too few positives"),
+        ({"rate": 0}, 3, "too few positives"),
+        ({"sold": "x"}, 3, "no column of 0s and 1s"),
+        ({"mobile": np.arange(1500) % 2}, 2, "--label: sold, mobile"),
+    ],
+)
+def test_a_log_that_cannot_give_a_model_says_why(cli, tmp_path, shape, code, words):
+    done = cli("run", own_log(tmp_path / "log.csv", **{"margin": 1.5} | shape), "--out", tmp_path / "out")
+    assert (done.code, words in done.err) == (code, True), done.err
+
+
+def test_criteo_logs_that_need_a_flag_are_not_drafted(cli, log, tmp_path):
+    lines = Path(log).read_text().splitlines()
+    (tmp_path / "numbered.tsv").write_text("".join(f"{at}\t{line}\n" for at, line in enumerate(lines)))
+    done = cli("run", tmp_path / "numbered.tsv", "--out", tmp_path / "out")
+    assert (done.code, "--skip-columns" in done.err, (tmp_path / "out/recipe.toml").exists()) == (3, True, False)

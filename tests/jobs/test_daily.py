@@ -236,3 +236,16 @@ def test_a_bad_job_is_refused_before_any_work(tmp_path, line, message):
     with pytest.raises(ctrmill.UsageError, match=message):
         ctrmill.daily(job(tmp_path, [0], JOB + line))
     assert not (tmp_path / "work").exists()
+
+
+@pytest.mark.slow
+def test_the_partitions_of_a_table_are_days_of_its_live_rows(tmp_path):
+    from deltalake import DeltaTable, write_deltalake
+
+    path = job(tmp_path, [0, 1, 2], JOB.replace('"days"', '"table"'))
+    days = [pd.read_csv(tmp_path / f"days/day={day}/log.csv").assign(day=day) for day in range(3)]
+    write_deltalake(tmp_path / "table", pd.concat(days, ignore_index=True), partition_by="day")
+    DeltaTable(tmp_path / "table").delete("item = 'i3'")
+    done = ctrmill.daily(path)
+    live = [(f"day={day}", "served", (days[day]["item"] != "i3").sum()) for day in range(2)]
+    assert ([(each.day, each.status, each.rows) for each in done.nights], done.unfinished) == (live, ("day=2",))

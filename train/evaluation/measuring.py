@@ -33,6 +33,7 @@ class TaskMeters:
 
     def __init__(self, make: Callable[[], Meter], by: Sequence[str]) -> None:
         self.whole, self._divided = make(), {name: (make(), Numbering(pa.large_string())) for name in by}
+        self.constant = Meter(self.whole.kind)  # of the model that ignores every field
 
     def add(self, chunk: Chunk, task: int, groups: pa.Array | None) -> None:
         """Count a chunk's rows for the model's task of this index. `groups` is the column for GAUC."""
@@ -43,6 +44,8 @@ class TaskMeters:
             meter.add(truths[rows], logits[rows], chunk.weights[rows], segments, groups and groups.take(rows))
 
         include(self.whole, rows := np.flatnonzero(counted), np.zeros_like(rows))
+        guesses = np.tile(self.whole.kind.prior(), (len(rows), 1))
+        self.constant.add(truths[rows], guesses, chunk.weights[rows], np.zeros_like(rows), None)
         for name, (meter, numbering) in self._divided.items():
             rows, values = memberships(chunk.columns[name])
             include(meter, rows[counted[rows]], numbering(values.filter(counted[rows])))
@@ -83,6 +86,7 @@ def measure(
         gauc_by=gauc,
         tasks=tasks,
         curves={name: own.whole.curves() for name, own in meters.items()},
+        constant={name: own.constant.metrics()[0] for name, own in meters.items()},
         coverage=rows.drift.coverage if isinstance(rows.drift, StoredDrift) else {},
     )
     if not isinstance(source, StoredSplit):

@@ -29,7 +29,9 @@ def fit_knots(values: NDArray[np.float32], count: int) -> tuple[float, ...]:
         times = np.minimum(times, times.sum() / min(count - len(around), len(distinct)))
     ends = np.cumsum(times)
     places = np.searchsorted(ends, np.linspace(ends[0] / 2, ends[-1] - times[-1] / 2, count - len(around)))
-    knots = np.unique(np.array([*distinct[places[:-1]], distinct[-1], *around], np.float32).clip(distinct[0], distinct[-1]))
+    knots = np.unique(
+        np.array([*distinct[places[:-1]], distinct[-1], *around], np.float32).clip(distinct[0], distinct[-1])
+    )
     return tuple(knots.tolist())
 
 

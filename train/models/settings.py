@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ctrmill.formats.core.metadata.documents import omit_default
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.core.metadata.documents import omit_default
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import Mlp, Owners
@@ -28,7 +28,9 @@ class ClickSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(0 < self.huber_delta <= 1e30, "huber_delta", "above 0 and at most 1e30")
-        self.require(5 <= (5 if self.number_knots is None else self.number_knots) <= 256, "number_knots", "from 5 to 256")
+        self.require(
+            5 <= (5 if self.number_knots is None else self.number_knots) <= 256, "number_knots", "from 5 to 256"
+        )
         self.require(0 <= self.rare_prior <= 1000, "rare_prior", "from 0 to 1000")
 
 

@@ -45,6 +45,7 @@ class Evaluation(Document):
     unclicked_conversions: int | None = None
     coverage: dict[str, Coverage] = field(default_factory=dict)
     change: Change | None = None
+    constant: dict[str, Figures] = field(default_factory=dict)  # by task: of always guessing training's rate or mean
 
 
 def upgrade(content: Any) -> Any:

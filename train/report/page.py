@@ -19,6 +19,7 @@ from ctrmill.train.tasks.kinds import kind_of, monitored
 
 SEGMENTS = 100
 STILL_IMPROVING = 0.001  # the last validation's gain, as a share of its metric
+LEANING = 0.7  # a field with this share of the loss that all fields save may be a leak
 
 _SPLITS = {
     "random": "Rows were split at random, which flatters a model if the logs change with time.",
@@ -47,6 +48,7 @@ def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, o
         speeds=sorted(entry["rows_per_second"] for entry in entries if "loss" in entry),
         learning=list(filter(None, _learning(entries, run.best.state.step))),
         curves=list(filter(None, _curves(evaluations[0]))) if evaluations else [],
+        verdicts=list(_verdicts(evaluations[0], ranking)) if evaluations else [],
         improving=_improving(entries, run.best.state.step),
         trained=_date(run),
         splitting=_splitting(run.encoding.manifest),
@@ -80,6 +82,26 @@ def _splitting(manifest: Manifest) -> Iterator[str]:
     starts = [f"{split.since} ({name})" for name, split in manifest.splits.items() if split.since and split.rows]
     if starts:
         yield f"The splits start at: {', '.join(starts)}."
+
+
+def _verdicts(evaluation: Evaluation, ranking: Ranking | None) -> Iterator[tuple[str, bool]]:
+    """Sentences on how the model compares with a constant guess and on what it leans, each with whether it is bad."""
+    for task, constant in evaluation.constant.items():
+        if (metric := monitored(constant, "logloss")) and (theirs := constant[metric.key]):
+            gain = metric.sign * (evaluation.tasks[task][metric.key] / theirs - 1)
+            yield (
+                f"Always guessing the training rows' average gives {task} a {metric.title} of {terminal.cell(theirs)}. "
+                f"This model's is {abs(gain):.1%} {'better' if gain > 0 else 'worse'}.",
+                gain <= 0,
+            )
+    if ranking and (method := ranking.methods.get("permutation")):
+        gains = {name: gain for name, gain in method.scores.items() if gain > 0}
+        shares = [(name, gain / sum(gains.values())) for name, gain in gains.items()][:3]
+        if shares:
+            named = ", ".join(f"{name} ({share:.0%})" for name, share in shares)
+            alone = shares[0][1] > LEANING and len(method.scores) > 2
+            advice = f" Check that {shares[0][0]} is known before the outcome, or it is a leak." * alone
+            yield f"By the loss that shuffling each adds, it leans most on: {named}.{advice}", alone
 
 
 def _improving(entries: Sequence[Entry], kept: int) -> bool:

@@ -165,7 +165,9 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None, s
     if not (count := getattr(settings, "number_knots", None)):
         return fields
     kept = {name: own for name, own in before.knots.items() if inheritance and name in inheritance.kept}
-    return with_knots(fields, parts.of_split(versions, "train"), count, {k: v for k, v in kept.items() if len(v) <= count})
+    return with_knots(
+        fields, parts.of_split(versions, "train"), count, {k: v for k, v in kept.items() if len(v) <= count}
+    )
 
 
 def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:

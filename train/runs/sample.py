@@ -20,7 +20,9 @@ def sample(parts: Sequence[PartReader], rows: int) -> Batch | None:
     return Batch.concat(heads).slice(0, rows) if heads else None
 
 
-def with_knots(fields: Fields, train: Sequence[PartReader], count: int, kept: Mapping[str, tuple[float, ...]]) -> Fields:
+def with_knots(
+    fields: Fields, train: Sequence[PartReader], count: int, kept: Mapping[str, tuple[float, ...]]
+) -> Fields:
     """Give each number at most `count` knots: those in `kept`, which a warm start's weights need, or else new ones."""
     new = [name for name in fields.numeric if name not in kept]
     rows = sample(train[:: len(train) // RATE_PARTS + 1], KNOT_ROWS) if new else None

@@ -31,8 +31,14 @@ def to_block(rows: RawRows, recipe: Recipe) -> Block:
     else:
         result = _outcomes(rows, recipe) | _times(rows, recipe) | _numbers(rows, recipe)
         _add_values(result, rows, recipe, respell)
+    respelled = bool(respell and (respell.changed or any(_has_currency(rows.columns[name]) for name in recipe.numeric)))
     table = rows.drop_faulty(pa.record_batch(result)).append_column("row", pa.array(rows.rows))
-    return Block(table, rows.rejected(), bool(respell and respell.changed))
+    return Block(table, rows.rejected(), respelled)
+
+
+def _has_currency(column: pa.Array) -> bool:
+    values = column.dictionary if pa.types.is_dictionary(column.type) else column
+    return bool(values.type == pa.string() and cells.without_currency(values) is not values)
 
 
 def _outcomes(rows: RawRows, recipe: Recipe) -> dict[str, pa.Array]:
@@ -106,7 +112,9 @@ def _add_values(result: dict[str, pa.Array], rows: RawRows, recipe: Recipe, resp
     for rule in recipe.lists:
         for name in rule.fields:
             spelling = rule.separator, rule.max_items, rule.brackets
-            result[f"field:{name}"] = cells.lists(columns[name], *spelling, missing, respell)
+            result[f"field:{name}"] = cells.lists(
+                columns[name], *spelling, (*missing, *filter(None, [rule.padding])), respell
+            )
             faults += [cells.too_long(name, columns[name], rule.separator)]
     for name in recipe.keys:
         result[f"key:{name}"] = cells.cleaned(cells.trimmed(cells.flat_text(columns[name])), missing, respell)

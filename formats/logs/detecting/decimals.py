@@ -28,6 +28,7 @@ def unmarked(source: LogFile, texts: Mapping[str, pa.StringArray]) -> frozenset[
     Spreadsheets with a decimal comma part their cells by semicolons, and never by commas.
     """
     separator = source.separator if source.is_delimited else ""
+    texts = {name: cells.without_currency(column) for name, column in texts.items()}
     shown = {name for name, column in texts.items() if _shows_point(column)}
 
     def is_settled(column: pa.StringArray) -> bool:
@@ -42,8 +43,9 @@ def refuse_thousands(path: str, name: str, column: cells.Column, lines: Sequence
     """Raise a `DataError` at a cell such as 3.000, unless another of these rows shows the point to be decimal."""
     if _has_points(column):
         coded = cells.categories(column)
-        pointed = cells.matches(coded.dictionary, _POINTED)[np.asarray(coded.indices)]
-        if pointed.any() and not _shows_point(coded.dictionary):
+        values = cells.without_currency(coded.dictionary)
+        pointed = cells.matches(values, _POINTED)[np.asarray(coded.indices)]
+        if pointed.any() and not _shows_point(values):
             at = int(pointed.argmax())
             raise DataError(f"{path}, line {lines[at]}: '{name}' is {coded[at].as_py()!r:.40}. {ADVICE}")
 

@@ -26,11 +26,14 @@ _GROUP = "|".join((*_PEOPLE, _REQUEST, "session|query|segment"))
 _THING = f"{_GROUP}|item|ad|product|sku|movie|video|shop|brand|campaign|creative|advertiser|site|app|author|city"
 _CODE = f"{_ID}|c|cat|category|categorical|code|type|zip|pos|hour|weekday|month"
 _QUANTITY = "i|num|number|numeric|numerical|count|cnt|total|sum|avg|mean|price|amount|cost|age|year|score|rate"
-_QUANTITY += "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits|seconds|minutes|hours|days|weeks|months"
+_QUANTITY += (
+    "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits|seconds|minutes|hours|days|weeks|months"
+)
 _HISTORY = "hist|history|seq|sequence|seen|viewed|clicked|bought|watched|recent|past|last|prev|previous|behaviou?rs?"
 
 _MOST_STEPS = 200  # with more values than this, a trend may come from ids that were given out in order
-_AMOUNT = r"^([-+]?\p{Sc} ?-?\d[\d.,]*|[-+]?\d[\d.,]*( ?[%\p{Sc}]| [A-Za-z]{1,3}))$"  # $6.74, 12%, 3 kg
+_FILLERS = "0", "-1", "pad", "<pad>", "[pad]"
+_AMOUNT = r"^[-+]?\d[\d.,]*( ?%| [A-Za-z]{1,3})$"  # 12%, 3 kg
 
 
 @dataclass(frozen=True)
@@ -180,15 +183,14 @@ def _single_role(column: Column, truths: evidence.Floats) -> Role:
     if not column.numeric or column.share(r"^0\d") or column.declared in ("token", "str", "string"):
         return CATEGORY
     tailed = np.abs(values).max() > 20 * max(float(np.median(np.abs(values))), 1)
-    quantity = column.declared.startswith(("float", "double")) or (
-        column.name_has(_QUANTITY) and not column.name_has(_ID)
-    )
+    named = column.name_has(_QUANTITY) and not column.name_has(_ID)
+    quantity = named or column.declared.startswith(("float", "double")) or column.share(cells.CURRENCY[0]) > 0.5
     if (values == np.floor(values)).all():
         if not quantity and (column.name_has(_CODE) or _names(column.name, _THING)):
             return CATEGORY
         distinct, ordered = len(np.unique(values)), evidence.has_order(column.numbers, truths)
         numbered = distinct > np.ptp(values) / 2 and values.min() > max(2200, 10 * distinct)  # and are no years
-        if numbered and ordered is not True and not column.declared:
+        if numbered and ordered is not True and not column.declared and not column.unique:
             return INTEGER
         measure = ordered is not False if tailed else ordered and distinct <= _MOST_STEPS
         if not (quantity or measure or column.unique):
@@ -202,12 +204,23 @@ def _list_role(column: Column, list_format: cell_types.ListFormat, others: Seque
         *[("brackets", True)] * list_format.brackets,
     ]
     comment, items = "Several values a row.", list_format.items(column)
+    if padding := _padding(items):
+        settings.append(("padding", padding))
+        items = items.filter(pc.not_equal(items, padding))
     scores = [float(other.name == of) if of else _sharing_score(column, items, other) for other in others]
     if max(scores, default=0):
         owner = others[scores.index(max(scores))].name
         settings.append(("shares", owner))
         comment = f'Several values a row. They are values of "{owner}", so the two share their ids and embeddings.'
     return Role("lists", comment, tuple(settings))
+
+
+def _padding(items: pa.StringArray) -> str | None:
+    """The item that fills the lists up: a usual filler that is the commonest item, and comes many times in a row."""
+    commonest = max(pc.value_counts(items).to_pylist(), key=lambda each: each["counts"], default={"values": ""})
+    same = cells.to_mask(pc.equal(items, commonest["values"]))
+    repeats = np.count_nonzero(same[1:] & same[:-1]) > max(0.5, 1.1 * same.mean() if len(same) else 0) * same.sum()
+    return str(commonest["values"]) if commonest["values"].lower() in _FILLERS and repeats else None
 
 
 def _sharing_score(column: Column, items: pa.StringArray, other: Column) -> float:

@@ -12,9 +12,9 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.schema import RecordFeatures
 from ctrmill.formats.features.recipe import Recipe, RecipeText
-from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.applying import saved_flags
 from ctrmill.formats.logs.applying.inspection import inspect
+from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.detecting.matching import Wanted
 from ctrmill.formats.logs.draft import columns, fields, outcomes
 from ctrmill.formats.logs.opening import frames

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.logs.finding.table_file import Found
+from ctrmill.formats.logs.finding.table_file import Found, TableFile
 
 NAME = "DataFrame"  # stands for a log's path
 PIECE_ROWS = 1 << 18
@@ -135,7 +135,7 @@ def joint_digest(digests: Iterable[str]) -> str:
 PathsOrFrame: TypeAlias = Sequence[Found] | Frame  # logs: patterns, files that were found already, or a frame
 
 
-def paths_or_frame(logs: Any) -> list[str] | Frame:
+def paths_or_frame(logs: Any) -> list[Found] | Frame:
     """Turn a caller's `logs` into a list of paths, or a `Frame`. Anything else raises a `UsageError`."""
     if isinstance(logs, Frame):
         return logs
@@ -145,9 +145,9 @@ def paths_or_frame(logs: Any) -> list[str] | Frame:
     several = isinstance(logs, Iterable) and not isinstance(logs, str | bytes | dict)
     locations = list(logs) if several else [] if logs is None else [logs]
     for each in locations:
-        if not isinstance(each, str | os.PathLike):
+        if not isinstance(each, str | os.PathLike | TableFile):
             raise UsageError(
                 f"Logs are paths, or one pandas, Polars, Arrow or Spark frame; not {'a list of ' * several}"
                 f"{type(each).__name__}."
             )
-    return [os.fspath(each) for each in locations]
+    return [each if isinstance(each, TableFile) else os.fspath(each) for each in locations]

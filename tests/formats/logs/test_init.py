@@ -4,8 +4,11 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
+import ctrmill
 from ctrmill.formats.features.recipe import load_recipe
 from tests.support.logs_rig import prepare, read, recipe_of, save
 
@@ -45,7 +48,7 @@ def test_a_list_is_told_from_text_that_holds_its_separator(mark, cli, tmp_path):
     assert recipe.rules["tags"].separator == mark.strip()
 
 
-@pytest.mark.parametrize(("cell", "noted"), [("${}.74", True), ("{} €", True), ("{}%", True), ("{}ab", False)])
+@pytest.mark.parametrize(("cell", "noted"), [("{} kg", True), ("{}%", True), ("{}ab", False)])
 def test_numbers_with_a_unit_are_remarked_on(cell, noted, cli, tmp_path):
     log = save(tmp_path / "log.csv", "click,price\n" + "".join(f"{n % 2},{cell.format(n % 7)}\n" for n in range(99)))
     assert ('"price" looks like numbers with a unit' in cli("init", log).out) == noted
@@ -115,3 +118,59 @@ def test_the_recipes_in_the_manual_are_valid():
     (example,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert recipe_of(example).schema.crosses == ("site_x_device",)
     assert load_recipe("funnel").labels == ("click", "conversion")
+
+
+def drafted(**columns):
+    return load_recipe(ctrmill.init(pa.table(columns), label="click"))
+
+
+@pytest.mark.parametrize("cell", ["${}.75", "{}.75 €", "-£{}.75"])
+def test_amounts_of_money_are_numbers(cell, tmp_path):
+    log = save(tmp_path / "log.csv", "click,x\n" + "".join(f"{n % 2},{cell.format(n)}\n" for n in range(99)))
+    rows = read(log, load_recipe(ctrmill.init(log))).rows
+    assert [abs(row["x"]) for row in rows] == [n + 0.75 for n in range(99)]
+
+
+def test_columns_that_are_known_only_after_the_click_are_left_out():
+    random = np.random.default_rng(0)
+    click = random.random(5000) < 0.2
+    found = ctrmill.init(
+        pa.table(
+            {
+                "click": click,
+                "played": random.lognormal(2.8 * click),  # an AUC of 0.976
+                "spent": random.integers(1, 90, 5000) * (click & (random.random(5000) < 0.05)),
+                "coupon": np.where(click & (random.random(5000) < 0.1), "c1", ""),
+                "strong": random.normal(1.5 * click),
+                "sparse": random.integers(1, 90, 5000) * (random.random(5000) < 0.01),
+                "user": random.integers(3000, size=5000),
+            }
+        )
+    )
+    assert (set(found.fields), len(found.notes)) == ({"strong", "sparse", "user"}, 3)
+    assert all("a LEAK" in note for note in found.notes)
+
+
+def test_whole_numbers_are_measures_if_near_ones_act_alike():
+    random = np.random.default_rng(0)
+    worked, kind, tailed = random.integers(53, size=8000), random.integers(53, size=8000), random.zipf(1.5, 8000) % 500
+    effects = worked / 20 - 1.3 + random.normal(size=53)[kind] + random.normal(size=500)[tailed]
+    click = random.random(8000) < 1 / (1 + np.exp(-effects))
+    recipe = drafted(click=click, a=worked, b=kind, d=tailed, cost=random.integers(5058, 5060, 8000))
+    assert (recipe.schema.dense, recipe.schema.sparse) == (("a",), ("b", "d", "cost"))
+
+
+def test_the_user_is_the_key_and_a_search_is_a_key_and_no_leak():
+    random = np.random.default_rng(0)
+    search = np.arange(2000) // 20
+    ids = {name: random.integers(300, size=2000) for name in ("userid", "customer")}
+    found = ctrmill.init(pa.table({"click": search % 3 == 0, "search_id": search, **ids}))
+    assert (found.keys, found.fields, found.notes) == (("search_id", "userid"), ("userid", "customer"), ())
+
+
+def test_padding_is_dropped_from_histories(tmp_path):
+    random = np.random.default_rng(0)
+    seen = [random.integers(1, 200, random.integers(5)).tolist() for _ in range(900)]
+    padded = [each + [0] * (10 - len(each)) for each in seen]
+    recipe = drafted(click=random.integers(2, size=900), item=random.integers(1, 200, 900), history=padded)
+    assert (recipe.rules["history"].padding, recipe.shares) == ("0", {"history": "item"})

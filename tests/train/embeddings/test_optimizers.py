@@ -128,6 +128,20 @@ def test_table_l2_has_the_effect_of_the_dense_form(name, rate, l2, noise, steps,
     assert ours < foils / 5
 
 
+@pytest.mark.parametrize("l2", [0.0, 0.01])
+def test_lazy_averages_match_one_that_is_kept_for_every_row_at_every_step(l2):
+    made, random = network(optimizer="sgd", learning_rate=0.5, table_l2=l2, average_steps=20), np.random.default_rng(0)
+    dense = Oracle("sgd", read(made), 0.5, l2)
+    average = dense.weights.copy()
+    for count in range(1, 151):
+        ids, gradients = random.zipf(1.6, 8) % ROWS, random.normal(0, 0.02, (8, WIDTH))
+        step(made, ids, gradients)
+        dense.step(ids, gradients, np.arange(ROWS))
+        average += (dense.weights - average) / min(1.01 + count / 5, 20.01)
+    scored = made.logits(made.stage(batch(np.arange(ROWS), np.zeros((ROWS, WIDTH)))))
+    assert np.linalg.norm(scored - average) < 0.2 * np.linalg.norm(dense.weights - average)
+
+
 def test_clipping_scales_the_summed_gradient():
     made = network(optimizer="sgd", learning_rate=1.0, clip_norm=1.0)
     before = read(made)

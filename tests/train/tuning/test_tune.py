@@ -41,6 +41,21 @@ def test_every_preset_has_a_default_space(model):
     assert "table_l2" in found and "learning_rate" not in found
 
 
+def test_a_real_setting_is_drawn_between_whole_ends():
+    ends = {"low": 1, "high": 4}
+    base = registry.check_settings({"architecture": "dcnv2"})
+    found = space.load({"table_l2": ends, "cross_layers": ends}, base, []).distributions
+    assert [type(each).__name__ for each in found.values()] == ["FloatDistribution", "IntDistribution"]
+
+
+@pytest.mark.slow
+def test_a_search_starts_from_the_default_model_and_ends_no_worse(data, tmp_path):
+    tuned = ctrmill.tune(data, out=tmp_path / "search", trials=2, epochs=1)
+    plain = ctrmill.fit(data, out=tmp_path / "plain", epochs=1).best
+    assert (tuned.trials[0].value, "rare_prior" in tuned.trials[1].settings) == (pytest.approx(plain.logloss), True)
+    assert tuned.valid.auc >= plain.auc and tuned.valid.logloss <= plain.logloss
+
+
 @pytest.mark.slow
 def test_the_best_run_is_kept_and_its_settings_train_it_again(data, tmp_path, cli):
     tuned = tune(data, tmp_path / "search", trials=3)

@@ -127,7 +127,8 @@ def trimmed(text: tf.Tensor) -> tf.Tensor:
 
 def read_numbers(text: tf.Tensor) -> tf.Tensor:
     """Parse text as float64, with a decimal point. Any other text gives NaN."""
-    text = tf.strings.regex_replace(tf.strings.lower(trimmed(text)), "−", "-")
+    text = tf.strings.regex_replace(trimmed(text), *cells.CURRENCY)
+    text = tf.strings.regex_replace(tf.strings.lower(text), "−", "-")
     for word, digit in (("false", "0"), ("true", "1")):
         text = tf.where(text == word, digit, text)
     return tf.strings.to_number(tf.where(tf.strings.regex_full_match(text, cells.DECIMAL), text, "nan"), tf.float64)

@@ -130,8 +130,10 @@ class GraphEncoder:
 
     def _listed(self, name: str, lists: tf.RaggedTensor, rule: Lists) -> tf.RaggedTensor:
         items = trimmed(lists.values)
-        items = self._cleaned(trimmed(tf.strings.regex_replace(items, cells.QUOTES, "")) if rule.brackets else items)
-        kept = tf.where(items != "")[:, 0]
+        written = trimmed(tf.strings.regex_replace(items, cells.QUOTES, "")) if rule.brackets else items
+        items = self._cleaned(written)
+        kept = items != ""
+        kept = tf.where(kept & (written != rule.padding) & (items != rule.padding) if rule.padding else kept)[:, 0]
         owners = tf.gather(lists.value_rowids(), kept)
         if rule.max_items:
             to_end = tf.searchsorted(owners, owners, "right", tf.int64) - tf.range(tf.size(owners, tf.int64))
