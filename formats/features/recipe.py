@@ -286,7 +286,7 @@ class Recipe(Document):
 
 
 def load_recipe(name: RecipeSource, min_count: int | None = None, max_values: int | None = None) -> Recipe:
-    """Load a preset, a file, a dict or a draft. The two limits replace the recipe's own, but not those that a group sets."""
+    """Load a preset, a file, a dict or a draft. The two limits replace the recipe's own, but not a group's."""
     limits = {key: value for key, value in (("min_count", min_count), ("max_values", max_values)) if value is not None}
     name = tomllib.loads(name.recipe) if isinstance(name, RecipeText) else name
     if isinstance(name, Mapping):

@@ -187,7 +187,7 @@ def _require_enough(version: Version) -> None:
                 where = ", ".join(f"{count} in {name}" for name, count in counts.items())
                 raise DataError(
                     f"There are too few {kind} to judge a model: '{label}' is {value} in {sum(counts.values())} rows "
-                    f"({where}). It takes {LEAST_OF_A_CLASS}, and some in each split. Check the label, or give more logs."
+                    f"({where}). It takes {LEAST_OF_A_CLASS}, and some in each split. Check it, or give more logs."
                 )
 
 

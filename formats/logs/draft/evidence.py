@@ -66,4 +66,4 @@ def has_order(numbers: Floats, truths: Floats) -> bool | None:
     by_value, noise = _explained(codes, truths), math.sqrt(2 * len(values))
     if by_range > 30 and by_range > 0.7 * (by_value - 2 * noise):
         return True
-    return False if by_value - by_range > 5 * noise and by_range < 0.2 * by_value else None
+    return False if by_value - by_range > 5 * noise and by_range < 0.5 * by_value else None

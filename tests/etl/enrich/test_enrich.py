@@ -11,6 +11,7 @@ import pytest
 import ctrmill
 from ctrmill.etl.engines import choice
 from ctrmill.etl.enrich import writing
+from ctrmill.formats.features.recipe import load_recipe
 from tests.support.events import written
 
 LOG = """\
@@ -204,3 +205,20 @@ def test_a_task_that_fails_while_writing_leaves_the_earlier_output(spark, logs):
         ctrmill.enrich("log.csv", spec=spec, out="out", overwrite=True, spark=spark)
     assert written("out") == [{"old": 1}]
     assert sorted(path.name for path in logs.iterdir()) == ["clicks.csv", "items.csv", "log.csv", "out"]
+
+
+def test_init_takes_the_roles_of_the_columns_from_enrich(spark, tmp_path):
+    ctrmill.synth(rows=600, days=2, kind="events", out=tmp_path / "events")
+    spec = tmp_path / "events" / "spec.toml"
+    spec.write_text(
+        spec.read_text()
+        .replace('"click"\nlogs', '"hit"\nlogs')
+        .replace("item_views", "n")
+        .replace('sum = "click"', 'sum = "hit"')
+        .replace("click = 1", "hit = 1")
+        + 'gain = "(1 - hit) * price"\n'
+    )
+    ctrmill.enrich(tmp_path / "events" / "impressions", spec=spec, out=tmp_path / "out", spark=spark)
+    recipe = load_recipe(ctrmill.init(tmp_path / "out"))
+    assert (recipe.labels, recipe.time, recipe.shares) == (("hit",), "time", {"clicked_categories": "category"})
+    assert {"n", "item_clicks"} <= {*recipe.schema.dense} and "gain" not in recipe.schema.fields

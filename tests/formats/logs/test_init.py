@@ -28,7 +28,7 @@ def log(tmp_path):
 def test_a_draft_finds_roles_and_remarks_on_a_leak(cli, log, tmp_path):
     done = cli("init", log, "--out", tmp_path / "recipe.toml")
     assert done.out.strip() == (tmp_path / "recipe.toml").read_text().strip()
-    assert re.search(r'Left out: "stars", .* "click": a LEAK', done.out)
+    assert re.search(r'Left out: "stars", .* "click", with an AUC of 1.000: a LEAK', done.out)
     recipe = load_recipe(tmp_path / "recipe.toml")
     schema = recipe.schema
     assert (schema.labels, schema.keys) == (("click", "converted"), ("id", "userId"))
@@ -153,8 +153,8 @@ def test_columns_that_are_known_only_after_the_click_are_left_out():
 
 def test_whole_numbers_are_measures_if_near_ones_act_alike():
     random = np.random.default_rng(0)
-    worked, kind, tailed = random.integers(53, size=8000), random.integers(53, size=8000), random.zipf(1.5, 8000) % 500
-    effects = worked / 20 - 1.3 + random.normal(size=53)[kind] + random.normal(size=500)[tailed]
+    worked, kind, tailed = random.integers(53, size=8000), random.integers(53, size=8000), random.zipf(1.3, 8000) % 5000
+    effects = worked / 20 - 1.3 + random.normal(size=53)[kind] + random.normal(size=5000)[tailed]
     click = random.random(8000) < 1 / (1 + np.exp(-effects))
     recipe = drafted(click=click, a=worked, b=kind, d=tailed, cost=random.integers(5058, 5060, 8000))
     assert (recipe.schema.dense, recipe.schema.sparse) == (("a",), ("b", "d", "cost"))
