@@ -29,6 +29,7 @@ reference: .venv/installed
 
 # A few hours on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java fbgemm
+	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
 	$(BIN)/python -m benchmarks
 
 java:

@@ -23,7 +23,9 @@ def prepare_days(logs: list[str], min_count: int) -> list[str]:
 
 def fit(versions: list[str], name: str, **flags: object) -> tuple[Fitted, float]:
     start = time.perf_counter()
-    return ctrmill.fit(versions, out=FOLDER / name, tensorboard=False, **flags), time.perf_counter() - start
+    return ctrmill.fit(
+        versions, out=FOLDER / name, model="deepfm", tensorboard=False, **flags
+    ), time.perf_counter() - start
 
 
 def warm_start(versions: list[str], next_day: str, rows: int) -> str:

@@ -15,7 +15,9 @@ if __name__ == "__main__":
     preparing = measure([*CTRMILL, "prepare", log, "--out", f"{out}/store", "--json"])
     size = os.path.getsize(log)
     os.unlink(log)
-    fitting = measure([*CTRMILL, "fit", f"{out}/store", "--out", f"{out}/run", "--epochs", 1, "--json"])
+    fitting = measure(
+        [*CTRMILL, "fit", f"{out}/store", "--out", f"{out}/run", "--model", "deepfm", "--epochs", 1, "--json"]
+    )
     version, run = json.loads(preparing.output), json.loads(fitting.output)
     assert sum(version["rows"].values()) == rows
     table = [("fit, with 4 validations", *figures(version["rows"]["train"], fitting), f"AUC {run['best']['auc']:.4f}")]

@@ -21,12 +21,14 @@ DRAWS = 3  # random removals a seed
 
 def one_seed(dataset, folder, seed, settings):
     """Yields each way's name, with the figures before and after."""
-    ctrmill.fit(dataset, out=folder / "full", seed=seed, set=["patience=3", *settings], tensorboard=False)
+    ctrmill.fit(
+        dataset, out=folder / "full", model="deepfm", seed=seed, set=["patience=3", *settings], tensorboard=False
+    )
     ranked = ctrmill.rank(folder / "full", seed=seed)
 
     from ctrmill.train.devices.towers import Towers
     from ctrmill.train.importance import slimming  # TensorFlow has been started quietly by now
-    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.runs.plan import TrainRequest
 
     run, random = Run.open(folder / "full"), np.random.default_rng(seed)
     quotas = slimming.quotas(run, None, SHARES)
@@ -34,7 +36,9 @@ def one_seed(dataset, folder, seed, settings):
     orders += [("random", random.permutation(run.record.fields.names).tolist()) for _ in range(DRAWS)]
     ways = [(name, slimming.losers(order, quotas)) for name, order in orders] + [("none (fine-tuning alone)", [])]
     runs = [
-        slimming.fine_tune(Request(versions=run.versions(), out=folder / f"slim-{index}", warm_start=run, drop=removed))
+        slimming.fine_tune(
+            TrainRequest(versions=run.versions(), out=folder / f"slim-{index}", warm_start=run, drop=removed)
+        )
         for index, (_, removed) in enumerate(ways)
     ]
     before, *afters = slimming.compare([run, *runs], run.versions(), Towers())

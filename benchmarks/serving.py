@@ -61,7 +61,7 @@ def latency(data: str, folder: Path, calls: int) -> None:
 def sizes(data: str, folder: Path) -> None:
     table = []
     for dim in (16, 64):
-        run = ctrmill.fit(data, out=folder / f"dim-{dim}", set={"embedding_dim": dim}, max_steps=2).path
+        run = ctrmill.fit(data, out=folder / f"dim-{dim}", model="deepfm", set={"embedding_dim": dim}, max_steps=2).path
         found = [ctrmill.export(run, out=folder / "sizes", quantize=kind).bytes for kind in (None, "float16", "int8")]
         table.append((dim, *(f"{size / 1e6:.1f}" for size in found), f"{found[0] / found[2]:.1f}"))
     header = ("embedding_dim", "float32", "float16", "int8", "times smaller")

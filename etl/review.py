@@ -108,8 +108,8 @@ def _review_values(version: Version) -> None:
                 log.warning(warning, extra={"topic": topic})
     if constant := _constant_numbers(version):
         log.warning(
-            f"Training rows hold one value of {_some(constant)}, so a model cannot learn what another means, and "
-            "would score it at random. Leave such a column out of the recipe until it varies."
+            f"Training rows hold one value of {_some(constant)}, so a model cannot learn what another means. The "
+            "default model ignores such a column. For any other, leave it out of the recipe until it varies."
         )
 
 

@@ -25,7 +25,7 @@ from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models import checks, plugins, probe, registry
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs import checkpoints, journal, warm_start
-from ctrmill.train.runs.plan import Plan, Request, plan
+from ctrmill.train.runs.plan import TrainPlan, TrainRequest, plan
 from ctrmill.train.runs.run import LOGS, Run, claim
 from ctrmill.train.tasks import kinds
 from ctrmill.train.vectors.seeding import seed_field
@@ -43,7 +43,7 @@ class Trained:
     profile: Profile | None
 
 
-def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
+def _start(network: Network, planned: TrainPlan, vectors: dict[str, Run]) -> State:
     """Give the network its first weights, which must be the same on every host."""
     record, newest, sources = planned.run.record, planned.versions[-1], []
     if record.last:
@@ -65,7 +65,7 @@ def _start(network: Network, planned: Plan, vectors: dict[str, Run]) -> State:
     return record.last.state if record.last else State()
 
 
-def _save(run: Run, network: Network, request: Request, state: State) -> None:
+def _save(run: Run, network: Network, request: TrainRequest, state: State) -> None:
     """Write a checkpoint, decide whether it is the best, and commit the run's record."""
     last, scheduled = run.record.last, run.record.scheduled
     if last and last.state == state:
@@ -142,7 +142,7 @@ def _redraw(folder: WorkingCopy) -> None:
         report.add(Run.open(folder.location))
 
 
-def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
+def _loop(request: TrainRequest, planned: TrainPlan, towers: Towers) -> Loop:
     """Build the network and its loop, ready for the first step. It writes nothing."""
     run, settings, versions = planned.run, planned.settings, planned.versions
     towers.hosts.agree(
@@ -169,7 +169,7 @@ def _loop(request: Request, planned: Plan, towers: Towers) -> Loop:
     return Loop(network, training, validate, state, request.max_steps, request.watch, save=save)
 
 
-def train(request: Request) -> Trained:
+def train(request: TrainRequest) -> Trained:
     """Train the run that `request` describes to its end, or go on with it."""
     towers = Towers(request.towers, request.device, cluster=True)
     hosts, folder = towers.hosts, WorkingCopy(request.out)

@@ -84,7 +84,7 @@ class FieldRates:
 
 
 @dataclass(frozen=True)
-class Description(VersionSummary):
+class VersionDescription(VersionSummary):
     """The result of `versions show`."""
 
     lineage: tuple[str, ...]  # the parent first
@@ -161,9 +161,9 @@ def listing(root: str) -> VersionList:
     return VersionList(tuple(sorted(found, key=lambda summary: summary.created, reverse=True)), tuple(unreadable))
 
 
-def describe(version: Version) -> Description:
+def describe(version: Version) -> VersionDescription:
     manifest = version.manifest
-    return Description(
+    return VersionDescription(
         **vars(summarise(version)),
         lineage=tuple(ancestor.id for ancestor in manifest.lineage),
         settings=settings(manifest),

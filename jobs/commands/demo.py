@@ -47,6 +47,8 @@ def demo(*, out: Annotated[Location, Flag("The demo's folder.", "DIR")] = "out/d
         split: synth(rows=rows, out=logs[split], seed=seed, overwrite=True)
         for seed, (split, rows) in enumerate(ROWS.items())
     }
-    ran = run(logs["train"], valid=logs["valid"], test=logs["test"], out=root, epochs=EPOCHS, overwrite=True)
+    ran = run(
+        logs["train"], valid=logs["valid"], test=logs["test"], out=root, model="deepfm", epochs=EPOCHS, overwrite=True
+    )
     report.add(Run.open(root / RUN), GeneratedData(best_auc=made["test"].best_auc))
     return Demo(**vars(ran), best_auc=made["test"].best_auc)

@@ -165,10 +165,10 @@ def fit(
         tensorboard=None if tensorboard else False,
     )
     start(plugin)
-    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.runs.plan import TrainRequest
     from ctrmill.train.training import train
 
-    request = Request(
+    request = TrainRequest(
         versions=versions,
         out=folder,
         model=model,

@@ -28,7 +28,7 @@ from ctrmill.train.runs.run import Run, claim, to_resume
 from ctrmill.train.settings import matching
 
 if TYPE_CHECKING:
-    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.runs.plan import TrainRequest
 
 DATA, RUN, RECIPE = "data", "run", "recipe.toml"
 LEAST_ROWS, LEAST_OF_A_CLASS = 100, 10  # in all splits together, for the default model
@@ -111,10 +111,10 @@ def run(
     if unknown := ({*each(by)} - {*schema.dense, *schema.sparse, *schema.lists} | {*each(gauc)}) - {*schema.keys}:
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
     start(plugin)
-    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.runs.plan import TrainRequest
     from ctrmill.train.training import train
 
-    request = Request(
+    request = TrainRequest(
         versions=(),
         out=folder,
         model=model,
@@ -191,7 +191,7 @@ def _require_enough(version: Version) -> None:
                 )
 
 
-def _rehearse(request: "Request", resumed: Run | None, recipe: Recipe) -> None:
+def _rehearse(request: "TrainRequest", resumed: Run | None, recipe: Recipe) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
     from ctrmill.train.devices.hosts import in_cluster
     from ctrmill.train.devices.towers import Towers

@@ -77,10 +77,10 @@ def slim(
     start(plugin)
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods, slimming
-    from ctrmill.train.runs.plan import Request, choose_settings
+    from ctrmill.train.runs.plan import TrainRequest, choose_settings
 
     quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
-    request = Request(
+    request = TrainRequest(
         versions=versions,
         out=folder,
         overrides=changes,

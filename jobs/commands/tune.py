@@ -87,11 +87,11 @@ def tune(
     versions = fitting.open_versions(datasets)
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
     start(plugin)
-    from ctrmill.train.runs.plan import Request
+    from ctrmill.train.runs.plan import TrainRequest
     from ctrmill.train.tuning import study
     from ctrmill.train.tuning.search import Search
 
-    request = Request(
+    request = TrainRequest(
         versions=versions,
         out=folder,
         model=model,

@@ -15,7 +15,7 @@ def list_versions(store: Store) -> describe.VersionList:
     return describe.listing(files.absolute(store))
 
 
-def show_version(dataset: Dataset) -> describe.Description:
+def show_version(dataset: Dataset) -> describe.VersionDescription:
     """Show a version's settings, lineage and logs, and each field's missing rate, rare rate and coverage."""
     return describe.describe(open_version(dataset))
 

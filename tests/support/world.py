@@ -22,12 +22,12 @@ class World:
         return ctrmill.prepare(log, out=self.folder / "store", split="1,0,0", shuffle=False, parts=1, **flags).path
 
     def _run(self, model="deepfm", drop=(), towers=None, **settings):
-        from ctrmill.train.runs.plan import Request
+        from ctrmill.train.runs.plan import TrainRequest
         from ctrmill.train.training import train
 
         small = {key: value for key, value in shop.SMALL.items() if key not in UNUSED.get(model, ())}
         out = self.folder / f"run-{self.run.cache_info().misses}"
-        request = Request(
+        request = TrainRequest(
             versions=[open_version(self.data)],
             out=out,
             model=model,

@@ -16,7 +16,7 @@ from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.scorer import BATCH_ROWS, Scorer, require_click_model
 from ctrmill.train.models import registry
-from ctrmill.train.runs.plan import Request, choose_settings
+from ctrmill.train.runs.plan import TrainRequest, choose_settings
 from ctrmill.train.runs.run import RECORD, Run, delete
 from ctrmill.train.runs.sample import sample
 from ctrmill.train.tasks.figures import Figures
@@ -63,7 +63,7 @@ def losers(order: Sequence[str], groups: Sequence[Quota]) -> list[str]:
     return [name for group, count in groups for name in [name for name in order if name in group][count:]]
 
 
-def fine_tune(request: Request) -> Run:
+def fine_tune(request: TrainRequest) -> Run:
     """Train the slimmed model for an epoch at low rates, as the run's own would overfit it, and publish its run.
 
     That pace is for this pass alone. The new run gets the older one's back, as a warm start takes a run's settings.

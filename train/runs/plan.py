@@ -30,7 +30,7 @@ _OWN = "trainable", "part_count", "streams", "scoring_precision"  # settings tha
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class TrainRequest:
     versions: Sequence[Version]
     out: files.Location
     model: files.Location | None = None  # unset: the settings of the run that is resumed or warm-started
@@ -58,7 +58,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainPlan:
     run: Run  # not yet on disk, unless it has a checkpoint
     settings: Settings
     versions: list[Version]  # the newest last
@@ -91,7 +91,7 @@ def _window(versions: Sequence[Version]) -> list[Version]:
     return [with_ids_of(version, ordered[-1]) for version in ordered]
 
 
-def _suggested(request: Request, given: dict[str, Any]) -> dict[str, Any]:
+def _suggested(request: TrainRequest, given: dict[str, Any]) -> dict[str, Any]:
     """The settings that an architecture takes from its data. A warm start keeps the widths that its weights have."""
     kind, older = registry.ARCHITECTURES.get(str(given.get("architecture"))), request.warm_start
     if not (kind and request.versions):
@@ -103,7 +103,7 @@ def _suggested(request: Request, given: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def choose_settings(request: Request, resumed: Run | None, hosts: int = 1) -> Settings:
+def choose_settings(request: TrainRequest, resumed: Run | None, hosts: int = 1) -> Settings:
     """The request's changes, over the settings of its --model, or else of the run that it goes on or starts from."""
     model = request.model
     if model is None and resumed:
@@ -170,7 +170,7 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None, s
     )
 
 
-def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
+def plan(request: TrainRequest, folder: WorkingCopy, hosts: int = 1) -> TrainPlan:
     versions = _window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
     resumed = to_resume(folder, request.resume, request.overwrite)
@@ -179,7 +179,7 @@ def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
     if resumed and resumed.record.last:
         _require_same(resumed, settings, data)
         record = replace(resumed.record, settings=asdict(settings), plugin=plugin, data=data)
-        return Plan(Run(folder, record), settings, versions)
+        return TrainPlan(Run(folder, record), settings, versions)
 
     if request.resume:
         terminal.log.info("%s has no checkpoint yet, so training starts from the beginning.", request.out)
@@ -198,4 +198,4 @@ def plan(request: Request, folder: WorkingCopy, hosts: int = 1) -> Plan:
         data=data,
         warm_start=str(older.folder) if older else None,
     )
-    return Plan(Run(folder, record), settings, versions)
+    return TrainPlan(Run(folder, record), settings, versions)

@@ -15,7 +15,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.train.runs.checkpoints import settings_of
-from ctrmill.train.runs.plan import Request, choose_settings
+from ctrmill.train.runs.plan import TrainRequest, choose_settings
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.settings import DEFAULT_EPOCHS
 from ctrmill.train.tasks.kinds import monitored
@@ -45,11 +45,11 @@ def _quiet() -> Iterator[None]:
 class Search:
     study: Study
     space: Space
-    request: Request  # of the first trial
+    request: TrainRequest  # of the first trial
     deadline: float  # on the monotonic clock
 
     @staticmethod
-    def open(request: Request, search: SearchSource | None, minutes: float | None, prune: bool) -> "Search":
+    def open(request: TrainRequest, search: SearchSource | None, minutes: float | None, prune: bool) -> "Search":
         base = choose_settings(request, None)
         if base.architecture == "word2vec":
             raise UsageError("`tune` is for click models: word2vec has no validation metric to choose by.")
