@@ -31,7 +31,7 @@ HEADER = "click,time,user.id,item,ad,extra.coupon,hist.item"
 def rows_of(day):
     return [
         SimpleNamespace(
-            click=int((n + day) % 7 < 2 + n % 3),
+            click=int((n + day) % 7 < 1 + n % 5),
             time=1_709_251_200 + 86_400 * day + 300 * n,
             user=n % 5 or None,
             item=n % 7,

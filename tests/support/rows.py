@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.vocabulary import FieldSummary
 from ctrmill.formats.records import parts
 from ctrmill.formats.store.manifest import Ancestor, Manifest, Split
@@ -76,7 +78,8 @@ def version(folder, train, valid=(), test=(), *, schema=SCHEMA, format="parquet"
         )
         for split, batches in {"train": train, "valid": valid, "test": test}.items()
     }
-    files.write_bytes(files.join(path, VOCABULARY), b"")
+    with files.atomic_output(files.join(path, VOCABULARY)) as sink:
+        pq.write_table(vocabulary.SCHEMA.empty_table(), sink)
     lineage = (Ancestor(parent.manifest.id, parent.manifest.encoding),) if parent else ()
     manifest = Manifest(
         id=name, format=format, schema=schema, ids=ids + grow, encoding=f"encoding-{grow}", splits=splits

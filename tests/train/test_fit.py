@@ -30,6 +30,7 @@ def column(folder, key):
 def test_it_learns_and_writes_its_journal(cli, data, tmp_path):
     outcome = cli(
         "fit",
+        "--model=deepfm",
         data.path,
         "--out",
         tmp_path,
@@ -92,7 +93,7 @@ def test_part_count_and_no_tensorboard(cli, data, tmp_path):
         (("--set", "init_range=1e39"), "init_range must be above 0 and at most 1000"),
         (("--device", "gpu"), "--device is gpu, but TensorFlow can use no GPU"),
         (("--model", "lr", "--set", "embedding_dim=4"), "unknown key 'embedding_dim'"),
-        (("--model", "deepfn"), "The presets are: dcnv2"),
+        (("--model", "deepfn"), "The presets are: auto, dcnv2"),
         (("--batch-size", 0), "batch_size must be above 0"),
         (("--part-count", 4), "has 3 train parts"),
         (("--trainable", "nothing"), "matches nothing. The names are: vectors"),
@@ -125,7 +126,7 @@ def test_overwrite_replaces_a_run_even_a_damaged_one_and_nothing_else(cli, data,
 
 def test_tables_that_cannot_fit_are_refused_before_they_are_allocated(cli, tmp_path):
     huge = version(tmp_path / "store", [rows(5)], ids=10**12)
-    outcome = cli("fit", huge.path, "--out", tmp_path / "run")
+    outcome = cli("fit", "--model=deepfm", huge.path, "--out", tmp_path / "run")
     assert outcome.code == 2
     assert "108.0 TB" in outcome.err
     assert "--shard-tables" in outcome.err

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import terminal
 from ctrmill.train.data.fields import IdRanges, Ids
 from ctrmill.train.embeddings import hashing
+from ctrmill.train.embeddings.averaging import LAG
 from ctrmill.train.embeddings.optimizers import Gap, Rule
 from ctrmill.train.settings import Precision, TableDevice
 
@@ -50,12 +51,14 @@ def chunks(rows: int) -> Iterator[Ids]:
 def row_layout(spec: TableSpec, rule: Rule | None, l2: float) -> dict[str, tuple[int, tf.DType]]:
     """Give the width and type of each array that a table keeps. A frozen table, with no rule, has only weights.
 
-    With L2 there is a `clock` too: the value of `now` when the row was last written.
+    With L2 or averages, there is a `clock` too: the value of `now` when the row was last written.
     """
     dtype = tf.as_dtype(spec.dtype)
     slots = rule.slots((spec.dim,)) if rule else {}
     layout = {name: (width, dtype if width > 1 else tf.float32) for name, (width,) in slots.items()}
-    return {"weights": (spec.dim, dtype)} | layout | ({"clock": (2, tf.float64)} if rule and l2 else {})
+    return (
+        {"weights": (spec.dim, dtype)} | layout | ({"clock": (2, tf.float64)} if rule and (l2 or LAG in slots) else {})
+    )
 
 
 def up_to_date(rows: Mapping[str, tf.Tensor], rule: Rule | None, l2: float, now: tf.Tensor) -> Tensors:
@@ -106,7 +109,7 @@ class Table:
         gradient = gradient + self.l2 * weights if self.l2 else gradient
         change, slots = self.rule.step(gradient, slots, rate, tf.cast(after[0], tf.float32))
         written = {"weights": weights - change, **slots}
-        if self.l2:
+        if "clock" in self.layout:
             written["clock"] = tf.broadcast_to(after, [tf.size(places), 2])
         for name, values in written.items():
             variable = self.variables[holder][name]

@@ -151,7 +151,7 @@ class Stored:
         """Like `rows`, in float32, as they score: with the L2 decay that they had missed, and as averages if kept."""
         rule = table_rule(self.settings)
         kept = [part for part in ("clock", *rule.slots((1,))) if f"{table}.{part}" in self.checkpoint.arrays]
-        if not {"clock", LAG} & {*kept}:
+        if "clock" not in kept:
             return {part: np.asarray(values, np.float32) for part, values in self.rows(table, ids, parts).items()}
         with tf.device("CPU:0"):
             tensors = {part: tf.constant(values) for part, values in self.rows(table, ids, ["weights", *kept]).items()}

@@ -92,12 +92,14 @@ def _window(versions: Sequence[Version]) -> list[Version]:
 
 
 def _suggested(request: TrainRequest, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that an architecture takes from its data. A warm start keeps the widths that its weights have."""
+    """The settings that an architecture takes from its data. Those of a warm start or of --vectors keep their widths."""
     kind, older = registry.ARCHITECTURES.get(str(given.get("architecture"))), request.warm_start
     if not (kind and request.versions):
         return {}
     rows, held_out = (sum(each.manifest.splits[name].rows for each in request.versions) for name in ("train", "valid"))
     found = kind.suggested(Fields.of(request.versions[-1].manifest), rows, held_out > 0)
+    for run in request.vectors.values() if found else ():
+        found["embedding_dim"] = run.record.settings["embedding_dim"]
     if older and older.architecture == given["architecture"]:
         found |= {key: older.record.settings[key] for key in ("embedding_dim", "hidden_units") if key in found}
     return found

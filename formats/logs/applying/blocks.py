@@ -36,8 +36,11 @@ def to_block(rows: RawRows, recipe: Recipe) -> Block:
     return Block(table, rows.rejected(), respelled)
 
 
-def _has_currency(column: pa.Array) -> bool:
-    values = column.dictionary if pa.types.is_dictionary(column.type) else column
+def _has_currency(column: cells.Column) -> bool:
+    if column.type != pa.string() and not pa.types.is_dictionary(column.type):
+        return False
+    whole = cells.unchunked(column)
+    values = whole.dictionary if pa.types.is_dictionary(whole.type) else whole
     return bool(values.type == pa.string() and cells.without_currency(values) is not values)
 
 

@@ -116,7 +116,7 @@ def test_an_unlabelled_log_is_read_only_when_asked(rows, clean, tmp_path):
     [
         (HEADED.replace("views", "veiws"), "no column 'views', though it has 'veiws'"),
         (text([[*HEADER, "site"], *([*row, "b"] for row in ROWS)]), "several columns named 'site'"),
-        (text([HEADER, *changed(1, "${}".format)]), r"line 2: 'unit price' is '\$0.5'"),
+        (text([HEADER, *changed(1, "{} kg".format)]), "line 2: 'unit price' is '0.5 kg'"),
         (text([HEADER, *changed(0, {"0": "-1", "1": "2"}.get)]), "line 2: the label 'clicked' is '-1'"),
         (text(changed(2, lambda cell: f"{int(cell):,}".replace(",", "."))), "line 6: 'views' is '1.000'. Pass --dec"),
         ('[{"clicked": 1}]\n', "is JSON, but not one object a line"),
@@ -249,7 +249,7 @@ def test_a_vector_is_read_in_its_usual_spellings_and_otherwise_rejects_its_row(t
 
 
 def test_a_number_that_mostly_cannot_be_read_below_the_first_rows_publishes_nothing(tmp_path):
-    log = save(tmp_path / "log", "y,n\n" + "1,5\n" * 300 + "0,$5\n" * 400)
+    log = save(tmp_path / "log", "y,n\n" + "1,5\n" * 300 + "0,5 kg\n" * 400)
     with pytest.raises(DataError, match="values of 'n' in the training rows cannot be read"):
         ctrmill.prepare(log, recipe={"labels": ["y"], "numbers": [{"fields": ["n"]}]}, out=tmp_path / "store")
     assert not list(tmp_path.glob("store/*/manifest.json"))

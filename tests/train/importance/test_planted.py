@@ -25,7 +25,15 @@ def run(tmp_path_factory):
     assert {field.name: field.ids for field in manifest.fields}["C7"] > 1000 and "C7" in WORLD.roles.noise
     splits = batch.slice(0, 64_000), batch.slice(64_000, 72_000), batch.slice(72_000, 80_000)
     data = generated.stored(folder / "data", manifest, *splits)
-    ctrmill.fit(data, out=folder / "run", batch_size=256, epochs=2, set={"learning_rate": 0.002}, tensorboard=False)
+    ctrmill.fit(
+        data,
+        out=folder / "run",
+        model="deepfm",
+        batch_size=256,
+        epochs=2,
+        set={"learning_rate": 0.002},
+        tensorboard=False,
+    )
     return folder / "run"
 
 

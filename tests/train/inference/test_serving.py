@@ -185,7 +185,7 @@ def test_an_overflow_has_no_score_and_json_can_leave_a_number_out(tmp_path):
     pq.write_table(table, tmp_path / "log.parquet")
     recipe = {"labels": ["y"], "numbers": [{"fields": ["a", "b"], "transform": "standard"}]}
     ctrmill.prepare(tmp_path / "log.parquet", recipe=recipe, out=tmp_path / "data")
-    ctrmill.fit(tmp_path / "data", out=tmp_path / "run", max_steps=2)
+    ctrmill.fit(tmp_path / "data", out=tmp_path / "run", model="deepfm", max_steps=2)
     model = tf.saved_model.load(ctrmill.export(tmp_path / "run", out=tmp_path / "models").path)
     numbers = [np.nan, 2.5, *np.logspace(18, 25, 28)]
     pq.write_table(pa.table({"a": numbers, "b": numbers}), tmp_path / "odd.parquet")

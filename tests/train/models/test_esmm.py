@@ -93,7 +93,9 @@ def funnel(tmp_path_factory):
     )
     # The rival gets as many steps, and keeps its best model by conversions, where ESMM goes by clicks.
     rival = settings | {"label": "conversion", "batch_size": 128}
-    ctrmill.fit(generated.stored(folder / "clicked", manifest, *clicked), out=folder / "rival", set=rival)
+    ctrmill.fit(
+        generated.stored(folder / "clicked", manifest, *clicked), out=folder / "rival", model="deepfm", set=rival
+    )
     return folder, test
 
 

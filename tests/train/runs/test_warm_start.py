@@ -50,7 +50,7 @@ def first(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def older(first, tmp_path_factory):
-    return ctrmill.fit(first, out=tmp_path_factory.mktemp("older"), set=SMALL, max_steps=12).path
+    return ctrmill.fit(first, out=tmp_path_factory.mktemp("older"), set=SMALL, max_steps=40).path
 
 
 @pytest.mark.slow
