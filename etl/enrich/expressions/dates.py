@@ -19,7 +19,9 @@ from ctrmill.formats.features.times import DAY, END_SECOND, FIRST_SECOND, MICROS
 # Each takes the seconds since 1970 on the zone's clock.
 _PARTS: dict[str, Callable[[Any], Any]] = {
     **{name: PARTS[name] for name in ("year", "quarter", "month", "day", "hour", "minute", "weekday")},
-    **{"dayofmonth": PARTS["day"], "dayofyear": PARTS["day_of_year"], "weekofyear": PARTS["week"]},
+    "dayofmonth": PARTS["day"],
+    "dayofyear": PARTS["day_of_year"],
+    "weekofyear": PARTS["week"],
     "dayofweek": lambda clock: (clock // DAY + 4) % 7 + 1,  # Sunday is 1
     "second": lambda clock: clock % 60,
 }

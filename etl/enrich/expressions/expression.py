@@ -152,7 +152,7 @@ class _Walk:
     def _literal(self, node: Literal, rows: int) -> Value:
         value, places = node.value, None
         if isinstance(value, Decimal):
-            value, places = float(value), min(-int(value.as_tuple().exponent), 18)
+            places, value = min(-int(value.as_tuple().exponent), 18), float(value)
         if type(value) is int and not -(2**63) <= value < 2**63:
             raise UsageError(f"{value!s:.40} does not fit in 64 bits. Put it in quotes, to compare it as text.")
         small = type(value) is int and -(2**31) <= value < 2**31

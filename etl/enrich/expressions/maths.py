@@ -14,11 +14,9 @@ from ctrmill.etl.enrich.expressions.casts import BIGINT, DATE, DOUBLE, only, wit
 from ctrmill.etl.enrich.expressions.values import Function, Value, decimal_places, number_type
 from ctrmill.formats.core.errors import UsageError
 
-_OF_ONE = {
-    **{"sqrt": np.sqrt, "cbrt": np.cbrt, "exp": np.exp, "expm1": np.expm1, "sign": np.sign, "signum": np.sign},
-    **{"sin": np.sin, "cos": np.cos, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan},
-    **{"tanh": np.tanh, "radians": np.radians, "degrees": np.degrees},
-}
+_OF_ONE = {"sqrt": np.sqrt, "cbrt": np.cbrt, "exp": np.exp, "expm1": np.expm1, "sign": np.sign, "signum": np.sign}
+_OF_ONE |= {"sin": np.sin, "cos": np.cos, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
+_OF_ONE |= {"tanh": np.tanh, "radians": np.radians, "degrees": np.degrees}
 
 
 def half_up(values: Any, places: int) -> Any:

@@ -12,11 +12,9 @@ from ctrmill.formats.core.errors import UsageError
 MAX_CHARACTERS, MAX_BRACKETS, MAX_DEPTH = 20_000, 20, 100
 
 _SPLIT = "Split it into several columns."
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "intdiv": "div", "dpipe": "concat"},
-    **{"eq": "=", "neq": "!=", "lt": "<", "lte": "<=", "gt": ">", "gte": ">=", "nullsafeeq": "<=>", "is": "<=>"},
-    **{"like": "like", "ilike": "ilike", "regexplike": "rlike", "not": "not", "neg": "negative"},
-}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "intdiv": "div", "dpipe": "concat"}
+_OPERATORS |= {"eq": "=", "neq": "!=", "lt": "<", "lte": "<=", "gt": ">", "gte": ">=", "nullsafeeq": "<=>", "is": "<=>"}
+_OPERATORS |= {"like": "like", "ilike": "ilike", "regexplike": "rlike", "not": "not", "neg": "negative"}
 _NESTING = {"L_PAREN": 1, "L_BRACKET": 1, "CASE": 1, "R_PAREN": -1, "R_BRACKET": -1, "END": -1}
 _LAST_OF_A_VALUE = {"IDENTIFIER", "NUMBER", "STRING", "RAW_STRING", "R_PAREN", "R_BRACKET", "NULL", "TRUE", "FALSE"}
 _FIRST_WORDS = {"not", "null", "true", "false", "case", "when"}
@@ -90,7 +88,7 @@ def _mark_names(tokens: list[Any]) -> None:
         elif word == "select":
             raise unlisted("a subquery")
         elif following == "FROM" and before.token_type.name == "L_PAREN":  # extract's field
-            token.token_type, after_value = TokenType.STRING, True
+            token.token_type, token.text, after_value = TokenType.STRING, f"{word}()", True
         elif before.token_type.name in ("ALIAS", "DCOLON") or following == "FROM":  # a type, or `distinct`
             after_value = True
         elif after_value:
@@ -166,5 +164,5 @@ def _call(found: Any) -> tuple[str, list[Any]]:
     if key == "dot" and found.expression.key == "identifier":
         return "[]", [this, Literal(found.expression.name)]
     if key == "extract":
-        return "date_part", [Literal(this.name), found.expression]
+        return "date_part", [Literal(this.name.removesuffix("()")), found.expression]
     raise unlisted("a window" if key == "window" else found.sql("spark").replace("()`", "`").replace("`", ""))
