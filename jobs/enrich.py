@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
-from importlib.util import find_spec
+from itertools import permutations
 from typing import Annotated, Any, Unpack
 
 from rich.console import Group
@@ -18,7 +18,7 @@ from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage import files
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Flag, Location
-from ctrmill.jobs.prepare import MaxRejected
+from ctrmill.jobs.prepare import Master, MaxRejected
 
 SpecFile = Annotated[Location | Mapping[str, Any], Flag("A TOML file that says what to add.", "FILE", str)]
 Earlier = Annotated[
@@ -29,10 +29,11 @@ Since = Annotated[
     str | date | None, Flag("Write the rows from this time on, those of --earlier too.", "TIME", str | None)
 ]
 Until = Annotated[
-    str | date | None, Flag("All logs are whole up to this time. By default, their latest.", "TIME", str | None)
+    str | date | None,
+    Flag("All logs are whole up to this time. By default, each up to its own last.", "TIME", str | None),
 ]
 Latest = Annotated[Location | None, Flag("Also write each key's latest histories and counts, for serving.", "DIR")]
-Master = Annotated[str | None, Flag("A Spark master, or sc://HOST for Spark Connect. By default, local[*].", "URL")]
+StateFolder = Annotated[Location | None, Flag("Go on from the state in this folder or URI, and leave the next.", "DIR")]
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ class Enriched(Result):
     def __rich__(self) -> Group:
         lines = [f"Wrote {self.rows:,} rows of {len(self.columns):,} columns; {self.rejected:,} rows rejected."]
         if self.held_back:
-            lines.append(
-                f"Held back {self.held_back:,} recent rows. A later run gets them with --since {self.next_since}"
-            )
+            cause = f", which wait for more of {self.held_by}" if self.held_by else ""
+            lines.append(f"Held back {self.held_back:,} recent rows{cause}.")
+            flag = f"--state {self.state}" if self.state else f"--since {self.next_since}"
+            lines.append(f"A later run gets them with {flag}")
         lines += [f"{place}: {share:.2%} of the rows have no match." for place, share in self.unmatched.items()]
         lines += [
             f"{name}: 1 in {count / max(self.rows, 1):.2%} of the rows." for name, count in self.positives.items()
@@ -57,6 +59,7 @@ def enrich(
     *,
     spec: SpecFile,
     out: Annotated[Location, Flag("A new folder or URI, for Parquet files.", "DIR")],
+    state: StateFolder = None,
     earlier: Earlier = None,
     since: Since = None,
     until: Until = None,
@@ -76,7 +79,7 @@ def enrich(
     gives a DataFrame or other paths in place of a `logs` of the spec, as in `{"items.csv": items}`.
     """
     from ctrmill.etl.engines.choice import find_session
-    from ctrmill.etl.engines.installed import LEAST_SPARK, require
+    from ctrmill.etl.enrich import job
     from ctrmill.etl.enrich.request import EnrichRequest
     from ctrmill.etl.enrich.spec import Spec
     from ctrmill.etl.request import check_max_rejected
@@ -94,19 +97,18 @@ def enrich(
         raise UsageError(f"`tables` has '{min(unknown)}', and the spec's `logs` are: {', '.join(paths) or 'none'}.")
     sides = {name: frames.paths_or_frame(given) for name, given in {**paths, **(tables or {})}.items()}
     new, old = frames.paths_or_frame(logs), frames.paths_or_frame(earlier)
-    out, latest = files.absolute(out), None if latest is None else files.absolute(latest)
+    out = files.absolute(out)
+    latest, state = (None if each is None else files.absolute(each) for each in (latest, state))
     if not new:
         raise UsageError("No logs were given. Name a file, a folder or a glob.")
-    if latest and f"{latest}/".startswith(f"{out}/"):
-        raise UsageError("--latest must be outside --out, or `prepare` would read its files as logs.")
-    if not find_spec("pyspark"):
-        raise UsageError("`enrich` needs PySpark: `pip install 'ctrmill[spark]'`, or your cluster's spark-submit.")
-    require(None, LEAST_SPARK, "`enrich`")  # an older one would fail in the import below
-    from ctrmill.etl.enrich import job
-
+    if state and (old or since is not None):
+        raise UsageError("--state takes the place of --earlier and --since. Give the earlier logs to its first run.")
+    for (flag, inner), (other, outer) in permutations({"--out": out, "--latest": latest, "--state": state}.items(), 2):
+        if inner and outer and other != "--latest" and f"{inner}/".startswith(f"{outer}/"):
+            raise UsageError(f"{flag} must be outside {other}, which holds only its own files.")
     start, end = (None if time is None else str(time) for time in (since, until))
     request = EnrichRequest(
-        checked, new, old, sides, Reading(**flags), out, latest, start, end, max_rejected, overwrite
+        checked, new, old, sides, Reading(**flags), out, latest, state, start, end, max_rejected, overwrite
     )
     return Enriched(**vars(job.run(request, spark or find_session([new, old, *sides.values()]), master)))
 

@@ -33,7 +33,7 @@ def find_session(logs: Iterable[PathsOrFrame]) -> Any:
 
 
 @contextmanager
-def open_engine(spark: Any, master: str | None, store: str) -> Iterator[Engine]:
+def open_engine(spark: Any, master: str | None, store: str, user: str = "`prepare`") -> Iterator[Engine]:
     """Give the Spark engine if there is a session, a master or spark-submit, and the local engine otherwise."""
     if not (spark or master or is_submitted()):
         with ExitStack() as stack:
@@ -42,10 +42,10 @@ def open_engine(spark: Any, master: str | None, store: str) -> Iterator[Engine]:
     if not find_spec("pyspark"):
         raise UsageError(
             "--master needs PySpark: `pip install 'ctrmill[spark]'`, or start the job with your cluster's "
-            "spark-submit. Without --master, `prepare` runs on this machine's cores."
+            f"spark-submit. Without --master, {user} runs on this machine's cores."
         )
-    require(None, LEAST_SPARK, "`prepare`")  # an older one would fail in the import below
+    require(None, LEAST_SPARK, user)  # an older one would fail in the import below
     from ctrmill.etl.engines.spark import connect
 
-    with connect(spark, master, store, "`prepare`") as engine:
+    with connect(spark, master, store, user) as engine:
         yield engine

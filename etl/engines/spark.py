@@ -14,7 +14,6 @@ from functools import cached_property, partial, reduce
 from typing import TypeAlias
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.types import StructType
 
 from ctrmill.etl.engines import session, shipping, spark_tasks, spill
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
@@ -49,11 +48,11 @@ class SparkEngine(Engine):
                 terminal.log.warning(f"--master {master} is ignored, as Spark is already running.")
             self.start()  # in cluster mode, YARN fails a driver that has no session after 100 seconds
 
-    def start(self, settings: dict[str, str] | None = None) -> SparkSession:
-        """Return the session, after starting one with these `settings` if there is none."""
+    def start(self) -> SparkSession:
+        """Return the session, after starting one if there is none."""
         if self._session is None:
             with terminal.progress("Starting Spark", None):
-                self._session = self._stack.enter_context(session.start(self._master, settings))
+                self._session = self._stack.enter_context(session.start(self._master))
         require(self._session, LEAST_SPARK, self._user)
         return self._session
 
@@ -76,14 +75,12 @@ class SparkEngine(Engine):
     def range(self, count: int, partitions: int) -> DataFrame:
         return self.spark.range(0, count, 1, max(1, min(count, partitions))).toDF("key")
 
-    def apply(
-        self, dataset: _Dataset, task: Callable[[int, Batches], Batches], schema: StructType | str = _SCHEMA
-    ) -> DataFrame:
+    def apply(self, dataset: _Dataset, task: Callable[[int, Batches], Batches]) -> DataFrame:
         _ = self.spark  # executors need the package before a task can be sent
         if isinstance(dataset, list):
             task = partial(spill.feed, task, dataset)
             dataset = self.range(len(dataset), len(dataset))
-        return dataset.mapInArrow(partial(spark_tasks.run, task), schema)
+        return dataset.mapInArrow(partial(spark_tasks.run, task), _SCHEMA)
 
     def shuffle(
         self, title: str, sources: Sequence[_Dataset], partitions: int, keys_each: int = 1, *, ordered: bool = False
@@ -113,10 +110,6 @@ class SparkEngine(Engine):
     def save(self, title: str, frame: DataFrame) -> list[spill.Spill]:
         """Compute `frame` now, into a scratch file for each partition. The files last until the job ends."""
         return self.persist(title, frame, spill.as_one_output, 1)[1][0]
-
-    def cache(self, frame: DataFrame) -> DataFrame:
-        """Compute `frame` now, and return a frame that reads the saved rows."""
-        return self.apply(self.save("Saving rows", frame), spill.unchanged, frame.schema)
 
     @cached_property
     def _spills(self) -> str:

@@ -1,88 +1,100 @@
-"""The columns that a step may use. In SQL each has a name of ours, so users' names are never read as SQL."""
+"""The columns that a step may use, and their values as keys, numbers or items of a list."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import count
 
-from pyspark.sql import types
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import cells
+from ctrmill.formats.features.times import TimeFormat
 from ctrmill.formats.logs.detecting.matching import name_key
 
 _NUMBERS = count()
+_BETWEEN, _ESCAPES = "\x1f", (("\x1e", "\x1e0"), ("\x1f", "\x1e1"))  # for a key of several columns
 
 
 @dataclass(eq=False)
 class Column:
     name: str
-    type: types.DataType
-    outcomes: frozenset["Column"] = frozenset()  # its value is known only once all of these are
+    type: pa.DataType
+    outcomes: frozenset[str] = frozenset()  # the `known_at` of each outcome that its value waits for
     is_read: bool = False  # from a log, and not made by a step
     is_member: bool = False  # it lies inside another column, as `user.id` does, and so is not written
-    is_time: bool = False  # it spells its log's column `time`
-    sql: str = field(default_factory=lambda: f"_ctrmill_{next(_NUMBERS)}")
-    number_for: str | None = None  # a key of the spec that takes this text as numbers. The reader then parses it
+    time_format: TimeFormat | None = None  # if it is its log's column `time`
+    decimal: str | None = None  # its log's --decimal
+    number_for: str | None = None  # a key of the spec that takes this text as numbers. The reader then checks it
+    slot: str = field(default_factory=lambda: f"c{next(_NUMBERS)}")  # its name in a batch, which no other has
 
     @property
     def is_text(self) -> bool:
-        return isinstance(self.type, types.StringType)
-
-    @property
-    def is_plain(self) -> bool:
-        return not isinstance(self.type, types.ArrayType | types.MapType | types.StructType)
-
-    @property
-    def parsed(self) -> str:
-        """The column of the numbers that the reader found in this text, with infinity where it found none."""
-        return f"{self.sql}_number"
+        return bool(self.type == pa.string())
 
     @property
     def known_at(self) -> str:
-        """The column of the time at which this outcome became known."""
-        return f"{self.sql}_known"
-
-    @property
-    def stored(self) -> list[str]:
-        """What a frame holds of a column that is read from a log."""
-        return [self.sql, self.parsed] if self.number_for else [self.sql]
+        """The name, in a batch, of the time at which this outcome became known."""
+        return f"{self.slot}_known"
 
     def take_as_number(self, place: str) -> None:
         if self.is_text and self.is_read:
             self.number_for = self.number_for or place
 
-    def as_number(self) -> str:
-        """SQL for its value as a double, or null."""
-        value = self.parsed if self.number_for else f"try_cast({self.sql} as double)"
-        return f"if(abs({value}) < double('infinity'), {value}, null)"
+    def numbers(self, rows: pa.RecordBatch) -> pa.Array:
+        """Its values as doubles, with null for any that is missing, unreadable or infinite."""
+        own = rows[self.slot]
+        plain = pa.types.is_floating(own.type) or own.type == pa.bool_()
+        values = own.cast(pa.float64()) if plain else pa.array(cells.numbers(own, self.decimal))
+        return pc.if_else(pc.is_finite(values), values, None)
 
-    def as_present(self) -> str:
-        """SQL for its value, or null where that is empty text or NaN."""
-        if isinstance(self.type, types.FloatType | types.DoubleType):
-            return f"if(isnan({self.sql}), null, {self.sql})"
-        return f"nullif(trim({self.sql}), '')" if self.is_text and not self.is_read else self.sql
+    def present(self, rows: pa.RecordBatch) -> pa.Array:
+        """Its values, with null for empty text and NaN."""
+        values = rows[self.slot]
+        if pa.types.is_floating(self.type):
+            return pc.if_else(pc.is_nan(values), None, values)
+        if self.is_text and not self.is_read:
+            values = cells.trimmed(values)
+            return pc.if_else(pc.equal(values, ""), None, values)
+        return values
 
-    def as_key(self) -> str:
-        """SQL for its value as text, so that "7" matches "7.0" and a typed 7 or 7.0, and "007" does not."""
-        value = self.as_present()
-        if isinstance(self.type, types.FractionalType):
-            whole = f"try_cast({value} as decimal(38, 0))"
-            return f"if({whole} = {value}, string({whole}), string({value}))"
-        if not self.is_text:
-            return f"string({value})"
-        respelled = value
-        for pattern, replacement in cells.RESPELLINGS:
-            respelled = f"regexp_replace({respelled}, r\"{pattern}\", '{replacement and '$1'}')"
-        return f"if(instr({value}, '.') > 0, {respelled}, {value})"
+    def keys(self, rows: pa.RecordBatch) -> pa.StringArray:
+        """Its values as text, so that "7" matches "7.0" and a typed 7 or 7.0, and "007" does not."""
+        texts = cells.text(self.present(rows))
+        if pa.types.is_decimal(self.type):
+            return pc.replace_substring_regex(texts, r"\.0*$|(\.\d*?)0+$", r"\1")
+        return cells.Respeller()(texts) if self.is_text else texts
+
+    def from_keys(self, keys: pa.StringArray) -> pa.Array:
+        """The inverse of `keys`."""
+        return (keys.cast(pa.timestamp("us")) if pa.types.is_timestamp(self.type) else keys).cast(self.type)
 
 
-def key_of(columns: Sequence[Column]) -> str:
-    """SQL for one text that stands for the values of all these columns, or null if any is missing."""
-    if not columns:
-        return "''"
-    *others, last = (column.as_key() for column in columns)
-    return f"concat({''.join(f'string(length({each})), chr(58), {each}, ' for each in others)}{last})"
+def key_of(columns: Sequence[Column], rows: pa.RecordBatch) -> pa.StringArray:
+    """One text for each row, which stands for its values of all these columns. It is empty if any is missing."""
+    parts = [column.keys(rows) for column in columns] or [pa.repeat("*", len(rows))]
+    if len(parts) == 1:
+        return parts[0]
+    for mark, escaped in _ESCAPES:
+        parts = [pc.replace_substring(part, mark, escaped) for part in parts]
+    return pc.if_else(reduce(np.logical_and, map(has_key, parts)), pc.binary_join_element_wise(*parts, _BETWEEN), "")
+
+
+def has_key(keys: pa.StringArray) -> np.ndarray:
+    return np.asarray(pc.binary_length(keys)) > 0
+
+
+def parts_of(keys: pa.StringArray, columns: int) -> list[pa.StringArray]:
+    """Split what `key_of` gave for so many columns into each column's own keys."""
+    if columns < 2:
+        return [keys][:columns]
+    parts = [pc.list_element(pc.split_pattern(keys, _BETWEEN), at) for at in range(columns)]
+    for mark, escaped in reversed(_ESCAPES):
+        parts = [pc.replace_substring(part, escaped, mark) for part in parts]
+    return parts
 
 
 class Columns:
@@ -106,8 +118,8 @@ class Columns:
         found = self.find(name)
         if found is None:
             raise UsageError(f"{place}: {self.lacks(name)}")
-        if not found.is_plain:
-            raise UsageError(f"{place}: '{name}' holds {found.type.simpleString()}, and single values are needed.")
+        if pa.types.is_nested(found.type):
+            raise UsageError(f"{place}: '{name}' holds {found.type}, and single values are needed.")
         return found
 
     def lacks(self, name: str) -> str:

@@ -1,11 +1,9 @@
-"""Converts Arrow's types to Spark's, and back. PySpark's own tables differ from one version to the next."""
+"""Chooses the type in which a column is read and written: one that Spark and pandas can both open."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
 
 import pyarrow as pa
-from pyspark.sql import types
-from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.logs.decoding.common_types import common_type
@@ -48,19 +46,3 @@ def nearest(kind: pa.DataType, keep_null: bool = False) -> pa.DataType:
 def common(kinds: Sequence[pa.DataType]) -> pa.DataType:
     """One type for a column that has these in different files. A file where it is always null has no say."""
     return nearest(reduce(partial(common_type, as_text=True), (nearest(kind, keep_null=True) for kind in kinds)))
-
-
-def spark_type(kind: pa.DataType) -> types.DataType:
-    return from_arrow_type(kind, prefer_timestamp_ntz=True)
-
-
-def arrow_type(kind: types.DataType) -> pa.DataType:
-    if isinstance(kind, types.TimestampType):
-        return pa.timestamp("us", "UTC")
-    if isinstance(kind, types.ArrayType):
-        return pa.list_(arrow_type(kind.elementType))
-    if isinstance(kind, types.StructType):
-        return pa.struct([(each.name, arrow_type(each.dataType)) for each in kind])
-    if isinstance(kind, types.MapType):
-        return pa.map_(arrow_type(kind.keyType), arrow_type(kind.valueType))
-    return to_arrow_type(kind)

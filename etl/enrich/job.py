@@ -1,223 +1,292 @@
 """One run of `enrich`, from the request to the published folders."""
 
 import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
 
-from py4j.protocol import Py4JError
-from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame, SparkSession
+import numpy as np
+import pyarrow as pa
 
-from ctrmill.etl.engines import session, spark_tasks
-from ctrmill.etl.engines.spark import SparkEngine, connect
-from ctrmill.etl.enrich import latest, plan, reading, timeline, writing
+from ctrmill.etl.engines.base import Engine
+from ctrmill.etl.engines.choice import open_engine
+from ctrmill.etl.enrich import blocks, latest, lookups, plan, reading, writing
+from ctrmill.etl.enrich import state as states
+from ctrmill.etl.enrich.blocks import Blocks
+from ctrmill.etl.enrich.clocks import HOUR, NEVER, Clock
+from ctrmill.etl.enrich.formulas import names_in
+from ctrmill.etl.enrich.lookups import Entries, Source
+from ctrmill.etl.enrich.measures import Measure
+from ctrmill.etl.enrich.plan import EnrichPlan, Round, Step
 from ctrmill.etl.enrich.reading import Loaded, LogTable
 from ctrmill.etl.enrich.request import EnrichRequest
 from ctrmill.etl.enrich.result import Result
-from ctrmill.etl.enrich.spec import Join, Outcome, Side
-from ctrmill.etl.enrich.steps import Context, DerivedStep, JoinStep, OutcomeStep, keyed
-from ctrmill.etl.stages.time_split import NEVER
+from ctrmill.etl.enrich.spec import Join, Outcome, Spec
+from ctrmill.etl.enrich.state import EVENTS, State
+from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup, JoinStep, OutcomeStep, Written, keyed_queries
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import times
 from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.opening.log import Reading
 
-_LARGE_BYTES = 8 << 20  # of logs, above which compiling Spark's code pays
-_SQL_ERROR = re.compile(
-    r"(?m)(\[(?:USER_RAISED|INVALID_|CANNOT_PARSE|DUPLICATED_MAP|NULL_MAP|ARITHMETIC|CAST_|ELEMENT_AT|INCONSISTENT_B)"
-    r"[\w.]*].*?)(?: SQLSTATE|$)"
-)
+SMALL_BYTES = 8 << 20  # a side table up to this size is sent whole to each task
 
 
-def run(request: EnrichRequest, spark: SparkSession | None, master: str | None) -> Result:
+def run(request: EnrichRequest, spark: Any, master: str | None) -> Result:
     """Enrich the logs and publish the result. All that can be checked without reading rows is checked first."""
     since, until = request.instants()
     writing.check_free(request.out, request.overwrite)
-    with connect(spark, master, posixpath.dirname(request.out), "`enrich`") as engine, ExitStack() as stack:
-        events, sides = _open(request)
-        spark = engine.start(_own_settings([events, *sides.values()]))
-        semantics = {"spark.sql.ansi.enabled": "false", "spark.sql.session.timeZone": request.spec.zone}
-        with session.configured(spark, semantics):
-            made = plan.make(spark, request.spec, events, sides)
-        latest_paths = latest.paths(made, request.latest)
-        for path in latest_paths.values():
+    with open_engine(spark, master, posixpath.dirname(request.out), "`enrich`") as engine, ExitStack() as stack:
+        state = stack.enter_context(states.opened(request.state, request.spec)) if request.state else None
+        if state:
+            state.check(engine)
+        events, sides = _open(request, state)
+        made = plan.make(request.spec, events, sides)
+        for path in latest.paths(made.keys, request.latest):
             writing.check_free(path, request.overwrite)
-        # Callers' frames are read under their own settings.
-        scanned = {table: reading.scan_table(engine, table) for table in (events, *sides.values())}
-        rows = sum(log.rows for groups in scanned.values() for group in groups for log in group)
-        sizes = {
-            "spark.sql.shuffle.partitions": str(rows // timeline.SLICE_ROWS + 1),
-            "spark.sql.execution.arrow.maxRecordsPerBatch": "4096",  # it shapes the files
-            "spark.sql.autoBroadcastJoinThreshold": "-1",  # Spark takes saved rows to be few, as it cannot see them
-            "spark.sql.constraintPropagation.enabled": "false",  # it finds nothing here, and takes long to
+        groups = reading.scan_table(engine, events)
+        if is_repeat := bool(state and not groups[-1]):
+            terminal.log.warning(f"The state has read all of {events.name} already, so no event is new.")
+            if events.progress and files.children(request.out):  # a job that is run twice must keep its first rows
+                return _result(request, made, [], Counter(held_back=sum(events.progress.held.values())))
+        limit, first = request.max_rejected, state.record.rows if state else 0
+        loaded = {
+            place: reading.load(engine, table, reading.scan_table(engine, table), limit, blocks.BLOCK_ROWS)
+            for place, table in sides.items()
         }
-        stack.enter_context(session.configured(spark, semantics | sizes))
-        zone, limit = request.spec.zone, request.max_rejected
-        tables = {table: reading.load(engine, table, groups, zone, limit) for table, groups in scanned.items()}
-        job = _Job(request, engine, made, Context(tables, tables[events], engine.cache), since, until)
-        with _explaining_sql():
-            return job.run(stack, latest_paths)
+        made = replace(made, steps=[_with_side(step, loaded, request.spec.zone, first) for step in made.steps])
+        width = sum(log.size for log in groups[-1]) // max(sum(log.rows for log in groups[-1]), 1)
+        width += sum(step.measure.width for step in made.of_kind(JoinStep))
+        size = blocks.rows_for(width + sum(measure.width for group in made.keys for measure in group.measures))
+        loaded[EVENTS] = reading.load(engine, events, groups, limit, size, state.record.end if state else -NEVER)
+        made = replace(made, steps=[_with_clock(step, loaded, request.spec.zone, until) for step in made.steps])
+        rows = Blocks(engine, loaded[EVENTS].saved, loaded[EVENTS].rows, size)
+        return _Job(request, engine, made, events, loaded, state, first, since, until).run(stack, rows, is_repeat)
 
 
-@contextmanager
-def _explaining_sql() -> Iterator[None]:
-    """Turn an expression's failure on a row into a `DataError`, with Spark's message from deep in the Java trace."""
-    try:
-        yield
-    except (PySparkException, Py4JError) as error:
-        if found := _SQL_ERROR.search(str(error)) if spark_tasks.MARK not in str(error) else None:
-            raise DataError(f"An expression of the spec failed on a row: {found[1]:.500}") from None
-        raise
-
-
-def _open(request: EnrichRequest) -> tuple[LogTable, dict[str, LogTable]]:
+def _open(request: EnrichRequest, state: State | None) -> tuple[LogTable, dict[str, LogTable]]:
     spec, flags = request.spec, request.reading
     needed = [spec.time, *(name for _, entry in spec.entries() for name in plan.names_read(entry))]
-    events = reading.open_table(
-        [each for each in (request.earlier, request.logs) if each], flags, needed, spec.time, spec.time_format
-    )
-    sides = {}
+    groups = [each for each in (request.earlier, request.logs) if each]
+    progress = state.progress(EVENTS) if state else None
+    events, sides = reading.open_table(groups, flags, needed, spec.time, spec.time_format, spec.zone, progress), {}
     for place, entry in spec.entries():
-        if isinstance(entry, Side):
+        if isinstance(entry, Join | Outcome):
             own = {key: value for key, value in asdict(entry.reading).items() if value is not None}
             time = entry.time or (spec.time if isinstance(entry, Outcome) else None)
-            needed = [*entry.on, *([time] if time else []), *((isinstance(entry, Join) and entry.columns) or ())]
+            others = (entry.columns or ()) if isinstance(entry, Join) else names_in(entry.where)
+            needed, progress = [*entry.on, *([time] if time else []), *others], None
+            if state and time:  # a table with no times is read whole in each run
+                progress = state.progress(place)
             try:
                 saved = replace(Reading(quotes=flags.quotes, decimal=flags.decimal, encoding=flags.encoding), **own)
                 logs, format = [request.sides[entry.logs]], entry.time_format or spec.time_format
-                sides[place] = reading.open_table(logs, saved, needed, time, format, f"{place}.")
+                sides[place] = reading.open_table(logs, saved, needed, time, format, spec.zone, progress, f"{place}.")
             except (DataError, UsageError) as error:
                 hint = f"This table's reading flags go in {place}.reading."
                 raise type(error)(f"{place}.logs: {error} {hint}") from None
     return events, sides
 
 
-def _own_settings(tables: Sequence[LogTable]) -> dict[str, str]:
-    """Spark's settings, if we start the session. The defaults suit `prepare`, whose JVM only moves blocks."""
-    megabytes = min(1024 * (1 + machine.available_cores()), max(machine.available_bytes() >> 21, 768))
-    settings = {"spark.driver.memory": f"{megabytes}m"}
-    if sum(log.size for table in tables for group in table.logs for log in group) > _LARGE_BYTES:
-        settings["spark.driver.extraJavaOptions"] = "-XX:+UseParallelGC -XX:-UsePerfData -XX:+ExitOnOutOfMemoryError"
-        settings |= dict.fromkeys(
-            ("spark.sql.codegen.wholeStage", "spark.shuffle.compress", "spark.shuffle.spill.compress"), "true"
+def _with_side(step: Step, loaded: Mapping[str, Loaded], zone: str, first: int) -> Step:
+    """Give a join what reading its table has shown."""
+    if not isinstance(step, JoinStep):
+        return step
+    side = loaded[step.measure.place]
+    measure = replace(step.measure, first_order=first, row_bytes=side.bytes // max(side.rows, 1))
+    return replace(step, measure=measure, clock=Clock(zone, side.times.unit))
+
+
+def _with_clock(step: Step, loaded: Mapping[str, Loaded], zone: str, until: int | None) -> Step:
+    """Give an outcome the end of its log; and the coarser unit, if the log's times and the events' differ in that."""
+    if not isinstance(step, OutcomeStep):
+        return step
+    place = step.measure.place
+    units = {each.times.unit for each in (loaded[EVENTS], loaded[place]) if each.times.lasts}
+    unit = max(units) if len(units) > 1 else 1
+    if step.within < unit:
+        coarse = "the events" if loaded[EVENTS].times.unit == unit else step.logs
+        raise DataError(
+            f"{place}: the times of {coarse} go in steps of {unit / times.MICROS:g} s, which is longer than `within`, "
+            "so no match can be told to lie inside the window. Give finer times, or a longer `within`."
         )
-    return settings
+    return replace(step, clock=Clock(zone, unit), end=loaded[place].times.end if until is None else until)
+
+
+def _result(request: EnrichRequest, made: EnrichPlan, paths: list[str], counts: Counter[str]) -> Result:
+    rows, joins = counts["rows"], [join.measure.place for join in made.of_kind(JoinStep)]
+    return Result(
+        path=request.out,
+        files=paths,
+        columns=[column.name for column in made.output],
+        rows=rows,
+        held_back=counts["held_back"],
+        next_since=None,
+        rejected=counts["rejected"],
+        unmatched={place: (rows - counts[place]) / max(rows, 1) for place in joins},
+        positives={label.column.name: counts[label.measure.place] for label in made.of_kind(OutcomeStep)},
+        labels=[column.name for column in made.output if column.outcomes],
+        latest=latest.paths(made.keys, request.latest),
+        held_by=None,
+        state=request.state,
+    )
+
+
+def _description(spec: Spec, made: EnrichPlan) -> Description:
+    spelled = {column.name.casefold(): column.name for column in made.output}
+    lists = (pair for each in spec.histories for pair in zip(each.names, each.values, strict=False))
+    return Description(
+        time=spelled.get(spec.time.casefold()),
+        time_format=None if spec.time_format == "auto" else spec.time_format,
+        zone=spec.zone,
+        outcomes=tuple(each.name for each in spec.outcomes),
+        after_outcomes=tuple(column.name for column in made.output if column.outcomes),
+        counts=tuple(each.name for each in spec.counts if each.kind != "last"),
+        histories={name: spelled.get(of.casefold(), of) for name, of in lists},
+    )
 
 
 @dataclass
 class _Job:
     request: EnrichRequest
-    engine: SparkEngine
-    plan: plan.EnrichPlan
-    context: Context
+    engine: Engine
+    plan: EnrichPlan
+    table: LogTable  # of the events
+    loaded: Mapping[str, Loaded]  # the events, and each side table by its place
+    state: State | None
+    first: int  # the order of this run's row 0, among the rows of all runs
     since: int | None
     until: int | None
 
-    def _end(self, *logs: Loaded) -> int:
-        """The time up to which the events and these logs are whole."""
-        lasts = (each.last for each in (self.context.events, *logs) if each.last is not None)
-        return max(lasts, default=0) if self.until is None else self.until
+    def __post_init__(self) -> None:
+        self.events, self.labels = self.loaded[EVENTS], self.plan.of_kind(OutcomeStep)
+        self.end = self.events.times.end
+        limits = [(label.closed, label.logs) for label in self.labels]
+        if self.until is None and limits:
+            limits.append((self.end, self.table.name))  # a later row is a stray, and its past is not known yet
+        closed, self.held_by = min(limits, default=(NEVER if self.until is None else self.until, ""))
+        first, since = (self.events.new_from, -NEVER) if self.since is None else (0, self.since)
+        self.written = Written(first, since, closed)
 
-    def run(self, stack: ExitStack, latest_paths: Mapping[latest.Key, str]) -> Result:
-        events, labels, joins = self.context.events, self.plan.of_kind(OutcomeStep), self.plan.of_kind(JoinStep)
-        ends = [(self._end(self.context.tables[label.table]), label.within) for label in labels] or [(self._end(), 0)]
-        known, closed = min(end for end, _ in ends), min(end - within for end, within in ends)
-        asked = f"row >= {events.starts[-2]}L" if self.since is None else f"time >= {self.since}L"
-        wanted = f"{asked} and time <= {closed}L"
-        ((held_back, passed_over, newest, first, last),) = events.frame.selectExpr(
-            f"count_if({asked} and time > {closed}L)",
-            f"count_if(row >= {events.starts[-2]}L and not {asked})",
-            f"max(if({asked}, time, null))",
-            *(f"{end}(if({wanted}, row, null))" for end in ("min", "max")),
-        ).collect()
-        if passed_over and self.request.earlier:
-            terminal.log.warning(f"{passed_over:,} rows of the new logs are older than --since, and are not written.")
+    def run(self, stack: ExitStack, rows: Blocks, is_repeat: bool) -> Result:
+        request, made, state = self.request, self.plan, self.state
+        for step in made.steps:
+            rows = self._apply(step, rows)
+        if state or request.latest:
+            rows = rows.having(column for group in made.keys for column in group.reads)
+        sums = {join.measure.place: join.matched for join in made.of_kind(JoinStep)}
+        sums |= {label.measure.place: label.column.slot for label in self.labels}
+        folder = writing.Folder(stack, request.out, made.output)
+        reports = rows.run("Writing", partial(writing.write_block, folder, self.written, sums, self.events.new_from))
+        counts = sum((report.counts for report in reports), Counter[str]())
+        counts["rejected"] = sum(each.rejected for each in self.loaded.values())
+        paths = latest.paths(made.keys, request.latest)
+        others = [self._write_latest(stack, rows, *each) for each in zip(made.keys, paths, strict=False)]
+        if is_repeat and not counts["rows"]:
+            state = None
+        if state:
+            self._save(state, rows)
+        for other, parts in others:
+            other.publish(parts, request.overwrite)
+        description = _description(request.spec, made)
+        paths = folder.publish((report.part for report in reports), request.overwrite, columns=description)
+        if state:  # last: if the job dies before this, running it again writes the same rows
+            state.commit()
+        self._review(counts)
+        held_by = self.held_by if counts["held_back"] and self.until is None else None
+        return replace(_result(request, made, paths, counts), next_since=self._next_since(reports), held_by=held_by)
 
-        frame, latest_values = self._apply_steps(wanted, known, latest_paths)
-        conditions = {"rows": "true"} | {join.place: f"not {join.matched.sql}" for join in joins}
-        for label in labels:
-            conditions[label.place] = f"{label.column.sql} = 1"
-            stopped = self.context.tables[label.table].last
-            conditions[f"{label.place} after"] = f"time > {-NEVER if stopped is None else stopped}L"
-        folders = [writing.Folder(stack, self.request.out, self.plan.output)]
-        counts = folders[0].write(self.engine, writing.in_log_order(frame, first or 0, last or 0), conditions)
-        for by, path in latest_paths.items():
-            values = latest_values[by].with_derived(self.plan.of_kind(DerivedStep))
-            folders.append(writing.Folder(stack, path, values.columns))
-            folders[-1].write(self.engine, writing.in_key_order(values.frame, "latest_key", events.rows), {})
-        for folder in folders[1:]:
-            folder.publish(self.request.overwrite)
-        published = folders[0].publish(self.request.overwrite, columns=self._description())
-        self._review(counts, held_back)
+    def _next_since(self, reports: Sequence[writing.Report]) -> str | None:
         # Other logs may reach past these events, and so close the windows of rows that are yet to be given.
-        resumed = self.since if newest is None else max(min(closed, newest) + 1, self.since or -NEVER)
-        return Result(
-            path=self.request.out,
-            files=published,
-            columns=[column.name for column in self.plan.output],
-            rows=counts["rows"],
-            held_back=held_back,
-            next_since=None if resumed is None else times.isoformat(resumed),
-            rejected=sum(table.rejected for table in self.context.tables.values()),
-            unmatched={join.place: counts[join.place] / max(counts["rows"], 1) for join in joins},
-            positives={label.column.name: counts[label.place] for label in labels},
-            labels=[column.name for column in self.plan.output if column.outcomes],
-            latest=list(latest_paths.values()),
-        )
+        newest = max((report.newest for report in reports), default=-NEVER)
+        resumed = max(min(self.written.closed, newest) + 1, self.written.since)
+        if resumed <= 1 - NEVER:  # no row was written, so the next run must take them all
+            resumed = min((report.oldest for report in reports), default=NEVER)
+        return None if self.state or resumed == NEVER else times.isoformat(resumed)
 
-    def _description(self) -> Description:
-        spec, columns = self.request.spec, self.plan.output
-        spelled = {column.name.casefold(): column.name for column in columns}
-        return Description(
-            time=spelled.get(spec.time.casefold()),
-            time_format=None if spec.time_format == "auto" else spec.time_format,
-            zone=spec.zone,
-            outcomes=tuple(each.name for each in spec.outcomes),
-            after_outcomes=tuple(column.name for column in columns if column.outcomes),
-            counts=tuple(each.name for each in spec.counts),
-            histories={each.name: spelled.get(each.of.casefold(), each.of) for each in spec.histories},
-        )
+    def _sources(
+        self, rows: Blocks, entries: Callable[[pa.RecordBatch], Entries], measures: Sequence[Measure] = ()
+    ) -> list[Source]:
+        """The entries that the events give, and the state's facts for these measures."""
+        return [Source(rows.saved, rows.rows, self.events.bytes, entries), *self._stored(measures)]
 
-    def _apply_steps(
-        self, wanted: str, known: int, keys: Mapping[latest.Key, str]
-    ) -> tuple[DataFrame, dict[latest.Key, latest.Values]]:
-        """The rows to write; and for each of `keys`, its values just after the time `known`."""
-        context, frame, rounds = self.context, self.context.events.frame, self.plan.rounds
-        values: dict[latest.Key, latest.Values] = {}
-        for step in self.plan.steps:
-            if not isinstance(step, list):
-                frame = step.apply(frame, context)
-                continue
-            events = context.cached(frame)
-            # Earlier and held-back rows need features only if later features are made from those.
-            frame = events.where(wanted) if step is rounds[-1] else events
-            for group in step:
-                group.check(events)
-                slices = context.slices(keyed(events, group.by))
-                frame = group.compute(keyed(frame, group.by), events, slices, max(known, self._end()))
-                if (by := frozenset(group.by)) in keys:
-                    values[by] = latest.Values.of(group, events, slices, known, values.get(by))
-        return frame.where(wanted), values
+    def _stored(self, measures: Sequence[Measure]) -> list[Source]:
+        return list(self.state.facts(self.engine, measures)) if self.state else []
 
-    def _review(self, counts: Counter[str], held_back: int) -> None:
-        rows, warn = counts["rows"], terminal.log.warning
-        if not rows:
-            fix = "If the logs are whole up to a later time, give it with --until" if held_back else "Check the logs"
-            warn(f"No row was written, and {held_back:,} were held back. {fix}.")
+    def _side_facts(self, step: JoinStep | OutcomeStep) -> list[Source]:
+        side = self.loaded[step.measure.place]
+        return [Source(side.saved, side.rows, side.bytes, step.facts), *self._stored([step.measure])]
+
+    def _apply(self, step: Step, rows: Blocks) -> Blocks:
+        if isinstance(step, DerivedStep):
+            return rows.then(step.apply, [step.column])
+        if isinstance(step, list):
+            return self._add_features(step, rows)
+        facts = self._side_facts(step)
+        if sum(each.bytes for each in facts) <= SMALL_BYTES:
+            rows = rows.then(lookups.in_place(self.engine, step.measure, facts, step.queries), step.columns)
+        else:
+            rows = rows.having(step.on)
+            sources = [*self._sources(rows, partial(keyed_queries, step)), *facts]
+            rows = rows.joined(*lookups.look_up(self.engine, [step.measure], sources, rows.size), step.columns)
+        return rows.then(step.label) if isinstance(step, OutcomeStep) else rows
+
+    def _add_features(self, groups: Round, rows: Blocks) -> Blocks:
+        rows = rows.having(column for group in groups for column in group.reads)
+        # Earlier and held-back rows need features only if later features are made from those.
+        asking = self.written if groups is self.plan.rounds[-1] else Written()
+        last = max(self.events.times.lasts, default=0)
+        for group in groups:
+            sources = self._sources(rows, partial(group.entries, self.first, asking, last), group.measures)
+            rows = rows.joined(*lookups.look_up(self.engine, group.measures, sources, rows.size), group.columns)
+        return rows
+
+    def _write_latest(
+        self, stack: ExitStack, rows: Blocks, group: FeatureGroup, path: str
+    ) -> tuple[writing.Folder, list[str | None]]:
+        known = max(self.end, min((label.end for label in self.labels), default=-NEVER))
+        now = max((known if self.until is None else self.until) + 1, self.state.end if self.state else -NEVER)
+        values = latest.Latest.of(group, self.plan.of_kind(DerivedStep), now)
+        folder, title = writing.Folder(stack, path, values.columns), f"Writing {posixpath.basename(path)}"
+        sources = self._sources(rows, partial(values.entries, self.first), group.measures)
+        shared = lookups.by_key(self.engine, title, sources)
+        return folder, self.engine.run(title, shared, lambda _, batches: folder.write(values.rows(batches)))
+
+    def _save(self, state: State, rows: Blocks) -> None:
+        engine, closed = self.engine, self.written.closed
+        state.begin(min(closed, self.end))
+        state.save_held(Blocks(engine, rows.saved, rows.rows, rows.size), self.table.stored, closed)
+        for group in self.plan.keys:
+            sources = self._sources(rows, partial(group.facts, self.first, closed), group.measures)
+            state.save_summaries(engine, group.measures, sources)
         for join in self.plan.of_kind(JoinStep):
-            if 2 * counts[join.place] > rows:
-                warn(f"{join.place}: {counts[join.place] / rows:.1%} of the rows have no match in {join.table.name}.")
-        for label in self.plan.of_kind(OutcomeStep) if rows else ():
-            after, positives = counts[f"{label.place} after"], counts[label.place]
-            if not positives:
-                warn(f"{label.place}: '{label.column.name}' is 0 in every row. Check `on`, `within` and the times.")
-            elif after and self.until is None and (after == rows or after * positives / (rows - after) > 5):
-                warn(
-                    f"{label.place}: {after:,} rows come after the last row of {label.table.name}, and are labelled 0. "
-                    "If that log lags behind, give the time up to which it is whole with --until."
-                )
+            if join.measure.time:
+                state.save_summaries(engine, [join.measure], self._side_facts(join))
+        for label in self.labels:
+            state.save_outcomes(engine, self._side_facts(label), int(label.clock.start(np.array([state.end]))[0]))
+        members = [name for column, name in self.table.stored.items() if column.is_member]
+        seen = {place: each.times for place, each in self.loaded.items()}
+        state.prepare(max(each.rows for each in self.loaded.values()), members, seen)
+
+    def _review(self, counts: Counter[str]) -> None:
+        rows, warn = counts["rows"], terminal.log.warning
+        whole = "If the logs are whole up to a later time, give it with --until"
+        if counts["passed_over"] and self.request.earlier:
+            warn(f"{counts['passed_over']:,} rows of the new logs are older than --since, and are not written.")
+        if not rows:
+            fix = whole if counts["held_back"] else "Check the logs"
+            warn(f"No row was written, and {counts['held_back']:,} were held back. {fix}.")
+        for join in (step.measure for step in self.plan.of_kind(JoinStep)):
+            if 2 * counts[join.place] < rows:
+                warn(f"{join.place}: {1 - counts[join.place] / rows:.1%} of the rows have no match in {join.table}.")
+        for label in self.labels if rows else ():
+            place, lag = label.measure.place, self.end - label.end
+            if not counts[place]:
+                warn(f"{place}: '{label.column.name}' is 0 in every row. Check `on`, `within` and the times.")
+            if self.until is None and lag > max(HOUR, 2 * label.clock.unit):
+                warn(f"{place}: {label.logs} ends {lag / HOUR:,.1f} hours before the events, so rows wait. {whole}.")

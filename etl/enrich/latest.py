@@ -1,65 +1,79 @@
 """For --latest: each key's histories and counts just after the logs end, which a server would look up."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, functions
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from ctrmill.etl.enrich import plan, timeline
-from ctrmill.etl.enrich.columns import Column, key_of
-from ctrmill.etl.enrich.steps import AggregateGroup, DerivedStep, keyed
+from ctrmill.etl.engines.base import Batches
+from ctrmill.etl.enrich import lookups
+from ctrmill.etl.enrich.blocks import with_columns
+from ctrmill.etl.enrich.columns import Column, has_key, key_of, parts_of
+from ctrmill.etl.enrich.lookups import QUERIES, Entries
+from ctrmill.etl.enrich.measures import Timeline
+from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 
-Key = frozenset[Column]
 
-
-def paths(steps: plan.EnrichPlan, folder: str | None) -> dict[Key, str]:
+def paths(keys: Sequence[FeatureGroup], folder: str | None) -> list[str]:
     """A folder for each key that features are grouped by."""
     if folder is None:
-        return {}
-    found: dict[Key, str] = {}
-    for group in (group for round in steps.rounds for group in round):
-        name = "-".join(re.sub(r"\W", "_", column.name) for column in group.by) or "all"
-        path = files.join(folder, f"by-{name}")
-        found.setdefault(frozenset(group.by), f"{path}-{len(found)}" if path in found.values() else path)
-    if not found:
+        return []
+    if not keys:
         raise UsageError("--latest writes each key's histories and counts, and the spec has none.")
+    found: list[str] = []
+    for group in keys:
+        path = files.join(folder, "by-" + ("-".join(re.sub(r"\W", "_", column.name) for column in group.by) or "all"))
+        found.append(f"{path}-{len(found)}" if path in found else path)
     return found
 
 
-@dataclass(frozen=True)
-class Values:
-    """A row for each value of a key. Beside its `columns`, the frame has `latest_key`, to join and to sort by."""
+def _queries(keys: pa.Array, now: int) -> pa.RecordBatch:
+    return pa.record_batch({"key": keys, "at": np.full(len(keys), now)})
 
-    frame: DataFrame
-    columns: list[Column]
+
+@dataclass(frozen=True)
+class Latest:
+    """The values that an event at the time `now` would get, for each value of one key."""
+
+    group: FeatureGroup
+    derived: Sequence[DerivedStep]
+    now: int
 
     @staticmethod
-    def of(
-        group: AggregateGroup, events: DataFrame, slices: timeline.Slices, known: int, before: "Values | None"
-    ) -> "Values":
-        """The features of `group` just after the time `known`, added to those that the same key had `before`."""
-        seen = keyed(events.where(f"time <= {known}L"), group.by).where("key is not null")
-        values = (functions.min(column.sql).alias(column.sql) for column in group.by)
-        order = key_of(sorted(group.by, key=lambda each: each.name))
-        rows = seen.groupBy("key").agg(functions.min("row").alias("row"), *values)
-        frame = group.compute(
-            rows.selectExpr("*", f"{known + 1}L as at", f"{order} as latest_key"), events, slices, known
-        )
-        made = [feature.column for feature in group.features]
-        if before is None:
-            return Values(frame, [*group.by, *made])
-        joined = before.frame.join(frame.select("latest_key", *(each.sql for each in made)), "latest_key")
-        return Values(joined, before.columns + made)
-
-    def with_derived(self, steps: Sequence[DerivedStep]) -> "Values":
-        """Adds the derived columns that read only the key and its features, such as a click rate."""
-        frame, columns = self.frame, self.columns
+    def of(group: FeatureGroup, steps: Sequence[DerivedStep], now: int) -> "Latest":
+        """Take the derived columns that read only the key and its features, such as a click rate."""
+        found = Latest(group, (), now)
         for step in steps:
-            inputs = step.expression.inputs.values()
-            has_inputs = all(column in columns and use == "itself" for column, use in inputs)
-            if inputs and has_inputs and step.column not in columns:
-                frame, columns = step.expression.add_to(frame, step.column.sql), [*columns, step.column]
-        return Values(frame, columns)
+            inputs, columns = set(step.formula.inputs.values()), set(found.columns)
+            if inputs and inputs <= columns and step.column not in columns:
+                found = Latest(group, [*found.derived, step], now)
+        return found
+
+    @property
+    def columns(self) -> list[Column]:
+        return [*self.group.by, *self.group.columns, *(step.column for step in self.derived)]
+
+    def entries(self, first: int, rows: pa.RecordBatch) -> Entries:
+        keys = key_of(self.group.by, rows)
+        yield QUERIES, _queries(keys.filter(has_key(keys) & (np.asarray(rows["time"]) < self.now)).unique(), self.now)
+        yield from self.group.facts(first, self.now - 1, rows, keys)
+
+    def rows(self, batches: Batches) -> Iterator[pa.RecordBatch]:
+        """Yield the values of one share's keys, in order."""
+        by, measures = self.group.by, self.group.measures
+        asked: list[pa.Array] = [pa.array([], pa.string())]
+        lines: Sequence[Timeline] = ()
+        for found, lines in lookups.timelines(measures, batches, self.now):  # noqa: B007
+            asked += [queries["key"] for queries in found[QUERIES]]
+        keys = pa.concat_arrays([*asked, *(line.keys for line in lines)]).unique()
+        for queries in lookups.in_steps(measures, _queries(keys.take(pc.sort_indices(keys)), self.now)):
+            values = map(Column.from_keys, by, parts_of(queries["key"], len(by)))
+            rows = with_columns(lookups.answers(measures, lines, queries), (each.slot for each in by), values)
+            for step in self.derived:
+                rows = step.apply(rows)
+            yield rows

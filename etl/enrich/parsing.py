@@ -1,67 +1,136 @@
-"""Turns a piece of a log into Arrow batches for Spark, on an executor: with fixed types, times and numbers."""
+"""Turns pieces of logs into blocks, on an executor: with fixed types and parsed times, and without the bad rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.etl.engines.base import Batches, Outputs, keys
+from ctrmill.etl.enrich import blocks, clocks, state
+from ctrmill.etl.enrich.clocks import Times
+from ctrmill.etl.enrich.columns import Column
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.logs.decoding.common_types import conformed
 from ctrmill.formats.logs.detecting.matching import renamed
-from ctrmill.formats.logs.reading import pieces
-from ctrmill.formats.logs.reading.raw_rows import read_raw
+from ctrmill.formats.logs.reading.pieces import Piece
+from ctrmill.formats.logs.reading.raw_rows import RawRows, read_raw
+
+LATE = "its time is before the state's end"
+
+
+@dataclass(frozen=True)
+class Work:
+    """A piece of the log `name`, whose first row has the number `first`. With no piece, a state's file of held rows."""
+
+    name: str
+    first: int
+    piece: Piece | None = None
+
+
+@dataclass
+class Tally:
+    """What reading has found."""
+
+    bytes: int = 0
+    times: Times = field(default_factory=Times)
+    rejected: Counter[str] = field(default_factory=Counter)  # by reason
+    places: dict[str, tuple[int, str]] = field(default_factory=dict)  # each reason's first row, and where that is
+    starts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each log's first row, and its time
+    numbers: Counter[str] = field(default_factory=Counter)  # the filled cells of each text that is taken as numbers
+    unread: Counter[str] = field(default_factory=Counter)  # those of them that are not numbers
+    examples: dict[str, str] = field(default_factory=dict)  # and one of those
+
+    @staticmethod
+    def merged(tallies: Sequence["Tally"]) -> "Tally":
+        """Add up tallies that are in the order of their rows."""
+        total = Tally(sum(each.bytes for each in tallies), Times.merged([each.times for each in tallies]))
+        for each in reversed(tallies):
+            for name in ("rejected", "places", "starts", "numbers", "unread", "examples"):
+                getattr(total, name).update(getattr(each, name))  # a counter adds, and a dict replaces
+        return total
 
 
 @dataclass(frozen=True)
 class Parser:
-    """Makes batches of `row`, `time`, `reason`, `place`, the `columns`, and then the `numbers` as doubles.
-
-    A rejected row has a `reason` and a `place`, and no other values.
-    """
-
-    columns: Mapping[str, pa.DataType]
-    numbers: Sequence[str]
+    columns: Mapping[str, Column]  # by the names that they are read under
     time: str | None
-    time_format: str | None
-    zone: str
+    format: times.TimeFormat
     time_key: str  # where the spec would give the format
+    since: int  # an earlier row is rejected
+    size: int  # the rows of a block
 
-    @property
-    def schema(self) -> pa.Schema:
-        kinds = [pa.int64(), pa.int64(), pa.string(), pa.string(), *self.columns.values()]
-        return pa.schema([(f"c{at}", kind) for at, kind in enumerate(kinds + [pa.float64()] * len(self.numbers))])
+    def run(self, work: Sequence[Work], _: int, batches: Batches) -> Outputs[Tally]:
+        tallies = []
+        for own in (work[key] for key in keys(batches)):
+            for rows, tally in self._read(own, own.piece) if own.piece else self._read_held(own):
+                tally.bytes = rows.nbytes
+                tallies.append(tally)
+                yield from ((0, each) for each in blocks.send(blocks.ROWS, rows, np.asarray(rows["row"]) // self.size))
+        return Tally.merged(tallies)
 
-    def batches(self, piece: pieces.Piece, log_name: str, first_row: int) -> Iterator[pa.RecordBatch]:
-        """Read a piece of the log `log_name`, whose first row has this number. A column that it lacks is null."""
+    def _batch(
+        self, numbers: arrays.Ints, instants: arrays.Ints, found: Mapping[str, pa.Array], log: str
+    ) -> pa.RecordBatch:
+        """Give each column its type. One that the log lacks is null."""
+        columns = {"row": numbers, "time": instants}
+        for name, column in self.columns.items():
+            try:
+                columns[column.slot] = conformed(found.get(name, pa.nulls(len(numbers))), column.type, self.format.zone)
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+                raise DataError(
+                    f"{log}: '{name}' holds {found[name].type} here, which does not fit its type in the other logs: "
+                    f"{error}. Give it one type in all of them."
+                ) from None
+        return pa.record_batch(columns)
+
+    def _read_held(self, work: Work) -> Iterator[tuple[pa.RecordBatch, Tally]]:
+        first = work.first
+        for held in state.read_table(work.name):
+            found, instants = dict(zip(held.schema.names, held.columns, strict=True)), np.asarray(held[state.INSTANT])
+            rows = self._batch(first + np.arange(len(held)), instants, found, work.name)
+            yield rows, Tally(times=Times.of(instants, self.format.zone))
+            first += len(held)
+
+    def _read(self, work: Work, piece: Piece) -> Iterator[tuple[pa.RecordBatch, Tally]]:
         own = renamed({name: name for name in piece.log.names}, self.columns)
         for raw in read_raw(piece):
-            count, instants = len(raw.rows), np.zeros(len(raw.rows), int)
-            raw.columns[""] = pa.nulls(count)
+            tally, instants = Tally(), np.zeros(len(raw.rows), np.int64)
             if self.time:
-                instants = raw.instants(own.get(self.time, ""), times.TimeFormat(self.time_format, self.zone))
-                unread = f"'{self.time}' is not a time (for another spelling, give {self.time_key})"
-                raw.faults.append((f"'{self.time}' is empty, or is 0 or -1", instants == times.MISSING))
-                raw.faults.append((unread, instants == times.UNREADABLE))
-            values = [raw.rows + first_row, instants, pa.nulls(count, pa.string()), pa.nulls(count, pa.string())]
-            values += [self._typed(name, raw.columns[own.get(name, "")], log_name) for name in self.columns]
-            numbers = (np.asarray(arrays.decoded(raw.numbers(own.get(name, "")))) for name in self.numbers)
-            values += [pa.array(each, from_pandas=True) for each in numbers]
-            yield raw.drop_faulty(pa.record_batch(values, schema=self.schema))
+                raw.columns[""] = pa.nulls(len(instants))
+                instants = self._instants(raw, own.get(self.time, ""), tally)
+            for name in (name for name in own if self.columns[name].number_for):
+                _tally_numbers(raw, own[name], name, tally)
+            found = {name: raw.columns[spelled] for name, spelled in own.items()}
+            rows = raw.drop_faulty(self._batch(raw.rows + work.first, instants, found, work.name))
+            if len(rows):
+                tally.starts[work.name] = rows["row"][0].as_py(), rows["time"][0].as_py()
             if rejected := raw.rejected():
-                places = pc.binary_join_element_wise(f"{log_name}, line ", rejected["line"].cast(pa.string()), "")
-                given = {"c0": pc.add(rejected["row"], first_row), "c2": rejected["reason"], "c3": places}
-                filled = [given.get(each.name, pa.nulls(len(rejected), each.type)) for each in self.schema]
-                yield pa.record_batch(filled, schema=self.schema)
+                figures = [("row", "count"), ("row", "min"), ("line", "min")]
+                for each in pa.table(rejected).group_by("reason", False).aggregate(figures).to_pylist():
+                    tally.rejected[each["reason"]] = each["row_count"]
+                    tally.places[each["reason"]] = each["row_min"] + work.first, f"{work.name}, line {each['line_min']}"
+            yield rows, tally
 
-    def _typed(self, name: str, column: cells.Column, log_name: str) -> pa.Array:
-        try:
-            return conformed(column, self.columns[name], self.zone)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            raise DataError(
-                f"{log_name}: '{name}' holds {column.type} here, which does not fit its type in the other logs: "
-                f"{error}. Give it one type in all of them."
-            ) from None
+    def _instants(self, raw: RawRows, name: str, tally: Tally) -> times.Instants:
+        instants, column = raw.instants(name, self.format), raw.columns[name]
+        unread = f"'{self.time}' is not a time (for another spelling, give {self.time_key})"
+        raw.faults.append((f"'{self.time}' is empty, or is 0 or -1", instants == times.MISSING))
+        raw.faults.append((unread, instants == times.UNREADABLE))
+        raw.faults.append((LATE, (instants > times.UNREADABLE) & (instants < self.since)))
+        if (good := instants >= self.since).any():
+            unit = clocks.precision(column if good.all() else column.filter(good), instants[good], self.format)
+            tally.times = Times.of(instants[good], self.format.zone, unit)
+        return instants
+
+
+def _tally_numbers(raw: RawRows, spelled: str, name: str, tally: Tally) -> None:
+    numbers = arrays.decoded(raw.numbers(spelled))
+    unread = raw.columns[spelled].filter(pc.is_inf(numbers))
+    tally.numbers[name], tally.unread[name] = int((~np.isnan(np.asarray(numbers))).sum()), len(unread)
+    if len(unread):
+        tally.examples[name] = cells.trimmed(unread[:1])[0].as_py()

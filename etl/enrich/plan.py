@@ -1,23 +1,26 @@
 """Turns a spec into steps, in an order in which each finds the columns that it reads. No row is read here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pyspark.sql import SparkSession, types
+import pyarrow as pa
 
-from ctrmill.etl.enrich import expressions
+from ctrmill.etl.enrich import measures
 from ctrmill.etl.enrich.columns import Column, Columns
+from ctrmill.etl.enrich.formulas import Formula, names_in
 from ctrmill.etl.enrich.reading import LogTable
-from ctrmill.etl.enrich.spec import Count, Derived, Entry, Feature, History, Join, Outcome, Spec, microseconds
-from ctrmill.etl.enrich.steps import Aggregate, AggregateGroup, DerivedStep, JoinStep, OutcomeStep
+from ctrmill.etl.enrich.spec import Count, Derived, Entry, History, Join, Outcome, Spec, microseconds
+from ctrmill.etl.enrich.steps import DerivedStep, Feature, FeatureGroup, JoinStep, OutcomeStep
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.detecting.matching import name_key
 
 T = TypeVar("T")
 
-Round = list[AggregateGroup]  # features that do not read each other
+Round = list[FeatureGroup]  # features that do not read each other
 Step = DerivedStep | JoinStep | OutcomeStep | Round
+
+_SMALL_INTEGERS = pa.bool_(), pa.int8(), pa.int16(), pa.int32()
 
 
 @dataclass(frozen=True)
@@ -32,75 +35,101 @@ class EnrichPlan:
     def rounds(self) -> list[Round]:
         return self.of_kind(list)
 
+    @property
+    def keys(self) -> list[FeatureGroup]:
+        """For each key, its features from all the rounds."""
+        return _grouped((group.by, each) for round in self.rounds for group in round for each in group.features)
+
+
+def _grouped(features: Iterable[tuple[Sequence[Column], Feature]]) -> list[FeatureGroup]:
+    groups: dict[tuple[Column, ...], list[Feature]] = {}
+    for by, feature in features:
+        groups.setdefault(tuple(by), []).append(feature)
+    return [FeatureGroup(by, own) for by, own in groups.items()]
+
 
 def names_read(entry: Entry) -> list[str]:
     """The names that an entry may take from the events."""
     if isinstance(entry, Derived):
-        return expressions.names_in(entry.sql)
+        return names_in(entry.sql)
     if isinstance(entry, Join | Outcome):
         return list(entry.on)
-    value = entry.of if isinstance(entry, History) else entry.sum
-    return [*entry.by, *([value] if value else []), *expressions.names_in(entry.where or "")]
+    return [*entry.by, *entry.values, *names_in(entry.where)]
+
+
+def _as_values(columns: Sequence[Column]) -> dict[str, pa.DataType]:
+    """The names and types that columns have in facts, and so in a state."""
+    return {f"of {column.name.casefold()}": column.type for column in columns}
 
 
 class _Planner:
-    def __init__(self, spark: SparkSession, events: LogTable, sides: Mapping[str, LogTable]) -> None:
-        self.spark, self.sides = spark, sides
+    def __init__(self, zone: str, events: LogTable, sides: Mapping[str, LogTable]) -> None:
+        self.zone, self.sides = zone, sides
         self.columns = Columns(events.name, events.columns)
         self.made: dict[str, list[Column]] = {}  # by the place of their entry
+        self.orders: dict[frozenset[Column], list[Column]] = {}  # a key's columns, in the order of its first use
 
     def names_made(self, place: str, entry: Entry) -> list[str]:
         if isinstance(entry, Join):
             return [entry.prefix + each.name for each in self._taken(place, entry)]
-        return [entry.name]
+        return entry.names if isinstance(entry, History) else [entry.name]
 
     def step(self, place: str, entry: Derived | Join | Outcome) -> Step:
         if isinstance(entry, Derived):
-            expression = expressions.parse(self.spark, entry.sql, self.columns, place)
-            return DerivedStep(self._add(place, Column(entry.name, expression.type, expression.outcomes)), expression)
+            formula = Formula.of(entry.sql, self.columns, self.zone, place)
+            outcomes = frozenset(slot for column in formula.inputs.values() for slot in column.outcomes)
+            return DerivedStep(self._add(place, Column(entry.name, formula.expression.type, outcomes)), formula)
         table, on = self.sides[place], self._keys(entry.on, f"{place}.on")
         side_on = [table.use(name, f"{place}.on") for name in entry.on]
         if isinstance(entry, Join):
             taken = self._taken(place, entry)
             table.used.update(taken)
             for column in taken:
-                column.name = entry.prefix + column.name
-                column.is_time = False  # in the events' frame, `time` is the event's
+                column.name, column.is_member = entry.prefix + column.name, False
                 self._add(place, column, "Give the join a `prefix`, or list the `columns` to take")
-            return JoinStep(place, table, on, side_on, taken, Column("", types.BooleanType()))
+            slots = [*(column.slot for column in taken), f"{place} matched"]
+            joined = measures.Joined(place, slots, _as_values(taken), table=table.name, on=entry.on, time=entry.time)
+            return JoinStep(joined, on, side_on, taken, microseconds("delay", entry.delay, 0) if entry.delay else None)
         where = self._condition(entry.where, table.columns, place)
-        table.used.update(column for column, _ in (where.inputs.values() if where else ()))
-        column = self._add(place, Column(entry.name, types.IntegerType()))
-        column.outcomes = frozenset([column])
-        return OutcomeStep(place, column, table, on, side_on, where, microseconds("within", entry.within))
+        table.used.update(where.inputs.values() if where else ())
+        column, within = self._add(place, Column(entry.name, pa.int32())), microseconds("within", entry.within)
+        column.outcomes = frozenset([column.known_at])
+        return OutcomeStep(measures.Next(place, [column.slot]), on, side_on, column, where, within, entry.logs)
 
-    def round(self, entries: Mapping[str, History | Count]) -> Round:
-        groups: dict[frozenset[Column], list[Aggregate]] = {}
-        for place, entry in entries.items():
-            feature = self._feature(place, entry)
-            groups.setdefault(frozenset(feature.by), []).append(feature)
-        # Lists make rows wide, so they are added last.
-        ordered = sorted(groups.values(), key=lambda features: sum(each.items or 0 for each in features))
-        return [AggregateGroup(features[0].by, features) for features in ordered]
-
-    def _feature(self, place: str, entry: History | Count) -> Aggregate:
-        by, where = self._keys(entry.by, f"{place}.by"), self._condition(entry.where, self.columns, place)
+    def feature(self, place: str, entry: History | Count) -> tuple[list[Column], Feature]:
+        by = self._keys(entry.by, f"{place}.by")
+        where = self._condition(entry.where, self.columns, place)
+        key = f"{place}.{'of' if isinstance(entry, History) else entry.kind}"
+        of = list(dict.fromkeys(self.columns.get(name, key) for name in entry.values))
+        if len(of) < len(entry.values):
+            raise UsageError(f"{key} names one column twice.")
         if isinstance(entry, History):
-            of = self.columns.get(entry.of, f"{place}.of")
-            column = self._add(place, Column(entry.name, types.ArrayType(of.type)))
-            return Aggregate(place, column, by, of, where, items=entry.max_items)
-        summed = None if entry.sum is None else self.columns.get(entry.sum, f"{place}.sum")
-        if summed:
-            if not isinstance(summed.type, types.NumericType | types.BooleanType | types.StringType):
-                raise UsageError(f"{place}.sum: '{summed.name}' holds {summed.type.simpleString()}, and not numbers.")
-            summed.take_as_number(f"{place}.sum")
-        column = self._add(place, Column(entry.name, types.DoubleType() if summed else types.LongType()))
-        return Aggregate(
-            place, column, by, summed, where, over=microseconds("over", entry.over) if entry.over else None
-        )
+            kinds = zip(entry.names, [*(column.type for column in of), pa.float64()], strict=False)
+            slots = [self._add(place, Column(name, pa.list_(kind))).slot for name, kind in kinds]
+            measure: measures.Measure = measures.History(place, slots, _as_values(of), entry.ages, entry.max_items)
+        else:
+            measure = self._count(place, entry, of)
+        return self.orders.setdefault(frozenset(by), by), Feature(measure, self.made[place], of, where)
 
-    def _condition(self, sql: str | None, columns: Columns, place: str) -> expressions.Expression | None:
-        return None if sql is None else expressions.parse(self.spark, sql, columns, f"{place}.where", condition=True)
+    def _count(self, place: str, entry: Count, of: Sequence[Column]) -> measures.Measure:
+        kind, over = entry.kind, microseconds("over", entry.over) if entry.over else None
+        result = pa.int64() if kind == "count" and not entry.half_life else pa.float64()
+        slots = [self._add(place, Column(entry.name, of[0].type if kind == "last" else result)).slot]
+        if kind in ("last", "since_last"):
+            return measures.Last(place, slots, _as_values(of), entry.since_last, over=over)
+        for column in of:
+            if pa.types.is_temporal(column.type) or column.type == pa.binary():
+                raise UsageError(f"{place}.{kind}: '{column.name}' holds {column.type}, and not numbers.")
+            column.take_as_number(f"{place}.{kind}")
+        if kind in ("min", "max"):
+            return measures.Extreme(place, slots, 1 if kind == "max" else -1, over)
+        if entry.half_life:
+            return measures.Decayed(place, slots, microseconds("half_life", entry.half_life))
+        is_exact = kind == "mean" or any(column.type not in _SMALL_INTEGERS for column in of)
+        return measures.Total(place, slots, over, of[0].name if of else None, is_exact, kind == "mean")
+
+    def _condition(self, sql: str | None, columns: Columns, place: str) -> Formula | None:
+        return None if sql is None else Formula.of(sql, columns, self.zone, f"{place}.where", condition=True)
 
     def _keys(self, names: tuple[str, ...], place: str) -> list[Column]:
         keys = [self.columns.get(name, place) for name in names]
@@ -128,9 +157,9 @@ class _Planner:
         return column
 
 
-def make(spark: SparkSession, spec: Spec, events: LogTable, sides: Mapping[str, LogTable]) -> EnrichPlan:
+def make(spec: Spec, events: LogTable, sides: Mapping[str, LogTable]) -> EnrichPlan:
     """Check the spec against the tables, and order its steps. `sides` has each join's and outcome's table, by place."""
-    planner, pending = _Planner(spark, events, sides), dict(spec.entries())
+    planner, pending = _Planner(spec.zone, events, sides), dict(spec.entries())
     makes = {place: set(map(name_key, planner.names_made(place, entry))) for place, entry in pending.items()}
     own = {column.name for column in events.columns}
     reads = {
@@ -146,10 +175,11 @@ def make(spark: SparkSession, spec: Spec, events: LogTable, sides: Mapping[str, 
         if not ready:
             raise UsageError(f"Some of {', '.join(pending)} need each other's columns, in a circle. Break it.")
         # Features wait until nothing else can run, so that as many as possible share their passes.
-        if others := {place: entry for place, entry in ready.items() if not isinstance(entry, Feature)}:
+        if others := {place: entry for place, entry in ready.items() if not isinstance(entry, History | Count)}:
             steps += [planner.step(place, entry) for place, entry in others.items()]
         else:
-            steps.append(planner.round({place: each for place, each in ready.items() if isinstance(each, Feature)}))
+            features = (planner.feature(at, each) for at, each in ready.items() if isinstance(each, History | Count))
+            steps.append(_grouped(features))
         pending = {place: entry for place, entry in pending.items() if place not in (others or ready)}
     events.used.update(events.columns)
     made = (column for place, _ in spec.entries() for column in planner.made.get(place, ()))

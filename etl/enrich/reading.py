@@ -1,39 +1,40 @@
-"""Reads logs and frames into Spark through the source. Spark's own readers would guess types from the data."""
+"""Opens logs and frames through the source, as tables with one type for each column, and reads them on an engine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, Row, functions, types
 
 from ctrmill.etl.dataframes import scan_frame
-from ctrmill.etl.engines import spark_tasks
-from ctrmill.etl.engines.base import Batches, keys
-from ctrmill.etl.engines.spark import SparkEngine
+from ctrmill.etl.engines.base import Dataset, Engine
 from ctrmill.etl.enrich import datatypes
+from ctrmill.etl.enrich.clocks import NEVER, Times
 from ctrmill.etl.enrich.columns import Column, Columns
-from ctrmill.etl.enrich.parsing import Parser
+from ctrmill.etl.enrich.parsing import LATE, Parser, Tally, Work
+from ctrmill.etl.enrich.state import REBUILD, Progress
 from ctrmill.etl.stages import scan
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features import times
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Log, Reading
-from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.logs.source import each_once, open_columns
 
 
 @dataclass(frozen=True)
 class Loaded:
-    frame: DataFrame  # cached: `row`, `time`, and the columns that are used
+    saved: Dataset  # `row`, `time`, and the columns that are used
     rows: int  # kept and rejected
+    bytes: int
     rejected: int
-    starts: list[int]  # the number of each group's first row
-    last: int | None  # the latest time
+    new_from: int  # the number of the last group's first row
+    times: Times  # with those that the state has seen
 
 
 @dataclass(eq=False)
@@ -45,9 +46,10 @@ class LogTable:
     logs: Sequence[Sequence[Log]]  # of each group
     opener: Callable[[frames.Frame], list[Log]]  # opens a frame as the logs were opened
     columns: Columns
-    stored: dict[Column, tuple[str, pa.DataType]]  # each column's name and type as it is read
+    stored: dict[Column, str]  # each column's name as it is read
     prefix: str  # of its keys in the spec, such as "joins.0."
-    time_format: str | None
+    time_format: times.TimeFormat
+    progress: Progress | None  # what a state has of it
     time: Column | None = None
     used: set[Column] = field(default_factory=set)
 
@@ -69,6 +71,8 @@ def open_table(
     needed: Sequence[str],
     time: str | None,
     time_format: str | None,
+    zone: str,
+    progress: Progress | None,
     prefix: str = "",
 ) -> LogTable:
     """Open logs as one table, with the columns of all the files. A file may lack those that are not `needed`."""
@@ -77,6 +81,7 @@ def open_table(
     patterns = [str(pattern) for group in groups if not isinstance(group, frames.Frame) for pattern in group]
     time_format = None if time_format == "auto" else time_format
     opener = partial(open_columns, reading=reading, needed=needed, time=None if time_format else time, beside=patterns)
+    opener = partial(opener, choose=progress.to_open) if progress else opener
     logs = each_once([opener(group) for group in groups])
     if not all(logs):
         raise UsageError(
@@ -86,6 +91,10 @@ def open_table(
     kinds: dict[str, list[pa.DataType]] = {}
     having: dict[str, set[int]] = {}  # the logs that give each name
     tops: set[str] = set()  # the names that are a whole column in some log
+    for each in progress.columns if progress else ():
+        kinds[each.name] = [each.type]
+        names.setdefault(name_key(each.name), each.name)
+        tops |= set() if each.is_member else {each.name}
     every = [log for group in logs for log in group if log.names]
     for at, log in enumerate(every):
         folded = [name_key(name) for name in log.names]
@@ -95,18 +104,23 @@ def open_table(
             kinds.setdefault(shared, []).append(_type(log, log.schema.field(name).type))
             having.setdefault(shared, set()).add(at)
             tops |= {shared} - log.inner
-    _check_shared(every, {name: own for name, own in having.items() if name in tops}, needed)
+    _check_shared(
+        every,
+        {name: having.get(name, set()) for name in kinds if name in tops and (name in having or name in needed)},
+        needed,
+    )
     stored = {}
     for name, kind in ((name, datatypes.common(found)) for name, found in kinds.items()):
-        stored[Column(name, datatypes.spark_type(kind), is_read=True, is_member=name not in tops)] = name, kind
+        stored[Column(name, kind, is_read=True, is_member=name not in tops, decimal=reading.decimal)] = name
     last = groups[-1]
     title = (
         "the DataFrame" if isinstance(last, frames.Frame) else str(last[0]) + (" and the others" if last[1:] else "")
     )
-    table = LogTable(title, groups, logs, opener, Columns(title, stored), stored, prefix, time_format)
+    format = times.TimeFormat(time_format, zone)
+    table = LogTable(title, groups, logs, opener, Columns(title, stored), stored, prefix, format, progress)
     if time:
         table.time = table.use(time, f"{prefix}time")
-        table.time.is_time = True
+        table.time.time_format = times.TimeFormat("seconds", zone) if all(log.from_zero for log in every) else format
     return table
 
 
@@ -122,79 +136,72 @@ def _check_shared(logs: Sequence[Log], having: dict[str, set[int]], needed: Sequ
             terminal.log.warning(f"{lacking[0].path} has no column '{name}', so its rows have no value for it.")
 
 
-def scan_table(engine: SparkEngine, table: LogTable) -> list[list[scan.ScannedLog]]:
-    """Counts each group's rows, and cuts it into pieces for tasks."""
-    wanted = {name_key(table.stored[column][0]) for column in table.used}
-    return [
-        [scan_frame(engine, given, table.opener)]
-        if isinstance(given, frames.Frame)
-        else scan.scan_logs(
-            engine, [log.only([name for name in log.names if name_key(name) in wanted]) for log in logs]
-        )
-        for given, logs in zip(table.groups, table.logs, strict=True)
-    ]
-
-
-def _parse(
-    parser: Parser, work: Sequence[tuple[Piece, str, int]], _: int, batches: Batches
-) -> Iterator[pa.RecordBatch]:
-    for key in keys(batches):
-        yield from parser.batches(*work[key])
+def scan_table(engine: Engine, table: LogTable) -> list[list[scan.ScannedLog]]:
+    """Count each group's rows, and cut it into pieces for tasks. The logs that a state has read are left out."""
+    wanted, progress = {name_key(table.stored[column]) for column in table.used}, table.progress
+    groups = []
+    for given, logs in zip(table.groups, table.logs, strict=True):
+        if isinstance(given, frames.Frame):
+            found = [scan_frame(engine, given, table.opener)]
+        else:
+            logs = [log for log in logs if not progress or log.path in progress.unread]
+            found = scan.scan_logs(engine, [log.only([n for n in log.names if name_key(n) in wanted]) for log in logs])
+        groups.append([log for log in found if not progress or progress.note("content", log.digest)])
+    return groups
 
 
 def load(
-    engine: SparkEngine, table: LogTable, groups: Sequence[Sequence[scan.ScannedLog]], zone: str, max_rejected: float
+    engine: Engine,
+    table: LogTable,
+    groups: Sequence[Sequence[scan.ScannedLog]],
+    max_rejected: float,
+    size: int,
+    since: int = -NEVER,
 ) -> Loaded:
-    """Reads the columns that are used, numbers the rows, and sets bad ones aside."""
-    used = [column for column in table.stored if column in table.used]
-    numbers = [column for column in used if column.number_for]
-    parser = Parser(
-        dict(table.stored[column] for column in used),
-        [table.stored[column][0] for column in numbers],
-        table.stored[table.time][0] if table.time else None,
-        table.time_format,
-        zone,
-        f"{table.prefix}time_format",
-    )
-    logs = [log for group in groups for log in group]
-    firsts = list(accumulate((log.rows for log in logs), initial=0))
-    work = [(piece, log.name, first) for log, first in zip(logs, firsts, strict=False) for piece in log.pieces]
-    names = ["row", "time", "reason", "place", *(each.sql for each in used), *(each.parsed for each in numbers)]
-    schema = types.StructType([types.StructField(each.name, datatypes.spark_type(each.type)) for each in parser.schema])
-    tasks = engine.range(len(work), scan.partitions(sum(log.size for log in logs)))
-    frame = engine.cache(tasks.mapInArrow(partial(spark_tasks.run, partial(_parse, parser, work)), schema).toDF(*names))
-
-    figures = ["count(*) as rows", "max(time) as last", "min(struct(row, place)) as example"]
-    for column in numbers:
-        unread = f"{column.parsed} = double('infinity')"
-        figures.append(
-            f"struct(count({column.parsed}), count_if({unread}), min(if({unread}, {column.sql}, null))) as {column.sql}"
-        )
-    with terminal.progress(f"Reading {table.name}", None):
-        found = {each.reason: each for each in frame.groupBy("reason").agg(*map(functions.expr, figures)).collect()}
+    """Read the columns that are used into blocks of `size` rows. Bad rows, and any before `since`, are set aside."""
+    progress, logs = table.progress, [log for group in groups for log in group]
+    held = progress.held if progress else {}
+    firsts = list(accumulate([*held.values(), *(log.rows for log in logs)], initial=0))
+    work = [Work(path, first) for path, first in zip(held, firsts, strict=False)]
+    work += [
+        Work(log.name, first, piece)
+        for log, first in zip(logs, firsts[len(held) :], strict=False)
+        for piece in log.pieces
+    ]
+    used = {name: column for column, name in table.stored.items() if column in table.used}
+    time = table.stored[table.time] if table.time else None
+    parser = Parser(used, time, table.time_format, f"{table.prefix}time_format", since, size)
+    tasks = engine.range(len(work), max(scan.partitions(sum(log.size for log in logs)), len(held)))
+    tallies, (saved,) = engine.persist(f"Reading {table.name}", tasks, partial(parser.run, work), 1)
+    tally = Tally.merged(tallies)
     for log in logs:
         log.check_unchanged()
-    kept = found.pop(None, None)
-    rejected = _review_rejected(table, list(found.values()), firsts[-1], max_rejected)
-    if kept:
-        for column in numbers:
-            _review_numbers(table, column, *kept[column.sql])
-    starts = list(accumulate((sum(log.rows for log in group) for group in groups), initial=0))
-    return Loaded(
-        frame.where("reason is null").drop("reason", "place"), firsts[-1], rejected, starts, kept.last if kept else None
-    )
+        is_event_file = log.modified is not None and not table.prefix and log.name in tally.starts
+        if progress and is_event_file and not progress.note("start", log.name, tally.starts[log.name][1]):
+            raise DataError(f"{log.name} has changed since the state took it in, and its rows would repeat. {REBUILD}")
+    rejected = _review_rejected(table, tally, sum(log.rows for log in logs), max_rejected, since)
+    for name, column in used.items():
+        _review_numbers(table, column, tally.numbers[name], tally.unread[name], tally.examples.get(name, ""))
+    seen = Times.merged([tally.times, progress.times], np.maximum) if progress else tally.times
+    new_from = sum(log.rows for group in groups[:-1] for log in group)
+    return Loaded(saved, firsts[-1], tally.bytes, rejected, new_from, seen)
 
 
-def _review_rejected(table: LogTable, groups: Sequence[Row], rows: int, max_rejected: float) -> int:
-    rejected = sum(each.rows for each in groups)
+def _review_rejected(table: LogTable, tally: Tally, rows: int, max_rejected: float, since: int) -> int:
+    rejected, late = tally.rejected.total(), tally.rejected[LATE]
+    if late > max_rejected * rows:
+        raise DataError(
+            f"{late:,} of the {rows:,} new rows of {table.name} are from before {times.isoformat(since)}, where the "
+            f"state ends; the first is at {tally.places[LATE][1]}. {REBUILD} Or raise --max-rejected to leave them out."
+        )
     if rejected:
-        commonest = sorted(groups, key=lambda each: (-each.rows, each.example.row))[:5]
-        causes = "; ".join(f"{each.reason} ({each.rows:,}, first at {each.example.place})" for each in commonest)
+        commonest = sorted(tally.rejected, key=lambda each: (-tally.rejected[each], tally.places[each]))[:5]
+        causes = "; ".join(f"{each} ({tally.rejected[each]:,}, first at {tally.places[each][1]})" for each in commonest)
         message = f"{rejected:,} of the {rows:,} rows of {table.name} are bad: {causes}."
         if rejected > max_rejected * rows:
             raise DataError(f"{message} Mend them, or raise --max-rejected from {max_rejected} to leave them out.")
         terminal.log.warning(f"{message} They are left out.")
-    return int(rejected)
+    return rejected
 
 
 def _review_numbers(table: LogTable, column: Column, filled: int, unread: int, example: str) -> None:

@@ -18,6 +18,7 @@ class EnrichRequest:
     reading: Reading
     out: str
     latest: str | None
+    state: str | None
     since: str | None
     until: str | None
     max_rejected: float

@@ -10,9 +10,11 @@ class Result:
     columns: list[str]
     rows: int  # written
     held_back: int  # too recent for an outcome's window to have closed
-    next_since: str | None  # the `since` with which a later run goes on from this one
+    next_since: str | None  # the `since` with which a later run goes on from this one, if it has no state
     rejected: int  # bad rows, in all the logs
     unmatched: dict[str, float]  # the share of the written rows, for each join
     positives: dict[str, int]  # for each outcome
     labels: list[str]  # the columns that depend on the row's own outcomes, and so must not be features
     latest: list[str]  # a folder for each key
+    held_by: str | None  # the log that ends too early for the rows that are held back
+    state: str | None  # the folder that a later run goes on from

@@ -7,21 +7,20 @@ from typing import Literal
 
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.features.times import TimeFormat
+from ctrmill.formats.features.times import MICROS, TimeFormat
 
 MAX_ITEMS = 10_000
 MAX_STEPS = 500
-SECOND = 1_000_000  # times are in microseconds since 1970
 
-_UNITS = {"ms": SECOND // 1000, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": 86_400 * SECOND}
+_UNITS = {"ms": MICROS // 1000, "s": MICROS, "m": 60 * MICROS, "h": 3600 * MICROS, "d": 86_400 * MICROS}
 _UNITS["w"] = 7 * _UNITS["d"]
 _LENGTH = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(ms|[smhdw]) ?")
 
 
-def microseconds(key: str, length: str) -> int:
+def microseconds(key: str, length: str, least: int = 1) -> int:
     """A length of time such as "30m" or "1d12h"."""
     total = sum(round(float(number) * _UNITS[unit]) for number, unit in _LENGTH.findall(length))
-    if _LENGTH.sub("", length) or not 0 < total <= 36_500 * _UNITS["d"]:
+    if not length or _LENGTH.sub("", length) or not least <= total <= 36_500 * _UNITS["d"]:
         raise ValueError(
             f'\'{key}\' must be a length of time such as "45s", "30m", "12h", "7d" or "2w", above 0 and '
             f"at most 100 years, not {length!r:.40}"
@@ -74,6 +73,14 @@ class Side(Document):
 class Join(Side):
     columns: tuple[str, ...] | None = None  # by default, all but `on` and `time`
     prefix: str = ""
+    delay: str | None = None  # from a row's `time` until it is known
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.delay is not None:
+            microseconds("delay", self.delay, 0)
+            if not self.time:
+                raise ValueError("'delay' counts from each row's `time`, so give that too")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,11 +108,23 @@ class Feature(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class History(Feature):
-    of: str
+    of: str | tuple[str, ...]
     max_items: int = 50
+    ages: bool = False
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return (self.of,) if isinstance(self.of, str) else self.of
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that it makes: a list for each of `values`, and then that of the ages."""
+        endings = [""] if isinstance(self.of, str) else [f"_{name.replace('.', '_')}" for name in self.of]
+        return [self.name + ending for ending in endings + ["_age"] * self.ages]
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_keys("of", self.values, 1)
         if not 1 <= self.max_items <= MAX_ITEMS:
             raise ValueError(f"'max_items' must be from 1 to {MAX_ITEMS:,}, not {self.max_items}")
 
@@ -113,12 +132,38 @@ class History(Feature):
 @dataclass(frozen=True, kw_only=True)
 class Count(Feature):
     sum: str | None = None
+    mean: str | None = None
+    min: str | None = None
+    max: str | None = None
+    last: str | None = None
+    since_last: bool = False
     over: str | None = None
+    half_life: str | None = None
+
+    @property
+    def _kinds(self) -> list[str]:
+        keys = "sum", "mean", "min", "max", "last", "since_last"
+        return [key for key in keys if getattr(self, key) not in (None, False)]
+
+    @property
+    def kind(self) -> str:
+        """The key that says what it computes, or "count"."""
+        return next(iter(self._kinds), "count")
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return () if self.kind in ("count", "since_last") else (getattr(self, self.kind),)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(self._kinds) > 1:
+            raise ValueError(f"'{self._kinds[0]}' and '{self._kinds[1]}' each need an entry of their own")
         if self.over is not None:
             microseconds("over", self.over)
+        if self.half_life is not None:
+            microseconds("half_life", self.half_life)
+            if self.over or self.kind not in ("count", "sum"):
+                raise ValueError("'half_life' takes the place of 'over', in a plain count or a 'sum'")
 
 
 @dataclass(frozen=True)

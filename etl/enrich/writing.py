@@ -1,23 +1,21 @@
-"""Writes Spark frames as folders of Parquet. Arrow does it, so that they reach the same stores as other output."""
+"""Writes blocks as folders of Parquet, and counts what they hold."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame
 
-from ctrmill.etl.engines.base import Batches
-from ctrmill.etl.engines.spark import SparkEngine, repartition
+from ctrmill.etl.enrich.blocks import only
+from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.columns import Column
-from ctrmill.etl.enrich.datatypes import arrow_type
+from ctrmill.etl.enrich.steps import Written
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.output import Output
-
-PART_ROWS = 1 << 18
 
 
 def check_free(path: str, overwrite: bool) -> None:
@@ -25,51 +23,44 @@ def check_free(path: str, overwrite: bool) -> None:
     files.warn_of_leftovers(path)
 
 
-def in_log_order(frame: DataFrame, first: int, last: int) -> DataFrame:
-    """Sort the rows numbered `first` to `last` into parts of `PART_ROWS`, whatever Spark's partitions were."""
-    numbered = frame.selectExpr("*", f"row - {first}L as key")
-    return repartition(numbered, (last - first) // PART_ROWS + 1, PART_ROWS, ordered=True)
-
-
-def in_key_order(frame: DataFrame, key: str, most_rows: int) -> DataFrame:
-    parts = max(math.ceil(most_rows / (8 * PART_ROWS)), 1)
-    numbered = frame.selectExpr("*", f"pmod(xxhash64({key}), {parts}) as key")
-    return repartition(numbered, parts, 1, ordered=False).sortWithinPartitions(key)
-
-
 class Folder:
     """An output folder. Its parts wait beside `path` until `publish`, and are otherwise removed when `stack` closes."""
 
     def __init__(self, stack: ExitStack, path: str, columns: Sequence[Column]) -> None:
-        self._columns = columns
-        self._schema = pa.schema([(column.name, arrow_type(column.type)) for column in columns])
+        self._slots = [column.slot for column in columns]
+        self._schema = pa.schema([(column.name, column.type) for column in columns])
         self._output = Output(path, self._schema, "parquet", None, False)
-        self._staged: list[str] = []
         stack.callback(self._output.end)
         self._output.begin()
 
-    def write(self, engine: SparkEngine, parts: DataFrame, conditions: Mapping[str, str]) -> Counter[str]:
-        """Writes each partition as a part. Gives the number of rows that meet each of the SQL `conditions`."""
-        output, schema, names = self._output, self._schema, list(conditions)
+    def write(self, batches: Iterable[pa.RecordBatch]) -> str | None:
+        """Write a part, on any machine, unless there are no rows. Returns its path, for `publish`."""
+        rest = (pa.record_batch(each.select(self._slots).columns, schema=self._schema) for each in batches if len(each))
+        first = next(rest, None)
+        return None if first is None else self._output.write(chain([first], rest))
 
-        def save(_: int, batches: Batches) -> tuple[str | None, Counter[str]]:
-            counts: Counter[str] = Counter()
+    def publish(self, parts: Iterable[str | None], overwrite: bool, **beside: object) -> list[str]:
+        staged = [path for path in parts if path] or [self._output.write([])]
+        return self._output.publish(staged, overwrite, False, **beside)
 
-            def counted(batch: pa.RecordBatch) -> pa.RecordBatch:
-                flags = batch.columns[len(schema) :]
-                counts.update({name: pc.sum(flag).as_py() or 0 for name, flag in zip(names, flags, strict=False)})
-                columns = zip(batch.columns, schema.types, strict=False)
-                return pa.record_batch([column.cast(kind) for column, kind in columns], schema=schema)
 
-            rest = map(counted, batches)
-            first = next(rest, None)
-            return None if first is None else output.write(chain([first], rest)), counts
+@dataclass(frozen=True)
+class Report:
+    """What became of one block."""
 
-        flags = (f"{condition} as tally{index}" for index, condition in enumerate(conditions.values()))
-        selected = parts.selectExpr(*(column.sql for column in self._columns), *flags, "key")
-        results = engine.run("Enriching", selected, save)
-        self._staged = [path for path, _ in results if path] or [output.write([])]
-        return sum((counts for _, counts in results), Counter())
+    part: str | None
+    counts: Counter[str]
+    oldest: int  # among the times of its rows that are written or held back, as is the next
+    newest: int
 
-    def publish(self, overwrite: bool, **beside: object) -> list[str]:
-        return self._output.publish(self._staged, overwrite, False, **beside)
+
+def write_block(
+    folder: Folder, written: Written, sums: Mapping[str, str], new_from: int, rows: pa.RecordBatch
+) -> Report:
+    """Write the rows that are due. `sums` names the columns to add up over them, by their keys in the counts."""
+    asked, due = written.asked(rows), only(rows, written.mask(rows))
+    counts = Counter({key: pc.sum(due[slot]).as_py() or 0 for key, slot in sums.items()})
+    counts["rows"], counts["held_back"] = len(due), int(asked.sum()) - len(due)
+    counts["passed_over"] = int((np.asarray(rows["row"])[~asked] >= new_from).sum())
+    instants = np.asarray(rows["time"])[asked]
+    return Report(folder.write([due]), counts, int(instants.min(initial=NEVER)), int(instants.max(initial=-NEVER)))

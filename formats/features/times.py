@@ -8,6 +8,7 @@ import calendar
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property
@@ -38,6 +39,7 @@ _ISO = (
     r"(?P<Y>\d{4})-(?P<m>\d\d)-(?P<d>\d\d)"
     r"(?:[T ](?P<H>\d\d):(?P<M>\d\d)(?::(?P<S>\d\d)(?:[.,](?P<f>\d+))?)? ?(?P<z>Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
 )
+_USUAL_ISO = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?Z?$"
 _PACKED_DATE = r"^((19|20)\d\d(DAY)(\d\d){0,3}|\d\d(DAY)(\d\d)?)$".replace("DAY", r"(0[1-9]|1[0-2])([0-2]\d|3[01])")
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _PATTERNS = {
@@ -225,6 +227,9 @@ class TimeFormat:
         return np.select([cells.to_mask(column.is_null()), known], [MISSING, instants], UNREADABLE)
 
     def _from_text(self, texts: pa.StringArray) -> Instants:
+        if len(texts) and not self.format and cells.matches(texts, _USUAL_ISO).all():
+            with suppress(pa.ArrowInvalid):  # Arrow's parser is far faster, but refuses all for one that does not exist
+                return self._from_timestamps(texts.cast(pa.timestamp("us", "UTC" if "Z" in str(texts[0]) else None)))
         groups = pc.extract_regex(texts, self.pattern)
         found = {}
         for field, column in zip(groups.type, groups.flatten(), strict=True):

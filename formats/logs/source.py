@@ -85,16 +85,18 @@ def open_columns(
     needed: Collection[str] = (),
     time: str | None = None,
     beside: Sequence[str] = (),
+    choose: Callable[[Inputs], Inputs] = list,
 ) -> list[Log]:
     """Open logs with all the columns that each has. `Log.schema` gives their names and types.
 
     The `needed` names may also reach inside columns, or be partitions above the logs' folder; none has to exist. `time`
     is a column of times with no format. The partitions below the folder that holds the logs and any `beside` them are
-    columns too. JSON Lines and records are read to their end, as any row may bring a new column.
+    columns too. JSON Lines and records are read to their end, as any row may bring a new column. Only the files that
+    `choose` returns are opened.
     """
     found, opened = find_files(logs, reading), []
     folders = _partition_columns(found, logs, needed, beside)
-    for each in found:
+    for each in choose(found):
         with _with_glob_advice(each, found):
             opened.append(open_whole(each, reading, needed, time, folders))
     if not any(log.names for log in opened):

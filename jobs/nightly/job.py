@@ -28,7 +28,7 @@ Flags = dict[str, Any]
 
 # By table: the command whose flags it holds, and those that the job sets itself.
 _COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
-    "enrich": (enrich, "out earlier since until overwrite"),
+    "enrich": (enrich, "out state earlier since until overwrite"),
     "prepare": (prepare, "out valid test valid_from test_from parent vocabulary unlabelled"),
     "fit": (fit, "out resume overwrite warm_start plugin"),
     "gate": (compare, "gate split plugin"),

@@ -135,7 +135,8 @@ class Work:
         if late:
             flags["latest"] = None
         done = enrich(self.logs, since=since, **flags)
-        if since and done.next_since == since:  # one row from the far future would have every later day skipped
+        # One row from the far future would have every later day skipped. Rows that wait for their labels are no fault.
+        if since and done.next_since == since and not done.held_back:
             if not self.accept:
                 raise DataError(
                     f"None of its rows is later than {since}, where the days before it end. If one of those has a "

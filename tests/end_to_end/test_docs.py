@@ -23,16 +23,10 @@ def pages_to_run():
 
 
 @pytest.fixture
-def cli(cli, request, tmp_path, monkeypatch):
-    """In an empty folder. `enrich` takes the process's Spark session, as one of its own would stop that one."""
-
-    def run(*words):
-        if words[0] == "enrich":
-            request.getfixturevalue("spark")
-        return cli(*words)
-
+def cli(cli, tmp_path, monkeypatch):
+    """In an empty folder."""
     monkeypatch.chdir(tmp_path)
-    return run
+    return cli
 
 
 @pytest.mark.slow

@@ -197,7 +197,7 @@ def test_the_page_runs(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead(spark, tmp_path):
+def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead(tmp_path):
     ctrmill.synth(kind="events", rows=2000, days=2, out=tmp_path / "in")
     spec = (tmp_path / "in/spec.toml").read_text()
     (tmp_path / "in/spec.toml").write_text('time = "time"\n' + spec[spec.index("[[outcomes]]") : spec.index("[[hist")])
@@ -207,8 +207,20 @@ def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead
         pd.to_datetime(pd.concat(map(pd.read_csv, (tmp_path / "in" / log).iterdir()))["time"])
         for log in ("impressions", "clicks")
     )
-    closed = shown <= max(shown.max(), clicked.max()) - pd.Timedelta("30min")
+    closed = shown <= clicked.max() - pd.Timedelta("30min")
     assert [each.rows for each in done.nights] == [2000, closed.sum() - 2000]
+
+
+@pytest.mark.slow
+def test_a_day_whose_clicks_have_not_come_waits_for_them(tmp_path):
+    ctrmill.synth(kind="events", rows=1000, days=2, out=tmp_path / "in")
+    for log in ("impressions", "clicks"):
+        (tmp_path / "in" / log / "day_001.csv").rename(tmp_path / f"{log}.csv")
+    path = job(tmp_path, [], JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}')
+    (first,) = ctrmill.daily(path).nights
+    (tmp_path / "impressions.csv").rename(tmp_path / "in/impressions/day_001.csv")
+    (second,) = ctrmill.daily(path).nights
+    assert (first.status, second.status, second.next_since) == ("served", "skipped", first.next_since)
 
 
 def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):

@@ -121,11 +121,10 @@ def test_init(logs):
         assert {"user.id", "ad", "hist.item", "time_hour"} <= set(ctrmill.init(day).fields), day.name
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("days", [(0, 1, 3), (2,)])  # `extra` is a map on day 2, and a struct on others
-def test_enrich(days, logs, spark, tmp_path):
+def test_enrich(days, logs, tmp_path):
     spec = {"time": "time", "counts": [{"name": "n", "by": ["user.id", "item", "ad"]}]}
-    ctrmill.enrich([logs.odd / f"day_{day}" for day in days], spec=spec, out=tmp_path / "out", spark=spark)
+    ctrmill.enrich([logs.odd / f"day_{day}" for day in days], spec=spec, out=tmp_path / "out")
     seen, expected = Counter(), []
     for r in (row for day in days for row in rows_of(day)):
         expected.append(seen[r.user, r.item, r.ad])

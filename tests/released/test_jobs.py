@@ -67,9 +67,12 @@ def test_a_nightly_job_does_its_next_day_and_rolls_back(kept):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("enriched-*.zip")), ids=lambda path: path.stem)
-def test_a_nightly_job_that_enriches_does_its_next_day(archive, tmp_path, spark):
+def test_a_nightly_job_that_enriches_does_its_next_day(archive, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     expected = json.loads((tmp_path / "expected.json").read_text())["night"]
+    # 0.2.0 took the clicks to be whole up to the last event. A click on no request now has to show that they are.
+    shown, clicks = (tmp_path / "later" / log / keep_enriched.LAST_DAY for log in ("impressions", "clicks"))
+    clicks.write_text(f"{clicks.read_text()}none,{shown.read_text().splitlines()[-1].split(',')[1]}\n")
     assert keep_enriched.next_night(tmp_path) == pytest.approx(expected, abs=1e-4)
 
 

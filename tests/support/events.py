@@ -1,9 +1,14 @@
 """Random events with ties, missing keys and late clicks, and what `enrich` must make of them, found by brute force."""
 
 import random
+from contextlib import contextmanager
 from fractions import Fraction
+from unittest import mock
 
 import pyarrow.parquet as pq
+import pytest
+
+from ctrmill.etl.enrich import blocks, job, lookups
 
 START, WITHIN = 1_700_000_000, 6
 
@@ -19,6 +24,7 @@ SPEC = {
         {"name": "dear_seen", "by": ["user"], "of": "shelf", "max_items": 2, "where": "price > 4"},
         {"name": "clicked", "by": ["user"], "of": "item", "max_items": 3, "where": "click = 1"},
         {"name": "gains", "by": ["user"], "of": "gain", "max_items": 4},
+        {"name": "hit", "by": ["user"], "of": ["item", "shelf"], "ages": True, "max_items": 2, "where": "click"},
     ],
     "counts": [
         {"name": "views", "by": ["user"]},
@@ -26,6 +32,13 @@ SPEC = {
         {"name": "clicks", "by": ["user"], "over": "4s", "sum": "click"},
         {"name": "skips", "by": ["user"], "over": "9s", "where": "click = 0"},
         {"name": "spent", "by": ["shelf", "user"], "over": "20s", "sum": "price"},
+        {"name": "usual", "by": ["user"], "over": "7s", "mean": "price"},
+        {"name": "least", "by": ["user"], "min": "price"},
+        {"name": "best", "by": ["user"], "over": "8s", "max": "gain"},
+        {"name": "last_gain", "by": ["user"], "over": "8s", "last": "gain"},
+        {"name": "idle", "by": ["user"], "since_last": True, "where": "click = 1"},
+        {"name": "heat", "by": ["user"], "sum": "click", "half_life": "10s"},
+        {"name": "regulars", "by": [], "over": "3s", "where": "views > 5"},
     ],
     "columns": {"gain": "click * price", "rate": "clicks / recent"},
 }
@@ -43,7 +56,7 @@ def draw(seed, rows=400, seconds=90):
             "item": rng.choice([*items, None]),
         }
 
-    changes = rng.sample([(item, START + at) for item in items for at in range(-5, seconds, 3)], 60)
+    changes = rng.sample([(item, START + at) for item in items for at in range(-5, seconds, 3)], min(60, seconds))
     return {
         "events": [{"id": str(number), **event()} for number in range(rows)],
         "clicks": [event() for _ in range(rows // 3)],
@@ -55,10 +68,24 @@ def draw(seed, rows=400, seconds=90):
     }
 
 
-def save(folder, name, rows):
-    lines = [",".join(rows[0]), *(",".join("" if cell is None else str(cell) for cell in row.values()) for row in rows)]
+def save(folder, name, rows, header=None):
+    lines = [
+        ",".join(header or rows[0]),
+        *(",".join("" if cell is None else str(cell) for cell in row.values()) for row in rows),
+    ]
     (folder / f"{name}.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
     return folder / f"{name}.csv"
+
+
+@contextmanager
+def in_small_pieces():
+    """Have a few rows take the path of many: several blocks and shares, slices of large keys, and shuffled joins."""
+    with (
+        mock.patch.multiple(lookups, SHARE_BYTES=4000, STRIDE=1),
+        mock.patch.object(blocks, "BLOCK_ROWS", 64),
+        mock.patch.object(job, "SMALL_BYTES", 0),
+    ):
+        yield
 
 
 def written(folder):
@@ -79,8 +106,12 @@ def _labelled(tables):
             if time <= each["time"] <= time + WITHIN
         ]
         gain = price and bool(clicks) * float(price)
-        known = min(clicks, default=time + WITHIN)
+        known = min(clicks, default=time + WITHIN if time + WITHIN <= end_of(tables) else float("inf"))
         rows.append({**event, "shelf": shelf, "price": price, "click": int(bool(clicks)), "gain": gain, "known": known})
+    for row in rows:
+        row["views"] = sum(
+            bool(row["user"]) and each["user"] == row["user"] and each["time"] < row["time"] for each in rows
+        )
     return rows
 
 
@@ -97,22 +128,36 @@ def features(rows, user, shelf, now):
         return [row for row in chosen if row["time"] >= now - seconds]
 
     recent, clicks = len(within(5, past)), sum(row["click"] for row in within(4, known))
+    hits = [row for row in known if row["click"]]
+    whole = [row for row in hits if row["shelf"]][-2:]
+    prices = [Fraction(price) for price in last(999, "price", within(7, past))]
     return {
         "seen": last(3, "item", past),
         "dear_seen": last(2, "shelf", (row for row in past if float(row["price"] or 0) > 4)),
         "clicked": last(3, "item", (row for row in known if row["click"])),
         "gains": last(4, "gain", known),
+        "hit_item": [row["item"] for row in whole],
+        "hit_shelf": [row["shelf"] for row in whole],
+        "hit_age": pytest.approx([now - row["time"] for row in whole], abs=1e-6),
         "views": len(past),
         "recent": recent,
         "clicks": clicks,
         "skips": sum(not row["click"] for row in within(9, known)),
         "spent": float(sum(Fraction(row["price"] or 0) for row in within(20, past) if shelf and row["shelf"] == shelf)),
+        "usual": float(sum(prices)) / len(prices) if prices else None,
+        "least": min(map(float, last(999, "price", past)), default=None),
+        "best": max(last(999, "gain", within(8, known)), default=None),
+        "last_gain": next(iter(last(1, "gain", within(8, known))), None),
+        "idle": pytest.approx(now - hits[-1]["time"], abs=1e-6) if hits else None,
+        "heat": pytest.approx(sum(0.5 ** ((now - row["time"]) / 10) for row in hits)),
+        "regulars": sum(row["time"] < now and row["views"] > 5 for row in within(3, rows)),
         "rate": clicks / recent if recent else None,
     }
 
 
 def end_of(tables):
-    return max(row["time"] for row in tables["events"] + tables["clicks"])
+    """The time up to which the clicks are whole."""
+    return max(row["time"] for row in tables["clicks"])
 
 
 def expected(tables):
@@ -126,4 +171,5 @@ def expected(tables):
 
 
 def latest(tables, user, shelf=None):
-    return features(_labelled(tables), user, shelf, end_of(tables) + 1e-6)
+    end = max(row["time"] for row in tables["events"] + tables["clicks"])
+    return features(_labelled(tables), user, shelf, end + 1e-6)

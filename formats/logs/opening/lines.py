@@ -152,8 +152,9 @@ def _starts_with(rows: pa.BinaryArray, any_of: bytes) -> NDArray[np.bool_]:
 
 def _not_rows(rows: pa.BinaryArray, source: LogFile) -> NDArray[np.bool_]:
     """A mask of the blank lines, which may hold separators and empty quotes, and of the repeats of the header."""
-    blank = source.separator + ' \t\r\n\x1a"'
-    suspects = _starts_with(rows, blank.encode() + source.header[:1]) | (np.diff(string_offsets(rows)) == 0)
+    blank, lengths = source.separator + ' \t\r\n\x1a"', np.diff(string_offsets(rows))
+    suspects = _starts_with(rows, source.header[:1]) & (np.abs(lengths - len(source.header)) <= 2)
+    suspects |= _starts_with(rows, blank.encode()) | (lengths == 0)
     if suspects.any():
         found = rows.filter(suspects)
         skipped = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')

@@ -107,7 +107,7 @@ def test_a_table_is_read_from_an_object_store(kind, store, tmp_path, request, pr
 
 
 @pytest.mark.slow
-def test_the_commands_that_score_and_enrich_read_a_table(tmp_path, spark, caplog):
+def test_the_commands_that_score_and_enrich_read_a_table(tmp_path, caplog):
     two_days("Delta", table := tmp_path / "t")
     (tmp_path / "recipe.toml").write_text(RECIPE)
     ctrmill.run(table, recipe=tmp_path / "recipe.toml", out=tmp_path / "job", model="lr", epochs=1)
@@ -116,7 +116,7 @@ def test_the_commands_that_score_and_enrich_read_a_table(tmp_path, spark, caplog
     assert list(map(int, pq.read_table(tmp_path / "scores.parquet")["id"].to_pylist())) == LIVE
     assert ctrmill.evaluate(run, table).rows == ctrmill.compare(run, run, table).rows == len(LIVE)
     (tmp_path / "spec.toml").write_text('time = "day"\ncounts = [{name = "n", by = ["user"]}]\n')
-    ctrmill.enrich(table, spec=tmp_path / "spec.toml", out=tmp_path / "enriched", spark=spark)
+    ctrmill.enrich(table, spec=tmp_path / "spec.toml", out=tmp_path / "enriched")
     earlier = [sum(other < 100 <= each and other % 7 == each % 7 for other in LIVE) for each in LIVE]
     assert [(row["id"], row["n"]) for row in rows_of(tmp_path / "enriched")] == list(zip(LIVE, earlier, strict=True))
     DeltaTable(table).delete("user = 'u1'")  # every file is new, and its rows are not
