@@ -218,7 +218,7 @@ def test_the_rate_warms_up_and_decays(data, tmp_path):
 @pytest.fixture(scope="module")
 def parent(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("parent")
-    ctrmill.fit(data.path, out=out, batch_size=50, epochs=1, set={"batch_norm": True, "table_l2": 1e-3})
+    ctrmill.fit(data.path, out=out, model="deepfm", batch_size=50, epochs=1, set={"batch_norm": True, "table_l2": 1e-3})
     return out
 
 

@@ -29,7 +29,7 @@ def unbroken(data, tmp_path_factory):
     ("sent", "when", "code", "saved"),
     [
         (signal.SIGKILL, "after 7", -9, 6),
-        (signal.SIGKILL, "step-9/linear.weights.0.npy", -9, 6),
+        (signal.SIGKILL, "step-9/vectors.weights.0.npy", -9, 6),
         (signal.SIGTERM, "after 6", 143, 8),
     ],
 )

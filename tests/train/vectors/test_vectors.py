@@ -130,7 +130,7 @@ def test_a_click_models_field_starts_from_the_vectors_of_its_raw_values(cli, run
     pq.write_table(pa.table(values, schema=vocabulary.SCHEMA), files.join(version.path, VOCABULARY))
 
     def fit(name, *flags):
-        return cli("fit", version.path, "--out", tmp_path / name, "--max-steps", 0, "--no-tensorboard", *flags)
+        return cli("fit", version.path, "--out", tmp_path / name, "--model=deepfm", "--max-steps", 0, *flags)
 
     assert fit("plain").code == 0
     assert "2 of the 3 values" in fit("seeded", "--vectors", f"b={run}", "--towers", 2, "--shard-tables").err
