@@ -88,6 +88,16 @@ class Column:
     def words(self) -> list[str]:
         return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", self.name)]
 
+    def only(self, rows: NDArray[np.bool_]) -> "Column":
+        """A column of single values, cut down to these rows."""
+        decimal = self.decimal if cells.may_need_decimal(self.kind) else None
+        return self if rows.all() else Column(self.name, [self.written.filter(rows)], decimal)
+
+    def lengths(self) -> "Column":
+        """A column of lists, as the number of items in each."""
+        parts = [pc.list_value_length(own) if arrays.is_list(own.type) else pa.nulls(len(own)) for own in self.parts]
+        return Column(self.name, parts)
+
     def name_has(self, pattern: str) -> bool:
         """Whether any word of its name matches."""
         return any(re.fullmatch(pattern, word) for word in self.words)

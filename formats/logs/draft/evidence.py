@@ -25,8 +25,6 @@ def separation(column: Column, positive: NDArray[np.bool_]) -> float:
 
     Among numbers, text is told only from an empty cell, which is enough to catch the time of a purchase.
     """
-    if min(positive.sum(), (~positive).sum()) < LEAST_OF_A_CLASS:
-        return 0.5
     codes = np.asarray(column.texts.dictionary_encode().indices, np.int64)
     cells = 2 * codes + np.random.default_rng(0).integers(0, 2, len(codes))
     ones, rows = (np.bincount(cells, weights, 2 * codes.max() + 2)[cells ^ 1] for weights in (positive, None))
@@ -36,8 +34,14 @@ def separation(column: Column, positive: NDArray[np.bool_]) -> float:
 
 
 def only_on_positives(column: Column, positive: NDArray[np.bool_]) -> bool:
-    """Whether the column is empty, 0 or -1 wherever the label is 0, and filled too often for that to be chance."""
-    filled = (np.asarray(column.texts) != "") & ~np.isin(column.numbers, (0, -1))
+    """Whether the column is blank wherever the label is 0, and filled too often for that to be chance.
+
+    Blank is empty, 0, -1, or what most rows of label 0 hold, such as "none" or -999.
+    """
+    codes = np.asarray(column.texts.dictionary_encode().indices)
+    usual = np.bincount(codes[~positive], minlength=1).argmax()
+    empty = (np.asarray(column.texts) == "") | np.isin(column.numbers, (0, -1))
+    filled = ~empty & ((codes != usual) | (np.mean(codes[~positive] == usual) < 0.5))
     rate, count = float(positive.mean()), int(filled.sum())
     strays = int((filled & ~positive).sum())
     return count >= LEAST_OF_A_CLASS and rate**count < 1e-6 and strays <= 0.02 * count * (1 - rate)
@@ -47,6 +51,16 @@ def _explained(groups: NDArray[np.intp], truths: Floats) -> float:
     """Chi-squared of standardised `truths` by group, less what chance gives."""
     sizes = np.bincount(groups)
     return float((np.bincount(groups, truths)[sizes > 0] ** 2 / sizes[sizes > 0]).sum()) - np.count_nonzero(sizes) + 1
+
+
+def moves_with(numbers: Floats, target: Floats) -> bool:
+    """Whether the two all but agree, in their values or in their order, as a target and its logarithm do."""
+    known = np.isfinite(numbers) & np.isfinite(target)
+    pair = np.stack([numbers[known], target[known]])
+    if known.sum() < 20 or not pair.std(1).all():
+        return False
+    ranks = [np.searchsorted(np.sort(own), own) + np.searchsorted(np.sort(own), own, "right") for own in pair]
+    return any(abs(np.corrcoef(each)[0, 1]) > 0.99 for each in (pair, np.stack(ranks)))
 
 
 def has_order(numbers: Floats, truths: Floats) -> bool | None:

@@ -30,6 +30,9 @@ _QUANTITY += (
     "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits|seconds|minutes|hours|days|weeks|months"
 )
 _HISTORY = "hist|history|seq|sequence|seen|viewed|clicked|bought|watched|recent|past|last|prev|previous|behaviou?rs?"
+# The whole name of a time that belongs to a user or an item, and not to the event.
+_LIFE_DATE = r".*(signup|regist|birth|joined|release|publish|upload|launch|expir|firstseen|lastseen|lastlogin).*|dob"
+_LIFE_DATE += "|(user|customer|account|item|ad|product|video|campaign)(creat|updat|join).*"
 
 _MOST_STEPS = 200  # with more values than this, a trend may come from ids that were given out in order
 _FILLERS = "0", "-1", "pad", "<pad>", "[pad]"
@@ -125,7 +128,7 @@ def _why_excluded(column: Column, outcomes: Outcomes, told: Description) -> str 
         return None
     if column.name_is(OUTCOME) and could_be_label(column):
         return "seems to be another outcome, and so unknown when a row is scored"
-    if column.is_scalar and (how := outcomes.leak(column)):
+    if how := outcomes.leak(column):
         return f"{how}: a LEAK, unless it is known before the outcome"
     return None
 
@@ -146,8 +149,8 @@ def _why_unreadable(column: Column) -> str | None:
 def _add_times(
     result: Fields, columns: Sequence[Column], times: Mapping[str, cell_types.Time], taken: set[str], told: Description
 ) -> None:
-    """Add the columns of times. The finest one that nearly every row has becomes the event's `time`."""
-    whole = [column for column in columns if len(column.filled) > 0.99 * len(column.texts)]
+    """Add the columns of times. The finest one that nearly every row has, and that can be the event's, is `time`."""
+    whole = [each for each in columns if len(each.filled) > 0.99 * len(each.texts) and not each.name_is(_LIFE_DATE)]
     own = "time|timestamp|ts|datetime|when|hour|(event|click|request|impression|log)(time|timestamp|ts)"
     event = min(whole, key=lambda each: (not times[each.name].has_clock, not each.name_is(own)), default=None)
     event = next((column for column in columns if column.name == told.time), event)

@@ -49,17 +49,24 @@ class Outcomes:
         labels = {name: np.where(values < 0, np.nan, values) for name, values in read.items()}
         return labels | {each.name: each.numbers for each in self.targets}
 
+    @cached_property
+    def scarce(self) -> list[str]:
+        """The labels of which the sample has too few 0s or 1s to show a leak."""
+        counts = {each.name: [np.sum(self.truths[each.name] == value) for value in (0, 1)] for each in self.labels}
+        return [name for name, own in counts.items() if min(own) < evidence.LEAST_OF_A_CLASS]
+
     def leak(self, column: Column) -> str | None:
-        """Say how the column gives an outcome away, if it does."""
-        for name in (label.name for label in self.labels):
-            if (auc := evidence.separation(column, self.truths[name] == 1)) > evidence.LEAKING_AUC:
+        """Say how the column gives an outcome away, if it does, on the rows that have that outcome."""
+        column = column if column.is_scalar else column.lengths()
+        for name in (label.name for label in self.labels if label.name not in self.scarce):
+            known = ~np.isnan(self.truths[name])
+            own, positive = column.only(known), self.truths[name][known] == 1
+            if (auc := evidence.separation(own, positive)) > evidence.LEAKING_AUC:
                 return f'alone all but gives away "{name}", with an AUC of {auc:.3f}'
-            if evidence.only_on_positives(column, self.truths[name] == 1):
+            if evidence.only_on_positives(own, positive):
                 return f'is filled only where "{name}" is 1'
         for target in self.targets if column.numeric else ():
-            known = np.isfinite(column.numbers) & np.isfinite(target.numbers)
-            pair = np.stack([column.numbers[known], target.numbers[known]])
-            if known.sum() >= 20 and pair.std(1).all() and np.abs(np.corrcoef(pair)).min() > 0.99:
+            if evidence.moves_with(column.numbers, target.numbers):
                 return f'alone all but gives away "{target.name}"'
         return None
 

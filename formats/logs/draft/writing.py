@@ -23,6 +23,7 @@ from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.formats.logs.source import each_once, evenly_spaced, guess_columns, open_each
 
 SAMPLE_ROWS = 20_000
+LARGER_SAMPLE_ROWS = 500_000  # for a label that is rare, or that the logs are sorted by
 SAMPLE_LOGS = 8
 
 _TABLES = "numbers", "vectors", "categories", "times", "lists"
@@ -50,24 +51,32 @@ class Drafted(RecipeText):
             yield f"{title}: {', '.join(names[:12])}{f' and {len(names) - 12} more' if names[12:] else ''}."
 
 
-def draft(given: PathsOrFrame, reading: Reading, labels: Sequence[str], targets: Sequence[str]) -> Drafted:
+def draft(
+    whole: PathsOrFrame, reading: Reading, labels: Sequence[str], targets: Sequence[str], most: int = SAMPLE_ROWS
+) -> Drafted:
     """Draft a recipe from a sample of the logs, and check the sample with it just as `prepare` will."""
-    given = given.head(SAMPLE_ROWS) if isinstance(given, Frame) else given
+    given = whole.head(most) if isinstance(whole, Frame) else whole
     found, wanted = guess_columns(given, reading)
     logs = [found[index] for index in evenly_spaced(len(found), SAMPLE_LOGS)]
     if not isinstance(given, Frame):
         (distinct,) = each_once([[each.log for each in open_each(logs, wanted, reading)]])
         logs = [log.source.found for log in distinct]
-    opened = [each for each in open_each(logs, wanted, reading, SAMPLE_ROWS // len(logs)) if each.lines]
+    opened = [each for each in open_each(logs, wanted, reading, most // len(logs)) if each.lines]
     found, rows = columns.gather(opened), sum(len(each.lines) for each in opened)
     named = not wanted.order or bool(reading.names)
     told = Description() if isinstance(given, Frame) else Description.beside(opened[0].log.path)
     chosen = outcomes.find(found, labels or (() if targets else told.outcomes), targets, opened[0].log.path, named)
+    goes_on = most > SAMPLE_ROWS or any(len(each.lines) > 0.9 * most / len(logs) for each in opened)
+    unchecked = chosen.scarce if goes_on else []
+    if unchecked and most < LARGER_SAMPLE_ROWS:
+        return draft(whole, reading, labels, targets, LARGER_SAMPLE_ROWS)
     roles = fields.assign([column for column in found if column.name not in chosen.names], chosen, told)
     if roles.notes and not roles.roles:
         raise DataError(
             f"{opened[0].log.path} has no column to use as a field. {_printable(' '.join(roles.notes[:5]))}"
         )
+    for name in unchecked:
+        roles.notes.append(f'"{name}" hardly varies in these {rows:,} rows, so a LEAK of it would not be found.')
     text = _comment(f"Drafted by `ctrmill init` from {rows:,} rows. These are guesses: check them.")
     text += _text(found, chosen, roles, wanted, reading)
     source = f"no recipe can be drafted for {frames.NAME if isinstance(logs[0], Frame) else logs[0]}"
