@@ -1,6 +1,7 @@
 """Chooses the recipe of `ctrmill run` when none is given: an earlier draft, Criteo's, or a new draft."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ctrmill.formats.core import terminal
@@ -59,3 +60,14 @@ def save(chosen: RecipeSource, path: str) -> None:
             terminal.log.info(line)
         for note in chosen.notes:
             terminal.log.warning(note)
+
+
+@contextmanager
+def discarded_on_error(chosen: RecipeSource, path: str) -> Iterator[None]:
+    """Delete a new draft if its logs are refused. They were too few to show a leak, so more logs need a new draft."""
+    try:
+        yield
+    except DataError:
+        if isinstance(chosen, Drafted):
+            files.delete(path)
+        raise

@@ -132,9 +132,12 @@ def measure(
     start(plugin)
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.evaluation import measuring
+    from ctrmill.train.importance import methods
 
     own = ids == tuple(each.id for each in run.record.data)
-    found, rejected, seen = measuring.measure(run, source, columns, gauc, devices.Towers(towers, device), own)
+    placed = devices.Towers(towers, device)
+    found, rejected, seen = measuring.measure(run, source, columns, gauc, placed, own)
+    ranking = methods.for_report(run, placed) if own else ()
     main = next(iter(found.tasks.values()))
     return Evaluated(
         **{each.name: main[each.name] for each in fields(Evaluated) if each.name in main},
@@ -145,7 +148,7 @@ def measure(
         gauc_by=gauc,
         tasks=found.tasks,
         unclicked_conversions=found.unclicked_conversions,
-        report=report.add(run, found) if own else None,
+        report=report.add(run, found, *ranking) if own else None,
         rejected=rejected,
         seen=seen,
     )

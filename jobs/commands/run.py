@@ -1,6 +1,6 @@
 """`ctrmill run`."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Unpack
 
@@ -18,7 +18,6 @@ from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
 from ctrmill.jobs.commands import init
-from ctrmill.jobs.commands.rank import rank
 from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 
 DATA, RUN, RECIPE = "data", "run", "recipe.toml"
 LEAST_ROWS, LEAST_OF_A_CLASS = 100, 10  # in all splits together, for the default model
-RANKED_ROWS = 10_000  # on which the report's fields are ranked
 
 RecipeName = Annotated[
     RecipeSource | None,
@@ -154,7 +152,8 @@ def run(
     )
     version = open_version(prepared.path)
     if model is None and not resumed:
-        _require_enough(version)
+        with drafting.discarded_on_error(recipe, drafted):
+            _require_enough(version)
     terminal.log.info(f"Training {folder}.")
     fitted = fitting.Fitted.of(train(replace(request, versions=[version])))
     labelled = rules.outcomes
@@ -167,9 +166,6 @@ def run(
     if not prepared.rows["test"]:
         terminal.log.warning("The test split is empty, so the model is measured on the valid split, which picked it.")
     held_out: Split = "test" if prepared.rows["test"] else "valid"
-    if prepared.rows["valid"]:
-        with suppress(DataError):  # rows of one class cannot rank fields
-            rank(folder, method="permutation", rows=RANKED_ROWS, towers=towers, device=device)
     evaluated = evaluating.measure(Run.open(folder), None, held_out, by, gauc, towers, device=device)
     return Ran(prepared, fitted, evaluated, evaluated.report)
 

@@ -144,6 +144,15 @@ def test_the_result_of_init_is_a_recipe(tmp_path):
     assert ctrmill.run(frame, recipe=ctrmill.init(frame), out=tmp_path, model="lr", max_steps=0).evaluate.rows == 150
 
 
+def test_evaluate_says_what_the_model_leans_on_and_keeps_a_ranking_that_was_asked_for(tmp_path):
+    log = own_log(tmp_path / "log.csv")
+    data = ctrmill.prepare(log, recipe=ctrmill.init(log), out=tmp_path / "data")
+    run = ctrmill.fit(data.path, out=tmp_path / "run", epochs=2).path
+    assert "it leans most on: site" in Path(ctrmill.evaluate(run).report).read_text()
+    ctrmill.rank(run, method="permutation", rows=100)
+    assert "From 100 rows of the valid split" in Path(ctrmill.evaluate(run).report).read_text()
+
+
 @pytest.mark.parametrize(
     ("shape", "code", "words"),
     [
@@ -157,6 +166,7 @@ def test_the_result_of_init_is_a_recipe(tmp_path):
 def test_a_log_that_cannot_give_a_model_says_why(cli, tmp_path, shape, code, words):
     done = cli("run", own_log(tmp_path / "log.csv", **{"margin": 1.5} | shape), "--out", tmp_path / "out")
     assert (done.code, words in done.err) == (code, True), done.err
+    assert not (tmp_path / "out/recipe.toml").exists()  # more logs get a draft of their own
 
 
 def test_criteo_logs_that_need_a_flag_are_not_drafted(cli, log, tmp_path):

@@ -29,6 +29,7 @@ METHODS: dict[str, Callable[[RankedModel], Method]] = {
 }
 # These measure the loss, so they suit any model. The others read a built-in model's first layer, and rank noise high.
 DEFAULT_METHODS = "dropout", "cost", "permutation"
+REPORT_ROWS = 10_000
 
 
 def _check(run: Run, version: Version, names: Sequence[str], options: RankOptions) -> None:
@@ -81,6 +82,17 @@ def rank(run: Run, versions: Sequence[Version], names: Sequence[str], options: R
         for first, second in itertools.combinations(methods, 2)
     )
     return Ranking(step=run.best.state.step, versions=ids, split=split, rows=rows, methods=methods, agreement=agreement)
+
+
+def for_report(run: Run, towers: Towers) -> tuple[Ranking, ...]:
+    """Make a quick ranking on the validation rows, so that the report can show a leak. A stored one is kept instead."""
+    try:
+        versions = run.versions()
+        if report.ranking(run) or not any(version.manifest.splits["valid"].rows for version in versions):
+            return ()
+        return (rank(run, versions, ["permutation"], RankOptions(rows=REPORT_ROWS), towers),)
+    except DataError:  # such as rows of one class. The evaluation stands without it
+        return ()
 
 
 def order(run: Run, versions: Sequence[Version], name: str, towers: Towers, *, named: bool) -> list[str]:
