@@ -60,7 +60,7 @@ def moves_with(numbers: Floats, target: Floats) -> bool:
     if known.sum() < 20 or not pair.std(1).all():
         return False
     ranks = [np.searchsorted(np.sort(own), own) + np.searchsorted(np.sort(own), own, "right") for own in pair]
-    return any(abs(np.corrcoef(each)[0, 1]) > 0.99 for each in (pair, np.stack(ranks)))
+    return any(np.abs(np.corrcoef(each)).min() > 0.99 for each in (pair, np.stack(ranks)))
 
 
 def has_order(numbers: Floats, truths: Floats) -> bool | None:

@@ -56,8 +56,8 @@ def draft(
 ) -> Drafted:
     """Draft a recipe from a sample of the logs, and check the sample with it just as `prepare` will."""
     given = whole.head(most) if isinstance(whole, Frame) else whole
-    found, wanted = guess_columns(given, reading)
-    logs = [found[index] for index in evenly_spaced(len(found), SAMPLE_LOGS)]
+    every, wanted = guess_columns(given, reading)
+    logs = [every[index] for index in evenly_spaced(len(every), SAMPLE_LOGS)]
     if not isinstance(given, Frame):
         (distinct,) = each_once([[each.log for each in open_each(logs, wanted, reading)]])
         logs = [log.source.found for log in distinct]
