@@ -8,6 +8,7 @@ import argparse
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import SCRATCH, measure, print_table
@@ -93,21 +94,24 @@ def in_polars(folder: str, out: str) -> None:
 PEERS = {"Polars": in_polars, "DuckDB": in_duckdb}
 
 
-def generate(rows: int, skewed: bool) -> Path:
+def generate(rows: int, skewed: bool, days: int = DAYS) -> Path:
     """Write CSV logs in time order, and click an eighth of the rows. If `skewed`, a user and an item have half."""
     import numpy as np
     import polars as pl
 
     from ctrmill.formats.synthetic.events import CATEGORIES, DEVICES, SPEC
 
-    folder, rng, each = FOLDER / f"{rows}-{'skewed' if skewed else 'even'}", np.random.default_rng(0), rows // DAYS
+    folder = FOLDER / f"{rows}-in-{days}-{'skewed' if skewed else 'even'}"
+    rng, each = np.random.default_rng(0), rows // days
     if (folder / "spec.toml").exists():
         return folder
     users, items = (pl.Series([f"{mark}{n:07x}" for n in range(size)]) for mark, size in (("u", USERS), ("i", ITEMS)))
     for log in ("impressions", "clicks"):
         (folder / log).mkdir(parents=True, exist_ok=True)
-    for day in range(DAYS):
-        clock = pl.from_epoch(pl.Series(START + 86_400 * day + np.arange(90_000))).dt.strftime("%Y-%m-%dT%H:%M:%SZ")
+    of_day = pl.from_epoch(pl.Series(np.arange(86_400))).dt.strftime("T%H:%M:%SZ")
+    for day in range(days):
+        today, tomorrow = (str(np.datetime64(START + 86_400 * (day + more), "s"))[:10] for more in (0, 1))
+        clock = pl.concat([today + of_day, tomorrow + of_day[:3600]])
         seconds, clicked = np.arange(each) * 86_400 // each, np.flatnonzero(rng.random(each) < 0.125)
         user, item = (rng.integers(size, size=each) * (rng.random(each) >= skewed / 2) for size in (USERS, ITEMS))
         requests = "r" + pl.Series(day * each + np.arange(each)).cast(pl.String)
@@ -132,6 +136,11 @@ def totals(out: Path, rows: int) -> tuple[int, ...]:
     return found.select(pl.len(), pl.col(COMPARED).cast(int).sum()).collect(engine="streaming").row(0)
 
 
+def enrich(folder: Path, out: Path) -> list[object]:
+    command = [sys.executable, "-m", "ctrmill.jobs.enrich", folder / "impressions"]
+    return [*command, "--spec", folder / "spec.toml", "--out", out]
+
+
 def compare(rows: int, skewed: bool, programs: list[str], limit: int) -> list[tuple[str, ...]]:
     """Time each program on the same events, and check that they agree."""
     folder, out, lines, found = generate(rows, skewed), FOLDER / "out", [], set()
@@ -142,8 +151,7 @@ def compare(rows: int, skewed: bool, programs: list[str], limit: int) -> list[tu
             command = ["timeout", limit, sys.executable, "-m", "benchmarks.enrich"]
             command += ["--peer", program, folder, out / "all.parquet"]
         else:
-            command = [sys.executable, "-m", "ctrmill.jobs.enrich", folder / "impressions"]
-            command += ["--spec", folder / "spec.toml", "--out", out]
+            command = enrich(folder, out)
         try:
             usage = measure(command)
             figures = f"{usage.seconds:.1f} s", f"{usage.peak_bytes / 1e9:.1f} GB"
@@ -157,12 +165,28 @@ def compare(rows: int, skewed: bool, programs: list[str], limit: int) -> list[tu
     return lines
 
 
+def nights(each: int, timed: tuple[int, ...] = (10, 100)) -> Iterator[tuple[object, ...]]:
+    """Time some nights of a job that is given the same growing folders. The days between them take one run."""
+    source, folder = generate(each * timed[-1], False, timed[-1]), FOLDER / "nights"
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("day_*"))
+    for days in (night - back for night in timed for back in (1, 0)):
+        for name in (f"{log}/day_{day:03d}.csv" for log in ("impressions", "clicks") for day in range(days)):
+            if not (folder / name).exists():
+                (folder / name).hardlink_to(source / name)
+        usage = measure([*enrich(folder, folder / f"out-{days}"), "--state", folder / "state"])
+        if days in timed:
+            size = sum(path.stat().st_size for path in (folder / "state").rglob("*.*"))
+            yield days, f"{usage.seconds:.1f} s", f"{usage.peak_bytes / 1e9:.1f} GB", f"{size / 1e6:.1f} MB"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", type=int, default=10_000, help="events, to time the start-up")
     parser.add_argument("--rows", type=int, default=10_000_000, help="events, even and skewed, beside the peers")
     parser.add_argument("--large", type=int, default=100_000_000, help="events, at 400 bytes of disk each; 0 for none")
-    parser.add_argument("--limit", type=int, default=120, help="seconds, after which a peer is stopped")
+    parser.add_argument("--nightly", type=int, default=100_000, help="events a day, with a state; 0 for none")
+    parser.add_argument("--limit", type=int, default=45, help="seconds, after which a peer is stopped")
     parser.add_argument("--peer", nargs=3, help=argparse.SUPPRESS)
     flags, own = parser.parse_args(), ["`ctrmill enrich`"]
     if flags.peer:
@@ -174,3 +198,6 @@ if __name__ == "__main__":
         ("program", "events", "largest user and item", "time", "peak memory"),
         (line for case in [*cases, (flags.large, False, own)] if case[0] for line in compare(*case, flags.limit)),
     )
+    if flags.nightly:
+        title = f"The same job with `--state`, at {flags.nightly:,} events a day; start-up included"
+        print_table(title, ("night", "time", "peak memory", "state"), nights(flags.nightly))

@@ -1,7 +1,7 @@
 """The columns that a step may use, and their values as keys, numbers or items of a list."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import count
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.times import TimeFormat
+from ctrmill.formats.features.times import Instants, TimeFormat
 from ctrmill.formats.logs.detecting.matching import name_key
 
 _NUMBERS = count()
@@ -29,6 +29,8 @@ class Column:
     time_format: TimeFormat | None = None  # if it is its log's column `time`
     decimal: str | None = None  # its log's --decimal
     number_for: str | None = None  # a key of the spec that takes this text as numbers. The reader then checks it
+    time_for: str | None = None  # likewise, as times
+    time_parsers: list[Callable[[pa.Array], Instants]] = field(default_factory=list)  # each way in which it is so read
     slot: str = field(default_factory=lambda: f"c{next(_NUMBERS)}")  # its name in a batch, which no other has
 
     @property
@@ -43,6 +45,11 @@ class Column:
     def take_as_number(self, place: str) -> None:
         if self.is_text and self.is_read:
             self.number_for = self.number_for or place
+
+    def take_as_time(self, place: str, parser: Callable[[pa.Array], Instants]) -> None:
+        if self.is_read:
+            self.time_for = self.time_for or place
+            self.time_parsers.append(parser)
 
     def numbers(self, rows: pa.RecordBatch) -> pa.Array:
         """Its values as doubles, with null for any that is missing, unreadable or infinite."""

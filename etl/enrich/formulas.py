@@ -52,6 +52,8 @@ class Formula:
             expression = expressions.parse(sql, schema, zone, formats, next(iter(marks), None), condition)
         for column in numbers:
             column.take_as_number(place)
+        for name, parser in expression.time_texts:
+            named[name].take_as_time(place, parser)
         return Formula(place, expression, {name: named[name] for name in expression.inputs})
 
     def values(self, rows: pa.RecordBatch) -> pa.Array:

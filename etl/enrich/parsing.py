@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ctrmill.etl.engines.base import Batches, Outputs, keys
 from ctrmill.etl.enrich import blocks, clocks, state
@@ -21,6 +21,9 @@ from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.logs.reading.raw_rows import RawRows, read_raw
 
 LATE = "its time is before the state's end"
+NUMBER, TIME = "a number", "a time"
+
+Use = tuple[str, str]  # a column's name, and what the spec takes its cells as: `NUMBER` or `TIME`
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,22 @@ class Tally:
     rejected: Counter[str] = field(default_factory=Counter)  # by reason
     places: dict[str, tuple[int, str]] = field(default_factory=dict)  # each reason's first row, and where that is
     starts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each log's first row, and its time
-    numbers: Counter[str] = field(default_factory=Counter)  # the filled cells of each text that is taken as numbers
-    unread: Counter[str] = field(default_factory=Counter)  # those of them that are not numbers
-    examples: dict[str, str] = field(default_factory=dict)  # and one of those
+    squares: Counter[str] = field(default_factory=Counter)  # for each log, the sum of its times' squares, modulo 2**64
+    filled: Counter[Use] = field(default_factory=Counter)  # cells
+    unread: Counter[Use] = field(default_factory=Counter)  # those of them that cannot be read so
+    examples: dict[Use, str] = field(default_factory=dict)  # and one of those
+
+    def count(self, use: Use, column: cells.Column, missing: NDArray[np.bool_], unread: NDArray[np.bool_]) -> None:
+        self.filled[use], self.unread[use] = int((~missing).sum()), int(unread.sum())
+        if unread.any():
+            self.examples[use] = cells.trimmed(column.slice(int(unread.argmax()), 1))[0].as_py()
 
     @staticmethod
     def merged(tallies: Sequence["Tally"]) -> "Tally":
         """Add up tallies that are in the order of their rows."""
         total = Tally(sum(each.bytes for each in tallies), Times.merged([each.times for each in tallies]))
         for each in reversed(tallies):
-            for name in ("rejected", "places", "starts", "numbers", "unread", "examples"):
+            for name in ("rejected", "places", "starts", "squares", "filled", "unread", "examples"):
                 getattr(total, name).update(getattr(each, name))  # a counter adds, and a dict replaces
         return total
 
@@ -103,12 +112,13 @@ class Parser:
             if self.time:
                 raw.columns[""] = pa.nulls(len(instants))
                 instants = self._instants(raw, own.get(self.time, ""), tally)
-            for name in (name for name in own if self.columns[name].number_for):
-                _tally_numbers(raw, own[name], name, tally)
+            for name, spelled in own.items():
+                _tally_cells(raw, spelled, name, self.columns[name], tally)
             found = {name: raw.columns[spelled] for name, spelled in own.items()}
             rows = raw.drop_faulty(self._batch(raw.rows + work.first, instants, found, work.name))
             if len(rows):
                 tally.starts[work.name] = rows["row"][0].as_py(), rows["time"][0].as_py()
+                tally.squares[work.name] = int(np.square(np.asarray(rows["time"]).view(np.uint64)).sum())
             if rejected := raw.rejected():
                 figures = [("row", "count"), ("row", "min"), ("line", "min")]
                 for each in pa.table(rejected).group_by("reason", False).aggregate(figures).to_pylist():
@@ -128,9 +138,12 @@ class Parser:
         return instants
 
 
-def _tally_numbers(raw: RawRows, spelled: str, name: str, tally: Tally) -> None:
-    numbers = arrays.decoded(raw.numbers(spelled))
-    unread = raw.columns[spelled].filter(pc.is_inf(numbers))
-    tally.numbers[name], tally.unread[name] = int((~np.isnan(np.asarray(numbers))).sum()), len(unread)
-    if len(unread):
-        tally.examples[name] = cells.trimmed(unread[:1])[0].as_py()
+def _tally_cells(raw: RawRows, spelled: str, name: str, column: Column, tally: Tally) -> None:
+    """Count the cells that are not what the spec takes them for. A time may be in any spelling that the spec tries."""
+    own = raw.columns[spelled]
+    if column.number_for:
+        numbers = np.asarray(arrays.decoded(raw.numbers(spelled)))
+        tally.count((name, NUMBER), own, np.isnan(numbers), np.isinf(numbers))
+    if column.time_for:
+        found = np.array([parse(arrays.decoded(cells.unchunked(own))) for parse in column.time_parsers])
+        tally.count((name, TIME), own, (found == times.MISSING).any(0), (found == times.UNREADABLE).all(0))

@@ -13,7 +13,7 @@ from ctrmill.etl.engines.base import Dataset, Engine
 from ctrmill.etl.enrich import datatypes
 from ctrmill.etl.enrich.clocks import NEVER, Times
 from ctrmill.etl.enrich.columns import Column, Columns
-from ctrmill.etl.enrich.parsing import LATE, Parser, Tally, Work
+from ctrmill.etl.enrich.parsing import LATE, TIME, Parser, Tally, Use, Work
 from ctrmill.etl.enrich.state import REBUILD, Progress
 from ctrmill.etl.stages import scan
 from ctrmill.formats.core import terminal
@@ -176,15 +176,27 @@ def load(
     tally = Tally.merged(tallies)
     for log in logs:
         log.check_unchanged()
-        is_event_file = log.modified is not None and not table.prefix and log.name in tally.starts
-        if progress and is_event_file and not progress.note("start", log.name, tally.starts[log.name][1]):
-            raise DataError(f"{log.name} has changed since the state took it in, and its rows would repeat. {REBUILD}")
+        if progress and not table.prefix and log.name in tally.starts:
+            _check_new(log, tally, progress)
     rejected = _review_rejected(table, tally, sum(log.rows for log in logs), max_rejected, since)
-    for name, column in used.items():
-        _review_numbers(table, column, tally.numbers[name], tally.unread[name], tally.examples.get(name, ""))
+    for use in sorted(tally.examples):
+        _review_cells(table, used[use[0]], use, tally)
     seen = Times.merged([tally.times, progress.times], np.maximum) if progress else tally.times
     new_from = sum(log.rows for group in groups[:-1] for log in group)
     return Loaded(saved, firsts[-1], tally.bytes, rejected, new_from, seen)
+
+
+def _check_new(log: scan.ScannedLog, tally: Tally, progress: Progress) -> None:
+    """Refuse events that the state has in another form. While they are held back, they are not from before its end."""
+    start, squares = tally.starts[log.name][1], tally.squares[log.name] % 2**64
+    if log.modified is not None and not progress.note("start", log.name, start):
+        raise DataError(f"{log.name} has changed since the state took it in, and its rows would repeat. {REBUILD}")
+    is_one_instant = squares == log.rows * start**2 % 2**64  # as the parts of a day with dates alone are
+    if not is_one_instant and not progress.note("times", log.rows, squares):
+        raise DataError(
+            f"{log.name} has the same {log.rows:,} times as a log that the state has taken in, so its rows would "
+            f"repeat. If it is a copy, leave it out. {REBUILD}"
+        )
 
 
 def _review_rejected(table: LogTable, tally: Tally, rows: int, max_rejected: float, since: int) -> int:
@@ -204,12 +216,16 @@ def _review_rejected(table: LogTable, tally: Tally, rows: int, max_rejected: flo
     return rejected
 
 
-def _review_numbers(table: LogTable, column: Column, filled: int, unread: int, example: str) -> None:
+def _review_cells(table: LogTable, column: Column, use: Use, tally: Tally) -> None:
+    """Refuse a column if most of its filled cells are not what the spec takes them for, and warn if some are not."""
+    name, kind, unread = column.name, use[1], tally.unread[use]
+    place, fix = column.number_for, f"If it is meant as text, write string({name}); as a time, timestamp(...)."
+    if kind == TIME:
+        place, fix = column.time_for, f"Give its spelling, as in to_date({name}, 'dd/MM/yyyy') or to_timestamp."
     message = (
-        f"{column.number_for} takes '{column.name}' as a number, but in {unread:,} rows of {table.name} it is text "
-        f"such as {example!r:.40}."
+        f"{place} takes '{name}' as {kind}, but in {unread:,} rows of {table.name} it is text "
+        f"such as {tally.examples[use]!r:.40}."
     )
-    if 2 * unread > filled:
-        raise DataError(f"{message} If it is meant as text, write string({column.name}); as a time, timestamp(...).")
-    if unread:
-        terminal.log.warning(f"{message} There it counts as missing.")
+    if 2 * unread > tally.filled[use]:
+        raise DataError(f"{message} {fix}")
+    terminal.log.warning(f"{message} There it counts as missing.")

@@ -97,14 +97,19 @@ def _read_numbers(texts: pa.Array, kind: pa.DataType, decimal: str | None) -> pa
 
 
 def read_times(array: pa.Array, spelling: Spelling) -> pa.Array:
-    """Text, numbers, dates or timestamps as instants. Text that is not in the logs' own format may be in ISO 8601."""
+    """Text, numbers, dates or timestamps as instants."""
     own = spelling.times if array.type in (TEXT, *NUMBERS) else TimeFormat(zone=spelling.zone)
+    return as_time(instants_in(array, own))
+
+
+def instants_in(array: pa.Array, own: TimeFormat) -> times.Instants:
+    """Parse times in the logs' own format, or else in ISO 8601."""
     found = own.parse(array)
     if own.format and (other := found == times.UNREADABLE).any():
         if not own.unit:  # 20241399 is a wrong date, and no number of seconds
             other &= ~cells.matches(cells.trimmed(array), own.pattern)
         found[other] = replace(own, format=None).parse(array.filter(other))
-    return as_time(found)
+    return found
 
 
 def as_time(instants: times.Instants) -> pa.Array:

@@ -99,6 +99,8 @@ def _read(value: Value, pattern: Value | None = None) -> Value:
         format = TimeFormat(_strftime(pattern), value.spelling.zone)
     except ValueError:
         raise UsageError("the pattern must give the year, month and day once each, and hh needs a.") from None
+    if value.on_pattern:
+        value.on_pattern(format)
     return value.giving(casts.as_time(format.parse(value.to(TEXT))))
 
 

@@ -2,10 +2,10 @@
 
 import difflib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from ctrmill.etl.enrich.expressions.values import Value
 from ctrmill.formats.core.columns.arrays import decoded
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.times import TimeFormat
+from ctrmill.formats.features.times import Instants, TimeFormat
 from ctrmill.formats.logs.detecting.matching import name_key
 
 FUNCTIONS = logic.FUNCTIONS | maths.FUNCTIONS | texts.FUNCTIONS | dates.FUNCTIONS | lists.FUNCTIONS
@@ -26,6 +26,8 @@ _WIDER = {pa.uint8(): pa.int16(), pa.uint16(): INT, pa.uint32(): BIGINT, pa.uint
 _WIDER |= {pa.float16(): pa.float32(), pa.large_string(): TEXT, pa.string_view(): TEXT}
 _LOOKUPS = "[]", "element_at", "try_element_at"  # which also take a member's name or a map's key
 _signature = cache(inspect.signature)
+
+TimeParser = Callable[[pa.Array], Instants]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Expression:
     time_columns: Mapping[str, TimeFormat]
     type: pa.DataType = NULL
     numeric_texts: tuple[str, ...] = ()  # the text columns among `inputs` that it reads as numbers
+    time_texts: tuple[tuple[str, TimeParser], ...] = ()  # those of text or numbers that it reads as times, and how
 
     def evaluate(self, rows: pa.RecordBatch | pa.Table) -> pa.Array:
         """Its value for each row. `rows` has the `inputs`, in the types that `parse` was given."""
@@ -77,7 +80,9 @@ def parse(
     kind = walk.result().type
     if condition and kind != BOOLEAN:
         raise UsageError(f"a condition must be true or false, and this gives {kind}.")
-    return replace(expression, type=kind, numeric_texts=tuple(name for name in inputs if name in walk.numeric_texts))
+    numbers = tuple(name for name in inputs if name in walk.numeric_texts)
+    times = tuple((name, parser) for (name, _), parser in walk.time_texts.items() if name in inputs)
+    return replace(expression, type=kind, numeric_texts=numbers, time_texts=times)
 
 
 def _names(node: Node) -> Iterator[Name]:
@@ -105,12 +110,13 @@ def _find(name: Name, columns: list[str]) -> tuple[str, tuple[str, ...]]:
 
 
 class _Walk:
-    """Computes an expression's tree over one batch, and notes the text columns that it reads as numbers."""
+    """Computes an expression's tree over one batch, and notes the text columns that it reads as numbers or times."""
 
     def __init__(self, expression: Expression, rows: pa.RecordBatch | pa.Table) -> None:
         self.expression, self.rows = expression, rows
         self.spelling = replace(expression.spelling, decimal=None)  # of the text that is not a column's
         self.numeric_texts: set[str] = set()
+        self.time_texts: dict[tuple[str, TimeFormat], TimeParser] = {}
 
     def result(self) -> pa.Array:
         value = self.value(self.expression.tree)
@@ -166,10 +172,16 @@ class _Walk:
         def reread(kind: pa.DataType) -> pa.Array:
             if array.type == TEXT and kind in NUMBERS:
                 self.numeric_texts.add(name)
+            if array.type in (TEXT, *NUMBERS) and kind in (casts.TIME, DATE) and not own:
+                self.time_texts[name, spelling.times] = partial(casts.instants_in, own=spelling.times)
             return casts.each_item(lambda items: casts.convert(items, kind, spelling), array)
 
+        def on_pattern(format: TimeFormat) -> None:
+            if array.type in (TEXT, *NUMBERS):
+                self.time_texts.setdefault((name, format), format.parse)
+
         places = stored.type.scale if pa.types.is_decimal(stored.type) and 0 < stored.type.scale <= 18 else None
-        return Value(array, self.spelling, None, reread, own is not None, places)
+        return Value(array, self.spelling, None, reread, own is not None, places, on_pattern)
 
     def _plain(self, name: str, array: pa.Array) -> pa.Array:
         """A column's values in the nearest of the types that the functions know."""

@@ -15,6 +15,7 @@ from ctrmill.etl.enrich.expressions import casts
 from ctrmill.etl.enrich.expressions.casts import BIGINT, BOOLEAN, DATE, DOUBLE, NULL, NUMBERS, TEXT, TIME
 from ctrmill.formats.core.columns.arrays import is_list
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features.times import TimeFormat
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Value:
     reread: Callable[[pa.DataType], pa.Array] | None = None
     is_time: bool = False  # text or numbers that are known to spell times
     places: int | None = None  # of a double that stands for one of Spark's decimals, as 0.5 does
+    on_pattern: Callable[[TimeFormat], None] | None = None  # of a column: is told the pattern that it is read by
 
     @property
     def kind(self) -> pa.DataType:

@@ -20,6 +20,9 @@ r2,2024-03-01 11:10:00+01:00,ann,7,9,10,9007199254740993
 r3,2024-03-01T10:30:00Z,ann,7,NA,3,9007199254740992
 r4,2024-03-01T12:00:00Z,,7,11,4,1
 """
+SIGNUPS = "time,signup\n" + "".join(
+    f"2024-03-01T10:00:00Z,{day}\n" for day in ("15/02/2024", "", "NA", "16/02/2024", "2024-02-17")
+)
 OUTCOME = {"name": "click", "logs": "clicks.csv", "on": ["request"], "within": "30m"}
 
 
@@ -186,6 +189,9 @@ def test_a_spec_that_does_not_fit_the_logs_is_refused_before_any_row_is_read(log
         ("time,user\n14102100,a\n14103023,b\n", {}, "runs from 14102100 to 14103023, which may be dates"),
         (LOG.replace("4.5", '"4,5"'), {"columns": {"a": "price > 1"}}, "'price' needs --decimal.*line 2"),
         (LOG, {"columns": {"a": "user > 1"}}, "columns.a takes 'user' as a number, but in 3 rows"),
+        (SIGNUPS, {"columns": {"a": "datediff(time, signup)"}}, "columns.a takes 'signup' as a time.* 2 .*'15/02/2024"),
+        (SIGNUPS, {"columns": {"a": "time > coalesce(signup, signup)"}}, "'signup' as a time.*to_date"),
+        (SIGNUPS, {"columns": {"a": "to_date(signup, 'MM/dd/yyyy')"}}, "'signup' as a time, but in 3 rows"),
     ],
 )
 def test_bad_logs_are_explained_and_nothing_is_written(logs, log, spec, message):
@@ -193,6 +199,21 @@ def test_bad_logs_are_explained_and_nothing_is_written(logs, log, spec, message)
     with pytest.raises(ctrmill.DataError, match=message):
         ctrmill.enrich("log.csv", spec={"time": "time"} | spec, out="out")
     assert sorted(path.name for path in logs.iterdir()) == ["clicks.csv", "items.csv", "log.csv"]
+
+
+@pytest.mark.parametrize(
+    ("sql", "ages", "warns"),
+    [
+        ("to_date(signup, 'dd/MM/yyyy')", [15, None, None, 14, None], True),
+        ("coalesce(to_date(signup, 'dd/MM/yyyy'), date(signup))", [15, None, None, 14, 13], False),
+        ("string(signup)", [None, None, None, None, 13], False),
+    ],
+)
+def test_a_second_time_may_have_any_spelling_that_the_spec_tries(logs, caplog, sql, ages, warns):
+    (logs / "log.csv").write_text(SIGNUPS)
+    ctrmill.enrich("log.csv", spec={"time": "time", "columns": {"age": f"datediff(time, {sql})"}}, out="out")
+    assert column("out", "age") == ages
+    assert ("such as '2024-02-17'. There it counts as missing" in caplog.text) == warns
 
 
 def test_a_task_that_fails_while_writing_leaves_the_earlier_output(logs):

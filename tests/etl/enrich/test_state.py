@@ -131,6 +131,16 @@ def test_a_log_that_has_grown_is_refused_though_all_its_rows_were_held_back(tmp_
         night(log, spec=spec)
 
 
+def test_a_held_day_is_refused_in_another_file_and_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log, spec = add_day(0), SHOP | {"outcomes": [SHOP["outcomes"][0] | {"within": "7d"}]}
+    night(log, spec=spec)
+    header, *rows = (tmp_path / log).read_text().splitlines(keepends=True)
+    (tmp_path / "again.csv").write_text("".join([header, *reversed(rows)]))
+    with pytest.raises(ctrmill.DataError, match="has the same 24 times as a log that the state has taken in"):
+        night("again.csv", spec=spec)
+
+
 def test_a_late_row_among_the_held_ones_takes_its_place_and_an_older_one_is_left_out(two_nights):
     with open(log := add_day(2), "a") as file:
         file.write(f"late,{START + 2 * DAY - 9000},u0\nlater,{START + DAY},u0\n")
