@@ -186,7 +186,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=10_000_000, help="events, even and skewed, beside the peers")
     parser.add_argument("--large", type=int, default=100_000_000, help="events, at 400 bytes of disk each; 0 for none")
     parser.add_argument("--nightly", type=int, default=100_000, help="events a day, with a state; 0 for none")
-    parser.add_argument("--limit", type=int, default=45, help="seconds, after which a peer is stopped")
+    parser.add_argument("--limit", type=int, default=60, help="seconds, after which a peer is stopped")
     parser.add_argument("--peer", nargs=3, help=argparse.SUPPRESS)
     flags, own = parser.parse_args(), ["`ctrmill enrich`"]
     if flags.peer:

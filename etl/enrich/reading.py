@@ -221,7 +221,8 @@ def _review_cells(table: LogTable, column: Column, use: Use, tally: Tally) -> No
     name, kind, unread = column.name, use[1], tally.unread[use]
     place, fix = column.number_for, f"If it is meant as text, write string({name}); as a time, timestamp(...)."
     if kind == TIME:
-        place, fix = column.time_for, f"Give its spelling, as in to_date({name}, 'dd/MM/yyyy') or to_timestamp."
+        place = column.time_for
+        fix = f"Say how to read it, as to_date({name}, 'dd/MM/yyyy') or timestamp_seconds does."
     message = (
         f"{place} takes '{name}' as {kind}, but in {unread:,} rows of {table.name} it is text "
         f"such as {tally.examples[use]!r:.40}."

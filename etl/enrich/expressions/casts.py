@@ -18,6 +18,7 @@ INT, BIGINT, DOUBLE = pa.int32(), pa.int64(), pa.float64()
 NUMBERS = [pa.int8(), pa.int16(), INT, BIGINT, pa.float32(), DOUBLE]  # of two, the later holds the result
 EXACT = 2.0**53  # up to here, a double holds every whole number
 
+_LEAST_SECONDS = 10**8  # in 1973
 _TRUE, _FALSE = ["t", "true", "y", "yes", "1"], ["f", "false", "n", "no", "0"]
 _FLOAT = r"^(?P<sign>-?)(?P<whole>\d+)\.?(?P<fraction>\d*)(?:e\+?(?P<power>-?\d+))?$"
 
@@ -109,6 +110,15 @@ def instants_in(array: pa.Array, own: TimeFormat) -> times.Instants:
         if not own.unit:  # 20241399 is a wrong date, and no number of seconds
             other &= ~cells.matches(cells.trimmed(array), own.pattern)
         found[other] = replace(own, format=None).parse(array.filter(other))
+    return found
+
+
+def plausible_instants(array: pa.Array, own: TimeFormat) -> times.Instants:
+    """As `instants_in`. But if most are small numbers, such as 45352 or 20240301, they are no seconds since 1970."""
+    found = instants_in(array, own)
+    early = (found > 0) & (found < _LEAST_SECONDS * MICROS)
+    if not own.format and 2 * early.sum() > (found != times.MISSING).sum():
+        found[early & np.isfinite(cells.numbers(array))] = times.UNREADABLE
     return found
 
 

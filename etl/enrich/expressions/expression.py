@@ -173,7 +173,7 @@ class _Walk:
             if array.type == TEXT and kind in NUMBERS:
                 self.numeric_texts.add(name)
             if array.type in (TEXT, *NUMBERS) and kind in (casts.TIME, DATE) and not own:
-                self.time_texts[name, spelling.times] = partial(casts.instants_in, own=spelling.times)
+                self.time_texts[name, spelling.times] = partial(casts.plausible_instants, own=spelling.times)
             return casts.each_item(lambda items: casts.convert(items, kind, spelling), array)
 
         def on_pattern(format: TimeFormat) -> None:

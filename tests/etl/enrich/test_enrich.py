@@ -191,6 +191,7 @@ def test_a_spec_that_does_not_fit_the_logs_is_refused_before_any_row_is_read(log
         (LOG, {"columns": {"a": "user > 1"}}, "columns.a takes 'user' as a number, but in 3 rows"),
         (SIGNUPS, {"columns": {"a": "datediff(time, signup)"}}, "columns.a takes 'signup' as a time.* 2 .*'15/02/2024"),
         (SIGNUPS, {"columns": {"a": "time > coalesce(signup, signup)"}}, "'signup' as a time.*to_date"),
+        ("time,signup\n1709288400,45352\n1709288401,20240301\n", {"columns": {"a": "year(signup)"}}, "2 rows.*'45352'"),
         (SIGNUPS, {"columns": {"a": "to_date(signup, 'MM/dd/yyyy')"}}, "'signup' as a time, but in 3 rows"),
     ],
 )
