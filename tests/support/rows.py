@@ -95,7 +95,7 @@ def weights(folder, which="last"):
         name: stored.current(name, ids.ids_of(np.arange(len(ids))))["weights"] for name, ids in stored.ids.items()
     }
     names = (name.removesuffix(".weights") for name in stored.checkpoint.arrays if name.endswith(".weights"))
-    return tables | {name: np.array(stored.array(f"{name}.weights")) for name in names if name not in tables}
+    return tables | {name: np.array(stored.current_array(f"{name}.weights")) for name in names if name not in tables}
 
 
 def scores(folder, batch):

@@ -131,7 +131,7 @@ def test_two_sharded_hosts_each_read_half_stay_flat_keep_to_their_address_and_ma
     data = version(tmp_path / "store", train, valid, schema=schema)
     changes = RANDOM | {"batch_size": 16, "validate_every": 200, "log_every": 50, "optimizer": "sgd", "epochs": 1}
     settings = [word for key, value in changes.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    command = python(MEASURED, "fit", data.path, "--out", tmp_path / "two", "--shard-tables", "--json")
+    command = python(MEASURED, "fit", data.path, "--out", tmp_path / "two", "--model=deepfm", "--shard-tables", "--json")
     workers = []
     for config in configs():
         with monkeypatch.context() as patch:
@@ -140,7 +140,7 @@ def test_two_sharded_hosts_each_read_half_stay_flat_keep_to_their_address_and_ma
     lines = [[*map(json.loads, worker.communicate(timeout=400)[0].splitlines())] for worker in workers]
     for own, address in zip(lines, json.loads(config)["cluster"]["worker"], strict=True):
         assert {tuple(line["listening"]) for line in own if "listening" in line} == {(address,)}
-    alone = ctrmill.fit(data.path, out=tmp_path / "one", set=changes)
+    alone = ctrmill.fit(data.path, out=tmp_path / "one", model="deepfm", set=changes)
     opened = [{line["part"] for line in own if "part" in line} for own in lines]
     assert ([*map(len, opened)], opened[0] & opened[1]) == ([5, 5], set())
     for own in lines:

@@ -20,7 +20,7 @@ from tests.support.rows import SCHEMA, assert_same, fields, rows, version, weigh
 @pytest.fixture(scope="module")
 def one_tower(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("one")
-    return ctrmill.fit(data.path, out=out, batch_size=64, epochs=2, set=EVERYTHING), weights(out)
+    return ctrmill.fit(data.path, out=out, model="deepfm", batch_size=64, epochs=2, set=EVERYTHING), weights(out)
 
 
 @pytest.mark.slow
@@ -36,9 +36,8 @@ def one_tower(data, tmp_path_factory):
     ],
 )
 def test_the_weights_do_not_depend_on_the_towers_or_on_compiling(data, one_tower, tmp_path, towers, shard, changes):
-    fitted = ctrmill.fit(
-        data.path, out=tmp_path, batch_size=64, epochs=2, set=EVERYTHING | changes, towers=towers, shard_tables=shard
-    )
+    settings = EVERYTHING | changes | {"batch_size": 64, "epochs": 2}
+    fitted = ctrmill.fit(data.path, out=tmp_path, model="deepfm", set=settings, towers=towers, shard_tables=shard)
     assert fitted.towers == towers
     assert fitted.valid.logloss == pytest.approx(one_tower[0].valid.logloss, abs=1e-5)
     assert_same(weights(tmp_path), one_tower[1], 2e-5)
