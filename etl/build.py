@@ -13,7 +13,7 @@ from ctrmill.etl.dataframes import scan_frame
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.choice import find_session, open_engine
 from ctrmill.etl.request import PrepareRequest
-from ctrmill.etl.stages import parse, scan, vector_lengths
+from ctrmill.etl.stages import held_out, parse, scan, vector_lengths
 from ctrmill.etl.stages.reader import StartOver
 from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.formats.core.errors import DataError, UsageError
@@ -46,7 +46,7 @@ def run(
     files.check_writable(store)
     recipe = request.recipe.unlabelled() if request.reading.unlabelled else request.recipe
     request.settings.check(recipe)
-    held = [request.parent.path] if request.parent else []
+    held = [version.path for version in (request.parent, *request.carry) if version]
     with leases.in_use(*held), open_engine(spark or find_session(groups), master, store) as engine:
         scanned = _scan(request, engine, groups)  # by the whole recipe, as unlabelled logs may still have the columns
         request = replace(request, recipe=recipe)
@@ -79,20 +79,23 @@ def _scan(request: PrepareRequest, engine: Engine, groups: Sequence[PathsOrFrame
         find_files(frame, reading)  # refuses the flags that a frame cannot take
         return scan_frame(engine, frame, partial(open_logs, recipe=recipe, reading=reading), needed)
 
-    return [
+    own, *others = (
         [of_frame(group)] if isinstance(group, Frame) else [*islice(scanned, len(logs))]
         for group, logs in zip(groups, opened, strict=True)
-    ]
+    )
+    carried = scan.scan_logs(engine, [*held_out.open_logs(request.carry, recipe)]) if request.carry else []
+    return [[*(replace(each, carried=True) for each in carried), *own], *others]
 
 
 def _publish(request: PrepareRequest, engine: Engine, given: Groups) -> tuple[Version, bool]:
     groups = _without_counted(request, given)
     _refuse_shared(groups)
-    if request.parent and not groups[0]:
+    if request.parent and all(each.carried for each in groups[0]):
         log.warning(f"No log is new, so the result is {request.parent.manifest.id} itself.")
         return request.parent, False
-    if not any(each.rows for group in groups for each in group):
-        raise DataError(f"There are no rows in {', '.join(each.name for each in given[0][:3])}. Check the logs.")
+    if not any(each.rows for each in chain(*groups) if not each.carried):
+        names = [each.name for each in given[0] if not each.carried]
+        raise DataError(f"There are no rows in {', '.join(names[:3])}. Check the logs.")
     request = request.with_threshold(sum(each.rows for each in groups[0]))
     version_id = _version_id(request, groups)
     folder = files.join(request.store, version_id)

@@ -12,7 +12,7 @@ from ctrmill.etl.request import PrepareRequest, PrepareSettings
 from ctrmill.etl.stages import count, encode, number, parse, sequences, time_split, write
 from ctrmill.etl.stages.order import RowOrder, cut_by_file, cut_by_ratio
 from ctrmill.etl.stages.reader import Reader
-from ctrmill.etl.stages.scan import Groups
+from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata.digests import canonical
 from ctrmill.formats.core.storage import files
@@ -21,7 +21,7 @@ from ctrmill.formats.features import classes
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import FieldSummary, Forgotten, ParentVocabulary, Ranked, write_vocabulary
 from ctrmill.formats.records.parts import Part
-from ctrmill.formats.store.manifest import SPLITS, Input, Manifest
+from ctrmill.formats.store.manifest import HELD_OUT, SPLITS, Input, Manifest
 from ctrmill.formats.store.versions import VOCABULARY
 
 
@@ -30,10 +30,10 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     recipe, settings, parent = request.recipe, request.settings, request.parent
     timed = settings.split_by == "time"
     cuts = settings.cuts(recipe)
-    by_time = None
+    by_time, shares = None, _shares(settings.split, groups[0])
     if timed:
-        by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, request.split_by_given)
-    order, logs = _order(settings, groups, by_time), [*chain(*groups)]
+        by_time = time_split.find(engine, groups[0], recipe, shares, cuts, request.split_by_given)
+    order, logs = _order(replace(settings, split=shares), groups, by_time), [*chain(*groups)]
     inputs = tuple(_inputs(groups, replace(order, random=order.random or timed)))
     rejected: list[Part] = []
     if recipe.sequences:
@@ -49,7 +49,8 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     reader, rows = Reader.of([*chain(*groups)], folder, row_recipe, request.max_rejected), sum(order.sizes)
     cells = max(rows * len(recipe.looked_up), reader.size // 4 if recipe.lists else 0)
     ranges = count.ranges_for(cells, parent)
-    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time, settings.respelled or recipe.sequential)
+    may_respell = settings.respelled or recipe.sequential
+    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time, may_respell, settings.keep_held_out)
     for each in logs:
         each.check_unchanged()
     summary = parsed.summary
@@ -60,7 +61,8 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     statistics = parent.manifest.statistics if parent else summary.totals.fit(recipe)
     statistics = statistics | classes.fit(recipe.classes, summary.totals.class_rows, statistics, settings.frozen)
     before, lost_ids = _inherited(request, buckets)
-    vocabulary = write_vocabulary(files.join(folder, VOCABULARY), recipe, statistics, summary.totals, ranked, before)
+    path = files.join(folder, VOCABULARY)
+    vocabulary = write_vocabulary(path, recipe, statistics, summary.totals, ranked, before, request.calendars)
     if lost_ids:
         log.info(f"{lost_ids:,} values were not seen in {settings.forget_after} versions, and lose their ids.")
     distinct = {name: sum(int(each.distinct[i]) for each in buckets) for i, name in enumerate(recipe.counted)}
@@ -78,7 +80,7 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
         written = encoding.write_from_memory(engine, parsed)
     else:
         written = encoding.write_by_join(engine, parsed, vocabulary.ids, rows)
-    since = by_time.since if by_time else {}
+    since, held_out = by_time.since if by_time else {}, sorted(summary.held_out, key=lambda part: part.path)
     manifest = Manifest(
         id=version_id,
         format=settings.format,
@@ -95,10 +97,18 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
         numbering=parent.manifest.numbering + bool(lost_ids) if parent else 0,
         rejected=sum(part.rows for part in rejected),
         splits={name: replace(split, since=since.get(name)) for name, split in written.splits.items()},
-        files=(vocabulary.file, *(each.file for each in buckets if each.file), *rejected),
+        files=(vocabulary.file, *(each.file for each in buckets if each.file), *rejected, *held_out),
     )
     _check_present(folder, manifest)
     return manifest
+
+
+def _shares(split: tuple[float, ...], logs: Sequence[ScannedLog]) -> tuple[float, ...]:
+    """The splits' shares of all the rows. Those in `split` are of the new ones, as carried rows are for training."""
+    if not (carried := sum(each.rows for each in logs if each.carried)):
+        return split
+    valid, test = (share * (1 - carried / sum(each.rows for each in logs)) for share in split[1:])
+    return 1 - valid - test, valid, test
 
 
 def _order(settings: PrepareSettings, groups: Groups, by_time: time_split.TimeSplit | None) -> RowOrder:
@@ -122,7 +132,7 @@ def _count(
     if not recipe.counted:
         return [], lambda _: ()
     size = min(ranges, count.ranges_for(parsed.summary.counted, parent))
-    merge = count.Merge(recipe, folder, size, parent, settings.frozen, settings.forget_after)
+    merge = count.Merge(recipe, folder, size, parent, settings.frozen, settings.forget_after, request.calendars)
     buckets, candidates = merge.run(engine, parsed.counts, ranges)
     return buckets, number.ranked(engine, recipe, candidates)
 
@@ -161,7 +171,7 @@ def _check_present(folder: str, manifest: Manifest) -> None:
     """Raise `UsageError` if the driver cannot see a written file, as when an executor has a disk of its own."""
     sizes = {
         f"{name}/{entry.base_name}": entry.size
-        for name in (*SPLITS, "counts", "rejected")
+        for name in (*SPLITS, "counts", "rejected", HELD_OUT)
         for entry in files.children(files.join(folder, name))
     }
     for part in (*manifest.files[1:], *(part for split in manifest.splits.values() for part in split.parts)):

@@ -38,6 +38,7 @@ class PrepareSettings:
     valid_from: str | None = None
     test_from: str | None = None
     forget_after: int = 0  # versions; 0 for never
+    keep_held_out: bool = False  # as logs, for a later version to train on
     min_count_rule: str | None = None  # set if the threshold came from the number of rows
     respelled: bool = False  # set if the logs hold values such as 7.0, which earlier releases stored as they stood
 
@@ -72,6 +73,8 @@ class PrepareSettings:
             raise UsageError(
                 f"Sequences are not in the logs' order, so --split-by {self.split_by} cannot work. Use --test."
             )
+        if self.keep_held_out and recipe.sequential:
+            raise UsageError("--keep-held-out is for rows with labels, and not for text or sequences.")
         if self.negative_rate < 1 and not recipe.labels:
             raise UsageError("--negative-rate needs a label, and these logs are read without one.")
 
@@ -87,6 +90,7 @@ class PrepareRequest:
     parent: Version | None
     max_rejected: float
     split_by_given: bool  # or else it is the default
+    carry: Sequence[Version] = ()  # whose held-out rows are added to the training rows
 
     def with_threshold(self, rows: int) -> "PrepareRequest":
         """Return this request with a `min_count` that suits so many rows, unless its recipe gives one."""
@@ -101,6 +105,13 @@ class PrepareRequest:
     def row_recipe(self) -> Recipe:
         """The recipe that rows are read by. Only a split by time needs them to have a time."""
         return self.recipe if self.settings.split_by == "time" else replace(self.recipe, time=None)
+
+    @property
+    def calendars(self) -> dict[str, range]:
+        """The calendar parts that get an id for every value, seen or not, as later versions will train on them all."""
+        groups = (group for group in self.recipe.times if self.settings.keep_held_out and not group.limited)
+        parts = ((name, part) for group in groups for name, (_, part) in group.sources.items())
+        return {name: times.PART_VALUES[part] for name, part in parts if part in times.PART_VALUES}
 
     @property
     def lineage(self) -> tuple[Ancestor, ...]:
@@ -181,6 +192,13 @@ def open_parent(parent: files.Location | None, vocabulary: files.Location | None
     if version.manifest.settings.get("frozen"):
         raise UsageError(f"{version.path} only borrows the vocabulary of {version.manifest.parent}. Name that version.")
     return version
+
+
+def open_carried(datasets: Sequence[files.Location]) -> list[Version]:
+    found = list(map(open_version, datasets))
+    for version in (each for each in found if not each.manifest.settings.get("keep_held_out")):
+        raise UsageError(f"--carry: {version.path} has not kept its held-out rows. Prepare it with --keep-held-out.")
+    return found
 
 
 def resolve_recipe(

@@ -31,7 +31,7 @@ GROUPS = {
     "Train": ("fit", "tune", "runs"),
     "Measure and improve": ("evaluate", "compare", "rank", "slim"),
     "Use a model": ("predict", "export", "embeddings", "similar"),
-    "Retrain every night": ("daily", "rollback"),
+    "Retrain every night": ("daily", "status", "rollback"),
 }
 # A command's name, and its function's name in `ctrmill`.
 COMMANDS = {name: name for names in GROUPS.values() for name in names if name != "versions"}
@@ -52,7 +52,7 @@ _SHELL_TYPES: dict[Any, Any] = {
     Sequence[str]: list[str],
 }
 _COMMON = {
-    "as_json": typer.Option("--json", help="Print the result, or the error, as one JSON object."),
+    "as_json": typer.Option("--json", help="Print the result, or the error, with the warnings as one JSON object."),
     "verbose": typer.Option("--verbose", help="Show Spark's and TensorFlow's own logs."),
 }
 
@@ -118,9 +118,9 @@ def _shell_parameter(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(annotation=annotation, kind=parameter.KEYWORD_ONLY, default=default)
 
 
-def _show(result: Any, as_json: bool) -> None:
+def _show(result: Any, as_json: bool, warnings: list[str]) -> None:
     if as_json:
-        print(json.dumps(dataclasses.asdict(result), allow_nan=False))
+        print(json.dumps(dataclasses.asdict(result) | {"warnings": warnings}, allow_nan=False))
     else:
         width = None if sys.stdout.isatty() else 1000  # a pipe gets lines that are not folded
         Console(markup=False, highlight=False, emoji=False, width=width).print(result)
@@ -135,15 +135,17 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
 
     def command(*, as_json: bool, verbose: bool, **arguments: Any) -> None:
         terminal.log.setLevel(logging.DEBUG if verbose else logging.INFO)
-        try:
-            _show(function(**{name: value for name, value in arguments.items() if value is not None}), as_json)
-        except GateError as failed:
-            _show(failed.result, as_json)
-            raise
-        except (CtrmillError, OSError) as error:
-            if as_json:
-                print(json.dumps({"error": explain(error), "exit_code": _exit_code(error)}))
-            raise
+        given = {name: value for name, value in arguments.items() if value is not None}
+        with terminal.collecting_warnings() as warnings:
+            try:
+                _show(function(**given), as_json, warnings)
+            except GateError as failed:
+                _show(failed.result, as_json, warnings)
+                raise
+            except (CtrmillError, OSError) as error:
+                if as_json:
+                    print(json.dumps({"error": explain(error), "exit_code": _exit_code(error), "warnings": warnings}))
+                raise
 
     parameters = [
         _shell_parameter(each) for each in flags.parameters(function) if get_origin(each.annotation) is Annotated

@@ -60,6 +60,7 @@ def enrich(
     spec: SpecFile,
     out: Annotated[Location, Flag("A new folder or URI, for Parquet files.", "DIR")],
     state: StateFolder = None,
+    rebuild: Annotated[bool, Flag("Start the state anew from these logs, and replace the one that is there.")] = False,
     earlier: Earlier = None,
     since: Since = None,
     until: Until = None,
@@ -69,6 +70,7 @@ def enrich(
     master: Master = None,
     spark: Any = None,
     tables: Mapping[str, Any] | None = None,
+    commit: bool = True,
     **flags: Unpack[reading.Flags],
 ) -> Enriched:
     """Add joins, labels, histories and counts to events, with no leak from the future.
@@ -76,7 +78,8 @@ def enrich(
     A row sees only what was known strictly before its own time. The output is Parquet, for `prepare` and `predict`.
     \f
     In Python, `logs` and `earlier` may be DataFrames, `spec` a dict, and `spark` is the session to run on. `tables`
-    gives a DataFrame or other paths in place of a `logs` of the spec, as in `{"items.csv": items}`.
+    gives a DataFrame or other paths in place of a `logs` of the spec, as in `{"items.csv": items}`. With
+    `commit=False`, the state stays as it is; `daily` moves it on only once a night has passed its checks.
     """
     from ctrmill.etl.engines.choice import find_session
     from ctrmill.etl.enrich import job
@@ -101,14 +104,27 @@ def enrich(
     latest, state = (None if each is None else files.absolute(each) for each in (latest, state))
     if not new:
         raise UsageError("No logs were given. Name a file, a folder or a glob.")
-    if state and (old or since is not None):
-        raise UsageError("--state takes the place of --earlier and --since. Give the earlier logs to its first run.")
+    if rebuild and not state:
+        raise UsageError("--rebuild is for a state. Name its folder with --state.")
     for (flag, inner), (other, outer) in permutations({"--out": out, "--latest": latest, "--state": state}.items(), 2):
         if inner and outer and other != "--latest" and f"{inner}/".startswith(f"{outer}/"):
             raise UsageError(f"{flag} must be outside {other}, which holds only its own files.")
     start, end = (None if time is None else str(time) for time in (since, until))
     request = EnrichRequest(
-        checked, new, old, sides, Reading(**flags), out, latest, state, start, end, max_rejected, overwrite
+        checked,
+        new,
+        old,
+        sides,
+        Reading(**flags),
+        out,
+        latest,
+        state,
+        start,
+        end,
+        max_rejected,
+        overwrite,
+        rebuild,
+        commit,
     )
     return Enriched(**vars(job.run(request, spark or find_session([new, old, *sides.values()]), master)))
 

@@ -14,7 +14,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import RecipeSource
 from ctrmill.formats.records.codecs import Format
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location, Seed, preset
+from ctrmill.jobs.flags import Flag, Location, Locations, Seed, each, preset
 
 Valid = Annotated[Any, Flag("Logs for validation. May be repeated.", "LOGS", list[str] | None)]
 Test = Annotated[Any, Flag("Logs for testing. May be repeated.", "LOGS", list[str] | None)]
@@ -85,6 +85,10 @@ def prepare(
     forget_after: Annotated[
         int | None, Flag("A value unseen for N versions loses its id and its count. By default, as --parent does.", "N")
     ] = None,
+    keep_held_out: Annotated[
+        bool, Flag("Keep the valid and test rows as logs too, for --carry; and give calendar parts all their ids.")
+    ] = False,
+    carry: Annotated[Locations, Flag("Train on the rows that this version held out too.", "DATASET")] = (),
     unlabelled: Annotated[bool, Flag("Read no labels: the logs need have none.")] = False,
     master: Master = None,
     spark: Any = None,
@@ -106,7 +110,7 @@ def prepare(
     if unlabelled and vocabulary is None:
         raise UsageError("Unlabelled logs are encoded as an existing version is. Name it with --vocabulary DATASET.")
     request.check_max_rejected(max_rejected)
-    groups = [frames.paths_or_frame(each) for each in (logs, valid, test)]
+    groups = [frames.paths_or_frame(given) for given in (logs, valid, test)]
     base = request.open_parent(parent, vocabulary)
     if negative_rate is None:
         negative_rate = base.manifest.negative_rate if base and parent else 1.0
@@ -133,14 +137,16 @@ def prepare(
         negative_rate=float(negative_rate),
         frozen=vocabulary is not None,
         forget_after=forget_after,
+        keep_held_out=keep_held_out,
     )
     how = Reading(**flags, unlabelled=unlabelled)
     with terminal.warning_once():
         if base and saved_flags.from_manifest(base.manifest.settings):
             found = [log for group in groups if group for log in find_files(group, how, sidecars=resolved.plain_text)]
             how = saved_flags.inherit(found, replace(resolved, time=None), how, base.manifest.settings)
+        carried = request.open_carried(each(carry))
         asked = request.PrepareRequest(
-            files.absolute(out), resolved, how, settings, base, max_rejected, split_by is not None
+            files.absolute(out), resolved, how, settings, base, max_rejected, split_by is not None, carried
         )
         version, built = build.run(asked, groups, spark, master)
     manifest = version.manifest

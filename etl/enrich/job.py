@@ -42,7 +42,11 @@ def run(request: EnrichRequest, spark: Any, master: str | None) -> Result:
     since, until = request.instants()
     writing.check_free(request.out, request.overwrite)
     with open_engine(spark, master, posixpath.dirname(request.out), "`enrich`") as engine, ExitStack() as stack:
-        state = stack.enter_context(states.opened(request.state, request.spec)) if request.state else None
+        state = (
+            stack.enter_context(states.opened(request.state, request.spec, request.rebuild)) if request.state else None
+        )
+        if state and state.record.tables and (request.earlier or since is not None):
+            raise UsageError("--earlier and --since are for a state's first run. It has the earlier logs after that.")
         if state:
             state.check(engine)
         events, sides = _open(request, state)
@@ -66,7 +70,8 @@ def run(request: EnrichRequest, spark: Any, master: str | None) -> Result:
         loaded[EVENTS] = reading.load(engine, events, groups, limit, size, state.record.end if state else -NEVER)
         made = replace(made, steps=[_with_clock(step, loaded, request.spec.zone, until) for step in made.steps])
         rows = Blocks(engine, loaded[EVENTS].saved, loaded[EVENTS].rows, size)
-        return _Job(request, engine, made, events, loaded, state, first, since, until).run(stack, rows, is_repeat)
+        done = _Job(request, engine, made, events, loaded, state, first, since, until).run(stack, rows, is_repeat)
+        return replace(done, events=sum(log.rows for log in groups[-1]))
 
 
 def _open(request: EnrichRequest, state: State | None) -> tuple[LogTable, dict[str, LogTable]]:
@@ -134,6 +139,8 @@ def _result(request: EnrichRequest, made: EnrichPlan, paths: list[str], counts: 
         latest=latest.paths(made.keys, request.latest),
         held_by=None,
         state=request.state,
+        state_run=None,
+        events=0,
     )
 
 
@@ -196,18 +203,21 @@ class _Job:
         description = _description(request.spec, made)
         paths = folder.publish((report.part for report in reports), request.overwrite, columns=description)
         if state:  # last: if the job dies before this, running it again writes the same rows
-            state.commit()
+            state.commit() if request.commit else state.leave_waiting()
         self._review(counts)
         held_by = self.held_by if counts["held_back"] and self.until is None else None
-        return replace(_result(request, made, paths, counts), next_since=self._next_since(reports), held_by=held_by)
+        result = replace(_result(request, made, paths, counts), next_since=self._next_since(reports), held_by=held_by)
+        return replace(result, state_run=state.record.run + 1) if state else result
 
     def _next_since(self, reports: Sequence[writing.Report]) -> str | None:
         # Other logs may reach past these events, and so close the windows of rows that are yet to be given.
         newest = max((report.newest for report in reports), default=-NEVER)
         resumed = max(min(self.written.closed, newest) + 1, self.written.since)
+        if self.state and self.state.end > -NEVER:
+            resumed = max(resumed, self.state.end + 1)
         if resumed <= 1 - NEVER:  # no row was written, so the next run must take them all
             resumed = min((report.oldest for report in reports), default=NEVER)
-        return None if self.state or resumed == NEVER else times.isoformat(resumed)
+        return None if resumed == NEVER else times.isoformat(resumed)
 
     def _sources(
         self, rows: Blocks, entries: Callable[[pa.RecordBatch], Entries], measures: Sequence[Measure] = ()

@@ -23,6 +23,8 @@ class EnrichRequest:
     until: str | None
     max_rejected: float
     overwrite: bool
+    rebuild: bool  # start the state anew, in the folder of an earlier one
+    commit: bool  # or else the next state waits for `state.commit`
 
     def instants(self) -> tuple[int | None, int | None]:
         """--since and --until, in microseconds since 1970."""

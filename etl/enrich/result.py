@@ -10,7 +10,9 @@ class Result:
     columns: list[str]
     rows: int  # written
     held_back: int  # too recent for an outcome's window to have closed
-    next_since: str | None  # the `since` with which a later run goes on from this one, if it has no state
+    next_since: (
+        str | None
+    )  # the `since` with which a later run goes on from this one, if it has no state, or rebuilds it
     rejected: int  # bad rows, in all the logs
     unmatched: dict[str, float]  # the share of the written rows, for each join
     positives: dict[str, int]  # for each outcome
@@ -18,3 +20,5 @@ class Result:
     latest: list[str]  # a folder for each key
     held_by: str | None  # the log that ends too early for the rows that are held back
     state: str | None  # the folder that a later run goes on from
+    state_run: int | None  # the number of the state that this run has made, if it has made one
+    events: int  # the new rows that were read, whether they were written or held back

@@ -39,7 +39,7 @@ from ctrmill.formats.records.parts import Part
 
 LAYOUT = 1
 NAME, EVENTS, INSTANT = "state.json", "events", "_ctrmill_instant"
-REBUILD = "To rebuild the state, give a new folder to --state, and all the days' logs in one run."
+REBUILD = "To rebuild the state, give all the days' logs to one run, with --rebuild."
 
 _RUN = re.compile(r"run-\d+")
 
@@ -150,12 +150,10 @@ def _as_stored(place: str, facts: pa.RecordBatch) -> Entries:
 class State:
     """A state that is locked for one run. `begin` the next one, save its tables, `prepare` it, and `commit`."""
 
-    def __init__(self, folder: str, spec: Spec, check_lock: Callable[[], None]) -> None:
-        self.folder, self._zone, self._check_lock = folder, spec.zone, check_lock
-        sides = {key: tuple(replace(each, logs="") for each in getattr(spec, key)) for key in ("joins", "outcomes")}
-        own = digest(canonical(replace(spec, **sides), "spec"))  # type: ignore[arg-type]
-        path = files.join(folder, NAME)
-        self.record = documents.read_json(Record, path, LAYOUT) if files.exists(path) else Record(spec=own)
+    def __init__(self, folder: str, spec: Spec, check_lock: Callable[[], None], rebuild: bool = False) -> None:
+        self.folder, self._zone, self._check_lock, self.is_waiting = folder, spec.zone, check_lock, False
+        own, stored = spec_digest(spec), read_record(folder)
+        self.record = stored if stored and not rebuild else Record(spec=own, run=stored.run if stored else 0)
         if self.record.spec != own:
             raise UsageError(f"The spec has changed since the state in {folder} was made. {REBUILD}")
         self._progress: dict[str, Progress] = {}
@@ -233,21 +231,45 @@ class State:
 
     def commit(self) -> None:
         self._check_lock()
-        with files.writing(self.folder):
-            files.move(files.join(self.folder, self._next, NAME), files.join(self.folder, NAME))
+        commit(self.folder, self.record.run + 1)
+
+    def leave_waiting(self) -> None:
+        """Keep the next state's files, for the caller to `commit` or not. The next run deletes them otherwise."""
+        self.is_waiting = True
 
     def clear(self) -> None:
-        """Delete the files of all runs but the one that the folder's record names now."""
         self._check_lock()
-        path = files.join(self.folder, NAME)
-        current = f"run-{documents.read_json(Record, path, LAYOUT).run}" if files.exists(path) else None
-        for name in (entry.base_name for entry in files.children(self.folder)):
-            if _RUN.fullmatch(name) and name != current:
-                files.remove_folder(files.join(self.folder, name))
+        clear(self.folder)
+
+
+def spec_digest(spec: Spec) -> str:
+    """Digest a spec, less its paths."""
+    sides = {key: tuple(replace(each, logs="") for each in getattr(spec, key)) for key in ("joins", "outcomes")}
+    return digest(canonical(replace(spec, **sides), "spec"))  # type: ignore[arg-type]
+
+
+def read_record(folder: str) -> Record | None:
+    path = files.join(folder, NAME)
+    return documents.read_json(Record, path, LAYOUT) if files.exists(path) else None
+
+
+def commit(folder: str, run: int) -> None:
+    """Make the state that this run has prepared the folder's own, unless it is already."""
+    if files.exists(prepared := files.join(folder, f"run-{run}", NAME)):
+        with files.writing(folder):
+            files.move(prepared, files.join(folder, NAME))
+
+
+def clear(folder: str) -> None:
+    """Delete the files of all runs but the one that the folder's record names now."""
+    current = (record := read_record(folder)) and f"run-{record.run}"
+    for name in (entry.base_name for entry in files.children(folder)):
+        if _RUN.fullmatch(name) and name != current:
+            files.remove_folder(files.join(folder, name))
 
 
 @contextmanager
-def opened(folder: str, spec: Spec) -> Iterator[State]:
+def opened(folder: str, spec: Spec, rebuild: bool = False) -> Iterator[State]:
     """Lock a state, or a new or empty folder for one. Whatever is not committed within the block is deleted."""
     files.check_writable(folder)
     names = [] if files.info(folder).is_file else [entry.base_name for entry in files.children(folder)]
@@ -255,9 +277,10 @@ def opened(folder: str, spec: Spec) -> Iterator[State]:
     if files.info(folder).is_file or (others and NAME not in names):
         raise UsageError(f"{folder} has no {NAME}, and is not empty. Give --state a new folder, or an earlier run's.")
     with locks.lock(folder, f"Another `enrich` is using the state in {folder}. Wait for it to end.") as check:
-        state = State(folder, spec, check)
+        state = State(folder, spec, check, rebuild)
         state.clear()
         try:
             yield state
         finally:
-            state.clear()
+            if not state.is_waiting:
+                state.clear()

@@ -9,7 +9,7 @@ A child's files also have each value's `age`: how many versions in a row have no
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -165,6 +165,7 @@ class Merge:
     parent: Version | None
     frozen: bool
     forget_after: int
+    calendars: Mapping[str, range]  # the fields whose values get ids, and keep them, whether they are seen or not
 
     def run(self, engine: Engine, partials: Dataset, ranges: int) -> tuple[list[MergeReport], Dataset]:
         """Merge all counts. Returns each bucket's report, and a dataset of its candidates as packed tables."""
@@ -185,6 +186,14 @@ class Merge:
             ages = table["age"].to_numpy() if "age" in table.column_names else np.zeros(len(table), np.int16)
             yield fields[mine], values[mine], numbers[mine], hashed[mine], ages[mine]
 
+    def _calendar_values(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes, Ages]]:
+        for name, numbers in self.calendars.items():
+            values = pa.array([b"%d" % number for number in numbers])
+            fields, zeros = np.full(len(values), self.recipe.counted.index(name), np.uint16), np.zeros(len(values), int)
+            hashed = hashes(fields, values)
+            mine = range_of(hashed, self.buckets) == bucket
+            yield fields[mine], values.filter(mine), zeros[mine], hashed[mine], zeros[mine].astype(np.int16)
+
     def _task(self, bucket: int, batches: Batches) -> Outputs[MergeReport]:
         # With each range's entries together, sorting them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
@@ -192,6 +201,7 @@ class Merge:
         sides = [
             (fields, values, records["number"], hashes(fields, values), np.zeros(len(fields), np.int16)),
             *self._inherited(bucket),
+            *self._calendar_values(bucket),
         ]
         all_fields, all_values, all_numbers, all_hashes, all_ages = zip(*sides, strict=True)
         fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
@@ -200,6 +210,9 @@ class Merge:
         fields, values = fields.take(firsts), values.take(firsts).view(pa.string())
         counted, ages = len(self.recipe.counted), None
         forgotten = np.zeros((2, counted), np.int64)
+        thresholds = np.array(
+            [(name not in self.calendars) * self.recipe.threshold(name) for name in self.recipe.counted]
+        )
         if self.parent:
             ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
             numbers = np.maximum(numbers, 0)
@@ -208,7 +221,7 @@ class Merge:
             before = np.maximum.reduceat(np.concatenate(all_ages).take(order), starts)
             ages = (before + 1).clip(max=MAX_AGE) * (fresh == 0)
             if self.forget_after:
-                gone = ages >= self.forget_after
+                gone = (ages >= self.forget_after) & (thresholds[fields] > 0)
                 np.add.at(forgotten[0], fields[gone], ids[gone] >= 0)
                 np.add.at(forgotten[1], fields[gone], total[gone] * (ids[gone] < 0))
                 fields, ids, fresh, total, ages = (each[~gone] for each in (fields, ids, fresh, total, ages))
@@ -216,7 +229,6 @@ class Merge:
         else:
             ids = np.full(len(starts), -1)
             fresh = total = np.add.reduceat(numbers, starts)
-        thresholds = np.array([self.recipe.threshold(name) for name in self.recipe.counted])
         chosen = ids >= 0 if self.frozen else (ids >= 0) | (total >= thresholds[fields])
         columns = {"value": values, "count": total, "fresh": fresh, "id": pa.array(ids, mask=ids < 0)}
         candidates = pa.table({"field": fields.astype(np.int32), **columns}).filter(chosen)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
-from ctrmill.etl.stages import count
+from ctrmill.etl.stages import count, held_out
 from ctrmill.etl.stages.order import Numbers, RowOrder
 from ctrmill.etl.stages.reader import ParseSummary, Reader, StartOver
 from ctrmill.etl.stages.time_split import TimeSplit
@@ -47,21 +47,23 @@ class _Task:
     reader: Reader
     by_time: TimeSplit | None
     may_respell: bool  # or else the task stops at the first value that needs it
+    keep_held_out: bool
 
     def __call__(self, _: int, batches: Batches) -> Outputs[ParseSummary]:
-        summary = ParseSummary()
+        summary, enough = ParseSummary(), max(_HELD_ENTRIES, _RANGE_ENTRIES * self.ranges)
         held: list[count.Partial] = []  # sent several blocks at a time, so that fragments are few
         for number in keys(batches):
             ranked = self.by_time.ranker(number) if self.by_time else None
-            for block, rows in self.reader.blocks(number, summary):
-                if block.respelled and not self.may_respell:
-                    return ParseSummary(respelled=True)
-                positions = self.order.positions(rows, ranked(block) if ranked else None)
-                yield from self._place(block, rows, positions, summary, held)
-                if sum(len(values) for each in held for values, _ in each) >= max(
-                    _HELD_ENTRIES, _RANGE_ENTRIES * self.ranges
-                ):
-                    yield from self._counts(held, summary)
+            with held_out.Writer(self.reader.folder, number).adding_to(summary.held_out) as kept:
+                for block, rows, as_log in self.reader.blocks(number, summary):
+                    if block.respelled and not self.may_respell:
+                        return ParseSummary(respelled=True)
+                    positions = self.order.positions(rows, ranked(block) if ranked else None)
+                    if self.keep_held_out and (later := positions >= self.order.spans[0]).any():
+                        kept.write(as_log(block.filter(later)))
+                    yield from self._place(block, rows, positions, summary, held)
+                    if sum(len(values) for each in held for values, _ in each) >= enough:
+                        yield from self._counts(held, summary)
         yield from self._counts(held, summary)
         return summary
 
@@ -97,11 +99,11 @@ def parse_logs(
     ranges: int,
     by_time: TimeSplit | None,
     may_respell: bool,
+    keep_held_out: bool,
 ) -> Parsed:
     """Parse all pieces. Raises `StartOver` if a value such as 7.0 is met, and the version's id does not say so yet."""
-    summaries, outputs = engine.persist(
-        "Parsing", reader.numbers(engine), _Task(recipe, order, ranges, reader, by_time, may_respell), 2
-    )
+    task = _Task(recipe, order, ranges, reader, by_time, may_respell, keep_held_out)
+    summaries, outputs = engine.persist("Parsing", reader.numbers(engine), task, 2)
     summary = ParseSummary.total(summaries)
     if summary.respelled:
         for each in outputs:

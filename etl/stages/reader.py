@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -13,18 +13,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrmill.etl.engines.base import Dataset, Engine
+from ctrmill.etl.stages import held_out
 from ctrmill.etl.stages.order import Numbers
 from ctrmill.etl.stages.scan import ScannedLog, partitions
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import REJECTED, Block
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.totals import Totals
-from ctrmill.formats.logs.applying.blocks import read_blocks
+from ctrmill.formats.logs.applying.blocks import to_block
 from ctrmill.formats.logs.reading.pieces import Piece
+from ctrmill.formats.logs.reading.raw_rows import read_raw
 from ctrmill.formats.records.parts import Part
 
 _REASONS = 20
 _REJECTED_BYTES = 4 << 20  # a piece that is over the whole job's budget by itself is given up after saving so much
+
+AsLog = Callable[[Block], pa.Table]  # gives some of a block's rows back as rows of a log
 
 
 class StartOver(Exception):
@@ -45,6 +49,7 @@ class ParseSummary:
     respelled: bool = False  # whether a task has stopped at a value such as 7.0
     given_up: bool = False  # whether a piece had so many bad rows that the rest of it was not read
     rejected: dict[int, int] = field(default_factory=dict)  # lines, by the number of their piece
+    held_out: list[Part] = field(default_factory=list)  # the files that were written, if those rows are kept
     reasons: Counter[str] = field(default_factory=Counter)
     examples: dict[str, tuple[int, str]] = field(default_factory=dict)  # each reason's first row, and its place
 
@@ -56,6 +61,7 @@ class ParseSummary:
         self.respelled |= other.respelled
         self.given_up |= other.given_up
         self.rejected |= other.rejected
+        self.held_out += other.held_out
         self.reasons = Counter(dict((self.reasons + other.reasons).most_common(_REASONS)))
         self.examples = {
             reason: min(each[reason] for each in (self.examples, other.examples) if reason in each)
@@ -104,12 +110,13 @@ class Reader:
         unpacked = sum(entry.piece.unpacked is not None for entry in self.pieces)
         return engine.range(len(self.pieces), max(partitions(self.size), unpacked))
 
-    def blocks(self, number: int, summary: ParseSummary) -> Iterator[tuple[Block, Numbers]]:
+    def blocks(self, number: int, summary: ParseSummary) -> Iterator[tuple[Block, Numbers, AsLog]]:
         """Yield a piece's blocks, each with its rows' numbers among all the logs. Rejected rows go to a file."""
         entry = self.pieces[number]
         piece, writer, lines, size = entry.piece, None, 0, 0
         with ExitStack() as stack:
-            for block in read_blocks(piece, self.recipe):
+            for raw in read_raw(piece):
+                split, block = raw.rows, to_block(raw, self.recipe)
                 if rejected := block.rejected:
                     rejected = rejected.set_column(0, "file", pa.repeat(entry.log, len(rejected)))
                     writer = writer or stack.enter_context(_rejected_writer(self._own_file(entry)))
@@ -121,7 +128,7 @@ class Reader:
                     break
                 # A log that has grown has rows with no position. `read_raw` says so when the piece ends.
                 if len(block) and block.rows[-1] < piece.first_row + (piece.rows or 0):
-                    yield block, block.rows + entry.first_row
+                    yield block, block.rows + entry.first_row, partial(held_out.as_log, raw, split, self.recipe)
         if lines:
             summary.rejected[number] = lines
 

@@ -41,10 +41,11 @@ class ScannedLog:
     pieces: Sequence[pieces.Piece]
     modified: int | None = None  # of a file, as it was before the pass
     table_file: TableFile | None = None
+    carried: bool = False  # it holds rows that an earlier version held out
 
     def as_input(self, split: str | None) -> Input:
         """Its entry in a manifest."""
-        file, own = self.table_file, Input(self.name, split, self.rows, self.digest)
+        file, own = self.table_file, Input(self.name, split, self.rows, self.digest, carried=self.carried)
         return replace(own, table=file.snapshot, partition=file.partition) if file else own
 
     def check_unchanged(self) -> None:

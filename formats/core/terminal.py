@@ -46,6 +46,27 @@ def warning_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Yield a list that gains the text of each warning that is logged within the block."""
+    found: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        found.extend([record.getMessage()] * (record.levelno >= logging.WARNING))
+        return False
+
+    handler = logging.Handler()
+    handler.addFilter(collect)
+    shown = [] if log.hasHandlers() else [logging.lastResort]  # which prints only where there is no other handler
+    for each in (added := [handler, *filter(None, shown)]):
+        log.addHandler(each)
+    try:
+        yield found
+    finally:
+        for each in added:
+            log.removeHandler(each)
+
+
 def plain(text: str) -> Text:
     """`text` with its control characters escaped, so that a terminal shows them and does not act on them."""
     return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text))

@@ -97,6 +97,8 @@ PARTS: dict[str, Callable[[Integers], Integers]] = {
     "quarter": lambda clock: (_date(clock // DAY)[1] + 2) // 3,
     "year": lambda clock: _date(clock // DAY)[0],
 }
+PART_VALUES = {"minute": range(60), "hour": range(24), "weekday": range(7), "weekend": range(2), "day": range(1, 32)}
+PART_VALUES |= {"day_of_year": range(1, 367), "week": range(1, 54), "month": range(1, 13), "quarter": range(1, 5)}
 
 
 def clock_time(found: Mapping[str, Integers]) -> tuple[Integers, Any]:

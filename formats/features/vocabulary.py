@@ -12,7 +12,7 @@ In the file, the value "" is the missing id, and a null value is the rare id or 
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -149,9 +149,10 @@ def write_vocabulary(
     totals: Totals,
     ranked: Ranked,
     parent: ParentVocabulary | None = None,
+    whole: Collection[str] = (),
 ) -> WrittenVocabulary:
-    """Give ids to the values that the recipe admits, and write them to `path`, in bounded memory."""
-    builder = _Builder(recipe, totals, parent)
+    """Give ids to the values that the recipe admits, and to all of the `whole` fields. It takes bounded memory."""
+    builder = _Builder(recipe, totals, parent, whole)
     rows = (batch for name in recipe.schema.fields if name not in recipe.shares for batch in builder.rows(name, ranked))
     count = 0
     with files.atomic_output(path) as stream, pq.ParquetWriter(stream, SCHEMA, use_dictionary=["field"]) as writer:
@@ -190,8 +191,8 @@ def _batch(name: str, values: pa.Array, ids: object, counts: object) -> pa.Recor
 class _Builder:
     """Hands out ids, field by field."""
 
-    def __init__(self, recipe: Recipe, totals: Totals, parent: ParentVocabulary | None) -> None:
-        self.recipe, self.totals = recipe, totals
+    def __init__(self, recipe: Recipe, totals: Totals, parent: ParentVocabulary | None, whole: Collection[str]) -> None:
+        self.recipe, self.totals, self.whole = recipe, totals, whole
         self.forgotten = defaultdict(Forgotten, parent.forgotten if parent else {})
         self.renumbers = not parent or any(each.ids for each in self.forgotten.values())  # no parent's id is kept
         self.ids = parent.ids if parent and not self.renumbers else recipe.first_id
@@ -249,9 +250,10 @@ class _Builder:
         """Yield rows for the values that get ids, their count in these logs, and their count while they were rare."""
         room = self.recipe.rules[name].max_values or self.recipe.max_values or 2**62
         expected = old.ids - len({old.missing_id, old.rare_id}) - self.forgotten[name].ids if old else 0
+        least = 0 if name in self.whole else self.recipe.threshold(name)
         for batch in batches:
             known = len(batch) - batch["id"].null_count if old else 0
-            frequent = int(np.count_nonzero(np.asarray(batch["count"])[known:] >= self.recipe.threshold(name)))
+            frequent = int(np.count_nonzero(np.asarray(batch["count"])[known:] >= least))
             new = max(min(frequent, room - known), 0)
             room, expected, batch = room - known - new, expected - known, batch[: known + new]
             if not len(batch):

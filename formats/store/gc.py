@@ -15,10 +15,10 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.store import dependent_runs, leases
 from ctrmill.formats.store.describe import created_at
-from ctrmill.formats.store.manifest import SPLITS, Manifest
+from ctrmill.formats.store.manifest import HELD_OUT, SPLITS, Manifest
 from ctrmill.formats.store.versions import ID, MANIFEST, Version, read_tags, version_ids
 
-_FOLDERS = (*SPLITS, "rejected", "counts")
+_FOLDERS = (*SPLITS, "rejected", "counts", HELD_OUT)
 _NAMES = r"manifest\.json|vocabulary\.parquet|part-\d+(-[0-9a-f]+)?(\.(tfrecord|parquet|txt))?(\.gz|\.zz)?"
 _OURS = re.compile(rf"{_NAMES}|\.({_NAMES})\.[0-9a-f]{{32}}\.tmp")  # the second is `atomic_output`'s temporary
 _SCRATCH = re.compile(r"\.scratch-[0-9a-f]{32}")

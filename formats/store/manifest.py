@@ -18,6 +18,7 @@ ID_SCHEME = 1  # enters every version's id, which must not change with the layou
 SEQUENCE_SCHEME = 2  # enters the id of a version of sequences. It changes with their order
 MAX_LINEAGE = 1000  # ancestors that a version lists, if it forgets values
 SPLITS = ("train", "valid", "test")
+HELD_OUT = "held-out"  # the folder in which --keep-held-out saves the rows of the last two as logs
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Input(Document):
     digest: str  # of its content
     table: Snapshot | None = omit_default(None)  # where it is a file of a Delta or Iceberg table
     partition: Partition = omit_default(())  # within that table
+    carried: bool = omit_default(False)  # it holds rows that an earlier version held out
 
 
 @dataclass(frozen=True)
@@ -81,11 +83,15 @@ class Manifest(Document):
     numbering: int = omit_default(0)  # how often the lineage has forgotten values, and so numbered the rest anew
     rejected: int = 0
     splits: dict[str, Split]  # all of SPLITS
-    files: tuple[Part, ...] = ()  # all other files: the vocabulary, counts and rejected lines
+    files: tuple[Part, ...] = ()  # all other files: the vocabulary, counts, rejected lines and `held_out`
 
     @property
     def parent(self) -> str | None:
         return self.lineage[0].id if self.lineage else None
+
+    @property
+    def held_out(self) -> list[Part]:
+        return [part for part in self.files if part.path.startswith(f"{HELD_OUT}/")]
 
     @property
     def encodings(self) -> set[str]:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ctrmill.formats.core.columns.batch import Batch
@@ -13,7 +13,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part
-from ctrmill.formats.store.manifest import LAYOUT, Manifest, upgrade
+from ctrmill.formats.store.manifest import LAYOUT, Manifest, Split, upgrade
 
 MANIFEST = "manifest.json"
 VOCABULARY = "vocabulary.parquet"
@@ -51,6 +51,11 @@ class Version:
     def recipe(self) -> Recipe:
         with blaming_stored(self.path):
             return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
+
+    def behind_a_later_one(self) -> "Version":
+        """This version, with no validation or test rows if it kept them for a later version to train on."""
+        splits = self.manifest.splits | dict.fromkeys(("valid", "test") if self.manifest.held_out else (), Split())
+        return replace(self, manifest=replace(self.manifest, splits=splits))
 
     def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:
         """Yield a part's rows after the first `skip`, in order. Raises `StoredError` if the part is damaged."""

@@ -1,8 +1,9 @@
-"""`ctrmill daily` and `ctrmill rollback`."""
+"""`ctrmill daily`, `ctrmill status` and `ctrmill rollback`."""
 
 import gc
-from collections.abc import Sequence
-from dataclasses import dataclass
+import posixpath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Annotated
 
@@ -12,7 +13,9 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import GateError
 from ctrmill.formats.core.storage import files, locks
 from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.nightly import enriching, page, telling
 from ctrmill.jobs.nightly.days import Day, find_days
+from ctrmill.jobs.nightly.health import Health, health, newest_judged
 from ctrmill.jobs.nightly.job import Job, load
 from ctrmill.jobs.nightly.night import Work, unrecorded
 from ctrmill.jobs.nightly.pruning import prune
@@ -25,6 +28,7 @@ class Daily:
     nights: tuple[Night, ...]  # of this run
     unfinished: tuple[str, ...]  # the days that are not whole yet
     serving: str | None  # the export that is being served
+    health: Health  # of the job, after them
 
     def __rich__(self) -> Group:
         header = ("day", "status", "rows", "ids", "test AUC", "of the served", "export")
@@ -32,8 +36,7 @@ class Daily:
         table = terminal.table(header, [["" if cell is None else cell for cell in row] for row in rows])
         lines = [f"{night.day}: {night.reason}" for night in self.nights if night.reason]
         lines += [f"Not finished yet: {', '.join(self.unfinished)}."] * bool(self.unfinished)
-        lines += [f"Serving {self.serving}." if self.serving else "Nothing is being served."]
-        return Group(table if rows else "No day is new.", *map(terminal.plain, lines))
+        return Group(table if rows else "No day is new.", *map(terminal.plain, lines), self.health)
 
 
 @dataclass(frozen=True)
@@ -48,65 +51,109 @@ class RolledBack:
         )
 
 
-def _to_do(job: Job, days: Sequence[Day], state: State, accept: bool) -> list[Day]:
-    """New days; failed ones, once something has changed for them; and with `accept`, the last if it was not served."""
-    done, found, now = {night.day: night for night in state.nights}, [], state.failing and job.stamp()
-    again = {night.day for night in state.failing if night.job != now}
-    again |= {night.day for night in state.nights[-1:] if accept and night.status in ("failed", "held")}
+JobFile = Annotated[Location, Flag("A TOML file that describes the job.", "JOB.toml")]
+
+
+def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str]) -> list[Day]:
+    """New days; failed and waiting ones, once something has changed for them; and those that are `accepted`."""
+    done, found, again = {night.day: night for night in state.nights}, [], set(accepted)
+    waiting = [night for night in state.nights[-1:] if night.status == "skipped" and job.enrich]
+    if unsettled := [*state.failing, *waiting]:
+        now = job.stamp()
+        again |= {night.day for night in unsettled if night.job != now}
     watched = {night.day for night in state.counted[-job.keep.days :]}
     for day in days:
         night = done.get(day.name)
         if not night or day.name in again or (night.status in ("failed", "skipped") and night.stamp != day.stamp()):
             found.append(day)
-        elif day.name in watched and night.stamp != day.stamp():
+        elif day.name in watched and night.stamp != day.stamp() and not day.was_compressed:
             terminal.log.warning(f"{day.name} has changed since it was used, and is not read again.")
     return found
 
 
 def _commit(job: Job, state: State) -> State:
+    """Write the state, which commits a night. What follows from it is done again by the next run, should this one die."""
     state = state.withdrawing(Exports(job.serving).withdrawn())
     state.write(job.out)
+    enriching.commit(job, state)
     prune(job, state)
     return state
 
 
+def _days(job: Job, state: State) -> list[Day]:
+    return find_days(job.logs, [night.day for night in state.nights], job.dates)
+
+
+def _tell(job: Job, path: str, night: Night, state: State, days: Sequence[Day], warnings: Sequence[str]) -> None:
+    page.write(job, state, found := health(job, state, days))
+    if job.mlflow:
+        telling.log_to_mlflow(job, job.mlflow, night)
+    if job.after:
+        telling.run_command(job, None if files.is_uri(path) else posixpath.dirname(path), night, found, warnings)
+
+
 def daily(
-    job: Annotated[Location, Flag("A TOML file that describes the job.", "JOB.toml")],
+    job: JobFile,
     *,
     accept: Annotated[
         bool, Flag("Serve this run's models unchecked, starting with the last day if that was held or failed.")
     ] = False,
 ) -> Daily:
-    """Take each new day of logs to a served model: enrich, prepare, train on, gate, export and prune.
+    """Take each new day of logs to a served model: enrich, prepare, check, train on, gate, export and prune.
 
     It may be killed at any point and run again. If a day fails its checks or the gate, the served model stays as it
-    is, the later days are still done, and the exit code is 4.
+    is, and the later days are still done. The exit code is then 4, as it is for as long as `status` finds a problem.
     """
     own = load(job)
     files.check_writable(own.out)
     exports = Exports(own.serving)
     exports.next_number()  # a place that cannot hold exports is refused before any work
     exports.require_format(own.export.get("format", "savedmodel"))
-    days = find_days(own.logs)
+    days = _days(own, State.read(own.out))
     with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end.") as check_lock:
         state = State.read(own.out)
         nights = list(unrecorded(own, state))
         if (state := reduce(State.after, nights, state)).nights:  # the last job may have been killed while it pruned
             state = _commit(own, state)
-        used = {night.day for night in state.counted}
-        finished = [day for day in days if day.name in used or day.is_finished(own.finished, day is days[-1])]
-        for day in _to_do(own, finished, state, accept):
+        for night in nights:
+            _tell(own, files.absolute(job), night, state, days, ())
+        used, present = {night.day for night in state.counted}, [day for day in days if day.files]
+        finished = [day for day in present if day.name in used or day.is_finished(own.finished, day is present[-1])]
+        last = (*state.nights[-1:], newest_judged(state, days)) if accept else ()
+        accepted = {night.day: night for night in last if night and night.status in ("failed", "held")}
+        if accept and state.nights:  # it covers what a person can have seen, and not the days that are new to this run
+            new = {day.name for day in finished} - {night.day for night in state.nights}
+            state = _commit(own, replace(state, accepted=[day.name for day in days if day.name not in new][-1]))
+        for day in _to_do(own, finished, state, accepted):
             terminal.log.info(f"Working on {day.name}.")
-            nights.append(Work(own, state.without(day.name), day, finished, accept).run())
+            with terminal.collecting_warnings() as warnings:
+                nights.append(Work(own, state.without(day.name), day, days, accept, accepted.get(day.name)).run())
             check_lock()  # a job that stalled may have been taken over
             state = _commit(own, state.after(nights[-1]))
+            _tell(own, files.absolute(job), nights[-1], state, days, warnings)
             gc.collect()  # a network's graphs are freed only with their cycles
-    served = [exports.at(number) for number in exports.numbers()[-1:]]
-    unfinished = tuple(day.name for day in days if day not in finished)
-    result = Daily(tuple(nights), unfinished, served[0] if served else None)
-    if refused := [night.day for night in nights if night.status in ("failed", "held")]:
-        raise GateError(f"No model was served for {', '.join(refused)}.", result)
+        found = health(own, state, days)
+        if state.nights:
+            page.write(own, state, found)
+    unfinished = tuple(day.name for day in present if day not in finished)
+    result = Daily(tuple(nights), unfinished, found.serving, found)
+    refused = [night.day for night in nights if night.status in ("failed", "held") and night.day not in accepted]
+    if refused or found.problems:
+        raise GateError(" ".join(found.problems) or f"No model was served for {', '.join(refused)}.", result)
     return result
+
+
+def status(job: JobFile) -> Health:
+    """Say whether a nightly job is healthy, as `daily` would. It does no work, and changes nothing.
+
+    The exit code is 4 if the newest day failed or was held, the served model is too old, or days have stopped coming.
+    """
+    own = load(job)
+    state = State.read(own.out).withdrawing(Exports(own.serving).withdrawn())
+    found = health(own, state, _days(own, state))
+    if found.problems:
+        raise GateError(" ".join(found.problems), found)
+    return found
 
 
 def rollback(

@@ -2,12 +2,15 @@
 
 import difflib
 import posixpath
+import shlex
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
-from ctrmill.etl.enrich.spec import Spec
-from ctrmill.formats.core.errors import UsageError
+from ctrmill.etl.enrich.clocks import DAY
+from ctrmill.etl.enrich.spec import Spec, microseconds
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import UsageError, require_extra
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import canonical, digest
 from ctrmill.formats.core.metadata.documents import Document
@@ -18,18 +21,21 @@ from ctrmill.formats.logs.finding.search import table_files
 from ctrmill.jobs import flags
 from ctrmill.jobs.commands.compare import compare
 from ctrmill.jobs.commands.export import export
-from ctrmill.jobs.commands.fit import fit, vector_pairs
+from ctrmill.jobs.commands.fit import fit, overrides, vector_pairs
 from ctrmill.jobs.enrich import enrich
+from ctrmill.jobs.nightly.dates import DateOrder
 from ctrmill.jobs.nightly.days import Finished, stamp
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.evaluation.gate import Gate
+
+STORE, RUNS, ENRICHED, ENRICH_STATE = "store", "runs", "enriched", "state"  # folders in a job's `out`
 
 Flags = dict[str, Any]
 
 # By table: the command whose flags it holds, and those that the job sets itself.
 _COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
-    "enrich": (enrich, "out state earlier since until overwrite"),
-    "prepare": (prepare, "out valid test valid_from test_from parent vocabulary unlabelled"),
+    "enrich": (enrich, "out state rebuild earlier since until overwrite"),
+    "prepare": (prepare, "out valid test valid_from test_from parent vocabulary unlabelled keep_held_out carry"),
     "fit": (fit, "out resume overwrite warm_start plugin"),
     "gate": (compare, "gate split plugin"),
     "export": (export, "out plugin"),
@@ -38,14 +44,15 @@ _COMMANDS: dict[str, tuple[Callable[..., object], str]] = {
 
 @dataclass(frozen=True)
 class Checks(Document):
-    """How far a day may differ from the last good one, before its logs are taken to be broken."""
+    """How far a day may differ from earlier ones, before its logs are taken to be broken."""
 
-    min_rows: float = 0.2  # as a share of that day's
-    max_rate_change: float = 2.0  # the factor by which the first label's rate may rise or fall
-    max_auc_drop: float = 0.1  # of the served model, from its own day's test rows to this day's
+    min_rows: float | None = None  # as a share of a quiet day's. By default 0.2, and after a week 0.5
+    max_rate_change: float | None = None  # the factor by which a label's rate may move. By default 2, and then 1.5
+    max_auc_drop: float = 0.1  # of the served model, on the day's test rows
 
     def __post_init__(self) -> None:
-        if self.min_rows < 0 or self.max_rate_change < 1 or self.max_auc_drop < 0:
+        too_tight = self.max_rate_change is not None and self.max_rate_change < 1
+        if (self.min_rows or 0) < 0 or too_tight or self.max_auc_drop < 0:
             raise ValueError("min_rows and max_auc_drop must be 0 or more, and max_rate_change 1 or more")
 
 
@@ -61,13 +68,22 @@ class Keep(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mlflow(Document):
+    uri: str  # of a tracking server or a database, as MLflow spells it
+    experiment: str = "ctrmill"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job(Document):
     logs: str  # a folder, each of whose entries is a day; or a glob, each of whose matches is
     out: str
     serving: str = ""  # by default, `serving` in `out`
     finished: Finished | None = None  # by default, "marker" for a folder and "always" for a file
     window: int = 1  # days that a night trains on
-    history: int = 30  # earlier days that `enrich` sees
+    dates: DateOrder | None = None  # how the days' names spell a date, where they could be read in two ways
+    max_age: float | str = 3  # days, or a length of time such as "36h"
+    after: tuple[str, ...] | str = ()  # a command to run after each night
+    mlflow: Mlflow | None = None
     plugin: tuple[str, ...] = ()
     enrich: Flags = field(default_factory=dict)
     prepare: Flags = field(default_factory=dict)
@@ -78,10 +94,16 @@ class Job(Document):
     keep: Keep = field(default_factory=Keep)
 
     def __post_init__(self) -> None:
-        if self.window < 1 or self.history < 0:
-            raise ValueError("window must be 1 or more, and history 0 or more")
+        if self.window < 1 or not self.max_days > 0:
+            raise ValueError("window must be 1 or more, and max_age above 0")
+        if isinstance(self.after, str):
+            object.__setattr__(self, "after", tuple(shlex.split(self.after)))
         if self.enrich and "spec" not in self.enrich:
             raise ValueError("[enrich] needs a spec")
+
+    @property
+    def max_days(self) -> float:
+        return microseconds("max_age", self.max_age) / DAY if isinstance(self.max_age, str) else self.max_age
 
     def at(self, *names: str) -> str:
         return files.join(self.out, *names)
@@ -103,6 +125,12 @@ class Job(Document):
         """Give the flags of `fit`, with the content of the model's file in place of its path."""
         model = self.fit["model"]
         return self.fit | {"model": documents.read_toml(model, "train.models") if "/" in model else model}
+
+    def fit_flags(self) -> Flags:
+        """Give the flags of `fit`. It validates only at an epoch's end, so the model that it keeps has seen every row."""
+        model = self.training()["model"]
+        usual = {} if isinstance(model, dict) and "validations_per_epoch" in model else {"validations_per_epoch": 1}
+        return self.fit | {"set": usual | overrides(self.fit.get("set", ())), "plugin": self.plugin}
 
     def stamp(self) -> str:
         """Digest the job, the files that it names and the side tables of `enrich`, to notice when one changes."""
@@ -150,7 +178,12 @@ def _place_files(tables: dict[str, Flags], path: str) -> None:
 def load(location: files.Location) -> Job:
     """Read and check a job file. Its paths are taken from the file's own folder. Raises `UsageError`."""
     path = files.absolute(location)
-    job = documents.check(Job, documents.read_toml(path), path)
+    content = documents.read_toml(path)
+    if content.pop("history", None) is not None:  # a job that nobody watches must not stop for it
+        terminal.log.warning(f"{path}: `history` has no effect, as `enrich` now sees all earlier days. Delete it.")
+    job = documents.check(Job, content, path)
+    if job.mlflow:
+        require_extra("mlflow", f"{path}, [mlflow]", "mlflow")
     tables = {
         table: _checked(getattr(job, table), command, own.split(), f"{path}, [{table}]")
         for table, (command, own) in _COMMANDS.items()

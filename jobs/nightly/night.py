@@ -4,7 +4,7 @@ Every step finds what a killed run of it left: `prepare` its version, `fit` its 
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,25 +13,26 @@ from ctrmill.formats.core.errors import DataError, GateError, StoredError, Usage
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import digest
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.store.describe import click_rate
-from ctrmill.formats.store.versions import Version, open_version, read_tags
+from ctrmill.formats.store.versions import Version, open_version, version_ids
 from ctrmill.jobs.commands.compare import Compared, compare
 from ctrmill.jobs.commands.evaluate import Evaluated, measure
 from ctrmill.jobs.commands.export import export
 from ctrmill.jobs.commands.fit import fit
-from ctrmill.jobs.enrich import enrich
-from ctrmill.jobs.nightly import checks
+from ctrmill.jobs.enrich import Enriched
+from ctrmill.jobs.nightly import checks, day_signals, enriching
 from ctrmill.jobs.nightly.days import Day
-from ctrmill.jobs.nightly.job import Flags, Job
-from ctrmill.jobs.nightly.state import Night, State
+from ctrmill.jobs.nightly.job import ENRICH_STATE, RUNS, STORE, Flags, Job
+from ctrmill.jobs.nightly.state import ROWS, Night, State
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.runs.inheritance import NothingFits
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.figures import Figures
 from ctrmill.train.tasks.kinds import kind_of
+from ctrmill.train.tasks.signals import Signal, rate_name
 
-STORE, RUNS, ENRICHED = "store", "runs", "enriched"
+FORGET_AFTER = 30  # nights, unless the job says otherwise
+_NAMED = 3  # faults, in a night's reason
 _PENDING = "night.json"  # in a run that is about to be exported: the entry that its day then gets
 _OF_THE_LINEAGE = "recipe", "min_count", "max_values", "negative_rate", "forget_after"
 
@@ -60,16 +61,20 @@ class Work:
     job: Job
     state: State  # before this night
     day: Day
-    days: Sequence[Day]  # all that are finished, in order
+    days: Sequence[Day]  # all, in order
     accept: bool  # serve its model, whatever the checks and the gate say
+    before: Night | None = None  # the day's entry, if it was held or failed and is now accepted
 
     def __post_init__(self) -> None:
-        self.night = Night(
-            day=self.day.name, number=self.state.next_number, stamp=self.day.stamp(), job=self.job.stamp()
-        )
-        self.exports, self.logs, place = Exports(self.job.serving), self.day.files, self.days.index(self.day)
-        self.earlier, later = self.days[:place], {day.name for day in self.days[place + 1 :]}
+        day, place = self.day, self.days.index(self.day)
+        self.exports, self.logs = Exports(self.job.serving), day.files
+        self.earlier, later = self.days[:place], {each.name for each in self.days[place + 1 :]}
         self.overtaken_by = [night for night in self.state.counted if night.day in later]
+        late = any(night.day in later for night in self.state.nights if night.state_run) or bool(self.overtaken_by)
+        new = Night(day=day.name, number=0, stamp=day.stamp(), job=self.job.stamp(), arrived=day.arrived(), late=late)
+        self.held = self.before if self.before and self.before.status == "held" else None  # it needs no preparing
+        faults = self.before.faults if self.before else ()
+        self.night = replace(self.held or new, number=self.state.next_number, faults=faults)
 
     def _note(self, **found: Any) -> None:
         self.night = replace(self.night, **found)
@@ -82,81 +87,87 @@ class Work:
         try:
             self._run()
         except DataError as error:
-            if isinstance(error, StoredError) and self._is_earlier(error.path):
+            if self.held or (isinstance(error, StoredError) and self._is_earlier(error.path)):
                 raise
-            self._note(status="failed", reason=str(error), export=None)
+            self._note(status="failed", reason=str(error), export=None, state_run=None)
         return self.night
 
     def _is_earlier(self, path: str) -> bool:
-        """Whether `path` is within an export, or the version or run of an earlier night."""
+        """Whether `path` is within an export, the state, or the version or run of an earlier night."""
         counted = self.state.counted
         stored = *map(self._version, counted), *(self.job.at(RUNS, str(night.run)) for night in counted)
-        return any(f"{path}/".startswith(f"{folder}/") for folder in (*stored, self.job.serving))
+        return any(
+            f"{path}/".startswith(f"{folder}/") for folder in (*stored, self.job.serving, self.job.at(ENRICH_STATE))
+        )
 
     def _run(self) -> None:
-        if not ((not self.job.enrich or self._enrich()) and self._prepare()):
-            self._note(status="skipped", reason="None of its rows is new, or ready to be labelled.")
-            return
-        good = self.state.served[-1] if self.state.served and not self.accept else None
-        if good:
-            checks.check_rows(self.night, good, self.job.checks)
-        number = lost = None
+        if not self.held:
+            enriched = self._enrich() if self.job.enrich else None
+            if enriched and not enriched.rows:
+                self._skip(enriched)
+                return
+            if not self._prepare():
+                self._note(status="skipped", reason="None of its rows is new.")
+                return
+            found, gap = self._signals(enriched), self._days_since_counted()
+            self._judge(checks.of_signals(found, self.state, self.job.checks, gap))
+        number = lost = served = None
         while number != self.exports.next_number():  # a rollback meanwhile changes the model to start from
             number, served = self.exports.next_number(), self._served()
             self.state = self.state.withdrawing(self.exports.withdrawn())
             run = self._fit(served)
-            measured = self._measure(run, None)  # which also draws its report
+            measured = self._measure(run)  # which also draws its report
             self._note(run=run.name, auc=measured.auc, tasks=_metrics(measured.tasks))
-            if served and not self.accept:
-                lost = self._gate(Run.open(served), run)
-            elif run.record.data[1:]:
-                own = self._measure(run, self._version(self.night))
-                self._note(auc=own.auc, tasks=_metrics(own.tasks))
-        if good:
-            checks.check_served_model(self.night, good, self.job.checks, measured.tasks)
+            lost = self._gate(Run.open(served), run) if served and not self.accept else None
+        if served:
+            self._judge(checks.of_served_model(self.night, self.state, self.job.checks, measured.tasks))
+        else:
+            self._judge(checks.of_first_model(run))
         if lost:
             self._note(status="held", reason=lost)
             return
-        self._note(status="served", export=number)
+        self._note(status="served", reason=None, export=number)
         documents.write_json(run.at(_PENDING), State((self.night,)), checksum=True)
         for leftover in files.hidden_siblings(self.exports.at(self.exports.next_number())):
             files.remove_folder(leftover)
         export(run.folder.location, out=self.job.serving, plugin=self.job.plugin, **self.job.export)
 
-    def _enrich(self) -> bool:
-        """Enrich the day, and tell whether it gave rows. A late day leaves `since` and `latest` as they are."""
-        job, late = self.job, bool(self.overtaken_by)
-        broken = {night.day for night in self.state.nights if night.status == "failed"}
-        earlier = [day for day in self.earlier if day.name not in broken][::-1][: job.history][::-1]
-        starts = [night.next_since for night in self.state.nights if night.next_since and night.day not in broken]
-        flags: Flags = job.enrich | {"out": job.at(ENRICHED), "overwrite": True}
-        flags |= {"earlier": [path for day in earlier for path in day.files] or None}
-        since = starts[-1] if starts and not late else None
-        if late:
-            flags["latest"] = None
-        done = enrich(self.logs, since=since, **flags)
-        # One row from the far future would have every later day skipped. Rows that wait for their labels are no fault.
-        if since and done.next_since == since and not done.held_back:
-            if not self.accept:
-                raise DataError(
-                    f"None of its rows is later than {since}, where the days before it end. If one of those has a "
-                    "wrong time, mend its log, and run once with --accept."
-                )
-            done = enrich(self.logs, **flags)
-        self._note(next_since=None if late else done.next_since)
+    def _judge(self, found: Iterable[tuple[str, str]]) -> None:
+        """Note the checks that the day has failed, and raise `DataError` unless they are accepted."""
+        faults = dict(found)
+        self._note(faults=tuple(dict.fromkeys([*self.night.faults, *faults])))
+        if faults and not self.accept:
+            more = f" {len(faults) - _NAMED} more checks fail." * (len(faults) > _NAMED)
+            advice = "Mend the logs; or if they are right, run once with --accept."
+            raise DataError(f"{' '.join(list(faults.values())[:_NAMED])}{more} {advice}")
+
+    def _enrich(self) -> Enriched:
+        used = {night.day for night in self.state.nights if night.status != "failed"}
+        earlier = [day for day in self.earlier if day.name in used]
+        done = enriching.enrich_day(self.job, self.state, self.day, earlier, self.night.late, self.accept)
+        self._note(next_since=None if self.night.late else done.next_since, state_run=done.state_run)
         self.logs = [done.path]
-        return bool(done.rows)
+        return done
+
+    def _skip(self, enriched: Enriched) -> None:
+        if enriched.state_run and not enriched.events:
+            raise DataError("It has no rows. Check its logs.")
+        waiting = f"Its rows wait for their labels, from {enriched.held_by}."
+        self._note(status="skipped", reason=waiting if enriched.held_back else "None of its rows is new.")
 
     @property
     def _prepare_flags(self) -> Flags:
         """The flags of `prepare`. The last rows are held out, or the gate would favour the newer model."""
         usual = {"out": self.job.at(STORE), "split_by": "time" if self.job.recipe().time else "last-rows"}
-        return usual | {"forget_after": 0} | self.job.prepare
+        waiting = [] if self.night.late else [Version.at(self._version(night)) for night in self.state.uncarried]
+        carry = [version.path for version in waiting if version.manifest.held_out]
+        return usual | {"forget_after": FORGET_AFTER, "keep_held_out": True, "carry": carry} | self.job.prepare
 
     def _lineage(self, version: str) -> str:
         return self.job.lineage(self.job.recipe().min_count or open_version(version).recipe.min_count)
 
     def _prepare(self) -> bool:
+        """Prepare the day, and tell whether it has rows that no earlier day had."""
         last = next(reversed(self.state.counted), None)
         parent = last if last and last.lineage == self._lineage(self._version(last)) else None
         if last and not parent:
@@ -166,10 +177,32 @@ class Work:
             return False
         if not done.rows["test"]:
             raise DataError("It has no test rows to judge a model on. Check its logs, and `split` under [prepare].")
-        manifest = Version.at(done.path).manifest
-        rows, rate = sum(each.rows for each in manifest.inputs), click_rate(manifest)
-        self._note(lineage=self._lineage(done.path), version=done.version, rows=rows, click_rate=rate, ids=done.ids)
+        rows = sum(each.rows for each in Version.at(done.path).manifest.inputs if not each.carried)
+        self._note(lineage=self._lineage(done.path), version=done.version, rows=rows, ids=done.ids)
         return True
+
+    def _signals(self, enriched: Enriched | None) -> list[Signal]:
+        """Measure the day's own rows, and note the figures that later days are to be compared with."""
+        version, rows = Version.at(self._version(self.night)), self.night.rows or 0
+        parent = Version.at(self.job.at(STORE, name)) if (name := version.manifest.parent) else None
+        counts = [each["name"] for each in self.job.enrich["spec"].get("counts", ())] if enriched else []
+        events = enriched.events if enriched else rows  # none, if only rows that had waited are written
+        found = [Signal(ROWS, "rows", events)] if events else []
+        for place, unmatched in enriched.unmatched.items() if enriched else ():
+            found.append(Signal(f"share of rows that {place} matches", "share", 1 - unmatched, rows))
+        found += day_signals.measure(self.logs, rows, version, parent, counts)
+        values, labels = {each.name: each.value for each in found if each.varies}, version.manifest.schema.labels
+        rates = {label: values[name] for label in labels if (name := rate_name(label)) in values}
+        self._note(signals=values, rates=rates, click_rate=rates.get(labels[0]) if labels else None)
+        self.state = self.state.with_signals(rate_name(labels[0]) if labels else "")
+        return found
+
+    def _days_since_counted(self) -> int:
+        counted = {night.day for night in self.state.counted}
+        last = max((at for at, day in enumerate(self.earlier) if day.name in counted), default=len(self.earlier))
+        if last < len(self.earlier) and (then := self.earlier[last].date) and self.day.date:
+            return max((self.day.date - then).days, 1)
+        return max(len(self.earlier) - last, 1)
 
     def _served(self) -> str | None:
         """The folder of the run that is being served."""
@@ -186,16 +219,16 @@ class Work:
 
     def _kept(self, nights: Sequence[Night]) -> list[Night]:
         """Filter `nights` down to those of this night's lineage whose versions have not been pruned."""
-        tags = read_tags(self.job.at(STORE))
-        return [night for night in nights if night.lineage == self.night.lineage and night.tag in tags]
+        present = version_ids(self.job.at(STORE))
+        return [night for night in nights if night.lineage == self.night.lineage and night.version in present]
 
     def _fit(self, served: str | None) -> Run:
         job, night = self.job, self.night
-        window = [night, *reversed(self._kept(self.state.served))][: job.window]
+        window = [night, *self._kept(self.state.unserved), *self._kept(self.state.served)[::-1][: job.window - 1]]
         request = digest([[each.version for each in window], served and served.rpartition("/")[2], job.training()])
         out = job.at(RUNS, f"{night.number:05d}-{re.sub(r'[^0-9A-Za-z-]+', '_', night.day)[:60]}-{request[:6]}")
         versions = [*map(self._version, window)]
-        flags: Flags = job.fit | {"out": out, "resume": files.exists(files.join(out, RECORD)), "plugin": job.plugin}
+        flags: Flags = job.fit_flags() | {"out": out, "resume": files.exists(files.join(out, RECORD))}
         if served:
             try:
                 own = {key: value for key, value in flags.items() if key != "vectors"}
@@ -204,9 +237,9 @@ class Work:
                 terminal.log.warning("No weight of the served model fits the job's, so training starts from nothing.")
         return Run.open(fit(versions, **flags).path)
 
-    def _measure(self, run: Run, dataset: str | None) -> Evaluated:
+    def _measure(self, run: Run) -> Evaluated:
         place = self.job.fit.get("towers"), self.job.plugin, self.job.fit.get("device", "auto")
-        return measure(run, dataset, "test", None, None, *place)
+        return measure(run, None, "test", None, None, *place)
 
     def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
         runs = served.folder.location, run.folder.location

@@ -6,8 +6,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store import gc
 from ctrmill.formats.store.versions import read_tags, version_ids, write_tag
-from ctrmill.jobs.nightly.job import Job
-from ctrmill.jobs.nightly.night import ENRICHED, RUNS, STORE
+from ctrmill.jobs.nightly.job import ENRICHED, RUNS, STORE, Job
 from ctrmill.jobs.nightly.state import State
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.runs.run import RECORD
@@ -37,9 +36,7 @@ def prune(job: Job, state: State) -> None:
     WorkingCopy(job.out).remove(ENRICHED)
     _clear_temporaries(job.out)
 
-    # The last day's parent stays too, while `--accept` may do that day again.
-    days = max(job.keep.days, 1 + any(night.status == "held" for night in state.counted[-1:]))
-    needed = [*state.counted[-days:], *state.served[-job.window :]]
+    needed = [*state.counted[-job.keep.days :], *state.served[-job.window :], *state.unserved, *state.uncarried]
     needed += [night for night in state.nights if night.run in exported]
     present = version_ids(store)
     tags = {night.tag: night.version for night in needed if night.version in present}

@@ -1,6 +1,6 @@
 """Reads and writes state.json, which says what became of each day. Work on a day can be redone until it is there."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal
 
@@ -11,8 +11,12 @@ from ctrmill.train.tasks.figures import Figures
 
 LAYOUT = 2
 NAME = "state.json"
+ROWS = "number of rows"  # the name of that signal
+WEEK = 7
+STANDARD_DAYS = 8 * WEEK  # the good days that a new one is compared with
+MAX_UNSERVED = WEEK  # the held days that a night trains on
 
-# `failed`: its logs are broken, and none of it is kept. `held`: its model lost at the gate. `skipped`: no row is new.
+# `failed`: its logs are broken, and none of it is kept. `held`: its model lost at the gate. `skipped`: no row is ready.
 Status = Literal["served", "held", "failed", "skipped", "rolled back"]
 
 
@@ -38,6 +42,12 @@ class Night(Document):
     export: int | None = None
     tasks: dict[str, Figures] | None = None  # each task's metrics on the day's test rows, as is the next
     served_tasks: dict[str, Figures] | None = None
+    signals: dict[str, float] = field(default_factory=dict)  # what the checks measured. Old nights drop them
+    rates: dict[str, float] = field(default_factory=dict)  # of each 0/1 label
+    faults: tuple[str, ...] = ()  # the checks that it failed. If it was served all the same, they were accepted
+    arrived: float | None = None  # when its files were last written, in seconds since 1970
+    late: bool = False  # a later day was done before it
+    state_run: int | None = None  # the state of `enrich` that goes on from it
 
     @property
     def tag(self) -> str:
@@ -48,6 +58,7 @@ class Night(Document):
 @dataclass(frozen=True)
 class State(Document):
     nights: tuple[Night, ...] = ()  # in the order in which they ended. A day has one
+    accepted: str | None = None  # the newest day when `--accept` was last given
     layout: int = LAYOUT
 
     @staticmethod
@@ -62,7 +73,11 @@ class State(Document):
         return replace(self, nights=tuple(night for night in self.nights if night.day != day))
 
     def after(self, night: Night) -> "State":
-        return replace(self, nights=(*self.without(night.day).nights, night))
+        """The state once this night has ended. Those before the standard's days drop their signals, to save room."""
+        nights = (*self.without(night.day).nights, night)
+        first = min((each.number for each in self.standard()), default=0)
+        slim = (replace(each, signals={}) if each.signals and each.number < first else each for each in nights)
+        return replace(self, nights=tuple(slim))
 
     def withdrawing(self, runs: set[str]) -> "State":
         """The state once these runs' exports have been rolled back."""
@@ -87,3 +102,30 @@ class State(Document):
     @property
     def served(self) -> list[Night]:
         return [night for night in self.nights if night.status == "served"]
+
+    @property
+    def unserved(self) -> list[Night]:
+        """The held nights since the last served one. The served model has not been trained on their rows."""
+        since = takewhile(lambda night: night.status != "served", reversed(self.nights))
+        return [night for night in since if night.status == "held"][:MAX_UNSERVED]
+
+    @property
+    def uncarried(self) -> list[Night]:
+        """The nights whose held-out rows no later one has taken. A late day takes none, as they lie in its future."""
+        counted = self.counted
+        last = max((at for at, night in enumerate(counted) if not night.late), default=0)
+        return [night for night in counted[last:] if night.status != "rolled back"]
+
+    def with_signals(self, rate: str) -> "State":
+        """Give the nights of 0.2.0 the two signals that they have figures for. `rate` is the first label's."""
+
+        def upgraded(night: Night) -> Night:
+            found = {ROWS: night.rows, rate: night.click_rate}
+            return replace(night, signals={name: value for name, value in found.items() if value is not None})
+
+        return replace(self, nights=tuple(each if each.arrived else upgraded(each) for each in self.nights))
+
+    def standard(self, check: str = "") -> list[Night]:
+        """The good nights that a day is compared with, newest first. They end at one that accepted this `check`."""
+        good = [night for night in reversed(self.nights) if night.status in ("served", "held")][:STANDARD_DAYS]
+        return good[: next((at + 1 for at, night in enumerate(good) if check in night.faults), None)]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ctrmill.jobs.commands.convert import convert as convert
     from ctrmill.jobs.commands.daily import daily as daily
     from ctrmill.jobs.commands.daily import rollback as rollback
+    from ctrmill.jobs.commands.daily import status as status
     from ctrmill.jobs.commands.demo import demo as demo
     from ctrmill.jobs.commands.embeddings import embeddings as embeddings
     from ctrmill.jobs.commands.evaluate import evaluate as evaluate

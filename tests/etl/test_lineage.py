@@ -138,3 +138,20 @@ def test_a_version_that_holds_out_nothing_passes_on_its_parents_way_to_split(tmp
     first = prepare(tmp_path, logs[0], split_by=split_by)
     whole = prepare(tmp_path, logs[1], parent=first.path, split="1,0,0")
     assert prepare(tmp_path, logs[2], parent=whole.path).manifest.settings["split_by"] == split_by
+
+
+@pytest.mark.spark_too
+def test_a_child_counts_and_trains_on_the_rows_that_its_parent_held_out(tmp_path):
+    recipe = {"labels": ["y"], "min_count": 1, "numbers": [{"fields": ["n"], "transform": "none"}]}
+    recipe |= {"categories": [{"fields": ["c"]}]}
+    flags = {"recipe": recipe, "split_by": "last-rows", "out": tmp_path / "store", "keep_held_out": True}
+    for day in range(2):
+        lines = (f"{row % 2};{day}.{row:03d},5;{'evening' if row >= 80 else 'day'}\n" for row in range(100))
+        (tmp_path / f"{day}.csv").write_text("y;n;c\n" + "".join(lines).replace(";0.", ";"))
+    first = ctrmill.prepare(tmp_path / "0.csv", decimal="comma", **flags)
+    second = ctrmill.prepare(tmp_path / "1.csv", parent=first.path, carry=first.path, **flags)
+    assert (second.rows, second.ids) == ({"train": 100, "valid": 10, "test": 10}, first.ids + 1)
+    numbers = [n for batch in ctrmill.read_batches(second.path, split="train") for n in batch["n"].to_pylist()]
+    assert sorted(numbers) == [row + 0.5 for row in (*range(80, 100), *range(1000, 1080))]
+    assert ctrmill.verify_version(second.path).rows == 120
+    assert ctrmill.prepare(tmp_path / "1.csv", parent=second.path, carry=second.path, **flags).version == second.version

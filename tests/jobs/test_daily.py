@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import ctrmill
+from benchmarks import year
 from ctrmill.formats.store.versions import version_ids
 from ctrmill.jobs.nightly import night, pruning
 from ctrmill.jobs.nightly.days import find_days
@@ -57,7 +59,7 @@ def served(folder):
 
 def files_left(folder):
     work = folder / "work"
-    nights = [vars(each) | {"stamp": None, "job": None} for each in State.read(str(work)).nights]
+    nights = [vars(each) | dict.fromkeys(["stamp", "job", "arrived"]) for each in State.read(str(work)).nights]
     return (
         nights,
         version_ids(str(work / "store")),
@@ -137,9 +139,19 @@ def test_broken_days_leave_the_served_model_and_are_done_once_mended(folder, unb
     assert done.code == 4 and [each["status"] for each in result["nights"]] == ["failed"] * 2
     assert "max_auc_drop" in result["nights"][0]["reason"] and "min_rows" in result["nights"][1]["reason"]
     assert (result["unfinished"], Path(result["serving"]).name) == (["day=4"], "2")
+    for command in ("daily", "status"):  # a scheduler's retry
+        again = cli(command, folder / "job.toml")
+        assert again.code == 4 and "No model was served for day=3" in again.err
+    page = (folder / "work/index.html").read_text()
+    assert "needs attention" in page and "number of rows" in page and "out of range" in page
     add_day(folder, 2)
-    assert [each.day for each in ctrmill.daily(folder / "job.toml").nights] == ["day=2"]
+    with pytest.raises(ctrmill.GateError, match="day=3") as refused:
+        ctrmill.daily(folder / "job.toml")
+    assert [(each.day, each.status) for each in refused.value.result.nights] == [("day=2", "served")]
     assert served(folder) == served(unbroken)
+    (folder / "days/day=3/log.csv").write_text("click,item,site\n")
+    assert ctrmill.daily(folder / "job.toml", accept=True).nights[0].status == "failed"
+    assert ctrmill.status(folder / "job.toml").healthy
 
 
 @pytest.mark.slow
@@ -160,6 +172,73 @@ def test_a_model_that_loses_at_the_gate_is_held_until_accepted(folder):
         ctrmill.daily(job(folder, [2], JOB + "gate = {min_gain = 0.4}"))
     assert refused.value.result.nights[0].status == "held" and served(folder) == before
     assert ctrmill.daily(folder / "job.toml", accept=True).nights[0].export == 3
+
+
+def trained_rows(folder, night):
+    data = json.loads((folder / "work/runs" / night.run / "run.json").read_text())["data"]
+    return sum(ctrmill.show_version(each["path"]).rows["train"] for each in data)
+
+
+@pytest.mark.slow
+def test_a_night_trains_on_what_was_held_out_and_held_and_tells_other_programs(folder, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    uri, after = f"sqlite:///{folder}/mlflow.db", python("import sys; print(sys.stdin.read(), file=open('told', 'a'))")
+    text = JOB.replace("window = 2", f"after = {json.dumps(after)}\nmlflow.uri = '{uri}'\nhistory = 30")
+    with pytest.raises(ctrmill.GateError):
+        ctrmill.daily(job(folder, [2], text + "gate = {min_gain = 0.4}"))
+    (last,) = ctrmill.daily(job(folder, [3], text)).nights
+    assert trained_rows(folder, last) == 1200 + 6000 + 4800
+    assert ctrmill.evaluate(folder / "work/runs" / last.run, split="valid").rows == 600
+
+    told = [*map(json.loads, (folder / "told").read_text().splitlines())]
+    assert [(each["night"]["status"], each["health"]["healthy"]) for each in told] == [
+        ("held", False),
+        ("served", True),
+    ]
+    client = MlflowClient(uri)
+    runs = {
+        run.info.run_name: run for run in client.search_runs(client.get_experiment_by_name("ctrmill").experiment_id)
+    }
+    assert (runs["day=2"].info.status, runs["day=3"].data.metrics["test/click/auc"]) == ("FAILED", last.auc)
+    assert runs["day=3"].data.params["learning_rate"] == "0.1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "reason"), [(0, "nothing to learn"), (0.5, "not shown to beat a constant")])
+def test_the_first_night_is_checked_too(tmp_path, rate, reason):
+    path = job(tmp_path, [0])
+    log = pd.read_csv(tmp_path / "days/day=0/log.csv")
+    log.assign(click=1 * (np.random.default_rng(1).random(len(log)) < rate)).to_csv(tmp_path / "days/day=0/log.csv")
+    with pytest.raises(ctrmill.GateError, match=reason) as refused:
+        ctrmill.daily(path)
+    assert refused.value.result.serving is None
+
+
+@pytest.mark.slow
+def test_the_default_model_learns_the_evening(tmp_path):
+    def day(number, rows=12_000):
+        random = np.random.default_rng(number)
+        seconds, items = np.sort(random.integers(86_400, size=rows)), random.integers(20, size=rows)
+        chance = (0.08 + items / 100) * np.where(seconds >= 20 * 3600, 2.5, 1)
+        times = pd.to_datetime(86_400 * (19_723 + number) + seconds, unit="s")
+        return pd.DataFrame(
+            {"time": times, "item": items, "click": 1 * (random.random(rows) < chance), "chance": chance}
+        )
+
+    (tmp_path / "days").mkdir()
+    for number in range(3):
+        day(number).to_csv(tmp_path / f"days/day_{number}.csv", index=False)
+    recipe = '{labels = ["click"], time = "time", categories = [{fields = ["item"]}], times = [{fields = ["time"]}]}'
+    (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}')
+    nights = ctrmill.daily(tmp_path / "job.toml").nights
+    first = ctrmill.show_version(tmp_path / "work/store" / nights[0].version)
+    assert {field.name: field.ids - 2 for field in first.fields} == {"item": 20, "time_hour": 24, "time_weekday": 7}
+    later = day(3)
+    later["score"] = ctrmill.predict(tmp_path / "work/runs" / nights[-1].run, later)["score"].to_numpy()
+    by_hour = later.groupby(later["time"].dt.hour)[["score", "chance"]].mean()
+    assert list(by_hour["score"] / by_hour["chance"]) == pytest.approx([1] * 24, abs=0.2)
 
 
 @pytest.mark.slow
@@ -193,6 +272,7 @@ def test_the_page_runs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcomes, _ = run_page("nightly.md", cli, most_rows=4000)
     assert [each["status"] for each in outcomes[1].json["nights"]] == ["served"] * 2
+    assert outcomes[1].json["warnings"] == [] and outcomes[1].json["health"]["healthy"]
     assert not any("trained or validated on" in outcome.err for outcome in outcomes)
 
 
@@ -221,6 +301,59 @@ def test_a_day_whose_clicks_have_not_come_waits_for_them(tmp_path):
     (tmp_path / "impressions.csv").rename(tmp_path / "in/impressions/day_001.csv")
     (second,) = ctrmill.daily(path).nights
     assert (first.status, second.status, second.next_since) == ("served", "skipped", first.next_since)
+    assert ctrmill.daily(path).nights == ()
+    (tmp_path / "clicks.csv").rename(tmp_path / "in/clicks/day_001.csv")
+    (again,) = ctrmill.daily(path).nights
+    assert (again.day, again.status) == ("day_001.csv", "served") and first.rows + again.rows > 1950
+
+
+@pytest.mark.slow
+def test_broken_days_leave_the_state_of_enrich_as_it_was_and_late_ones_are_counted_in(tmp_path, caplog):
+    def run(*days):
+        for day in days:
+            day.write(tmp_path)
+        with suppress(ctrmill.GateError):
+            ctrmill.daily(tmp_path / "job.toml")
+        return State.read(str(tmp_path / "work")).nights[-1]
+
+    def stored():
+        return {path: path.read_bytes() for path in (tmp_path / "work/state").rglob("*.*") if "lock" not in path.name}
+
+    def counted():
+        return pd.read_parquet(tmp_path / "latest/by-all")["seen"].item()
+
+    texts = {
+        "job.toml": year.JOB.replace('"spec.toml"', '"spec.toml", latest = "latest"') + JOB[JOB.index("fit =") :],
+        "spec.toml": year.SPEC.replace("counts = [", 'counts = [{name = "seen", by = []}, '),
+        "recipe.toml": year.RECIPE,
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    days = [year.day(number, 3000) for number in range(5)]
+    assert run(days[0]).status == "served"
+    before = stored()
+    for fault, named in (
+        ("a dead second label", "rate of 'liked'"),
+        ("a target in milliseconds", "typical size of 'seconds'"),
+        ("an empty column", "rows with 'device'"),
+        ("two columns swapped", "'user' that has been seen before"),
+        ("prices in cents", "typical size of 'price'"),
+        ("a join that loses 30%", "joins.0 matches"),
+        ("no rows", "no rows"),
+    ):
+        night = run(year.FAULTS[fault](days[1]))
+        assert (night.status, stored()) == ("failed", before) and named in " ".join([*night.faults, night.reason])
+    assert run(days[2]).status in ("served", "held")
+    assert counted() == len(days[0].events) + len(days[2].events)
+    assert run(days[1]).late
+    run(days[3])
+    assert counted() == sum(len(day.events) for day in days[:4])
+
+    shutil.rmtree(tmp_path / "work/state")  # as a job of 0.2.0 has none
+    (tmp_path / "days" / f"{days[0].name}.csv").unlink()
+    night = run(days[4])
+    assert f"built without {days[0].name}.csv" in caplog.text and abs(night.rows - len(days[4].events)) < 100
+    assert counted() == sum(len(day.events) for day in days[1:])
 
 
 def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
@@ -242,6 +375,7 @@ def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
         ("export = {quantize = 8}", "quantize"),
         ("checks = {max_rate_change = 0.5}", "1 or more"),
         ("enrich = {master = 'local'}", "needs a spec"),
+        ("max_age = 'soon'", "max_age"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_work(tmp_path, line, message):

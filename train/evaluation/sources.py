@@ -50,7 +50,7 @@ class StoredSplit:
             if not related:
                 run.require_encoding(version)
             run.require_labels(version)
-            chosen.append(with_ids_of(version, own))
+            chosen.append(run.unseen_part(with_ids_of(version, own)))
         return StoredSplit(chosen, self.split)
 
     def require(self, columns: Sequence[str] = (), keys: Sequence[str] = ()) -> None:

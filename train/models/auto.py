@@ -31,7 +31,7 @@ class Auto(MultiTaskModel):
         self.deep = settings.mlp("deep", plain + vector_columns(fields) + self.input_layout.columns("vectors"))
 
     @staticmethod
-    def suggested(fields: Fields, rows: int, validated: bool) -> dict[str, Any]:
+    def suggested(fields: Fields, rows: int, validated: bool, earlier: int = 0) -> dict[str, Any]:
         rows = max(rows, 1)
         epochs = _within(30 * (200_000 / rows) ** 0.6, 1, 30 if validated else 3)
         widest = 6 if fields.ids < 1_000_000 else 2

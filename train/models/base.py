@@ -33,8 +33,11 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         self.make_examples: Expand | None = None  # where examples are not simply the stored rows
 
     @staticmethod
-    def suggested(fields: Fields, rows: int, validated: bool) -> dict[str, Any]:
-        """Settings for so many training rows, with or without validation rows. A file or --set overrides them."""
+    def suggested(fields: Fields, rows: int, validated: bool, earlier: int = 0) -> dict[str, Any]:
+        """Settings for so many training rows, with or without validation rows. A file or --set overrides them.
+
+        `earlier` is the number of rows that a warm start's weights have been trained on.
+        """
         return {}
 
     @property

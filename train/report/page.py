@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC
+from functools import cache
 from importlib import resources
+from typing import TYPE_CHECKING
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.storage import files
@@ -17,6 +19,9 @@ from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.figures import Figures
 from ctrmill.train.tasks.kinds import kind_of, monitored
 
+if TYPE_CHECKING:
+    import jinja2
+
 SEGMENTS = 100
 STILL_IMPROVING = 0.001  # the last validation's gain, as a share of its metric
 LEANING = 0.7  # a field with this share of the loss that all fields save may be a leak
@@ -29,17 +34,29 @@ _SPLITS = {
 }
 
 
-def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, origin: GeneratedData | None) -> str:
-    """Render the page as HTML. The first of the `evaluations` gives the headline."""
+@cache
+def template(name: str, package: str = "ctrmill.train") -> "jinja2.Template":
+    """Load a page's template from a package. It may import the macros of report/parts.html."""
     import jinja2
 
+    def source(path: str) -> str:
+        return (resources.files(package if path == name else "ctrmill.train") / path).read_text("utf-8")
+
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(source),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters |= {"cell": terminal.cell, "size": terminal.size, "setting": _setting}
-    template = environment.from_string((resources.files("ctrmill.train.report") / "page.html").read_text("utf-8"))
+    return environment.get_template(name, globals={"box": charts})
+
+
+def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, origin: GeneratedData | None) -> str:
+    """Render the page as HTML. The first of the `evaluations` gives the headline."""
     entries = journal.read(run.folder.fetch(journal.NAME).parent)
-    return template.render(
+    return template("report/page.html").render(
         run=run,
         manifest=run.encoding.manifest,
         evaluations=evaluations,
@@ -52,7 +69,6 @@ def draw(run: Run, evaluations: Sequence[Evaluation], ranking: Ranking | None, o
         improving=_improving(entries, run.best.state.step),
         trained=_date(run),
         splitting=_splitting(run.encoding.manifest),
-        box=charts,
         tables=tables,
         kind_of=kind_of,
         most_segments=SEGMENTS,

@@ -67,13 +67,16 @@ class TrainPlan:
 def _window(versions: Sequence[Version]) -> list[Version]:
     """Sort the versions, oldest first, and map them to the newest one's ids. Raises if they do not go together."""
 
-    def age(version: Version) -> tuple[int, int, int, str]:
+    given = {version.manifest.id for version in versions}
+
+    def age(version: Version) -> tuple[int, int, int, int, str]:
         manifest = version.manifest
-        return manifest.numbering, manifest.ids, len(manifest.lineage), manifest.id
+        ancestors = sum(each.id in given for each in manifest.lineage)  # a long lineage lists only its latest
+        return manifest.numbering, manifest.ids, ancestors, len(manifest.lineage), manifest.id
 
     ordered = sorted(versions, key=age)
     newest = ordered[-1].manifest
-    if len({version.manifest.id for version in ordered}) < len(ordered):
+    if len(given) < len(ordered):
         raise UsageError("A version is named twice, so its rows would count double. Name each once.")
     for manifest in (version.manifest for version in ordered):
         if not newest.descends_from(manifest):
@@ -88,19 +91,22 @@ def _window(versions: Sequence[Version]) -> list[Version]:
                 f"Versions {manifest.id} and {newest.id} kept {manifest.negative_rate} and {newest.negative_rate} of "
                 "their negatives, and one correction cannot serve both. Prepare them at one rate."
             )
-    return [with_ids_of(version, ordered[-1]) for version in ordered]
+    return [*(with_ids_of(version, ordered[-1]).behind_a_later_one() for version in ordered[:-1]), ordered[-1]]
 
 
 def _suggested(request: TrainRequest, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that an architecture takes from its data. Those of a warm start or of --vectors keep their widths."""
+    """The settings that an architecture takes from its data. A warm start, or --vectors, decides the widths."""
     kind, older = registry.ARCHITECTURES.get(str(given.get("architecture"))), request.warm_start
     if not (kind and request.versions):
         return {}
     rows, held_out = (sum(each.manifest.splits[name].rows for each in request.versions) for name in ("train", "valid"))
-    found = kind.suggested(Fields.of(request.versions[-1].manifest), rows, held_out > 0)
+    older = older if older and older.architecture == given["architecture"] else None
+    own = {log.digest for version in request.versions for log in version.manifest.inputs}
+    earlier = sum(log.rows for log in (older.record.seen if older else ()) if not (log.carried or log.digest in own))
+    found = kind.suggested(Fields.of(request.versions[-1].manifest), rows, held_out > 0, earlier)
     for run in request.vectors.values() if found else ():
         found["embedding_dim"] = run.record.settings["embedding_dim"]
-    if older and older.architecture == given["architecture"]:
+    if older:
         found |= {key: older.record.settings[key] for key in ("embedding_dim", "hidden_units") if key in found}
     return found
 

@@ -27,7 +27,9 @@ def with_knots(
     new = [name for name in fields.numeric if name not in kept]
     rows = sample(train[:: len(train) // RATE_PARTS + 1], KNOT_ROWS) if new else None
     knots = {name: kept.get(name, ()) for name in fields.numeric}
-    for name in new if rows else ():
+    if rows is None:
+        return replace(fields, knots=knots)
+    for name in new:
         values, (factor, offset) = rows.dense[:, fields.schema.dense.index(name)], fields.rescaled.get(name, (1, 0))
         knots[name] = fit_knots(np.where(values == 0, values, values * factor + offset), count)
     return replace(fields, knots=knots)

@@ -16,6 +16,7 @@ from ctrmill.train.tasks.kind import Answers, Kind, Terms
 from ctrmill.train.tasks.label import LOG_LOSS
 from ctrmill.train.tasks.meter import Meter
 from ctrmill.train.tasks.paired import PairedRows
+from ctrmill.train.tasks.signals import Signal, share
 from ctrmill.train.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -88,6 +89,10 @@ class Classes(Kind):
         shifted = logits - logits.max(1, keepdims=True)
         losses = np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(truths)), truths.astype(np.intp)]
         return {"logloss": (losses, 1), "accuracy": (1.0 * (logits.argmax(1) == truths), 1)}
+
+    def signals(self, truths: Floats) -> Iterator[Signal]:
+        for name, rows in zip(self.classes, np.bincount(truths.astype(np.intp), minlength=self.width), strict=True):
+            yield from share(f"share of '{self.task.name}' that is '{name}'", "share", rows, len(truths))
 
     def meter(self, groups: object = None) -> Meter:
         return _ClassMeter(self)

@@ -17,6 +17,7 @@ from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.figures import UNDEFINED, Curve, Figures, Floats, Metric, TextTable
 from ctrmill.train.tasks.gauc import Groups
 from ctrmill.train.tasks.meter import Meter
+from ctrmill.train.tasks.signals import Signal
 from ctrmill.train.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -82,6 +83,10 @@ class Kind(ABC):
     def terms(self, truths: Floats, logits: Floats) -> Terms:
         """For each metric that is a ratio of two weighted sums, each row's term above the line and below it."""
 
+    @abstractmethod
+    def signals(self, truths: Floats) -> Iterator[Signal]:
+        """Figures of a day's truths, none of them NaN, that would show `daily` if their source had broken."""
+
     def mean_loss(self, figures: Figures) -> float:
         """The training loss that these figures amount to, or 0 if they are undefined."""
         return figures.logloss or 0.0
@@ -134,16 +139,22 @@ class Kind(ABC):
         yield from ()
 
     @classmethod
-    def day_fault(cls, now: Figures, usual: Figures, noise: Figures, drop: float, factor: float) -> str | None:
-        """Say why a day's logs look broken, if the served model does much worse on them (`now`) than is `usual`.
+    def beats(cls, figures: Figures, constant: Figures) -> bool:
+        """Whether a model's figures are better than those of a `constant` guess on the same rows."""
+        own, theirs = (each[cls.metrics[0].key] for each in (figures, constant))
+        return own is not None and theirs is not None and cls.metrics[0].sign * (own - theirs) > 0
+
+    @classmethod
+    def day_fault(cls, now: Figures, usual: float, noise: Figures, drop: float, factor: float) -> str | None:
+        """Say why a day's logs look broken, if the served model's `watched` metric on them is much worse than `usual`.
 
         A metric may fall by `drop`, or an error rise `factor` times, beyond half of its interval in `noise`.
         """
         metric = cls.watched
-        value, before, interval = now.get(metric.key), usual.get(metric.key), noise.intervals.get(metric.key)
-        if value is None or before is None or interval is None:
+        value, interval = now.get(metric.key), noise.intervals.get(metric.key)
+        if value is None or interval is None:
             return None
-        limit, setting = (before - drop, "max_auc_drop") if metric.sign > 0 else (before * factor, "max_rate_change")
+        limit, setting = (usual - drop, "max_auc_drop") if metric.sign > 0 else (usual * factor, "max_rate_change")
         if metric.sign * (limit - value) <= (interval[1] - interval[0]) / 2:
             return None
-        return f"{metric.title} is {value:.4f}, and was {before:.4f} ({setting})"
+        return f"{metric.title} is {value:.4f}, and is usually {usual:.4f} at worst ({setting})"

@@ -17,6 +17,7 @@ from ctrmill.train.tasks.figures import Codes, Curve, Figures, Floats, Metric
 from ctrmill.train.tasks.gauc import Groups
 from ctrmill.train.tasks.kind import Answers, Kind, Terms
 from ctrmill.train.tasks.meter import FEW_ROWS, Meter, Ratio
+from ctrmill.train.tasks.signals import Signal, rate_name, share
 from ctrmill.train.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -118,6 +119,9 @@ class Label(Kind):
         losses = np.logaddexp(0, logits[:, 0] * (1 - 2 * truths))
         return {"logloss": (losses, 1), "calibration": (sigmoid(logits[:, 0]), truths)}
 
+    def signals(self, truths: Floats) -> Iterator[Signal]:
+        return share(rate_name(self.task.name), "rate", int(truths.sum()), len(truths))
+
     def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
         return _LabelMeter(self, groups() if groups else None)
 
@@ -129,6 +133,11 @@ class Label(Kind):
 
         auc = paired.difference(in_order(*a), in_order(*b), rows, [a[0] == 1, a[0] == 0])
         return Figures(super().compare(other, a, b, rows), auc=auc)
+
+    @classmethod
+    def beats(cls, figures: Figures, constant: Figures) -> bool:
+        """A constant's AUC is 0.5. Unless the rows are too few to tell, the whole interval must lie above that."""
+        return figures.auc is not None and (figures.auc if figures.rough else figures.intervals["auc"][0]) > 0.5
 
     @classmethod
     def shown(cls, by_group: bool = False) -> tuple[Metric, ...]:

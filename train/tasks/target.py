@@ -1,6 +1,7 @@
 """The kind of task whose answer is a real number, such as the seconds watched."""
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +11,7 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.tasks.figures import Figures, Floats, Metric
 from ctrmill.train.tasks.kind import Kind, Terms
+from ctrmill.train.tasks.signals import Signal, of_numbers
 from ctrmill.train.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -55,6 +57,9 @@ class Target(Kind):
     def terms(self, truths: Floats, logits: Floats) -> Terms:
         errors = logits[:, 0] * self.spread + self.mean - truths
         return {"rmse": (np.square(errors), 1), "mae": (np.abs(errors), 1)}
+
+    def signals(self, truths: Floats) -> Iterator[Signal]:
+        return of_numbers(self.task.name, "size", truths)
 
     def mean_loss(self, figures: Figures) -> float:
         return float(((figures.rmse or 0) / self.spread) ** 2 / 2)

@@ -114,7 +114,7 @@ def test_an_earlier_day_a_changed_log_or_a_changed_spec_is_refused(two_nights):
         log.write(f"late,{START + 2 * DAY - 1},u0\n")
     with pytest.raises(ctrmill.DataError, match=r"To rebuild"):
         night("shown/day_01.csv")
-    with pytest.raises(ctrmill.UsageError, match="takes the place of --earlier"):
+    with pytest.raises(ctrmill.UsageError, match="for a state's first run"):
         night("shown/day_02.csv", earlier="shown")
     with pytest.raises(ctrmill.UsageError, match="is not empty"):
         night("shown/day_02.csv", state="shown")

@@ -131,7 +131,9 @@ def test_two_sharded_hosts_each_read_half_stay_flat_keep_to_their_address_and_ma
     data = version(tmp_path / "store", train, valid, schema=schema)
     changes = RANDOM | {"batch_size": 16, "validate_every": 200, "log_every": 50, "optimizer": "sgd", "epochs": 1}
     settings = [word for key, value in changes.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-    command = python(MEASURED, "fit", data.path, "--out", tmp_path / "two", "--model=deepfm", "--shard-tables", "--json")
+    command = python(
+        MEASURED, "fit", data.path, "--out", tmp_path / "two", "--model=deepfm", "--shard-tables", "--json"
+    )
     workers = []
     for config in configs():
         with monkeypatch.context() as patch:

@@ -1,0 +1,79 @@
+"""Keeps a version's validation and test rows as logs too, so that a later version can train on them.
+
+Stored rows would not do: their values were never counted, so one that is seen only late in each day would get no id.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.terminal import log
+from ctrmill.formats.features import cells
+from ctrmill.formats.features.block import Block
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.applying.inspection import check_logs
+from ctrmill.formats.logs.opening.log import Log, Reading
+from ctrmill.formats.logs.reading.raw_rows import RawRows
+from ctrmill.formats.records.parts import Part
+from ctrmill.formats.store.manifest import HELD_OUT
+from ctrmill.formats.store.versions import Version
+
+
+def as_log(raw: RawRows, numbers: NDArray[np.int64], recipe: Recipe, block: Block) -> pa.Table:
+    """Turn a block's rows back into a log's. `numbers` are those of the rows in `raw.columns`, which it was made of.
+
+    Numbers are taken as they were parsed. In a few rows of text, it might not show which the decimal mark is.
+    """
+    parsed = {name: block.numbers(name) for name in recipe.numeric}
+    parsed |= dict(zip(recipe.targets, block.targets.T, strict=True))
+    parsed |= {recipe.weight: np.asarray(block.weight)} if recipe.weight else {}
+    also_text = {*recipe.keys, recipe.time, *(name for group in recipe.times for name in group.fields)}
+    others = [name for name in recipe.inputs if name not in parsed or name in also_text]
+    places = np.searchsorted(numbers, block.rows)
+    return pa.table(parsed | {name: arrays.decoded(cells.unchunked(raw.columns[name].take(places))) for name in others})
+
+
+class Writer:
+    """Writes one piece's held-out rows into a version's folder: as one file, unless their types change."""
+
+    def __init__(self, folder: str, piece: int) -> None:
+        self._folder, self._piece, self._stack = folder, piece, ExitStack()
+        self._writer: pq.ParquetWriter | None = None
+        self._rows: dict[str, int] = {}  # by file
+
+    def write(self, rows: pa.Table) -> None:
+        if not (self._writer and self._writer.schema == rows.schema):
+            self._stack.close()
+            name = f"{HELD_OUT}/part-{self._piece:05d}-{len(self._rows):04x}.parquet"
+            stream = self._stack.enter_context(files.atomic_output(files.join(self._folder, name)))
+            self._writer, self._rows[name] = self._stack.enter_context(pq.ParquetWriter(stream, rows.schema)), 0
+        self._writer.write_table(rows)
+        self._rows[next(reversed(self._rows))] += len(rows)
+
+    @contextmanager
+    def adding_to(self, parts: list[Part]) -> Iterator["Writer"]:
+        """Write within the block. Its files are then closed, and added to `parts`."""
+        with self._stack:
+            yield self
+        parts += [Part.of(self._folder, name, rows) for name, rows in self._rows.items()]
+
+
+def open_logs(versions: Sequence[Version], recipe: Recipe) -> Iterator[Log]:
+    """Open the rows that these versions have kept, for a recipe. A version that lacks its columns is passed over."""
+    for version in versions:
+        paths = [part.check(version.path) for part in version.manifest.held_out]
+        for path in paths[:1]:
+            with files.open_input(path) as file:
+                lacking = set(recipe.inputs) - set(pq.read_schema(file).names)
+            if lacking:
+                log.warning(f"The rows that {version.path} held out have no '{min(lacking)}', and are not trained on.")
+            else:
+                yield from check_logs(paths, recipe, Reading(decimal=version.manifest.settings["reading"]["decimal"]))[
+                    0
+                ]

@@ -1,0 +1,59 @@
+"""Enriches a night's day, going on from the state that the nights before it have left."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from ctrmill.etl.enrich import state as states
+from ctrmill.etl.enrich.spec import Spec
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.jobs.enrich import Enriched, enrich
+from ctrmill.jobs.nightly.days import Day
+from ctrmill.jobs.nightly.job import ENRICH_STATE, ENRICHED, Flags, Job
+from ctrmill.jobs.nightly.state import State
+
+
+def _named(days: Sequence[Day]) -> str:
+    return days[0].name if len(days) == 1 else f"{len(days)} days, from {days[0].name} to {days[-1].name},"
+
+
+def enrich_day(job: Job, state: State, day: Day, earlier: Sequence[Day], late: bool, accept: bool) -> Enriched:
+    """Write the day's rows, and prepare the next state for `commit`. `earlier` are the days before it that were used.
+
+    A state only goes forward. So a `late` day is enriched from the earlier logs, and the next night rebuilds the state
+    from them; as does a night that finds no state, or one of another spec.
+    """
+    flags: Flags = job.enrich | {"out": job.at(ENRICHED), "overwrite": True}
+    logs, gone = [path for each in earlier for path in each.files] or None, [each for each in earlier if not each.files]
+    if late:
+        if gone and not accept:
+            raise DataError(
+                f"It came after later days, and the logs of {_named(gone)} are gone, so its histories and counts would "
+                "be cut short. Put them back, or run once with --accept."
+            )
+        return enrich(day.files, earlier=logs, **flags | {"latest": None})
+    flags |= {"state": job.at(ENRICH_STATE), "commit": False}
+    record, spec = states.read_record(flags["state"]), documents.check(Spec, job.enrich["spec"], "The spec")
+    used = [night for night in reversed(state.nights) if night.status != "failed"]
+    missed = [night.day for night in takewhile(lambda night: not night.state_run, used) if night.late]
+    if record and record.spec == states.spec_digest(spec) and (gone or not missed):
+        if missed:
+            terminal.log.warning(
+                f"Histories and counts lack the late day {missed[0]}: the logs of {_named(gone)} are gone."
+            )
+        return enrich(day.files, **flags)
+    if gone:
+        terminal.log.warning(f"The state is built without {_named(gone)} whose logs are gone. Counts start after them.")
+    elif earlier:
+        terminal.log.info(f"Building the state from the logs of {len(earlier):,} earlier days.")
+    since = next((night.next_since for night in used if night.next_since), None)
+    return enrich(day.files, earlier=logs, since=since, rebuild=True, **flags)
+
+
+def commit(job: Job, state: State) -> None:
+    """Move `enrich`'s state on to that of the last night that counts, and delete any that a failed night prepared."""
+    if run := next((night.state_run for night in reversed(state.nights) if night.state_run), None):
+        states.commit(job.at(ENRICH_STATE), run)
+    if job.enrich:
+        states.clear(job.at(ENRICH_STATE))
