@@ -22,6 +22,7 @@ time = "time"
 joins = [{logs = "items.csv", on = ["item"]}]
 outcomes = [{name = "click", logs = "clicks", on = ["request"], time = "time", within = "30m"}]
 counts = [{name = "item_views", by = ["item"], over = "3d"}]
+columns = {hour = "hour(time)"}
 """
 RECIPE = """
 labels = ["click", "liked"]
@@ -29,8 +30,7 @@ targets = ["seconds"]
 time = "time"
 keys = ["user"]
 numbers = [{fields = ["price", "item_views"]}]
-categories = [{fields = ["user", "item", "category", "device"]}]
-times = [{fields = ["time"]}]
+categories = [{fields = ["user", "item", "category", "device", "hour"]}]
 """
 JOB = """
 logs = "days"

@@ -34,13 +34,14 @@ class Compared:
     segments: tuple[SegmentChange, ...] = ()
     failures: tuple[str, ...] = ()  # the rules of the gate that B breaks
     keys: tuple[str, ...] = ()  # the intervals allow for rows that share a value of one of these
+    level: float = 0.95  # of the intervals
 
     @group()
     def __rich__(self) -> Iterator[RenderableType]:
-        yield terminal.table(*tables.changes("task", self.tasks.items()))
+        yield terminal.table(*tables.changes("task", self.tasks.items(), self.level))
         for name in self.tasks if self.segments else ():
             named = ((f"{each.by}={each.value}", each.tasks[name]) for each in self.segments)
-            yield from ("", terminal.table(*tables.changes(f"{name}, where", named)))
+            yield from ("", terminal.table(*tables.changes(f"{name}, where", named, self.level)))
         if better := decided(self.tasks, better=True):
             yield terminal.plain(f"B is better than A in {better}.")
         yield from map(terminal.plain, self.failures)
@@ -63,6 +64,7 @@ def compare(
         Sequence[str],
         Flag("B must not be worse in this segment, or in any of a column's. May be repeated.", "COLUMN[=VALUE]"),
     ] = (),
+    level: Annotated[float, Flag("Of the intervals, and so of the evidence that B is worse.", "P")] = 0.95,
     split: SplitFlag = "test",
     towers: Towers = None,
     device: Device = "auto",
@@ -76,7 +78,7 @@ def compare(
     \f
     In Python, `logs` may be a pandas, Polars, Arrow or Spark frame. Its rows are scored in this process.
     """
-    runs, rules = (Run.open(run_a), Run.open(run_b)), Gate(min_gain, calibration, each(segments))
+    runs, rules = (Run.open(run_a), Run.open(run_b)), Gate(min_gain, calibration, each(segments), level)
     source, columns = sources.find(logs, split, Reading(**flags)), [each.column for each in rules.segments]
     own = [source.for_run(run) if isinstance(source, sources.StoredSplit) else source for run in runs]
     if isinstance(own[1], sources.StoredSplit):
@@ -86,10 +88,11 @@ def compare(
     from ctrmill.train.evaluation import comparison
 
     pair = comparison.compare(runs, own, columns, devices.Towers(towers, device))
-    (a, b), tasks, divided, rows = pair.sides, pair.tasks(), pair.segments(rules.segments), len(pair.a.numbers)
+    (a, b), rows = pair.sides, len(pair.a.numbers)
+    tasks, divided = pair.tasks(level=level), pair.segments(rules.segments, level)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
     worse = bool(decided(tasks, better=False))
-    found = main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures, tuple(pair.keys)
+    found = main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures, tuple(pair.keys), level
     result = Compared(rows, a.total - rows, *found)
     if gate or rules.has_rules:
         if a.drift.looks_encoded or b.drift.looks_encoded:

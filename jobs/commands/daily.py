@@ -72,7 +72,7 @@ def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str
 
 
 def _commit(job: Job, state: State) -> State:
-    """Write the state, which commits a night. What follows from it is done again by the next run, should this one die."""
+    """Write the state, which commits a night. Should this run die, the next one does what follows from it."""
     state = state.withdrawing(Exports(job.serving).withdrawn())
     state.write(job.out)
     enriching.commit(job, state)

@@ -1,10 +1,10 @@
 """Finds the days in a job's logs, puts them in order, and tells whether each is completely written."""
 
+import datetime
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
 from itertools import groupby
 from typing import Literal
 
@@ -34,7 +34,7 @@ class Day:
     name: str  # its path from the logs' folder, as it was when the day was first seen
     path: str
     files: Sequence[Found]  # none, if its logs have been deleted
-    date: date | None = None  # if all the days' names have one
+    date: datetime.date | None = None  # if all the days' names have one
 
     def stamp(self) -> str:
         return stamp(self.files)
@@ -89,7 +89,7 @@ def find_days(logs: str, done: Collection[str] = (), order: DateOrder | None = N
         known = found.get(key := _PACKING.sub("", day.name), Day(day.name, "", ()))
         found[key] = Day(known.name, known.path or day.path, [*known.files, *day.files])
     dates = dates_of(list(found), order)
-    ordered = sorted(found, key=lambda key: (dates.get(key, date.min), natural_order(key)))
+    ordered = sorted(found, key=lambda key: (dates.get(key, datetime.date.min), natural_order(key)))
     return [replace(found[key], date=dates.get(key)) for key in ordered]
 
 

@@ -47,7 +47,7 @@ def _silence(job: Job, state: State, days: Sequence[Day]) -> Iterator[str]:
     arrivals = [found for day in days[-WEEK - 1 :] if (found := day.arrived() or recorded.get(day.name))]
     gaps = [gap for gap in np.diff(arrivals).tolist() if gap > _HOUR / 2]
     if gaps and median(gaps) <= job.max_days * _DAY < (waited := time.time() - arrivals[-1]):
-        yield f"No day has come since {days[-1].name}, {waited / _DAY:.1f} days ago (max_age). Check what writes the logs."
+        yield f"No day has come since {days[-1].name}, {waited / _DAY:.1f} days ago (max_age). Check the logs."
 
 
 def health(job: Job, state: State, days: Sequence[Day]) -> Health:

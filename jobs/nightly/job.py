@@ -25,6 +25,7 @@ from ctrmill.jobs.commands.fit import fit, overrides, vector_pairs
 from ctrmill.jobs.enrich import enrich
 from ctrmill.jobs.nightly.dates import DateOrder
 from ctrmill.jobs.nightly.days import Finished, stamp
+from ctrmill.jobs.nightly.state import WEEK, Night, State
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.evaluation.gate import Gate
 
@@ -79,7 +80,7 @@ class Job(Document):
     out: str
     serving: str = ""  # by default, `serving` in `out`
     finished: Finished | None = None  # by default, "marker" for a folder and "always" for a file
-    window: int = 1  # days that a night trains on
+    window: int | None = None  # days that a night trains on; see `replayed`
     dates: DateOrder | None = None  # how the days' names spell a date, where they could be read in two ways
     max_age: float | str = 3  # days, or a length of time such as "36h"
     after: tuple[str, ...] | str = ()  # a command to run after each night
@@ -94,7 +95,7 @@ class Job(Document):
     keep: Keep = field(default_factory=Keep)
 
     def __post_init__(self) -> None:
-        if self.window < 1 or not self.max_days > 0:
+        if (self.window is not None and self.window < 1) or not self.max_days > 0:
             raise ValueError("window must be 1 or more, and max_age above 0")
         if isinstance(self.after, str):
             object.__setattr__(self, "after", tuple(shlex.split(self.after)))
@@ -104,6 +105,13 @@ class Job(Document):
     @property
     def max_days(self) -> float:
         return microseconds("max_age", self.max_age) / DAY if isinstance(self.max_age, str) else self.max_age
+
+    def replayed(self, state: State) -> list[Night]:
+        """The served nights whose days the next one trains on again. By default, the last of them in the first week.
+
+        A night has yesterday's evening and today's daytime. A young model would credit the difference to the weekday.
+        """
+        return state.served[::-1][: (self.window or 1 + (len(state.served) < WEEK)) - 1]
 
     def at(self, *names: str) -> str:
         return files.join(self.out, *names)
@@ -127,7 +135,7 @@ class Job(Document):
         return self.fit | {"model": documents.read_toml(model, "train.models") if "/" in model else model}
 
     def fit_flags(self) -> Flags:
-        """Give the flags of `fit`. It validates only at an epoch's end, so the model that it keeps has seen every row."""
+        """Give the flags of `fit`. It validates only at an epoch's end, so the kept model has seen every row."""
         model = self.training()["model"]
         usual = {} if isinstance(model, dict) and "validations_per_epoch" in model else {"validations_per_epoch": 1}
         return self.fit | {"set": usual | overrides(self.fit.get("set", ())), "plugin": self.plugin}
@@ -189,7 +197,10 @@ def load(location: files.Location) -> Job:
         for table, (command, own) in _COMMANDS.items()
     }
     _place_files(tables, path)
-    Gate(tables["gate"].get("min_gain"), tables["gate"].get("calibration"), ())  # or the second night would refuse it
+    gate = tables["gate"]
+    Gate(
+        gate.get("min_gain"), gate.get("calibration"), (), gate.get("level", 0.95)
+    )  # or the second night would refuse it
     logs, out = _placed(job.logs, path), _placed(job.out, path)
     serving = _placed(job.serving, path) if job.serving else files.join(out, "serving")
     if any(f"{folder}/".startswith(f"{logs}/") for folder in (out, serving)) or serving == out:

@@ -32,6 +32,8 @@ from ctrmill.train.tasks.kinds import kind_of
 from ctrmill.train.tasks.signals import Signal, rate_name
 
 FORGET_AFTER = 30  # nights, unless the job says otherwise
+# One less the gate's level, shared among the tasks. At 95% for each metric, an equal model would be held every few weeks.
+GATE_CHANCE = 0.01
 _NAMED = 3  # faults, in a night's reason
 _PENDING = "night.json"  # in a run that is about to be exported: the entry that its day then gets
 _OF_THE_LINEAGE = "recipe", "min_count", "max_values", "negative_rate", "forget_after"
@@ -224,7 +226,7 @@ class Work:
 
     def _fit(self, served: str | None) -> Run:
         job, night = self.job, self.night
-        window = [night, *self._kept(self.state.unserved), *self._kept(self.state.served)[::-1][: job.window - 1]]
+        window = [night, *self._kept([*self.state.unserved, *job.replayed(self.state)])]
         request = digest([[each.version for each in window], served and served.rpartition("/")[2], job.training()])
         out = job.at(RUNS, f"{night.number:05d}-{re.sub(r'[^0-9A-Za-z-]+', '_', night.day)[:60]}-{request[:6]}")
         versions = [*map(self._version, window)]
@@ -243,7 +245,8 @@ class Work:
 
     def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
         runs = served.folder.location, run.folder.location
-        flags = {key: value for key, value in self.job.fit.items() if key in ("towers", "device")} | self.job.gate
+        flags = {key: value for key, value in self.job.fit.items() if key in ("towers", "device")}
+        flags |= {"level": 1 - GATE_CHANCE / max(len(self.night.tasks or ()), 1)} | self.job.gate
         try:
             return compare(*runs, datasets, gate=True, plugin=self.job.plugin, **flags), None
         except GateError as error:

@@ -36,7 +36,7 @@ def prune(job: Job, state: State) -> None:
     WorkingCopy(job.out).remove(ENRICHED)
     _clear_temporaries(job.out)
 
-    needed = [*state.counted[-job.keep.days :], *state.served[-job.window :], *state.unserved, *state.uncarried]
+    needed = [*state.counted[-job.keep.days :], *job.replayed(state), *state.unserved, *state.uncarried]
     needed += [night for night in state.nights if night.run in exported]
     present = version_ids(store)
     tags = {night.tag: night.version for night in needed if night.version in present}

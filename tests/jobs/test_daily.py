@@ -185,7 +185,7 @@ def test_a_night_trains_on_what_was_held_out_and_held_and_tells_other_programs(f
 
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     uri, after = f"sqlite:///{folder}/mlflow.db", python("import sys; print(sys.stdin.read(), file=open('told', 'a'))")
-    text = JOB.replace("window = 2", f"after = {json.dumps(after)}\nmlflow.uri = '{uri}'\nhistory = 30")
+    text = JOB.replace("window = 2", f"window = 1\nafter = {json.dumps(after)}\nmlflow.uri = '{uri}'\nhistory = 30")
     with pytest.raises(ctrmill.GateError):
         ctrmill.daily(job(folder, [2], text + "gate = {min_gain = 0.4}"))
     (last,) = ctrmill.daily(job(folder, [3], text)).nights

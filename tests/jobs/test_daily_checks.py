@@ -131,7 +131,7 @@ def test_a_day_that_is_compressed_in_place_is_the_same_day(tmp_path):
 
 
 def job_with(folder, statuses, ages=None):
-    """A job whose days ended in these ways, or with None, are not done yet. `ages` are those of their files, in days."""
+    """A job whose days ended in these ways, or with None, are not done yet. `ages` are their files', in days."""
     names = [f"day_{number}.csv" for number in range(len(statuses))]
     days = with_days(folder, names)
     for name, age in zip(names, ages or (), strict=False):

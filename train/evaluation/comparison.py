@@ -94,10 +94,10 @@ class Pair:
         for value in ranked[:MAX_SEGMENTS].to_pylist() if wanted.value is None else [wanted.value]:
             yield wanted.column, value, rows[np.asarray(pc.equal(values, value))]
 
-    def segments(self, wanted: Sequence[NamedSegment]) -> tuple[SegmentChange, ...]:
+    def segments(self, wanted: Sequence[NamedSegment], level: float) -> tuple[SegmentChange, ...]:
         """Compare in each segment. Bonferroni's rule widens the intervals, so that none loses by chance alone."""
         members = {(column, value): rows for each in wanted for column, value, rows in self._members(each)}
-        level = 1 - 0.05 / max(len(members), 1)
+        level = 1 - (1 - level) / max(len(members), 1)
         return tuple(SegmentChange(*names, self.tasks(rows, level)) for names, rows in members.items())
 
 

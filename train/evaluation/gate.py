@@ -54,7 +54,15 @@ def decided(tasks: Mapping[str, Figures], *, better: bool) -> str:
 
 
 class Gate:
-    def __init__(self, min_gain: float | None, calibration: str | Sequence[float] | None, segments: Sequence[str]):
+    def __init__(
+        self,
+        min_gain: float | None,
+        calibration: str | Sequence[float] | None,
+        segments: Sequence[str],
+        level: float = 0.95,
+    ):
+        if not 0.5 <= level < 1:
+            raise UsageError(f"--level must be from 0.5 to below 1, such as 0.95, not {level}.")
         if min_gain is not None and not math.isfinite(min_gain):
             raise UsageError(f"--min-gain must be a number such as 0.001, not {min_gain}.")
         self.min_gain, self.segments = min_gain, list(map(NamedSegment.parse, segments))

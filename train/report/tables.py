@@ -30,7 +30,7 @@ def figures(title: str, named: Named, gauc_by: str | None) -> Iterator[TextTable
         yield [title, *kind.counts, first.title, REACH, *(metric.title for metric in others)], rows
 
 
-def changes(title: str, named: Named) -> TextTable:
+def changes(title: str, named: Named, level: float = 0.95) -> TextTable:
     """Make a table of the paired differences from model A to model B."""
     rows: list[list[object]] = []
     for name, task in named:
@@ -38,7 +38,7 @@ def changes(title: str, named: Named) -> TextTable:
             change = None if found.difference is None else f"{found.difference:+.5f}"
             reach = "" if found.low is None else f"{(found.high - found.low) / 2:.5f}"
             rows.append([name, task.rows, metric.title, found.a, found.b, change, reach])
-    return [title, "rows", "metric", "A", "B", "B − A", REACH], rows
+    return [title, "rows", "metric", "A", "B", "B − A", f"± {100 * level:.4g}%"], rows
 
 
 def by_column(task: Figures) -> dict[str, tuple[Figures, ...]]:
