@@ -71,7 +71,7 @@ def run(request: EnrichRequest, spark: Any, master: str | None) -> Result:
         made = replace(made, steps=[_with_clock(step, loaded, request.spec.zone, until) for step in made.steps])
         rows = Blocks(engine, loaded[EVENTS].saved, loaded[EVENTS].rows, size)
         done = _Job(request, engine, made, events, loaded, state, first, since, until).run(stack, rows, is_repeat)
-        return replace(done, events=sum(log.rows for log in groups[-1]))
+        return done if is_repeat else replace(done, events=sum(log.rows for log in groups[-1]))
 
 
 def _open(request: EnrichRequest, state: State | None) -> tuple[LogTable, dict[str, LogTable]]:
@@ -140,7 +140,7 @@ def _result(request: EnrichRequest, made: EnrichPlan, paths: list[str], counts: 
         held_by=None,
         state=request.state,
         state_run=None,
-        events=0,
+        events=None,
     )
 
 

@@ -21,4 +21,4 @@ class Result:
     held_by: str | None  # the log that ends too early for the rows that are held back
     state: str | None  # the folder that a later run goes on from
     state_run: int | None  # the number of the state that this run has made, if it has made one
-    events: int  # the new rows that were read, whether they were written or held back
+    events: int | None  # the new rows that were read, written or not. None if the state had read the logs already

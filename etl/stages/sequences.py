@@ -96,7 +96,7 @@ def group(
     def read(_: int, batches: Batches) -> Outputs[ParseSummary]:
         summary = ParseSummary()
         for number in keys(batches):
-            for block, numbers, _ in reader.blocks(number, summary):
+            for block, numbers, _as_log in reader.blocks(number, summary):
                 records = np.empty(len(block), _FORMAT.record)
                 records["time"], records["row"] = block.table["time"], numbers
                 chosen, texts = hash_values(block.table["user"]) % each, block.table.select(_TEXTS).columns

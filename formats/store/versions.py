@@ -13,7 +13,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.records import parts
 from ctrmill.formats.records.parts import Part
-from ctrmill.formats.store.manifest import LAYOUT, Manifest, Split, upgrade
+from ctrmill.formats.store.manifest import HELD_OUT, LAYOUT, Manifest, Split, upgrade
 
 MANIFEST = "manifest.json"
 VOCABULARY = "vocabulary.parquet"
@@ -52,9 +52,12 @@ class Version:
         with blaming_stored(self.path):
             return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
 
-    def behind_a_later_one(self) -> "Version":
-        """This version, with no validation or test rows if it kept them for a later version to train on."""
-        splits = self.manifest.splits | dict.fromkeys(("valid", "test") if self.manifest.held_out else (), Split())
+    def beside(self, later: Manifest) -> "Version":
+        """This version, less its validation and test rows if `later` or an ancestor of it has carried them."""
+        inputs = (*later.inputs, *(log for each in later.lineage for log in each.inputs))
+        if not any(log.carried and f"/{self.manifest.id}/{HELD_OUT}/" in log.path for log in inputs):
+            return self
+        splits = self.manifest.splits | {"valid": Split(), "test": Split()}
         return replace(self, manifest=replace(self.manifest, splits=splits))
 
     def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:

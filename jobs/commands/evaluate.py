@@ -120,7 +120,9 @@ def measure(
     plugin: Locations = (),
     device: Device = "auto",
     how: Reading | None = None,
+    ranked: bool = True,
 ) -> Evaluated:
+    """`evaluate`, for an opened click model. On its own data, the report gets a ranking of the fields if `ranked`."""
     if data is None or (isinstance(data, list | tuple) and not data):
         data = [version.path for version in run.versions()]
     source, columns = sources.find(data, split, how or Reading()), tuple(dict.fromkeys(each(by)))
@@ -137,7 +139,7 @@ def measure(
     own = ids == tuple(each.id for each in run.record.data)
     placed = devices.Towers(towers, device)
     found, rejected, seen = measuring.measure(run, source, columns, gauc, placed, own)
-    ranking = methods.for_report(run, placed) if own else ()
+    ranking = methods.for_report(run, placed) if own and ranked else ()
     main = next(iter(found.tasks.values()))
     return Evaluated(
         **{each.name: main[each.name] for each in fields(Evaluated) if each.name in main},

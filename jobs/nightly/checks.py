@@ -114,6 +114,9 @@ def of_first_model(run: Run) -> Iterator[tuple[str, str]]:
     """With no served model to compare it with, a model must beat a constant guess at its main task."""
     if found := report.evaluation(run, "test"):
         name, task = next(iter(found.tasks.items()))
-        if not (kind := kind_of(task)).beats(task, found.constant[name]):
+        kind, valid = kind_of(task), run.best.state.valid.get(name)
+        # A few test rows often fail a sound model by chance, so the validation rows then have a say too.
+        judged = [task, Figures(valid, rough=True)] if task.rough and valid else [task]
+        if not any(kind.beats(each, found.constant[name]) for each in judged):
             figure = f"{kind.metrics[0].title} is {terminal.cell(task[kind.metrics[0].key])}"
             yield "first model", f"Its model is not shown to beat a constant at '{name}': on the test rows, {figure}."

@@ -32,7 +32,8 @@ def enrich_day(job: Job, state: State, day: Day, earlier: Sequence[Day], late: b
                 f"It came after later days, and the logs of {_named(gone)} are gone, so its histories and counts would "
                 "be cut short. Put them back, or run once with --accept."
             )
-        return enrich(day.files, earlier=logs, **flags | {"latest": None})
+        flags["latest"] = None
+        return enrich(day.files, earlier=logs, **flags)
     flags |= {"state": job.at(ENRICH_STATE), "commit": False}
     record, spec = states.read_record(flags["state"]), documents.check(Spec, job.enrich["spec"], "The spec")
     used = [night for night in reversed(state.nights) if night.status != "failed"]

@@ -32,7 +32,7 @@ from ctrmill.train.tasks.kinds import kind_of
 from ctrmill.train.tasks.signals import Signal, rate_name
 
 FORGET_AFTER = 30  # nights, unless the job says otherwise
-# One less the gate's level, shared among the tasks. At 95% for each metric, an equal model would be held every few weeks.
+# 1 − the gate's level, shared among the tasks. At 95% for each metric, a sound night would be held every few weeks.
 GATE_CHANCE = 0.01
 _NAMED = 3  # faults, in a night's reason
 _PENDING = "night.json"  # in a run that is about to be exported: the entry that its day then gets
@@ -118,7 +118,7 @@ class Work:
             number, served = self.exports.next_number(), self._served()
             self.state = self.state.withdrawing(self.exports.withdrawn())
             run = self._fit(served)
-            measured = self._measure(run)  # which also draws its report
+            measured = self._measure(run, first=not served)  # which also draws its report
             self._note(run=run.name, auc=measured.auc, tasks=_metrics(measured.tasks))
             lost = self._gate(Run.open(served), run) if served and not self.accept else None
         if served:
@@ -147,13 +147,13 @@ class Work:
         used = {night.day for night in self.state.nights if night.status != "failed"}
         earlier = [day for day in self.earlier if day.name in used]
         done = enriching.enrich_day(self.job, self.state, self.day, earlier, self.night.late, self.accept)
+        if done.events == 0:
+            raise DataError("It has no rows. Check its logs.")
         self._note(next_since=None if self.night.late else done.next_since, state_run=done.state_run)
         self.logs = [done.path]
         return done
 
     def _skip(self, enriched: Enriched) -> None:
-        if enriched.state_run and not enriched.events:
-            raise DataError("It has no rows. Check its logs.")
         waiting = f"Its rows wait for their labels, from {enriched.held_by}."
         self._note(status="skipped", reason=waiting if enriched.held_back else "None of its rows is new.")
 
@@ -188,7 +188,7 @@ class Work:
         version, rows = Version.at(self._version(self.night)), self.night.rows or 0
         parent = Version.at(self.job.at(STORE, name)) if (name := version.manifest.parent) else None
         counts = [each["name"] for each in self.job.enrich["spec"].get("counts", ())] if enriched else []
-        events = enriched.events if enriched else rows  # none, if only rows that had waited are written
+        events = enriched.events if enriched else rows  # None, if only rows that had waited are written
         found = [Signal(ROWS, "rows", events)] if events else []
         for place, unmatched in enriched.unmatched.items() if enriched else ():
             found.append(Signal(f"share of rows that {place} matches", "share", 1 - unmatched, rows))
@@ -239,9 +239,9 @@ class Work:
                 terminal.log.warning("No weight of the served model fits the job's, so training starts from nothing.")
         return Run.open(fit(versions, **flags).path)
 
-    def _measure(self, run: Run) -> Evaluated:
+    def _measure(self, run: Run, first: bool) -> Evaluated:
         place = self.job.fit.get("towers"), self.job.plugin, self.job.fit.get("device", "auto")
-        return measure(run, None, "test", None, None, *place)
+        return measure(run, None, "test", None, None, *place, ranked=first)
 
     def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
         runs = served.folder.location, run.folder.location

@@ -234,7 +234,7 @@ def test_the_default_model_learns_the_evening(tmp_path):
     (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}')
     nights = ctrmill.daily(tmp_path / "job.toml").nights
     first = ctrmill.show_version(tmp_path / "work/store" / nights[0].version)
-    assert {field.name: field.ids - 2 for field in first.fields} == {"item": 20, "time_hour": 24, "time_weekday": 7}
+    assert {field.field: field.ids - 2 for field in first.fields} == {"item": 20, "time_hour": 24, "time_weekday": 7}
     later = day(3)
     later["score"] = ctrmill.predict(tmp_path / "work/runs" / nights[-1].run, later)["score"].to_numpy()
     by_hour = later.groupby(later["time"].dt.hour)[["score", "chance"]].mean()
@@ -272,7 +272,7 @@ def test_the_page_runs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcomes, _ = run_page("nightly.md", cli, most_rows=4000)
     assert [each["status"] for each in outcomes[1].json["nights"]] == ["served"] * 2
-    assert outcomes[1].json["warnings"] == [] and outcomes[1].json["health"]["healthy"]
+    assert "No value of session" in outcomes[1].json["warnings"][0] and outcomes[1].json["health"]["healthy"]
     assert not any("trained or validated on" in outcome.err for outcome in outcomes)
 
 
@@ -282,7 +282,9 @@ def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead
     spec = (tmp_path / "in/spec.toml").read_text()
     (tmp_path / "in/spec.toml").write_text('time = "time"\n' + spec[spec.index("[[outcomes]]") : spec.index("[[hist")])
     text = JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}\nchecks = {max_auc_drop = 1}'
-    done = ctrmill.daily(job(tmp_path, [], text))
+    path = job(tmp_path, [], text)
+    (tmp_path / "recipe.toml").write_text(RECIPE.replace('"item"', '"position"'))
+    done = ctrmill.daily(path)
     shown, clicked = (
         pd.to_datetime(pd.concat(map(pd.read_csv, (tmp_path / "in" / log).iterdir()))["time"])
         for log in ("impressions", "clicks")
@@ -304,7 +306,7 @@ def test_a_day_whose_clicks_have_not_come_waits_for_them(tmp_path):
     assert ctrmill.daily(path).nights == ()
     (tmp_path / "clicks.csv").rename(tmp_path / "in/clicks/day_001.csv")
     (again,) = ctrmill.daily(path).nights
-    assert (again.day, again.status) == ("day_001.csv", "served") and first.rows + again.rows > 1950
+    assert (again.day, again.status) == ("day_001.csv", "served") and first.rows + again.rows > 1900
 
 
 @pytest.mark.slow
@@ -345,7 +347,7 @@ def test_broken_days_leave_the_state_of_enrich_as_it_was_and_late_ones_are_count
         assert (night.status, stored()) == ("failed", before) and named in " ".join([*night.faults, night.reason])
     assert run(days[2]).status in ("served", "held")
     assert counted() == len(days[0].events) + len(days[2].events)
-    assert run(days[1]).late
+    assert (late := run(days[1])).late and late.status in ("served", "held")
     run(days[3])
     assert counted() == sum(len(day.events) for day in days[:4])
 

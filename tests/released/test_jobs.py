@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
+from ctrmill.formats.store.versions import open_version
 from tests.released import keep_enriched
 from tests.released.keep_jobs import MODELS, SEARCH, next_night, prepare_both
 
@@ -61,7 +62,13 @@ def test_a_search_goes_on(kept):
 def test_a_nightly_job_does_its_next_day_and_rolls_back(kept):
     folder, expected = kept
     (night,) = next_night(folder).nights
-    assert {key: getattr(night, key) for key in expected["night"]} == pytest.approx(expected["night"], abs=1e-4)
+    # A night's version now keeps its held-out rows, and so has another id. The request of that time gives the old one.
+    version = open_version(folder / "nightly/store" / night.version).manifest
+    flags = {"parent": folder / "nightly/store" / version.parent, "split_by": version.settings["split_by"]}
+    plain = ctrmill.prepare(version.inputs[0].path, out=folder / "again", **flags)
+    found = {key: getattr(night, key) for key in expected["night"]} | {"version": plain.version, "ids": plain.ids}
+    assert found == pytest.approx(expected["night"], abs=1e-4)
+    assert plain.rows == {name: split.rows for name, split in version.splits.items()}
     assert [ctrmill.rollback(folder / "nightly" / "serving").restored for _ in range(2)] == [2, 1]
 
 

@@ -50,7 +50,7 @@ class StoredSplit:
             if not related:
                 run.require_encoding(version)
             run.require_labels(version)
-            chosen.append(run.unseen_part(with_ids_of(version, own)))
+            chosen.append(with_ids_of(version, own).beside(own.manifest))
         return StoredSplit(chosen, self.split)
 
     def require(self, columns: Sequence[str] = (), keys: Sequence[str] = ()) -> None:
@@ -118,7 +118,7 @@ def find(data: Any, split: Split, reading: Reading) -> LabelledSource:
     """Tell whether `data` names dataset versions, raw logs or a frame. Raises `UsageError` for flags that misfit."""
     require_choice("--split", split, Split)
     given = frames.paths_or_frame(data)
-    versions = [] if isinstance(given, Frame) else list(map(_version, given))
+    versions = [] if isinstance(given, Frame) else [_version(each) if isinstance(each, str) else None for each in given]
     if not any(versions):
         if split != "test":
             raise UsageError("--split is for a dataset version. All rows of raw logs are measured, so leave it out.")

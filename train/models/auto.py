@@ -25,6 +25,7 @@ def _within(value: float, low: int, high: int) -> int:
 
 class Auto(MultiTaskModel):
     SETTINGS = MultiTaskSettings
+    settings: MultiTaskSettings
 
     def __init__(self, settings: MultiTaskSettings, fields: Fields) -> None:
         super().__init__(settings, fields, settings.embedding_dim)

@@ -113,7 +113,7 @@ class Model(BaseModel):
     def _number_section(self, spec: TableSpec) -> Section:
         """The part of a table that embeds numbers. It is small, so it is an ordinary weight, with the table's L2."""
         assert self.settings.number_knots
-        axes, reach = [spec.fields, self.settings.number_knots - 1, spec.dim], spec.init_range / 2
+        axes, reach = (spec.fields, self.settings.number_knots - 1, spec.dim), spec.init_range / 2
         start = keras.initializers.RandomUniform(-reach, reach) if reach else "zeros"
         weight = add_field_weight(self, f"numeric.{spec.name}.ramps", axes, start)
         weight.regularizer = keras.regularizers.L2(self.settings.table_l2 / 2) if self.settings.table_l2 else None

@@ -55,7 +55,7 @@ class Din(Model):
         columns, dims = self.add_inputs(), settings.dims(fields)
         # A list whose candidate was slimmed away is averaged, as other lists are.
         self.pairs = {name: candidate for name, candidate in pairs.items() if name in dims and candidate in dims}
-        self.order = list(dict.fromkeys(self.input_layout.columns("vectors")))
+        self.order = list(dict.fromkeys(map(str, self.input_layout.columns("vectors"))))
         units, softmax = settings.attention_units, settings.pooling == "softmax"
         self.attention = {
             name: TargetAttention(dims[name], units, softmax, f"attention.{layer_name(name)}")

@@ -91,7 +91,7 @@ def _window(versions: Sequence[Version]) -> list[Version]:
                 f"Versions {manifest.id} and {newest.id} kept {manifest.negative_rate} and {newest.negative_rate} of "
                 "their negatives, and one correction cannot serve both. Prepare them at one rate."
             )
-    return [*(with_ids_of(version, ordered[-1]).behind_a_later_one() for version in ordered[:-1]), ordered[-1]]
+    return [with_ids_of(version, ordered[-1]).beside(newest) for version in ordered]
 
 
 def _suggested(request: TrainRequest, given: dict[str, Any]) -> dict[str, Any]:

@@ -187,12 +187,7 @@ class Run:
                 raise UsageError(f"The run's data is no longer at {data.path}. Name the dataset on the command line.")
             dependent_runs.add_run(place, files.absolute(self.folder.location))
             found += self.versions(place)
-        return [*map(self.unseen_part, found)]
-
-    def unseen_part(self, version: Version) -> Version:
-        """The version, less any held-out rows that came into the run's training rows through a later one."""
-        is_older = any(data.id == version.manifest.id for data in self.record.data[:-1])
-        return version.behind_a_later_one() if is_older else version
+        return [version.beside(self.encoding.manifest) for version in found]
 
     def require_labels(self, version: Version) -> None:
         """Raise `DataError` unless the version has the run's labels in the same order, which its digest omits."""
