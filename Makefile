@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CUDA's libraries take several GB, so they are installed only where there is an NVIDIA driver.
 EXTRAS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 
-.PHONY: demo test test-quick lint reference bench java sparks
+.PHONY: demo test test-quick lint reference bench java programs sparks
 
 demo: .venv/installed
 	$(BIN)/ctrmill demo
@@ -11,7 +11,7 @@ demo: .venv/installed
 # By default xdist starts the files with the fewest tests last. Those are the slowest, and would leave a core idle.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-test: .venv/installed-dev java sparks
+test: .venv/installed-dev java programs sparks
 	$(PYTEST)
 
 # What needs no Spark and no second process.
@@ -29,11 +29,16 @@ reference: .venv/installed
 
 # A few hours on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java fbgemm
+	@sh scripts/need-programs.sh wrk
 	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
 	$(BIN)/python -m benchmarks
 
 java:
 	@sh scripts/need-java.sh
+
+# A real Redis for the server's tests, which start their own on loopback; and curl, for the tutorial.
+programs:
+	@sh scripts/need-programs.sh redis-server curl
 
 # The older Sparks that the tests compare with the newest. Each takes about 450 MB.
 sparks: out/sparks/3.5/installed out/sparks/4.0/installed

@@ -27,6 +27,7 @@ BLOCKS = {
     "daily": "daily --predict-rows 300000",
     "nights": "nights",
     "serving": "serving",
+    "serve": "serve",
     "defaults": "defaults /defaults",
     "accuracy": "accuracy /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
     "frappe": "frappe /frappe-train.csv /frappe-valid.csv /frappe-test.csv",

@@ -61,6 +61,7 @@ class Times(Document):
     counts: tuple[int, ...] = ()
     spelled: int = DAY  # the finest `precision` of its rows
     midnights: bool = True  # whether all are at midnight
+    example: str = ""  # of their spelling, which a server follows
 
     @staticmethod
     def of(instants: Ints, zone: str, spelled: int = DAY) -> "Times":
@@ -73,7 +74,8 @@ class Times(Document):
         lasts = np.array([last for each in parts for last in each.lasts], np.int64)
         counts, order = np.array([count for each in parts for count in each.counts], np.int64), np.argsort(lasts)
         spelled, midnights = min((each.spelled for each in parts), default=DAY), all(each.midnights for each in parts)
-        return Times(*_by_hour(lasts[order], counts[order], combine), spelled, midnights)
+        example = next((each.example for each in parts if each.example), "")
+        return Times(*_by_hour(lasts[order], counts[order], combine), spelled, midnights, example)
 
     @property
     def unit(self) -> int:

@@ -16,7 +16,7 @@ from ctrmill.etl.engines.choice import open_engine
 from ctrmill.etl.enrich import blocks, latest, lookups, plan, reading, writing
 from ctrmill.etl.enrich import state as states
 from ctrmill.etl.enrich.blocks import Blocks
-from ctrmill.etl.enrich.clocks import HOUR, NEVER, Clock
+from ctrmill.etl.enrich.clocks import HOUR, NEVER, Clock, Times
 from ctrmill.etl.enrich.formulas import names_in
 from ctrmill.etl.enrich.lookups import Entries, Source
 from ctrmill.etl.enrich.measures import Measure
@@ -24,7 +24,7 @@ from ctrmill.etl.enrich.plan import EnrichPlan, Round, Step
 from ctrmill.etl.enrich.reading import Loaded, LogTable
 from ctrmill.etl.enrich.request import EnrichRequest
 from ctrmill.etl.enrich.result import Result
-from ctrmill.etl.enrich.spec import Join, Outcome, Spec
+from ctrmill.etl.enrich.spec import Join, Outcome, SideReading, Spec
 from ctrmill.etl.enrich.state import EVENTS, State
 from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup, JoinStep, OutcomeStep, Written, keyed_queries
 from ctrmill.formats.core import terminal
@@ -32,6 +32,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import times
 from ctrmill.formats.logs.description import Description
+from ctrmill.formats.logs.opening.frames import PathsOrFrame
 from ctrmill.formats.logs.opening.log import Reading
 
 SMALL_BYTES = 8 << 20  # a side table up to this size is sent whole to each task
@@ -63,12 +64,13 @@ def run(request: EnrichRequest, spark: Any, master: str | None) -> Result:
             place: reading.load(engine, table, reading.scan_table(engine, table), limit, blocks.BLOCK_ROWS)
             for place, table in sides.items()
         }
-        made = replace(made, steps=[_with_side(step, loaded, request.spec.zone, first) for step in made.steps])
+        made = replace(made, steps=[with_side(step, loaded, request.spec.zone, first) for step in made.steps])
         width = sum(log.size for log in groups[-1]) // max(sum(log.rows for log in groups[-1]), 1)
         width += sum(step.measure.width for step in made.of_kind(JoinStep))
         size = blocks.rows_for(width + sum(measure.width for group in made.keys for measure in group.measures))
         loaded[EVENTS] = reading.load(engine, events, groups, limit, size, state.record.end if state else -NEVER)
-        made = replace(made, steps=[_with_clock(step, loaded, request.spec.zone, until) for step in made.steps])
+        seen = {place: each.times for place, each in loaded.items()}
+        made = replace(made, steps=[with_clock(step, seen, request.spec.zone, until) for step in made.steps])
         rows = Blocks(engine, loaded[EVENTS].saved, loaded[EVENTS].rows, size)
         done = _Job(request, engine, made, events, loaded, state, first, since, until).run(stack, rows, is_repeat)
         return done if is_repeat else replace(done, events=sum(log.rows for log in groups[-1]))
@@ -82,23 +84,25 @@ def _open(request: EnrichRequest, state: State | None) -> tuple[LogTable, dict[s
     events, sides = reading.open_table(groups, flags, needed, spec.time, spec.time_format, spec.zone, progress), {}
     for place, entry in spec.entries():
         if isinstance(entry, Join | Outcome):
-            own = {key: value for key, value in asdict(entry.reading).items() if value is not None}
-            time = entry.time or (spec.time if isinstance(entry, Outcome) else None)
-            others = (entry.columns or ()) if isinstance(entry, Join) else names_in(entry.where)
-            needed, progress = [*entry.on, *([time] if time else []), *others], None
-            if state and time:  # a table with no times is read whole in each run
-                progress = state.progress(place)
-            try:
-                saved = replace(Reading(quotes=flags.quotes, decimal=flags.decimal, encoding=flags.encoding), **own)
-                logs, format = [request.sides[entry.logs]], entry.time_format or spec.time_format
-                sides[place] = reading.open_table(logs, saved, needed, time, format, spec.zone, progress, f"{place}.")
-            except (DataError, UsageError) as error:
-                hint = f"This table's reading flags go in {place}.reading."
-                raise type(error)(f"{place}.logs: {error} {hint}") from None
+            sides[place] = open_side(spec, place, entry, request.sides[entry.logs], request.side_reading, state)
     return events, sides
 
 
-def _with_side(step: Step, loaded: Mapping[str, Loaded], zone: str, first: int) -> Step:
+def open_side(
+    spec: Spec, place: str, entry: Join | Outcome, logs: PathsOrFrame, flags: SideReading, state: State | None
+) -> LogTable:
+    own = {key: value for each in (flags, entry.reading) for key, value in asdict(each).items() if value is not None}
+    time = entry.time or (spec.time if isinstance(entry, Outcome) else None)
+    others = (entry.columns or ()) if isinstance(entry, Join) else names_in(entry.where)
+    needed, format = [*entry.on, *([time] if time else []), *others], entry.time_format or spec.time_format
+    progress = state.progress(place) if state and time else None  # a table with no times is read whole in each run
+    try:
+        return reading.open_table([logs], Reading(**own), needed, time, format, spec.zone, progress, f"{place}.")
+    except (DataError, UsageError) as error:
+        raise type(error)(f"{place}.logs: {error} This table's reading flags go in {place}.reading.") from None
+
+
+def with_side(step: Step, loaded: Mapping[str, Loaded], zone: str, first: int) -> Step:
     """Give a join what reading its table has shown."""
     if not isinstance(step, JoinStep):
         return step
@@ -107,20 +111,20 @@ def _with_side(step: Step, loaded: Mapping[str, Loaded], zone: str, first: int) 
     return replace(step, measure=measure, clock=Clock(zone, side.times.unit))
 
 
-def _with_clock(step: Step, loaded: Mapping[str, Loaded], zone: str, until: int | None) -> Step:
+def with_clock(step: Step, seen: Mapping[str, Times], zone: str, until: int | None) -> Step:
     """Give an outcome the end of its log; and the coarser unit, if the log's times and the events' differ in that."""
     if not isinstance(step, OutcomeStep):
         return step
     place = step.measure.place
-    units = {each.times.unit for each in (loaded[EVENTS], loaded[place]) if each.times.lasts}
+    units = {each.unit for each in (seen[EVENTS], seen[place]) if each.lasts}
     unit = max(units) if len(units) > 1 else 1
     if step.within < unit:
-        coarse = "the events" if loaded[EVENTS].times.unit == unit else step.logs
+        coarse = "the events" if seen[EVENTS].unit == unit else step.logs
         raise DataError(
             f"{place}: the times of {coarse} go in steps of {unit / times.MICROS:g} s, which is longer than `within`, "
             "so no match can be told to lie inside the window. Give finer times, or a longer `within`."
         )
-    return replace(step, clock=Clock(zone, unit), end=loaded[place].times.end if until is None else until)
+    return replace(step, clock=Clock(zone, unit), end=seen[place].end if until is None else until)
 
 
 def _result(request: EnrichRequest, made: EnrichPlan, paths: list[str], counts: Counter[str]) -> Result:
@@ -281,7 +285,7 @@ class _Job:
             state.save_outcomes(engine, self._side_facts(label), int(label.clock.start(np.array([state.end]))[0]))
         members = [name for column, name in self.table.stored.items() if column.is_member]
         seen = {place: each.times for place, each in self.loaded.items()}
-        state.prepare(max(each.rows for each in self.loaded.values()), members, seen)
+        state.prepare(max(each.rows for each in self.loaded.values()), members, seen, self.request)
 
     def _review(self, counts: Counter[str]) -> None:
         rows, warn = counts["rows"], terminal.log.warning

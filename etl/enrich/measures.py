@@ -117,8 +117,16 @@ class Measure(ABC):
         """The fewest facts that stand for all those of `line`, in queries from `now` on. None may be later."""
 
 
+class Additive(Measure):
+    """A measure that adds its facts up. So a fact is taken back by one with the other sign."""
+
+    @abstractmethod
+    def running(self, line: Timeline) -> list[pa.Array]:
+        """For each place, the `fields` of one fact that stands for it and for all the earlier ones of its key."""
+
+
 @dataclass(frozen=True)
-class Total(Measure):
+class Total(Additive):
     """A count, a sum or a mean. A row leaves a window through a second fact, with the other sign."""
 
     over: int | None = None
@@ -168,8 +176,15 @@ class Total(Measure):
             found.append(pa.Array.from_buffers(_EXACT, len(sums), [None, pa.py_buffer(sums.astype(np.uint32).ravel())]))
         return found
 
+    def running(self, line: Timeline) -> list[pa.Array]:
+        starts = np.repeat(line.bounds[:-1], np.diff(line.bounds))
+        return self._totals(line, Visible(starts, np.arange(len(starts)) + 1, line.at))
+
     def answer(self, line: Timeline, seen: Visible) -> list[pa.Array]:
-        count, *exact = self._totals(line, seen)
+        return self.of_totals(*self._totals(line, seen))
+
+    def of_totals(self, count: pa.Array, *exact: pa.Array) -> list[pa.Array]:
+        """The answer, from the totals of its `fields`."""
         if not exact:
             return [count.cast(pa.float64(), safe=False) if self.of else count]
         total = exact[0].cast(pa.string()).cast(pa.float64())  # a direct cast may miss the nearest double
@@ -181,7 +196,7 @@ class Total(Measure):
 
 
 @dataclass(frozen=True)
-class Decayed(Measure):
+class Decayed(Additive):
     """A count or a sum in which a row's part halves with each `half_life` since its own time."""
 
     half_life: int
@@ -203,6 +218,9 @@ class Decayed(Measure):
     def _totals(self, line: Timeline) -> kernels.Floats:
         kernels.add_decayed(line.bounds, self._left(np.diff(line.at, prepend=0)), totals := line["weight"])
         return totals
+
+    def running(self, line: Timeline) -> list[pa.Array]:
+        return [pa.array(self._totals(line))]
 
     def answer(self, line: Timeline, seen: Visible) -> list[pa.Array]:
         totals, known = np.append(0, self._totals(line)), np.append(0, line.at)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -134,7 +134,8 @@ class Parser:
         raw.faults.append((LATE, (instants > times.UNREADABLE) & (instants < self.since)))
         if (good := instants >= self.since).any():
             unit = clocks.precision(column if good.all() else column.filter(good), instants[good], self.format)
-            tally.times = Times.of(instants[good], self.format.zone, unit)
+            example = cells.trimmed(column.slice(int(good.argmax()), 1))[0].as_py()
+            tally.times = replace(Times.of(instants[good], self.format.zone, unit), example=example)
         return instants
 
 

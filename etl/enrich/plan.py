@@ -62,17 +62,29 @@ def _as_values(columns: Sequence[Column]) -> dict[str, pa.DataType]:
     return {f"of {column.name.casefold()}": column.type for column in columns}
 
 
+def _taken(place: str, join: Join, table: LogTable) -> list[Column]:
+    if join.columns is None:
+        keys = [table.time, *(table.columns.find(name) for name in join.on)]
+        return [column for column in table.columns if column not in keys and not column.is_member]
+    found = {name: table.columns.find(name) for name in join.columns}
+    for name, column in found.items():
+        if column is None:
+            raise UsageError(f"{place}.columns: {table.columns.lacks(name)}")
+    return list(dict.fromkeys(filter(None, found.values())))
+
+
+def names_made(place: str, entry: Entry, sides: Mapping[str, LogTable]) -> list[str]:
+    if isinstance(entry, Join):
+        return [entry.prefix + each.name for each in _taken(place, entry, sides[place])]
+    return entry.names if isinstance(entry, History) else [entry.name]
+
+
 class _Planner:
     def __init__(self, zone: str, events: LogTable, sides: Mapping[str, LogTable]) -> None:
         self.zone, self.sides = zone, sides
         self.columns = Columns(events.name, events.columns)
         self.made: dict[str, list[Column]] = {}  # by the place of their entry
         self.orders: dict[frozenset[Column], list[Column]] = {}  # a key's columns, in the order of its first use
-
-    def names_made(self, place: str, entry: Entry) -> list[str]:
-        if isinstance(entry, Join):
-            return [entry.prefix + each.name for each in self._taken(place, entry)]
-        return entry.names if isinstance(entry, History) else [entry.name]
 
     def step(self, place: str, entry: Derived | Join | Outcome) -> Step:
         if isinstance(entry, Derived):
@@ -82,7 +94,7 @@ class _Planner:
         table, on = self.sides[place], self._keys(entry.on, f"{place}.on")
         side_on = [table.use(name, f"{place}.on") for name in entry.on]
         if isinstance(entry, Join):
-            taken = self._taken(place, entry)
+            taken = _taken(place, entry, table)
             table.used.update(taken)
             for column in taken:
                 column.name, column.is_member = entry.prefix + column.name, False
@@ -141,17 +153,6 @@ class _Planner:
                 )
         return keys
 
-    def _taken(self, place: str, join: Join) -> list[Column]:
-        table = self.sides[place]
-        if join.columns is None:
-            keys = [table.time, *(table.columns.find(name) for name in join.on)]
-            return [column for column in table.columns if column not in keys and not column.is_member]
-        found = {name: table.columns.find(name) for name in join.columns}
-        for name, column in found.items():
-            if column is None:
-                raise UsageError(f"{place}.columns: {table.columns.lacks(name)}")
-        return list(dict.fromkeys(filter(None, found.values())))
-
     def _add(self, place: str, column: Column, fix: str = "Choose another name") -> Column:
         self.made.setdefault(place, []).append(self.columns.add(column, place, fix))
         return column
@@ -160,7 +161,7 @@ class _Planner:
 def make(spec: Spec, events: LogTable, sides: Mapping[str, LogTable]) -> EnrichPlan:
     """Check the spec against the tables, and order its steps. `sides` has each join's and outcome's table, by place."""
     planner, pending = _Planner(spec.zone, events, sides), dict(spec.entries())
-    makes = {place: set(map(name_key, planner.names_made(place, entry))) for place, entry in pending.items()}
+    makes = {place: set(map(name_key, names_made(place, entry, sides))) for place, entry in pending.items()}
     own = {column.name for column in events.columns}
     reads = {
         place: {name_key(name) for name in names_read(entry) if name not in own} for place, entry in pending.items()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ctrmill.etl.enrich.spec import Spec
+from ctrmill.etl.enrich.spec import SideReading, Spec
 from ctrmill.formats.features import times
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Reading
@@ -25,6 +25,11 @@ class EnrichRequest:
     overwrite: bool
     rebuild: bool  # start the state anew, in the folder of an earlier one
     commit: bool  # or else the next state waits for `state.commit`
+
+    @property
+    def side_reading(self) -> SideReading:
+        """The flags that apply to the side tables too."""
+        return SideReading(quotes=self.reading.quotes, decimal=self.reading.decimal, encoding=self.reading.encoding)
 
     def instants(self) -> tuple[int | None, int | None]:
         """--since and --until, in microseconds since 1970."""

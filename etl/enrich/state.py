@@ -25,7 +25,8 @@ from ctrmill.etl.enrich.clocks import NEVER, Times
 from ctrmill.etl.enrich.columns import Column
 from ctrmill.etl.enrich.lookups import Entries, Source
 from ctrmill.etl.enrich.measures import Measure, Timeline
-from ctrmill.etl.enrich.spec import Spec
+from ctrmill.etl.enrich.request import EnrichRequest
+from ctrmill.etl.enrich.spec import SideReading, Spec
 from ctrmill.formats.core.errors import DataError, StoredError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import canonical, digest
@@ -54,6 +55,8 @@ class Record(Document):
     end: int = -NEVER  # in microseconds since 1970. The state can go on with events from this time on
     rows: int = 0  # above the `order` of every fact
     members: tuple[str, ...] = ()  # the columns of "events" that lie inside others
+    reading: SideReading = field(default_factory=SideReading)  # the run's flags that apply to side tables too, and
+    max_rejected: float = 0.001  # its limit. A server reads those tables with the same
     times: dict[str, Times] = field(default_factory=dict)  # by table, as are the next two
     read: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `Progress.marks`
     tables: dict[str, tuple[Part, ...]] = field(default_factory=dict)
@@ -215,7 +218,7 @@ class State:
     def _add(self, found: Sequence[Parts]) -> None:
         self._parts += [part for parts in found for part in parts]
 
-    def prepare(self, rows: int, members: Sequence[str], times: Mapping[str, Times]) -> None:
+    def prepare(self, rows: int, members: Sequence[str], times: Mapping[str, Times], request: EnrichRequest) -> None:
         """Write the next record beside its files, so that `commit` needs no room. This run has numbered `rows`."""
         record = Record(
             spec=self.record.spec,
@@ -223,6 +226,8 @@ class State:
             end=self.end,
             rows=self.record.rows + rows,
             members=tuple(members),
+            reading=request.side_reading,
+            max_rejected=request.max_rejected,
             times={table: times[table].near_end() for table in self._progress},
             read={table: tuple(sorted(progress.marks)) for table, progress in self._progress.items()},
             tables={table: tuple(part for own, part in self._parts if own == table) for table in dict(self._parts)},

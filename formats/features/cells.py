@@ -73,7 +73,7 @@ def text(column: Column) -> Column:
     elif pa.types.is_timestamp(kind) or pa.types.is_time(kind):
         utc = column.cast(pa.timestamp(kind.unit)) if pa.types.is_timestamp(kind) else column
         column = pc.utf8_rtrim(pc.replace_substring_regex(utc.cast(pa.string()), r"(\.\d*?)0*$", r"\1"), ".")
-    column = column.cast(pa.string())
+    column = column if column.type == pa.string() else column.cast(pa.string())
     return column.fill_null("") if column.null_count else column
 
 

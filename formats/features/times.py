@@ -212,9 +212,21 @@ class TimeFormat:
         coded = cells.categories(column, missing=[*cells.NULLS, "NaT", *missing])
         texts, found = coded.dictionary, np.empty(len(coded.dictionary), np.int64)
         counted = np.zeros(len(texts), bool) if self.format else ~cells.matches(texts, r"^\d{4}-")
-        found[counted] = _from_epoch(cells.numbers(texts.filter(counted)), None)
-        found[~counted] = self._from_text(texts.filter(~counted))
+        if counted.any():
+            found[counted] = _from_epoch(cells.numbers(texts.filter(counted)), None)
+        if not counted.all():
+            found[~counted] = self._from_text(texts.filter(~counted))
         return found.take(np.asarray(coded.indices))
+
+    def spell(self, instant: int, example: str = "") -> str:
+        """Write a time in this format. With none, it is in ISO 8601, unless the `example` is a number since 1970."""
+        unit = self.unit
+        if not self.format and re.fullmatch(r"\d+\.?\d*", example):
+            unit = UNITS[np.searchsorted(UNIT_STARTS, float(example), "right")]
+        if unit:
+            return str(instant // int(unit) if unit >= 1 else instant * 1000)
+        own = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=instant)
+        return own.astimezone(ZoneInfo(self.zone)).strftime(self.format) if self.format else isoformat(instant)
 
     def _in_utc(self, clock: Instants) -> Instants:
         own = zone(self.zone)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ctrmill.jobs.commands.rank import rank as rank
     from ctrmill.jobs.commands.run import run as run
     from ctrmill.jobs.commands.runs import runs as runs
+    from ctrmill.jobs.commands.serve import serve as serve
     from ctrmill.jobs.commands.similar import similar as similar
     from ctrmill.jobs.commands.slim import slim as slim
     from ctrmill.jobs.commands.synth import synth as synth

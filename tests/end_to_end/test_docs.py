@@ -1,5 +1,6 @@
 """The manual's examples run, on fewer rows; its reference is current; and its links lead somewhere."""
 
+import json
 import re
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def test_the_tutorial_runs_in_full_and_its_claims_hold(cli):
     _, names = run_page("tutorial.md", cli)
     aucs = {Path(each.path).name: each.valid["auc"] for each in ctrmill.runs("runs").runs}
     assert aucs["din"] > aucs["lr"] + 0.1
-    assert set(names["items"].nlargest(3, "score")["category"]) <= set(names["user"]["recent"])
+    before, after = (json.loads(text)["items"][0]["features"] for text in names["shell"] if '"features"' in text)
+    assert before["recent"] == [] and before["category"] != "games"
+    assert (after["recent"], after["category"]) == (["games"], "games")
 
 
 def test_an_example_that_is_not_run_says_why():

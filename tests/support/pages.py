@@ -7,7 +7,10 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import filterfalse
 from pathlib import Path
+
+from tests.support.processes import free_port, python
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -41,9 +44,25 @@ def _command(line, cli, most_rows):
     return outcome
 
 
+def _in_background(line, stack):
+    """Start a server on a free port, in place of 8000. Gives its process and that port."""
+    words = [*shlex.split(line)[1:-1], "--port", port := free_port()]
+    process = stack.enter_context(subprocess.Popen(python("from ctrmill.jobs.cli import main; main()", *words)))
+    stack.callback(process.kill)
+    return process, port
+
+
 def run_page(name, cli, most_rows=None):
-    """Each command's outcome, and the names that the Python examples left. `most_rows` caps what is generated."""
-    outcomes, names, printed = [], {}, ""
+    """Each command's outcome, and the names that the Python examples left. `most_rows` caps what is generated.
+
+    The name `shell` has what each of the other programs printed.
+    """
+    with contextlib.ExitStack() as stack:
+        return _run_page(name, cli, most_rows, stack)
+
+
+def _run_page(name, cli, most_rows, stack):
+    outcomes, names, printed, port = [], {"shell": []}, "", 8000
     for language, code, saved in BLOCK.findall((DOCS / name).read_text(encoding="utf-8")):
         if language == "output":
             assert _words(code) == _words(printed), f"{name} shows\n{code}but its example prints\n{printed}"
@@ -54,12 +73,16 @@ def run_page(name, cli, most_rows=None):
             with contextlib.redirect_stdout(io.StringIO()) as stream:
                 exec(code, names)
             printed = stream.getvalue()
-        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
-            if _TOO_LONG.match(line):
-                continue
-            if line.startswith("ctrmill "):
+        for line in filterfalse(_TOO_LONG.match, code.replace("\\\n", "").splitlines() if language == "sh" else ()):
+            if line.endswith(" &"):
+                server, port = _in_background(line, stack)
+            elif line == "kill %1":
+                server.terminate()
+                assert server.wait() == 0
+            elif line.startswith("ctrmill "):
                 outcomes.append(_command(line, cli, most_rows))
                 printed += outcomes[-1].out
             else:
-                printed += _shell(line)
+                names["shell"].append(_shell(line.replace("localhost:8000", f"127.0.0.1:{port}")))
+                printed += names["shell"][-1]
     return outcomes, names

@@ -5,7 +5,7 @@ list, and `hist.item` is the list of the members `item` in a list of structs.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -108,6 +108,18 @@ def column(batch: pa.RecordBatch, name: str) -> pa.Array:
         if name.startswith(f"{top}.") and (inner := members(column(batch, top), [rest := name[len(top) + 1 :]])):
             return column(pa.record_batch(inner), rest)
     return pa.nulls(len(batch))
+
+
+def reached(columns: Mapping[str, pa.Array], name: str) -> pa.Array:
+    """`column`, among columns that may differ in length. It is a single null if none of them holds the name."""
+    tops = top_columns([name], list(columns))
+    return (
+        columns[name]
+        if name in columns
+        else column(pa.record_batch({tops[0]: columns[tops[0]]}), name)
+        if tops
+        else pa.nulls(1)
+    )
 
 
 def of_records(batch: pa.RecordBatch) -> pa.RecordBatch:

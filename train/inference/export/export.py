@@ -19,6 +19,7 @@ from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.export import check, inputs, onnx, probes, quantization, servable, warmup
 from ctrmill.train.inference.export.graph import ModelGraph, input_fields
 from ctrmill.train.inference.export.origin import GRAPHS, ORIGIN, Exports, Format, Origin, Quantize, Quantized
+from ctrmill.train.inference.export.spellings import SPELLINGS, ListSpelling, Spellings
 from ctrmill.train.inference.log_encoder import LogEncoder
 from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs.run import Run
@@ -31,6 +32,17 @@ def _warn_of_split_items(recipe: Recipe, manifest: Manifest, vocabulary: pa.Tabl
             terminal.log.warning(
                 f"Items of '{name}' hold '{separator}', where {servable.RAW} splits. Use {servable.EXAMPLES}."
             )
+
+
+def _spellings(logs: LogEncoder) -> Spellings:
+    recipe, held, own = logs.recipe, input_fields(logs.fields), logs.manifest.fields
+    ids = {each.name: (each.missing_id, each.rare_id) for each in own if each.name in logs.fields.categorical}
+    return Spellings(
+        lists={name: ListSpelling(rule.separator, rule.brackets) for rule in recipe.lists for name in rule.fields},
+        times={name: (group.time_format.format, group.zone) for group in recipe.times for name in group.fields},
+        encoded={name: fields for name, fields in held.items() if fields[0] in ids},
+        reserved={name: (missing, rare) for name, (missing, rare) in ids.items() if rare is not None},
+    )
 
 
 def _quantize(scorer: Scorer, kind: Quantize, versions: list[Version]) -> tuple[ModelGraph, Quantized]:
@@ -71,6 +83,7 @@ def export(
             try:
                 servable.save(staged, logs, graph, vocabulary)
                 warmup.write(staged, requests)
+                documents.write_json(files.join(staged, SPELLINGS), _spellings(logs))
             except tf.errors.OpError as error:  # TensorFlow's own file errors are no `OSError`s
                 cause = error.message.rpartition("; ")[2].partition(" [Op:")[0].splitlines()[0]
                 raise OSError(

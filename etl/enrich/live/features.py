@@ -1,0 +1,308 @@
+"""Runs the steps of `enrich` on the few rows of a request.
+
+An event gives its facts at once, as if no outcome will come: they become known when its window closes. An outcome
+takes those back, and gives the right ones. So nothing waits for a timer, and either may arrive first, or late.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrmill.etl.enrich.blocks import RowStep, only, with_columns
+from ctrmill.etl.enrich.clocks import MINUTE, NEVER
+from ctrmill.etl.enrich.columns import Column, Columns, has_key, key_of
+from ctrmill.etl.enrich.live import inputs
+from ctrmill.etl.enrich.live.inputs import Given, Sent
+from ctrmill.etl.enrich.live.shelves import Shelf, hashed
+from ctrmill.etl.enrich.plan import EnrichPlan
+from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup, JoinStep, OutcomeStep
+from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features import times
+from ctrmill.formats.logs.decoding import typed
+
+RESENT = 10 * MINUTE  # for so long, a row with no time that comes again is taken for the same event
+INSTANT, MARK, IS_NOW = "_ctrmill_instant", "_ctrmill_mark", "_ctrmill_is_now"  # in a batch, beside what was sent
+
+_HELD = "held"
+
+Step = DerivedStep | JoinStep | OutcomeStep | FeatureGroup
+Route = tuple[dict[str, Column | None], set[Column], list[Step]]
+
+
+def _reads(step: Step) -> Sequence[Column]:
+    """The columns that a step needs to give its own."""
+    if isinstance(step, DerivedStep):
+        return list(step.formula.inputs.values())
+    return step.by if isinstance(step, FeatureGroup) else step.on
+
+
+def _makes(step: Step) -> Sequence[Column]:
+    return [step.column] if isinstance(step, DerivedStep) else step.columns
+
+
+def _waits(columns: Iterable[Column]) -> bool:
+    return any(column.outcomes for column in columns)
+
+
+def _batch(values: Given, rows: int = 0) -> pa.RecordBatch:
+    """Repeat the shared values, as often as the longest column needs, or for so many rows."""
+    first = np.zeros(rows or max(map(len, values.values())), np.int64)
+    return pa.record_batch({name: own if len(own) == len(first) else own.take(first) for name, own in values.items()})
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that is fixed while one state of `enrich` and one version of the side tables are served."""
+
+    plan: EnrichPlan
+    events: Sent
+    outcomes: Mapping[str, tuple[OutcomeStep, Sent]]  # by name
+    joins: Mapping[str, RowStep]  # by place
+    end: int  # of the state, which has all the events up to then
+    read_until: int  # and holds back those up to this time
+    decimal: str | None
+    knows_columns: bool  # of the events. With no state, it knows only those that the spec names
+    _routes: dict[object, Route] = field(default_factory=dict)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [each for step in self.plan.steps for each in (step if isinstance(step, list) else [step])]
+
+    @cached_property
+    def made(self) -> Columns:
+        return Columns("the spec", [column for step in self.steps for column in _makes(step)])
+
+    def needed(self, wanted: Iterable[Column]) -> set[Column]:
+        """These columns, and all that they are made from."""
+        found = set(wanted)
+        for step in reversed(self.steps):
+            found.update(() if found.isdisjoint(_makes(step)) else _reads(step))
+        return found
+
+    @cached_property
+    def for_facts(self) -> set[Column]:
+        return self.needed(column for group in self.plan.keys for column in group.reads)
+
+    @cached_property
+    def logged(self) -> list[Column]:
+        """The events' own columns that facts are made from."""
+        return [column for column in self.events.columns if column in self.for_facts]
+
+    @cached_property
+    def waiting(self) -> list[FeatureGroup]:
+        """The features that read an outcome."""
+        groups = (FeatureGroup(each.by, [own for own in each.features if _waits(own.reads)]) for each in self.plan.keys)
+        return [group for group in groups if group.features]
+
+    @cached_property
+    def labelling(self) -> list[Step]:
+        """The steps whose columns those features wait for."""
+        return [step for step in self.steps if _waits(self.for_facts.intersection(_makes(step)))]
+
+    @cached_property
+    def kept(self) -> list[str]:
+        """The slots that an event keeps, to give its facts again when an outcome comes."""
+        read = (
+            *(each for step in self.labelling for each in _reads(step)),
+            *(c for g in self.waiting for c in g.reads),
+        )
+        return ["row", "time", *dict.fromkeys(column.slot for column in read if not column.outcomes)]
+
+    @property
+    def covered(self) -> int:
+        """The time up to which neither an event nor an outcome can change anything."""
+        steps = (step for step, _ in self.outcomes.values() if step.clock.unit > 1 and self.end > -NEVER)
+        return min((int(step.clock.start(np.array([self.end]))[0]) - 1 for step in steps), default=self.end)
+
+    def find(self, name: str) -> Column | None:
+        return self.events.columns.find(name) or self.made.find(name)
+
+    def route(self, names: tuple[str, ...], everything: bool) -> Route:
+        """The named columns, all that they are made from, and the steps that make those."""
+        if (names, everything) not in self._routes:
+            chosen = {name: self.find(name) for name in names}
+            chosen |= {column.name: column for column in self.made if everything and not column.outcomes}
+            needed = self.needed(column for column in chosen.values() if column and not column.outcomes)
+            steps = [step for step in self.steps if not needed.isdisjoint(_makes(step))]
+            self._routes[names, everything] = chosen, needed, steps
+        return self._routes[names, everything]
+
+    def asked_for(self, names: Collection[str]) -> list[str]:
+        """The columns that a caller sends, for the named ones to be made."""
+        needed = self.needed(filter(None, map(self.find, names))) | {self.events.time}
+        return [
+            *(own.name for own in self.events.columns if own in needed),
+            *(own for own in names if not self.find(own)),
+        ]
+
+    def sent(self, outcome: str | None) -> Sent:
+        if outcome is not None and outcome not in self.outcomes:
+            raise DataError(f"'outcome' is {outcome!r:.60}, and the spec has: {', '.join(self.outcomes) or 'none'}.")
+        return self.events if outcome is None else self.outcomes[outcome][1]
+
+    def batch(self, outcome: str | None, rows: Sequence[Mapping[str, Any]], given: Given, now: int) -> pa.RecordBatch:
+        """The form in which rows are kept and applied: their columns, which are `given`, with times and marks."""
+        given = (sent := self.sent(outcome)).named(given)
+        spelled, instants, is_now = sent.timed(given, now)
+        if outcome is None:  # the others are checked as they are taken in
+            plain = (own for own in sent.columns if own.name in given and not pa.types.is_nested(own.type))
+            sent.typed(given, (own for own in plain if own not in (*self.logged, sent.time)))
+        elif absent := [
+            own.name for own in self.outcomes[outcome][0].side_on if not typed.top_columns([own.name], list(given))
+        ]:
+            raise DataError(f"No row has '{absent[0]}', by which the outcome finds its events.")
+        extra = {INSTANT: instants, MARK: inputs.marks(rows), IS_NOW: is_now}
+        return _batch(given | {sent.time.name: spelled} | {name: pa.array(own) for name, own in extra.items()})
+
+
+@dataclass(frozen=True)
+class Features:
+    """The rules and all the facts so far. It never changes: readers need no lock, and a bad batch leaves no trace."""
+
+    rules: Rules
+    shelves: Mapping[str, Shelf]  # each measure's by its place, and those that `_shelf` adds
+    rows: int  # the order of the next event
+    newest: int
+
+    def _shelf(self, name: str) -> Shelf:
+        return self.shelves.get(name) or Shelf()
+
+    def changed(self, name: str, change: Callable[[Shelf], Shelf]) -> "Features":
+        return replace(self, shelves={**self.shelves, name: change(self._shelf(name))})
+
+    def _added(self, entries: Iterable[tuple[str, pa.RecordBatch]], sign: int = 1) -> "Features":
+        shelves = dict(self.shelves)
+        for name, facts in entries:
+            shelves[name] = (shelves.get(name) or Shelf()).added(facts, self.newest, sign)
+        return replace(self, shelves=shelves)
+
+    def tidied(self, sealed: bool = False) -> "Features":
+        return replace(self, shelves={name: shelf.tidied(sealed) for name, shelf in self.shelves.items()})
+
+    def _applied(self, step: Step, rows: pa.RecordBatch, needed: Collection[Column]) -> pa.RecordBatch:
+        """Add a step's columns to the rows, if any of them is needed."""
+        if not any(column in needed for column in _makes(step)):
+            return rows
+        if isinstance(step, DerivedStep):
+            return step.apply(rows)
+        if isinstance(step, JoinStep):
+            return self.rules.joins[step.measure.place](rows)
+        if isinstance(step, OutcomeStep):
+            queries = step.queries(rows)
+            found = self.shelves[step.measure.place].answer(hashed(queries["key"]), np.array(queries["at"]))
+            return step.label(with_columns(rows, step.measure.slots, found))
+        keys, at = hashed(key_of(step.by, rows)), np.array(rows["time"])
+        measures = [own.measure for own in step.features if any(column in needed for column in own.columns)]
+        found = [column for each in measures for column in self.shelves[each.place].answer(keys, at)]
+        return with_columns(rows, (slot for each in measures for slot in each.slots), found)
+
+    def values(self, given: Given, names: Iterable[str], now: int, everything: bool = False) -> dict[str, pa.Array]:
+        """The named columns as `enrich` would write them, and with `everything`, all that the spec makes.
+
+        A column that is made only from shared values is computed once, and is shared too.
+        """
+        rules, given, time = self.rules, self.rules.events.named(given), self.rules.events.time
+        (chosen, needed, steps), instants = rules.route(tuple(names), everything), np.array([now])
+        if time in needed or typed.top_columns([time.name], list(given)):
+            given[time.name], instants, _ = rules.events.timed(given, now)
+        if instants.min() < rules.end:
+            raise DataError(f"'{time.name}' is before {times.isoformat(rules.end)}, where the state ends.")
+        values = rules.events.typed(given, (column for column in rules.events.columns if column in needed))
+        for step in steps:
+            read = {own.slot: values[own.slot] for own in _reads(step)}
+            row = np.zeros(max(map(len, (instants, *read.values()))), np.int64)
+            rows = self._applied(step, _batch({"row": pa.array(row), "time": pa.array(row + instants)} | read), needed)
+            values |= {own.slot: rows[own.slot] for own in _makes(step) if own in needed}
+        return {name: values[own.slot] if own in needed else typed.reached(given, name) for name, own in chosen.items()}
+
+    def warm_up(self, now: int) -> None:
+        """Take in made-up rows, ask about them, and forget them. That compiles the kernels before any request."""
+        features, rules, now = self, self.rules, max(now, self.rules.read_until + 1, self.rules.end + 1)
+        for at, outcome in enumerate([None, *rules.outcomes, None] * 2):
+            plain = (own for own in rules.sent(outcome).columns if own.is_text or pa.types.is_integer(own.type))
+            given = {own.name: pa.array(["1"]) for own in plain if own != rules.sent(outcome).time}
+            with suppress(DataError, UsageError):
+                features = features.taking(outcome, rules.batch(outcome, [{"": at}], given, now + at), now + at)[0]
+                features.values(given, (), now + at + 1, everything=True)
+
+    def _rows(self, sent: Sent, batch: pa.RecordBatch, columns: Iterable[Column]) -> pa.RecordBatch:
+        given = dict(zip(batch.schema.names, batch.columns, strict=True))
+        base = {"row": pa.array(self.rows + np.arange(len(batch))), "time": batch[INSTANT]}
+        return _batch(base | sent.typed(given, columns), len(batch))
+
+    def _likeness(self, rows: pa.RecordBatch) -> np.ndarray:
+        """Hash events by their times and the values that facts are made from, however those were spelled."""
+        own = [
+            each for each in self.rules.logged if each != self.rules.events.time and not pa.types.is_nested(each.type)
+        ]
+        return sum((hashed(each.keys(rows)) * (2 * at + 3) for at, each in enumerate(own)), np.asarray(rows["time"]))
+
+    def holding(self, held: pa.RecordBatch) -> "Features":
+        """Take in events that the state holds back. Callers may have sent them too."""
+        rows = self._rows(self.rules.events, held, self.rules.logged)
+        marks = pa.record_batch({"key": self._likeness(rows), "at": rows["time"]})
+        return self._added([(_HELD, marks)])._with_events(rows)
+
+    def taking(
+        self, outcome: str | None, batch: pa.RecordBatch, now: int
+    ) -> tuple["Features", pa.RecordBatch, Counter[str]]:
+        """Take in what `Rules.batch` made. Gives the next features, the new rows, and a count of each sort."""
+        rules, name, sent = self.rules, f"marks of {outcome or ''}", self.rules.sent(outcome)
+        at, marks = np.asarray(batch[INSTANT]), np.asarray(batch[MARK])
+        late = at <= (rules.end if outcome is None else rules.covered)
+        seen, order = self._shelf(name).has(marks, RESENT - at), np.lexsort((at, marks))  # the facts' times are negated
+        seen[order[1:]] |= (np.diff(marks[order]) == 0) & (np.diff(at[order]) < RESENT)
+        if outcome is None and (early := at <= rules.read_until).any():
+            held = self._shelf(_HELD).has(self._likeness(self._rows(sent, batch, rules.logged)), at + 1)
+            seen |= early & (held | batch[IS_NOW].to_numpy(zero_copy_only=False))
+        batch = only(batch, ~(late | seen))
+        counts = Counter(accepted=len(batch), repeated=int((seen & ~late).sum()), too_late=int(late.sum()))
+        if not len(batch):
+            return self, batch, counts
+        taken = self._added([(name, pa.record_batch({"key": batch[MARK], "at": -np.asarray(batch[INSTANT])}))])
+        if outcome is None:
+            return taken._with_events(self._rows(sent, batch, rules.logged), now).tidied(), batch, counts
+        step = rules.outcomes[outcome][0]
+        rows = self._rows(sent, batch, [*step.side_on, *(step.where.inputs.values() if step.where else ())])
+        return taken._with_outcomes(step, rows).tidied(), batch, counts
+
+    def _with_events(self, rows: pa.RecordBatch, now: int = -NEVER) -> "Features":
+        rules, newest = self.rules, max(self.newest, min(int(np.asarray(rows["time"]).max()), now))
+        taken = replace(self, rows=self.rows + len(rows), newest=newest)
+        for step in rules.steps:
+            if isinstance(step, FeatureGroup):  # first, as a row sees the earlier ones of its own batch
+                taken = taken._added(step.facts(0, NEVER, rows))
+            rows = taken._applied(step, rows, rules.for_facts)
+        return taken._added(self._open_events(rows))
+
+    def _open_events(self, rows: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
+        for step in (step for step in self.rules.labelling if isinstance(step, OutcomeStep)):
+            keys, kept = key_of(step.on, rows), {slot: rows[slot] for slot in self.rules.kept}
+            at = step.clock.start(np.asarray(rows["time"]))
+            yield (
+                f"events of {step.measure.place}",
+                only(pa.record_batch({"key": keys, "at": at} | kept), has_key(keys)),
+            )
+
+    def _with_outcomes(self, step: OutcomeStep, side: pa.RecordBatch) -> "Features":
+        ((place, facts),) = step.facts(side)
+        if step.column not in self.rules.for_facts or not len(facts):
+            return self
+        taken, last = self._added([(place, facts)]), int(np.asarray(side["time"]).max())
+        if not (found := self._shelf(f"events of {place}").before(hashed(facts["key"]), last + 1)):
+            return taken
+        old = new = pa.concat_batches(found).select(self.rules.kept)
+        for each in self.rules.labelling:
+            old, new = self._applied(each, old, _makes(each)), taken._applied(each, new, _makes(each))
+        names = step.column.slot, step.column.known_at
+        differs = np.logical_or(*(np.asarray(old[name]) != np.asarray(new[name]) for name in names))
+        for rows, sign in ((old, -1), (new, 1)) if differs.any() else ():
+            for group in self.rules.waiting:
+                taken = taken._added(group.facts(0, NEVER, only(rows, differs)), sign)
+        return taken

@@ -1,0 +1,124 @@
+"""Gives a caller's values the types that they have in the logs, and marks rows so that repeats are noticed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.etl.enrich.blocks import grouped
+from ctrmill.etl.enrich.clocks import MINUTE
+from ctrmill.etl.enrich.columns import Column, Columns
+from ctrmill.etl.enrich.live.shelves import hashed
+from ctrmill.formats.core.columns.arrays import Ints
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells, times
+from ctrmill.formats.features.strings import unwrap
+from ctrmill.formats.logs.decoding import typed
+from ctrmill.formats.logs.decoding.common_types import conformed
+
+AHEAD = 5 * MINUTE  # how far a caller's clock may run ahead of the server's
+
+Given = Mapping[str, pa.Array]  # by name. Each has a value for every row, or one that they share
+
+
+def marks(rows: Sequence[Mapping[str, Any]]) -> Ints:
+    """Hash each row as it was sent. Equal rows of one batch are different events, so they are numbered."""
+    found = hashed(pa.array([orjson.dumps(row, option=orjson.OPT_SORT_KEYS) for row in rows], pa.binary()))
+    order, bounds = grouped(np.unique(found, return_inverse=True)[1])
+    found[order] += np.arange(len(found)) - np.repeat(bounds[:-1], np.diff(bounds))
+    return found
+
+
+def _refuse(name: str, values: pa.Array, bad: np.ndarray, rule: str) -> None:
+    if bad.any():
+        raise DataError(f"'{name}' {rule}, and is {values[int(bad.argmax())].as_py()!r:.60}.")
+
+
+def _is_clean(values: pa.Array) -> bool:
+    """Whether it is text that `conformed` would leave as it is. That is usual, and far quicker to see."""
+    if values.type != pa.string():
+        return False
+    offsets, content = unwrap(values)
+    return bool((offsets[1:] > offsets[:-1]).all() and content.min() > ord(" ") and b"\\" not in content.tobytes())
+
+
+@lru_cache(64)
+def _instant(text: str | None, format: times.TimeFormat) -> int:
+    return int(format.parse(pa.array([text], pa.string()))[0])
+
+
+def _instants(name: str, values: pa.Array, format: times.TimeFormat) -> Ints:
+    if pa.types.is_nested(values.type):
+        raise DataError(f"'{name}' must be a single value.")
+    is_one = len(values) == 1 and values.type == pa.string()
+    found = np.array([_instant(values[0].as_py(), format)]) if is_one else format.parse(values)
+    spelling = format.format or "ISO 8601, or a number since 1970"
+    _refuse(name, values, found == times.UNREADABLE, f"must be a time in {spelling}")
+    return found
+
+
+@dataclass(frozen=True)
+class Sent:
+    """The log of the events or of an outcome, whose rows callers send."""
+
+    columns: Columns
+    time: Column
+    example: str  # of a time, as the log spells it
+
+    def named(self, given: Given) -> dict[str, pa.Array]:
+        """Respell the names that differ from the log's only in case or punctuation."""
+        return {own.name if (own := self.columns.find(name)) else name: values for name, values in given.items()}
+
+    def _format(self, column: Column) -> times.TimeFormat:
+        assert self.time.time_format
+        own = self.time.time_format
+        return times.TimeFormat(zone=own.zone) if pa.types.is_temporal(column.type) else own
+
+    def timed(self, given: Given, now: int) -> tuple[pa.Array, Ints, np.ndarray]:
+        """Each row's time, with `now` where it has none: as the log spells it; as an instant; and whether it is now."""
+        name, format, values = self.time.name, self._format(self.time), typed.reached(given, self.time.name)
+        if values.null_count == len(values):
+            instants, absent = np.full(len(values), now), np.ones(len(values), bool)
+        else:
+            absent = (instants := _instants(name, values, format)) == times.MISSING
+            _refuse(name, values, absent & cells.to_mask(values.is_valid()), "must be a time, or be left out")
+            _refuse(name, values, instants > now + AHEAD, f"may be at most {AHEAD // MINUTE} minutes in the future")
+        if absent.any():
+            spelled = format.spell(now, "" if pa.types.is_temporal(self.time.type) else self.example)
+            values = pc.if_else(absent, spelled, cells.text(values))
+        return values, np.where(absent, now, instants), absent
+
+    def typed(self, given: Given, columns: Iterable[Column]) -> dict[str, pa.Array]:
+        """These columns by their slots, in their types. One that was not given is a single null."""
+        return {column.slot: self._typed(column, typed.reached(given, column.name)) for column in columns}
+
+    def _typed(self, column: Column, values: pa.Array) -> pa.Array:
+        name, kind, format = column.name, column.type, self._format(column)
+        if values.null_count == len(values):
+            return pa.nulls(len(values), kind)
+        if pa.types.is_nested(values.type) and not pa.types.is_nested(kind):
+            raise DataError(f"'{name}' must be a single value, as it is in the logs.")
+        try:
+            if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+                instants = _instants(name, values, format)
+                if not getattr(kind, "tz", None):
+                    clock = times.local_clock(np.where(instants == times.MISSING, 0, instants), format.zone)
+                    instants = np.where(
+                        instants == times.MISSING, instants, clock * times.MICROS + instants % times.MICROS
+                    )
+                return pa.array(instants, pa.timestamp("us"), mask=instants == times.MISSING).cast(kind, safe=False)
+            found = values if column.is_text and _is_clean(values) else conformed(values, kind, format.zone)
+        except (pa.ArrowException, AttributeError) as error:
+            raise DataError(f"'{name}' must fit its type in the logs, {kind}: {error!s:.200}") from None
+        if column.number_for:
+            unread = np.isinf(cells.numbers(found, column.decimal))
+            _refuse(name, values, unread, "must be a number")
+        if column.time_for:
+            unread = np.all([parse(found) == times.UNREADABLE for parse in column.time_parsers], 0)
+            _refuse(name, values, unread, "must be a time")
+        return found

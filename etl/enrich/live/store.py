@@ -1,0 +1,157 @@
+"""Keeps the features current: a state of `enrich`, and on top of it the journal, which other servers may add to."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrmill.etl.enrich.clocks import NEVER
+from ctrmill.etl.enrich.live import journal as journals
+from ctrmill.etl.enrich.live.features import INSTANT, Features
+from ctrmill.etl.enrich.live.inputs import Given
+from ctrmill.etl.enrich.live.journal import Entry, Journal
+from ctrmill.etl.enrich.live.loading import Files
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.columns.batch import gathered
+from ctrmill.formats.core.errors import CtrmillError, DataError, UsageError
+from ctrmill.formats.features import times
+
+REPLAY_BYTES = 4 << 20  # of entries that are applied as one
+PAUSE = 5.0  # seconds for which readers leave alone a journal that has failed
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def _taking(features: Features, outcome: str | None, batches: Sequence[pa.RecordBatch]) -> Features:
+    """Apply batches as one. If that fails, as it may under a new spec or side table, leave out only the bad ones."""
+    try:
+        joined = pa.concat_tables(map(pa.table, batches), promote_options="permissive").combine_chunks()
+        return features.taking(outcome, joined.to_batches()[0], now())[0]
+    except (DataError, UsageError, pa.ArrowException) as error:
+        if half := len(batches) // 2:
+            return _taking(_taking(features, outcome, batches[:half]), outcome, batches[half:])
+        terminal.log.warning(f"A batch of {len(batches[0]):,} rows in the journal is passed over: {error}")
+        return features
+
+
+def _replayed(features: Features, entries: Sequence[Entry]) -> Features:
+    found = defaultdict(list)
+    for outcome, batch in (journals.unpacked(content) for _, content in entries):
+        found[outcome].append(batch)
+    for outcome in sorted(found, reverse=True):  # events last, so that they find their outcomes at once
+        features = _taking(features, outcome or None, found[outcome])
+    return features
+
+
+def _in_steps(entries: Iterable[Entry]) -> Iterable[list[Entry]]:
+    return gathered(entries, lambda entry: len(entry[1]), REPLAY_BYTES)
+
+
+class LiveStore:
+    """Threads may share it. Call `refresh` and `compact` now and then, each from one thread of its own."""
+
+    def __init__(self, files: Files, journal: Journal) -> None:
+        self.files, self.journal, self._lock, self._failed = files, journal, threading.Lock(), -PAUSE
+        self._tried = self._seen = None
+        with suppress(CtrmillError, OSError):  # `load` says better what is wrong
+            self._tried = self._seen = files.stamp()
+        if not files.has_state:
+            if (end := journal.trimmed()) is not None:
+                raise UsageError(
+                    f"{journal.name} has only the events after {times.isoformat(end)}, and no state of `enrich` was "
+                    "found for those before. Give its folder with --from."
+                )
+            terminal.log.warning("There is no state of `enrich` to start from, so histories and counts start empty.")
+        try:
+            self._load()
+        except (CtrmillError, OSError):
+            if self._tried is None or self._tried == files.stamp():
+                raise
+            self._load()  # a night has replaced the state just then
+
+    def _load(self) -> None:
+        features, position, covered = self.files.load(), journals.START, journals.START
+        end, trimmed = features.rules.end, self.journal.trimmed()
+        if trimmed is not None and end < trimmed:
+            terminal.log.warning(
+                f"The state ends before {times.isoformat(trimmed)}, so the events until then are lacking."
+            )
+        for entries in _in_steps(self.journal.after(position)):
+            for own, content in entries:
+                if covered == position and np.max(journals.unpacked(content)[1][INSTANT]) <= features.rules.covered:
+                    covered = own
+                position = own
+            features = _replayed(features, entries).tidied(sealed=True)
+        with self._lock:
+            self._features, self._position = self._caught_up(features, position)
+        if end > -NEVER:
+            self.journal.trim(covered, end)
+
+    def _caught_up(self, features: Features, position: str) -> tuple[Features, str]:
+        for entries in _in_steps(self.journal.after(position)):
+            features, position = _replayed(features, entries), entries[-1][0]
+        return features, position
+
+    def _catch_up(self) -> None:
+        self._features, self._position = self._caught_up(self._features, self._position)
+
+    @property
+    def features(self) -> Features:
+        return self._features
+
+    def current(self) -> Features:
+        """The features with all that any server has acknowledged; or while the journal fails, with all that is here."""
+        try:
+            if time.monotonic() > self._failed + PAUSE and self.journal.page(self._position):
+                with self._lock:
+                    self._catch_up()
+        except OSError as error:
+            terminal.log.warning(f"{error} Until it can, the features lack what other servers take in.")
+            self._failed = time.monotonic()
+        return self._features
+
+    def add(self, outcome: str | None, rows: Sequence[Mapping[str, Any]], given: Given) -> Counter[str]:
+        """Take in events, or rows of an outcome's log: all that are new, or on any error none. Counts each sort."""
+        batch = self._features.rules.batch(outcome, rows, given, now())
+        with self._lock:
+            self._catch_up()
+            features, fresh, counts = self._features.taking(outcome, batch, now())
+            if len(fresh):
+                position = self.journal.append(journals.packed(outcome, fresh))
+                if [own for own, _ in self.journal.page(self._position)[:1]] == [position]:
+                    self._features, self._position = features, position
+                else:  # another server came between
+                    self._catch_up()
+        return counts
+
+    def refresh(self) -> None:
+        """Take up a newer state, spec or side table, once it has stayed the same from one call to the next."""
+        self.current()
+        before, self._seen = self._seen, self.files.stamp()
+        if self._seen != before or self._seen == self._tried:
+            return
+        if self._features.rules.knows_columns and not self.files.has_state:
+            raise UsageError(f"The state in {self.files.state} is gone.")
+        try:
+            self._load()
+        except CtrmillError:  # unlike an `OSError`, it will not pass by itself
+            self._tried = self._seen
+            raise
+        self._tried = self._seen
+        terminal.log.info("Took up a newer state, spec or side table.")
+
+    def compact(self) -> None:
+        """Merge the large segments that are due, beside the requests."""
+        for name, shelf in self._features.shelves.items():
+            if due := shelf.due(sealed=True):
+                merged = shelf.merged(due)
+                with self._lock:
+                    self._features = self._features.changed(name, methodcaller("replaced", due, merged))

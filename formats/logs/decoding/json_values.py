@@ -1,0 +1,70 @@
+"""Makes columns of the parsed JSON in a request. Single values become text, as those of a log in JSON Lines do."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.errors import DataError
+
+MAX_TEXT_BYTES = 1 << 16
+MAX_LIST_ITEMS = 10_000
+MAX_CELLS = 2_000_000  # rows × fields; or rows × the items of the longest list
+MAX_FIELDS, MAX_DEPTH = 2000, 8
+MAX_REPEATED_BYTES = 64 << 20
+
+
+class LimitError(DataError):
+    """A request is over a stated limit."""
+
+
+def limit(what: str, size: int, most: int) -> None:
+    if size > most:
+        raise LimitError(f"{what}: {size:,} is over the limit of {most:,}.")
+
+
+def limit_repeats(columns: Iterable[pa.Array], rows: int) -> None:
+    """Refuse columns of one value that would grow too large if each of the `rows` got a copy."""
+    size = sum(column.get_total_buffer_size() for column in columns if len(column) == 1)
+    limit("The bytes of the shared values, times the number of rows", size * rows, MAX_REPEATED_BYTES)
+
+
+def _text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return str(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value).lower()
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]], prefix: str = "", depth: int = 0) -> dict[str, pa.Array]:
+    """A column for each key that any row has. Raises `DataError`, with `prefix` before the key that it names."""
+    names = dict.fromkeys(chain.from_iterable(rows))
+    limit("The number of fields", len(names), min(MAX_FIELDS, MAX_CELLS // max(len(rows), 1)))
+    return {name: column_of(f"{prefix}{name:.100}", [row.get(name) for row in rows], depth) for name in names}
+
+
+def column_of(name: str, values: Sequence[Any], depth: int = 0) -> pa.Array:
+    """A column of text, or of lists or structs of it."""
+    kinds = set(map(type, values)) - {NoneType}
+    if not kinds:
+        return pa.nulls(len(values))
+    if kinds.isdisjoint((list, dict)):
+        texts = pa.array(values if kinds == {str} else list(map(_text, values)), pa.string())
+        limit(f"The bytes of a value of '{name}'", np.diff(arrays.string_offsets(texts)).max(), MAX_TEXT_BYTES)
+        return texts
+    limit(f"The depth of '{name}'", depth + 1, MAX_DEPTH)
+    absent = np.array([value is None for value in values])
+    if kinds == {list}:
+        sizes = np.array([len(value or ()) for value in values])
+        limit(f"The items of a list in '{name}'", sizes.max(), MAX_LIST_ITEMS)
+        items = column_of(name, [item for value in values for item in value or ()], depth + 1)
+        return arrays.join_lists(items, arrays.offsets_of(sizes), absent)
+    if kinds != {dict}:
+        raise DataError(f"'{name}' must be a single value, a list or an object, and the same in every row.")
+    members = columns_of([value or {} for value in values], f"{name}.", depth + 1)
+    if not members:
+        return pa.nulls(len(values))
+    return pa.StructArray.from_arrays(list(members.values()), list(members), mask=pa.array(absent))

@@ -1,0 +1,69 @@
+"""`ctrmill serve`."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated
+
+from rich.console import RenderableType
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import UsageError, require_extra
+from ctrmill.formats.core.storage import files
+from ctrmill.jobs.flags import Flag, Location
+
+State = Annotated[
+    Location | None,
+    Flag("The folder of `enrich --state`, with new events in DIR.live; or a Redis that servers share.", "DIR|redis://"),
+]
+From = Annotated[Location | None, Flag("The folder or URI of `enrich --state`, if --state is not that.", "DIR")]
+TokenFile = Annotated[Location | None, Flag("Callers must send this file's text as a bearer token.", "FILE")]
+
+
+@dataclass(frozen=True)
+class Served:
+    url: str
+    export: int  # the last
+    requests: int
+
+    def __rich__(self) -> RenderableType:
+        return terminal.plain(f"Stopped serving at {self.url}, after {self.requests:,} requests.")
+
+
+def _token(path: Location) -> str:
+    token = files.read_bytes(files.absolute(path)).strip()
+    if not token or not all(32 < byte < 127 for byte in token):
+        raise UsageError(f"{path} must hold one word in ASCII, such as `openssl rand -hex 32` prints.")
+    return token.decode()
+
+
+def serve(
+    exports: Annotated[Location, Flag("The folder or URI of numbered exports. The newest is served.")],
+    *,
+    spec: Annotated[Location | None, Flag("The spec of `enrich`, whose columns the server then adds.", "FILE")] = None,
+    state: State = None,
+    from_: From = None,
+    host: Annotated[str, Flag("The address to listen on. Any but loopback needs --token-file.", "H")] = "127.0.0.1",
+    port: Annotated[int, Flag("With 0, any free port.", "N")] = 8000,
+    token_file: TokenFile = None,
+) -> Served:
+    """Serve the newest export over HTTP, with the features that `enrich` would give.
+
+    It runs until SIGTERM or Ctrl-C, and takes up new exports, states and side tables as they appear.
+    """
+    require_extra(
+        "serve", "`serve`", "uvicorn", "starlette", "orjson", "prometheus_client", "redis", "swagger_ui_bundle"
+    )
+    from ctrmill.jobs.server import app, running
+
+    if (spec is None) != (state is None) or (from_ and not state):
+        raise UsageError("--spec and --state go together, and --from needs both.")
+    if not 0 <= port < 65536:
+        raise UsageError(f"--port must be from 0 to 65535, not {port}.")
+    if not (token_file or app.is_loopback(host)):
+        raise UsageError(f"--host {host} lets other machines call, so it needs --token-file.")
+    token = _token(token_file) if token_file else None
+    spec, start = (files.absolute(each) if each else None for each in (spec, from_))
+    with running.bound(host, port) as listener:
+        service = running.open_service(files.absolute(exports), spec, os.fspath(state) if state else None, start)
+        url = running.run(served := app.App(service, token), listener)
+    return Served(url, service.exports.current.number, served.answered)

@@ -1,0 +1,121 @@
+"""Starts the server, and the threads that keep it current."""
+
+import gc
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+
+from ctrmill.etl.enrich.live.journal import SCHEMES, FileJournal, RedisJournal
+from ctrmill.etl.enrich.live.loading import Files
+from ctrmill.etl.enrich.live.store import LiveStore, now
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import UsageError, explain
+from ctrmill.formats.core.storage import files
+from ctrmill.jobs.server.app import App
+from ctrmill.jobs.server.service import Service
+from ctrmill.train.inference.serving.newest import NewestExport
+
+POLL_SECONDS = 1.0
+LAST_SECONDS = 25  # for the requests in flight, after SIGTERM
+
+
+def open_store(spec: str, state: str, start: str | None) -> LiveStore:
+    """The journal of a folder lies beside it, so that nothing is ever written where `enrich` keeps its state."""
+    if state.startswith(SCHEMES):
+        return LiveStore(Files(spec, start), RedisJournal(state))
+    if files.is_uri(state):
+        raise UsageError("--state must be a local folder or redis://. Give a state on an object store with --from.")
+    return LiveStore(Files(spec, start or files.absolute(state)), FileJournal(f"{files.absolute(state)}.live"))
+
+
+def open_service(exports: str, spec: str | None, state: str | None, start: str | None) -> Service:
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(NewestExport, exports)
+        store = open_store(spec, state, start) if spec and state else None
+        service = Service(loading.result(), store)
+    if store:
+        rules, inputs = store.features.rules, service.exports.current.inputs
+        store.features.warm_up(now())
+        if rules.knows_columns and (
+            others := [own for own in rules.asked_for(inputs) if not rules.events.columns.find(own)]
+        ):
+            terminal.log.warning(
+                f"Neither the events nor the spec give {', '.join(others)}, so callers must send that."
+            )
+    return service
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """Take the port before anything slow is done. Connections are refused until the server is ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise UsageError(
+            f"Port {port} of {host} cannot be used: {error.strerror}. Give another --port or --host."
+        ) from None
+    return listener
+
+
+def _repeat(app: App, name: str, work: Callable[[], None], done: threading.Event) -> None:
+    last = None
+    while not done.wait(POLL_SECONDS):
+        fault = None
+        try:
+            work()
+        except Exception as error:  # whatever has gone wrong, what is loaded can still be served
+            if (fault := explain(error) or repr(error)) != last:
+                terminal.log.warning(f"The server goes on with what it has, as {name} has failed: {fault}")
+        app.metrics.failing.labels(name).set(bool(last := fault))
+
+
+@contextmanager
+def kept_current(app: App) -> Iterator[None]:
+    done, store, tasks = threading.Event(), app.service.store, {"loading an export": app.service.exports.refresh}
+    tasks |= {"loading the state": store.refresh, "merging facts": store.compact} if store else {}
+    threads = [threading.Thread(target=_repeat, args=(app, *task, done), daemon=True) for task in tasks.items()]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join(POLL_SECONDS)
+
+
+def server_of(app: App) -> uvicorn.Server:
+    settings: Any = {"access_log": False, "server_header": False, "proxy_headers": False, "timeout_keep_alive": 75}
+    config = uvicorn.Config(
+        app.asgi, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=LAST_SECONDS, **settings
+    )
+    return uvicorn.Server(config)
+
+
+def run(app: App, listener: socket.socket) -> str:
+    """Serve until SIGTERM or Ctrl-C, and finish the requests in flight. Gives the server's address."""
+    server, (host, port, *_) = server_of(app), listener.getsockname()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    gc.collect()
+    gc.freeze()
+    sys.setswitchinterval(0.0005)  # a request gives up the interpreter in each of Arrow's calls, and must get it back
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, server.handle_exit) for number in numbers}  # uvicorn raises it again
+    try:
+        with kept_current(app):
+            listener.listen()
+            terminal.log.info(f"Serving export {app.service.exports.current.number} at {url}. See {url}/docs.")
+            server.run([listener])
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return url

@@ -1,0 +1,124 @@
+"""Answers /rank and /events. Each method takes a parsed body, and gives the answer's."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.etl.enrich.live.features import Features, Rules
+from ctrmill.etl.enrich.live.store import LiveStore, now
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.logs.decoding import typed
+from ctrmill.formats.logs.decoding.json_values import columns_of, limit, limit_repeats
+from ctrmill.train.inference.serving.model import ServedExport
+from ctrmill.train.inference.serving.newest import NewestExport
+
+MAX_ROWS = 10_000
+
+Json = dict[str, Any]
+Columns = dict[str, pa.Array]
+
+_WORDS = {dict: "an object", list: "a list", str: "text", int: "a whole number", bool: "true or false"}
+
+
+def checked(body: Any, kinds: Mapping[str, type], required: Collection[str], place: str = "The body") -> Json:
+    """Check that an object has these keys with these types, and no others. A null stands for a key that is left out."""
+    if not isinstance(body, dict):
+        raise DataError(f"{place} must be a JSON object.")
+    found = {key: value for key, value in body.items() if value is not None}
+    for key in (*required, *found):
+        if key not in kinds:
+            raise DataError(f"{place} has '{key:.60}', and takes only: {', '.join(kinds)}.")
+        if type(found.get(key)) is not kinds[key]:
+            raise DataError(f"{place} must have {_WORDS[kinds[key]]} as '{key}'.")
+    return found
+
+
+def _rows(body: Json, key: str) -> list[Json]:
+    limit(f"The length of '{key}'", len(body[key]), MAX_ROWS)
+    if set(map(type, body[key])) - {dict}:
+        raise DataError(f"Each of '{key}' must be an object.")
+    return list(body[key])
+
+
+def _merged(context: Columns, items: Columns) -> Columns:
+    """An item's own value wins over the context's."""
+    found = context | items
+    for name in context.keys() & items.keys():
+        try:
+            found[name] = pc.coalesce(items[name], context[name][0])
+        except pa.ArrowException:
+            raise DataError(f"'{name}' has one shape in 'context', and another in 'items'.") from None
+    return found
+
+
+def plain(column: np.ndarray) -> list[Any]:
+    return [each.decode() for each in column] if column.dtype == object else list(column.tolist())
+
+
+@dataclass(frozen=True)
+class Service:
+    exports: NewestExport
+    store: LiveStore | None
+
+    def features(self) -> Features | None:
+        return self.store.current() if self.store else None
+
+    def _check_names(self, names: Collection[str], rules: Rules | None) -> None:
+        """Refuse a misspelled name, whose value would otherwise count as missing."""
+        known = {*self.exports.names, *(column.name for column in (rules.events.columns if rules else ()))}
+        for name in names:
+            if rules and not rules.events.columns.find(name) and rules.made.find(name):
+                raise DataError(f"'{name}' is made by the spec, so leave it out.")
+            if name in known or (rules and (not rules.knows_columns or rules.events.columns.find(name))):
+                continue
+            if not any(typed.top_columns([each], [name]) for each in known):
+                hint = "".join(f" Did you mean '{each}'?" for each in difflib.get_close_matches(name[:100], known, 1))
+                raise DataError(
+                    f"'{name:.100}' is no {'column of the events' if rules else 'input of the export'}.{hint}"
+                )
+
+    def values(self, export: ServedExport, features: Features | None, given: Columns, everything: bool) -> Columns:
+        """The export's inputs: what is given, and what the features add to that."""
+        self._check_names(given, features.rules if features else None)
+        if features:
+            return features.values(given, export.inputs, now(), everything)
+        return {name: typed.reached(given, name) for name in export.inputs}
+
+    def rank(self, body: Any) -> Json:
+        body = checked(body, {"context": dict, "items": list, "top": int, "features": bool}, ["items"])
+        items, export, features = _rows(body, "items"), self.exports.current, self.features()
+        if body.get("top", 1) < 1:
+            raise DataError("'top' must be 1 or more.")
+        if not items:
+            return {"export": export.number, "items": []}
+        given = _merged(columns_of([body.get("context", {})]), columns_of(items))
+        limit_repeats(given.values(), len(items))
+        values = self.values(export, features, given, body.get("features", False))
+        outputs = export.score(values, len(items), given, features.rules.decimal if features else None)
+        order = np.argsort(-outputs["score"], kind="stable")[: body.get("top")]
+        best = zip(order.tolist(), outputs["score"][order].tolist(), strict=True)
+        ranked = [{"index": index, "score": score} for index, score in best]
+        others = {name: plain(own[order]) for name, own in outputs.items() if name != "score"}
+        if body.get("features"):
+            limit_repeats(values.values(), len(order))
+            used = {name: own.take(order % len(own)) for name, own in values.items()}
+            others["features"] = pa.record_batch(used).to_pylist()
+        for name, column in others.items():
+            for each, value in zip(ranked, column, strict=True):
+                each[name] = value
+        return {"export": export.number, "items": ranked}
+
+    def events(self, body: Any) -> Json:
+        if not self.store:
+            raise DataError("This server has no features to keep. Start it with --spec and --state.")
+        body = checked(body, {"outcome": str, "rows": list}, ["rows"])
+        rows, outcome, rules = _rows(body, "rows"), body.get("outcome"), self.store.features.rules
+        given, _ = columns_of(rows), rules.sent(outcome)
+        self._check_names(given if outcome is None else (), rules)
+        counts = self.store.add(outcome, rows, given) if rows else {}
+        return {sort: counts.get(sort, 0) for sort in ("accepted", "repeated", "too_late")}

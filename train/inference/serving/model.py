@@ -1,0 +1,156 @@
+"""One export that is being served: it spells columns as its inputs, and has a worker score them."""
+
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.columns import arrays
+from ctrmill.formats.core.errors import DataError, StoredError
+from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
+from ctrmill.formats.features import cells, times
+from ctrmill.formats.logs.decoding import typed
+from ctrmill.formats.logs.decoding.json_values import MAX_CELLS, MAX_LIST_ITEMS, limit
+from ctrmill.train.inference.export import spellings
+from ctrmill.train.inference.export.origin import GRAPHS, Exports
+from ctrmill.train.inference.export.spellings import SPELLINGS, ListSpelling, Spellings
+from ctrmill.train.inference.serving.worker import FORGET, UNSEEN, packed
+
+_TEXT_LISTS, _EXACT = pa.list_(pa.string()), (pa.int64(), pa.int32())
+
+
+class Worker:
+    """A process that holds an export. It ends when this object is dropped, or when this process ends in any way."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())]
+            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2)
+        self._connection, self._lock = Connection(ours.detach()), threading.Lock()
+        self._reaper = threading.Thread(target=self.process.wait, daemon=True)
+        self._reaper.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._reaper.is_alive()
+
+    def ask(self, request: object) -> Any:
+        """Raises `DataError` if the worker could not do it, and `OSError` if it has died."""
+        with self._lock:
+            try:
+                self._connection.send(request)
+                fault, answer = self._connection.recv()
+            except (EOFError, OSError):
+                self._reaper.join(5)
+                raise OSError("The process that holds the export has died. It may have run out of memory.") from None
+        if fault:
+            raise DataError(fault)
+        return answer
+
+
+def _refuse(name: str, column: pa.Array, bad: np.ndarray, rule: str) -> None:
+    if bad.any():
+        raise DataError(f"'{name}' must be {rule}, and is {column[int(bad.argmax())].as_py()!r:.60}.")
+
+
+class ServedExport:
+    def __init__(self, exports: Exports, number: int, worker: Worker) -> None:
+        """Load an export, and warm it up. Raises `DataError` or `OSError` if it is damaged."""
+        origin, path = exports.origin(number), exports.at(number, SPELLINGS)
+        if origin.format != "savedmodel":
+            raise StoredError(f"It is in the format {origin.format}, which takes no raw values.")
+        self.is_old = not files.exists(path)
+        self.spellings = Spellings() if self.is_old else documents.read_json(Spellings, path, spellings.LAYOUT)
+        self.number, self.worker, copy = number, worker, WorkingCopy(exports.at(number))
+        self.made_at: float = files.info(exports.at(number, GRAPHS["savedmodel"])).mtime_ns / 1e9
+        self.inputs: dict[str, tuple[str, int]]  # each column's type, and if it is a vector, its length
+        self.outputs: dict[str, str]
+        self.inputs, self.outputs = worker.ask(
+            (str(copy.fetch()), origin.inputs, None if self.is_old else self.spellings)
+        )
+        self.score(dict.fromkeys(self.inputs, pa.nulls(2)), 2, (), None)
+        worker.ask(FORGET)
+        if self.is_old:
+            terminal.log.warning(
+                f"{copy} is of an earlier release, so lists are joined by '|', and unseen values are not counted. "
+                "Export its run again."
+            )
+
+    def score(
+        self, columns: Mapping[str, pa.Array], rows: int, sent: Collection[str], decimal: str | None
+    ) -> dict[str, np.ndarray]:
+        """Give each output for so many rows. A column has a value for each, or one for all.
+
+        What is no number counts as missing, as it did in training; but in a column that was `sent`, it is an error.
+        """
+        given = {name: self._spelled(name, columns[name], name in sent, decimal) for name in self.inputs}
+        lists = {name: own for name, own in given.items() if isinstance(own, pa.ListArray)}
+        rules = {name: self.spellings.lists.get(name, ListSpelling()) for name in (*self.spellings.lists, *lists)}
+        joined = given | {name: _joined(own, rules[name]) for name, own in lists.items()}
+        splits = False  # whether an item holds its list's separator
+        for name, rule in rules.items():
+            if len(joined[name]) == 1:
+                sizes = np.array([joined[name][0].as_py().count(rule.separator) + 1])
+            else:
+                sizes = np.asarray(pc.count_substring(joined[name], rule.separator)) + 1
+            limit(f"The items of a list in '{name}'", sizes.max(), MAX_LIST_ITEMS)
+            limit(f"The longest list in '{name}', times the number of lists", sizes.max() * len(sizes), MAX_CELLS)
+            splits |= name in lists and bool((sizes > np.maximum(typed.lengths(lists[name]), 1)).any())
+        if splits and not self.is_old:
+            given |= {name: cells.lists(given[name], own.separator, None, own.brackets) for name, own in rules.items()}
+        outputs = self.worker.ask(given if splits and not self.is_old else packed(list(joined.values())))
+        return {name: own if len(own) == rows else own.repeat(rows) for name, own in outputs.items()}
+
+    def unseen(self) -> dict[str, tuple[int, int]]:
+        """For each field with a vocabulary: how many values it has had, and how many had no id of their own."""
+        with suppress(OSError):
+            return dict(self.worker.ask(UNSEEN))
+        return {}
+
+    def _spelled(self, name: str, column: pa.Array, is_sent: bool, decimal: str | None) -> Any:
+        (kind, length), is_list = self.inputs[name], arrays.is_list(column.type)
+        takes_list = length or name in self.spellings.lists or (self.is_old and kind == "string")
+        if not typed.is_plain(column.type) or (is_list and not takes_list):
+            raise DataError(f"'{name}' must be a single value{' or a list of them' if takes_list else ''}.")
+        if length:
+            items, offsets = arrays.split_lists(cells.vectors(column, decimal))
+            sizes, rule = np.diff(offsets), f"a vector of {length} numbers"
+            _refuse(name, column, (sizes != 0) & (sizes != length), rule)
+            found = np.zeros((len(column), length), np.float32)
+            found[sizes > 0] = np.asarray(items).reshape(-1, length)
+            _refuse(name, column, np.isinf(found).sum(1) > 0, rule)
+            return found
+        if name in self.spellings.times and pa.types.is_temporal(column.type):
+            format, coded = times.TimeFormat(*self.spellings.times[name]), column.dictionary_encode()
+            column = pa.array(map(format.spell, format.parse(coded.dictionary).tolist()), pa.string()).take(
+                coded.indices
+            )
+        if is_list:
+            if column.type == _TEXT_LISTS and not (column.null_count or column.values.null_count):
+                return column
+            items, offsets = arrays.split_lists(column)
+            return arrays.join_lists(cells.text(items), offsets)
+        if kind == "string":
+            return cells.text(column)
+        if column.type in _EXACT:
+            return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
+        numbers = cells.numbers(column, decimal)
+        _refuse(name, column, np.isinf(numbers) & is_sent, "a number")
+        return np.where(np.isinf(numbers), np.nan, numbers)
+
+
+def _joined(lists: pa.ListArray, rule: ListSpelling) -> pa.Array:
+    text = pc.binary_join(lists, pa.scalar(rule.separator, pa.string()))
+    return pc.binary_join_element_wise("[", text, "]", "") if rule.brackets else text
