@@ -110,9 +110,9 @@ def _until_stopped(items: Iterable[T]) -> Iterator[T]:
 
 
 class LocalEngine(Engine):
-    def __init__(self, stack: ExitStack, store: str) -> None:
+    def __init__(self, stack: ExitStack, store: str, threads: int | None = None) -> None:
         super().__init__(stack, store)
-        self._cores = cores()
+        self._cores = threads or cores()
 
     def range(self, count: int, partitions: int) -> _Dataset:
         def run_of(low: int, high: int) -> Batches:

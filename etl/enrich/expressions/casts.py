@@ -36,7 +36,7 @@ def with_numpy(function: Callable[..., Any], *arrays: pa.Array) -> pa.Array:
     """Apply a NumPy function to arrays of numbers. A row with any null gives null."""
     masks = [mask for array in arrays if (mask := absent_rows(array)) is not None]
     with np.errstate(all="ignore"):
-        found = function(*(np.asarray(array.fill_null(1)) for array in arrays))
+        found = function(*(np.asarray(array.fill_null(1) if array.null_count else array) for array in arrays))
     return pa.array(found, mask=np.logical_or.reduce(masks) if masks else None)
 
 

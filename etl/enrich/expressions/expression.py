@@ -192,6 +192,7 @@ class _Walk:
         if pa.types.is_decimal(kind) and kind.scale:
             return array.cast(TEXT).cast(DOUBLE)  # the direct cast may miss the nearest double
         try:
-            return array.cast(BIGINT if pa.types.is_decimal(kind) else _WIDER.get(kind, kind))
+            wider = BIGINT if pa.types.is_decimal(kind) else _WIDER.get(kind)
+            return array if wider is None else array.cast(wider)
         except pa.ArrowInvalid:
             raise DataError(f"'{name}' holds numbers beyond a bigint. Store it as text, for expressions.") from None

@@ -46,7 +46,8 @@ def _add(sign: int, a: Value, b: Value) -> Any:
 
 
 def _divided(function: Function, a: pa.Array, b: pa.Array) -> pa.Array:
-    return only(pc.not_equal(b, 0), with_numpy(function, a, b))
+    found = with_numpy(function, a, b)
+    return only(pc.not_equal(b, 0), found) if b.null_count or not np.asarray(b).all() else found
 
 
 def _doubles(*values: Value) -> list[pa.Array]:

@@ -99,7 +99,8 @@ class Files:
         (spec, paths), has_state = self._read(), self.has_state
         with ExitStack() as stack:
             empty = stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrmill-"))
-            engine, state = LocalEngine(stack, empty), State(self.state or empty, spec, lambda: None)
+            engine = LocalEngine(stack, empty, threads=1)  # the other cores are for the requests
+            state = State(self.state or empty, spec, lambda: None)
             state.check(engine)
             record, held, sides = state.record, state.progress(EVENTS), {}
             for place, entry in spec.entries():

@@ -60,7 +60,8 @@ class LiveStore:
 
     def __init__(self, files: Files, journal: Journal) -> None:
         self.files, self.journal, self._lock, self._failed = files, journal, threading.Lock(), -PAUSE
-        self._tried = self._seen = None
+        self._tried = self._seen = None  # the files' stamps: when they were last loaded, and last looked at
+        self._fault = ""  # of that load
         with suppress(CtrmillError, OSError):  # `load` says better what is wrong
             self._tried = self._seen = files.stamp()
         if not files.has_state:
@@ -136,16 +137,18 @@ class LiveStore:
         """Take up a newer state, spec or side table, once it has stayed the same from one call to the next."""
         self.current()
         before, self._seen = self._seen, self.files.stamp()
+        if self._seen == self._tried and self._fault:
+            raise DataError(self._fault)
         if self._seen != before or self._seen == self._tried:
             return
         if self._features.rules.knows_columns and not self.files.has_state:
             raise UsageError(f"The state in {self.files.state} is gone.")
         try:
             self._load()
-        except CtrmillError:  # unlike an `OSError`, it will not pass by itself
-            self._tried = self._seen
+        except CtrmillError as error:  # unlike an `OSError`, it will not pass by itself
+            self._tried, self._fault = self._seen, str(error)
             raise
-        self._tried = self._seen
+        self._tried, self._fault = self._seen, ""
         terminal.log.info("Took up a newer state, spec or side table.")
 
     def compact(self) -> None:
