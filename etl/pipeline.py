@@ -32,7 +32,7 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     cuts = settings.cuts(recipe)
     by_time, shares = None, _shares(settings.split, groups[0])
     if timed:
-        by_time = time_split.find(engine, groups[0], recipe, shares, cuts, request.split_by_given)
+        by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, request.split_by_given)
     order, logs = _order(replace(settings, split=shares), groups, by_time), [*chain(*groups)]
     inputs = tuple(_inputs(groups, replace(order, random=order.random or timed)))
     rejected: list[Part] = []

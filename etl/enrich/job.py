@@ -46,8 +46,8 @@ def run(request: EnrichRequest, spark: Any, master: str | None) -> Result:
         state = (
             stack.enter_context(states.opened(request.state, request.spec, request.rebuild)) if request.state else None
         )
-        if state and state.record.tables and (request.earlier or since is not None):
-            raise UsageError("--earlier and --since are for a state's first run. It has the earlier logs after that.")
+        if state and state.record.tables and request.earlier:
+            raise UsageError("--earlier is for a state's first run. It has the earlier logs after that.")
         if state:
             state.check(engine)
         events, sides = _open(request, state)

@@ -28,6 +28,9 @@ _PROBES = 1024  # instants tried in each round of the search for a cut
 class TimeSplit:
     cuts: tuple[int, int]  # the first instants of the validation split and of the test split, or `NEVER`
     starts: Numbers  # [pieces + 1, 3]: each split's rows in the pieces before each piece, and then in all
+    carried: (
+        int  # the first pieces, whose rows an earlier version held out. They are for training, whatever their times
+    )
 
     def ranker(self, piece: int) -> Callable[[Block], Ranks] | None:
         """Ranks the rows of a piece's blocks, which must come in order. None for a piece of --valid or --test."""
@@ -37,6 +40,7 @@ class TimeSplit:
 
         def ranks(block: Block) -> Ranks:
             splits = np.searchsorted(self.cuts, np.asarray(block.table["instant"]), "right")
+            splits *= piece >= self.carried
             found = np.empty(len(block), np.int64)
             for split, count in enumerate(np.bincount(splits)):
                 found[splits == split] = taken[split] + np.arange(count)
@@ -127,6 +131,8 @@ def find(
     Raises `StartOver` if those leave no validation rows, or if all times are one and this split is not `required`.
     """
     valid_from, test_from = given
+    carried = [(piece.rows or 0, 0, 0) for log in logs if log.carried for piece in log.pieces]
+    logs = [log for log in logs if not log.carried]
     pieces = [piece for log in logs for piece in log.pieces]
     numbers = engine.range(len(pieces), partitions(sum(log.size for log in logs)))
     reports, (kept,) = engine.persist("Reading the times", numbers, partial(_read_times, pieces, recipe), 1)
@@ -150,4 +156,4 @@ def find(
     most_are_timed = 2 * train > sum(log.rows for log in logs)
     if instants.first == instants.last and most_are_timed and not (required or any(given)):
         raise StartOver("All rows have the same time, so they are split at random.", split_by="random")
-    return TimeSplit((cuts[0], cuts[1]), np.vstack([np.zeros(3, np.int64), counts.cumsum(0)]))
+    return TimeSplit((cuts[0], cuts[1]), np.vstack([(0, 0, 0), *carried, counts]).cumsum(0), len(carried))

@@ -55,7 +55,10 @@ JobFile = Annotated[Location, Flag("A TOML file that describes the job.", "JOB.t
 
 
 def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str]) -> list[Day]:
-    """New days; failed and waiting ones, once something has changed for them; and those that are `accepted`."""
+    """New days; failed and waiting ones, once something has changed for them; and those that are `accepted`.
+
+    A day that has waited is in `enrich`'s state, and a later night may have trained on it. Its files are not read again.
+    """
     done, found, again = {night.day: night for night in state.nights}, [], set(accepted)
     waiting = [night for night in state.nights[-1:] if night.status == "skipped" and job.enrich]
     if unsettled := [*state.failing, *waiting]:
@@ -64,7 +67,8 @@ def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str
     watched = {night.day for night in state.counted[-job.keep.days :]}
     for day in days:
         night = done.get(day.name)
-        if not night or day.name in again or (night.status in ("failed", "skipped") and night.stamp != day.stamp()):
+        unused = night and night.status in ("failed", "skipped") and not night.state_run
+        if not night or day.name in again or (unused and night.stamp != day.stamp()):
             found.append(day)
         elif day.name in watched and night.stamp != day.stamp() and not day.was_compressed:
             terminal.log.warning(f"{day.name} has changed since it was used, and is not read again.")
@@ -120,24 +124,29 @@ def daily(
         used, present = {night.day for night in state.counted}, [day for day in days if day.files]
         finished = [day for day in present if day.name in used or day.is_finished(own.finished, day is present[-1])]
         last = (*state.nights[-1:], newest_judged(state, days)) if accept else ()
-        accepted = {night.day: night for night in last if night and night.status in ("failed", "held")}
-        if accept and state.nights:  # it covers what a person can have seen, and not the days that are new to this run
-            new = {day.name for day in finished} - {night.day for night in state.nights}
-            state = _commit(own, replace(state, accepted=[day.name for day in days if day.name not in new][-1]))
+        accepted, before = {night.day for night in last if night and night.refused}, {n.day: n for n in state.nights}
+        known = set()  # the days that fail as they did before. That is no news, once a later one is served
         for day in _to_do(own, finished, state, accepted):
             terminal.log.info(f"Working on {day.name}.")
             with terminal.collecting_warnings() as warnings:
-                nights.append(Work(own, state.without(day.name), day, days, accept, accepted.get(day.name)).run())
+                night = Work(own, state.without(day.name), day, days, accept, old := before.get(day.name)).run()
+            if old and old.status == night.status == "failed" and (accept or old.stamp == night.stamp):
+                known.add(day.name)
+                night = replace(night, accepted=accept or old.accepted)
+            nights.append(night)
             check_lock()  # a job that stalled may have been taken over
-            state = _commit(own, state.after(nights[-1]))
-            _tell(own, files.absolute(job), nights[-1], state, days, warnings)
+            state = _commit(own, state.after(night))
+            _tell(own, files.absolute(job), night, state, days, warnings)
             gc.collect()  # a network's graphs are freed only with their cycles
+        if accept and before:  # it covers what a person can have seen, and not the days that are new to this run
+            seen = [day.name for day in days if day.name in before or day not in finished]
+            state = _commit(own, state.accepting(before, seen[-1]))
         found = health(own, state, days)
         if state.nights:
             page.write(own, state, found)
     unfinished = tuple(day.name for day in present if day not in finished)
     result = Daily(tuple(nights), unfinished, found.serving, found)
-    refused = [night.day for night in nights if night.status in ("failed", "held") and night.day not in accepted]
+    refused = [night.day for night in nights if night.refused and night.day not in known]
     if refused or found.problems:
         raise GateError(" ".join(found.problems) or f"No model was served for {', '.join(refused)}.", result)
     return result

@@ -44,8 +44,10 @@ def shown(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
-def usual(state: State, name: str) -> Usual | None:
-    values = [night.signals[name] for night in state.standard(name) if name in night.signals]
+def usual(state: State, name: str, lineage: str | None = None) -> Usual | None:
+    """The range of a signal: on all the standard's days, or only on those of one `lineage`."""
+    nights = (night for night in state.standard(name) if lineage in (None, night.lineage))
+    values = [night.signals[name] for night in nights if name in night.signals]
     return Usual.of(values) if values else None
 
 
@@ -77,10 +79,15 @@ def _is_chance(signal: Signal, expected: float) -> bool:
     return bool(signal.error) and abs(math.log(signal.value / expected)) < SURE * signal.error
 
 
-def of_signals(signals: Iterable[Signal], state: State, limits: Checks, gap: int) -> Iterator[tuple[str, str]]:
-    """Yield the name and the fault of each signal that is out of its range. The last counted day was `gap` days ago."""
+def of_signals(
+    signals: Iterable[Signal], state: State, limits: Checks, gap: int, lineage: str | None = None
+) -> Iterator[tuple[str, str]]:
+    """Yield the name and the fault of each signal that is out of its range. The last counted day was `gap` days ago.
+
+    A new `lineage` starts with a small vocabulary, so the values that it knows are compared only with its own days'.
+    """
     for signal in signals:
-        if past := usual(state, signal.name):
+        if past := usual(state, signal.name, lineage if signal.rule == "known" else None):
             least, most, key = _limits(signal, past, limits, gap)
             nearest = past.low if signal.value < least else past.high
             if not (least <= signal.value <= most or _is_chance(signal, nearest)):

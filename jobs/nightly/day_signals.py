@@ -1,6 +1,5 @@
 """Measures a day's raw rows for the checks: each task's level, and each field's missing, unseen and typical values."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -43,10 +42,11 @@ class _Sample:
         # Quoted text may have line breaks, so it can only be read from its start.
         found = [each for log in logs for each in ([pieces.Piece(log)] if log.source.quoted else pieces.cut(log))]
         chosen = [found[at] for at in evenly_spaced(len(found), SAMPLE_PIECES)] if found else []
-        stride = math.ceil(rows * len(chosen) / max(len(found), 1) / SAMPLE_ROWS) or 1
+        # Not every nth row: where each request has ten rows, that might take only the first of each.
+        random, share = np.random.default_rng(0), SAMPLE_ROWS * len(found) / max(rows * len(chosen), 1)
         self._batches: list[Batch] = []
         for whole in (block for piece in chosen for block in read_blocks(piece, recipe)):
-            if len(block := whole.filter(whole.rows % stride == 0)):
+            if len(block := whole.filter(random.random(len(whole)) < share)):
                 self._count(block)
                 self._batches.append(encoder.encode(block))
 

@@ -1,6 +1,7 @@
 """Enriches a night's day, going on from the state that the nights before it have left."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import takewhile
 
 from ctrmill.etl.enrich import state as states
@@ -8,22 +9,42 @@ from ctrmill.etl.enrich.spec import Spec
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata import documents
+from ctrmill.formats.features import times
 from ctrmill.jobs.enrich import Enriched, enrich
 from ctrmill.jobs.nightly.days import Day
 from ctrmill.jobs.nightly.job import ENRICH_STATE, ENRICHED, Flags, Job
 from ctrmill.jobs.nightly.state import State
+from ctrmill.train.tasks.signals import rate_name
 
 
 def _named(days: Sequence[Day]) -> str:
     return days[0].name if len(days) == 1 else f"{len(days)} days, from {days[0].name} to {days[-1].name},"
 
 
-def enrich_day(job: Job, state: State, day: Day, earlier: Sequence[Day], late: bool, accept: bool) -> Enriched:
-    """Write the day's rows, and prepare the next state for `commit`. `earlier` are the days before it that were used.
+def _after_spoiled(state: State, earlier: Sequence[Day], record: states.Record) -> str | None:
+    """The time from which rows are written, if some that were waiting have failed an earlier night with their labels.
+
+    The state still holds them, as it does a day that waited and then failed. They would fail each later night too.
+    """
+    names = {day.name for day in earlier}
+    failed = (night for night in state.failing if night.day in names)
+    spoiled = (night for night in failed if night.state_run or {*map(rate_name, night.rates)} & {*night.faults})
+    if not (since := max((night.next_since for night in spoiled if night.next_since), default=None)):
+        return None
+    held = times.isoformat(record.times[states.EVENTS].end + 1)
+    terminal.log.info("The rows that had waited for a failed night are left out.")
+    return min(since, held, key=datetime.fromisoformat)
+
+
+def enrich_day(job: Job, state: State, day: Day, before: Sequence[Day], late: bool, accept: bool) -> Enriched:
+    """Write the day's rows, and prepare the next state for `commit`. `before` are all the days before it.
 
     A state only goes forward. So a `late` day is enriched from the earlier logs, and the next night rebuilds the state
     from them; as does a night that finds no state, or one of another spec.
     """
+    used = [night for night in reversed(state.nights) if night.status != "failed"]
+    names = {night.day for night in used}
+    earlier = [each for each in before if each.name in names]
     flags: Flags = job.enrich | {"out": job.at(ENRICHED), "overwrite": True}
     logs, gone = [path for each in earlier for path in each.files] or None, [each for each in earlier if not each.files]
     if late:
@@ -36,19 +57,18 @@ def enrich_day(job: Job, state: State, day: Day, earlier: Sequence[Day], late: b
         return enrich(day.files, earlier=logs, **flags)
     flags |= {"state": job.at(ENRICH_STATE), "commit": False}
     record, spec = states.read_record(flags["state"]), documents.check(Spec, job.enrich["spec"], "The spec")
-    used = [night for night in reversed(state.nights) if night.status != "failed"]
     missed = [night.day for night in takewhile(lambda night: not night.state_run, used) if night.late]
     if record and record.spec == states.spec_digest(spec) and (gone or not missed):
         if missed:
             terminal.log.warning(
                 f"Histories and counts lack the late day {missed[0]}: the logs of {_named(gone)} are gone."
             )
-        return enrich(day.files, **flags)
+        return enrich(day.files, since=_after_spoiled(state, before, record) if spec.outcomes else None, **flags)
     if gone:
         terminal.log.warning(f"The state is built without {_named(gone)} whose logs are gone. Counts start after them.")
     elif earlier:
         terminal.log.info(f"Building the state from the logs of {len(earlier):,} earlier days.")
-    since = next((night.next_since for night in used if night.next_since), None)
+    since = next((night.next_since for night in used if night.next_since and spec.outcomes), None)
     return enrich(day.files, earlier=logs, since=since, rebuild=True, **flags)
 
 

@@ -36,8 +36,8 @@ class Health:
 
 
 def newest_judged(state: State, days: Sequence[Day]) -> Night | None:
-    """The night of the newest day that has passed or failed. A skipped one says nothing either way."""
-    nights = {night.day: night for night in state.nights if night.status != "skipped"}
+    """The night of the newest day that has passed or failed. A skipped or accepted one says nothing either way."""
+    nights = {night.day: night for night in state.nights if not (night.status == "skipped" or night.accepted)}
     return next((nights[day.name] for day in reversed(days) if day.name in nights), None)
 
 
@@ -55,8 +55,7 @@ def health(job: Job, state: State, days: Sequence[Day]) -> Health:
     exports, places, problems = Exports(job.serving), {day.name: at for at, day in enumerate(days)}, []
     served = max((night.day for night in state.served if night.day in places), key=places.__getitem__, default=None)
     accepted, start = (places.get(name or "", -1) for name in (state.accepted, served))
-    newest = newest_judged(state, days)
-    if newest and newest.status in ("failed", "held") and places[newest.day] > accepted:
+    if (newest := newest_judged(state, days)) and newest.refused:
         problems.append(f"No model was served for {newest.day}. {newest.reason}")
 
     def since(place: int) -> int:

@@ -65,7 +65,7 @@ class Work:
     day: Day
     days: Sequence[Day]  # all, in order
     accept: bool  # serve its model, whatever the checks and the gate say
-    before: Night | None = None  # the day's entry, if it was held or failed and is now accepted
+    before: Night | None = None  # the day's entry, if it is done again
 
     def __post_init__(self) -> None:
         day, place = self.day, self.days.index(self.day)
@@ -75,8 +75,9 @@ class Work:
         late = any(night.day in later for night in self.state.nights if night.state_run) or bool(self.overtaken_by)
         new = Night(day=day.name, number=0, stamp=day.stamp(), job=self.job.stamp(), arrived=day.arrived(), late=late)
         self.held = self.before if self.before and self.before.status == "held" else None  # it needs no preparing
-        faults = self.before.faults if self.before else ()
-        self.night = replace(self.held or new, number=self.state.next_number, faults=faults)
+        faults = self.before.faults if self.before and self.accept else ()
+        self.taken = self.before.state_run if self.before else None  # a day that has waited stays in `enrich`'s state
+        self.night = replace(self.held or new, number=self.state.next_number, faults=faults, accepted=False)
 
     def _note(self, **found: Any) -> None:
         self.night = replace(self.night, **found)
@@ -91,7 +92,7 @@ class Work:
         except DataError as error:
             if self.held or (isinstance(error, StoredError) and self._is_earlier(error.path)):
                 raise
-            self._note(status="failed", reason=str(error), export=None, state_run=None)
+            self._note(status="failed", reason=str(error), export=None, state_run=self.taken)
         return self.night
 
     def _is_earlier(self, path: str) -> bool:
@@ -112,7 +113,7 @@ class Work:
                 self._note(status="skipped", reason="None of its rows is new.")
                 return
             found, gap = self._signals(enriched), self._days_since_counted()
-            self._judge(checks.of_signals(found, self.state, self.job.checks, gap))
+            self._judge(checks.of_signals(found, self.state, self.job.checks, gap, self.night.lineage))
         number = lost = served = None
         while number != self.exports.next_number():  # a rollback meanwhile changes the model to start from
             number, served = self.exports.next_number(), self._served()
@@ -144,16 +145,16 @@ class Work:
             raise DataError(f"{' '.join(list(faults.values())[:_NAMED])}{more} {advice}")
 
     def _enrich(self) -> Enriched:
-        used = {night.day for night in self.state.nights if night.status != "failed"}
-        earlier = [day for day in self.earlier if day.name in used]
-        done = enriching.enrich_day(self.job, self.state, self.day, earlier, self.night.late, self.accept)
+        done = enriching.enrich_day(self.job, self.state, self.day, self.earlier, self.night.late, self.accept)
         if done.events == 0:
             raise DataError("It has no rows. Check its logs.")
-        self._note(next_since=None if self.night.late else done.next_since, state_run=done.state_run)
+        self._note(next_since=None if self.night.late else done.next_since, state_run=done.state_run or self.taken)
         self.logs = [done.path]
         return done
 
     def _skip(self, enriched: Enriched) -> None:
+        if enriched.events and enriched.held_back:  # once the state has them, they are not counted again
+            self._judge(checks.of_signals([Signal(ROWS, "rows", enriched.events)], self.state, self.job.checks, 1))
         waiting = f"Its rows wait for their labels, from {enriched.held_by}."
         self._note(status="skipped", reason=waiting if enriched.held_back else "None of its rows is new.")
 

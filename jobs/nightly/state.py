@@ -1,5 +1,6 @@
 """Reads and writes state.json, which says what became of each day. Work on a day can be redone until it is there."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal
@@ -47,7 +48,12 @@ class Night(Document):
     faults: tuple[str, ...] = ()  # the checks that it failed. If it was served all the same, they were accepted
     arrived: float | None = None  # when its files were last written, in seconds since 1970
     late: bool = False  # a later day was done before it
-    state_run: int | None = None  # the state of `enrich` that goes on from it
+    state_run: int | None = None  # the state of `enrich` that has taken it in
+    accepted: bool = False  # it failed or was held, and a person has since given `--accept`
+
+    @property
+    def refused(self) -> bool:
+        return self.status in ("failed", "held")
 
     @property
     def tag(self) -> str:
@@ -83,6 +89,11 @@ class State(Document):
         """The state once these runs' exports have been rolled back."""
         nights = (replace(each, status="rolled back") if each.run in runs else each for each in self.nights)
         return replace(self, nights=tuple(nights))
+
+    def accepting(self, days: Collection[str], newest: str) -> "State":
+        """The state once a person has accepted the nights of these `days`, and the model's age as of the `newest`."""
+        nights = (replace(each, accepted=each.refused and each.day in days) for each in self.nights)
+        return replace(self, nights=tuple(nights), accepted=newest)
 
     @property
     def next_number(self) -> int:

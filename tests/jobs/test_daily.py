@@ -152,6 +152,8 @@ def test_broken_days_leave_the_served_model_and_are_done_once_mended(folder, unb
     (folder / "days/day=3/log.csv").write_text("click,item,site\n")
     assert ctrmill.daily(folder / "job.toml", accept=True).nights[0].status == "failed"
     assert ctrmill.status(folder / "job.toml").healthy
+    add_day(folder, 4, rows=0)  # it was not finished, so nobody has accepted it
+    assert [cli("daily", folder / "job.toml").code for _ in range(2)] == [4, 4]
 
 
 @pytest.mark.slow
@@ -307,6 +309,37 @@ def test_a_day_whose_clicks_have_not_come_waits_for_them(tmp_path):
     (tmp_path / "clicks.csv").rename(tmp_path / "in/clicks/day_001.csv")
     (again,) = ctrmill.daily(path).nights
     assert (again.day, again.status) == ("day_001.csv", "served") and first.rows + again.rows > 1900
+
+
+@pytest.mark.slow
+def test_a_day_whose_clicks_are_lost_fails_once_and_spoils_no_later_day(tmp_path):
+    def add(number, rows=3000, clicked=True):
+        seconds = 86_400 * (19_723 + number) + np.arange(rows) * (86_400 // rows)
+        shown = pd.DataFrame({"request": seconds, "time": seconds, "item": np.arange(rows) % 2})
+        shown.to_csv(tmp_path / f"days/day_{number}.csv", index=False)
+        clicks = shown[np.random.default_rng(number).random(rows) < 0.1 + 0.6 * shown["item"]]
+        if clicked:
+            clicks[["request", "time"]].to_csv(tmp_path / f"clicks/day_{number}.csv", index=False)
+
+    for name in ("days", "clicks"):
+        (tmp_path / name).mkdir()
+    outcome = '{name = "click", logs = "clicks", on = ["request"], within = "10m"}'
+    path = job(
+        tmp_path, [], JOB + f'checks.max_rate_change = 1.5\nenrich.spec = {{time = "time", outcomes = [{outcome}]}}'
+    )
+    add(0), add(1, rows=100, clicked=False)
+    with pytest.raises(ctrmill.GateError, match="number of rows"):  # though they all wait
+        ctrmill.daily(path)
+    add(1, clicked=False)
+    assert [each.status for each in ctrmill.daily(path).nights] == ["skipped"]
+    add(2)
+    with pytest.raises(ctrmill.GateError, match="served for day_1") as refused:
+        ctrmill.daily(path)
+    lost, good = refused.value.result.nights
+    assert (lost.faults[0], good.status, refused.value.result.health.healthy) == ("rate of 'click'", "served", True)
+    assert 2950 < good.rows <= 3000
+    (tmp_path / "days/day_1.csv").touch()
+    assert ctrmill.daily(path).nights == ()
 
 
 @pytest.mark.slow

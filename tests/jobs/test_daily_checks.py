@@ -6,10 +6,12 @@ from dataclasses import replace
 from datetime import date
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ctrmill
-from ctrmill.jobs.nightly import checks
+from ctrmill.formats.store.versions import Version
+from ctrmill.jobs.nightly import checks, day_signals
 from ctrmill.jobs.nightly.dates import dates_of
 from ctrmill.jobs.nightly.days import find_days
 from ctrmill.jobs.nightly.job import Checks
@@ -63,6 +65,38 @@ def test_an_accepted_change_is_the_new_standard_of_its_own_check_alone():
         for day in range(30)
     ]
     assert failed_days(days, accepted=[20]) == [20, 22]
+
+
+def test_a_new_lineage_is_not_expected_to_know_as_many_values():
+    state = State(
+        tuple(
+            Night(day=str(day), number=day, stamp="", job="", status="served", lineage="old", signals={"seen": 0.9})
+            for day in range(7)
+        )
+    )
+    today = [Signal("seen", "known", 0.4, 10_000)]
+    assert [bool([*checks.of_signals(today, state, Checks(), 1, name)]) for name in ("old", "new")] == [True, False]
+
+
+def test_the_sample_does_not_keep_step_with_the_rows_of_a_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(day_signals, "SAMPLE_ROWS", 1000)
+    (log := tmp_path / "log.csv").write_text("click,item\n" + "1,a\n0,b\n0,c\n0,d\n" * 1000)
+    recipe = {"labels": ["click"], "categories": [{"fields": ["item"]}]}
+    version = Version.at(ctrmill.prepare(log, recipe=recipe, out=tmp_path / "store").path)
+    found = {each.name: each.value for each in day_signals.measure([str(log)], 4000, version, version, ())}
+    assert found["rate of 'click'"] == pytest.approx(0.25, abs=0.05)
+
+
+def test_carried_rows_are_trained_on_though_their_clocks_are_ahead(tmp_path):
+    recipe = {"labels": ["click"], "time": "time", "min_count": 1, "categories": [{"fields": ["item"]}]}
+    flags = {"recipe": recipe, "out": tmp_path / "store", "split_by": "time", "keep_held_out": True}
+    seconds = 1_704_067_200 + 800 * np.arange(100)
+    first = pd.DataFrame({"time": seconds + 10**7 * (np.arange(100) < 5), "item": "a", "click": np.arange(100) % 2})
+    parent = ctrmill.prepare(first, **flags).path
+    child = ctrmill.prepare(first.assign(time=seconds + 86_400), parent=parent, carry=parent, **flags)
+    assert child.rows == {"train": 100, "valid": 10, "test": 10}
+    splits = Version.at(child.path).manifest.splits
+    assert splits["test"].since == "2024-01-02T20:00:00Z"
 
 
 def test_chance_fails_no_day_of_a_rare_label_or_of_few_rows():
