@@ -3,6 +3,7 @@
 Stored rows would not do: their values were never counted, so one that is seen only late in each day would get no id.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
@@ -72,8 +72,8 @@ def open_logs(versions: Sequence[Version], recipe: Recipe) -> Iterator[Log]:
             with files.open_input(path) as file:
                 lacking = set(recipe.inputs) - set(pq.read_schema(file).names)
             if lacking:
-                log.warning(f"The rows that {version.path} held out have no '{min(lacking)}', and are not trained on.")
+                warning = f"The rows that {version.path} held out have no '{min(lacking)}', and are not trained on."
+                logging.getLogger("ctrmill").warning(warning)
             else:
-                yield from check_logs(paths, recipe, Reading(decimal=version.manifest.settings["reading"]["decimal"]))[
-                    0
-                ]
+                reading = Reading(decimal=version.manifest.settings["reading"]["decimal"])
+                yield from check_logs(paths, recipe, reading)[0]

@@ -57,7 +57,7 @@ JobFile = Annotated[Location, Flag("A TOML file that describes the job.", "JOB.t
 def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str]) -> list[Day]:
     """New days; failed and waiting ones, once something has changed for them; and those that are `accepted`.
 
-    A day that has waited is in `enrich`'s state, and a later night may have trained on it. Its files are not read again.
+    A day that has waited is in `enrich`'s state, and a later night may have trained on it. So it is not read again.
     """
     done, found, again = {night.day: night for night in state.nights}, [], set(accepted)
     waiting = [night for night in state.nights[-1:] if night.status == "skipped" and job.enrich]

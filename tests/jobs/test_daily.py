@@ -230,14 +230,14 @@ def test_the_default_model_learns_the_evening(tmp_path):
         )
 
     (tmp_path / "days").mkdir()
-    for number in range(3):
+    for number in range(2):
         day(number).to_csv(tmp_path / f"days/day_{number}.csv", index=False)
     recipe = '{labels = ["click"], time = "time", categories = [{fields = ["item"]}], times = [{fields = ["time"]}]}'
     (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}')
     nights = ctrmill.daily(tmp_path / "job.toml").nights
     first = ctrmill.show_version(tmp_path / "work/store" / nights[0].version)
     assert {field.field: field.ids - 2 for field in first.fields} == {"item": 20, "time_hour": 24, "time_weekday": 7}
-    later = day(3)
+    later = day(2)
     later["score"] = ctrmill.predict(tmp_path / "work/runs" / nights[-1].run, later)["score"].to_numpy()
     by_hour = later.groupby(later["time"].dt.hour)[["score", "chance"]].mean()
     assert list(by_hour["score"] / by_hour["chance"]) == pytest.approx([1] * 24, abs=0.2)

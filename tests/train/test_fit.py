@@ -54,7 +54,8 @@ def test_it_learns_and_writes_its_journal(cli, data, tmp_path):
 
 def test_with_json_an_error_is_an_object_too(cli, tmp_path):
     outcome = cli("evaluate", tmp_path, "--json")
-    assert json.loads(outcome.out) == {"error": outcome.err.removeprefix("error: ").strip(), "exit_code": 2}
+    message = outcome.err.removeprefix("error: ").strip()
+    assert json.loads(outcome.out) == {"error": message, "exit_code": 2, "warnings": []}
 
 
 @pytest.mark.slow

@@ -45,9 +45,6 @@ def _batch_norm(layer: Any, inputs: tf.Tensor, training: bool | None = None, mas
     learns = all(id(weight) in this.trained for weight in layer.trainable_weights[:1])
     if not (training and this.training and this.trained and learns and layer.trainable):
         return type(layer).call(layer, inputs, False, mask)
-    if getattr(layer, "renorm", False):  # Keras has no public way to give this variant its statistics
-        object.__setattr__(layer, "_moments", partial(_moments, layer))
-        return type(layer).call(layer, inputs, True, mask)
     values = tf.cast(inputs, tf.float32)
     mean, variance = _moments(layer, values, mask)
     for average, now in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
@@ -69,7 +66,7 @@ def adapt(layer: Any) -> None:
     """Make a Dropout, BatchNormalization, GRU or LSTM safe on towers. Only this object changes, and not its class."""
     if is_dropout(layer):
         object.__setattr__(layer, "call", partial(_dropout, layer))
-    elif naming.is_batch_norm(layer):
+    elif naming.is_batch_norm(layer) and not getattr(layer, "renorm", False):  # that is refused by `checks`
         object.__setattr__(layer, "call", partial(_batch_norm, layer))
     elif isinstance(layer, keras.layers.GRU | keras.layers.LSTM):
         layer.use_cudnn = False  # cuDNN's kernel is not in XLA, and refuses empty lists

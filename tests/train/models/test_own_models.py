@@ -45,7 +45,7 @@ class Attentive(Model):
         self.tower = keras.Sequential(
             [
                 layers.Dense(6, use_bias=False, kernel_regularizer="l2"),
-                layers.BatchNormalization(renorm=True),
+                layers.BatchNormalization(),
                 layers.Dropout(0.2),
                 layers.Dense(6, "tanh", kernel_constraint=keras.constraints.MaxNorm(1)),
                 layers.LayerNormalization(),
@@ -263,6 +263,7 @@ class Untracked(layers.Layer):
         (lambda: layers.SpectralNormalization(layers.Dense(3)), r"'odd' \(SpectralNormalization\) changes its own"),
         (lambda: layers.Dense(3, activity_regularizer="l2"), r"'odd' \(Dense\) adds a loss on its outputs"),
         (lambda: layers.Dense(3, dtype="bfloat16"), r"'odd' \(Dense\) has weights that are not float32"),
+        (lambda: layers.BatchNormalization(renorm=True), r"'odd' \(BatchNormalization\) changes its own"),
         (Penalised, r"'odd' \(Penalised\) adds a loss on its outputs"),
         (lambda: SHARED, r"'odd' \(Dense\) is shared by every copy"),
         (lambda: partial(tf.multiply, y=np.random.default_rng().random()), "uses a constant that differs each time"),

@@ -140,4 +140,5 @@ def test_the_interval_of_rmse_is_the_bootstraps():
 def test_a_day_is_faulted_if_the_served_model_does_far_worse_on_it(task, factor, fault):
     labels, logits, _ = sample(2)
     usual, now = (measure(labels, logits * each, task=task) for each in (1, factor))
-    assert (kind_of(now).day_fault(now, usual, now, 0.1, 2) or "").partition(" ")[0] == fault
+    kind = kind_of(now)
+    assert (kind.day_fault(now, usual[kind.watched.key], now, 0.1, 2) or "").partition(" ")[0] == fault
