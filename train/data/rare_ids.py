@@ -17,7 +17,7 @@ class RareIds:
 
     def __init__(self, version: Version, prior: float, seed: int) -> None:
         manifest, self._seed = version.manifest, seed
-        rare = {each.name: each.rare_id or 0 for each in manifest.fields}
+        rare = {each.name: -1 if each.rare_id is None else each.rare_id for each in manifest.fields}
         self._rare = np.array([rare[name] for name in manifest.schema.sparse], np.int64)
         seldom = (pc.field("value") != "") & (pc.field("count") < prior * _LEVELS)
         values = read_vocabulary(version.vocabulary, seldom, ["id", "count"])
@@ -28,5 +28,6 @@ class RareIds:
         """The draws follow from the seed and the batch's place in the data, and so not from the hosts or a resume."""
         random, ids = np.random.default_rng([self._seed, share.after.epoch, share.after.rows]), share.batch.sparse
         draws = random.integers(0, _LEVELS, (share.rows, ids.shape[1]), np.uint8)[share.numbers]
-        replaced = draws < self._chances.take(ids, mode="clip")
+        # A field with `ids = N` has no rare id, though its values are listed, each with a count of 0.
+        replaced = (draws < self._chances.take(ids, mode="clip")) & (self._rare >= 0)
         return replace(share, batch=replace(share.batch, sparse=np.where(replaced, self._rare, ids)))

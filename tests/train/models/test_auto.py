@@ -122,6 +122,15 @@ def test_the_rare_id_stands_in_for_a_value_seen_n_times_with_a_chance_of_3_in_3_
         assert np.mean(RareIds(version, 3, 0)(share).batch.sparse == rare) == pytest.approx(3 / (3 + count), abs=0.015)
 
 
+def test_values_that_are_ids_already_are_never_replaced_by_a_rare_id(tmp_path):
+    recipe = {"labels": ["click"], "categories": [{"fields": ["item"]}, {"fields": ["slot"], "ids": 10}]}
+    logs = pa.table({"click": np.arange(200) % 2, "item": np.arange(200) % 50, "slot": np.arange(200) % 10})
+    version = open_version(ctrmill.prepare(logs, recipe=recipe, out=tmp_path).path)
+    rows = next(parts.read(parts.of_split([version], "train")))
+    noisy = RareIds(version, 3, 0)(Share(rows, np.arange(len(rows)), len(rows), Position())).batch
+    assert (noisy.sparse != rows.sparse).any(0).tolist() == [True, False]
+
+
 def test_a_hundred_million_rows_get_one_epoch_of_large_batches():
     found = Auto.suggested(fields(ids=20_000_000), 100_000_000, True)
     assert (found["epochs"], found["batch_size"], found["embedding_dim"], found["table_l2"]) == (1, 8192, 16, 5e-6)
