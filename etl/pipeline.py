@@ -138,7 +138,7 @@ def _count(
 
 
 def _inherited(request: PrepareRequest, buckets: Sequence[count.MergeReport]) -> tuple[ParentVocabulary | None, int]:
-    """Return what the new vocabulary takes from the parent's, and how many of those values expire."""
+    """Return the parent's vocabulary, if any, and how many of its values lose their ids under --forget-after."""
     parent, names = request.parent, request.recipe.counted
     if not parent:
         return None, 0

@@ -1,6 +1,7 @@
-"""Keeps a version's validation and test rows as logs too, so that a later version can train on them.
+"""Saves a version's validation and test rows, unencoded, as Parquet (--keep-held-out), and reopens them (--carry).
 
-Stored rows would not do: their values were never counted, so one that is seen only late in each day would get no id.
+A later version then counts them and trains on them as it does any log. The encoded rows would not do: only training
+rows are counted, so a value that comes only in each day's held-out hours would never get an id.
 """
 
 import logging
@@ -25,17 +26,18 @@ from ctrmill.formats.store.manifest import HELD_OUT
 from ctrmill.formats.store.versions import Version
 
 
-def as_log(raw: RawRows, numbers: NDArray[np.int64], recipe: Recipe, block: Block) -> pa.Table:
-    """Turn a block's rows back into a log's. `numbers` are those of the rows in `raw.columns`, which it was made of.
+def as_log(raw: RawRows, row_numbers: NDArray[np.int64], recipe: Recipe, block: Block) -> pa.Table:
+    """Return the rows of `block` as a table of the recipe's input columns, taken from `raw`, which it was parsed from.
 
-    Numbers are taken as they were parsed. In a few rows of text, it might not show which the decimal mark is.
+    `row_numbers` has one for each row of `raw.columns`. Numeric columns are saved as floats: as text, a few rows might
+    not show the next reader which the decimal mark is.
     """
     parsed = {name: block.numbers(name) for name in recipe.numeric}
     parsed |= dict(zip(recipe.targets, block.targets.T, strict=True))
     parsed |= {recipe.weight: np.asarray(block.weight)} if recipe.weight else {}
     also_text = {*recipe.keys, recipe.time, *(name for group in recipe.times for name in group.fields)}
     others = [name for name in recipe.inputs if name not in parsed or name in also_text]
-    places = np.searchsorted(numbers, block.rows)
+    places = np.searchsorted(row_numbers, block.rows)
     return pa.table(parsed | {name: arrays.decoded(cells.unchunked(raw.columns[name].take(places))) for name in others})
 
 
@@ -58,14 +60,14 @@ class Writer:
 
     @contextmanager
     def adding_to(self, parts: list[Part]) -> Iterator["Writer"]:
-        """Write within the block. Its files are then closed, and added to `parts`."""
+        """Yield this writer. When the block ends, close its files and append their manifest entries to `parts`."""
         with self._stack:
             yield self
         parts += [Part.of(self._folder, name, rows) for name, rows in self._rows.items()]
 
 
 def open_logs(versions: Sequence[Version], recipe: Recipe) -> Iterator[Log]:
-    """Open the rows that these versions have kept, for a recipe. A version that lacks its columns is passed over."""
+    """Open these versions' held-out rows as logs. A version that lacks a column is skipped, with a warning."""
     for version in versions:
         paths = [part.check(version.path) for part in version.manifest.held_out]
         for path in paths[:1]:

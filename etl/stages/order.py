@@ -1,8 +1,8 @@
-"""Gives each row its split and position, as a pure function of the seed and the row's number in the input.
+"""Splits and shuffles rows, as a pure function of the seed and each row's number in the input.
 
-Rows are numbered from 0 through the logs that are split by ratio, then the validation logs, then the test logs.
-A rejected line keeps its number. Each row gets a split and a position; a part holds a range of positions, in order.
-In a split by time, `time_split` supplies each row's split and rank.
+Rows are numbered from 0 through the logs to be split, then the validation logs, then the test logs. A rejected line
+keeps its number. A row's rank is its place within its split, and its position is its place in the whole output: train,
+then valid, then test. A part holds a range of positions. In a split by time, `time_split` supplies splits and ranks.
 Nothing here depends on tasks, so retries, concurrent jobs and any parallelism give the same parts.
 """
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 SplitBy = Literal["random", "last-rows", "last-files", "time"]
 Numbers = NDArray[np.int64]
-Ranks = tuple[NDArray[np.intp], Numbers]  # each row's split, and its rank among the rows of that split
+Ranks = tuple[NDArray[np.intp], Numbers]  # each row's split (0 train, 1 valid, 2 test), and its rank in that split
 
 _ROUNDS = 6
 
@@ -59,13 +59,13 @@ def permute(numbers: Numbers, size: int, seed: int, purpose: str) -> Numbers:
 
 
 def cut_by_ratio(rows: int, shares: Sequence[float]) -> tuple[int, int]:
-    """Return the rows at which the train split and the validation split end."""
+    """Return the row numbers at which train and valid end, given the `shares` of train, valid and test."""
     train, valid, total = accumulate(shares)
     return round(rows * train / total), round(rows * valid / total)
 
 
 def cut_by_file(file_rows: Sequence[int], shares: Sequence[float]) -> tuple[int, int]:
-    """Like `cut_by_ratio`, but cut at ends of files. Each split with a share gets a file, so there must be enough."""
+    """Like `cut_by_ratio`, but cut between files. It needs a file with rows for each split whose share is above 0."""
     ends = np.array([0, *accumulate(rows for rows in file_rows if rows)])
     files = len(ends) - 1
     train, valid, test = (int(share > 0) for share in shares)
@@ -79,10 +79,10 @@ def cut_by_file(file_rows: Sequence[int], shares: Sequence[float]) -> tuple[int,
 class RowOrder:
     """The sizes of a version's splits, and the settings that place rows in them."""
 
-    divided: int  # the rows that are split by ratio
+    divided: int  # how many rows are to be split: all but those of --valid and --test
     cuts: tuple[int, int]  # of those, how many go to train, and to train and valid together
-    given: tuple[int, int]  # the rows of the validation logs, and of the test logs
-    random: bool  # or else the last rows are held out, or the latest
+    given: tuple[int, int]  # how many rows --valid and --test bring
+    random: bool  # whether splits are drawn at random. If not, the last rows are held out, or the latest in time
     shuffle: bool
     negative_rate: float
     seed: int
@@ -108,7 +108,7 @@ class RowOrder:
         return splits, ranks - np.array([0, *self.cuts])[splits]
 
     def positions(self, rows: Numbers, by_time: Ranks | None = None) -> Numbers:
-        """Return the positions of some rows of one log. Those below `spans[0]` are training rows."""
+        """Map row numbers [N], all of one log, to output positions [N]. Those below `spans[0]` are training rows."""
         splits, ranks = by_time or self._ranks(rows)
         drawn = self.random and len(rows) and rows[0] < self.divided
         if drawn and not self.shuffle:
@@ -121,7 +121,7 @@ class RowOrder:
         return ranks + starts[splits]
 
     def sampled(self, rows: Numbers) -> NDArray[np.bool_]:
-        """Mark the rows that negative sampling keeps, should they be negatives of the train split."""
+        """Draw a mask [N] that keeps a share `negative_rate` of rows. The caller applies it to training negatives."""
         first, second = _keys(self.seed, "sample")[:2]
         draws = _mix(_mix(rows.astype(np.uint64), first) >> np.uint64(11), second) >> np.uint64(11)
         return draws < self.negative_rate * 2**53

@@ -1,12 +1,16 @@
-"""Gives ids to counted values, and writes and reads vocabulary.parquet.
+"""Builds and reads vocabulary.parquet, which maps each categorical field's values to integer ids.
 
-A field's first ids are for missing and for rare values, or one for both. Then come its values, commonest first, or else
-its buckets. Values that are ids already come first instead, and their missing id last. A field that shares another's
-ids has no rows of its own. A child version keeps all of these, and appends its new values after the last id.
-But one that forgets values numbers the rest anew, in their old order, so that no gaps are left.
+All fields share one sequence of ids, and each has its own ranges of it, laid out by the kind of field:
 
-In the file, the value "" is the missing id, and a null value is the rare id or a bucket. A field with more than
-`MAX_LISTED_BUCKETS` buckets has no rows for them: they would hold nothing but their ids.
+    counted values      missing id, rare id (or one for both), then the values, commonest first
+    hashed, quantiles   missing id, then the buckets
+    `ids = N`           the values 0 to N - 1, then the missing id
+
+A field that shares another's ids has no rows of its own. A child version (--parent) keeps its parent's ids, and appends
+new values after the last. If it forgets values (--forget-after), it renumbers the rest in their old order.
+
+In the file, the value "" is the missing id, and a null value is the rare id or a bucket. A bucket's count is 0. A field
+with more than `MAX_LISTED_BUCKETS` buckets has no rows for them.
 """
 
 import hashlib
@@ -46,8 +50,8 @@ _SECTION_TAGS |= {"times": "Times", "vectors": "Vectors"}
 HASH_PRIME = 2**31 - 1
 HASH_WEIGHTS = np.array([pow(950_706_376, place + 1, HASH_PRIME) for place in range(256)])
 
-# A field's counted values, in batches of `value` and `count`, by falling count and then by text. For a child, `count`
-# is the lineage's, `fresh` is that of the new logs, and all the values that have an `id` come first, in its order.
+# From a field's name to batches of `value` and `count`, by falling count and then by text. For a child, `count`
+# includes its ancestors' rows and `fresh` does not; and the values that have an `id` already come first, sorted by it.
 Ranked = Callable[[str], Iterable[pa.RecordBatch]]
 
 
@@ -89,7 +93,7 @@ class FieldSummary(Document):
     """A field's ids, and what became of its values in this version's training rows."""
 
     name: str
-    ranges: tuple[tuple[int, int], ...] = ()  # its ids, as [start, stop): one range, and one more for each growth
+    ranges: tuple[tuple[int, int], ...] = ()  # its ids, as [start, stop). Each child that adds ids adds a range
     missing_id: int | None = None
     rare_id: int | None = None  # also the id of unseen values
     values: int = 0  # cells seen, or a list's items and its empty cells; the next three count among them
@@ -136,8 +140,8 @@ class ParentVocabulary:
 class WrittenVocabulary:
     """What the manifest records of a vocabulary: its number of ids, its digest, its fields and its file."""
 
-    ids: int
-    encoding: str
+    ids: int  # every id is below this
+    encoding: str  # a digest of all that turns raw values into stored ones: see `Manifest.encoding`
     fields: tuple[FieldSummary, ...]
     file: Part
 
@@ -151,7 +155,10 @@ def write_vocabulary(
     parent: ParentVocabulary | None = None,
     whole: Collection[str] = (),
 ) -> WrittenVocabulary:
-    """Give ids to the values that the recipe admits, and to all of the `whole` fields. It takes bounded memory."""
+    """Assign ids to the `ranked` values that pass `min_count` and `max_values`, and write the file, in bounded memory.
+
+    The fields in `whole` have no `min_count`. Raises `DataError` if `ranked` lacks a value that has an id in `parent`.
+    """
     builder = _Builder(recipe, totals, parent, whole)
     rows = (batch for name in recipe.schema.fields if name not in recipe.shares for batch in builder.rows(name, ranked))
     count = 0
@@ -194,7 +201,7 @@ class _Builder:
     def __init__(self, recipe: Recipe, totals: Totals, parent: ParentVocabulary | None, whole: Collection[str]) -> None:
         self.recipe, self.totals, self.whole = recipe, totals, whole
         self.forgotten = defaultdict(Forgotten, parent.forgotten if parent else {})
-        self.renumbers = not parent or any(each.ids for each in self.forgotten.values())  # no parent's id is kept
+        self.renumbers = not parent or any(each.ids for each in self.forgotten.values())  # all ids are given anew
         self.ids = parent.ids if parent and not self.renumbers else recipe.first_id
         self.fields: dict[str, FieldSummary] = {}
         self.digests = hashlib.sha256(), hashlib.sha256()  # of the values' lengths, and of their bytes

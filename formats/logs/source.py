@@ -1,8 +1,10 @@
-"""Opens logs, for every command. It reads only their first rows, and refuses an ambiguous file before any work.
+"""Finds and opens logs for every command: detects each file's format, header and columns, and returns a `Log`.
 
-logs = open_columns(["events/"], Reading())      # all columns; or `open_each`, for those that are `Wanted`
-for rows in read_raw(Piece(logs[0])):            # or `pieces.cut` the log, for tasks to read in parallel
-    rows.columns["user"], rows.numbers("price"), rows.instants("time"), rows.rejected()
+It knows no recipe. A file that could be read in two ways raises a `DataError` here, before any long work.
+
+    logs = open_columns(["events/"], Reading())  # with all columns; `open_each` opens only the `Wanted` ones
+    for rows in read_raw(Piece(logs[0])):  # or `pieces.cut` the log, for tasks to read in parallel
+        rows.columns["user"], rows.numbers("price"), rows.instants("time"), rows.rejected()
 """
 
 import logging
@@ -39,13 +41,13 @@ class Opened:
 
     log: Log
     wanted: Wanted
-    columns: Mapping[str, pa.Array]  # the wanted ones: as text, or in a typed log's own types
+    columns: Mapping[str, pa.Array]  # the wanted columns of those rows: as text, or in a typed file's own types
     lines: Sequence[int]  # each row's line number
     titles: Mapping[str, str]  # each column's name as the header spells it
 
 
 def find_files(logs: PathsOrFrame, reading: Reading, *, sidecars: bool = False) -> Inputs:
-    """List the files of paths, globs and tables that meet --where. With `sidecars`, a README counts as a log too."""
+    """List the files of paths, globs and tables that meet --where. With `sidecars`, READMEs are listed too."""
     if not isinstance(logs, Frame):
         return search.find(logs, reading.where, sidecars=sidecars)
     if reading.where is not None:
@@ -54,18 +56,17 @@ def find_files(logs: PathsOrFrame, reading: Reading, *, sidecars: bool = False) 
 
 
 def each_once(groups: Sequence[Sequence[Log]]) -> list[list[Log]]:
-    """Drop the logs whose content repeats another's, with a warning. One in several groups stays in the last."""
+    """Drop duplicate logs, with a warning. Of `groups` such as train, valid and test, the last keeps a shared log."""
     return twins.once(groups, lambda log: (None if log.source.format == "frame" else log.source.found, log.partitions))
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:
-    """At `most` so many indices below `count`, evenly spaced from the first to the last."""
+    """Return up to `most` evenly spaced indices from 0 to `count` - 1, with both ends. `most` is at least 2."""
     return sorted({index * (count - 1) // (most - 1) for index in range(most)})
 
 
 def open_each(found: Inputs, wanted: Wanted, reading: Reading, rows: int = SAMPLE_ROWS) -> Iterator[Opened]:
-    """Find the wanted columns in each log, from its first `rows`. A log that lacks one raises a `DataError`."""
-
+    """Open each file for the `wanted` columns, with its first `rows` rows. Raises `DataError` if one is absent."""
     is_header = replace(wanted, order=reading.names or wanted.order).is_header
 
     @cache
@@ -89,10 +90,10 @@ def open_columns(
 ) -> list[Log]:
     """Open logs with all the columns that each has. `Log.schema` gives their names and types.
 
-    The `needed` names may also reach inside columns, or be partitions above the logs' folder; none has to exist. `time`
-    is a column of times with no format. The partitions below the folder that holds the logs and any `beside` them are
-    columns too. JSON Lines and records are read to their end, as any row may bring a new column. Only the files that
-    `choose` returns are opened.
+    JSON Lines and records are read to their end, as any row may bring a new column. Partition folders such as day=3
+    give columns too, if they lie below the common folder of `logs` and of the other paths in `beside`. `needed` adds
+    nested names such as `user.age`, and partitions above that folder, where they exist. `time` names a column of
+    times whose format is to be detected. `choose` picks, among the files found, those to open.
     """
     found, opened = find_files(logs, reading), []
     folders = _partition_columns(found, logs, needed, beside)
@@ -112,7 +113,7 @@ def open_whole(
     folders: Sequence[str] = (),
     most_bytes: int | None = None,
 ) -> Log:
-    """`open_columns` for one file. `folders` are the partitions to read, and `most_bytes` ends the search for keys."""
+    """`open_columns` for one file. `folders` names the partition columns; `most_bytes` limits the look for others."""
     sample = discovery.guessed_sample(file, reading)
     surveyed = discovery.survey(sample, most_bytes)
     sample = sample.with_fields(surveyed)
@@ -131,7 +132,7 @@ def open_whole(
 
 
 def guess_columns(logs: PathsOrFrame, reading: Reading) -> tuple[Inputs, Wanted]:
-    """For `init`: the logs from the first that has rows, and all the columns that their first rows show."""
+    """For `init`: return the files, less any empty ones at the start, and a request for all their sampled columns."""
     found = find_files(logs, reading)
     samples = (discovery.guessed_sample(each, reading) for each in found[:100])
     start, first = next(((at, each) for at, each in enumerate(samples) if each.line_numbers), (0, None))

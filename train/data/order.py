@@ -30,7 +30,7 @@ class Position(Document):
 
     epoch: int = 0
     rows: int = 0  # stored rows of this epoch that are used up
-    examples: int = 0  # used besides, from the window that follows them
+    examples: int = 0  # for word2vec: examples used from the window that follows those rows
     progress: float = 0.0  # epochs done, with their fraction
 
 

@@ -1,7 +1,7 @@
-"""A moving average of the weights over the steps, which scores better than the weights of any one step.
+"""An exponential moving average (EMA) of the weights, which is scored in their place: the setting `average_steps`.
 
-It is kept as one more slot of the optimiser: `lag`, the average minus the weights. That starts at zero, and follows
-from the steps alone, so a table's row needs no work until it is next read.
+It is stored as one more optimiser slot, `lag` = average − weights. That starts at zero and depends only on the updates,
+so a table row outside the batch needs no work: `catch_up` brings it up to date when it is next read.
 """
 
 from collections.abc import Mapping
@@ -15,18 +15,18 @@ LAG = "lag"
 
 
 def averaged(arrays: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """The weights to score with, from `weights` and their optimiser's slots."""
+    """Give the weights to score with: `arrays["weights"]`, plus the slot `lag` if an average is kept."""
     return arrays["weights"] + arrays[LAG] if LAG in arrays else arrays["weights"]
 
 
 class Averaged(Rule):
-    """Another rule, with an average over about the last `steps` steps."""
+    """Wraps an update rule, and also keeps the weights' average over about the last `steps` steps."""
 
     def __init__(self, rule: Rule, steps: int) -> None:
         self._rule, self._steps = rule, steps
 
     def _share(self, count: tf.Tensor) -> tf.Tensor:
-        """What step `count` adds to the average. Early on, that spans a fifth of the steps, and so leaves the start."""
+        """Give 1 − decay at step `count`. Until 5 × `steps` it is larger, so that the initial weights fade early."""
         return 1 / tf.minimum(1.01 + count / 5, self._steps + 0.01)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
@@ -37,7 +37,7 @@ class Averaged(Rule):
         return change, state | {LAG: (1 - self._share(count)) * (slots[LAG] + change)}
 
     def catch_up(self, weights: tf.Tensor, slots: Slots, l2: float, gap: Gap) -> tuple[tf.Tensor, Slots]:
-        """The row is taken to have moved at an even pace through the gap."""
+        """Apply the steps that rows have missed, and update `lag` as if they had moved linearly over those."""
         moved, state = self._rule.catch_up(weights, slots, l2, gap)
         share = self._share(gap.start + (gap.steps + 1) / 2)
         lost = -tf.math.expm1(gap.steps * tf.math.log1p(-share))
@@ -52,5 +52,6 @@ def dense_rule(settings: Settings) -> Rule:
 
 
 def table_rule(settings: Settings) -> Rule:
+    """The update rule of the embedding tables' rows."""
     rule = RULES[settings.table_optimizer or settings.optimizer]
     return Averaged(rule, settings.average_steps) if settings.average_steps else rule

@@ -101,7 +101,7 @@ class Table:
     def update(
         self, holder: int, places: tf.Tensor, rows: Tensors, gradient: tf.Tensor, rate: tf.Tensor, now: tf.Tensor
     ) -> None:
-        """One step on the rows that `read` gave. `places` are distinct, so each gradient is already a sum."""
+        """Apply one optimiser step to the rows that `read` gave. `places` must be distinct, with gradients summed."""
         assert self.rule is not None
         slots = dict(rows)
         weights = slots.pop("weights")

@@ -1,4 +1,4 @@
-"""From a host's share of a batch to tensors on its towers. Other threads do this while the last step runs.
+"""Turns a host's share of a batch into tensors on its towers, on other threads while the previous step runs.
 
 A compiled step is compiled again for every new shape. So rows, distinct ids and list items are padded to sizes that
 only ever grow, and that all hosts share.
@@ -39,7 +39,7 @@ class Staged:
 
     share: Share
     weight: float  # of the whole batch
-    votes: Votes  # for each, whether any host cast it
+    votes: Votes  # whether any host asks to stop, and to save: see `Loop._votes`
     sizes: dict[str, int]  # that batches are padded to, as of this one
     counts: Mapping[int, int]  # by tower: its rows, without padding
     arrays: tuple[dict[int, Arrays], dict[str, dict[int, Arrays]]]  # by tower; and by lookup and holder

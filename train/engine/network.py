@@ -31,7 +31,7 @@ CPU_COMPILE_MAX_WEIGHTS, CPU_COMPILE_MIN_STEPS = 250_000, 500
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a step. The tensors are still on their device, and reading one waits for the step."""
+    """The result of a step. The tensors are still on their device, and reading one waits for the step."""
 
     loss: tf.Tensor
     watched: Tensors
@@ -111,7 +111,7 @@ class Network:
                 self.dense(rank)[name].assign(value)
 
     def copy_weights_from_chief(self) -> None:
-        """Other kinds of processor may round an initialiser's numbers otherwise, and copies must start equal."""
+        """Broadcast the first host's dense variables, as other processors may round an initialiser differently."""
         hosts = self.towers.hosts
         for name, variable in self.dense().items() if hosts.count > 1 else ():
             with hosts.group.scope("weights"), tf.device(hosts.cpu):

@@ -42,7 +42,7 @@ class State(Document):
         return replace(self, stale=self.stale + 1, plateau=self.plateau * drop)
 
     def pace(self, settings: Settings) -> float:
-        """Give the factor on the learning rates for the next step, from warm-up, decay and plateaus."""
+        """Give the learning rates' multiplier for the next step, from warm-up, decay and plateaus."""
         done = self.position.progress / (settings.epochs or DEFAULT_EPOCHS)
         decay = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.decay]
         return self.plateau * decay * min(1, (self.step + 1) / (settings.warmup_steps or 1))

@@ -54,6 +54,8 @@ def decided(tasks: Mapping[str, Figures], *, better: bool) -> str:
 
 
 class Gate:
+    """Checks the flags of `compare --gate`, and lists the rules that B breaks."""
+
     def __init__(
         self,
         min_gain: float | None,

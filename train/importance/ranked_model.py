@@ -44,6 +44,8 @@ class RankOptions:
 
 
 class RankedModel:
+    """A run whose fields are to be ranked, with a sample of its validation rows, or else of its training rows."""
+
     def __init__(self, run: Run, versions: Sequence[Version], towers: Towers, options: RankOptions) -> None:
         self.run, self.versions, self.towers, self.options = run, versions, towers, options
         self.stored = Stored(run, run.best)

@@ -1,4 +1,4 @@
-"""Runs a model over encoded rows. Validation, `evaluate`, `compare`, `predict`, `rank` and `export` all use it.
+"""Scores encoded rows with a model. Validation, `evaluate`, `compare`, `predict`, `rank` and `export` all use it.
 
 Shapes: B rows, and W logits over all of a model's tasks.
 """
@@ -48,7 +48,7 @@ def require_finite(logits: Logits) -> Logits:
 
 
 def row_weights(rows: Batch, negative_rate: float = 1.0) -> Floats:
-    """Give each row's weight in metrics. Negatives that were sampled at `negative_rate` are weighted back up."""
+    """Give each row's weight in metrics, [B]: its own, divided by `negative_rate` if its first label is 0."""
     return np.where(rows.labels[:, :1].all(1), 1, 1 / negative_rate) * (1 if rows.weight is None else rows.weight)
 
 
@@ -58,14 +58,14 @@ def blank(like: tf.Tensor) -> tf.Tensor:
 
 
 class Scorer:
-    """Gives a network's logits, outputs and metrics, with no dropout. Logits are on the scale of the unsampled logs."""
+    """Gives a network's logits, outputs and metrics, with no dropout. They need no correction for sampled negatives."""
 
     def __init__(self, network: Network) -> None:
         self.network, self.model, self.kinds = network, network.model, network.model.task_kinds
 
     @staticmethod
     def load(run: Run, towers: Towers, fields: Fields | None = None) -> "Scorer":
-        """Load the run's best model, frozen. Its tables are sharded if they were in training."""
+        """Load the run's best checkpoint for scoring, sharded as in training. `fields` replaces the run's own."""
         stored = Stored(run, run.best)
         build = partial(registry.build, stored.settings, fields or stored.fields)
         stored.restore(network := Network(build, towers, shard=run.best.sharded, frozen=True))
@@ -77,7 +77,7 @@ class Scorer:
         return np.concatenate(found) if found else np.empty((0, self.kinds[-1].place.stop), np.float32)
 
     def stream(self, parts: Sequence[PartReader]) -> Generator[tuple[Batch, Logits], None, None]:
-        """Score this host's share of the parts, a batch at a time, reading ahead. Raises `DataError` on overflow."""
+        """Yield this host's batches of the parts, each with its logits. Raises `DataError` if any is not finite."""
         hosts = self.network.towers.hosts
         order = Order(
             parts=parts,
@@ -94,7 +94,7 @@ class Scorer:
                 hosts.note_progress()
 
     def outputs_by_task(self, logits: tf.Tensor) -> Iterator[tuple[Kind, Tensors]]:
-        """Name the outputs: the main task's plainly, such as `score`; and of several tasks, each one's after it."""
+        """Yield the main task's outputs, such as `score`; then, if there are several tasks, each `score_<task>`."""
         named = [(kind, f"_{kind.task.name}") for kind in self.kinds if self.kinds[1:]]
         return ((kind, kind.outputs(logits[:, kind.place], suffix)) for kind, suffix in [(self.kinds[0], ""), *named])
 
@@ -105,7 +105,7 @@ class Scorer:
         return {name: tf.where(finite, each, blank(each)) for _, own in found for name, each in own.items()}
 
     def meters(self, parts: Sequence[PartReader], negative_rate: float = 1.0) -> list[Meter]:
-        """Measure each task over all hosts' rows. Every host gets the very same figures."""
+        """Score the parts, and return a filled `Meter` for each task. All hosts must call it, and get equal ones."""
         meters, hosts = [kind.meter() for kind in self.kinds], self.network.towers.hosts
         for batch, logits in self.stream(parts):
             weights = row_weights(batch, negative_rate)

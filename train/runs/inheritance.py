@@ -1,4 +1,4 @@
-"""Which fields of a warm start's data go on from the older run's, and which are new to it."""
+"""Decides which fields of a warm start's data keep the older run's weights, and which start anew."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,9 +47,10 @@ class Inheritance:
 
     @property
     def rescaled(self) -> dict[str, tuple[float, float]]:
-        """For `Fields.rescaled`: the numbers that go on, but that another lineage has fitted to other rows."""
+        """For `Fields.rescaled`: the kept numbers that the two runs scale differently, with a factor and an offset."""
         return {name: own for name, own in sorted(self._scalings.items()) if name not in self.changed and own != (1, 0)}
 
     @cached_property
     def kept(self) -> set[str]:
+        """The fields that both runs have, unchanged, and whose weights are loaded."""
         return {*self.older.record.fields.names} & {*self.newest.manifest.schema.fields} - self.changed

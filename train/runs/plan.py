@@ -1,4 +1,4 @@
-"""From a request to train to the run that it means: which data, which settings, and whether it goes on an older run."""
+"""Resolves a request to train into a plan: its data, its settings, and any run that it resumes or starts from."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -112,7 +112,7 @@ def _suggested(request: TrainRequest, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def choose_settings(request: TrainRequest, resumed: Run | None, hosts: int = 1) -> Settings:
-    """The request's changes, over the settings of its --model, or else of the run that it goes on or starts from."""
+    """The request's changes, over the settings of its --model, or else of the run that it resumes or starts from."""
     model = request.model
     if model is None and resumed:
         values = asdict(settings_of(resumed))

@@ -1,7 +1,7 @@
-"""Warm starts: load into a new network what an older run has for it.
+"""Initialises a new network from an older run's weights (--warm-start), though ids and fields may have changed.
 
-Table rows follow their field and value, and the inputs of a dense weight follow their field. A value that is new starts
-from its field's rare row. A field that is new starts with no effect on the scores.
+Embedding rows are matched by field and raw value, and a dense weight's inputs by field. A new value starts from its
+field's rare row. A new field starts with no effect on the scores. A weight that does not fit starts at random.
 """
 
 from collections import defaultdict
@@ -28,7 +28,7 @@ Sources = dict[int, NDArray[np.intp]]  # for each axis over fields: each index's
 
 
 def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] | None:
-    """Give each new index's place in the old axis, or -1. None if a field that goes on has another width now."""
+    """Map each index of a new axis to the old one, by field, or to -1. None if a `kept` field's width has changed."""
     before, after = (defaultdict[frozenset[str], list[int]](list) for _ in range(2))
     for places, owners in ((before, old), (after, new)):
         for at, owner in enumerate(owners):
@@ -45,7 +45,10 @@ def _align(old: Owners, new: Owners, kept: Collection[str]) -> NDArray[np.intp] 
 def _sources(
     shape: Sequence[int], old: Any, new: Any, kept: Collection[str], grown: Collection[tuple[int, int]]
 ) -> Sources | None:
-    """Align each axis over fields of a new weight with the older one, of this `shape`. None if it does not fit."""
+    """Map the weight `new` to the weight `old`, whose stored shape is `shape`. None if it does not fit.
+
+    `kept` names the fields that both runs have. `grown` has the old and new sizes of outputs that have gained classes.
+    """
     before, after = field_axes(old), field_axes(new)
     sizes = zip(shape, new.shape, strict=False)
     if before.keys() != after.keys() or len(shape) != len(new.shape):
@@ -85,7 +88,7 @@ class _WarmStart:
         return [name for name in self.fields.names if name not in self.inheritance.kept]
 
     def misfits(self, old: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Sources]]:
-        """The tables and weights that the checkpoint has nothing for, with the reasons; and the others' sources."""
+        """Return, by name, why each table or weight cannot be loaded; and the `Sources` of each weight that can."""
         reasons, sources = {}, {}
         classes = ((self.stored.fields.classes.get(name, ()), now) for name, now in self.fields.classes.items())
         grown = {(len(then), len(now)) for then, now in classes if now[: len(then)] == then}  # an output may gain these
@@ -116,7 +119,7 @@ class _WarmStart:
         return np.asarray(start)
 
     def _inherited_as(self, name: str) -> str | None:
-        """The field, or one that shares its ids, that goes on from the older run."""
+        """Name the field, or one that shares its ids, if the older run has it unchanged."""
         shares = self.fields.shares
         owner = shares.get(name, name)
         sharing = (owner, *(each for each in shares if shares[each] == owner))
@@ -138,6 +141,7 @@ class _WarmStart:
         return sources, same
 
     def rows(self, table: Table, parts: list[str], rows: Ids) -> Arrays:
+        """Give the starting values of these table rows, for each array in `parts`: "weights", then optimiser slots."""
         network, old = self.network, self.stored.ids[table.spec.name]
         sources, same = self._old_ids(table.spec.ids.ids_of(rows))
         found = old.rows_of(sources) >= 0
@@ -176,7 +180,11 @@ class _WarmStart:
 
 
 def warm_start(network: Network, run: Run, newest: Version) -> Stored:
-    """Set every weight of `network`, whose data is `newest`: from the run's best model if it fits, or at random."""
+    """Load into `network` what fits of the run's best checkpoint, and return that checkpoint.
+
+    `newest` is the latest version that `network` will train on. Optimiser state is loaded only if all weights fit and
+    the optimisers are the same. Raises `NothingFits` if no weight or no field can be carried over.
+    """
     stored, new = Stored(run, run.best), network.model
     start = _WarmStart(network, stored, Inheritance(run, newest))
     names = [name.removesuffix(".weights") for name in stored.checkpoint.arrays if name.endswith(".weights")]

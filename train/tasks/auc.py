@@ -121,7 +121,7 @@ class LogitCounts:
             return sigmoid(np.log(aucs / (1 - aucs)) + np.stack([-reach, reach]))
 
     def shares_beaten(self, labels: Floats, logits: Floats) -> Floats:
-        """For each of these rows, which must have been added: the share of the other class that scores lower."""
+        """For each of these rows, which must have been added, give the share of the other class that scores lower."""
         places = np.searchsorted(self._merged()[0], _keys(logits), side="right") - 1
         return np.asarray(self._shares()[2][labels.astype(np.intp), places])
 

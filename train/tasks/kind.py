@@ -1,5 +1,6 @@
-"""What every kind of task provides. A new kind is a subclass in a file of its own, and a line in `kinds.KINDS`.
+"""The base class of the kinds of task (0/1 label, real target, several classes): each one's loss, outputs and metrics.
 
+A new kind is a subclass in a file of its own, listed in `kinds.KINDS`. A truth is a row's true label or target.
 Shapes: N rows, and W logits of one task.
 """
 
@@ -25,19 +26,19 @@ if TYPE_CHECKING:
 
     from ctrmill.train.models.settings import ClickSettings
 
-Terms = dict[str, tuple[Floats, Floats | float]]
+Terms = dict[str, tuple[Floats, Floats | float]]  # by metric: numerators [N], and denominators [N] or one for all
 Answers = tuple[Floats, Floats]  # truths [N], and one model's logits for them [N, W]
 
 
 class Kind(ABC):
-    """A task, tied to its data's columns. Class methods need only stored `Figures`, and so no model."""
+    """One task of a model, bound to its label columns and logits. Class methods work on stored `Figures` alone."""
 
     name: ClassVar[str]  # the `kind` of its figures
     noun: ClassVar[str]  # for messages
     plural: ClassVar[str]
     metrics: ClassVar[tuple[Metric, ...]]  # the first picks the best model, unless `monitor` names another
     counts: ClassVar[tuple[str, ...]] = ("rows",)  # the figures that tables show before the metrics
-    watched: ClassVar[Metric]  # the one that `daily` checks
+    watched: ClassVar[Metric]  # the metric by which `daily` notices broken logs: see `day_fault`
 
     width = 1  # W
     mean, spread = 0.0, 1.0  # the loss is given (truth − mean) / spread
@@ -62,7 +63,7 @@ class Kind(ABC):
         """What the task should predict for each row, [N], or NaN where the row lacks it."""
 
     def truths(self, rows: Batch) -> Floats:
-        """Like `read`, and also NaN where the label that the task is `given` is not 1."""
+        """Like `read`, and also NaN where the task's condition `given`, such as a click before a conversion, fails."""
         given = self.task.given
         counts = rows.labels[:, self.fields.labels.index(given)] > 0 if given else True
         return np.where(counts, self.read(rows), np.nan).astype(np.float64)
@@ -81,14 +82,14 @@ class Kind(ABC):
 
     @abstractmethod
     def terms(self, truths: Floats, logits: Floats) -> Terms:
-        """For each metric that is a ratio of two weighted sums, each row's term above the line and below it."""
+        """Give each row's numerator and denominator, for each metric that is Σ weight × one / Σ weight × the other."""
 
     @abstractmethod
     def signals(self, truths: Floats) -> Iterator[Signal]:
-        """Figures of a day's truths, none of them NaN, that would show `daily` if their source had broken."""
+        """Yield statistics of a day's truths (no NaN), such as the click rate, for `daily` to compare across days."""
 
     def mean_loss(self, figures: Figures) -> float:
-        """The training loss that these figures amount to, or 0 if they are undefined."""
+        """Derive the mean training loss from the task's metrics. It is 0 if they are undefined."""
         return figures.logloss or 0.0
 
     def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
@@ -96,7 +97,7 @@ class Kind(ABC):
         return Meter(self)
 
     def shared_rows(self, other: "Kind", truths: Floats, theirs: Floats) -> NDArray[np.bool_] | None:
-        """The rows that count for both this task and another run's, or None if the two predict different things."""
+        """Mask [N] the rows that count for both this task and another run's. None if their truths differ."""
         return ~np.isnan(truths) if np.array_equal(truths, theirs, equal_nan=True) else None
 
     def compare(self, other: "Kind", a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
@@ -146,9 +147,10 @@ class Kind(ABC):
 
     @classmethod
     def day_fault(cls, now: Figures, usual: float, noise: Figures, drop: float, factor: float) -> str | None:
-        """Say why a day's logs look broken, if the served model's `watched` metric on them is much worse than `usual`.
+        """Return a reason if the served model's `watched` metric in `now` is far worse than `usual`, or else None.
 
-        A metric may fall by `drop`, or an error rise `factor` times, beyond half of its interval in `noise`.
+        The limit is `usual` − `drop` where higher is better, and otherwise `usual` × `factor`. To allow for chance, the
+        metric must miss it by over half the width of its 95% interval in `noise`.
         """
         metric = cls.watched
         value, interval = now.get(metric.key), noise.intervals.get(metric.key)

@@ -1,7 +1,8 @@
-"""Makes a folder appear whole, on a disk or in a remote store.
+"""Publishes an output folder atomically, on a disk or in a remote store such as S3: readers see all of it or none.
 
-Its files first go to a hidden folder beside it, the stage. On a disk they then take its name in one rename. A store
-cannot rename a folder, so it copies them in itself, and the marker `_UNFINISHED` keeps readers out meanwhile.
+Files are first written to a hidden folder beside it, the stage. On a disk, one rename then publishes them. In a remote
+store, or when adding to a folder, they move in one by one, and ctrmill's readers refuse the folder while it holds the
+marker `_UNFINISHED`. Most callers need only `new_folder`.
 """
 
 import logging
@@ -26,7 +27,7 @@ Existing = Literal["refuse", "replace", "keep"]  # what becomes of the files tha
 
 
 class Publisher:
-    """Write files under `stage`, from any process. Then `publish` them, and in any case `clear` the stage."""
+    """Publishes one folder. Write files under `stage`, from any process; `publish` them; and always `clear` after."""
 
     def __init__(self, folder: files.Location) -> None:
         folder = files.absolute(folder)
@@ -38,7 +39,8 @@ class Publisher:
     def publish(self, staged: Mapping[str, str], existing: Existing = "refuse", last: str | None = None) -> None:
         """Move files from the stage into the folder. `staged` maps each name in the folder to its path in the stage.
 
-        Where files appear one by one, the one named `last` comes after all others, to tell readers that they are whole.
+        Where files move one by one, `last` comes after all others, as a commit marker such as `_SUCCESS` must.
+        Raises `UsageError` if `existing` is "refuse" and the folder has files, or is "keep" and a name is taken.
         """
         remote = files.is_uri(self.folder)
         taken = f"{self.folder} is not empty, or another job is writing it. Choose another place."
@@ -54,7 +56,7 @@ class Publisher:
                 self._rename(staged, bool(held))
 
     def clear(self) -> None:
-        """Delete the stage, unless it holds the rest of files that have begun to replace others."""
+        """Delete the stage. After a replacement that failed halfway, warn and keep it: it has the other new files."""
         if self._half_replaced:
             message = f"{self.folder} was only partly replaced. The other new files are in {self.stage}."
             logging.getLogger("ctrmill").warning(message)  # and not `terminal`'s, as executors lack rich
@@ -98,7 +100,7 @@ class Publisher:
 
 @contextmanager
 def new_folder(location: files.Location, last: str | None = None, existing: Existing = "refuse") -> Iterator[str]:
-    """Give a local folder to fill, and publish it as `location` if the block ends with no error."""
+    """Yield a local folder to fill, and `Publisher.publish` it as `location` if the block ends with no error."""
     publisher = Publisher(location)
     remote, stage = files.is_uri(publisher.folder), files.join(publisher.stage, "files")
     local = Path(tempfile.mkdtemp(prefix="ctrmill-") if remote else stage)

@@ -21,7 +21,7 @@ class _Block:
 
 
 class Verdicts:
-    """The verdicts on some consecutive rows of a log. A row keeps the first reason that is found against it."""
+    """Which of some consecutive rows of a log are kept, and which rejected, each with the first reason found."""
 
     def __init__(self, path: str, lines: NDArray[np.int64], block: _Block | None = None) -> None:
         self.path, self.lines = path, lines  # each row's line number. In a typed log, rows count from 1

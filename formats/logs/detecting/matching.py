@@ -1,4 +1,4 @@
-"""Finds the wanted columns among a file's: by their names, or else by their order."""
+"""Matches the columns that a caller wants to a file's own: by the header's names, or with none, by position."""
 
 import difflib
 import re
@@ -37,29 +37,32 @@ def name_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a caller asks of logs. Only `names` is needed; the rest helps to tell how an unclear file is laid out."""
+    """The columns to read from a log, with optional hints for detecting its header, column order and formats."""
 
     names: tuple[str, ...]  # the columns to read
     order: tuple[str, ...] = ()  # all columns of a log that has no header; `_` skips one
-    outcomes: Collection[str] = ()  # the columns that an unlabelled log lacks
+    outcomes: Collection[str] = ()  # the labels, targets and weight, which an unlabelled log lacks
     # For each label, a function that marks the cells which cannot be one.
     labels: Mapping[str, Callable[[pa.StringArray], NDArray[np.bool_]]] = field(default_factory=dict)
     numbers: Collection[str] = ()  # the columns whose decimal mark matters
     times: Collection[str] = ()  # the columns of times that have no format
-    plain_text: bool = False  # a line has no columns: its words are the one list
+    plain_text: bool = False  # running text, for word2vec: the only column is the list of each line's words
 
     @cached_property
     def _known(self) -> set[str]:
         return {name_key(name) for name in (*self.names, *self.outcomes, *self.order)}
 
     def is_header(self, row: Row) -> bool:
-        """Whether a row holds most of these names, or mostly these; or made-up ones, such as _c0, _c1."""
+        """Whether a row is a header: over half its cells are our names, or the reverse; or it is like _c0, _c1."""
         named, read = len(self._known & set(map(name_key, row))), len({*self.names, *self.outcomes})
         return 2 * named > min(len(row), read) + (len(row) == 1 < len(self._known)) or is_generic_header(row)
 
 
 def match(sample: Sample, wanted: Wanted) -> Log:
-    """Find each wanted column in a file, or else in its partition folders. One that is absent raises a `DataError`."""
+    """Return a `Log` that says which column of the sampled file, or which partition folder, has each wanted name.
+
+    Raises `DataError` if a name is absent or repeated, or if the rows have the wrong number of cells.
+    """
     source, reading, header = sample.source, sample.source.reading, sample.header
     read = set(wanted.names)
     if not (header or sample.line_numbers):
@@ -86,7 +89,7 @@ def match(sample: Sample, wanted: Wanted) -> Log:
 
 
 def renamed(found: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
-    """The entries of `found` whose keys match these names, under the spelling in `names`."""
+    """Look up each of `names` in `found`, exactly or else by `name_key`. Those that are absent are left out."""
     folded = {name_key(name): value for name, value in found.items()}
     return {name: found.get(name, folded[name_key(name)]) for name in names if name_key(name) in folded}
 
@@ -129,7 +132,7 @@ def _by_name(sample: Sample, header: Row, wanted: Wanted, elsewhere: Collection[
 
 
 def _ends_empty(sample: Sample) -> bool:
-    """Whether a separator closes every row."""
+    """Whether every row ends with a separator, and so with an empty cell."""
     return not any(row[-1].strip() for row in sample.rows)
 
 

@@ -54,7 +54,7 @@ class Listing:
         return matches if sidecars else _without_sidecars(matches)
 
     def _remember(self, folder: str, own: bool) -> None:
-        """Note a folder's names. On Google, one above the logs is only probed, as a listing holds all below it."""
+        """Note a folder's names. On Google Cloud Storage, where listing is recursive, one above the logs is probed."""
         if folder not in self.names:
             whole = own or not folder.startswith(("gs://", "gcs://"))
             self.names[folder] = marks.names_in(folder) if whole else marks.probed(folder)
