@@ -13,11 +13,11 @@ from functools import cached_property
 import numpy as np
 
 from ctrmill.formats.core.columns.batch import Batch, rebatch
+from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.parts import PartReader, blank_rows, count_rows, read
-from ctrmill.train.data.prefetch import Prefetch
 
 DEFAULT_STREAMS = 8
 

@@ -13,10 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from ctrmill.formats.core.compute.machine import available_cores
-from ctrmill.formats.core.compute.threads import ordered_map
+from ctrmill.formats.core.compute.threads import Prefetch, ordered_map
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Share
-from ctrmill.train.data.prefetch import Prefetch
 from ctrmill.train.devices.hosts import Channel
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings.lookups import Lookup, Wanted, padded

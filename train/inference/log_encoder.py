@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage import files
@@ -22,7 +23,6 @@ from ctrmill.formats.logs.source import find_files
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY
 from ctrmill.train.data.parts import blank_rows
-from ctrmill.train.data.prefetch import Prefetch
 from ctrmill.train.inference.scorer import require_click_model
 from ctrmill.train.runs.run import Run
 

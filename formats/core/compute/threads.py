@@ -3,21 +3,43 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from threading import Event
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
-    """Yield `items`, while another thread makes the next one. No item may be None."""
-    source = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(next, source, None)
-        while (item := pending.result()) is not None:
-            pending = pool.submit(next, source, None)
-            yield item
+class Prefetch(Generic[T]):
+    """Makes an iterator's items on another thread. It starts at once, and stays `depth` items ahead.
+
+    An error reaches the consumer in its item's place. A `with` block gives the items, and ends with `finish`.
+    """
+
+    def __init__(self, items: Iterable[T], depth: int) -> None:
+        iterator = iter(items)
+        self._fetch = lambda: list(islice(iterator, 1))
+        self._pool = ThreadPoolExecutor(1, "ctrmill-feed")
+        self._coming = deque(self._pool.submit(self._fetch) for _ in range(depth))
+
+    def __iter__(self) -> Generator[T, None, None]:
+        try:
+            while fetched := self._coming.popleft().result():
+                self._coming.append(self._pool.submit(self._fetch))
+                yield fetched[0]
+        finally:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Iterator[T]:
+        return iter(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+
+    def finish(self) -> None:
+        """Wait for the items that have been asked for. Hosts that make them together must all make the same number."""
+        self._pool.shutdown()
 
 
 def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int, stop: Event | None = None) -> Iterator[R]:

@@ -7,14 +7,13 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from threading import Event
 
 import numpy as np
 
-from ctrmill.formats.core.compute.threads import prefetch
+from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.logs.decoding import typed_files
 from ctrmill.formats.logs.opening import lines, plain_text, unpacked
 from ctrmill.formats.logs.opening.log import Log
@@ -88,7 +87,7 @@ def _digested(
 def unpack(log: Log, folder: str, piece_bytes: int, stop: Event | None = None) -> Scan:
     """`scan` for a whole log that cannot be cut. It also saves the rows in `folder`, as pieces of about this size."""
     digests, chunks = bytearray(), lines.chunks(log.source)
-    with closing(prefetch(iter(lambda: list(islice(chunks, _CHUNKS_AHEAD)), []))) as inflated:  # on a thread of its own
+    with Prefetch(iter(lambda: list(islice(chunks, _CHUNKS_AHEAD)), []), 1) as inflated:  # on a thread of its own
         blocks = line_blocks(Piece(log), _digested(chain.from_iterable(inflated), digests, 0, None, stop))
         saved = tuple(unpacked.save(blocks, folder, piece_bytes))
     return Scan(0, 0, sum(file.rows for file in saved), sum(file.lines for file in saved), bytes(digests), saved)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.columns.batch import gathered
-from ctrmill.formats.core.compute.threads import prefetch
+from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage.filesystems import StoreError, is_uri
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Batches, Chunk, Codec, skip_rows
@@ -108,6 +108,6 @@ class Parquet(Codec):
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
             # Arrow encodes a file on one thread. Another can meanwhile gather the next row group.
             groups = (pa.Table.from_batches(own, schema) for own in gathered(batches, lambda b: b.nbytes, _GROUP_BYTES))
-            with closing(prefetch(groups) if threads > 1 else groups) as ready:
+            with Prefetch(groups, 1) if threads > 1 else closing(groups) as ready:
                 for group in ready:
                     writer.write_table(group)

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.order import Order, Position
 from ctrmill.train.data.parts import PartReader
-from ctrmill.train.data.prefetch import Prefetch
 
 SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=6).filter(sum)
 
