@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import CtrmillError, UsageError
+from ctrmill.formats.core.storage.locks import heartbeat
 from ctrmill.train.devices import ports
 from ctrmill.train.devices.collectives import Group
 
@@ -123,24 +124,16 @@ class Hosts:
         """Restart the `watchdog`'s clock."""
         self._progressed = time.monotonic()
 
-    @contextmanager
-    def watchdog(self) -> Iterator[None]:
+    def watchdog(self) -> AbstractContextManager[None]:
         """End this process after an hour with no progress. A peer that hangs would leave it waiting for ever."""
-        done = threading.Event()
 
-        def watch() -> None:
-            while not done.wait(SILENCE_SECONDS / 60):
-                if time.monotonic() - self._progressed > SILENCE_SECONDS:
-                    terminal.stderr.print(f"error: Nothing has happened for {SILENCE_SECONDS} seconds. {LOST}")
-                    os._exit(CtrmillError.exit_code)
+        def check() -> None:
+            if time.monotonic() - self._progressed > SILENCE_SECONDS:
+                terminal.stderr.print(f"error: Nothing has happened for {SILENCE_SECONDS} seconds. {LOST}")
+                os._exit(CtrmillError.exit_code)
 
         self.note_progress()
-        if self.count > 1:
-            threading.Thread(target=watch, name="ctrmill-watchdog", daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+        return heartbeat(check, SILENCE_SECONDS / 60) if self.count > 1 else nullcontext()
 
 
 alone = cache(Hosts)

@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import subprocess
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 import ctrmill
 from ctrmill.train.devices import ports
+from ctrmill.train.devices.hosts import Hosts
 from ctrmill.train.runs.run import Run
 from tests.support.processes import python
 from tests.support.rows import SCHEMA, assert_same, rows, version, weights
@@ -151,3 +153,13 @@ def test_two_sharded_hosts_each_read_half_stay_flat_keep_to_their_address_and_ma
         assert sizes[-1] < sizes[-2] + 50e6
         assert own[-1]["valid"] == lines[0][-1]["valid"] == pytest.approx(alone.valid, abs=1e-4)
     assert_same(weights(tmp_path / "two"), weights(tmp_path / "one"), 1e-3)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_host_that_makes_no_progress_ends_its_process_only_in_a_cluster(count, monkeypatch):
+    ended, host = threading.Event(), Hosts()
+    monkeypatch.setattr(host, "count", count)
+    monkeypatch.setattr("ctrmill.train.devices.hosts.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("os._exit", lambda code: ended.set())
+    with host.watchdog():
+        assert ended.wait(30 if count > 1 else 0.3) == (count > 1)
