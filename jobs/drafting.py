@@ -9,22 +9,13 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.logs import source
-from ctrmill.formats.logs.applying.inspection import check_logs
+from ctrmill.formats.logs.applying.saved_flags import can_read
 from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.draft.writing import Drafted, draft
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Reading
 
 CRITEO = "criteo"
-
-
-def _reads(recipe: Recipe, logs: frames.PathsOrFrame, reading: Reading) -> bool:
-    first = source.find_files(logs, reading)[0]
-    try:
-        check_logs([first.head(source.SAMPLE_ROWS) if isinstance(first, frames.Frame) else first], recipe, reading)
-    except DataError:
-        return False
-    return True
 
 
 def _predicts(recipe: Recipe, names: Sequence[str]) -> bool:
@@ -40,7 +31,7 @@ def choose(logs: Any, path: str, reading: Reading, labels: Sequence[str], target
             raise UsageError(f"{path} predicts {', '.join(earlier.outcomes)}. Edit it, or delete it for a new draft.")
         terminal.log.info(f"Using {path}. Delete it for a new draft.")
         return path
-    if _predicts(criteo, named) and _reads(criteo, given, reading):
+    if _predicts(criteo, named) and can_read(source.find_files(given, reading)[:1], criteo, reading):
         return CRITEO
     drafted = draft(given, reading, labels, targets)
     if drafted.like_criteo and not named:  # so its own error names the flag that these logs need

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.columns.batch import rebatch
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.summaries import Floats
 from ctrmill.formats.features.transforms import DECIMALS
@@ -90,13 +91,8 @@ class NumberSample:
     """A sample of a version's numeric fields: its first training rows."""
 
     def __init__(self, version: Version) -> None:
-        manifest, chunks, rows = version.manifest, [], 0
-        for batch in split_rows(version, "train"):
-            chunks.append(batch.dense[: SAMPLE_ROWS - rows].astype(np.float64))
-            rows += len(chunks[-1])
-            if rows == SAMPLE_ROWS:
-                break
-        self.stored = dict(zip(manifest.schema.dense, np.concatenate(chunks).T, strict=True)) if rows else {}
+        manifest, rows = version.manifest, next(rebatch(split_rows(version, "train"), SAMPLE_ROWS), None)
+        self.stored = dict(zip(manifest.schema.dense, rows.dense.T.astype(np.float64), strict=True)) if rows else {}
         rules = version.recipe.numeric
         # Two versions' numbers can be compared only if all that comes before and after the scaling is the same.
         self.meanings = {name: (rule.build(0).log, rule.default, rule.clamp) for name, rule in rules.items()}

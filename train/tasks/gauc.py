@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
+from ctrmill.formats.core.columns.batch import gathered
 from ctrmill.formats.features.vocabulary import hash_values
 from ctrmill.train.tasks.auc import LogitCounts
 from ctrmill.train.tasks.figures import Codes
@@ -65,14 +66,11 @@ class Groups:
     def _partitions(self) -> Iterator[Iterator[pa.RecordBatch]]:
         def read(path: Path) -> Iterator[pa.RecordBatch]:
             with open(path, "rb") as file:
-                held: list[pa.RecordBatch] = []
                 while file.peek(1):
-                    held += pa.ipc.open_stream(file)
-                    if sum(map(len, held)) >= PARTITION_ROWS or not file.peek(1):
-                        yield pa.concat_batches(held)
-                        held = []
+                    yield from pa.ipc.open_stream(file)
 
-        return (read(path) for path in self._files if path.exists()) if self._files else iter([iter(self._held)])
+        groups = (gathered(read(path), len, PARTITION_ROWS) for path in self._files if path.exists())
+        return (map(pa.concat_batches, each) for each in groups) if self._files else iter([iter(self._held)])
 
     def aucs(self) -> tuple[Ratio, Ratio]:
         """By segment: the mean AUC of the groups that have both classes; and the share of groups that have only one.

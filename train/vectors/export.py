@@ -8,13 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrmill.formats.core import terminal
+from ctrmill.formats.core.columns.arrays import matrix_lists
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files, outputs
 from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.results import ExportedVectors
-from ctrmill.train.vectors.trained import Matrix, Vectors
+from ctrmill.train.vectors.trained import Vectors
 
 PROJECTED = 100_000  # the commonest values; the projector shows no more
 
@@ -37,12 +38,6 @@ def _names(vectors: Vectors) -> pa.StringArray:
     return names
 
 
-def _decimals(matrix: Matrix) -> pa.ListArray:
-    """Spell each number as the shortest decimal that reads back as the same float."""
-    offsets = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, pa.array(matrix.ravel()).cast(pa.string()))
-
-
 def _write_rows(file: BinaryIO, *pieces: pa.Array | str) -> None:
     """Write each row's pieces end to end, and then a line break."""
     rows = pc.binary_join_element_wise(*(pc.cast(piece, pa.binary()) for piece in (*pieces, "\n", "")))
@@ -63,7 +58,7 @@ def _write(vectors: Vectors, names: pa.StringArray, folder: Path) -> None:
         metadata.write(b"value\tcount\n")
         for places in chunks(len(vectors)):
             matrix, own = vectors.at(places).astype("<f4"), names.take(places)
-            decimals = _decimals(matrix)
+            decimals = matrix_lists(matrix).cast(pa.list_(pa.string()))  # the shortest that read back exactly
             _write_rows(text, own, " ", pc.binary_join(decimals, " "))
             packed = pa.Array.from_buffers(pa.binary(4 * vectors.dim), len(places), [None, pa.py_buffer(matrix)])
             _write_rows(binary, own, " ", packed)

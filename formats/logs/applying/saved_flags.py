@@ -37,7 +37,8 @@ def command_line(flags: Mapping[str, Any]) -> str:
     return " ".join(f"--{name.replace('_', '-')}{value}" for name, value in zip(flags, values, strict=True))
 
 
-def _can_read(found: Inputs, recipe: Recipe, reading: Reading) -> bool:
+def can_read(found: Inputs, recipe: Recipe, reading: Reading) -> bool:
+    """Whether the logs' first rows fit the recipe, with these flags."""
     try:
         check_logs(found, recipe, reading)
     except DataError:
@@ -52,7 +53,7 @@ def inherit(found: Inputs, recipe: Recipe, given: Reading, settings: Mapping[str
         return given
     found = [found[index] for index in evenly_spaced(len(found), _TRIED_LOGS)]
     usual = _SILENT & set(flags)
-    if "columns" in flags and _can_read(found, replace(recipe, columns=()), given):  # the logs name their own
+    if "columns" in flags and can_read(found, replace(recipe, columns=()), given):  # the logs name their own
         usual.remove("columns")
     choices = [set(names) for count in range(len(flags) + 1) for names in combinations(flags, count)]
     choices.sort(key=lambda names: ("decimal" not in names, len(usual - names), len(names - usual)))
@@ -60,7 +61,7 @@ def inherit(found: Inputs, recipe: Recipe, given: Reading, settings: Mapping[str
     def taken(names: set[str]) -> dict[str, Any]:
         return {name: value for name, value in flags.items() if name in names}
 
-    chosen = next((names for names in choices if _can_read(found, recipe, replace(given, **taken(names)))), usual)
+    chosen = next((names for names in choices if can_read(found, recipe, replace(given, **taken(names)))), usual)
     if chosen:
         terminal.log.info(f"Reading with {command_line(taken(chosen))}, as the earlier logs were.")
     if "decimal" in usual - chosen:
