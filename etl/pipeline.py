@@ -144,9 +144,8 @@ def _inherited(request: PrepareRequest, buckets: Sequence[count.MergeReport]) ->
         return None, 0
     lost = sum((each.forgotten for each in buckets), np.zeros((2, len(names)), np.int64))
     forgotten = {name: Forgotten(*own) for name, own in zip(names, lost.T.tolist(), strict=True)}
-    return ParentVocabulary(parent.vocabulary, parent.manifest.ids, parent.manifest.fields, forgotten), int(
-        lost[0].sum()
-    )
+    vocabulary = ParentVocabulary(parent.vocabulary, parent.manifest.ids, parent.manifest.fields, forgotten)
+    return vocabulary, int(lost[0].sum())
 
 
 def _completed(field: FieldSummary, recipe: Recipe, distinct: dict[str, int], written: write.Written) -> FieldSummary:

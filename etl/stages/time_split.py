@@ -28,9 +28,7 @@ _PROBES = 1024  # instants tried in each round of the search for a cut
 class TimeSplit:
     cuts: tuple[int, int]  # the first instants of the validation split and of the test split, or `NEVER`
     starts: Numbers  # [pieces + 1, 3]: each split's rows in the pieces before each piece, and then in all
-    carried: (
-        int  # the first pieces, whose rows an earlier version held out. They are for training, whatever their times
-    )
+    carried: int  # how many pieces, the first ones, come from --carry. They are for training, whatever their times
 
     def ranker(self, piece: int) -> Callable[[Block], Ranks] | None:
         """Ranks the rows of a piece's blocks, which must come in order. None for a piece of --valid or --test."""

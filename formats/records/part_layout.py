@@ -19,10 +19,8 @@ class Layout:
     """Converts between a `Batch` and a format's columns: one for each field in Parquet, and lists in the others."""
 
     def __init__(self, schema: Schema, format: Format) -> None:
-        self._schema, self._names = (
-            schema,
-            {"labels": schema.all_labels, "dense": schema.dense, "sparse": schema.sparse},
-        )
+        self._schema = schema
+        self._names = {"labels": schema.all_labels, "dense": schema.dense, "sparse": schema.sparse}
         names, first_cross = schema.features, len(schema.sparse) - len(schema.crosses)
         # A column's name, its matrix, and the matrix's column or columns that it holds.
         self._groups: list[tuple[str, str, int | slice]]

@@ -108,9 +108,9 @@ class _Renumbered(Version):
 
     ids: IdMap
 
-    def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:
+    def read(self, part: Part) -> Iterator[Batch]:
         schema = self.manifest.schema
-        for batch in super().read(part, skip):
+        for batch in super().read(part):
             sparse = np.empty_like(batch.sparse)
             for at, name in enumerate(schema.sparse):
                 sparse[:, at] = self.ids.field(name)(batch.sparse[:, at])[0]

@@ -60,10 +60,10 @@ class Version:
         splits = self.manifest.splits | {"valid": Split(), "test": Split()}
         return replace(self, manifest=replace(self.manifest, splits=splits))
 
-    def read(self, part: Part, skip: int = 0) -> Iterator[Batch]:
-        """Yield a part's rows after the first `skip`, in order. Raises `StoredError` if the part is damaged."""
+    def read(self, part: Part) -> Iterator[Batch]:
+        """Yield a part's rows, in order. Raises `StoredError` if the part is damaged."""
         manifest = self.manifest
-        return parts.read_part(self.path, part, manifest.schema, manifest.format, manifest.compression, skip=skip)
+        return parts.read_part(self.path, part, manifest.schema, manifest.format, manifest.compression)
 
 
 def version_ids(store: str) -> list[str]:

@@ -94,10 +94,10 @@ class DeepSettings(ModelSettings):
         sizes_fit = least <= len(units) <= MAX_LAYERS and all(1 <= size <= MAX_UNITS for size in units)
         self.require(sizes_fit, key, f"{least} to {MAX_LAYERS} sizes, each from 1 to {MAX_UNITS}")
 
-    def require_counts(self, *keys: str, least: int = 1) -> None:
-        """Refuse a number of layers or of experts that is under `least` or over `MAX_LAYERS`."""
+    def require_counts(self, *keys: str) -> None:
+        """Refuse a number of layers or of experts that is under 1 or over `MAX_LAYERS`."""
         for key in keys:
-            self.require(least <= getattr(self, key) <= MAX_LAYERS, key, f"from {least} to {MAX_LAYERS}")
+            self.require(1 <= getattr(self, key) <= MAX_LAYERS, key, f"from 1 to {MAX_LAYERS}")
 
     @property
     def dropouts(self) -> tuple[float, ...]:

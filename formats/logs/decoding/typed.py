@@ -112,14 +112,10 @@ def column(batch: pa.RecordBatch, name: str) -> pa.Array:
 
 def reached(columns: Mapping[str, pa.Array], name: str) -> pa.Array:
     """`column`, among columns that may differ in length. It is a single null if none of them holds the name."""
+    if name in columns:
+        return columns[name]
     tops = top_columns([name], list(columns))
-    return (
-        columns[name]
-        if name in columns
-        else column(pa.record_batch({tops[0]: columns[tops[0]]}), name)
-        if tops
-        else pa.nulls(1)
-    )
+    return column(pa.record_batch({tops[0]: columns[tops[0]]}), name) if tops else pa.nulls(1)
 
 
 def of_records(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -8,6 +8,7 @@ import string
 import tempfile
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
 
@@ -60,10 +61,8 @@ def _log_files(folder: str) -> list[str]:
     """The names of the last checkpoint's files, and of the commits since."""
     first, pointer = 0, files.join(folder, _LOG, "_last_checkpoint")
     if files.exists(pointer):
-        try:
+        with suppress(ValueError, KeyError, TypeError):  # it is only a hint, and may be half written
             first = int(json.loads(files.read_bytes(pointer))["version"])
-        except (ValueError, KeyError, TypeError):  # it is only a hint, and may be half written
-            first = 0
     found = (_LOG_FILE.fullmatch(entry.base_name) for entry in files.children(files.join(folder, _LOG)))
     sidecars = [f"_sidecars/{entry.base_name}" for entry in files.children(files.join(folder, _LOG, "_sidecars"))]
     return [f"{_LOG}/{name}" for name in [each[0] for each in found if each and int(each[1]) >= first] + sidecars]
