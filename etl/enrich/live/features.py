@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrmill.etl.enrich.blocks import RowStep, only, with_columns
-from ctrmill.etl.enrich.clocks import MINUTE, NEVER
+from ctrmill.etl.enrich.clocks import MINUTE, NEVER, SECOND
 from ctrmill.etl.enrich.columns import Column, Columns, has_key, key_of
 from ctrmill.etl.enrich.live import inputs
 from ctrmill.etl.enrich.live.inputs import Given, Sent
@@ -25,6 +25,7 @@ from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup, JoinStep, Outcom
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import times
 from ctrmill.formats.logs.decoding import typed
+from ctrmill.formats.logs.decoding.json_values import limit_repeats
 
 RESENT = 10 * MINUTE  # for so long, a row with no time that comes again is taken for the same event
 INSTANT, MARK, IS_NOW = "_ctrmill_instant", "_ctrmill_mark", "_ctrmill_is_now"  # in a batch, beside what was sent
@@ -65,7 +66,7 @@ class Rules:
     outcomes: Mapping[str, tuple[OutcomeStep, Sent]]  # by name
     joins: Mapping[str, RowStep]  # by place
     end: int  # of the state, which has all the events up to then
-    read_until: int  # and holds back those up to this time
+    read_until: int  # the end of its logs. It holds back the events after `end`, and any strays after this time
     decimal: str | None
     knows_columns: bool  # of the events. With no state, it knows only those that the spec names
     _routes: dict[object, Route] = field(default_factory=dict)
@@ -168,7 +169,8 @@ class Features:
     rules: Rules
     shelves: Mapping[str, Shelf]  # each measure's by its place, and those that `_shelf` adds
     rows: int  # the order of the next event
-    newest: int
+    newest: int = -NEVER  # the time of the newest event that callers have sent
+    last_held: int = -NEVER  # and of the last that the state holds back
 
     def _shelf(self, name: str) -> Shelf:
         return self.shelves.get(name) or Shelf()
@@ -208,7 +210,8 @@ class Features:
         A column that is made only from shared values is computed once, and is shared too.
         """
         rules, given, time = self.rules, self.rules.events.named(given), self.rules.events.time
-        (chosen, needed, steps), instants = rules.route(tuple(names), everything), np.array([now])
+        chosen, needed, steps = rules.route(tuple(names), everything)
+        instants = rules.events.clock.start(np.array([now]))
         if time in needed or typed.top_columns([time.name], list(given)):
             given[time.name], instants, _ = rules.events.timed(given, now)
         if instants.min() < rules.end:
@@ -217,13 +220,14 @@ class Features:
         for step in steps:
             read = {own.slot: values[own.slot] for own in _reads(step)}
             row = np.zeros(max(map(len, (instants, *read.values()))), np.int64)
+            limit_repeats(read.values(), len(row))
             rows = self._applied(step, _batch({"row": pa.array(row), "time": pa.array(row + instants)} | read), needed)
             values |= {own.slot: rows[own.slot] for own in _makes(step) if own in needed}
         return {name: values[own.slot] if own in needed else typed.reached(given, name) for name, own in chosen.items()}
 
     def warm_up(self, now: int) -> None:
         """Take in made-up rows, ask about them, and forget them. That compiles the kernels before any request."""
-        features, rules, now = self, self.rules, max(now, self.rules.read_until + 1, self.rules.end + 1)
+        features, rules, now = self, self.rules, max(now, self.rules.read_until + SECOND, self.rules.end + 1)
         for at, outcome in enumerate([None, *rules.outcomes, None] * 2):
             plain = (own for own in rules.sent(outcome).columns if own.is_text or pa.types.is_integer(own.type))
             given = {own.name: pa.array(["1"]) for own in plain if own != rules.sent(outcome).time}
@@ -231,10 +235,11 @@ class Features:
                 features = features.taking(outcome, rules.batch(outcome, [{"": at}], given, now + at), now + at)[0]
                 features.values(given, (), now + at + 1, everything=True)
 
+    def _numbered(self, batch: pa.RecordBatch, values: dict[str, pa.Array]) -> pa.RecordBatch:
+        return _batch({"row": pa.array(self.rows + np.arange(len(batch))), "time": batch[INSTANT]} | values, len(batch))
+
     def _rows(self, sent: Sent, batch: pa.RecordBatch, columns: Iterable[Column]) -> pa.RecordBatch:
-        given = dict(zip(batch.schema.names, batch.columns, strict=True))
-        base = {"row": pa.array(self.rows + np.arange(len(batch))), "time": batch[INSTANT]}
-        return _batch(base | sent.typed(given, columns), len(batch))
+        return self._numbered(batch, sent.typed(dict(zip(batch.schema.names, batch.columns, strict=True)), columns))
 
     def _likeness(self, rows: pa.RecordBatch) -> np.ndarray:
         """Hash events by their times and the values that facts are made from, however those were spelled."""
@@ -244,10 +249,11 @@ class Features:
         return sum((hashed(each.keys(rows)) * (2 * at + 3) for at, each in enumerate(own)), np.asarray(rows["time"]))
 
     def holding(self, held: pa.RecordBatch) -> "Features":
-        """Take in events that the state holds back. Callers may have sent them too."""
-        rows = self._rows(self.rules.events, held, self.rules.logged)
+        """Take in events that the state holds back, with their cells as they are. Callers may have sent them too."""
+        rows = self._numbered(held, {column.slot: held[column.name] for column in self.rules.logged})
         marks = pa.record_batch({"key": self._likeness(rows), "at": rows["time"]})
-        return self._added([(_HELD, marks)])._with_events(rows)
+        last = max(self.last_held, int(np.max(rows["time"])))
+        return replace(self, last_held=last)._added([(_HELD, marks)])._with_events(rows)
 
     def taking(
         self, outcome: str | None, batch: pa.RecordBatch, now: int
@@ -258,9 +264,10 @@ class Features:
         late = at <= (rules.end if outcome is None else rules.covered)
         seen, order = self._shelf(name).has(marks, RESENT - at), np.lexsort((at, marks))  # the facts' times are negated
         seen[order[1:]] |= (np.diff(marks[order]) == 0) & (np.diff(at[order]) < RESENT)
-        if outcome is None and (early := at <= rules.read_until).any():
-            held = self._shelf(_HELD).has(self._likeness(self._rows(sent, batch, rules.logged)), at + 1)
-            seen |= early & (held | batch[IS_NOW].to_numpy(zero_copy_only=False))
+        if outcome is None and at.min() <= self.last_held:
+            seen |= self._shelf(_HELD).has(self._likeness(self._rows(sent, batch, rules.logged)), at + 1)
+        if outcome is None:  # a log has these events under times of its own, which may be cut to the second
+            seen |= (at < rules.read_until + SECOND) & batch[IS_NOW].to_numpy(zero_copy_only=False)
         batch = only(batch, ~(late | seen))
         counts = Counter(accepted=len(batch), repeated=int((seen & ~late).sum()), too_late=int(late.sum()))
         if not len(batch):

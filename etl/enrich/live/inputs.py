@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrmill.etl.enrich.blocks import grouped
-from ctrmill.etl.enrich.clocks import MINUTE
+from ctrmill.etl.enrich.clocks import MINUTE, Clock
 from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.live.shelves import hashed
 from ctrmill.formats.core.columns.arrays import Ints
@@ -69,6 +69,7 @@ class Sent:
     columns: Columns
     time: Column
     example: str  # of a time, as the log spells it
+    clock: Clock  # cuts the present to the minute, the hour or the day, if the log's times are so coarse
 
     def named(self, given: Given) -> dict[str, pa.Array]:
         """Respell the names that differ from the log's only in case or punctuation."""
@@ -82,12 +83,13 @@ class Sent:
     def timed(self, given: Given, now: int) -> tuple[pa.Array, Ints, np.ndarray]:
         """Each row's time, with `now` where it has none: as the log spells it; as an instant; and whether it is now."""
         name, format, values = self.time.name, self._format(self.time), typed.reached(given, self.time.name)
+        latest, now = now + AHEAD, int(self.clock.start(np.array([now]))[0])
         if values.null_count == len(values):
             instants, absent = np.full(len(values), now), np.ones(len(values), bool)
         else:
             absent = (instants := _instants(name, values, format)) == times.MISSING
             _refuse(name, values, absent & cells.to_mask(values.is_valid()), "must be a time, or be left out")
-            _refuse(name, values, instants > now + AHEAD, f"may be at most {AHEAD // MINUTE} minutes in the future")
+            _refuse(name, values, instants > latest, f"may be at most {AHEAD // MINUTE} minutes in the future")
         if absent.any():
             spelled = format.spell(now, "" if pa.types.is_temporal(self.time.type) else self.example)
             values = pc.if_else(absent, spelled, cells.text(values))
@@ -112,7 +114,8 @@ class Sent:
                         instants == times.MISSING, instants, clock * times.MICROS + instants % times.MICROS
                     )
                 return pa.array(instants, pa.timestamp("us"), mask=instants == times.MISSING).cast(kind, safe=False)
-            found = values if column.is_text and _is_clean(values) else conformed(values, kind, format.zone)
+            found = values if pa.types.is_nested(values.type) or _is_clean(values) else conformed(values, pa.string())
+            found = found if column.is_text else conformed(found, kind, format.zone)  # so "" is missing in any type
         except (pa.ArrowException, AttributeError) as error:
             raise DataError(f"'{name}' must fit its type in the logs, {kind}: {error!s:.200}") from None
         if column.number_for:

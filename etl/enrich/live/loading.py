@@ -14,7 +14,7 @@ from ctrmill.etl.engines.base import Batches, Engine
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.etl.enrich import blocks, expressions, job, lookups, plan, reading
 from ctrmill.etl.enrich import state as states
-from ctrmill.etl.enrich.clocks import NEVER, Times
+from ctrmill.etl.enrich.clocks import NEVER, SECOND, Clock, Times
 from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.live.features import INSTANT, Features, Rules
 from ctrmill.etl.enrich.live.inputs import Sent
@@ -73,7 +73,9 @@ def _shelf(engine: Engine, state: State, measure: Measure) -> Shelf:
 
 @dataclass(frozen=True)
 class Files:
-    spec: str
+    """Where a server's features start from."""
+
+    spec: str  # the path of the spec, which names the side tables
     state: str | None  # the folder of `enrich --state`
 
     def _read(self) -> tuple[Spec, dict[str, str]]:
@@ -96,6 +98,7 @@ class Files:
         )
 
     def load(self) -> Features:
+        """The features just after the state's logs end; with no state, empty ones."""
         (spec, paths), has_state = self._read(), self.has_state
         with ExitStack() as stack:
             empty = stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrmill-"))
@@ -117,7 +120,7 @@ class Files:
             rules = _rules(engine, state, spec, events, sides)
             measures = [each for group in rules.plan.keys for each in group.measures]
             measures += [step.measure for step, _ in rules.outcomes.values()]
-            features = Features(rules, {own.place: _shelf(engine, state, own) for own in measures}, record.rows, -NEVER)
+            features = Features(rules, {own.place: _shelf(engine, state, own) for own in measures}, record.rows)
             for rows in (rows for path in held.held for rows in states.read_table(path) if len(rows)):
                 features = features.holding(rows.rename_columns({states.INSTANT: INSTANT})).tidied().tidied(sealed=True)
             return features
@@ -140,7 +143,8 @@ def _rules(engine: Engine, state: State, spec: Spec, events: LogTable, sides: di
 
     def sent(table: LogTable, place: str) -> Sent:
         assert table.time
-        return Sent(table.columns, table.time, seen[place].example)
+        unit = seen[place].unit if seen[place].lasts else 1
+        return Sent(table.columns, table.time, seen[place].example, Clock(spec.zone, unit if unit > SECOND else 1))
 
     places = ((step, step.measure.place) for step in made.of_kind(OutcomeStep))
     outcomes = {step.column.name: (step, sent(sides[place], place)) for step, place in places}

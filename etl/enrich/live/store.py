@@ -19,14 +19,14 @@ from ctrmill.etl.enrich.live.journal import Entry, Journal
 from ctrmill.etl.enrich.live.loading import Files
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import gathered
-from ctrmill.formats.core.errors import CtrmillError, DataError, UsageError
+from ctrmill.formats.core.errors import CtrmillError, DataError, StoredError, UsageError
 from ctrmill.formats.features import times
 
 REPLAY_BYTES = 4 << 20  # of entries that are applied as one
-PAUSE = 5.0  # seconds for which readers leave alone a journal that has failed
 
 
 def now() -> int:
+    """The microseconds since 1970."""
     return time.time_ns() // 1000
 
 
@@ -59,7 +59,8 @@ class LiveStore:
     """Threads may share it. Call `refresh` and `compact` now and then, each from one thread of its own."""
 
     def __init__(self, files: Files, journal: Journal) -> None:
-        self.files, self.journal, self._lock, self._failed = files, journal, threading.Lock(), -PAUSE
+        self.files, self.journal, self._lock = files, journal, threading.Lock()
+        self._is_behind = False  # the journal has failed, and readers leave it alone until `refresh` can read it
         self._tried = self._seen = None  # the files' stamps: when they were last loaded, and last looked at
         self._fault = ""  # of that load
         with suppress(CtrmillError, OSError):  # `load` says better what is wrong
@@ -68,7 +69,7 @@ class LiveStore:
             if (end := journal.trimmed()) is not None:
                 raise UsageError(
                     f"{journal.name} has only the events after {times.isoformat(end)}, and no state of `enrich` was "
-                    "found for those before. Give its folder with --from."
+                    "found for those before. Give its folder with --from, or delete the journal to start anew."
                 )
             terminal.log.warning("There is no state of `enrich` to start from, so histories and counts start empty.")
         try:
@@ -104,19 +105,26 @@ class LiveStore:
     def _catch_up(self) -> None:
         self._features, self._position = self._caught_up(self._features, self._position)
 
+    def _follow(self) -> None:
+        try:
+            if self.journal.page(self._position):
+                with self._lock:
+                    self._catch_up()
+        except (OSError, StoredError):
+            self._is_behind = True
+            raise
+        self._is_behind = False
+
     @property
     def features(self) -> Features:
+        """The features as they are here, which may lack what other servers have just taken in."""
         return self._features
 
     def current(self) -> Features:
         """The features with all that any server has acknowledged; or while the journal fails, with all that is here."""
-        try:
-            if time.monotonic() > self._failed + PAUSE and self.journal.page(self._position):
-                with self._lock:
-                    self._catch_up()
-        except OSError as error:
-            terminal.log.warning(f"{error} Until it can, the features lack what other servers take in.")
-            self._failed = time.monotonic()
+        if not self._is_behind:
+            with suppress(OSError, StoredError):  # `refresh` reports it
+                self._follow()
         return self._features
 
     def add(self, outcome: str | None, rows: Sequence[Mapping[str, Any]], given: Given) -> Counter[str]:
@@ -134,8 +142,11 @@ class LiveStore:
         return counts
 
     def refresh(self) -> None:
-        """Take up a newer state, spec or side table, once it has stayed the same from one call to the next."""
-        self.current()
+        """Take up a newer state, spec or side table, once it has stayed the same from one call to the next.
+
+        Each call raises an error for as long as those files or the journal cannot be read.
+        """
+        self._follow()
         before, self._seen = self._seen, self.files.stamp()
         if self._seen == self._tried and self._fault:
             raise DataError(self._fault)

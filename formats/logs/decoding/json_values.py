@@ -1,6 +1,7 @@
 """Makes columns of the parsed JSON in a request. Single values become text, as those of a log in JSON Lines do."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from types import NoneType
 from typing import Any
@@ -36,17 +37,31 @@ def limit_repeats(columns: Iterable[pa.Array], rows: int) -> None:
 def _text(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
+    if value != value:  # NaN, as a binary tensor may hold
+        return None
     return str(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value).lower()
 
 
-def columns_of(rows: Sequence[Mapping[str, Any]], prefix: str = "", depth: int = 0) -> dict[str, pa.Array]:
+@dataclass
+class Size:
+    """The fields and cells that one request has had so far, with those inside objects."""
+
+    fields: int = 0
+    cells: int = 0
+
+
+def columns_of(
+    rows: Sequence[Mapping[str, Any]], size: Size | None = None, prefix: str = "", depth: int = 0
+) -> dict[str, pa.Array]:
     """A column for each key that any row has. Raises `DataError`, with `prefix` before the key that it names."""
-    names = dict.fromkeys(chain.from_iterable(rows))
-    limit("The number of fields", len(names), min(MAX_FIELDS, MAX_CELLS // max(len(rows), 1)))
-    return {name: column_of(f"{prefix}{name:.100}", [row.get(name) for row in rows], depth) for name in names}
+    names, size = dict.fromkeys(chain.from_iterable(rows)), size or Size()
+    size.fields, size.cells = size.fields + len(names), size.cells + len(names) * len(rows)
+    limit("The number of fields", size.fields, MAX_FIELDS)
+    limit("The rows, times their fields", size.cells, MAX_CELLS)
+    return {name: column_of(f"{prefix}{name:.100}", [row.get(name) for row in rows], size, depth) for name in names}
 
 
-def column_of(name: str, values: Sequence[Any], depth: int = 0) -> pa.Array:
+def column_of(name: str, values: Sequence[Any], size: Size, depth: int = 0) -> pa.Array:
     """A column of text, or of lists or structs of it."""
     kinds = set(map(type, values)) - {NoneType}
     if not kinds:
@@ -60,11 +75,11 @@ def column_of(name: str, values: Sequence[Any], depth: int = 0) -> pa.Array:
     if kinds == {list}:
         sizes = np.array([len(value or ()) for value in values])
         limit(f"The items of a list in '{name}'", sizes.max(), MAX_LIST_ITEMS)
-        items = column_of(name, [item for value in values for item in value or ()], depth + 1)
+        items = column_of(name, [item for value in values for item in value or ()], size, depth + 1)
         return arrays.join_lists(items, arrays.offsets_of(sizes), absent)
     if kinds != {dict}:
         raise DataError(f"'{name}' must be a single value, a list or an object, and the same in every row.")
-    members = columns_of([value or {} for value in values], f"{name}.", depth + 1)
+    members = columns_of([value or {} for value in values], size, f"{name}.", depth + 1)
     if not members:
         return pa.nulls(len(values))
     return pa.StructArray.from_arrays(list(members.values()), list(members), mask=pa.array(absent))

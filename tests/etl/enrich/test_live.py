@@ -17,7 +17,7 @@ import ctrmill
 from ctrmill.etl.enrich.live import shelves, store
 from ctrmill.etl.enrich.live.journal import START as FIRST
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.logs.decoding.json_values import columns_of
+from ctrmill.formats.logs.decoding.json_values import LimitError, columns_of
 from ctrmill.jobs.server.running import open_store
 from tests.support import events
 from tests.support.events import START, save, written
@@ -182,6 +182,8 @@ def test_typed_and_nested_columns_and_dated_outcomes(tmp_path):
             post(live, sent), live.compact()
     with pytest.raises(DataError, match="'cost' must fit its type in the logs, double"):
         post(live, [{"cost": "dear"}])
+    blanks = ask(live, [{"cost": own} for own in ("", float("nan"), " 2 ")], ["cost"])
+    assert [row["cost"] for row in blanks] == [None, None, 2]
 
 
 @pytest.mark.parametrize(
@@ -198,8 +200,46 @@ def test_now_is_spelled_as_the_logs_spell_times(tmp_path, first, format, spelled
     assert served == [{"time": spelled, "year": datetime.fromtimestamp(START, UTC).year}]
 
 
+@pytest.mark.parametrize(("format", "seen"), [("%F", [1, 1]), ("%F %H:%M", [1, 2]), ("%F %T", [2, 2])])
+def test_an_event_with_no_time_is_seen_when_its_log_would_show_it_and_counts_once(tmp_path, format, seen):
+    spec = {"time": "time", "counts": [{"name": "views", "by": ["user"]}]}
+    (path := tmp_path / "spec.toml").write_text(tomli_w.dumps(spec))
+
+    def night(second):
+        log = save(tmp_path, second, [{"time": datetime.fromtimestamp(second, UTC).strftime(format), "user": "a"}])
+        ctrmill.enrich(log, spec=path, out=tmp_path / str(second), state=tmp_path / "state")
+        return open_store(str(path), str(tmp_path / "state"), None)
+
+    def views(live, after):
+        with mock.patch.object(store, "now", lambda: START * 10**6 + after):
+            return ask(live, [{"user": "a"}])[0]["views"]
+
+    live = night(START - 86_400)
+    with mock.patch.object(store, "now", lambda: START * 10**6 + 500):
+        post(live, [{"user": "a"}])
+    assert [views(live, after) for after in (600, 60 * 10**6)] == seen
+    assert views(night(START), 86_400 * 10**6) == 2
+
+
+def test_held_rows_with_an_unreadable_number_or_a_stray_time_count_once(tmp_path):
+    rows = [{"time": START + n, "user": "a", "cost": "2" if n < 19 else "free"} for n in range(20)]
+    rows.append(stray := {"time": START + 86_400, "user": "a", "cost": "3"})
+    save(tmp_path, "clicks", rows[15:16])
+    spec = {
+        "time": "time",
+        "outcomes": [{"name": "click", "logs": "clicks.csv", "on": ["user"], "within": "5s"}],
+        "counts": [{"name": "spent", "by": ["user"], "sum": "cost"}],
+    }
+    (path := tmp_path / "spec.toml").write_text(tomli_w.dumps(spec))
+    ctrmill.enrich(save(tmp_path, "log", rows), spec=path, out=tmp_path / "out", state=tmp_path / "state")
+    live = open_store(str(path), str(tmp_path / "state"), None)
+    assert post(live, [stray]) == {"repeated": 1}
+    assert ask(live, [{"user": "a"}]) == [{"spent": 41}]
+
+
 def test_memory_stays_level_as_users_come_and_go(tmp_path):
     spec = {"time": "time", "histories": [{"name": "seen", "by": ["user"], "of": "item"}]}
+    spec["columns"] = {"again": "array_contains(seen, item)"}
     (path := tmp_path / "spec.toml").write_text(tomli_w.dumps(spec))
     live, before, held = open_store(str(path), str(tmp_path / "state"), None), pa.total_allocated_bytes(), []
     for batch in range(40):
@@ -212,6 +252,9 @@ def test_memory_stays_level_as_users_come_and_go(tmp_path):
         ["i"],
         [],
     ]
+    post(live, [{"time": START, "user": "x", "item": "i" * 60_000}])
+    with pytest.raises(LimitError, match="shared values"):
+        live.features.values({"user": pa.array(["x"]), "item": pa.repeat("i", 2000)}, ["again"], store.now())
 
 
 @pytest.mark.slow
@@ -230,7 +273,12 @@ def test_servers_share_a_redis_through_a_night_and_an_outage(tmp_path):
     with pytest.raises(OSError, match=f"{url} cannot be used"):
         post(stores[0], [row])
     assert ask(stores[1], [row])[0]["views"] == 0
-    with real_redis(tmp_path, port), mock.patch.object(store, "PAUSE", 0):
+    with mock.patch.object(stores[1].journal, "page") as page:
+        assert ask(stores[1], [row]) and not page.called  # so a Redis that hangs holds up one request only
+    with pytest.raises(OSError, match="cannot be used"):
+        stores[1].refresh()
+    with real_redis(tmp_path, port):
+        stores[1].refresh()
         replay([*stores, opened(days, url, days.state)], days, START + 38)
         append, row = stores[0].journal.append, row | {"time": START + 60}
         with mock.patch.object(stores[0].journal, "append", lambda own: post(stores[1], [row]) and append(own)):
