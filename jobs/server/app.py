@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import time
 import tomllib
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,7 +23,8 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from ctrmill.formats.core.errors import CtrmillError, DataError, explain
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import CtrmillError, DataError, StoredError, explain
 from ctrmill.formats.logs.decoding.json_values import LimitError, limit
 from ctrmill.jobs.server import protocol
 from ctrmill.jobs.server.metrics import Metrics
@@ -78,8 +80,13 @@ class _Queue:
     """Does the work of requests on other threads, and refuses a request if too many wait."""
 
     def __init__(self, threads: int, quick_bytes: int = 0) -> None:
-        """A lone request below `quick_bytes` is answered at once, as waking another thread would add to its time."""
+        """A lone request below `quick_bytes` is answered at once, as waking another thread would add to its time.
+
+        It must come on the same connection as the last. New connections are accepted one at a time, so each would
+        look lone, while the others waited uncounted.
+        """
         self._pool, self._waiting, self._quick_bytes = ThreadPoolExecutor(threads), 0, quick_bytes
+        self._caller: object = None
 
     async def run(self, request: Request, work: Callable[[bytes], object]) -> Response:
         if self._waiting >= MAX_WAITING:
@@ -88,7 +95,8 @@ class _Queue:
         try:
             content = await _body(request)
             await asyncio.sleep(0)  # so that the requests which came with it are counted
-            if self._waiting == 1 and len(content) < self._quick_bytes:
+            before, self._caller = self._caller, request.client
+            if self._waiting == 1 and before == self._caller and len(content) < self._quick_bytes:
                 return _json(work(content))
             return await asyncio.get_running_loop().run_in_executor(self._pool, lambda: _json(work(content)))
         finally:
@@ -96,6 +104,8 @@ class _Queue:
 
 
 class App:
+    """`asgi` is the application. With a `token`, all routes but health and the docs need it."""
+
     def __init__(self, service: Service, token: str | None) -> None:
         self.service, self.metrics, self._token = service, Metrics(service), token
         self._scoring, self._writing, self.answered = _Queue(2, 1 << 16), _Queue(1), 0
@@ -129,6 +139,9 @@ class App:
                 response = await endpoint(request)
             except (HTTPException, CtrmillError, OSError) as error:
                 response = await _refusal(request, error)
+            except Exception:  # a fault of ctrmill's own, which the metrics must show too
+                terminal.log.error(f"{path} has failed.\n{traceback.format_exc()}")
+                response = _json({"error": "The server has failed. Its log has the cause."}, 500)
             self.answered += 1
             self.metrics.requests.labels(path, response.status_code).inc()
             self.metrics.seconds.labels(path).observe(time.perf_counter() - start)
@@ -193,5 +206,5 @@ async def _fixed(make: Callable[[], Response], _: Request) -> Response:
 async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _json({"error": error.detail}, error.status_code, error.headers)
-    status = 413 if isinstance(error, LimitError) else 503 if isinstance(error, OSError) else 400
+    status = 413 if isinstance(error, LimitError) else 503 if isinstance(error, OSError | StoredError) else 400
     return _json({"error": explain(error)}, status)

@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features import cells
 from ctrmill.formats.logs.decoding.json_values import (
     MAX_CELLS,
     MAX_FIELDS,
     MAX_LIST_ITEMS,
+    Size,
     column_of,
     limit,
     limit_repeats,
@@ -62,13 +64,13 @@ def _decoded(name: str, datatype: str, content: memoryview) -> list[Any]:
         raise DataError(f"The binary data of '{name}' is not {datatype}: {error}.") from None
 
 
-def _column(name: str, shape: list[Any], values: list[Any]) -> pa.Array:
+def _column(name: str, shape: list[Any], values: list[Any], total: Size) -> pa.Array:
     if not (1 <= len(shape) <= 2 and all(type(size) is int and size > 0 for size in shape)):
         raise DataError(f"The shape of '{name}' must be [rows] or [rows, length].")
     limit(f"The rows of '{name}'", shape[0], MAX_ROWS)
     limit(f"The length of '{name}'", math.prod(shape[1:]), MAX_LIST_ITEMS)
     limit(f"The size of '{name}'", len(values), MAX_CELLS)
-    column = column_of(name, values)
+    column = column_of(name, values, total)
     column = column.flatten() if arrays.is_list(column.type) else column
     if len(column) != math.prod(shape):
         raise DataError(f"'{name}' has {len(column):,} values, which do not fit its shape {shape}.")
@@ -77,7 +79,7 @@ def _column(name: str, shape: list[Any], values: list[Any]) -> pa.Array:
 
 def _columns(tensors: list[Any], binary: memoryview) -> dict[str, pa.Array]:
     limit("The number of inputs", len(tensors), MAX_FIELDS)
-    found = {}
+    found, total = {}, Size()
     for tensor in (checked(each, _TENSOR, ["name", "shape", "datatype"], "An input") for each in tensors):
         name, datatype, size = (
             tensor["name"][:100],
@@ -90,11 +92,12 @@ def _columns(tensors: list[Any], binary: memoryview) -> dict[str, pa.Array]:
             if type(size) is not int or not 0 <= size <= len(binary):
                 raise DataError(f"The binary_data_size of '{name}' does not fit the body.")
             tensor["data"], binary = _decoded(name, datatype, binary[:size]), binary[size:]
-        found[tensor["name"]] = _column(name, tensor["shape"], tensor.get("data", []))
+        found[tensor["name"]] = _column(name, tensor["shape"], tensor.get("data", []), total)
     return found
 
 
 def infer(service: Service, export: ServedExport, name: str, body: Any, binary: memoryview) -> Json:
+    """Answer a request to the model `name`. `body` is its parsed JSON, and `binary` is what follows that."""
     body = checked(body, {"id": str, "parameters": dict, "inputs": list, "outputs": list}, ["inputs"])
     asked = (checked(own, {"name": str, "parameters": dict}, ["name"], "An output") for own in body.get("outputs", ()))
     wanted = list(dict.fromkeys(own["name"] for own in asked)) or list(export.outputs)
@@ -107,6 +110,10 @@ def infer(service: Service, export: ServedExport, name: str, body: Any, binary: 
     if short := [own for own, column in given.items() if len(column) not in (1, rows)]:
         raise DataError(f"'{short[0]}' must have {rows:,} rows as others do, or one for all.")
     limit_repeats(given.values(), rows)
+    for own, rule in export.spellings.lists.items() if features else ():  # a tensor has a list as one text
+        column = features and features.rules.events.columns.find(own)
+        if column and arrays.is_list(column.type) and own in given and given[own].type == pa.string():
+            given[own] = cells.lists(given[own], rule.separator, None, rule.brackets)
     made = {own: given[own] for own in given if features and own in export.inputs and features.rules.made.find(own)}
     values = service.values(export, features, {own: given[own] for own in given.keys() - made.keys()}, False)
     outputs = export.score(values | made, rows, given, features.rules.decimal if features else None)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -16,8 +17,9 @@ from ctrmill.etl.enrich.live.journal import SCHEMES, FileJournal, RedisJournal
 from ctrmill.etl.enrich.live.loading import Files
 from ctrmill.etl.enrich.live.store import LiveStore, now
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError, explain
+from ctrmill.formats.core.errors import DataError, UsageError, explain
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.decoding import typed
 from ctrmill.jobs.server.app import App
 from ctrmill.jobs.server.service import Service
 from ctrmill.train.inference.serving.newest import NewestExport
@@ -36,20 +38,29 @@ def open_store(spec: str, state: str, start: str | None) -> LiveStore:
 
 
 def open_service(exports: str, spec: str | None, state: str | None, start: str | None) -> Service:
+    """Load the newest export and the features, side by side. `start` is --from."""
+    if start and spec and not Files(spec, start).has_state:
+        raise UsageError(f"--from {start} has no state. Give the folder that `enrich --state` has written.")
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(NewestExport, exports)
         store = open_store(spec, state, start) if spec and state else None
         service = Service(loading.result(), store)
     if store:
-        rules, inputs = store.features.rules, service.exports.current.inputs
         store.features.warm_up(now())
-        if rules.knows_columns and (
-            others := [own for own in rules.asked_for(inputs) if not rules.events.columns.find(own)]
-        ):
-            terminal.log.warning(
-                f"Neither the events nor the spec give {', '.join(others)}, so callers must send that."
-            )
     return service
+
+
+def match_inputs(service: Service) -> None:
+    """Raise an error if the export has inputs that no feature gives, as it may after a new export or a new spec."""
+    assert service.store
+    rules, export = service.store.features.rules, service.exports.current
+    names = [column.name for column in rules.events.columns]
+    others = [own for own in export.inputs if not (rules.find(own) or typed.top_columns([own], names))]
+    if others and rules.knows_columns:
+        raise DataError(
+            f"Neither the events nor the spec give {', '.join(others)}, which export {export.number} takes. "
+            "Unless callers send that, it is missing."
+        )
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -80,8 +91,11 @@ def _repeat(app: App, name: str, work: Callable[[], None], done: threading.Event
 
 @contextmanager
 def kept_current(app: App) -> Iterator[None]:
-    done, store, tasks = threading.Event(), app.service.store, {"loading an export": app.service.exports.refresh}
-    tasks |= {"loading the state": store.refresh, "merging facts": store.compact} if store else {}
+    """During the block, take up new exports and states, and merge facts, each on a thread of its own."""
+    done, tasks = threading.Event(), {"loading an export": app.service.exports.refresh}
+    if store := app.service.store:
+        tasks |= {"loading the state": store.refresh, "merging facts": store.compact}
+        tasks |= {"matching inputs": partial(match_inputs, app.service)}
     threads = [threading.Thread(target=_repeat, args=(app, *task, done), daemon=True) for task in tasks.items()]
     for thread in threads:
         thread.start()

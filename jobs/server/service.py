@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctrmill.etl.enrich.live.features import Features, Rules
 from ctrmill.etl.enrich.live.store import LiveStore, now
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.logs.decoding import typed
-from ctrmill.formats.logs.decoding.json_values import columns_of, limit, limit_repeats
+from ctrmill.formats.logs.decoding.json_values import Size, column_of, columns_of, limit, limit_repeats
 from ctrmill.train.inference.serving.model import ServedExport
 from ctrmill.train.inference.serving.newest import NewestExport
 
@@ -45,18 +44,24 @@ def _rows(body: Json, key: str) -> list[Json]:
     return list(body[key])
 
 
-def _merged(context: Columns, items: Columns) -> Columns:
-    """An item's own value wins over the context's."""
-    found = context | items
-    for name in context.keys() & items.keys():
-        try:
-            found[name] = pc.coalesce(items[name], context[name][0])
-        except pa.ArrowException:
-            raise DataError(f"'{name}' has one shape in 'context', and another in 'items'.") from None
-    return found
+def _merged(context: Json, items: list[Json]) -> Columns:
+    """The columns of both. An item's own value wins over the context's, unless it is null."""
+    shared, own, size = columns_of([context]), columns_of(items), Size()
+    limit_repeats(shared.values(), len(items))
+    for name in shared.keys() & own.keys():
+        own[name] = column_of(name, [context[name] if each.get(name) is None else each[name] for each in items], size)
+    return shared | own
+
+
+def _listed(name: str, column: pa.Array) -> list[Any]:
+    try:
+        return list(column.to_pylist())
+    except OverflowError:
+        raise DataError(f"'{name}' is a time outside the years 1 to 9999.") from None
 
 
 def plain(column: np.ndarray) -> list[Any]:
+    """An export's output, as values that JSON can hold."""
     return [each.decode() for each in column] if column.dtype == object else list(column.tolist())
 
 
@@ -96,8 +101,7 @@ class Service:
             raise DataError("'top' must be 1 or more.")
         if not items:
             return {"export": export.number, "items": []}
-        given = _merged(columns_of([body.get("context", {})]), columns_of(items))
-        limit_repeats(given.values(), len(items))
+        given = _merged(body.get("context", {}), items)
         values = self.values(export, features, given, body.get("features", False))
         outputs = export.score(values, len(items), given, features.rules.decimal if features else None)
         order = np.argsort(-outputs["score"], kind="stable")[: body.get("top")]
@@ -106,8 +110,8 @@ class Service:
         others = {name: plain(own[order]) for name, own in outputs.items() if name != "score"}
         if body.get("features"):
             limit_repeats(values.values(), len(order))
-            used = {name: own.take(order % len(own)) for name, own in values.items()}
-            others["features"] = pa.record_batch(used).to_pylist()
+            used = (_listed(name, own.take(order % len(own))) for name, own in values.items())
+            others["features"] = [dict(zip(values, row, strict=True)) for row in zip(*used, strict=True)]
         for name, column in others.items():
             for each, value in zip(ranked, column, strict=True):
                 each[name] = value

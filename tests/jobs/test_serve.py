@@ -9,10 +9,12 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tritonclient.http as triton
@@ -24,7 +26,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 import ctrmill
+from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.live.journal import START as FIRST
+from ctrmill.formats.core.errors import DataError
 from ctrmill.jobs.server import app, running
 from ctrmill.jobs.server.service import Service
 from ctrmill.train.inference.serving.newest import NewestExport
@@ -196,8 +200,16 @@ def test_tritonclient_sends_only_what_it_knows_to_a_server_with_a_spec(server):
             "taste",
         ]
         scores = real.infer("m", tensors(columns, True), request_id="7").as_numpy("score")
-    best = server("/rank", RANK | {"top": 2})["items"]
-    assert best == [{"index": at, "score": scores[at]} for at in np.argsort(-scores)[:2]]
+        best = server("/rank", RANK | {"top": 2})["items"]
+        assert best == [{"index": at, "score": scores[at]} for at in np.argsort(-scores)[:2]]
+        # A list is one text in a tensor, whether the spec makes it or the events have it.
+        columns["seen"] = "BYTES", ["i1|i2"]
+        made = real.infer("m", tensors(columns, True)).as_numpy("score")
+        rules = server.app.service.store.features.rules
+        logged = Columns("the events", [*rules.events.columns, Column("seen", pa.list_(pa.string()), is_read=True)])
+        with mock.patch.dict(vars(rules), events=replace(rules.events, columns=logged), _routes={}):
+            assert real.infer("m", tensors(columns, True)).as_numpy("score") == pytest.approx(made)
+        assert made.tolist() != scores.tolist()
 
 
 @pytest.mark.parametrize(
@@ -216,6 +228,8 @@ def test_tritonclient_sends_only_what_it_knows_to_a_server_with_a_spec(server):
         ("/rank", {"items": [{"user": ["a"] * 10_001}]}, 413, "'user'"),
         ("/rank", {"items": [{"user": "a" * 70_000}]}, 413, "'user'"),
         ("/rank", {"context": {"user": "a" * 60_000}, "items": [{}] * 2000}, 413, "shared values"),
+        ("/rank", {"context": {"user": "a" * 60_000}, "items": [{"user": "b"}] + [{}] * 2000}, 413, "shared values"),
+        ("/rank", {"items": [dict.fromkeys("abc", dict.fromkeys(range(90)))] + [{}] * 9000}, 413, "their fields"),
         ("/events", {"rows": [{"user": "a"}, {"time": "2999-01-01"}]}, 400, "'time' may be at most"),
         ("/events", {"rows": [{"user": "a"}, 3]}, 400, "'rows'"),
         ("/events", {"rows": [{"place": {"a": 1}}]}, 400, "'place'"),
@@ -271,6 +285,19 @@ def test_a_large_body_and_a_long_queue_are_refused_at_once(server):
         assert server.call("/rank", RANK)[0] == 429
         assert server("/events", {"rows": []}) and server("/v2/health/ready")
     assert server("/rank", RANK)
+    began, done = threading.Event(), threading.Event()  # a request that is being scored must not keep others uncounted
+    slow = mock.patch.object(Service, "rank", lambda *_: began.set() or done.wait(60))
+    with mock.patch.object(app, "MAX_WAITING", 1), slow, ThreadPoolExecutor(1) as pool:
+        first = pool.submit(server, "/rank", RANK)
+        assert began.wait(60) and server.call("/rank", RANK)[0] == 429
+        done.set()
+    assert first.result()
+
+
+def test_an_items_value_wins_over_the_contexts_unless_it_is_null(server):
+    for context, items, wanted in [("a", [None], ["a"]), (None, ["b"], ["b"]), ("a", [None, "b"], ["a", "b"])]:
+        body = {"context": {"user": context}, "items": [{"user": own} for own in items], "features": True}
+        assert sorted(each["features"]["user"] for each in server("/rank", body)["items"]) == wanted
 
 
 def test_the_token_guards_all_but_health_and_the_docs(server, exports, days, cli):
@@ -285,6 +312,7 @@ def test_the_token_guards_all_but_health_and_the_docs(server, exports, days, cli
         (("--spec", days.spec), "go together"),
         (("--port", server.port), "cannot be used"),
         (("--port", 0), "holds no exports"),
+        (("--port", 0, "--spec", days.spec, "--state", days.state, "--from", days.logs), "has no state"),
     ]:
         outcome = cli("serve", days.state, *flags)
         assert (outcome.code, words in outcome.err) == (2, True), outcome.err
@@ -300,6 +328,33 @@ def test_metrics_count_requests_and_unseen_values(server):
     assert np.subtract(after, before).tolist() == [1, 1, 3, 1]
     assert server.metric("ctrmill_unseen_share", field="item") == after[3] / after[2]
     assert server.metric("ctrmill_export_age_seconds") > 0
+    with mock.patch.object(Service, "rank", side_effect=KeyError):
+        assert server.call("/rank", RANK)[0] == 500
+    assert server.metric("ctrmill_requests_total", route="/rank", status="500") == 1
+
+
+def test_odd_values_that_the_caller_did_not_send_get_no_500(exports, server):
+    export = exports.current
+
+    def score(**values):
+        columns = dict.fromkeys(export.inputs, pa.nulls(1)) | {name: pa.array(own) for name, own in values.items()}
+        return export.score(columns, max(map(len, columns.values())), (), None)["score"].tolist()
+
+    good, *bad, missing = score(taste=["0.5 2", "1 2 3", "1 x", None])
+    assert bad == pytest.approx([missing] * 2) and good != missing
+    assert score(seen=[["|" * 20_000]]) == pytest.approx(score(seen=[["new"]]))
+    far = pa.array([2**31 - 1], pa.date32())
+    values = dict.fromkeys(export.inputs, pa.nulls(1)) | {"time": far}
+    with mock.patch.object(Service, "values", return_value=values):
+        assert server("/rank", {"items": [{}]})["items"][0]["score"] == pytest.approx(missing)
+        status, answer = server.call("/rank", {"items": [{}], "features": True})
+    assert (status, answer["error"]) == (400, "'time' is a time outside the years 1 to 9999.")
+
+
+def test_an_input_that_no_feature_gives_is_reported(server):
+    running.match_inputs(service := server.app.service)
+    with mock.patch.dict(service.exports.current.inputs, age=("float64", 0)), pytest.raises(DataError, match="age"):
+        running.match_inputs(service)
 
 
 def test_the_openapi_page_needs_no_other_host_and_describes_the_routes(server):
@@ -353,17 +408,18 @@ def test_swaps_fail_no_request_kill_loses_no_event_and_sigterm_drops_no_request(
         loading = pool.submit(load, client)
         try:
             wait_for(lambda: answers or loading.done())
+            (folder / "4").mkdir()
             for number in (3, 2):
                 (tmp_path / str(number)).rename(folder / str(number))
             wait_for(lambda: 2 in answers or loading.done())
-            assert client.metric("ctrmill_damaged_exports") == 1
+            assert client.metric("ctrmill_damaged_exports") == 2
             assert "exports/3 cannot be loaded, and is passed over" in (tmp_path / "stderr").read_text()
             ctrmill.rollback(folder)
-            wait_for(lambda: 4 in answers or loading.done())
+            wait_for(lambda: 5 in answers or loading.done())
         finally:
             stop.set()
         loading.result()
-        assert answers == sorted(answers) and set(answers) == {1, 2, 4}
+        assert answers == sorted(answers) and set(answers) == {1, 2, 5}
         (worker,) = wait_for(lambda: len(found := process.children()) == 1 and found)
         process.kill()
         wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)

@@ -74,12 +74,12 @@ class ServedExport:
         self.is_old = not files.exists(path)
         self.spellings = Spellings() if self.is_old else documents.read_json(Spellings, path, spellings.LAYOUT)
         self.number, self.worker, copy = number, worker, WorkingCopy(exports.at(number))
-        self.made_at: float = files.info(exports.at(number, GRAPHS["savedmodel"])).mtime_ns / 1e9
         self.inputs: dict[str, tuple[str, int]]  # each column's type, and if it is a vector, its length
         self.outputs: dict[str, str]
         self.inputs, self.outputs = worker.ask(
             (str(copy.fetch()), origin.inputs, None if self.is_old else self.spellings)
         )
+        self.made_at: float = files.info(exports.at(number, GRAPHS["savedmodel"])).mtime_ns / 1e9
         self.score(dict.fromkeys(self.inputs, pa.nulls(2)), 2, (), None)
         worker.ask(FORGET)
         if self.is_old:
@@ -93,7 +93,8 @@ class ServedExport:
     ) -> dict[str, np.ndarray]:
         """Give each output for so many rows. A column has a value for each, or one for all.
 
-        What is no number counts as missing, as it did in training; but in a column that was `sent`, it is an error.
+        What is no number or vector is an error in a column that the caller has `sent`. In any other, such as a side
+        table's, it counts as missing. `decimal` is the logs' --decimal.
         """
         given = {name: self._spelled(name, columns[name], name in sent, decimal) for name in self.inputs}
         lists = {name: own for name, own in given.items() if isinstance(own, pa.ListArray)}
@@ -105,9 +106,10 @@ class ServedExport:
                 sizes = np.array([joined[name][0].as_py().count(rule.separator) + 1])
             else:
                 sizes = np.asarray(pc.count_substring(joined[name], rule.separator)) + 1
+            if name in lists and (sizes > np.maximum(lengths := typed.lengths(lists[name]), 1)).any():
+                splits, sizes = True, sizes if self.is_old else lengths
             limit(f"The items of a list in '{name}'", sizes.max(), MAX_LIST_ITEMS)
             limit(f"The longest list in '{name}', times the number of lists", sizes.max() * len(sizes), MAX_CELLS)
-            splits |= name in lists and bool((sizes > np.maximum(typed.lengths(lists[name]), 1)).any())
         if splits and not self.is_old:
             given |= {name: cells.lists(given[name], own.separator, None, own.brackets) for name, own in rules.items()}
         outputs = self.worker.ask(given if splits and not self.is_old else packed(list(joined.values())))
@@ -127,16 +129,17 @@ class ServedExport:
         if length:
             items, offsets = arrays.split_lists(cells.vectors(column, decimal))
             sizes, rule = np.diff(offsets), f"a vector of {length} numbers"
-            _refuse(name, column, (sizes != 0) & (sizes != length), rule)
             found = np.zeros((len(column), length), np.float32)
-            found[sizes > 0] = np.asarray(items).reshape(-1, length)
-            _refuse(name, column, np.isinf(found).sum(1) > 0, rule)
+            found[sizes == length] = np.asarray(items)[np.repeat(sizes == length, sizes)].reshape(-1, length)
+            bad = ((sizes != 0) & (sizes != length)) | np.isinf(found).any(1)
+            _refuse(name, column, bad & is_sent, rule)
+            found[bad] = 0
             return found
         if name in self.spellings.times and pa.types.is_temporal(column.type):
             format, coded = times.TimeFormat(*self.spellings.times[name]), column.dictionary_encode()
-            column = pa.array(map(format.spell, format.parse(coded.dictionary).tolist()), pa.string()).take(
-                coded.indices
-            )
+            instants = format.parse(coded.dictionary).tolist()
+            texts = (format.spell(each) if each > times.UNREADABLE else "" for each in instants)
+            column = pa.array(texts, pa.string()).take(coded.indices)
         if is_list:
             if column.type == _TEXT_LISTS and not (column.null_count or column.values.null_count):
                 return column

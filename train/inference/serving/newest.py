@@ -31,7 +31,8 @@ class NewestExport:
         return None
 
     def _load(self, served: int | None) -> bool:
-        worker, numbers = None, self.exports.numbers()
+        # On an object store a folder with no graph is still being copied. On a disk it is damaged.
+        worker, numbers = None, self.exports.numbers() if files.is_uri(self.exports.path) else self.exports.taken()
         self.damaged = {number: stamp for number, stamp in self.damaged.items() if number in numbers}
         for number in reversed(numbers):
             if number == served:
