@@ -113,6 +113,7 @@ class LocalEngine(Engine):
     def __init__(self, stack: ExitStack, store: str, threads: int | None = None) -> None:
         super().__init__(stack, store)
         self._cores = threads or cores()
+        self._closer = stack.enter_context(ThreadPoolExecutor(1))  # a disk may take seconds to free a large file
 
     def range(self, count: int, partitions: int) -> _Dataset:
         def run_of(low: int, high: int) -> Batches:
@@ -188,7 +189,7 @@ class LocalEngine(Engine):
         for scratch in dataset.scratches:
             scratch.users -= 1
             if not scratch.users:
-                scratch.close()
+                self._closer.submit(scratch.close)
 
     def scratch(self) -> str:
         """Name a scratch folder in the store, or under TMPDIR if the store is remote."""

@@ -246,7 +246,10 @@ class _Job:
             rows = rows.then(lookups.in_place(self.engine, step.measure, facts, step.queries), step.columns)
         else:
             rows = rows.having(step.on)
-            sources = [*self._sources(rows, partial(keyed_queries, step)), *facts]
+            queries = partial(keyed_queries, step)
+            if isinstance(step, OutcomeStep):
+                queries = partial(lookups.Sieve.of(self.engine, facts).sift, queries)
+            sources = [*self._sources(rows, queries), *facts]
             rows = rows.joined(*lookups.look_up(self.engine, [step.measure], sources, rows.size), step.columns)
         return rows.then(step.label) if isinstance(step, OutcomeStep) else rows
 

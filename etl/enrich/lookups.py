@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs
@@ -18,13 +20,14 @@ from ctrmill.etl.enrich import blocks, kernels
 from ctrmill.etl.enrich.blocks import by_tag, only, receive, send
 from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.measures import Measure, Timeline
-from ctrmill.formats.core.columns.arrays import Ints
+from ctrmill.formats.core.columns.arrays import Bytes, Ints
 from ctrmill.formats.core.columns.batch import gathered
 from ctrmill.formats.features.strings import unwrap
 
 QUERIES = "queries"  # their tag. That of facts is their measure's place
 SHARE_BYTES = 48 << 20
 STRIDE = 1009  # between sampled rows. It is a prime, so as not to fall in step with a pattern in the logs
+SIEVE_FACTS = 16 << 20  # the most that a `Sieve` is made of. It takes a byte for each, and goes to every task
 
 Entries = Iterable[tuple[str, pa.RecordBatch]]  # queries and facts, each batch with its tag
 
@@ -56,6 +59,33 @@ def _sample(entries: Callable[[pa.RecordBatch], Entries], stride: int, _: int, b
         np.stack([_hashes(each), np.asarray(each["at"]), np.full(len(each), stride * each.nbytes // len(each))])
         for _, each in _made(entries, batches, stride)
     ]
+
+
+def _all_hashes(entries: Callable[[pa.RecordBatch], Entries], _: int, batches: Batches) -> list[NDArray[np.uint32]]:
+    return [_hashes(facts).astype(np.uint32) for _, facts in _made(entries, batches)]
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """A Bloom filter of the facts' keys. Most events have no outcome, and it keeps their queries from being moved."""
+
+    bits: Bytes
+
+    @staticmethod
+    def of(engine: Engine, sources: Sequence[Source]) -> "Sieve":
+        if (count := sum(each.rows for each in sources)) > SIEVE_FACTS:
+            return Sieve(np.array([255], np.uint8))
+        marks = np.zeros(8 << count.bit_length(), bool)
+        for source in sources:
+            for hashes in chain(*engine.run("Reading keys", source.dataset, partial(_all_hashes, source.entries))):
+                marks[hashes & len(marks) - 1] = True
+        return Sieve(np.packbits(marks, bitorder="little"))
+
+    def sift(self, entries: Callable[[pa.RecordBatch], Entries], rows: pa.RecordBatch) -> Entries:
+        """Yield the entries of these rows, less most of those whose key has no fact."""
+        for tag, queries in entries(rows):
+            places = _hashes(queries) & 8 * len(self.bits) - 1
+            yield tag, only(queries, self.bits[places >> 3] >> (places & 7) & 1 == 1)
 
 
 @dataclass(frozen=True)

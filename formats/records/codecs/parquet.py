@@ -104,7 +104,9 @@ class Parquet(Codec):
         packed = {name: "DELTA_BINARY_PACKED" for name, kind in kinds.items() if kind in (pa.int32(), pa.int64())}
         coded = [name for name, kind in kinds.items() if not pa.types.is_primitive(kind)]
         coded += [column.name for column in schema if pa.types.is_dictionary(column.type)]
-        options = {"use_dictionary": coded, "column_encoding": packed}
+        # The least and greatest text of each page would take a third of the time, and seldom let a reader skip one.
+        ranged = [column.name for column in schema if pa.types.is_primitive(column.type)]
+        options = {"use_dictionary": coded, "column_encoding": packed, "write_statistics": ranged}
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
             # Arrow encodes a file on one thread. Another can meanwhile gather the next row group.
             groups = (pa.Table.from_batches(own, schema) for own in gathered(batches, lambda b: b.nbytes, _GROUP_BYTES))
