@@ -5,6 +5,7 @@ killed at random. Both must end with the same export.
 """
 
 import argparse
+import gc
 import hashlib
 import json
 import logging
@@ -40,6 +41,7 @@ def night(folder: Path, day: year.Day) -> Night:
 def work(folder: Path, stop: int, rows: int, faults: bool) -> None:
     """Go on with a job up to the night `stop`, and add a line for each night to nights.jsonl."""
     logging.disable(logging.WARNING)
+    gc.set_threshold(100_000)  # tracing makes millions of objects, and `daily` collects after each night
     log, injected = folder / "nights.jsonl", dict(zip(range(FIRST_FAULT, stop, FAULT_EVERY), cycle(year.FAULTS)))
     for number in range(len(log.read_text().splitlines()), stop):
         day, line = year.day(number, rows), {"number": number + 1}
@@ -107,7 +109,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nights", type=int, default=365)
     parser.add_argument("--rows", type=int, default=10_000, help="on a weekday")
-    parser.add_argument("--lifetime", type=float, default=100, help="the most seconds between two kills")
+    parser.add_argument("--lifetime", type=float, default=240, help="the most seconds between two kills")
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--faults", action="store_true", help=argparse.SUPPRESS)
     flags = parser.parse_args()

@@ -4,6 +4,7 @@ Threads are enough, as tasks spend their time in compiled kernels, NumPy and Arr
 Scratch files have no names, so the system frees them however the process ends.
 """
 
+import mmap
 import os
 import tempfile
 import threading
@@ -22,7 +23,7 @@ from numpy.typing import NDArray
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import STOP, Batches, Engine, Outputs, R, T, drain
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.columns.arrays import allocate
+from ctrmill.formats.core.columns.arrays import Bytes, allocate
 from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.strings import unwrap
@@ -30,6 +31,7 @@ from ctrmill.formats.features.strings import unwrap
 ROOM = "Scratch files take about as much as the unpacked logs: make room, or point TMPDIR at a larger disk"
 
 _TASK_BYTES = 512 << 20  # of memory, at a task's peak
+_MAPPED_BYTES = 4 << 20  # a read of this size is mapped, so that the columns which a task leaves aside cost nothing
 
 
 def cores() -> int:
@@ -50,11 +52,18 @@ class _SavedBatch:
         cells = []
         for start, offsets in self.columns:
             bounds = offsets[low : high + 1] - offsets[low]
-            content = allocate(int(bounds[-1]), np.uint8)
-            if len(content) and os.preadv(self.file.fileno(), [content.data], start + int(offsets[low])) < len(content):
-                raise OSError(f"A scratch file in {tempfile.gettempdir()} was cut short. Run the job again.")
-            cells.append(fragments.binary(bounds, content))
+            cells.append(fragments.binary(bounds, self._content(start + int(offsets[low]), int(bounds[-1]))))
         return pa.record_batch([pa.array(self.keys[low:high]), *cells], schema=fragments.SCHEMA)
+
+    def _content(self, start: int, size: int) -> Bytes:
+        if size >= _MAPPED_BYTES:
+            skipped = start % mmap.ALLOCATIONGRANULARITY
+            mapped = mmap.mmap(self.file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=start - skipped)
+            return np.frombuffer(mapped, np.uint8)[skipped:]
+        content = allocate(size, np.uint8)
+        if size and os.preadv(self.file.fileno(), [content.data], start) < size:
+            raise OSError(f"A scratch file in {tempfile.gettempdir()} was cut short. Run the job again.")
+        return content
 
 
 class _Scratch:

@@ -29,7 +29,7 @@ class Folder:
     def __init__(self, stack: ExitStack, path: str, columns: Sequence[Column]) -> None:
         self._slots = [column.slot for column in columns]
         self._schema = pa.schema([(column.name, column.type) for column in columns])
-        self._output = Output(path, self._schema, "parquet", None, False)
+        self._output = Output(path, self._schema, "parquet", "snappy", False)
         stack.callback(self._output.end)
         self._output.begin()
 
