@@ -55,7 +55,7 @@ def _rate_change(limits: Checks, days: int) -> float:
     return limits.max_rate_change or (1.5 if days >= WEEK else 2)
 
 
-def _limits(signal: Signal, past: Usual, limits: Checks, gap: int) -> tuple[float, float, str]:
+def _limits(signal: Signal, past: Usual, limits: Checks) -> tuple[float, float, str]:
     """The least and the most that a signal may be, and the key of the job that says so."""
     low, high = past.low, past.high
     if signal.rule == "rows":  # until a week has passed, a weekend may be yet to come
@@ -65,8 +65,6 @@ def _limits(signal: Signal, past: Usual, limits: Checks, gap: int) -> tuple[floa
         return low / (factor := _rate_change(limits, past.days)), high * factor, "max_rate_change"
     if signal.rule in ("scale", "count"):
         return low / MAX_SCALE_CHANGE, high * MAX_SCALE_CHANGE if signal.rule == "scale" else math.inf, ""
-    if signal.rule == "known":  # where values come and go, each day that was not counted leaves fewer known
-        low, high = low**gap, high**gap
     lost = low if signal.rule == "known" and past.days < 3 else max(low * MAX_SHARE_LOST, LEAST_SHARE_LOST, high - low)
     return max(low - lost, low / 10), math.inf, ""
 
@@ -88,7 +86,9 @@ def of_signals(
     """
     for signal in signals:
         if past := usual(state, signal.name, lineage if signal.rule == "known" else None):
-            least, most, key = _limits(signal, past, limits, gap)
+            if signal.rule == "known":  # where values come and go, each day that was not counted leaves fewer known
+                past = Usual(past.low**gap, past.high**gap, past.days)
+            least, most, key = _limits(signal, past, limits)
             nearest = past.low if signal.value < least else past.high
             if not (least <= signal.value <= most or _is_chance(signal, nearest)):
                 setting = f" ({key})" if key and (signal.rule != "rows" or signal.value < least) else ""

@@ -78,6 +78,12 @@ def test_a_new_lineage_is_not_expected_to_know_as_many_values():
     assert [bool([*checks.of_signals(today, state, Checks(), 1, name)]) for name in ("old", "new")] == [True, False]
 
 
+@pytest.mark.parametrize(("usual", "gap", "fails"), [(0.2, 1, True), (0.2, 6, False), (0.99, 6, True)])
+def test_values_that_come_and_go_may_all_be_new_after_a_gap(usual, gap, fails):
+    state = State((Night(day="0", number=1, stamp="", job="", status="served", signals={"seen": usual}),))
+    assert bool([*checks.of_signals([Signal("seen", "known", 0, 4000)], state, Checks(), gap)]) == fails
+
+
 def test_the_sample_does_not_keep_step_with_the_rows_of_a_request(tmp_path, monkeypatch):
     monkeypatch.setattr(day_signals, "SAMPLE_ROWS", 1000)
     (log := tmp_path / "log.csv").write_text("click,item\n" + "1,a\n0,b\n0,c\n0,d\n" * 1000)
