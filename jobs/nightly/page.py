@@ -26,13 +26,16 @@ def _charts(nights: Sequence[Night], watched: dict[str, Metric]) -> Iterator[Cha
     def line(name: str, style: str, value: Value) -> Line:
         return Line(name, [(night.number, found) for night in nights if (found := value(night)) is not None], style)
 
-    yield chart("Rows", "night", "rows", line("", "main", lambda night: night.rows))
+    def drawn(title: str, unit: str, *lines: Line) -> Chart | None:
+        return chart(title, "night", unit, *lines, most=len(nights))  # an average would hide the one odd night
+
+    yield drawn("Rows", "rows", line("", "main", lambda night: night.rows))
     for name in dict.fromkeys(name for night in nights for name in night.rates):
-        yield chart(f"Rate of {name}", "night", "rate", line("", "main", lambda night: night.rates.get(name)))  # noqa: B023
+        yield drawn(f"Rate of {name}", "rate", line("", "main", lambda night: night.rates.get(name)))  # noqa: B023
     for task, metric in watched.items():
         new = line("the night's model", "main", lambda night: _metric(night.tasks, task, metric))  # noqa: B023
         old = line("the one before", "guide", lambda night: _metric(night.served_tasks, task, metric))  # noqa: B023
-        yield chart(f"{task}, on test rows", "night", metric.title, old, new)
+        yield drawn(f"{task}, on test rows", metric.title, old, new)
 
 
 def _checks(state: State) -> Iterator[tuple[str, str, str, bool]]:

@@ -57,17 +57,17 @@ class Chart:
     lines: list[tuple[Line, list[tuple[float, float]]]]  # each with its points' places
 
 
-def _thinned(points: ArrayLike) -> list[list[float]]:
-    """Reduce a long line to `MAX_POINTS` points, each the mean of a stretch of it."""
+def _thinned(points: ArrayLike, most: int) -> list[list[float]]:
+    """Reduce a long line to the `most` points, each the mean of a stretch of it."""
     found = np.asarray(points, np.float64).reshape(-1, 2)
-    if len(found) > MAX_POINTS:
-        found = np.array([stretch.mean(0) for stretch in np.array_split(found, MAX_POINTS)])
+    if len(found) > most:
+        found = np.array([stretch.mean(0) for stretch in np.array_split(found, most)])
     return list(found.tolist())
 
 
-def chart(title: str, x_title: str, y_title: str, *lines: Line) -> Chart | None:
-    """Lay out a chart whose x axis starts at 0. Gives None if only guides have points."""
-    drawn = [(line, points) for line in lines if (points := _thinned(line.points))]
+def chart(title: str, x_title: str, y_title: str, *lines: Line, most: int = MAX_POINTS) -> Chart | None:
+    """Lay out a chart whose x axis starts at 0, with the `most` points a line. Gives None if only guides have points."""
+    drawn = [(line, points) for line in lines if (points := _thinned(line.points, most))]
     if all(line.style == "guide" for line, _ in drawn):
         return None
     xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)

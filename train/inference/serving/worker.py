@@ -148,7 +148,6 @@ def main(server: Connection) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # they reach the server too, which still has requests to finish
         signal.signal(number, signal.SIG_IGN)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")  # most ops take less time than waking a thread does
     loaded: list[Loaded] = []
     with ThreadPoolExecutor(1, initializer=_step_back) as behind:
         behind.submit(runtime.start).result()
