@@ -121,7 +121,7 @@ def run(app: App, listener: socket.socket) -> str:
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     gc.collect()
     gc.freeze()
-    sys.setswitchinterval(0.0005)  # a request gives up the interpreter in each of Arrow's calls, and must get it back
+    sys.setswitchinterval(5e-5)  # a request gives up the interpreter in each of Arrow's calls, and must get it back
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, server.handle_exit) for number in numbers}  # uvicorn raises it again
     try:
