@@ -66,7 +66,7 @@ def _thinned(points: ArrayLike, most: int) -> list[list[float]]:
 
 
 def chart(title: str, x_title: str, y_title: str, *lines: Line, most: int = MAX_POINTS) -> Chart | None:
-    """Lay out a chart whose x axis starts at 0, with the `most` points a line. Gives None if only guides have points."""
+    """Lay out a chart whose x axis starts at 0, with `most` points a line. Gives None if only guides have points."""
     drawn = [(line, points) for line in lines if (points := _thinned(line.points, most))]
     if all(line.style == "guide" for line, _ in drawn):
         return None
