@@ -15,6 +15,7 @@ from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.columns import Column
 from ctrmill.etl.enrich.steps import Written
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.records.codecs.parquet import Parquet
 from ctrmill.formats.records.output import Output
 
 
@@ -29,7 +30,7 @@ class Folder:
     def __init__(self, stack: ExitStack, path: str, columns: Sequence[Column]) -> None:
         self._slots = [column.slot for column in columns]
         self._schema = pa.schema([(column.name, column.type) for column in columns])
-        self._output = Output(path, self._schema, "parquet", "snappy", False)
+        self._output = Output(path, self._schema, "parquet", "snappy", False, Parquet(all_statistics=False))
         stack.callback(self._output.end)
         self._output.begin()
 

@@ -18,7 +18,6 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.applying.inspection import check_logs
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.reading.raw_rows import RawRows
 from ctrmill.formats.records.parts import Part
@@ -68,6 +67,8 @@ class Writer:
 
 def open_logs(versions: Sequence[Version], recipe: Recipe) -> Iterator[Log]:
     """Open these versions' held-out rows as logs. A version that lacks a column is skipped, with a warning."""
+    from ctrmill.formats.logs.applying.inspection import check_logs  # it needs libraries that executors lack
+
     for version in versions:
         paths = [part.check(version.path) for part in version.manifest.held_out]
         for path in paths[:1]:

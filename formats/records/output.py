@@ -15,7 +15,7 @@ from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.publisher import UNFINISHED, Existing, Publisher
 from ctrmill.formats.records.codecs import CODECS, columns, text
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, Codec
 from ctrmill.formats.records.codecs.records import RecordCodec
 from ctrmill.formats.records.codecs.text import TextSchema
 
@@ -31,12 +31,20 @@ class Output:
     times, and the rest on the driver.
     """
 
-    def __init__(self, path: str, schema: pa.Schema, format: str, compression: str | None, lossy: bool) -> None:
+    def __init__(
+        self,
+        path: str,
+        schema: pa.Schema,
+        format: str,
+        compression: str | None,
+        lossy: bool,
+        codec: Codec | None = None,
+    ) -> None:
         if format not in CODECS:
             raise UsageError(f"'{format}' is not a format. Choose from: {', '.join(CODECS)}.")
         self._publisher = Publisher(path)
         self.path, self._stage = self._publisher.folder, self._publisher.stage
-        self._codec, self._lossy = CODECS[format], lossy
+        self._codec, self._lossy = codec or CODECS[format], lossy
         self._compression = self._codec.compression(compression)
         fields = list(columns.distinct(schema, path))
         if format == "text" and set(schema.names) == set(text.THREE_BLOCKS.names):

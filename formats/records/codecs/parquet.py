@@ -70,6 +70,10 @@ def batches_of(
 class Parquet(Codec):
     name, extension, compressions = "parquet", ".parquet", ("snappy", "zstd", "gzip")
 
+    def __init__(self, all_statistics: bool = True) -> None:
+        """Without `all_statistics`, text and lists get none, which saves a third of the time of writing them."""
+        self.all_statistics = all_statistics
+
     def recognises(self, head: bytes) -> bool:
         return head.startswith(b"PAR1\x15")
 
@@ -104,9 +108,12 @@ class Parquet(Codec):
         packed = {name: "DELTA_BINARY_PACKED" for name, kind in kinds.items() if kind in (pa.int32(), pa.int64())}
         coded = [name for name, kind in kinds.items() if not pa.types.is_primitive(kind)]
         coded += [column.name for column in schema if pa.types.is_dictionary(column.type)]
-        # The least and greatest text of each page would take a third of the time, and seldom let a reader skip one.
         ranged = [column.name for column in schema if pa.types.is_primitive(column.type)]
-        options = {"use_dictionary": coded, "column_encoding": packed, "write_statistics": ranged}
+        options = {
+            "use_dictionary": coded,
+            "column_encoding": packed,
+            "write_statistics": self.all_statistics or ranged,
+        }
         with pq.ParquetWriter(sink, schema, compression=compression, write_page_checksum=True, **options) as writer:
             # Arrow encodes a file on one thread. Another can meanwhile gather the next row group.
             groups = (pa.Table.from_batches(own, schema) for own in gathered(batches, lambda b: b.nbytes, _GROUP_BYTES))
