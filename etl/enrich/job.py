@@ -24,7 +24,7 @@ from ctrmill.etl.enrich.plan import EnrichPlan, Round, Step
 from ctrmill.etl.enrich.reading import Loaded, LogTable
 from ctrmill.etl.enrich.request import EnrichRequest
 from ctrmill.etl.enrich.result import Result
-from ctrmill.etl.enrich.spec import Join, Outcome, SideReading, Spec
+from ctrmill.etl.enrich.spec import Join, Outcome, SideReading, Spec, stated
 from ctrmill.etl.enrich.state import EVENTS, State
 from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup, JoinStep, OutcomeStep, Written, keyed_queries
 from ctrmill.formats.core import terminal
@@ -153,7 +153,7 @@ def _description(spec: Spec, made: EnrichPlan) -> Description:
     lists = (pair for each in spec.histories for pair in zip(each.names, each.values, strict=False))
     return Description(
         time=spelled.get(spec.time.casefold()),
-        time_format=None if spec.time_format == "auto" else spec.time_format,
+        time_format=stated(spec.time_format),
         zone=spec.zone,
         outcomes=tuple(each.name for each in spec.outcomes),
         after_outcomes=tuple(column.name for column in made.output if column.outcomes),

@@ -5,19 +5,26 @@ Facts are sorted by key, and then by the time at which they became known. Key k 
 """
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns.arrays import Bytes, Ints
 from ctrmill.formats.core.compute.kernels import in_place_kernel, inlined
-from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at
+from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, unwrap
 
 Floats = NDArray[np.float64]
 
 
+def hashed(texts: pa.Array) -> Ints:
+    """Hash each text to 64 bits, of which the high ones are best."""
+    _hash(*unwrap(texts), found := np.empty(len(texts), np.int64))
+    return found
+
+
 @in_place_kernel
-def hash_keys(offsets: Offsets, content: Bytes, hashes: Ints) -> None:
+def _hash(offsets: Offsets, content: Bytes, hashes: Ints) -> None:
     for row in range(len(hashes)):
-        hashes[row] = hash_at(content, offsets[row], offsets[row + 1] - offsets[row], 0, WHOLE) >> np.uint64(32)
+        hashes[row] = hash_at(content, offsets[row], offsets[row + 1] - offsets[row], 0, WHOLE)
 
 
 @in_place_kernel

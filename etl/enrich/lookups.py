@@ -22,7 +22,6 @@ from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.measures import Measure, Timeline
 from ctrmill.formats.core.columns.arrays import Bytes, Ints
 from ctrmill.formats.core.columns.batch import gathered
-from ctrmill.formats.features.strings import unwrap
 
 QUERIES = "queries"  # their tag. That of facts is their measure's place
 SHARE_BYTES = 48 << 20
@@ -43,8 +42,7 @@ class Source:
 
 
 def _hashes(entries: pa.RecordBatch) -> Ints:
-    kernels.hash_keys(*unwrap(entries["key"]), hashes := np.empty(len(entries), np.int64))
-    return hashes
+    return (kernels.hashed(entries["key"]).view(np.uint64) >> np.uint64(32)).view(np.int64)
 
 
 def _made(entries: Callable[[pa.RecordBatch], Entries], batches: Batches, stride: int = 1) -> Entries:

@@ -14,6 +14,7 @@ from ctrmill.etl.enrich import datatypes
 from ctrmill.etl.enrich.clocks import NEVER, Times
 from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.parsing import LATE, TIME, Parser, Tally, Use, Work
+from ctrmill.etl.enrich.spec import stated
 from ctrmill.etl.enrich.state import REBUILD, Progress
 from ctrmill.etl.stages import scan
 from ctrmill.formats.core import terminal
@@ -79,7 +80,7 @@ def open_table(
     # The spec names columns, so a log has a header unless the user names them.
     reading = reading if reading.header or reading.columns else replace(reading, header="yes")
     patterns = [str(pattern) for group in groups if not isinstance(group, frames.Frame) for pattern in group]
-    time_format = None if time_format == "auto" else time_format
+    time_format = stated(time_format)
     opener = partial(open_columns, reading=reading, needed=needed, time=None if time_format else time, beside=patterns)
     opener = partial(opener, choose=progress.to_open) if progress else opener
     logs = each_once([opener(group) for group in groups])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ctrmill.etl.enrich.spec import SideReading, Spec
+from ctrmill.etl.enrich.spec import SideReading, Spec, stated
 from ctrmill.formats.features import times
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Reading
@@ -39,5 +39,5 @@ class EnrichRequest:
 def _instant(flag: str, text: str | None, spec: Spec) -> int | None:
     if text is None:
         return None
-    own = times.TimeFormat(None if spec.time_format == "auto" else spec.time_format, spec.zone)
+    own = times.TimeFormat(stated(spec.time_format), spec.zone)
     return times.instant_of_flag(f"--{flag}", text, own, spec.zone)

@@ -10,9 +10,7 @@ class Result:
     columns: list[str]
     rows: int  # written
     held_back: int  # too recent for an outcome's window to have closed
-    next_since: (
-        str | None
-    )  # the `since` with which a later run goes on from this one, if it has no state, or rebuilds it
+    next_since: str | None  # the `since` for a later run that has no state, or rebuilds it
     rejected: int  # bad rows, in all the logs
     unmatched: dict[str, float]  # the share of the written rows, for each join
     positives: dict[str, int]  # for each outcome

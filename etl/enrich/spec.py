@@ -28,9 +28,14 @@ def microseconds(key: str, length: str, least: int = 1) -> int:
     return total
 
 
+def stated(time_format: str | None) -> str | None:
+    """A spec's `time_format` as `TimeFormat` takes it, with None for "auto"."""
+    return None if time_format == "auto" else time_format
+
+
 def _check_format(format: str | None) -> None:
     try:
-        TimeFormat(None if format == "auto" else format)
+        TimeFormat(stated(format))
     except ValueError as error:
         raise ValueError(f"time_{error}") from None
 

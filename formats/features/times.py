@@ -41,21 +41,21 @@ _ISO = (
 )
 _USUAL_ISO = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?Z?$"
 _PACKED_DATE = r"^((19|20)\d\d(DAY)(\d\d){0,3}|\d\d(DAY)(\d\d)?)$".replace("DAY", r"(0[1-9]|1[0-2])([0-2]\d|3[01])")
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _PATTERNS = {
     "Y": r"\d{4}",
     "y": r"\d\d",
     **dict.fromkeys("mdHIMS", r"\d\d?"),
     "f": r"\d+",
     "z": r"Z|UTC|GMT|[+-]\d\d(?::?\d\d)?",
-    "b": f"(?:{'|'.join(_MONTHS)})[a-z]*",
+    "b": f"(?:{'|'.join(MONTHS)})[a-z]*",
     "p": "[ap]m",
 }
 _SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%B": "%b", "%A": "%a"}
 _AS_NUMBER = {
     "f": [("^(.*)$", r"\1000000"), (r"^(\d{6}).*", r"\1")],
     "z": [("(?i)^[a-z]+$", "0"), (":", ""), (r"^([+-]\d\d)$", r"\100"), (r"\+", ""), ("^$", str(NO_OFFSET))],
-    "b": [(f"(?i)^{name}.*", str(number)) for number, name in enumerate(_MONTHS, 1)],
+    "b": [(f"(?i)^{name}.*", str(number)) for number, name in enumerate(MONTHS, 1)],
     "p": [("(?i)am", "0"), ("(?i)pm", "12")],
 }
 

@@ -7,11 +7,11 @@ from datetime import date
 from typing import Literal, get_args
 
 from ctrmill.formats.core.errors import UsageError
+from ctrmill.formats.features.times import MONTHS
 
 DateOrder = Literal["ymd", "dmy", "mdy"]
 
-_MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
-_NAMED = f"(?:{'|'.join(_MONTHS)})[a-z]*"
+_NAMED = f"(?:{'|'.join(MONTHS)})[a-z]*"
 _GAP = r"(?:[-_. /]|/\w+=)"
 
 
@@ -26,7 +26,7 @@ def _patterns(order: DateOrder) -> list[str]:
 
 def _read(name: str, patterns: Sequence[str], short_years: bool) -> date | None:
     for found in filter(None, (re.search(pattern, name.lower()) for pattern in patterns)):
-        month = int(found["m"]) if found["m"].isdigit() else _MONTHS.index(found["m"][:3]) + 1
+        month = int(found["m"]) if found["m"].isdigit() else MONTHS.index(found["m"][:3]) + 1
         year = int(found["y"]) + 2000 * (short_years and len(found["y"]) == 2)
         with suppress(ValueError):
             if 1970 <= year < 2100:

@@ -198,9 +198,8 @@ def load(location: files.Location) -> Job:
     }
     _place_files(tables, path)
     gate = tables["gate"]
-    Gate(
-        gate.get("min_gain"), gate.get("calibration"), (), gate.get("level", 0.95)
-    )  # or the second night would refuse it
+    # Checked now, or the second night would refuse it.
+    Gate(gate.get("min_gain"), gate.get("calibration"), (), gate.get("level", 0.95))
     logs, out = _placed(job.logs, path), _placed(job.out, path)
     serving = _placed(job.serving, path) if job.serving else files.join(out, "serving")
     if any(f"{folder}/".startswith(f"{logs}/") for folder in (out, serving)) or serving == out:

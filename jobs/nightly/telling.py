@@ -46,6 +46,6 @@ def log_to_mlflow(job: Job, where: Mlflow, night: Night) -> None:
         run = client.create_run(experiment, tags={k: str(v) for k, v in tags.items() if v}, run_name=night.day).info
         metrics = [Metric(k, v, run.start_time, night.number) for k, v in figures.items() if v is not None]
         client.log_batch(run.run_id, metrics, [Param(key, str(value)) for key, value in settings.items()])
-        client.set_terminated(run.run_id, "FAILED" if night.status in ("failed", "held") else "FINISHED")
+        client.set_terminated(run.run_id, "FAILED" if night.refused else "FINISHED")
     except Exception as error:  # each kind of store has errors of its own
         terminal.log.warning(f"{night.day} was not logged to MLflow: {error}")

@@ -9,19 +9,13 @@ import pyarrow.compute as pc
 from ctrmill.etl.enrich.expressions.casts import BIGINT, INT, TEXT, each_item, only
 from ctrmill.etl.enrich.expressions.logic import equal
 from ctrmill.etl.enrich.expressions.values import Function, Value, common_type, merged
-from ctrmill.formats.core.columns.arrays import Ints, absent_rows, is_list, join_lists, offsets_of, split_lists
+from ctrmill.formats.core.columns.arrays import Ints, absent_rows, is_list, join_lists, ranges, split_lists
 from ctrmill.formats.core.errors import UsageError
 
 
 def whole_numbers(value: Value) -> Ints:
     """An argument that gives positions or lengths, with 0 for null."""
     return np.asarray(value.to(INT).fill_null(0), np.int64)
-
-
-def ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    """The positions in all these ranges, end to end, and each range's offset among them."""
-    offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts), offsets
 
 
 def _offsets(value: Value) -> Ints:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ctrmill.etl.enrich.expressions import lists
 from ctrmill.etl.enrich.expressions.casts import INT, TEXT, only
 from ctrmill.etl.enrich.expressions.values import Function, Value
-from ctrmill.formats.core.columns.arrays import Ints, is_list, join_bytes, split_bytes
+from ctrmill.formats.core.columns.arrays import Ints, is_list, join_bytes, ranges, split_bytes
 from ctrmill.formats.core.errors import UsageError
 
 _MARK = b"\xff"  # never occurs in UTF-8
@@ -48,7 +48,7 @@ def _cut(value: Value, starts: Ints, lengths: Ints, *given: Value) -> pa.Array:
     counts = np.diff(firsts)
     starts = np.where(starts < 0, starts + counts, starts)
     low, high = (letters[firsts[:-1] + at.clip(0, counts)] for at in (starts, starts + lengths.clip(0)))
-    places, bounds = lists.ranges(low, high - low)
+    places, bounds = ranges(low, high - low)
     valid = np.all([each.is_valid() for each in (texts, *(each.to(INT) for each in given))], axis=0)
     return only(pa.array(valid), join_bytes(content[places], bounds).cast(TEXT))
 

@@ -17,9 +17,10 @@ import pyarrow as pa
 from ctrmill.etl.enrich.blocks import RowStep, only, with_columns
 from ctrmill.etl.enrich.clocks import MINUTE, NEVER, SECOND
 from ctrmill.etl.enrich.columns import Column, Columns, has_key, key_of
+from ctrmill.etl.enrich.kernels import hashed
 from ctrmill.etl.enrich.live import inputs
 from ctrmill.etl.enrich.live.inputs import Given, Sent
-from ctrmill.etl.enrich.live.shelves import Shelf, hashed
+from ctrmill.etl.enrich.live.shelves import Shelf
 from ctrmill.etl.enrich.plan import EnrichPlan
 from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup, JoinStep, OutcomeStep
 from ctrmill.formats.core.errors import DataError, UsageError

@@ -13,13 +13,14 @@ import pyarrow.compute as pc
 from ctrmill.etl.enrich.blocks import grouped
 from ctrmill.etl.enrich.clocks import MINUTE, Clock
 from ctrmill.etl.enrich.columns import Column, Columns
-from ctrmill.etl.enrich.live.shelves import hashed
+from ctrmill.etl.enrich.kernels import hashed
 from ctrmill.formats.core.columns.arrays import Ints
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.strings import unwrap
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.decoding.common_types import conformed
+from ctrmill.formats.logs.decoding.json_values import refuse
 
 AHEAD = 5 * MINUTE  # how far a caller's clock may run ahead of the server's
 
@@ -32,11 +33,6 @@ def marks(rows: Sequence[Mapping[str, Any]]) -> Ints:
     order, bounds = grouped(np.unique(found, return_inverse=True)[1])
     found[order] += np.arange(len(found)) - np.repeat(bounds[:-1], np.diff(bounds))
     return found
-
-
-def _refuse(name: str, values: pa.Array, bad: np.ndarray, rule: str) -> None:
-    if bad.any():
-        raise DataError(f"'{name}' {rule}, and is {values[int(bad.argmax())].as_py()!r:.60}.")
 
 
 def _is_clean(values: pa.Array) -> bool:
@@ -58,7 +54,7 @@ def _instants(name: str, values: pa.Array, format: times.TimeFormat) -> Ints:
     is_one = len(values) == 1 and values.type == pa.string()
     found = np.array([_instant(values[0].as_py(), format)]) if is_one else format.parse(values)
     spelling = format.format or "ISO 8601, or a number since 1970"
-    _refuse(name, values, found == times.UNREADABLE, f"must be a time in {spelling}")
+    refuse(name, values, found == times.UNREADABLE, f"must be a time in {spelling}")
     return found
 
 
@@ -88,8 +84,8 @@ class Sent:
             instants, absent = np.full(len(values), now), np.ones(len(values), bool)
         else:
             absent = (instants := _instants(name, values, format)) == times.MISSING
-            _refuse(name, values, absent & cells.to_mask(values.is_valid()), "must be a time, or be left out")
-            _refuse(name, values, instants > latest, f"may be at most {AHEAD // MINUTE} minutes in the future")
+            refuse(name, values, absent & cells.to_mask(values.is_valid()), "must be a time, or be left out")
+            refuse(name, values, instants > latest, f"may be at most {AHEAD // MINUTE} minutes in the future")
         if absent.any():
             spelled = format.spell(now, "" if pa.types.is_temporal(self.time.type) else self.example)
             values = pc.if_else(absent, spelled, cells.text(values))
@@ -120,8 +116,8 @@ class Sent:
             raise DataError(f"'{name}' must fit its type in the logs, {kind}: {error!s:.200}") from None
         if column.number_for:
             unread = np.isinf(cells.numbers(found, column.decimal))
-            _refuse(name, values, unread, "must be a number")
+            refuse(name, values, unread, "must be a number")
         if column.time_for:
             unread = np.all([parse(found) == times.UNREADABLE for parse in column.time_parsers], 0)
-            _refuse(name, values, unread, "must be a time")
+            refuse(name, values, unread, "must be a time")
         return found

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pyarrow as pa
 
+from ctrmill.etl.engines import fragments
 from ctrmill.formats.core.errors import StoredError, UsageError
 
 LAYOUT, START, PAGE = 1, "0", 64
@@ -20,13 +21,8 @@ Entry = tuple[str, bytes]  # its position, and what `packed` made
 
 
 def packed(outcome: str | None, batch: pa.RecordBatch) -> bytes:
-    batch, sink = (
-        batch.replace_schema_metadata({"layout": str(LAYOUT), "outcome": outcome or ""}),
-        pa.BufferOutputStream(),
-    )
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    return bytes(sink.getvalue().to_pybytes())
+    marked = batch.replace_schema_metadata({"layout": str(LAYOUT), "outcome": outcome or ""})
+    return bytes(fragments.pack(marked).to_pybytes())
 
 
 def unpacked(content: bytes) -> tuple[str, pa.RecordBatch]:
@@ -95,9 +91,8 @@ class FileJournal(Journal):
     def trim(self, position: str, end: int) -> None:
         self._run("replace into trimmed values (1, ?)", end)
         first = self._run("select min(position) from entries")[0][0] or 0
-        for stop in range(
-            first + PAGE, int(position) + PAGE + 1, PAGE
-        ):  # a few at a time, so that no append waits long
+        # A few at a time, so that no append waits long.
+        for stop in range(first + PAGE, int(position) + PAGE + 1, PAGE):
             self._run("delete from entries where position < ?", min(stop, int(position) + 1))
 
     def trimmed(self) -> int | None:

@@ -21,7 +21,7 @@ from ctrmill.etl.enrich.live.inputs import Sent
 from ctrmill.etl.enrich.live.shelves import Segment, Shelf
 from ctrmill.etl.enrich.measures import Measure
 from ctrmill.etl.enrich.reading import LogTable
-from ctrmill.etl.enrich.spec import Derived, Join, Outcome, Spec
+from ctrmill.etl.enrich.spec import Derived, Join, Outcome, Spec, stated
 from ctrmill.etl.enrich.state import EVENTS, Progress, State
 from ctrmill.etl.enrich.steps import JoinStep, OutcomeStep
 from ctrmill.formats.core.errors import DataError, UsageError
@@ -35,7 +35,7 @@ from ctrmill.formats.logs.source import find_files
 
 def _table(name: str, columns: Iterable[Column], time: str, format: str | None, zone: str) -> LogTable:
     """A log whose rows callers will send."""
-    spelling = TimeFormat(None if format == "auto" else format, zone)
+    spelling = TimeFormat(stated(format), zone)
     table = LogTable(name, [], [], lambda _: [], Columns(name, columns), {}, "", spelling, None)
     table.time = table.use(time, "time")
     table.time.time_format = spelling

@@ -19,9 +19,8 @@ from ctrmill.etl.enrich.blocks import only
 from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.live import spill
 from ctrmill.etl.enrich.measures import Additive, Extreme, History, Measure, Timeline, Total, Visible
-from ctrmill.formats.core.columns.arrays import Bytes, Ints, offsets_of, read_only
+from ctrmill.formats.core.columns.arrays import Ints, ranges, read_only
 from ctrmill.formats.core.compute.kernels import in_place_kernel
-from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, unwrap
 
 SEALED_ROWS = 1 << 14  # a segment with as many is merged only in the background, as that may take long
 SLICE_ROWS = 1 << 17  # that a merge holds in memory
@@ -29,17 +28,6 @@ GROWTH = 4  # a segment is merged with the later ones unless it is so many times
 UNSUMMED = 16  # of a key's latest facts. They serve queries from a little earlier, and can still be taken back
 
 _COPIES = "copies"
-
-
-@in_place_kernel
-def _hash(offsets: Offsets, content: Bytes, found: Ints) -> None:
-    for row in range(len(found)):
-        found[row] = hash_at(content, offsets[row], offsets[row + 1] - offsets[row], 0, WHOLE)
-
-
-def hashed(texts: pa.Array) -> Ints:
-    _hash(*unwrap(texts), found := np.empty(len(texts), np.int64))
-    return found
 
 
 @in_place_kernel
@@ -180,7 +168,7 @@ class Shelf:
         if not len(facts):
             return self
         if facts["key"].type != pa.int64():
-            facts = facts.set_column(0, "key", pa.array(hashed(facts["key"])))
+            facts = facts.set_column(0, "key", pa.array(kernels.hashed(facts["key"])))
         if self._picks:
             facts = facts.append_column(_COPIES, pa.array(np.full(len(facts), sign)))
         elif sign < 0:
@@ -234,9 +222,7 @@ class Shelf:
         for each in self.segments:
             starts, ends, _ = each.find(keys, np.full(len(keys), end))
             if ends.any():
-                offsets = offsets_of(ends - starts)
-                places = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], ends - starts)
-                found.append(each.plain(each.facts.take(places)))
+                found.append(each.plain(each.facts.take(ranges(starts, ends - starts)[0])))
         return found
 
     def answer(self, keys: Ints, at: Ints) -> list[pa.Array]:

@@ -88,6 +88,12 @@ def offsets_of(counts: NDArray[Any]) -> Ints:
     return offsets
 
 
+def ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """The positions in all these ranges, end to end, and each range's offset among them."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts), offsets
+
+
 def absent_rows(column: pa.Array) -> NDArray[np.bool_] | None:
     """A mask of the null rows, or None if there are none."""
     return column.is_null().to_numpy(zero_copy_only=False) if column.null_count else None

@@ -34,6 +34,12 @@ def limit_repeats(columns: Iterable[pa.Array], rows: int) -> None:
     limit("The bytes of the shared values, times the number of rows", size * rows, MAX_REPEATED_BYTES)
 
 
+def refuse(name: str, values: pa.Array, bad: np.ndarray, rule: str) -> None:
+    """Raise a `DataError` for the first of the values that the mask `bad` marks. `rule` is such as "must be a time"."""
+    if bad.any():
+        raise DataError(f"'{name}' {rule}, and is {values[int(bad.argmax())].as_py()!r:.60}.")
+
+
 def _text(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value

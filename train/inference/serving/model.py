@@ -21,7 +21,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.logs.decoding import typed
-from ctrmill.formats.logs.decoding.json_values import MAX_CELLS, MAX_LIST_ITEMS, limit
+from ctrmill.formats.logs.decoding.json_values import MAX_CELLS, MAX_LIST_ITEMS, limit, refuse
 from ctrmill.train.inference.export import spellings
 from ctrmill.train.inference.export.origin import GRAPHS, Exports
 from ctrmill.train.inference.export.spellings import SPELLINGS, ListSpelling, Spellings
@@ -58,11 +58,6 @@ class Worker:
         if fault:
             raise DataError(fault)
         return answer
-
-
-def _refuse(name: str, column: pa.Array, bad: np.ndarray, rule: str) -> None:
-    if bad.any():
-        raise DataError(f"'{name}' must be {rule}, and is {column[int(bad.argmax())].as_py()!r:.60}.")
 
 
 class ServedExport:
@@ -128,11 +123,11 @@ class ServedExport:
             raise DataError(f"'{name}' must be a single value{' or a list of them' if takes_list else ''}.")
         if length:
             items, offsets = arrays.split_lists(cells.vectors(column, decimal))
-            sizes, rule = np.diff(offsets), f"a vector of {length} numbers"
+            sizes, rule = np.diff(offsets), f"must be a vector of {length} numbers"
             found = np.zeros((len(column), length), np.float32)
             found[sizes == length] = np.asarray(items)[np.repeat(sizes == length, sizes)].reshape(-1, length)
             bad = ((sizes != 0) & (sizes != length)) | np.isinf(found).any(1)
-            _refuse(name, column, bad & is_sent, rule)
+            refuse(name, column, bad & is_sent, rule)
             found[bad] = 0
             return found
         if name in self.spellings.times and pa.types.is_temporal(column.type):
@@ -150,7 +145,7 @@ class ServedExport:
         if column.type in _EXACT:
             return np.asarray(column.to_numpy(zero_copy_only=False), np.float64)
         numbers = cells.numbers(column, decimal)
-        _refuse(name, column, np.isinf(numbers) & is_sent, "a number")
+        refuse(name, column, np.isinf(numbers) & is_sent, "must be a number")
         return np.where(np.isinf(numbers), np.nan, numbers)
 
 
