@@ -9,11 +9,12 @@ from typing import Any
 import pyarrow.compute as pc
 
 from ctrmill.etl import pipeline, review
+from ctrmill.etl.carried import open_held_out
 from ctrmill.etl.dataframes import scan_frame
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.engines.choice import find_session, open_engine
 from ctrmill.etl.request import PrepareRequest
-from ctrmill.etl.stages import held_out, parse, scan, vector_lengths
+from ctrmill.etl.stages import parse, scan, vector_lengths
 from ctrmill.etl.stages.reader import StartOver
 from ctrmill.etl.stages.scan import Groups, ScannedLog
 from ctrmill.formats.core.errors import DataError, UsageError
@@ -83,7 +84,7 @@ def _scan(request: PrepareRequest, engine: Engine, groups: Sequence[PathsOrFrame
         [of_frame(group)] if isinstance(group, Frame) else [*islice(scanned, len(logs))]
         for group, logs in zip(groups, opened, strict=True)
     )
-    carried = scan.scan_logs(engine, [*held_out.open_logs(request.carry, recipe)]) if request.carry else []
+    carried = scan.scan_logs(engine, [*open_held_out(request.carry, recipe)]) if request.carry else []
     return [[*(replace(each, carried=True) for each in carried), *own], *others]
 
 

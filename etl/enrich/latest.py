@@ -13,8 +13,8 @@ from ctrmill.etl.enrich import lookups
 from ctrmill.etl.enrich.blocks import with_columns
 from ctrmill.etl.enrich.columns import Column, has_key, key_of, parts_of
 from ctrmill.etl.enrich.lookups import QUERIES, Entries
-from ctrmill.etl.enrich.measures import Timeline
 from ctrmill.etl.enrich.steps import DerivedStep, FeatureGroup
+from ctrmill.etl.enrich.timeline import Timeline
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 

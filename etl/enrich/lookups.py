@@ -19,7 +19,8 @@ from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs
 from ctrmill.etl.enrich import blocks, kernels
 from ctrmill.etl.enrich.blocks import by_tag, only, receive, send
 from ctrmill.etl.enrich.clocks import NEVER
-from ctrmill.etl.enrich.measures import Measure, Timeline
+from ctrmill.etl.enrich.measures import Measure
+from ctrmill.etl.enrich.timeline import Timeline
 from ctrmill.formats.core.columns.arrays import Bytes, Ints
 from ctrmill.formats.core.columns.batch import gathered
 

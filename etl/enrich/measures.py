@@ -1,79 +1,30 @@
-"""What a key's facts add up to at a given time. This is the one place that decides what was known when.
+"""What a key's facts add up to at a given time: one class for each kind of feature.
 
-A fact has a `key`, `at`, the time at which it became known, and the columns that its measure needs. A query has a `key`
-and an `at`, and sees the facts of that key from strictly before. A measure answers queries, and can also replace facts
-by a `summary`: a few that give every later query the same answer. That is how a large key's slices,
-and a state's runs, go on from each other.
+A measure answers queries from the facts that they see on a `Timeline`. It can also replace facts by a `summary`: a few
+that give every later query the same answer. That is how a large key's slices, and a state's runs, go on from each
+other.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ctrmill.etl.enrich import kernels
-from ctrmill.etl.enrich.blocks import grouped, only
+from ctrmill.etl.enrich.blocks import only
 from ctrmill.etl.enrich.clocks import NEVER, SECOND
 from ctrmill.etl.enrich.columns import parts_of
+from ctrmill.etl.enrich.timeline import Timeline, Visible
 from ctrmill.formats.core.columns.arrays import Ints, join_lists, offsets_of
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import times
-from ctrmill.formats.features.strings import Lookup
 
 # Sums are kept in decimals, where adding and taking away are exact. Floats would depend on how the rows are cut.
 _EXACT, _LARGEST_TERM = pa.decimal128(38, 12), 1e16
-
-
-class Visible(NamedTuple):
-    """For each query: the range of a `Timeline`'s facts that it sees, and its time."""
-
-    starts: Ints
-    ends: Ints
-    at: Ints
-
-
-class Timeline:
-    """Facts, sorted by key, then by `at`, and then by the column `ties`. A place is an index into that order."""
-
-    def __init__(self, facts: pa.RecordBatch, ties: str | None = None) -> None:
-        coded, at = facts["key"].dictionary_encode(), np.asarray(facts["at"])
-        by_time = np.lexsort((np.asarray(facts[ties]), at)) if ties else np.argsort(at, kind="stable")
-        by_key, self.bounds = grouped(np.asarray(coded.indices)[by_time], len(coded.dictionary))
-        self.facts, self.keys, self._order = facts, coded.dictionary, by_time[by_key]
-        self.at: Ints = at[self._order]
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return np.asarray(np.asarray(self.facts[name])[self._order])
-
-    def rows(self, places: Ints | None = None) -> pa.Array:
-        """Indices into `facts` for these places, or for all. The place −1 gives a null."""
-        if places is None:
-            return pa.array(self._order)
-        return pa.array(self._order[places] if len(self._order) else places, mask=places < 0)
-
-    @cached_property
-    def _codes(self) -> Lookup:
-        return Lookup(self.keys, np.arange(len(self.keys)))
-
-    def find(self, queries: pa.RecordBatch) -> Visible:
-        codes = self._codes.find(queries["key"])
-        found = Visible(np.empty_like(codes), np.empty_like(codes), np.array(queries["at"]))
-        kernels.find_visible(self.bounds, self.at, codes, found.at, found.starts, found.ends)
-        return found
-
-    def whole(self) -> Visible:
-        """All of each key's facts, with the time of the last."""
-        return Visible(self.bounds[:-1], self.bounds[1:], self.at[self.bounds[1:] - 1])
-
-    def waiting(self, seen: Visible) -> tuple[Ints, Ints]:
-        """The queries, grouped by the last fact that they see, as `kernels` takes them."""
-        return grouped(seen.ends, len(self.at) + 1)
 
 
 @dataclass(frozen=True)

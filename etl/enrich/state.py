@@ -24,9 +24,10 @@ from ctrmill.etl.enrich import blocks, lookups
 from ctrmill.etl.enrich.clocks import NEVER, Times
 from ctrmill.etl.enrich.columns import Column
 from ctrmill.etl.enrich.lookups import Entries, Source
-from ctrmill.etl.enrich.measures import Measure, Timeline
+from ctrmill.etl.enrich.measures import Measure
 from ctrmill.etl.enrich.request import EnrichRequest
 from ctrmill.etl.enrich.spec import SideReading, Spec
+from ctrmill.etl.enrich.timeline import Timeline
 from ctrmill.formats.core.errors import DataError, StoredError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import canonical, digest

@@ -1,11 +1,10 @@
-"""Saves a version's validation and test rows, unencoded, as Parquet (--keep-held-out), and reopens them (--carry).
+"""Saves a version's validation and test rows, unencoded, as Parquet (--keep-held-out), for --carry.
 
 A later version then counts them and trains on them as it does any log. The encoded rows would not do: only training
 rows are counted, so a value that comes only in each day's held-out hours would never get an id.
 """
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -18,11 +17,9 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.reading.raw_rows import RawRows
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.manifest import HELD_OUT
-from ctrmill.formats.store.versions import Version
 
 
 def as_log(raw: RawRows, row_numbers: NDArray[np.int64], recipe: Recipe, block: Block) -> pa.Table:
@@ -63,20 +60,3 @@ class Writer:
         with self._stack:
             yield self
         parts += [Part.of(self._folder, name, rows) for name, rows in self._rows.items()]
-
-
-def open_logs(versions: Sequence[Version], recipe: Recipe) -> Iterator[Log]:
-    """Open these versions' held-out rows as logs. A version that lacks a column is skipped, with a warning."""
-    from ctrmill.formats.logs.applying.inspection import check_logs  # it needs libraries that executors lack
-
-    for version in versions:
-        paths = [part.check(version.path) for part in version.manifest.held_out]
-        for path in paths[:1]:
-            with files.open_input(path) as file:
-                lacking = set(recipe.inputs) - set(pq.read_schema(file).names)
-            if lacking:
-                warning = f"The rows that {version.path} held out have no '{min(lacking)}', and are not trained on."
-                logging.getLogger("ctrmill").warning(warning)
-            else:
-                reading = Reading(decimal=version.manifest.settings["reading"]["decimal"])
-                yield from check_logs(paths, recipe, reading)[0]

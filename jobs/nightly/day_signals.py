@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.etl.stages import held_out
+from ctrmill.etl.carried import open_held_out
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.features.block import Block
@@ -102,4 +102,4 @@ def measure(
         yield from sample.known_to(parent)
     else:
         later = sum(part.rows for part in version.manifest.held_out)
-        yield from _Sample([*held_out.open_logs([version], recipe)], later, recipe, version).known_to(version)
+        yield from _Sample([*open_held_out([version], recipe)], later, recipe, version).known_to(version)

@@ -18,7 +18,8 @@ from ctrmill.etl.enrich import kernels
 from ctrmill.etl.enrich.blocks import only
 from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.live import spill
-from ctrmill.etl.enrich.measures import Additive, Extreme, History, Measure, Timeline, Total, Visible
+from ctrmill.etl.enrich.measures import Additive, Extreme, History, Measure, Total
+from ctrmill.etl.enrich.timeline import Timeline, Visible
 from ctrmill.formats.core.columns.arrays import Ints, ranges, read_only
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 
