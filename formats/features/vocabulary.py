@@ -73,8 +73,10 @@ def _hash(offsets: Offsets, content: Bytes, hashes: NDArray[np.int64]) -> None:
 
 def read_vocabulary(path: str, wanted: pc.Expression | None = None, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     """Read a vocabulary file's rows, in `SCHEMA`: all of them, or those that pass the filter `wanted`."""
+    # A remote file is a Python object. If one of Arrow's threads lets go of it while Python exits, the process aborts.
+    local = not files.is_uri(path)
     with files.open_input(path) as file, parquet.explaining_errors(path):
-        return pq.read_table(file, columns=columns, filters=wanted)
+        return pq.read_table(file, columns=columns, filters=wanted, use_threads=local, pre_buffer=local)
 
 
 def known_values(vocabulary: pa.Table, name: str) -> pa.Table:
