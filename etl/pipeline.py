@@ -9,7 +9,7 @@ import numpy as np
 from ctrmill.etl import review
 from ctrmill.etl.engines.base import Engine
 from ctrmill.etl.request import PrepareRequest, PrepareSettings
-from ctrmill.etl.stages import count, encode, number, parse, sequences, time_split, write
+from ctrmill.etl.stages import count, encode, grouping, number, parse, sequences, time_split, write
 from ctrmill.etl.stages.order import RowOrder, cut_by_file, cut_by_ratio
 from ctrmill.etl.stages.reader import Reader
 from ctrmill.etl.stages.scan import Groups, ScannedLog
@@ -34,7 +34,8 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     if timed:
         by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, request.split_by_given)
     order, logs = _order(replace(settings, split=shares), groups, by_time), [*chain(*groups)]
-    inputs = tuple(_inputs(groups, replace(order, random=order.random or timed)))
+    mixed = order.random or timed or bool(recipe.group and max(shares) < 1)
+    inputs = tuple(_inputs(groups, replace(order, random=mixed)))
     rejected: list[Part] = []
     if recipe.sequences:
         groups, summary, rejected = sequences.group(engine, groups, recipe, folder, request.max_rejected)
@@ -50,7 +51,11 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     cells = max(rows * len(recipe.looked_up), reader.size // 4 if recipe.lists else 0)
     ranges = count.ranges_for(cells, parent)
     may_respell = settings.respelled or recipe.sequential
-    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time, may_respell, settings.keep_held_out)
+    placed, keep = None, settings.keep_held_out
+    if recipe.group:
+        order, by_group, placed = grouping.place(engine, groups, reader, settings, order)
+        by_time = by_time and replace(by_time, cuts=by_group.cuts)
+    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time, may_respell, keep, placed)
     for each in logs:
         each.check_unchanged()
     summary = parsed.summary

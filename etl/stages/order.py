@@ -86,6 +86,7 @@ class RowOrder:
     shuffle: bool
     negative_rate: float
     seed: int
+    room: int = 1  # `grouping` multiplies positions by this, to fit a whole group's rows in the place of its first
 
     @property
     def sizes(self) -> tuple[int, int, int]:

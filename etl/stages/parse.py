@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
-from ctrmill.etl.stages import count, held_out
+from ctrmill.etl.stages import count, grouping, held_out
 from ctrmill.etl.stages.order import Numbers, RowOrder
 from ctrmill.etl.stages.reader import ParseSummary, Reader, StartOver
 from ctrmill.etl.stages.time_split import TimeSplit
@@ -52,14 +52,17 @@ class _Task:
     def __call__(self, _: int, batches: Batches) -> Outputs[ParseSummary]:
         summary, enough = ParseSummary(), max(_HELD_ENTRIES, _RANGE_ENTRIES * self.ranges)
         held: list[count.Partial] = []  # sent several blocks at a time, so that fragments are few
-        for number in keys(batches):
-            ranked = self.by_time.ranker(number) if self.by_time else None
+        pieces = grouping.positions_by_piece(batches) if self.recipe.group else ((key, None) for key in keys(batches))
+        for number, placed in pieces:
+            ranked = self.by_time.ranker(number) if self.by_time and not placed else None
             with held_out.Writer(self.reader.folder, number).adding_to(summary.held_out) as kept:
                 for block, rows, as_log in self.reader.blocks(number, summary):
                     if block.respelled and not self.may_respell:
                         return ParseSummary(respelled=True)
-                    positions = self.order.positions(rows, ranked(block) if ranked else None)
-                    if self.keep_held_out and (later := positions >= self.order.spans[0]).any():
+                    positions = (
+                        placed(rows) if placed else self.order.positions(rows, ranked(block) if ranked else None)
+                    )
+                    if self.keep_held_out and (later := positions >= self.order.spans[0] * self.order.room).any():
                         kept.write(as_log(block.filter(later)))
                     yield from self._place(block, rows, positions, summary, held)
                     if sum(len(values) for each in held for values, _ in each) >= enough:
@@ -70,7 +73,7 @@ class _Task:
     def _place(
         self, block: Block, rows: Numbers, positions: Numbers, summary: ParseSummary, held: list[count.Partial]
     ) -> Outputs[None]:
-        train = positions < self.order.spans[0]
+        train = positions < self.order.spans[0] * self.order.room
         if self.order.negative_rate < 1:
             kept = ~train | (block.labels[:, 0] != 0) | self.order.sampled(rows)
             block, positions, train = block.filter(kept), positions[kept], train[kept]
@@ -100,10 +103,14 @@ def parse_logs(
     by_time: TimeSplit | None,
     may_respell: bool,
     keep_held_out: bool,
+    placed: Dataset | None,
 ) -> Parsed:
-    """Parse all pieces. Raises `StartOver` if a value such as 7.0 is met, and the version's id does not say so yet."""
+    """Parse all pieces. Raises `StartOver` if a value such as 7.0 is met, and the version's id does not say so yet.
+
+    If the recipe has a group, the rows' positions are those in `placed`, from `grouping.place`.
+    """
     task = _Task(recipe, order, ranges, reader, by_time, may_respell, keep_held_out)
-    summaries, outputs = engine.persist("Parsing", reader.numbers(engine), task, 2)
+    summaries, outputs = engine.persist("Parsing", reader.numbers(engine) if placed is None else placed, task, 2)
     summary = ParseSummary.total(summaries)
     if summary.respelled:
         for each in outputs:

@@ -105,10 +105,14 @@ class Reader:
         budget = max_rejected * sum(log.rows for log in logs)
         return Reader(folder, entries, sum(log.size for log in logs), recipe, budget)
 
+    @property
+    def tasks(self) -> int:
+        """How many tasks should share the pieces."""
+        return max(partitions(self.size), sum(entry.piece.unpacked is not None for entry in self.pieces))
+
     def numbers(self, engine: Engine) -> Dataset:
         """A dataset of the pieces' numbers, whose partitions are the tasks that will read them."""
-        unpacked = sum(entry.piece.unpacked is not None for entry in self.pieces)
-        return engine.range(len(self.pieces), max(partitions(self.size), unpacked))
+        return engine.range(len(self.pieces), self.tasks)
 
     def blocks(self, number: int, summary: ParseSummary) -> Iterator[tuple[Block, Numbers, AsLog]]:
         """Yield a piece's blocks, each with its rows' numbers among all the logs. Rejected rows go to a file."""

@@ -81,7 +81,9 @@ def _count_before(probes: Numbers, by_piece: bool, _: int, batches: Batches) -> 
 
 
 @dataclass(frozen=True)
-class _Instants:
+class Instants:
+    """The instants of many rows, which stay with the engine as sorted fragments, keyed by their piece."""
+
     engine: Engine
     kept: Dataset
     first: int
@@ -115,6 +117,16 @@ class _Instants:
             for (low, high, under, over), rows in zip(self.locate(wanted), wanted, strict=True)
         ]
 
+    def cuts(self, shares: Sequence[float], given: tuple[int | None, int | None]) -> tuple[int, int]:
+        """Where valid and test start: at the `given` instants, or else as near to the `shares` as ties allow."""
+        end = NEVER if given[1] is None else given[1]
+        if shares[0] >= 1:
+            return end if given[0] is None else given[0], end
+        found = self.nearest_cuts(cut_by_ratio(int(self.before([end])[0, 0]), shares))
+        test = min(found[1], end) if shares[2] else end
+        valid = min(found[0] if shares[0] else self.first, test) if shares[1] else test
+        return (valid, test) if any(shares[:2]) else (self.first, self.first)
+
 
 def find(
     engine: Engine,
@@ -124,25 +136,18 @@ def find(
     given: tuple[int | None, int | None],
     required: bool,
 ) -> TimeSplit:
-    """Find where valid and test start: at the `given` instants, or else as near to the `shares` as ties allow.
+    """Read the logs' times, and cut them as `Instants.cuts` does.
 
     Raises `StartOver` if those leave no validation rows, or if all times are one and this split is not `required`.
     """
-    valid_from, test_from = given
     carried = [(piece.rows or 0, 0, 0) for log in logs if log.carried for piece in log.pieces]
     logs = [log for log in logs if not log.carried]
     pieces = [piece for log in logs for piece in log.pieces]
     numbers = engine.range(len(pieces), partitions(sum(log.size for log in logs)))
     reports, (kept,) = engine.persist("Reading the times", numbers, partial(_read_times, pieces, recipe), 1)
     ends = [end for report in reports for end in report] or [0]
-    instants = _Instants(engine, kept, min(ends), max(ends))
-    end = NEVER if test_from is None else test_from
-    cuts = [end if valid_from is None else valid_from, end]
-    if shares[0] < 1:
-        found = instants.nearest_cuts(cut_by_ratio(int(instants.before([end])[0, 0]), shares))
-        cuts[1] = min(found[1], end) if shares[2] else end
-        cuts[0] = min(found[0] if shares[0] else instants.first, cuts[1]) if shares[1] else cuts[1]
-        cuts = cuts if any(shares[:2]) else [instants.first] * 2
+    instants = Instants(engine, kept, min(ends), max(ends))
+    cuts = instants.cuts(shares, given)
     counts = np.diff(instants.before([*cuts, NEVER], len(pieces)), prepend=0)
     train, valid, _ = counts.sum(0)
     last_of_train = instants.locate([train - 1])[0][0] if shares[1] and train and not valid else instants.first
@@ -154,4 +159,4 @@ def find(
     most_are_timed = 2 * train > sum(log.rows for log in logs)
     if instants.first == instants.last and most_are_timed and not (required or any(given)):
         raise StartOver("All rows have the same time, so they are split at random.", split_by="random")
-    return TimeSplit((cuts[0], cuts[1]), np.vstack([(0, 0, 0), *carried, counts]).cumsum(0), len(carried))
+    return TimeSplit(cuts, np.vstack([(0, 0, 0), *carried, counts]).cumsum(0), len(carried))

@@ -182,8 +182,8 @@ def plan(
         together = max(1, step // math.ceil(span / count))
         runs += (range(a, b, step) for a, b in pairwise([*bounds[:-1:together], bounds[-1]]) if a < b)
     keys = [task << _TASK_BITS | chunk for task, run in enumerate(runs) for chunk in range(len(run))]
-    cuts = np.array([*chain(*runs)])
-    return PartPlan(folder, schema, format, rows, names, np.array(edges), cuts, np.array(keys), rare_ids)
+    starts, cuts = np.array(edges) * order.room, np.array([*chain(*runs)]) * order.room
+    return PartPlan(folder, schema, format, rows, names, starts, cuts, np.array(keys), rare_ids)
 
 
 def write_splits(engine: Engine, plan: PartPlan, encoded: Dataset, source: Dataset) -> Written:

@@ -78,10 +78,15 @@ class Recipe(Document):
     vectors: tuple[Vectors, ...] = ()  # columns with the same number of floats in every row
     classes: tuple[str, ...] = ()  # labels whose value is one of up to 1,000 classes, such as a rating or a topic
     as_written: bool = False  # `7.0`, `np.int64(7)` and `\N` are values of their own, and not `7`, `7` and missing
+    group: str | None = None  # rows that share this column's value, such as a query, are a ranked list. It is a key too
 
     def __post_init__(self) -> None:
         for key in ("columns", "labels", "keys", "targets", "classes", "optional"):
             object.__setattr__(self, key, expand(getattr(self, key)))
+        if self.group is not None:
+            require(self.group not in self.outcomes, f"the group '{self.group}' cannot be a label or a target")
+            require(not self.sequential, "text and sequences have no `group`")
+            object.__setattr__(self, "keys", (self.group, *(key for key in self.keys if key != self.group)))
         require(self.min_count is None or self.min_count >= 1, "min_count must be 1 or more")
         require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
         require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
@@ -232,7 +237,7 @@ class Recipe(Document):
         sparse = tuple(name for name in self.rules if name not in others)
         crosses = tuple(cross.names[0] for cross in self.crosses)
         fields = self.labels, dense, sparse, crosses, lists, self.keys, self.weight, self.features
-        return Schema(*fields, self.targets, vectors, self.optional, self.classes)
+        return Schema(*fields, self.targets, vectors, self.optional, self.classes, self.group)
 
     def threshold(self, name: str) -> int:
         """The least count at which a value of the field gets an id of its own."""
@@ -268,6 +273,7 @@ class Recipe(Document):
         return replace(
             self,
             keys=(),
+            group=None,
             time=None,
             numbers=kept(self.numbers),
             vectors=kept(self.vectors),

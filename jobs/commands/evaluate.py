@@ -129,7 +129,7 @@ def measure(
     ids: tuple[str, ...] = ()
     if isinstance(source, sources.StoredSplit):
         source = source.for_run(run)
-        source.require(columns, each(gauc))
+        source.require(columns, [*each(gauc), *each(run.record.fields.schema.group)])
         ids = tuple(version.manifest.id for version in source.versions)
     start(plugin)
     from ctrmill.train.devices import towers as devices

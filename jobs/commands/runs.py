@@ -16,6 +16,7 @@ from ctrmill.jobs.flags import Flag, Locations, each
 from ctrmill.train import report
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.kinds import KINDS, RANKING_METRICS
+from ctrmill.train.tasks.list_metrics import NDCG
 
 MAX_DEPTH = 4
 
@@ -47,7 +48,10 @@ class Runs:
         top = os.path.commonprefix([run.path for run in self.runs]).rpartition("/")[0]  # noqa: RUF071
         shown = [
             (split, key)
-            for split, keys in (("valid", [*RANKING_METRICS]), ("test", [kind.metrics[0].key for kind in KINDS]))
+            for split, keys in (
+                ("valid", [*RANKING_METRICS]),
+                ("test", [NDCG.key, *(kind.metrics[0].key for kind in KINDS)]),
+            )
             for key in keys
             if any(getattr(run, split).get(key) is not None for run in self.runs)
         ]

@@ -36,7 +36,8 @@ def log_to_mlflow(job: Job, where: Mlflow, night: Night) -> None:
     for prefix, tasks in (("test", night.tasks), ("served", night.served_tasks)):
         for name, task in (tasks or {}).items():
             safe = re.sub(r"[^\w -]", "_", name)  # MLflow takes few other characters
-            figures |= {f"{prefix}/{safe}/{metric.key}": task[metric.key] for metric in kind_of(task).metrics}
+            keys = (metric.key for metric in kind_of(task).metrics)
+            figures |= {f"{prefix}/{safe}/{key.replace('@', '_at_')}": task[key] for key in keys}
     tags = {f"ctrmill.{key}": getattr(night, key) for key in ("day", "status", "reason", "version", "run", "export")}
     settings = Run.open(job.at(RUNS, night.run)).record.settings if night.run else {}
     try:

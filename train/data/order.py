@@ -16,6 +16,7 @@ from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.metadata.schema import Schema
+from ctrmill.train.data import whole_groups
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.parts import PartReader, blank_rows, count_rows, read
 
@@ -30,7 +31,7 @@ class Position(Document):
 
     epoch: int = 0
     rows: int = 0  # stored rows of this epoch that are used up
-    examples: int = 0  # for word2vec: examples used from the window that follows those rows
+    examples: int = 0  # for word2vec and whole groups: examples used from the window that follows those rows
     progress: float = 0.0  # epochs done, with their fraction
 
 
@@ -91,6 +92,7 @@ class Order:
     shuffle_buffer: int  # rows, over all streams
     seed: int | None = None  # None: rows come as they are stored
     expand: Expand | None = None  # for a model whose examples are not rows. It needs a single stream
+    by_group: bool = False  # every batch, and each host's share of it, holds whole groups. There is one stream
     host: int = 0
     hosts: int = 1
 
@@ -98,7 +100,7 @@ class Order:
     def _parts(self) -> list[list[PartReader]]:
         """Each stream's parts. There are no more streams than parts that have rows."""
         sizes = [part.rows for part in self.parts]
-        dealt = deal(sizes, max(1, min(self.streams, sum(map(bool, sizes)))))
+        dealt = deal(sizes, 1 if self.by_group else max(1, min(self.streams, sum(map(bool, sizes)))))
         return [[self.parts[index] for index in own] for own in dealt]
 
     @cached_property
@@ -113,9 +115,10 @@ class Order:
 
     def shares(self, start: Position, epochs: int | None) -> Iterator[Share]:
         """Yield this host's share of each batch from `start` on. An epoch's last batch may be short."""
-        cursors = {} if self.expand else self._cursors(start, epochs)
+        by_window = self._of_groups if self.by_group else self._of_examples if self.expand else None
+        cursors = {} if by_window else self._cursors(start, epochs)
         for at in _starts(start, epochs):
-            yield from self._of_examples(at) if self.expand else self._of_rows(at, cursors)
+            yield from by_window(at) if by_window else self._of_rows(at, cursors)
 
     def _cursors(self, start: Position, epochs: int | None) -> dict[int, _Cursor]:
         """Open this host's streams. Each reads on into the next epoch, so that there is no wait between two."""
@@ -136,10 +139,18 @@ class Order:
         parts, order = self._parts[stream], np.arange(len(self._parts[stream]))
         if self.seed is not None:
             np.random.default_rng([self.seed, epoch, 1 + 2 * stream]).shuffle(order)
-        for stored in rebatch(read((parts[index] for index in order.tolist()), first), self._window_rows):
+        windows = rebatch(read((parts[index] for index in order.tolist()), first), self._window_rows)
+        for stored in whole_groups.rebatch(windows, self._window_rows) if self.by_group else windows:
             random = np.random.default_rng([self.seed or 0, epoch, 2 + 2 * stream, first])
             window = self.expand(stored, random) if self.expand else stored
-            yield window if self.seed is None else window.take(random.permutation(len(window)))
+            if self.seed is None:
+                yield window
+            else:
+                yield (
+                    whole_groups.shuffled(window, random)
+                    if self.by_group
+                    else window.take(random.permutation(len(window)))
+                )
             first += len(stored)
 
     def _share(self, pieces: Sequence[Batch], numbers: Ids, rows: int, after: Position) -> Share:
@@ -163,6 +174,17 @@ class Order:
             spans = [(0, rows)] if groups == 1 else [(ends[at], ends[at + 1]) for at in cursors]
             after = Position(epoch, done, 0, epoch + done / total) if done < total else _end(epoch)
             yield self._share(pieces, np.concatenate([np.arange(*span) for span in spans]), rows, after)
+
+    def _of_groups(self, start: Position) -> Iterator[Share]:
+        """Yield an epoch's batches of whole groups. A window's last batch may be short."""
+        total, first, used, epoch = count_rows(self.parts), start.rows, start.examples, start.epoch
+        for window in Prefetch(self._windows(0, epoch, first), 1):
+            for batch in whole_groups.rebatch([window.slice(used, len(window))], self.batch_size):
+                done = first + (used := used + len(batch))
+                after = Position(epoch, first, used, epoch + done / total) if done < total else _end(epoch)
+                low, high = whole_groups.share_out(batch, self.hosts)[self.host : self.host + 2]
+                yield Share(batch.slice(low, high), np.arange(low, high), len(batch), after)
+            first, used = first + len(window), 0
 
     def _of_examples(self, start: Position) -> Iterator[Share]:
         """Yield an epoch's batches of examples. A position names a window, whose examples are not known ahead."""

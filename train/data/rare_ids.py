@@ -26,7 +26,8 @@ class RareIds:
 
     def __call__(self, share: Share) -> Share:
         """The draws follow from the seed and the batch's place in the data, and so not from the hosts or a resume."""
-        random, ids = np.random.default_rng([self._seed, share.after.epoch, share.after.rows]), share.batch.sparse
+        after, ids = share.after, share.batch.sparse
+        random = np.random.default_rng([self._seed, after.epoch, after.rows + after.examples])
         draws = random.integers(0, _LEVELS, (share.rows, ids.shape[1]), np.uint8)[share.numbers]
         # A field with `ids = N` has no rare id, though its values are listed, each with a count of 0.
         replaced = (draws < self._chances.take(ids, mode="clip")) & (self._rare >= 0)

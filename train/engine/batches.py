@@ -7,6 +7,7 @@ only ever grow, and that all hosts share.
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 from ctrmill.formats.core.compute.machine import available_cores
 from ctrmill.formats.core.compute.threads import Prefetch, ordered_map
+from ctrmill.train.data import whole_groups
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Share
 from ctrmill.train.devices.hosts import Channel
@@ -52,9 +54,9 @@ class _Divided:
     wanted: list[list[Wanted]]  # by lookup
 
 
-def _grown_size(name: str, need: int, before: int, hosts: int) -> int:
-    """The size to pad to, once `before` is too small."""
-    if name == "rows":
+def _grown_size(name: str, need: int, before: int, hosts: int, even_rows: bool) -> int:
+    """The size to pad to, once `before` is too small. With `even_rows`, all full batches have as many rows."""
+    if name == "rows" and even_rows:
         return need + (hosts > 1) * 8  # a host's share of a batch varies by a row for each of its streams
     if name.endswith(".index"):
         return 1 << (need - 1).bit_length()
@@ -72,14 +74,16 @@ class Stager:
 
     def _capacity(self, name: str, need: int) -> int:
         if need > (before := self.sizes.get(name, 0)) or not before:
-            self.sizes = {**self.sizes, name: _grown_size(name, max(need, 1), before, self._towers.hosts.count)}
+            size = _grown_size(name, max(need, 1), before, self._towers.hosts.count, not self._model.is_listwise)
+            self.sizes = {**self.sizes, name: size}
         return self.sizes[name]
 
     def _divide(self, share: Share) -> _Divided:
         """Split a share among the towers, and find its distinct ids. Several threads may do this at once."""
         ranks, batch, towers = self._towers.ranks, share.batch, {}
-        for index, rank in enumerate(ranks):
-            start, stop = (len(batch) * each // len(ranks) for each in (index, index + 1))
+        even = [len(batch) * each // len(ranks) for each in range(len(ranks) + 1)]
+        edges = whole_groups.share_out(batch, len(ranks)) if self._model.is_listwise else even
+        for rank, (start, stop) in zip(ranks, pairwise(edges), strict=True):
             rows, present = batch.slice(start, stop) if ranks[1:] else batch, np.ones(stop - start, np.float32)
             weight = present if rows.weight is None else rows.weight
             own: Arrays = {"present": present, "weight": weight, "number": share.numbers[start:stop]}

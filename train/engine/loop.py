@@ -129,10 +129,11 @@ class Loop:
             shuffle_buffer=model.window_rows,
             seed=settings.seed if settings.shuffle else None,
             expand=model.make_examples,
+            by_group=model.is_listwise,
             host=hosts.index,
             hosts=hosts.count,
         )
-        if order.largest_share > 1.3 / hosts.count and not model.make_examples:
+        if order.largest_share > 1.3 / hosts.count and not (model.make_examples or model.is_listwise):
             terminal.log.warning(
                 f"One of the {hosts.count} hosts reads {order.largest_share:.0%} of the rows, from {len(self.train)} "
                 f"parts in {order.streams} streams. It is faster if both are multiples of the hosts."

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.features.ranked_lists import number_groups
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation.columns import memberships
 from ctrmill.train.evaluation.gate import NamedSegment, SegmentChange
@@ -20,6 +21,7 @@ from ctrmill.train.evaluation.labelled_rows import Chunk, LabelledRows, with_key
 from ctrmill.train.evaluation.sources import LabelledSource, RawLogs
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Codes, Figures
+from ctrmill.train.tasks.kinds import regrouped
 from ctrmill.train.tasks.paired import PairedRows
 
 MAX_SEGMENTS = 100  # of one column
@@ -44,7 +46,7 @@ class Pair:
         mine, theirs = (each.scorer.kinds for each in self.sides)
         found: dict[int, tuple[int, NDArray[np.bool_]]] = {}
         for (index, own), (at, other) in product(enumerate(mine), enumerate(theirs)):
-            if own.name == other.name and (index not in found or own.task.name == other.task.name):
+            if own.noun == other.noun and (index not in found or own.task.name == other.task.name):
                 rows = own.shared_rows(other, self.a.truths[:, index], self.b.truths[:, at])
                 found |= {} if rows is None else {index: (at, rows & (self.a.weights > 0))}
         if not found:
@@ -66,16 +68,23 @@ class Pair:
             found[name] = np.where(pc.equal(texts[name], ""), -1, np.asarray(codes, np.int64))
         return found
 
+    @cached_property
+    def group(self) -> tuple[str, Codes] | None:
+        """If either run has a group that these rows have: its name, and each row's number, or -1. Both rank by it."""
+        texts, names = self.a.columns | self.b.columns, (each.run.record.fields.schema.group for each in self.sides)
+        return next(((name, number_groups(texts[name], name)) for name in names if name and name in texts), None)
+
     def tasks(self, among: Codes | None = None, level: float = 0.95) -> dict[str, Figures]:
         """Give the paired differences of each task that the runs share, on all rows or `among` some."""
-        found = {}
+        found, (group, groups) = {}, self.group or (None, None)
         for index, (twin, counted) in self._twins.items():
             own, other = self.sides[0].scorer.kinds[index], self.sides[1].scorer.kinds[twin]
             rows = np.flatnonzero(counted) if among is None else among[counted[among]]
             a = self.a.truths[rows, index], self.a.logits[rows, own.place].astype(np.float64)
             b = self.b.truths[rows, twin], self.b.logits[rows, other.place].astype(np.float64)
-            shared = PairedRows(self.a.weights[rows], [key[rows] for key in self.keys.values()], level)
-            found[own.task.name] = own.compare(other, a, b, shared)
+            keys = [key[rows] for key in self.keys.values()]
+            shared = PairedRows(self.a.weights[rows], keys, level, None if groups is None else groups[rows])
+            found[own.task.name] = regrouped(own, group).compare(other, a, b, shared)
         return found
 
     def _members(self, wanted: NamedSegment) -> Iterator[tuple[str, str, Codes]]:
@@ -144,6 +153,8 @@ def compare(runs: Sequence[Run], sources: Sequence[LabelledSource], columns: Seq
     found = pair(first, second)
     for each in (first, second):
         each.warn(f"For {each.run.name}: ")
+    for group in () if found.group else {run.record.fields.schema.group for run in runs} - {None}:
+        terminal.log.warning(f"These rows have no '{group}', so the order within its groups is not compared.")
     rows, reason = len(found.a.numbers), first.first_reason or second.first_reason
     if not rows:
         raise DataError(f"No row could be read by both. The first: {reason}.")

@@ -8,6 +8,7 @@ from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
@@ -130,6 +131,11 @@ class _OfSplit(LabelledRows):
                     self.drift.count(batch)
                     numbers, self.total = np.arange(len(batch)) + self.total, self.total + len(batch)
                     columns = {name: read(batch) for name, read in readers.items()}
+                    if (group := version.manifest.schema.group) in columns and self._source.versions[1:]:
+                        # Two days may number their groups alike. "" stays as it is.
+                        columns[group] = pc.replace_substring_regex(
+                            columns[group], r"(?s)^(.+)", rf"{version.manifest.id}:\1"
+                        )
                     yield Chunk(numbers, self._truths(batch), logits, row_weights(batch, rate), columns)
 
 

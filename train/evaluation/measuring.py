@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import CtrmillError
+from ctrmill.formats.features.ranked_lists import number_groups
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation import comparison
 from ctrmill.train.evaluation.columns import memberships
@@ -24,6 +25,7 @@ from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.figures import Codes, Figures
 from ctrmill.train.tasks.gauc import Groups, Numbering
 from ctrmill.train.tasks.meter import Meter
+from ctrmill.train.tasks.ranked import Ranked
 
 CHANGE_ROWS = 2_000_000  # on which a run is compared with the one that it started from. They are held in memory
 
@@ -31,9 +33,13 @@ CHANGE_ROWS = 2_000_000  # on which a run is compared with the one that it start
 class TaskMeters:
     """Measures one task over all rows, and in each segment of the columns in `by`."""
 
-    def __init__(self, make: Callable[[], Meter], by: Sequence[str]) -> None:
+    def __init__(self, make: Callable[[], Meter], by: Sequence[str], hold: Callable[[], Groups] | None = None) -> None:
+        """`hold` is needed for a ranked list, whose rows may come in any order and so wait until all have come."""
         self.whole, self._divided = make(), {name: (make(), Numbering(pa.large_string())) for name in by}
         self.constant = Meter(self.whole.kind)  # of the model that ignores every field
+        meters = self.whole, *(meter for meter, _ in self._divided.values())
+        self._waiting = {meter: hold() for meter in meters if hold and isinstance(meter.kind, Ranked)}
+        self._group = str(self.whole.kind.fields.schema.group)
 
     def add(self, chunk: Chunk, task: int, groups: pa.Array | None) -> None:
         """Count a chunk's rows for the model's task of this index. `groups` is the column for GAUC."""
@@ -42,6 +48,14 @@ class TaskMeters:
 
         def include(meter: Meter, rows: Codes, segments: Codes) -> None:
             meter.add(truths[rows], logits[rows], chunk.weights[rows], segments, groups and groups.take(rows))
+            if waiting := self._waiting.get(meter):
+                values, own = (
+                    chunk.columns[self._group].take(rows),
+                    (truths[rows], logits[rows, 0], chunk.weights[rows]),
+                )
+                waiting.add(*own, values, segments)
+                alone = np.flatnonzero(pc.equal(values, ""))  # `waiting` drops these, and they are to be counted
+                meter.add_groups(own[0][alone], own[1][alone], own[2][alone], segments[alone], np.full_like(alone, -1))
 
         include(self.whole, rows := np.flatnonzero(counted), np.zeros_like(rows))
         guesses = np.tile(self.whole.kind.prior(), (len(rows), 1))
@@ -52,6 +66,12 @@ class TaskMeters:
 
     def figures(self, ranges: Mapping[str, Sequence[str]]) -> Figures:
         """Give the task's figures. A column's segments come largest first, but its `ranges` keep their order."""
+        while self._waiting:
+            meter, waiting = self._waiting.popitem()
+            for batches in filter(None, map(list, waiting.partitions())):
+                rows = pa.concat_batches(batches)
+                truths, scores, weights, places = (np.asarray(rows[at]) for at in (0, 1, 2, 4))
+                meter.add_groups(truths, scores, weights, places, number_groups(rows["group"], self._group))
         segments: list[Figures] = []
         for name, (meter, numbering) in self._divided.items():
             named = zip(numbering.values.to_pylist(), meter.details(), strict=False)
@@ -65,11 +85,13 @@ def measure(
     run: Run, source: LabelledSource, by: Sequence[str], gauc: str | None, towers: Towers, with_change: bool = False
 ) -> tuple[Evaluation, int, tuple[str, ...]]:
     """Give the run's figures, the number of raw rows that were rejected, and the raw logs that it has seen before."""
-    rows, kept, unkeyed = open_rows(run, source, towers, by, [gauc] if gauc is not None else []), 0, 0
+    needed = [name for name in (gauc, run.record.fields.schema.group) if name is not None]
+    rows, kept, unkeyed = open_rows(run, source, towers, by, needed), 0, 0
     model = rows.scorer.model
     with ExitStack() as stack:
-        groups = None if gauc is None else partial(Groups, rows.expected or 0, stack)
-        meters = {kind.task.name: TaskMeters(partial(kind.meter, groups), by) for kind in rows.scorer.kinds}
+        hold = partial(Groups, rows.expected or 0, stack)
+        groups = None if gauc is None else hold
+        meters = {kind.task.name: TaskMeters(partial(kind.meter, groups), by, hold) for kind in rows.scorer.kinds}
         for chunk in rows.chunks():
             keys = None if gauc is None else chunk.columns[gauc]
             for index, own in enumerate(meters.values()):

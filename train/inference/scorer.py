@@ -8,11 +8,13 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import pyarrow.compute as pc
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.train.data import whole_groups
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import Order, Position
 from ctrmill.train.data.parts import PartReader, count_rows
@@ -85,6 +87,7 @@ class Scorer:
             batch_size=BATCH_ROWS * hosts.count,
             streams=hosts.count,
             shuffle_buffer=BATCH_ROWS * hosts.count,
+            by_group=bool(self.model.fields.schema.group),
             host=hosts.index,
             hosts=hosts.count,
         )
@@ -108,10 +111,15 @@ class Scorer:
         """Score the parts, and return a filled `Meter` for each task. All hosts must call it, and get equal ones."""
         meters, hosts = [kind.meter() for kind in self.kinds], self.network.towers.hosts
         for batch, logits in self.stream(parts):
-            weights = row_weights(batch, negative_rate)
+            weights, grouped = row_weights(batch, negative_rate), bool(self.model.fields.schema.group and batch.keys)
+            groups = np.where(pc.equal(batch.keys[0], ""), -1, whole_groups.numbers(batch)) if grouped else None
             for meter, kind in zip(meters, self.kinds, strict=True):
                 rows = np.flatnonzero(~np.isnan(truths := kind.truths(batch)))
                 meter.add(truths[rows], logits[rows, kind.place].astype(np.float64), weights[rows], 0 * rows, None)
+                if groups is not None:
+                    meter.add_groups(
+                        truths[rows], logits[rows, kind.place.start], weights[rows], 0 * rows, groups[rows]
+                    )
         for meter in meters if hosts.count > 1 else ():
             meter.merge_hosts(hosts.main)
         return meters

@@ -62,6 +62,11 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         return [spec.name for spec in self.table_specs] + dense
 
     @property
+    def is_listwise(self) -> bool:
+        """Whether the loss looks at whole groups, so that no batch or tower may hold only a part of one."""
+        return getattr(self.settings, "loss", None) == "listwise"
+
+    @property
     def sums_over_batch(self) -> bool:
         """Whether a training pass needs sums over all towers' rows."""
         return any(naming.is_batch_norm(layer) for _, layer in naming.layers(self))

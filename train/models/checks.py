@@ -16,8 +16,8 @@ from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.layers import context, naming, stock
 from ctrmill.train.models import probe
 from ctrmill.train.models.click import Model
-from ctrmill.train.tasks.kinds import RANKING_METRICS
 from ctrmill.train.tasks.label import Label
+from ctrmill.train.tasks.ranked import Ranked
 
 _FEWER_ROWS = 3
 _RESERVED = "forward arrays row_losses sampled_logits corrects read_counts check_rows named_weights trainable_names"
@@ -61,9 +61,14 @@ def require_tasks(model: Model) -> None:
         raise UsageError("A model needs at least one task.")
     main, fields, monitor = model.task_kinds[0], model.fields, model.settings.monitor
     # The presets name a label's metrics, so with any other kind those stand for its own first metric.
-    if RANKING_METRICS.get(monitor) not in (*main.metrics, *Label.metrics):
+    if monitor not in (metric.key for metric in (*main.metrics, *Label.metrics) if metric.sign):
         own = " or ".join(metric.key for metric in main.metrics if metric.sign)
         raise UsageError(f"monitor is {monitor}, but '{main.task.name}' is a {main.noun}. Use {own}.")
+    if model.is_listwise and not any(isinstance(kind, Ranked) for kind in model.task_kinds):
+        raise UsageError(
+            'loss = "listwise" needs a 0/1 label or a target whose rows are in groups. Put group = "COLUMN" at the top '
+            "of the recipe, and prepare the logs again."
+        )
     for task in model.tasks:
         if fields.negative_rate < 1 and not model.corrects(task):
             raise UsageError(

@@ -13,6 +13,7 @@ import tensorflow as tf
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.store.versions import Version
+from ctrmill.train.data import whole_groups
 from ctrmill.train.data.fields import Fields, IdRanges
 from ctrmill.train.data.order import Share
 from ctrmill.train.data.rare_ids import RareIds
@@ -25,6 +26,7 @@ from ctrmill.train.models.inputs import InputLayout
 from ctrmill.train.models.settings import MAX_DIM, MAX_INIT_RANGE, ClickSettings, ModelSettings
 from ctrmill.train.settings import Precision, TableDevice
 from ctrmill.train.tasks import kinds
+from ctrmill.train.tasks.ranked import Ranked
 from ctrmill.train.tasks.task import Task
 
 
@@ -163,12 +165,25 @@ class Model(BaseModel):
         return [spec for spec in self.input_layout.specs if spec.inputs]
 
     def arrays(self, batch: Batch) -> Arrays:
-        """Give the layout's arrays, with each task's `labels` and `task_weights`, [B, T]."""
+        """Give the layout's arrays, with each task's `labels` and `task_weights`, [B, T].
+
+        For a listwise loss, each row also has the number of its `group`, and each ranked task has `gains.<index>`, [B].
+        """
         found = np.column_stack([(kind.truths(batch) - kind.mean) / kind.spread for kind in self.task_kinds])
         counted = ~np.isnan(found)
         labels = np.where(counted, found, 0).astype(np.float32)
         weights = counted * np.array([task.weight for task in self.tasks], np.float32)
-        return self.input_layout.arrays(batch) | {"labels": labels, "task_weights": weights}
+        arrays = self.input_layout.arrays(batch) | {"labels": labels, "task_weights": weights}
+        if ranked := self._listwise_tasks:
+            arrays["group"] = groups = whole_groups.numbers(batch)
+            for at, kind in ranked.items():
+                arrays[f"gains.{at}"] = kind.list_gains(kind.truths(batch), groups).astype(np.float32)
+        return arrays
+
+    @property
+    def _listwise_tasks(self) -> dict[int, Ranked]:
+        bound = enumerate(self.task_kinds if self.is_listwise else ())
+        return {at: kind for at, kind in bound if isinstance(kind, Ranked)}
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
         layout, fields = self.input_layout, self.fields
@@ -198,4 +213,10 @@ class Model(BaseModel):
         own_logits = tf.split(logits, [kind.width for kind in bound], 1) if bound[1:] else [logits]
         pieces = zip(bound, tf.split(labels, len(bound), 1) if bound[1:] else [labels], own_logits, strict=True)
         losses = tf.concat([kind.loss(truths, own, self.settings) for kind, truths, own in pieces], 1)
-        return tf.reduce_sum(losses * inputs["task_weights"], 1)
+        total = tf.reduce_sum(losses * inputs["task_weights"], 1)
+        for at, kind in self._listwise_tasks.items():
+            own = inputs["task_weights"][:, at]
+            total += own * kind.list_loss(
+                inputs[f"gains.{at}"], own_logits[at][:, 0], own * inputs["weight"], inputs["group"]
+            )
+        return total

@@ -24,6 +24,8 @@ class ClickSettings(Settings):
     number_knots: int | None = omit_default(None)  # numbers also get embeddings, between up to so many quantiles
     # a category seen n times is replaced by the rare id with a chance of this / (this + n), which trains that id
     rare_prior: float = omit_default(0.0)
+    # "listwise" adds a softmax over each group to the rows' own loss. It needs a `group` in the recipe
+    loss: Literal["pointwise", "listwise"] = omit_default("pointwise")
 
     def __post_init__(self) -> None:
         super().__post_init__()

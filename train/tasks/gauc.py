@@ -33,7 +33,7 @@ class Numbering:
 
 
 class Groups:
-    """Holds one label's rows until all have come.
+    """Holds one task's rows until all have come.
 
     Past `PARTITION_ROWS`, rows wait in temporary files, divided by a hash of their group, and are counted by file.
     """
@@ -63,7 +63,9 @@ class Groups:
             with open(path, "ab") as file, pa.ipc.new_stream(file, rows.schema) as writer:
                 writer.write_batch(rows[start:stop])
 
-    def _partitions(self) -> Iterator[Iterator[pa.RecordBatch]]:
+    def partitions(self) -> Iterator[Iterator[pa.RecordBatch]]:
+        """Yield the rows in partitions, each of which holds whole groups."""
+
         def read(path: Path) -> Iterator[pa.RecordBatch]:
             with open(path, "rb") as file:
                 while file.peek(1):
@@ -78,7 +80,7 @@ class Groups:
         A group that spans several segments counts in each.
         """
         mean, skipped = Ratio(), Ratio()
-        for partition in self._partitions():
+        for partition in self.partitions():
             groups, pairs = Numbering(pa.large_string()), Numbering(pa.int64())
             counts = LogitCounts(2 * PARTITION_ROWS + 1)
             for rows in partition:

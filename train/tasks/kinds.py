@@ -1,6 +1,7 @@
 """Lists the kinds of task, and finds the kind of a model's task or of stored figures."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
@@ -8,12 +9,13 @@ from ctrmill.train.tasks.classes import Classes
 from ctrmill.train.tasks.figures import Figures, Metric
 from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.label import Label
+from ctrmill.train.tasks.ranked import RANKED
 from ctrmill.train.tasks.target import Target
 from ctrmill.train.tasks.task import Task
 
 KINDS: tuple[type[Kind], ...] = (Label, Target, Classes)
 
-RANKING_METRICS = {metric.key: metric for kind in KINDS for metric in kind.metrics if metric.sign}
+RANKING_METRICS = {metric.key: metric for kind in (*RANKED.values(), *KINDS) for metric in kind.metrics if metric.sign}
 
 
 def predictable(fields: Fields) -> tuple[str, ...]:
@@ -39,14 +41,22 @@ def bind(tasks: Sequence[Task], fields: Fields) -> list[Kind]:
             raise UsageError(f"Task '{task.name}' names the label '{strays.pop()}'. {choices(fields)}")
         if task.loss and task.labels[0] not in fields.targets:
             raise UsageError(f"Task '{task.name}' is of a {kind.noun}, so its loss cannot be {task.loss}.")
+        kind = RANKED.get(kind, kind) if fields.schema.group else kind
         found.append(kind(task, fields, sum(each.width for each in found)))
     return found
+
+
+def regrouped(kind: Kind, group: str | None) -> Kind:
+    """The same task, as if its data had this `group`, or none."""
+    if kind.fields.schema.group == group:
+        return kind
+    return bind([kind.task], replace(kind.fields, schema=replace(kind.fields.schema, group=group)))[0]
 
 
 def kind_of(figures: Figures) -> type[Kind]:
     """The kind of task that these figures measure. Those stored by 0.2.0 name none, and are told by their metrics."""
     older = Label if figures[Target.metrics[0].key] is None else Target
-    return next((kind for kind in KINDS if kind.name == figures.get("kind")), older)
+    return next((kind for kind in (*KINDS, *RANKED.values()) if kind.name == figures.get("kind")), older)
 
 
 def monitored(figures: Figures, monitor: str = "") -> Metric | None:

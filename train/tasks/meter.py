@@ -35,6 +35,10 @@ class Ratio:
         sums[:, : self.sums.shape[1]] += self.sums
         self.sums = sums
 
+    def widen(self, other: "Ratio") -> None:
+        """Add empty segments, up to as many as `other` has."""
+        self.sums = np.pad(self.sums, [(0, 0), (0, other.sums.shape[1] - self.sums.shape[1])])
+
     def values(self) -> Floats:
         """Each segment's ratio, or NaN where Σ below is 0."""
         return np.asarray(self.sums[1] / np.where(self.sums[2], self.sums[2], np.nan))
@@ -62,6 +66,9 @@ class Meter:
         self.ratios["rows"].add(weights, np.ones_like(weights), segments)
         for key, (above, below) in self.kind.terms(truths, logits).items():
             self.ratios[key].add(weights * above, weights * below, segments)
+
+    def add_groups(self, truths: Floats, scores: Floats, weights: Floats, segments: Codes, groups: Codes) -> None:
+        """For a ranked list, count the same rows again, as whole groups. `groups` numbers them, or is -1 for none."""
 
     def merge_hosts(self, hosts: "Channel") -> None:
         """Add the rows that the other hosts have counted. All must call it, and have one segment."""

@@ -40,6 +40,7 @@ class PairedRows:
     weights: Floats  # above 0
     keys: Sequence[Codes] = ()  # for each key, the number of each row's value, or -1 where it has none
     level: float = 0.95  # of the intervals
+    groups: Codes | None = None  # the key that makes them ranked lists, if any
 
     @cached_property
     def groupings(self) -> list[Codes]:

@@ -42,6 +42,7 @@ class Schema(Document):
     vectors: tuple[tuple[str, int], ...] = omit_default(())  # each with its length
     optional: tuple[str, ...] = omit_default(())  # the labels and targets that a row may lack
     classes: tuple[str, ...] = omit_default(())  # labels of several classes, stored as class numbers after `labels`
+    group: str | None = omit_default(None)  # the first key, if rows that share it are a ranked list, stored together
 
     def __post_init__(self) -> None:
         if self.crosses and self.sparse[-len(self.crosses) :] != self.crosses:

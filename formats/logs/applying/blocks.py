@@ -120,10 +120,15 @@ def _add_values(result: dict[str, pa.Array], rows: RawRows, recipe: Recipe, resp
             )
             faults += [cells.too_long(name, columns[name], rule.separator)]
     for name in recipe.keys:
-        result[f"key:{name}"] = cells.cleaned(cells.trimmed(cells.flat_text(columns[name])), missing, respell)
+        result[f"key:{name}"] = key_texts(columns[name], recipe, respell)
     for name in recipe.coded:
         if count := recipe.own_ids(name):
             faults += [(f"'{name}' is not an id from 0 to {count - 1:,}", _not_ids(result[f"field:{name}"], count))]
+
+
+def key_texts(column: cells.Column, recipe: Recipe, respell: cells.Respeller | None) -> pa.StringArray:
+    """A key's column as it is stored: trimmed text, with "" where it is missing."""
+    return cells.cleaned(cells.trimmed(cells.flat_text(column)), recipe.missing, respell)
 
 
 def _not_ids(column: pa.Array, count: int) -> NDArray[np.bool_]:

@@ -14,7 +14,7 @@ from ctrmill.formats.features import cells
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.detecting.matching import name_key
-from ctrmill.formats.logs.draft import cell_types, evidence
+from ctrmill.formats.logs.draft import cell_types, evidence, ranked_lists
 from ctrmill.formats.logs.draft.columns import Column
 from ctrmill.formats.logs.draft.outcomes import OUTCOME, Outcomes, could_be_label
 
@@ -63,6 +63,7 @@ class Fields:
     roles: dict[str, Role] = field(default_factory=dict)
     keys: list[str] = field(default_factory=list)
     time: str | None = None
+    group: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -71,8 +72,8 @@ def assign(columns: Sequence[Column], outcomes: Outcomes, told: Description) -> 
 
     What `enrich` has `told` of its columns is not guessed.
     """
-    result, usable = Fields(), []
-    for column in columns:
+    result, usable = Fields(group=ranked_lists.find(columns, next(iter(outcomes.truths.values())))), []
+    for column in (each for each in columns if each.name != result.group):
         if column.is_scalar and column.name_is(rf"({_REQUEST})(id|uuid|key)"):
             result.keys.append(column.name)
         elif reason := _why_excluded(column, outcomes, told):

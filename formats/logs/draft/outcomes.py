@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.detecting.matching import name_key
-from ctrmill.formats.logs.draft import evidence
+from ctrmill.formats.logs.draft import evidence, ranked_lists
 from ctrmill.formats.logs.draft.columns import Column
 
 MOST_GUESSED = 3  # labels side by side at the edge of a log
@@ -19,6 +19,7 @@ MOST_GUESSED = 3  # labels side by side at the edge of a log
 _PLAIN = "labels?|click(ed)?|conver(sion|ted)|purchased?|bought|attributed"
 _OTHER = "target|y|pay|paid|buy|liked?|follow(ed)?|forward(ed)?|finish(ed)?|install(ed)?|ordered|addtocart|longview"
 _SURE, OUTCOME = rf"(is|has|did)?({_PLAIN})", rf"(is|has|did)?({_PLAIN}|{_OTHER})"
+_GRADE = "labels?|target|y|grade|rel(evance)?"  # of a row in a ranked list
 _NEGATIVE = "f", "n", "no", "false", "off", "neg", "negative", "fail", "failure", "skip", "skipped", "miss", "-"
 
 
@@ -132,6 +133,9 @@ def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str
         values = sorted(column.filled.unique().to_pylist())
         if column.numeric and len(values) > 10 and column.name_is("labels?" if binary else "labels?|target|y"):
             return Outcomes([], [column], "")
+        graded = column.numeric and column.name_is(_GRADE)
+        if graded and ranked_lists.find(columns, column.numbers):
+            return Outcomes([column], [], "What to predict.") if is_binary(column) else Outcomes([], [column], "")
         if column.name_is(_SURE):
             raise DataError(
                 f"{path}: '{column.name}' seems to be the label, but holds {', '.join(values[:6]) or 'nothing':.80}. "

@@ -42,6 +42,7 @@ class Drafted(RecipeText):
         kinds = {
             "Predicts": own.outcomes,
             "Splits by the time in": [own.time] if own.time else [],
+            "Ranks the rows of each": [own.group] if own.group else [],
             "Numbers": [*own.numeric, *own.schema.vector_names],
             "Categories": own.schema.sparse,
             "Lists": own.schema.lists,
@@ -99,9 +100,16 @@ def _text(
         if len(found) == 40:
             text += _comment("If this is Criteo's layout, it needs no recipe: the default one is `criteo`.")
     text += _outcomes(chosen)
+    listed = "Rows that share this are one ranked list, which stays in one split. Remove it if they are not."
+    text += _entry(listed, "group", roles.group)
     text += _entry("Kept as raw text beside each row, to join on and to group metrics by.", "keys", roles.keys)
     text += _entry("The event's time. The latest rows are held out for validation and testing.", "time", roles.time)
-    read = {*chosen.names, *roles.keys, *(name for name, role in roles.roles.items() if role.table != "numbers")}
+    read = {
+        *chosen.names,
+        *roles.keys,
+        roles.group,
+        *(name for name, role in roles.roles.items() if role.table != "numbers"),
+    }
     missing = dict.fromkeys(each for column in found if column.name in read for each in column.missing)
     text += _entry("Other spellings of an empty cell.", "missing", tuple(missing))
     grouped = [name for name, role in roles.roles.items() if role.table in ("lists", "vectors")]
