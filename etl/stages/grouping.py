@@ -54,7 +54,7 @@ def _read(reader: Reader, splits: list[int], partitions: int, _: int, batches: B
             if recipe.time:
                 rows["moment"] = raw.instants(recipe.time, recipe.time_format(recipe.time), recipe.missing)
             alone = number_groups(values, name) < 0  # which refuses a huge group before one task gets all of it
-            chosen = np.where(alone, rows["row"] // TASK_ROWS, hash_values(values)) % partitions
+            chosen = np.where(alone, rows["row"], hash_values(values)) % partitions
             if (timed := rows["moment"] > times.UNREADABLE).any():  # the parse rejects the others
                 yield _ROWS.scatter(np.arange(partitions), chosen[timed], rows[timed], [values.filter(timed)])
 

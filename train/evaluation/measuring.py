@@ -70,8 +70,8 @@ class TaskMeters:
             meter, waiting = self._waiting.popitem()
             for batches in filter(None, map(list, waiting.partitions())):
                 rows = pa.concat_batches(batches)
-                truths, scores, weights, places = (np.asarray(rows[at]) for at in (0, 1, 2, 4))
-                meter.add_groups(truths, scores, weights, places, number_groups(rows["group"], self._group))
+                truths, scores, weights, own = (np.asarray(rows[at]) for at in (0, 1, 2, 4))
+                meter.add_groups(truths, scores, weights, own, number_groups(rows["group"], self._group))
         segments: list[Figures] = []
         for name, (meter, numbering) in self._divided.items():
             named = zip(numbering.values.to_pylist(), meter.details(), strict=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,7 @@ FEW_GROUPS = 30  # with fewer, GAUC is marked as rough
 
 AUC = Metric("auc", "AUC", 1, "0.5 is chance")
 LOG_LOSS = Metric("logloss", "log loss", -1, "lower is better")
+CALIBRATION = Metric("calibration", "calibration", 0, "mean score ÷ rate; 1 is right")
 GAUC = Metric("gauc", "GAUC", 1, "the mean AUC within groups")
 
 
@@ -83,7 +84,7 @@ class Label(Kind):
     """One logit, trained by binary cross-entropy. Its score is the probability of a 1."""
 
     name, noun, plural = "label", "0/1 label", "labels"
-    metrics = AUC, LOG_LOSS, Metric("calibration", "calibration", 0, "mean score ÷ rate; 1 is right")
+    metrics: ClassVar[tuple[Metric, ...]] = AUC, LOG_LOSS, CALIBRATION
     counts, watched = ("rows", "positives"), AUC
 
     def __init__(self, task: Task, fields: Fields, first_logit: int) -> None:

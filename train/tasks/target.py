@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +26,8 @@ class Target(Kind):
     """One logit, in standard deviations from the target's mean, so that the same learning rates suit any units."""
 
     name, noun, plural = "target", "target", "targets"
-    metrics, watched = (RMSE, Metric("mae", "MAE", -1, "the mean absolute error")), RMSE
-    absurd_loss = 3**2 / 2
+    metrics: ClassVar[tuple[Metric, ...]] = RMSE, Metric("mae", "MAE", -1, "the mean absolute error")
+    watched, absurd_loss = RMSE, 3**2 / 2
 
     def __init__(self, task: Task, fields: Fields, first_logit: int) -> None:
         super().__init__(task, fields, first_logit)

@@ -117,11 +117,17 @@ def has_gpu_kernel(op):
     [
         EVERYTHING | {"dropout": 0.1},
         {"architecture": "dcnv2", "precision": "bfloat16", "optimizer": "adagrad", "cross_layers": 1},
-        {"architecture": "wide-deep", "table_optimizer": "rowwise-adagrad", "optimizer": "sgd", "table_l2": 1e-3},
+        {
+            "architecture": "wide-deep",
+            "table_optimizer": "rowwise-adagrad",
+            "optimizer": "sgd",
+            "table_l2": 1e-3,
+            "loss": "listwise",
+        },
     ],
 )
 def test_every_operation_on_a_tower_has_a_gpu_kernel(settings):
-    made = network(2, True, schema=replace(SCHEMA, crosses=("c",)), **settings)
+    made = network(2, True, schema=replace(SCHEMA, crosses=("c",), keys=("query",), group="query"), **settings)
     placed = [op for op in step_graph(made, rows(16)).get_operations() if op.device.endswith("CPU:1")]
     assert {"ResourceGather", "MatMul", "ResourceScatterUpdate"} <= {op.type for op in placed}
     assert {(op.type, op.name) for op in placed if not has_gpu_kernel(op)} == set()
