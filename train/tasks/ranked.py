@@ -5,6 +5,7 @@ the groups that have a relevant row, each weighted by the mean of its rows' weig
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from ctrmill.train.tasks.kind import Answers, Kind
 from ctrmill.train.tasks.label import FEW_GROUPS, Label
 from ctrmill.train.tasks.list_metrics import CHANCE, CUTOFFS, MAP, MRR, NDCG
 from ctrmill.train.tasks.meter import Meter
-from ctrmill.train.tasks.target import Target
+from ctrmill.train.tasks.target import MAE, RMSE, Target
 
 if TYPE_CHECKING:
     from tensorflow import Tensor
@@ -172,7 +173,9 @@ class RankedLabel(Ranked, Label):
 class RankedTarget(Ranked, Target):
     """A grade, such as 0 to 4, in ranked lists. Its score stays in the grade's units."""
 
-    name, plain, metrics, watched = "ranked target", Target, (NDCG, MRR, MAP, *Target.metrics), NDCG
+    name, plain, watched = "ranked target", Target, NDCG
+    # Most grades are 0, so MAE rewards any shift towards 0, and would hold sound models at the gate.
+    metrics = NDCG, MRR, MAP, RMSE, replace(MAE, sign=0)
 
 
 RANKED: dict[type[Kind], type[Ranked]] = {kind.plain: kind for kind in (RankedLabel, RankedTarget)}

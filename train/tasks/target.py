@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from ctrmill.train.models.settings import ClickSettings
 
 RMSE = Metric("rmse", "RMSE", -1, "in its own units; lower is better", root=True)
+MAE = Metric("mae", "MAE", -1, "the mean absolute error")
 
 
 class Target(Kind):
     """One logit, in standard deviations from the target's mean, so that the same learning rates suit any units."""
 
     name, noun, plural = "target", "target", "targets"
-    metrics: ClassVar[tuple[Metric, ...]] = RMSE, Metric("mae", "MAE", -1, "the mean absolute error")
+    metrics: ClassVar[tuple[Metric, ...]] = RMSE, MAE
     watched, absurd_loss = RMSE, 3**2 / 2
 
     def __init__(self, task: Task, fields: Fields, first_logit: int) -> None:
