@@ -16,9 +16,10 @@ from ctrmill.jobs.flags import Flag, Locations, each
 from ctrmill.train import report
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.kinds import KINDS, RANKING_METRICS
-from ctrmill.train.tasks.list_metrics import NDCG
+from ctrmill.train.tasks.list_metrics import MAP, MRR, NDCG
 
 MAX_DEPTH = 4
+_JSON_ONLY = MRR.key, MAP.key  # so that the table fits a terminal
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Runs:
                 ("test", [NDCG.key, *(kind.metrics[0].key for kind in KINDS)]),
             )
             for key in keys
-            if any(getattr(run, split).get(key) is not None for run in self.runs)
+            if key not in _JSON_ONLY and any(getattr(run, split).get(key) is not None for run in self.runs)
         ]
         rows = [
             (

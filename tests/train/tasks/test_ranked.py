@@ -16,6 +16,8 @@ from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks import list_metrics
+from ctrmill.train.tasks.figures import Figures
+from ctrmill.train.tasks.kinds import kind_of
 from tests.support.prepare_rig import prepare, read
 from tests.support.rows import assert_same, weights
 from tests.support.searches import RECIPE, saved, searches
@@ -159,5 +161,8 @@ def test_the_gates_interval_is_over_groups_though_one_run_has_none(run, scores, 
     )
     change = ctrmill.compare(blind, run.path, folder / "test.csv", min_gain=0.05).tasks["grade"]["ndcg@10"]
     assert (change.low, change.high) == pytest.approx(stats.norm.interval(0.95, np.mean(b - a), stats.sem(b - a)))
+    figures = ctrmill.evaluate(run.path, TEST).tasks["grade"]  # a nightly job's first model must beat a random order
+    by_chance = Figures(figures, rough=True, **{"ndcg@10": figures["ndcg@10_by_chance"]})
+    assert [kind_of(figures).beats(each, Figures()) for each in (figures, by_chance)] == [True, False]
     with pytest.raises(ctrmill.GateError, match="worse than A in NDCG@10"):
         ctrmill.compare(run.path, blind, folder / "test.csv", gate=True)
