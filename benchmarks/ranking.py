@@ -28,7 +28,7 @@ def one_seed(dataset, folder, seed, settings):
 
     from ctrmill.train.devices.towers import Towers
     from ctrmill.train.importance import slimming  # TensorFlow has been started quietly by now
-    from ctrmill.train.runs.plan import TrainRequest
+    from ctrmill.train.runs.request import TrainRequest
 
     run, random = Run.open(folder / "full"), np.random.default_rng(seed)
     quotas = slimming.quotas(run, None, SHARES)

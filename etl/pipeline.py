@@ -34,28 +34,32 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     if timed:
         by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, request.split_by_given)
     order, logs = _order(replace(settings, split=shares), groups, by_time), [*chain(*groups)]
-    mixed = order.random or timed or bool(recipe.group and max(shares) < 1)
+    mixed = order.random or timed or settings.split_by == "last-events" or bool(recipe.group and max(shares) < 1)
     inputs = tuple(_inputs(groups, replace(order, random=mixed)))
     rejected: list[Part] = []
     if recipe.sequences:
-        groups, summary, rejected = sequences.group(engine, groups, recipe, folder, request.max_rejected)
+        groups, summary, rejected = sequences.group(request, engine, groups, folder, by_time)
         review.report_rejected(summary, sum(each.rows for each in logs), request.max_rejected, folder)
         if not any(each.rows for each in chain(*groups)):
             raise DataError(f"Every row was rejected, so there are no sequences. See {folder}/rejected.")
-        order = _order(settings, groups, by_time)
+        divided = replace(settings, split=(1.0, 0.0, 0.0), split_by="random", shuffle=False)
+        order = _order(divided if recipe.item else settings, groups, None)
     if parent:
         _ = parent.vocabulary  # a damaged one stops the job before the long passes
 
-    row_recipe = replace(request.row_recipe, sequences=None, columns=())  # sequences have been grouped
+    row_recipe = replace(request.row_recipe, columns=())
+    if recipe.sequences:  # they have been grouped
+        row_recipe = replace(row_recipe, sequences=None, time=None)
     reader, rows = Reader.of([*chain(*groups)], folder, row_recipe, request.max_rejected), sum(order.sizes)
     cells = max(rows * len(recipe.looked_up), reader.size // 4 if recipe.lists else 0)
     ranges = count.ranges_for(cells, parent)
-    may_respell = settings.respelled or recipe.sequential
+    may_respell = settings.respelled or recipe.plain_text or bool(recipe.sequences)
     placed, keep = None, settings.keep_held_out
     if recipe.group:
         order, by_group, placed = grouping.place(engine, groups, reader, settings, order)
         by_time = by_time and replace(by_time, cuts=by_group.cuts)
-    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, by_time, may_respell, keep, placed)
+    row_times = None if recipe.sequences else by_time  # events have been divided already
+    parsed = parse.parse_logs(engine, reader, recipe, order, ranges, row_times, may_respell, keep, placed)
     for each in logs:
         each.check_unchanged()
     summary = parsed.summary

@@ -19,6 +19,7 @@ from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store.manifest import MAX_LINEAGE, Ancestor
 from ctrmill.formats.store.versions import MANIFEST, Version, open_version
 
+FOR_RETRIEVAL = "time", "last-events"  # the ways to split users' events
 MIN_COUNT_RULE = "max(2, round(rows ** (1 / 3) / 20))"
 
 
@@ -69,7 +70,11 @@ class PrepareSettings:
             raise UsageError('A split by time needs to know the column. Put time = "COLUMN" at the top of the recipe.')
         if self.cuts(recipe)[0] is not None and self.split[0] < 1:
             raise UsageError("With --valid-from, give the test split by --test-from, and not by a share in --split.")
-        if recipe.sequences and self.split_by != "random":
+        if self.split_by == "last-events" and not recipe.item:
+            raise UsageError("--split-by last-events is for users' events. Give --recipe sequences, or one like it.")
+        if recipe.item and self.split_by not in FOR_RETRIEVAL and max(self.split) < 1:
+            raise UsageError(f"Events are held out by time or by last-events, and not by {self.split_by}.")
+        if recipe.sequences and not recipe.item and self.split_by != "random":
             raise UsageError(
                 f"Sequences are not in the logs' order, so --split-by {self.split_by} cannot work. Use --test."
             )
@@ -202,13 +207,20 @@ def open_carried(datasets: Sequence[files.Location]) -> list[Version]:
 
 
 def resolve_recipe(
-    name: RecipeSource | None, min_count: int | None, max_values: int | None, parent: Version | None
+    name: RecipeSource | None, min_count: int | None, max_values: int | None, parent: Version | None, retrieval: bool
 ) -> Recipe:
+    """Load the recipe, or take the parent's. With `retrieval`, one of [sequences] keeps each event as a row."""
+
+    def load(name: RecipeSource, min_count: int | None, max_values: int | None) -> Recipe:
+        found = load_recipe(name, min_count, max_values)
+        wanted = retrieval or found.item or (parent and parent.recipe.item)
+        return found.for_retrieval() if found.sequences and wanted else found
+
     if not parent:
-        return load_recipe("criteo" if name is None else name, min_count, max_values)
+        return load("criteo" if name is None else name, min_count, max_values)
     inherited = parent.recipe
     count, most = inherited.min_count, inherited.max_values
-    given = inherited if name is None else load_recipe(name, count, most).with_lengths(dict(inherited.schema.vectors))
+    given = inherited if name is None else load(name, count, most).with_lengths(dict(inherited.schema.vectors))
     if (
         replace(given, as_written=given.as_written or inherited.as_written) != inherited
         or min_count not in (None, count)

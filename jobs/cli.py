@@ -30,7 +30,7 @@ GROUPS = {
     "Prepare data": ("init", "enrich", "prepare", "versions", "head", "convert"),
     "Train": ("fit", "tune", "runs"),
     "Measure and improve": ("evaluate", "compare", "rank", "slim"),
-    "Use a model": ("predict", "export", "serve", "embeddings", "similar"),
+    "Use a model": ("predict", "recommend", "export", "serve", "embeddings", "similar"),
     "Retrain every night": ("daily", "status", "rollback"),
 }
 # A command's name, and its function's name in `ctrmill`.

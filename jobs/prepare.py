@@ -23,7 +23,7 @@ Split = Annotated[
     Flag("The shares of train, valid and test: 0.8,0.1,0.1, or 1,0,0 with --valid or --test.", "A,B,C", str | None),
 ]
 SplitBy = Annotated[
-    Literal["random", "last-rows", "last-files", "time"] | None,
+    Literal["random", "last-rows", "last-files", "time", "last-events"] | None,
     Flag("What is held out. By default `time` if the recipe has one, or else as --parent does, or else random."),
 ]
 ValidFrom = Annotated[str | datetime | None, Flag("Validate on the rows from this time on.", "TIME", str | None)]
@@ -116,10 +116,16 @@ def prepare(
         negative_rate = base.manifest.negative_rate if base and parent else 1.0
     if forget_after is None:
         forget_after = base.manifest.settings.get("forget_after", 0) if base and parent else 0
-    resolved = request.resolve_recipe(recipe, min_count, max_values, base)
+    at_times = valid_from is not None or test_from is not None
+    if split_by == "last-events" and (split or groups[1] or groups[2]):
+        raise UsageError(
+            "--split-by last-events holds out two events of each user. Leave out --split, --valid and --test."
+        )
+    resolved = request.resolve_recipe(
+        recipe, min_count, max_values, base, at_times or split_by in request.FOR_RETRIEVAL
+    )
     if split is None and resolved.sequential:  # word2vec has no use for held-out rows
         split = (1, 0, 0)
-    at_times = valid_from is not None or test_from is not None
     own_valid, own_test = bool(groups[1]) or valid_from is not None, bool(groups[2]) or test_from is not None
     shares = request.resolve_split(split, own_valid, own_test, unlabelled)
     inherits = base if parent else None

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +15,7 @@ from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train import report
 from ctrmill.train.data import parts
+from ctrmill.train.data.events import Events, stored_events
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine import memory, profiling
 from ctrmill.train.engine.loop import Loop, Throughput
@@ -24,10 +25,16 @@ from ctrmill.train.engine.timings import Profile
 from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models import checks, plugins, probe, registry
 from ctrmill.train.models.click import Model
+from ctrmill.train.models.next_item import NextItemModel
+from ctrmill.train.retrieval import measuring as retrieval
+from ctrmill.train.retrieval.neural import NeuralRetriever
+from ctrmill.train.retrieval.retriever import CATALOGUE, write_table
 from ctrmill.train.runs import checkpoints, journal, warm_start
-from ctrmill.train.runs.plan import TrainPlan, TrainRequest, plan
+from ctrmill.train.runs.plan import TrainPlan, plan
+from ctrmill.train.runs.request import TrainRequest
 from ctrmill.train.runs.run import LOGS, Run, claim
 from ctrmill.train.tasks import kinds
+from ctrmill.train.tasks.figures import Figures
 from ctrmill.train.vectors.seeding import seed_field
 
 
@@ -164,7 +171,11 @@ def _loop(request: TrainRequest, planned: TrainPlan, towers: Towers) -> Loop:
             checks.require_compilable(network.model)
     network.model.read_counts(versions[-1])
     _warn(network, versions)
-    validate = partial(Scorer(network).metrics, parts.of_split(versions, "valid"))
+    validate: Callable[[], dict[str, Figures]] = partial(Scorer(network).metrics, parts.of_split(versions, "valid"))
+    if isinstance(network.model, NextItemModel):
+        events = Events.gather(stored_events(versions))
+        training = network.model.learn_from(events)
+        validate = lambda: retrieval.validate(NeuralRetriever(network, events.catalogue), events)  # noqa: E731
     state, save = _start(network, planned, request.vectors), partial(_save, run, network, request)
     return Loop(network, training, validate, state, request.max_steps, request.watch, save=save)
 
@@ -185,6 +196,8 @@ def train(request: TrainRequest) -> Trained:
             if request.overwrite:
                 run.clear()
             run.create(planned.versions[-1])
+            if isinstance(model := loop.network.model, NextItemModel):
+                write_table(run, CATALOGUE, model.events.catalogue.table)
             if request.resumable:
                 run.protect_data()
             stack.callback(_redraw, folder)

@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-SplitBy = Literal["random", "last-rows", "last-files", "time"]
+SplitBy = Literal["random", "last-rows", "last-files", "time", "last-events"]
 Numbers = NDArray[np.int64]
 Ranks = tuple[NDArray[np.intp], Numbers]  # each row's split (0 train, 1 valid, 2 test), and its rank in that split
 

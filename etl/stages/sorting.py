@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.formats.core.columns.batch import gathered
@@ -30,6 +32,23 @@ def sort(tables: Iterable[pa.Table], keys: Keys) -> Iterator[pa.Table]:
     with files.writing(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
         pages = [page for run in runs for page in _save(file, run)]
         yield from _merged(file, pages, keys)
+
+
+def changes(column: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
+    """Mark the first value of a column that has some, and each value that differs from the one before."""
+    return np.append(True, pc.not_equal(column[1:], column[:-1]).to_numpy(zero_copy_only=False))
+
+
+def whole_runs(tables: Iterable[pa.Table], name: str) -> Iterator[pa.Table]:
+    """Cut sorted tables anew, so that the rows with one value of a column are all in one table."""
+    held: list[pa.Table] = []
+    for table in filter(len, tables):
+        if start := int(np.flatnonzero(changes(table[name]))[-1]):
+            yield pa.concat_tables([*held, table[:start]])
+            held = []
+        held.append(table[start:])
+    if held:
+        yield pa.concat_tables(held)
 
 
 def _save(file: IO[bytes], run: pa.Table) -> Iterator[tuple[pa.Table, int, int]]:

@@ -44,10 +44,21 @@ RecipeSource = files.Location | Mapping[str, Any] | RecipeText
 
 @dataclass(frozen=True, kw_only=True)
 class Sequences(Document):
-    """The log's rows are events. Those that share `by` become one list, in the order of `order`."""
+    """The log's rows are events. Those that share `by` are one sequence, in the order of `order`.
+
+    With no `item`, a sequence is stored as a list, for word2vec. With it, each event stays a row, for retrieval.
+    """
 
     by: str  # the column whose rows become one list, such as the user
     order: str  # the column that orders a list, such as the time
+    item: str | None = None  # for retrieval: the category to recommend. Each of its values gets an id
+    item_fields: tuple[str, ...] = ()  # the fields that describe the item
+    user_fields: tuple[str, ...] = ()  # those that are known before it is chosen, such as the user's age or device
+
+    def __post_init__(self) -> None:
+        for key in ("item_fields", "user_fields"):
+            object.__setattr__(self, key, expand(getattr(self, key)))
+        require(self.item or not (self.item_fields or self.user_fields), "item_fields and user_fields need `item`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +77,7 @@ class Recipe(Document):
     lists: tuple[Lists, ...] = ()  # columns with any number of values a row
     crosses: tuple[Cross, ...] = ()  # one field from two or more categories, calendar parts or log-squared numbers
     plain_text: bool = False  # a line has no columns: its words are the one list's items
-    sequences: Sequences | None = None  # turns a log of events into lists, for word2vec
+    sequences: Sequences | None = None  # the rows are users' events, for word2vec or for retrieval
     features: RecordFeatures = field(default_factory=RecordFeatures)  # names and types in TFRecord and OFRecord parts
     targets: tuple[str, ...] = ()  # columns of real numbers to predict, stored as they are
     optional: tuple[str, ...] = ()  # the labels and targets that a row may lack; it then does not count for that task
@@ -88,6 +99,8 @@ class Recipe(Document):
             require(not self.sequential, "text and sequences have no `group`")
             object.__setattr__(self, "keys", (self.group, *(key for key in self.keys if key != self.group)))
         require(self.min_count is None or self.min_count >= 1, "min_count must be 1 or more")
+        if self.sequences and self.sequences.item:
+            self._settle_events(self.sequences, self.sequences.item)
         require(self.max_values is None or self.max_values >= 1, "max_values must be 1 or more")
         require(0 <= self.first_id <= 1024, "first_id must be between 0 and 1024")
         made = [name for group in self.groups for name in group.names]
@@ -146,10 +159,46 @@ class Recipe(Document):
         rule = self.sequences
         require(not (rule and self.plain_text), "plain_text excludes [sequences]")
         alone = stored == 1 and self.lists and not self.lists[0].max_items
-        require(alone, "text and sequences have one field, a list with no max_items, and no label or weight")
+        others = ". For retrieval with more fields, name the `item` under [sequences]" if rule else ""
+        require(alone, f"text and sequences have one field, a list with no max_items, and no label or weight{others}")
         require(not (self.time or self.times), "text and sequences have no `time` and no [[times]]")
         require(set(self.keys) <= {rule and rule.by}, "the only key of sequences is their `by`, and text has none")
         require(not rule or len(self.inputs) == 3, "sequences need three columns: `by`, `order` and the list's")
+
+    def _settle_events(self, rule: Sequences, item: str) -> None:
+        """Check a recipe for retrieval, and put the user, the item and the time first among its keys."""
+        columns = rule.by, item, rule.order
+        require(len(set(columns)) == 3, "`by`, `item` and `order` must be three different columns")
+        require(not (self.outcomes or self.weight or self.plain_text), "events for retrieval have no label or weight")
+        require(self.time in (None, rule.order), "`time` must be the `order` of [sequences]")
+        require(isinstance(self.rules.get(item), Categories), f"the item '{item}' must be listed in [[categories]]")
+        users = {
+            rule.by,
+            *rule.user_fields,
+            *(name for own in self.times for name in own.names if rule.order in own.fields),
+        }
+        for name in (*rule.item_fields, *rule.user_fields):
+            require(name in self.rules, f"[sequences] names '{name}', which is no field")
+        for name in self.rules:  # an item's field that is taken for the user's would give the answer away
+            sides = (name in users) + (name in (item, *rule.item_fields))
+            require(sides == 1, f"'{name}' must be in just one of item_fields and user_fields, under [sequences]")
+        object.__setattr__(self, "keys", tuple(dict.fromkeys((*columns, *self.keys))))
+
+    def for_retrieval(self) -> "Recipe":
+        """This recipe of [sequences], with each event kept as a row. Its one list becomes the category to recommend."""
+        assert self.sequences
+        if self.item:
+            return replace(self, time=self.sequences.order)
+        shared = {
+            key: getattr(self.lists[0], key) for key in ("fields", "min_count", "max_values", "hash_buckets", "ids")
+        }
+        rule = replace(self.sequences, item=self.lists[0].fields[0])
+        return replace(self, sequences=rule, lists=(), categories=(Categories(**shared),), time=rule.order)
+
+    @property
+    def item(self) -> str | None:
+        """The field to recommend, if the rows are events for retrieval."""
+        return self.sequences.item if self.sequences else None
 
     @property
     def outcomes(self) -> tuple[str, ...]:
@@ -158,7 +207,8 @@ class Recipe(Document):
 
     @property
     def sequential(self) -> bool:
-        return self.plain_text or self.sequences is not None
+        """Whether a stored row is one sequence of words or items, for word2vec."""
+        return self.plain_text or (self.sequences is not None and not self.item)
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -243,7 +293,7 @@ class Recipe(Document):
         """The least count at which a value of the field gets an id of its own."""
         assert self.min_count, "`prepare` sets it once it knows the number of rows"
         rule = self.rules[name]
-        return rule.min_count or (1 if isinstance(rule, Times) else self.min_count)
+        return rule.min_count or (1 if isinstance(rule, Times) or name == self.item else self.min_count)
 
     def unlabelled(self) -> "Recipe":
         """This recipe for logs that have no labels, targets or weight."""

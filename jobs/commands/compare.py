@@ -7,7 +7,7 @@ from typing import Annotated, Any, Unpack
 from rich.console import RenderableType, group
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import DataError, GateError
+from ctrmill.formats.core.errors import DataError, GateError, UsageError
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands.evaluate import SplitFlag
@@ -83,23 +83,35 @@ def compare(
     own = [source.for_run(run) if isinstance(source, sources.StoredSplit) else source for run in runs]
     if isinstance(own[1], sources.StoredSplit):
         own[1].require(columns)
-    start(plugin)
-    from ctrmill.train.devices import towers as devices
-    from ctrmill.train.evaluation import comparison
+    if runs[0].retrieves or runs[1].retrieves:
+        from ctrmill.train.retrieval import measuring
 
-    pair = comparison.compare(runs, own, columns, devices.Towers(towers, device))
-    (a, b), rows = pair.sides, len(pair.a.numbers)
-    tasks, divided = pair.tasks(level=level), pair.segments(rules.segments, level)
+        if columns:
+            raise UsageError("Retrieval models are compared over all users. Leave out --segments.")
+        sides = [measuring.Cases.open(*each, towers, device) for each in zip(runs, own, strict=True)]
+        tasks, rows, rejected = measuring.compare(sides, level), len(sides[0].cases), sides[0].rejected
+        seen_by, keys, looks_encoded = [each.seen for each in sides], runs[0].encoding.recipe.keys[:1], False
+        divided: tuple[SegmentChange, ...] = ()
+    else:
+        start(plugin)
+        from ctrmill.train.devices import towers as devices
+        from ctrmill.train.evaluation import comparison
+
+        pair = comparison.compare(runs, own, columns, devices.Towers(towers, device))
+        tasks, divided, rows = pair.tasks(level=level), pair.segments(rules.segments, level), len(pair.a.numbers)
+        rejected, seen_by, keys = pair.sides[0].total - rows, [each.seen for each in pair.sides], tuple(pair.keys)
+        looks_encoded = any(each.drift.looks_encoded for each in pair.sides)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
     worse = bool(decided(tasks, better=False))
-    found = main.auc, main.logloss, tasks, worse, a.seen, b.seen, divided, failures, tuple(pair.keys), level
-    result = Compared(rows, a.total - rows, *found)
+    found = main.auc, main.logloss, tasks, worse, seen_by[0], seen_by[1], divided, failures, keys, level
+    result = Compared(rows, rejected, *found)
     if gate or rules.has_rules:
-        if a.drift.looks_encoded or b.drift.looks_encoded:
+        if looks_encoded:
             raise DataError("The gate cannot judge on ids. Give it raw logs, or the dataset version's own folder.")
-        if seen := a.seen or b.seen:
+        if seen := seen_by[0] or seen_by[1]:
+            run = run_a if seen_by[0] else run_b
             raise DataError(
-                f"The gate cannot judge on {seen[0]}, as {run_a if a.seen else run_b} was trained or validated on it. "
+                f"The gate cannot judge on {seen[0]}, as {run} was trained or validated on it. "
                 "Give it later logs, or a dataset version's test split."
             )
         if failures:

@@ -15,7 +15,7 @@ from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.evaluation import sources
 from ctrmill.train.report import tables
-from ctrmill.train.report.findings import Split
+from ctrmill.train.report.findings import Ranking, Split
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Figures
 from ctrmill.train.tasks.kinds import kind_of
@@ -122,7 +122,7 @@ def measure(
     how: Reading | None = None,
     ranked: bool = True,
 ) -> Evaluated:
-    """`evaluate`, for an opened click model. On its own data, the report gets a ranking of the fields if `ranked`."""
+    """`evaluate`, for an opened run. On its own data, the report gets a ranking of the fields if `ranked`."""
     if data is None or (isinstance(data, list | tuple) and not data):
         data = [version.path for version in run.versions()]
     source, columns = sources.find(data, split, how or Reading()), tuple(dict.fromkeys(each(by)))
@@ -131,15 +131,26 @@ def measure(
         source = source.for_run(run)
         source.require(columns, [*each(gauc), *each(run.record.fields.schema.group)])
         ids = tuple(version.manifest.id for version in source.versions)
-    start(plugin)
-    from ctrmill.train.devices import towers as devices
-    from ctrmill.train.evaluation import measuring
-    from ctrmill.train.importance import methods
+    own, ranking = ids == tuple(each.id for each in run.record.data), list[Ranking]()
+    if run.retrieves:
+        from ctrmill.train.retrieval.measuring import Cases
 
-    own = ids == tuple(each.id for each in run.record.data)
-    placed = devices.Towers(towers, device)
-    found, rejected, seen = measuring.measure(run, source, columns, gauc, placed, own)
-    ranking = methods.for_report(run, placed) if own and ranked else ()
+        if columns or gauc is not None:
+            raise UsageError(
+                f"{run.folder} is a retrieval model, which is measured over all users. Leave out --by and --gauc."
+            )
+        cases = Cases.open(run, source, towers, device)
+        found, rejected, seen = cases.evaluation(), cases.rejected, () if ids else cases.seen
+        sources.warn_of_seen(run, seen)
+    else:
+        start(plugin)
+        from ctrmill.train.devices import towers as devices
+        from ctrmill.train.evaluation import measuring
+        from ctrmill.train.importance import methods
+
+        placed = devices.Towers(towers, device)
+        found, rejected, seen = measuring.measure(run, source, columns, gauc, placed, own)
+        ranking += methods.for_report(run, placed) if own and ranked else ()
     main = next(iter(found.tasks.values()))
     return Evaluated(
         **{each.name: main[each.name] for each in fields(Evaluated) if each.name in main},

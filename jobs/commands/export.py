@@ -28,6 +28,8 @@ class Exported:
     quantized: Quantized | None
 
     def __rich__(self) -> Group:
+        if self.format == "retriever":
+            return Group(terminal.plain(f"Exported {self.path}, for `ctrmill serve --retrieve`."))
         summary = terminal.plain(
             f"Exported {self.path}, with {len(set(self.inputs.values())):,} inputs. On {self.raw_rows:,} raw and "
             f"{self.stored_rows:,} stored rows, its scores are within {self.difference:.1e} of those of `predict`"
@@ -57,7 +59,8 @@ def export(
 ) -> Exported | ExportedVectors:
     """Write a SavedModel that takes raw values, and needs only TensorFlow.
 
-    For a word2vec run, write its vectors to DIR itself, in the word2vec formats and for the embedding projector.
+    A retrieval run's export is for `serve --retrieve`. For a word2vec run, write its vectors to DIR itself, in the
+    word2vec formats and for the embedding projector.
     """
     require_choice("--format", format, Format)
     if quantize is not None:
@@ -65,22 +68,30 @@ def export(
     if format == "onnx":
         require_extra("onnx", "--format onnx", "tf2onnx", "onnxruntime")
     opened = Run.open(run)
-    start(plugin)
+    if (opened.retrieves or opened.architecture == "word2vec") and (quantize or format == "onnx"):
+        raise UsageError(
+            f"A {opened.architecture} run has an export of its own form. Leave out --quantize and --format."
+        )
+    if not opened.retrieves:
+        start(plugin)
     if opened.architecture == "word2vec":
-        if quantize or format == "onnx":
-            raise UsageError("A word2vec run exports vectors, and no model. Leave out --quantize and --format.")
         from ctrmill.train.vectors import export as vectors
 
         return vectors.export(opened, out)
-    from ctrmill.train.inference.export import export as serving
+    if opened.retrieves:
+        from ctrmill.train.retrieval import export as retrieval
 
-    folder, origin = serving.export(opened, out, format, quantize)
+        folder, origin = retrieval.export(opened, out)
+    else:
+        from ctrmill.train.inference.export import export as serving
+
+        folder, origin = serving.export(opened, out, format, quantize)
     return Exported(
         folder,
         int(folder.rpartition("/")[2]),
         origin.inputs,
         **vars(origin.checked),
-        format=format,
+        format=origin.format,
         bytes=origin.bytes,
         quantized=origin.quantized,
     )

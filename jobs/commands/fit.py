@@ -1,7 +1,7 @@
 """`ctrmill fit`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ctrmill.formats.store.versions import Version, open_version
 from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
+from ctrmill.train.runs.request import TrainRequest
 from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import parse_assignments
 from ctrmill.train.tasks.figures import UNDEFINED, Figures
@@ -36,38 +37,45 @@ Resume = Annotated[bool, Flag("Go on from the run's last checkpoint, if it has o
 Overwrite = Annotated[bool, Flag("Replace the run that is there, once the new one is ready to train.")]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fitted:
     path: str
     steps: int
     epochs: float
-    towers: int
-    rows_per_second: float
+    towers: int = 0
+    rows_per_second: float = 0.0
     valid: Figures  # at the last step
     best: Figures  # of the model that is kept
     best_step: int
-    profile: Profile | None
-    devices: tuple[str, ...]  # of this host
-    compiled: bool
+    profile: Profile | None = None
+    devices: tuple[str, ...] = ()  # of this host
+    compiled: bool = False
     tasks: dict[str, Figures] = field(default_factory=dict)  # what it predicts, the main one first, as `best` is
 
     @staticmethod
     def of(trained: "Trained") -> "Fitted":
-        run = trained.run
+        network, own = trained.network, Fitted.of_run(trained.run)
+        return replace(
+            own,
+            towers=network.towers.count,
+            rows_per_second=trained.total.rows_per_second,
+            profile=trained.profile,
+            devices=network.towers.names,
+            compiled=network.compiled,
+            tasks={task.name: Figures(UNDEFINED) for task in network.model.tasks} | own.tasks,
+        )
+
+    @staticmethod
+    def of_run(run: Run) -> "Fitted":
         last, best = (run.record.last or run.best).state, run.best.state
         return Fitted(
             path=str(run.folder),
             steps=last.step,
             epochs=last.position.progress,
-            towers=trained.network.towers.count,
-            rows_per_second=trained.total.rows_per_second,
             valid=last.main or Figures(UNDEFINED),
             best=best.main or Figures(UNDEFINED),
             best_step=best.step,
-            profile=trained.profile,
-            devices=trained.network.towers.names,
-            compiled=trained.network.compiled,
-            tasks={task.name: best.valid.get(task.name, Figures(UNDEFINED)) for task in trained.network.model.tasks},
+            tasks=best.valid,
         )
 
     def __rich__(self) -> Group:
@@ -85,6 +93,18 @@ class Fitted:
             title = f"validation of {main}" if kind is kind_of(self.best) else "validation"
             rows = [(*row, *(own[each.key] for each in kind.metrics)) for *row, own in models if kind_of(own) is kind]
             yield terminal.table((title, "step", *(metric.title for metric in kind.metrics)), rows)
+
+
+def fitted(request: TrainRequest, plugin: Locations) -> Fitted:
+    """Train the requested run. Only covisit, which is counted, does not load TensorFlow."""
+    if request.architecture == "covisit":
+        from ctrmill.train.retrieval.counting import count
+
+        return Fitted.of_run(count(request))
+    start(plugin)
+    from ctrmill.train.training import train
+
+    return Fitted.of(train(request))
 
 
 def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:
@@ -164,10 +184,6 @@ def fit(
         trainable=trainable,
         tensorboard=None if tensorboard else False,
     )
-    start(plugin)
-    from ctrmill.train.runs.plan import TrainRequest
-    from ctrmill.train.training import train
-
     request = TrainRequest(
         versions=versions,
         out=folder,
@@ -184,4 +200,4 @@ def fit(
         watch=watch,
         profile=profile,
     )
-    return Fitted.of(train(request))
+    return fitted(request, plugin)

@@ -7,12 +7,11 @@ from typing import Annotated, Any, Unpack
 from rich.console import Group
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import UsageError
-from ctrmill.formats.core.storage import files, outputs
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
 from ctrmill.jobs.flags import Device, Flag, Location, OverwriteFile, Plugin, RunFolder, Towers, each
 from ctrmill.jobs.starting import start
+from ctrmill.train.inference.results_file import checked_path
 from ctrmill.train.runs.run import Run
 
 _SHOWN_FIELDS = 10
@@ -58,7 +57,7 @@ def predict(
     from ctrmill.formats.logs.opening import frames
 
     opened, how, given = Run.open(run), Reading(**flags), frames.paths_or_frame(logs)
-    path = None if out is None else _checked(out, overwrite)
+    path = None if out is None else checked_path(out, overwrite)
     start(plugin)
     from ctrmill.jobs import spark_scoring
     from ctrmill.train.devices import towers as devices
@@ -72,11 +71,3 @@ def predict(
     unseen, trained = ({name: shares[side] for name, shares in scored.drift.unseen.items()} for side in (0, 1))
     rejected = scored.rows - scored.scored
     return Predicted(path, scored.rows, scored.scored, rejected, unseen, dict(scored.drift.unreadable), trained)
-
-
-def _checked(out: Location, overwrite: bool) -> str:
-    path = files.absolute(out)
-    if not path.lower().endswith((".csv", ".parquet")):
-        raise UsageError(f"--out must end in .csv or .parquet, which picks the format, not be '{out}'.")
-    outputs.require_new_file(path, overwrite)
-    return path

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated, Unpack
 
 from rich.console import Group, RenderableType
 
@@ -18,16 +18,14 @@ from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
 from ctrmill.jobs.commands import init
-from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each, preset
+from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.report.findings import Split
-from ctrmill.train.runs.run import Run, claim, to_resume
+from ctrmill.train.runs.request import TrainRequest
+from ctrmill.train.runs.run import RETRIEVAL_MODELS, Run, claim, to_resume
 from ctrmill.train.settings import matching
-
-if TYPE_CHECKING:
-    from ctrmill.train.runs.plan import TrainRequest
 
 DATA, RUN, RECIPE = "data", "run", "recipe.toml"
 LEAST_ROWS, LEAST_OF_A_CLASS = 100, 10  # in all splits together, for the default model
@@ -99,24 +97,11 @@ def run(
     with claim(copy) if copy.exists() else nullcontext():  # refuses other files, and a run that is being trained
         resumed = to_resume(copy, resume, overwrite)
     how = Reading(**flags)  # a bad flag is refused before TensorFlow loads
-    if recipe is None:
-        recipe = drafting.choose(logs, drafted, how, each(label), each(target))
-    elif label or target:
-        raise UsageError("--label and --target are for a draft. With --recipe, its `labels` say what to predict.")
-    changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
-    rules = load_recipe(recipe, min_count)
-    schema = rules.schema
-    if unknown := ({*each(by)} - {*schema.dense, *schema.sparse, *schema.lists} | {*each(gauc)}) - {*schema.keys}:
-        raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
-    start(plugin)
-    from ctrmill.train.runs.plan import TrainRequest
-    from ctrmill.train.training import train
-
     request = TrainRequest(
         versions=(),
         out=folder,
         model=model,
-        overrides=changes,
+        overrides=fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed),
         resume=resume,
         overwrite=overwrite,
         towers=towers,
@@ -124,11 +109,24 @@ def run(
         shard_tables=shard_tables,
         max_steps=max_steps,
     )
-    _rehearse(request, resumed, rules)
+    retrieves = request.architecture in RETRIEVAL_MODELS
+    if recipe is None and retrieves and not (label or target):
+        recipe = "sequences"
+    elif recipe is None:
+        recipe = drafting.choose(logs, drafted, how, each(label), each(target))
+    elif label or target:
+        raise UsageError("--label and --target are for a draft. With --recipe, its `labels` say what to predict.")
+    rules = load_recipe(recipe, min_count)
+    if rules.sequences and (retrieves or rules.item):
+        rules, split_by = rules.for_retrieval(), split_by or "time"
+    schema = rules.schema
+    if unknown := ({*each(by)} - {*schema.dense, *schema.sparse, *schema.lists} | {*each(gauc)}) - {*schema.keys}:
+        raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
+    _rehearse(request, resumed, rules, plugin)
     drafting.save(recipe, drafted)
 
     if split is None and valid is None and valid_from is None and (test is not None or test_from is not None):
-        split = (0.9, 0.1, 0) if rules.outcomes else None  # or nothing would stop it overfitting
+        split = (0.9, 0.1, 0) if rules.outcomes or rules.item else None  # or nothing would stop it overfitting
     terminal.log.info(f"Preparing {data}.")
     prepared = preparing.prepare(
         logs,
@@ -155,8 +153,8 @@ def run(
         with drafting.discarded_on_error(recipe, drafted):
             _require_enough(version)
     terminal.log.info(f"Training {folder}.")
-    fitted = fitting.Fitted.of(train(replace(request, versions=[version])))
-    labelled = rules.outcomes
+    fitted = fitting.fitted(replace(request, versions=[version]), ())
+    labelled = rules.outcomes or rules.item
     if not (labelled and (prepared.rows["test"] or prepared.rows["valid"])):
         if labelled:
             terminal.log.warning("No rows are held out, so the model is not measured. Give --test, or another --split.")
@@ -187,8 +185,25 @@ def _require_enough(version: Version) -> None:
                 )
 
 
-def _rehearse(request: "TrainRequest", resumed: Run | None, recipe: Recipe) -> None:
+def _assumed_fields(recipe: Recipe) -> Fields:
+    """Describe the data before it is read. How many ids there are, and how long a vector is, only the logs can tell."""
+    schema = replace(recipe.schema, vectors=tuple((name, length or 1) for name, length in recipe.schema.vectors))
+    ranges: dict[str, Ranges] = dict.fromkeys(schema.sparse + schema.lists, ((0, 1),))
+    classes: dict[str, tuple[str, ...]] = dict.fromkeys(schema.classes, ("a", "b"))
+    items = (recipe.item, *recipe.sequences.item_fields) if recipe.sequences and recipe.item else ()
+    return Fields(schema=schema, ids=1, ranges=ranges, shares=recipe.shares, classes=classes, item_fields=items)
+
+
+def _rehearse(request: TrainRequest, resumed: Run | None, recipe: Recipe, plugin: Locations) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
+    if request.architecture == "covisit":
+        from ctrmill.train.data.events import require_events
+        from ctrmill.train.retrieval.counting import settings_for
+
+        settings_for(request)
+        require_events(_assumed_fields(recipe), "covisit")
+        return
+    start(plugin)
     from ctrmill.train.devices.hosts import in_cluster
     from ctrmill.train.devices.towers import Towers
     from ctrmill.train.models import registry
@@ -197,10 +212,5 @@ def _rehearse(request: "TrainRequest", resumed: Run | None, recipe: Recipe) -> N
     if in_cluster():
         raise UsageError("TF_CONFIG is set, but `run` uses one host. Unset it, or `prepare` once and `fit` on each.")
     Towers(request.towers, request.device)
-    # How many ids there are, and how long a vector is, only the logs can tell.
-    schema = replace(recipe.schema, vectors=tuple((name, length or 1) for name, length in recipe.schema.vectors))
-    ranges: dict[str, Ranges] = dict.fromkeys(schema.sparse + schema.lists, ((0, 1),))
-    classes: dict[str, tuple[str, ...]] = dict.fromkeys(schema.classes, ("a", "b"))
-    fields = Fields(schema=schema, ids=1, ranges=ranges, shares=recipe.shares, classes=classes)
-    model = registry.build(plan.choose_settings(request, resumed), fields)
+    model = registry.build(plan.choose_settings(request, resumed), _assumed_fields(recipe))
     matching(model.settings.trainable or "", model.trainable_names)

@@ -15,8 +15,8 @@ from ctrmill.formats.store.versions import MANIFEST
 from ctrmill.jobs.flags import Flag, Locations, each
 from ctrmill.train import report
 from ctrmill.train.runs.run import RECORD, Run
-from ctrmill.train.tasks.kinds import KINDS, RANKING_METRICS
-from ctrmill.train.tasks.list_metrics import MAP, MRR, NDCG
+from ctrmill.train.tasks.kinds import MEASURED, RANKING_METRICS
+from ctrmill.train.tasks.list_metrics import MAP, MRR
 
 MAX_DEPTH = 4
 _JSON_ONLY = MRR.key, MAP.key  # so that the table fits a terminal
@@ -51,7 +51,7 @@ class Runs:
             (split, key)
             for split, keys in (
                 ("valid", [*RANKING_METRICS]),
-                ("test", [NDCG.key, *(kind.metrics[0].key for kind in KINDS)]),
+                ("test", dict.fromkeys(kind.metrics[0].key for kind in MEASURED)),
             )
             for key in keys
             if key not in _JSON_ONLY and any(getattr(run, split).get(key) is not None for run in self.runs)

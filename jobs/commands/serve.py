@@ -37,11 +37,17 @@ def _token(path: Location) -> str:
 
 
 def serve(
-    exports: Annotated[Location, Flag("The folder or URI of numbered exports. The newest is served.")],
+    exports: Annotated[
+        Location | None, Flag("The folder or URI of a click model's numbered exports. The newest is served.", "EXPORTS")
+    ] = None,
     *,
     spec: Annotated[Location | None, Flag("The spec of `enrich`, whose columns the server then adds.", "FILE")] = None,
     state: State = None,
     from_: From = None,
+    retrieve: Annotated[
+        Location | None, Flag("A retrieval model's exports, which answer /recommend.", "EXPORTS")
+    ] = None,
+    history: Annotated[str | None, Flag("The spec's history that /recommend reads, if several fit.", "NAME")] = None,
     host: Annotated[str, Flag("The address to listen on. Any but loopback needs --token-file.", "H")] = "127.0.0.1",
     port: Annotated[int, Flag("With 0, any free port.", "N")] = 8000,
     token_file: TokenFile = None,
@@ -55,6 +61,8 @@ def serve(
     )
     from ctrmill.jobs.server import app, running
 
+    if not (exports or retrieve) or (history and not (retrieve and spec)):
+        raise UsageError("Give a folder of exports, --retrieve, or both. --history needs --retrieve and --spec.")
     if (spec is None) != (state is None) or (from_ and not state):
         raise UsageError("--spec and --state go together, and --from needs both.")
     if not 0 <= port < 65536:
@@ -62,8 +70,10 @@ def serve(
     if not (token_file or app.is_loopback(host)):
         raise UsageError(f"--host {host} lets other machines call, so it needs --token-file.")
     token = _token(token_file) if token_file else None
-    spec, start = (files.absolute(each) if each else None for each in (spec, from_))
+    exports, spec, start, retrieve = (
+        files.absolute(each) if each else None for each in (exports, spec, from_, retrieve)
+    )
     with running.bound(host, port) as listener:
-        service = running.open_service(files.absolute(exports), spec, os.fspath(state) if state else None, start)
+        service = running.open_service(exports, spec, os.fspath(state) if state else None, start, retrieve, history)
         url = running.run(served := app.App(service, token), listener)
-    return Served(url, service.exports.current.number, served.answered)
+    return Served(url, service.followed[0].current.number, served.answered)

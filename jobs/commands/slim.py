@@ -77,7 +77,8 @@ def slim(
     start(plugin)
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods, slimming
-    from ctrmill.train.runs.plan import TrainRequest, choose_settings
+    from ctrmill.train.runs.plan import choose_settings
+    from ctrmill.train.runs.request import TrainRequest
 
     quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
     request = TrainRequest(

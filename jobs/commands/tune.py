@@ -87,7 +87,7 @@ def tune(
     versions = fitting.open_versions(datasets)
     changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
     start(plugin)
-    from ctrmill.train.runs.plan import TrainRequest
+    from ctrmill.train.runs.request import TrainRequest
     from ctrmill.train.tuning import study
     from ctrmill.train.tuning.search import Search
 

@@ -28,8 +28,10 @@ from ctrmill.jobs.nightly.days import Finished, stamp
 from ctrmill.jobs.nightly.state import WEEK, Night, State
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.evaluation.gate import Gate
+from ctrmill.train.runs.run import RETRIEVAL_MODELS
 
 STORE, RUNS, ENRICHED, ENRICH_STATE = "store", "runs", "enriched", "state"  # folders in a job's `out`
+RETRIEVAL_DAYS = 28  # that a retrieval model trains on, as histories and the catalogue span days
 
 Flags = dict[str, Any]
 
@@ -111,14 +113,21 @@ class Job(Document):
 
         A night has yesterday's evening and today's daytime. A young model would credit the difference to the weekday.
         """
-        return state.served[::-1][: (self.window or 1 + (len(state.served) < WEEK)) - 1]
+        usual = RETRIEVAL_DAYS if self.retrieves else 1 + (len(state.served) < WEEK)
+        return state.served[::-1][: (self.window or usual) - 1]
+
+    @property
+    def retrieves(self) -> bool:
+        model = self.training()["model"]
+        return (model.get("architecture") if isinstance(model, dict) else model) in RETRIEVAL_MODELS
 
     def at(self, *names: str) -> str:
         return files.join(self.out, *names)
 
     def recipe(self) -> Recipe:
         flags = self.prepare
-        return load_recipe(flags.get("recipe", "criteo"), flags.get("min_count"), flags.get("max_values"))
+        found = load_recipe(flags.get("recipe", "criteo"), flags.get("min_count"), flags.get("max_values"))
+        return found.for_retrieval() if found.sequences else found
 
     def lineage(self, min_count: int | None = None) -> str:
         """Digest the settings that a version must share with its parent. When that changes, a new lineage starts.

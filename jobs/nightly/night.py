@@ -259,6 +259,8 @@ class Work:
         datasets = [self._version(self.night)]
         if not (related := Version.at(datasets[0]).manifest.descends_from(served.encoding.manifest)):
             datasets.insert(0, self._as_encoded_by(served))
+        elif run.retrieves:  # the earlier days hold the users' histories
+            datasets = [data.path for data in run.record.data]
         found, lost = self._compare(served, run, datasets)
         self._note(served_auc=found.auc.a, served_tasks=_metrics(found.tasks, "a"))
         self._note(auc=found.auc.b, tasks=_metrics(found.tasks, "b"))

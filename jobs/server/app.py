@@ -113,6 +113,7 @@ class App:
         (described := tomllib.loads(text))["info"]["version"] = metadata.version("ctrmill")
         routes = [
             self._route("POST", "/rank", self._rank),
+            self._route("POST", "/recommend", self._recommend),
             self._route("POST", "/events", self._events),
             self._route("GET", "/metrics", self._metrics),
             self._route("GET", "/v2", partial(_fixed, lambda: _json(protocol.server_metadata()))),
@@ -171,6 +172,9 @@ class App:
     async def _rank(self, request: Request) -> Response:
         return await self._scoring.run(request, lambda content: self.service.rank(_parsed(content)))
 
+    async def _recommend(self, request: Request) -> Response:
+        return await self._scoring.run(request, lambda content: self.service.recommend(_parsed(content)))
+
     async def _events(self, request: Request) -> Response:
         def work(content: bytes) -> object:
             for result, rows in (counts := self.service.events(_parsed(content))).items():
@@ -191,7 +195,8 @@ class App:
         return _json(protocol.model_metadata(self.service, self._export(request), request.path_params["name"]))
 
     async def _ready(self, request: Request) -> Response:
-        ready = self._export(request).worker.is_alive
+        served = [self._export(request)] if request.path_params else [each.current for each in self.service.followed]
+        ready = all(each.worker.is_alive for each in served)
         return _json({"ready": ready}, 200 if ready else 503)
 
     async def _metrics(self, _: Request) -> Response:

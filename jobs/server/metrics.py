@@ -27,11 +27,16 @@ class Metrics(Collector):
         self.registry = own
 
     def collect(self) -> Iterator[Metric]:
-        exports, store, now = self._service.exports, self._service.store, time.time()
+        exports, store, now = self._service.followed[0], self._service.store, time.time()
         export = exports.current
         yield GaugeMetricFamily("ctrmill_export", "The number of the export that is served.", export.number)
         yield GaugeMetricFamily("ctrmill_export_age_seconds", "Since it was written.", now - export.made_at)
-        yield GaugeMetricFamily("ctrmill_damaged_exports", "Newer exports that cannot be loaded.", len(exports.damaged))
+        damaged = sum(len(each.damaged) for each in self._service.followed)
+        yield GaugeMetricFamily("ctrmill_damaged_exports", "Newer exports that cannot be loaded.", damaged)
+        if retrievers := self._service.retrievers:
+            yield GaugeMetricFamily(
+                "ctrmill_retriever", "The number of the retrieval export.", retrievers.current.number
+            )
         if store and (end := store.features.rules.end) > -NEVER:
             yield GaugeMetricFamily("ctrmill_state_age_seconds", "Since the end of enrich's state.", now - end / SECOND)
         values = CounterMetricFamily("ctrmill_values", "Values that this export has encoded.", labels=["field"])

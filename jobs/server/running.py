@@ -22,7 +22,9 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.jobs.server.app import App
 from ctrmill.jobs.server.service import Service
+from ctrmill.train.inference.serving.model import ServedExport
 from ctrmill.train.inference.serving.newest import NewestExport
+from ctrmill.train.retrieval.serving import ServedRetriever
 
 POLL_SECONDS = 1.0
 LAST_SECONDS = 25  # for the requests in flight, after SIGTERM
@@ -37,14 +39,24 @@ def open_store(spec: str, state: str, start: str | None) -> LiveStore:
     return LiveStore(Files(spec, start or files.absolute(state)), FileJournal(f"{files.absolute(state)}.live"))
 
 
-def open_service(exports: str, spec: str | None, state: str | None, start: str | None) -> Service:
-    """Load the newest export and the features, side by side. `start` is --from."""
+def open_service(
+    exports: str | None,
+    spec: str | None,
+    state: str | None,
+    start: str | None,
+    retrieve: str | None = None,
+    history: str | None = None,
+) -> Service:
+    """Load the newest exports and the features, side by side. `start` is --from."""
     if start and spec and not Files(spec, start).has_state:
         raise UsageError(f"--from {start} has no state. Give the folder that `enrich --state` has written.")
-    with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(NewestExport, exports)
+    with ThreadPoolExecutor(2) as pool:
+        rankers = pool.submit(lambda: NewestExport(exports, ServedExport) if exports else None)
+        retrievers = pool.submit(lambda: NewestExport(retrieve, ServedRetriever) if retrieve else None)
         store = open_store(spec, state, start) if spec and state else None
-        service = Service(loading.result(), store)
+        service = Service(rankers.result(), store, retrievers.result(), history)
+    if store and service.retrievers:
+        service.history_column(service.retrievers.current, store.features.rules)
     if store:
         store.features.warm_up(now())
     return service
@@ -53,14 +65,15 @@ def open_service(exports: str, spec: str | None, state: str | None, start: str |
 def match_inputs(service: Service) -> None:
     """Raise an error if the export has inputs that no feature gives, as it may after a new export or a new spec."""
     assert service.store
-    rules, export = service.store.features.rules, service.exports.current
+    rules = service.store.features.rules
     names = [column.name for column in rules.events.columns]
-    others = [own for own in export.inputs if not (rules.find(own) or typed.top_columns([own], names))]
-    if others and rules.knows_columns:
-        raise DataError(
-            f"Neither the events nor the spec give {', '.join(others)}, which export {export.number} takes. "
-            "Unless callers send that, it is missing."
-        )
+    for export in (each.current for each in service.followed):
+        others = [own for own in export.inputs if not (rules.find(own) or typed.top_columns([own], names))]
+        if others and rules.knows_columns:
+            raise DataError(
+                f"Neither the events nor the spec give {', '.join(others)}, which export {export.number} takes. "
+                "Unless callers send that, it is missing."
+            )
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -92,7 +105,9 @@ def _repeat(app: App, name: str, work: Callable[[], None], done: threading.Event
 @contextmanager
 def kept_current(app: App) -> Iterator[None]:
     """During the block, take up new exports and states, and merge facts, each on a thread of its own."""
-    done, tasks = threading.Event(), {"loading an export": app.service.exports.refresh}
+    done, tasks = threading.Event(), dict[str, Callable[[], None]]()
+    for name, exports in (("loading an export", app.service.rankers), ("loading a retriever", app.service.retrievers)):
+        tasks |= {name: exports.refresh} if exports else {}
     if store := app.service.store:
         tasks |= {"loading the state": store.refresh, "merging facts": store.compact}
         tasks |= {"matching inputs": partial(match_inputs, app.service)}
@@ -127,7 +142,7 @@ def run(app: App, listener: socket.socket) -> str:
     try:
         with kept_current(app):
             listener.listen()
-            terminal.log.info(f"Serving export {app.service.exports.current.number} at {url}. See {url}/docs.")
+            terminal.log.info(f"Serving export {app.service.followed[0].current.number} at {url}. See {url}/docs.")
             server.run([listener])
     finally:
         for number, handler in before.items():

@@ -1,4 +1,4 @@
-"""Answers /rank and /events. Each method takes a parsed body, and gives the answer's."""
+"""Answers /rank, /recommend and /events. Each method takes a parsed body, and gives the answer's."""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -10,13 +10,17 @@ import pyarrow as pa
 
 from ctrmill.etl.enrich.live.features import Features, Rules
 from ctrmill.etl.enrich.live.store import LiveStore, now
-from ctrmill.formats.core.errors import DataError
+from ctrmill.etl.enrich.measures import History
+from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.decoding.json_values import Size, column_of, columns_of, limit, limit_repeats
 from ctrmill.train.inference.serving.model import ServedExport
 from ctrmill.train.inference.serving.newest import NewestExport
+from ctrmill.train.retrieval.retriever import MAX_TOP
+from ctrmill.train.retrieval.serving import Answer, ServedRetriever
 
 MAX_ROWS = 10_000
+CANDIDATES = 100  # that /recommend has the click model rank
 
 Json = dict[str, Any]
 Columns = dict[str, pa.Array]
@@ -67,15 +71,29 @@ def plain(column: np.ndarray) -> list[Any]:
 
 @dataclass(frozen=True)
 class Service:
-    exports: NewestExport
+    rankers: NewestExport[ServedExport] | None
     store: LiveStore | None
+    retrievers: NewestExport[ServedRetriever] | None = None
+    history: str | None = None  # --history
+
+    @property
+    def exports(self) -> NewestExport[ServedExport]:
+        if not self.rankers:
+            raise DataError("This server has no click model. Start it with a folder of those exports too.")
+        return self.rankers
+
+    @property
+    def followed(self) -> list[NewestExport[Any]]:
+        """The folders of exports that are served, the click model's first."""
+        return [each for each in (self.rankers, self.retrievers) if each]
 
     def features(self) -> Features | None:
         return self.store.current() if self.store else None
 
     def _check_names(self, names: Collection[str], rules: Rules | None) -> None:
         """Refuse a misspelled name, whose value would otherwise count as missing."""
-        known = {*self.exports.names, *(column.name for column in (rules.events.columns if rules else ()))}
+        known = {name for each in self.followed for name in each.names}
+        known |= {*(column.name for column in (rules.events.columns if rules else ()))}
         for name in names:
             if rules and not rules.events.columns.find(name) and rules.made.find(name):
                 raise DataError(f"'{name}' is made by the spec, so leave it out.")
@@ -116,6 +134,58 @@ class Service:
             for each, value in zip(ranked, column, strict=True):
                 each[name] = value
         return {"export": export.number, "items": ranked}
+
+    def history_column(self, retriever: ServedRetriever, rules: Rules) -> str:
+        """The name of the spec's history of each user's items."""
+        by, of = rules.find(retriever.user), rules.find(retriever.item)
+        features = (own for group in rules.plan.keys if list(group.by) == [by] for own in group.features)
+        histories = (own for own in features if isinstance(own.measure, History) and of in own.of)
+        found = [own.columns[own.of.index(of)].name for own in histories]
+        if len(chosen := [name for name in found if self.history in (None, name)]) != 1:
+            fix = f"Name one with --history: {', '.join(found)}." if found else "Add one to the spec."
+            raise UsageError(
+                f"/recommend needs one of the [[histories]] of '{retriever.item}' by '{retriever.user}'. {fix}"
+            )
+        return chosen[0]
+
+    def _retrieve(self, retriever: ServedRetriever, body: Json, top: int) -> Answer:
+        given, features = columns_of([body.get("context", {})]), self.features()
+        self._check_names(given.keys() - {retriever.user}, features.rules if features else None)
+        if "history" not in body and not features:
+            raise DataError("This server keeps no histories. Send 'history', or start it with --spec and --state.")
+        live = [self.history_column(retriever, features.rules)] if features and "history" not in body else []
+        if live and not typed.top_columns([retriever.user], list(given)):
+            raise DataError(f"'context' must have '{retriever.user}', whose history is wanted.")
+        if features:
+            values = features.values(given, [*retriever.inputs, *live], now())
+        else:
+            given.setdefault(retriever.time, pa.array([now()], pa.timestamp("us", "UTC")))
+            values = {name: typed.reached(given, name) for name in retriever.inputs}
+        history = (values.pop(live[0]) if live else columns_of([{"history": body["history"]}])["history"]).flatten()
+        if pa.types.is_nested(history.type):
+            raise DataError("'history' must be a list of items.")
+        return retriever.recommend(history, values, top, body.get("include_seen", False))
+
+    def recommend(self, body: Any) -> Json:
+        if not self.retrievers:
+            raise DataError("This server has no retrieval model. Start it with --retrieve.")
+        body = checked(
+            body, {"context": dict, "history": list, "top": int, "candidates": int, "include_seen": bool}, []
+        )
+        top, retriever = body.get("top", 10), self.retrievers.current
+        count = max(top, body.get("candidates", CANDIDATES)) if self.rankers else top
+        if not 1 <= top <= count <= MAX_TOP:
+            raise DataError(f"'top' and 'candidates' must be from 1 to {MAX_TOP:,}.")
+        items, scores = self._retrieve(retriever, body, count)
+        if not self.rankers:
+            found = [{"item": item, "score": score} for item, score in zip(items, scores, strict=True)]
+            return {"export": retriever.number, "retriever": retriever.number, "items": found}
+        context = body.get("context", {})
+        if not (self.store or retriever.user in self.rankers.names):
+            context.pop(retriever.user, None)
+        ranked = self.rank({"context": context, "items": [{retriever.item: item} for item in items], "top": top})
+        found = [{"item": items[each.pop("index")]} | each for each in ranked["items"]]
+        return {"export": ranked["export"], "retriever": retriever.number, "items": found}
 
     def events(self, body: Any) -> Json:
         if not self.store:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ctrmill.jobs.commands.init import init as init
     from ctrmill.jobs.commands.predict import predict as predict
     from ctrmill.jobs.commands.rank import rank as rank
+    from ctrmill.jobs.commands.recommend import recommend as recommend
     from ctrmill.jobs.commands.run import run as run
     from ctrmill.jobs.commands.runs import runs as runs
     from ctrmill.jobs.commands.serve import serve as serve

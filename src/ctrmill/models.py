@@ -18,6 +18,7 @@ runtime.start()
 from ctrmill.train.data.fields import Fields  # noqa: E402
 from ctrmill.train.devices.towers import reserve_cpu_devices  # noqa: E402
 from ctrmill.train.layers.features import Features  # noqa: E402
+from ctrmill.train.layers.transformer import Transformer  # noqa: E402
 from ctrmill.train.models.click import Model  # noqa: E402
 from ctrmill.train.models.registry import register  # noqa: E402
 from ctrmill.train.models.settings import ModelSettings  # noqa: E402
@@ -25,4 +26,4 @@ from ctrmill.train.tasks.task import Task  # noqa: E402
 
 reserve_cpu_devices()  # before the user's own code can start TensorFlow with only one
 
-__all__ = ["Features", "Fields", "Model", "ModelSettings", "Task", "register"]
+__all__ = ["Features", "Fields", "Model", "ModelSettings", "Task", "Transformer", "register"]

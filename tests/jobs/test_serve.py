@@ -31,6 +31,7 @@ from ctrmill.etl.enrich.live.journal import START as FIRST
 from ctrmill.formats.core.errors import DataError
 from ctrmill.jobs.server import app, running
 from ctrmill.jobs.server.service import Service
+from ctrmill.train.inference.serving.model import ServedExport
 from ctrmill.train.inference.serving.newest import NewestExport
 from tests.support.events import START, written
 from tests.support.processes import free_port, python
@@ -114,7 +115,7 @@ def days(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exports(days):
-    return NewestExport(str(days.folder / "exports"))
+    return NewestExport(str(days.folder / "exports"), ServedExport)
 
 
 @pytest.fixture(scope="module")

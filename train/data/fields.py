@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.documents import Document, omit_default
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.store.manifest import Manifest
 
@@ -74,13 +74,16 @@ class Fields(Document):
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each label that has several, by number
     class_rates: dict[str, tuple[float, ...]] = field(default_factory=dict)  # each class's share of the training rows
     knots: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of each number, if numbers have embeddings
+    item_fields: tuple[str, ...] = omit_default(())  # of events for retrieval: the item, and those that describe it
 
     @staticmethod
     def of(manifest: Manifest, dropped: Collection[str] = ()) -> "Fields":
         train = manifest.splits["train"]
         targets = [manifest.statistics.get(name, {}) for name in manifest.schema.targets]
+        events = manifest.recipe.get("sequences") or {}
         return Fields(
             schema=manifest.schema,
+            item_fields=(events["item"], *events.get("item_fields", ())) if "item" in events else (),
             dropped=tuple(name for name in manifest.schema.fields if name in dropped),
             ids=manifest.ids,
             ranges={summary.name: summary.ranges for summary in manifest.fields if summary.ranges},
@@ -116,6 +119,11 @@ class Fields(Document):
     def embedded(self) -> tuple[str, ...]:
         """The fields that may be in a table: the categorical ones, and the numbers if they have knots."""
         return self.categorical + (self.numeric if self.knots else ())
+
+    @property
+    def user_fields(self) -> tuple[str, ...]:
+        """Of events for retrieval: the fields that are known before the item is chosen."""
+        return tuple(name for name in self.names if name not in self.item_fields)
 
     @property
     def lists(self) -> tuple[str, ...]:

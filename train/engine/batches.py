@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.compute.machine import available_cores
 from ctrmill.formats.core.compute.threads import Prefetch, ordered_map
 from ctrmill.train.data import whole_groups
@@ -28,6 +29,7 @@ AHEAD = 3  # batches that wait on the towers
 MAX_THREADS = 8
 
 Votes = tuple[bool, ...]
+MakeArrays = Callable[[Batch], Arrays]
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Stager:
             self.sizes = {**self.sizes, name: size}
         return self.sizes[name]
 
-    def _divide(self, share: Share) -> _Divided:
+    def _divide(self, share: Share, arrays: MakeArrays | None = None) -> _Divided:
         """Split a share among the towers, and find its distinct ids. Several threads may do this at once."""
         ranks, batch, towers = self._towers.ranks, share.batch, {}
         even = [len(batch) * each // len(ranks) for each in range(len(ranks) + 1)]
@@ -87,7 +89,7 @@ class Stager:
             rows, present = batch.slice(start, stop) if ranks[1:] else batch, np.ones(stop - start, np.float32)
             weight = present if rows.weight is None else rows.weight
             own: Arrays = {"present": present, "weight": weight, "number": share.numbers[start:stop]}
-            towers[rank] = self._model.arrays(rows) | own
+            towers[rank] = (arrays or self._model.arrays)(rows) | own
         return _Divided(share, towers, [lookup.find(towers) for lookup in self._lookups])
 
     def _needs(self, towers: Mapping[int, Arrays]) -> dict[str, int]:
@@ -106,7 +108,7 @@ class Stager:
             elif name in sizes:
                 result[name] = np.full((size, sizes[name]), -1)
                 result[name][:rows, : array.shape[1]] = array
-            elif size > rows:
+            elif size > rows and not name.endswith(".shared"):
                 blank = not rows or name in ("present", "weight")
                 more = np.zeros((size - rows, *array.shape[1:]), array.dtype)
                 result[name] = np.concatenate([array, more if blank else array[np.arange(size - rows) % rows]])
@@ -155,8 +157,9 @@ class Stager:
                 tensors += [tf.constant(arrays[name]) for name in sorted(arrays)]
         return tensors
 
-    def stage(self, share: Share) -> Staged:
-        return self._finish(self._divide(share), ())
+    def stage(self, share: Share, arrays: MakeArrays | None = None) -> Staged:
+        """Stage one share now. `arrays` takes the place of the model's own method."""
+        return self._finish(self._divide(share, arrays), ())
 
     def ahead(self, shares: Iterable[Share], votes: Callable[[], Votes] = tuple) -> Generator[Staged, None, None]:
         """Stage the shares a few before they are wanted. Every host must take the same number."""

@@ -18,7 +18,7 @@ from ctrmill.train.embeddings.averaging import dense_rule, table_rule
 from ctrmill.train.embeddings.collection import EmbeddingCollection
 from ctrmill.train.embeddings.tables import Arrays, Tensors
 from ctrmill.train.engine import memory
-from ctrmill.train.engine.batches import Staged, Stager
+from ctrmill.train.engine.batches import MakeArrays, Staged, Stager
 from ctrmill.train.engine.step import Replica, Step
 from ctrmill.train.models import probe, registry
 from ctrmill.train.models.base import BaseModel
@@ -119,10 +119,10 @@ class Network:
                 (chiefs,) = hosts.group.all_reduce(hosts.index, [own]) if variable.shape.num_elements() else (own,)
             self.assign(name, chiefs.numpy().astype(variable.dtype.as_numpy_dtype))
 
-    def stage(self, batch: Batch, training: bool = False) -> Staged:
+    def stage(self, batch: Batch, training: bool = False, arrays: MakeArrays | None = None) -> Staged:
         """Put a whole batch on this host's towers, for `step`, `logits` or `gradients`."""
         share = Share(batch, np.arange(len(batch)), len(batch), Position())
-        return (self.training if training else self.scoring).stage(share)
+        return (self.training if training else self.scoring).stage(share, arrays)
 
     def step(self, batch: Staged, pace: float = 1.0, watch: str | None = None) -> Outcome:
         """Train on one batch, at `pace` times the learning rates in the settings."""
@@ -133,10 +133,10 @@ class Network:
         self.now = self.now + np.array([1, np.float32(rates[1])])
         return outcome
 
-    def logits(self, batch: Staged) -> NDArray[np.float32]:
-        """Compute the logits of this host's rows, with no dropout, and in full float32 on any GPU."""
+    def logits(self, batch: Staged, method: str = "forward") -> NDArray[np.float32]:
+        """Apply a method of the model to this host's rows, with no dropout, and in full float32 on any GPU."""
         with tensor_float_32(False):
-            found = self._call("logits", batch, (0, 0))
+            found = self._call("logits", batch, (0, 0), method)
         return np.concatenate([found[rank].numpy()[:count] for rank, count in batch.counts.items()])
 
     def gradients(self, batch: Staged) -> tuple[Arrays, dict[str, tuple[Ids, NDArray[np.float32]]]]:

@@ -214,14 +214,14 @@ class Step:
         named |= {f"{name}.gradient": gradient for name, gradient in dense[rank].items()}
         return {name: statistics(named[name]) for name in matching(watch, named)}
 
-    def logits(self, inputs: Inputs, vector: tf.Tensor) -> dict[int, tf.Tensor]:
+    def logits(self, inputs: Inputs, vector: tf.Tensor, method: str) -> dict[int, tf.Tensor]:
         """Compute each tower's logits, with no dropout, and with the weights' averages if they are kept."""
         _, rows = self._fetch(inputs, vector[:2], False)
         found = {}
         for rank, device in self.towers.devices.items():
             arrays, replica = inputs[0][rank], self.replicas[rank]
             with tf.device(device), context.using(self._pass(rank, arrays, vector, False)), replica.averaged():
-                found[rank] = replica.model.forward(arrays | self._embed(arrays, rows[rank]))
+                found[rank] = getattr(replica.model, method)(arrays | self._embed(arrays, rows[rank]))
         return found
 
     def gradients(self, inputs: Inputs, vector: tf.Tensor) -> tuple[Tensors, dict[str, dict[int, Tensors]]]:

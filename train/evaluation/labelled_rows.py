@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
@@ -14,19 +13,17 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.logs.detecting.matching import renamed
 from ctrmill.formats.logs.finding.table_file import Found
 from ctrmill.formats.logs.opening.frames import Frame
-from ctrmill.formats.logs.opening.log import Log
-from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation.columns import NumberRanges, StoredCategory, StoredNumber
-from ctrmill.train.evaluation.sources import LabelledSource, RawLogs, StoredSplit, seen_in_tables, used_logs
+from ctrmill.train.evaluation.sources import LabelledSource, RawLogs, StoredSplit, seen_logs, warn_of_seen
 from ctrmill.train.inference.input_drift import Drift, InputDrift, StoredDrift
-from ctrmill.train.inference.log_encoder import LogEncoder, blocks, open_for, recipe_of
+from ctrmill.train.inference.log_encoder import LogEncoder, blocks, recipe_of
+from ctrmill.train.inference.raw_logs import open_for
 from ctrmill.train.inference.scorer import Logits, Scorer, require_click_model, require_finite, row_weights
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Codes, Floats
@@ -92,12 +89,7 @@ class LabelledRows:
 
     def warn(self, prefix: str = "") -> None:
         """Warn of rows that the run has seen, and of values unlike training's."""
-        if paths := self.seen:
-            more = f" and {len(paths) - 1} more" if paths[1:] else ""
-            terminal.log.warning(
-                f"{self.run.folder} was trained or validated on {paths[0]}{more}, so its figures here are too good. "
-                "Measure on rows that no model has seen."
-            )
+        warn_of_seen(self.run, self.seen)
         self.drift.warn(prefix)
 
 
@@ -152,17 +144,8 @@ class _OfLogs(LabelledRows):
         self._keys = tuple(dict.fromkeys(name for name in (*columns, *keys) if name not in self._fields))
         self._logs = open_for(run, source.given, recipe_of(run, self._fields), source.reading, self._keys)
         super().__init__(run, towers)
-        self._encoder, used = LogEncoder(run, self._fields), used_logs(run)
-        frame = source.given if isinstance(source.given, Frame) else None
-        self.paths = () if frame else tuple(log.source.found for log in self._logs)
-        seen = (log.path for log in self._logs if used & ({frame.digest()} if frame else self._digests(log)))
-        self.seen = tuple(dict.fromkeys((*seen, *seen_in_tables(run, self.paths))))
-
-    def _digests(self, log: Log) -> set[str]:
-        """List the digests that the run's versions may have for the log: one for each set of partition columns."""
-        scans = [pieces.scan(pieces.Piece(log))]
-        read = sorted(renamed(log.source.folders, self.run.encoding.recipe.inputs).items())
-        return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}
+        self._encoder, self.seen = LogEncoder(run, self._fields), seen_logs(run, source, self._logs)
+        self.paths = () if isinstance(source.given, Frame) else tuple(log.source.found for log in self._logs)
 
     def _reader(self, name: str) -> Callable[[Block], pa.Array]:
         if name in self._encoder.recipe.numeric and name not in self._encoder.recipe.coded:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 
 import numpy as np
@@ -101,9 +100,8 @@ def measure(
         tasks = {name: own.figures(ranges) for name, own in meters.items()}
     if unkeyed:
         terminal.log.warning(f"{unkeyed:,} rows have no '{gauc}', so GAUC leaves them out.")
-    found = Evaluation(
+    found = Evaluation.now(
         step=run.best.state.step,
-        date=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         split=source.split if isinstance(source, StoredSplit) else "test",
         gauc_by=gauc,
         tasks=tasks,

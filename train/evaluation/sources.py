@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, TypeAlias
 
+from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError, require_choice
 from ctrmill.formats.core.storage import files
-from ctrmill.formats.logs.finding.table_file import Found, TableFile
+from ctrmill.formats.logs.detecting.matching import renamed
+from ctrmill.formats.logs.finding.table_file import TableFile
 from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
-from ctrmill.formats.logs.opening.log import Reading
+from ctrmill.formats.logs.opening.log import Log, Reading
+from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store.datasets import version_at
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.table_inputs import earlier_inputs
@@ -100,11 +104,29 @@ def used_logs(run: Run) -> set[str]:
     return {log.digest for log in run.record.seen if log.split != "test" and log.rows}
 
 
-def seen_in_tables(run: Run, found: Sequence[Found]) -> list[str]:
-    """The paths of the tables' files that may hold rows which the run was trained or chosen on."""
-    used = [log for log in run.record.seen if log.split != "test" and log.rows]
-    same, rewritten = earlier_inputs([each for each in found if isinstance(each, TableFile)], used)
-    return [*same, *rewritten]
+def _digests(run: Run, log: Log) -> set[str]:
+    """List the digests that the run's versions may have for the log: one for each set of partition columns."""
+    scans = [pieces.scan(pieces.Piece(log))]
+    read = sorted(renamed(log.source.folders, run.encoding.recipe.inputs).items())
+    return {pieces.digest(scans, some) for count in range(len(read) + 1) for some in combinations(read, count)}
+
+
+def seen_logs(run: Run, source: RawLogs, logs: Sequence[Log]) -> tuple[str, ...]:
+    """The paths of the `logs`, and tables' files, that may hold rows which the run was trained or chosen on."""
+    frame, used = source.given if isinstance(source.given, Frame) else None, used_logs(run)
+    seen = [log.path for log in logs if used & ({frame.digest()} if frame else _digests(run, log))]
+    in_tables = [own for log in logs if not frame and isinstance(own := log.source.found, TableFile)]
+    same, rewritten = earlier_inputs(in_tables, [log for log in run.record.seen if log.split != "test" and log.rows])
+    return tuple(dict.fromkeys((*seen, *same, *rewritten)))
+
+
+def warn_of_seen(run: Run, paths: Sequence[str]) -> None:
+    if paths:
+        more = f" and {len(paths) - 1} more" if paths[1:] else ""
+        terminal.log.warning(
+            f"{run.folder} was trained or validated on {paths[0]}{more}, so its figures here are too good. "
+            "Measure on rows that no model has seen."
+        )
 
 
 def _version(location: str) -> Version | None:

@@ -16,7 +16,8 @@ from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.scorer import BATCH_ROWS, Scorer, require_click_model
 from ctrmill.train.models import registry
-from ctrmill.train.runs.plan import TrainRequest, choose_settings
+from ctrmill.train.runs.plan import choose_settings
+from ctrmill.train.runs.request import TrainRequest
 from ctrmill.train.runs.run import RECORD, Run, delete
 from ctrmill.train.runs.sample import sample
 from ctrmill.train.tasks.figures import Figures

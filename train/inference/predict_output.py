@@ -1,6 +1,5 @@
 """Makes the file or table that `predict` gives: for each row of the logs, its scores or the reason why it has none."""
 
-import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -9,13 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from pyarrow import csv
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
 from ctrmill.formats.logs.detecting.matching import name_key
@@ -24,14 +20,13 @@ from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.train.data.parts import blank_rows
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.input_drift import InputDrift
-from ctrmill.train.inference.log_encoder import LogEncoder, open_for, recipe_of
+from ctrmill.train.inference.log_encoder import LogEncoder, recipe_of
+from ctrmill.train.inference.raw_logs import open_for
+from ctrmill.train.inference.results_file import require_apart, write_results
 from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.runs.run import Run
 
 OVERFLOW = "the model's arithmetic overflows on this row: look for a huge number in it"
-
-_FORMULA = r"^\s*[-+=@]"
-_HARMLESS = r"^([-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|-\w*)$"  # a number, or an id such as -Nx3_a
 
 
 def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
@@ -69,7 +64,7 @@ class ScoredLogs:
     def __init__(self, run: Run, towers: Towers) -> None:
         self.encoder, self._scorer = LogEncoder(run), Scorer.load(run, towers)
         self.drift = InputDrift(self.encoder)
-        self.rows = self.scored = self._defused = 0
+        self.rows = self.scored = 0
         self._first_reason: str | None = None
 
     def schema(self, keys: Sequence[str] = ()) -> pa.Schema:
@@ -124,24 +119,14 @@ class ScoredLogs:
         schema, encoded = self.schema(), self.encoder.batches([replace(log, source=replace(log.source, table=table))])
         return pa.Table.from_batches([self._rows(*each, schema, placed=False) for each in encoded], schema)
 
-    def defuse(self, column: pa.Array) -> pa.Array:
-        """Put an apostrophe before text that a spreadsheet would take for a formula."""
-        if column.type != pa.string():
-            return column
-        risky = pc.and_not(pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _HARMLESS))
-        self._defused += risky.true_count
-        return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column) if risky.true_count else column
-
     def warn(self) -> None:
-        """Warn of rows with no score, of values unlike training's, and of cells that were defused."""
+        """Warn of rows with no score, and of values unlike training's."""
         warn = terminal.log.warning
         if not self.rows:
             warn("The logs hold no rows.")
         if self._first_reason:
             warn(f"{self.rows - self.scored:,} of {self.rows:,} rows have no score. The first: {self._first_reason}.")
         self.drift.warn()
-        if cells := self._defused:
-            warn(f"{cells:,} cells would be formulas in a spreadsheet, so they start with '. Parquet adds nothing.")
 
 
 def to_file(
@@ -149,19 +134,11 @@ def to_file(
 ) -> ScoredLogs:
     """Write the scores to `path`, as CSV or Parquet by its ending. The file appears only when it is whole."""
     logs = open_unlabelled(run, given.collected() if isinstance(given, Frame) else given, keep, reading)
-    if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
-        raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
+    require_apart(path, logs)
     scored = ScoredLogs(run, towers)
     schema = scored.schema(keys := _expanded(keep))
-    if text := path.lower().endswith(".csv"):
-        schema = pa.schema(zip(scored.defuse(pa.array(schema.names)).to_pylist(), schema.types, strict=True))
-    with (
-        files.atomic_output(path) as sink,
-        (csv.CSVWriter if text else pq.ParquetWriter)(sink, schema) as writer,
-        closing(scored.batches(logs, keys, schema)) as batches,
-    ):
-        for rows in batches:
-            writer.write_batch(pa.record_batch(list(map(scored.defuse, rows.columns)), schema) if text else rows)
+    with closing(scored.batches(logs, keys, schema)) as batches:
+        write_results(path, schema, batches)
     scored.warn()
     return scored
 

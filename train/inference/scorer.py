@@ -36,6 +36,8 @@ Logits = NDArray[np.float32]
 
 def require_click_model(run: Run) -> None:
     architecture = settings_of(run).architecture
+    if run.retrieves:
+        raise UsageError(f"{run.folder} is a run of {architecture}, which scores no logs. Use `ctrmill recommend`.")
     if not issubclass(registry.ARCHITECTURES[architecture], Model):
         raise UsageError(f"{run.folder} is a run of {architecture}, which scores no logs. Name a click model's run.")
 

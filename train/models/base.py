@@ -85,7 +85,8 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         """Make a tower's input arrays from its rows. It runs on the host.
 
         Each has one entry a row, but for a list: `name` holds its ids end to end, `name.row` the row of each, and
-        `name.index` [B, L] each row's places in `name`, padded with -1.
+        `name.index` [B, L] each row's places in `name`, padded with -1. An array whose name ends in `.shared` is
+        the same for all rows, and one that ends in `.steps` may change the size of any axis between batches.
         """
         raise NotImplementedError
 

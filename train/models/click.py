@@ -47,7 +47,8 @@ class Model(BaseModel):
     def __init__(self, settings: ClickSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
         if not (known := kinds.predictable(fields)):
-            raise UsageError(f"{settings.architecture} needs a label or a target, and this dataset has none.")
+            others = " For users' events, give --model sasrec, two-tower or covisit." * bool(fields.schema.keys)
+            raise UsageError(f"{settings.architecture} needs a label or a target, and this dataset has none.{others}")
         if settings.label not in (None, *known):
             raise UsageError(f"There is no label '{settings.label}'. {kinds.choices(fields)}")
         if isinstance(settings.target_loss, dict) and (strays := settings.target_loss.keys() - fields.targets):

@@ -47,8 +47,9 @@ def inputs(model: Model, rows: int = ROWS, padding: int = 0, stretch: int = 1) -
 
 def signature(arrays: Mapping[str, Any]) -> dict[str, tf.TensorSpec]:
     """Describe arrays like these, but of any number of rows and of items."""
+    free = ".index", ".steps", ".shared"  # no axis of these has a fixed size
     return {
-        name: tf.TensorSpec([None, None] if name.endswith(".index") else [None, *array.shape[1:]], array.dtype)
+        name: tf.TensorSpec([None] * len(array.shape) if name.endswith(free) else [None, *array.shape[1:]], array.dtype)
         for name, array in arrays.items()
     }
 

@@ -20,6 +20,7 @@ from ctrmill.train.models import checks, plugins, probe
 from ctrmill.train.models.auto import Auto
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.click import Model
+from ctrmill.train.models.covisit import COVISIT, CovisitSettings
 from ctrmill.train.models.dcnv2 import DcnV2
 from ctrmill.train.models.deepfm import DeepFm
 from ctrmill.train.models.din import Din
@@ -29,8 +30,10 @@ from ctrmill.train.models.finalmlp import FinalMlp
 from ctrmill.train.models.linear import FactorisationMachine, LogisticRegression
 from ctrmill.train.models.mmoe import Mmoe
 from ctrmill.train.models.ple import Ple
+from ctrmill.train.models.sasrec import SasRec
 from ctrmill.train.models.settings import ClickSettings
 from ctrmill.train.models.shared_bottom import SharedBottom
+from ctrmill.train.models.two_tower import TwoTower
 from ctrmill.train.models.wide_deep import WideDeep
 from ctrmill.train.models.word2vec import Word2Vec
 from ctrmill.train.settings import Settings
@@ -51,7 +54,9 @@ BUILT_IN: dict[str, type[BaseModel]] = {
     "lr": LogisticRegression,
     "mmoe": Mmoe,
     "ple": Ple,
+    "sasrec": SasRec,
     "shared-bottom": SharedBottom,
+    "two-tower": TwoTower,
     "wide-deep": WideDeep,
     "word2vec": Word2Vec,
 }
@@ -87,13 +92,14 @@ def plugin_of(name: str) -> str | None:
 def check_settings(*layers: Mapping[str, Any], source: str = "The model's settings") -> Settings:
     """Merge mappings of settings, the later over the earlier, and check them. Raises `UsageError`."""
     name = next((values["architecture"] for values in reversed(layers) if "architecture" in values), None)
-    if not isinstance(name, str) or name not in ARCHITECTURES:
+    known = {COVISIT: CovisitSettings} | {own: kind.SETTINGS for own, kind in ARCHITECTURES.items()}
+    if not isinstance(name, str) or name not in known:
         raise UsageError(
-            f"{source}: 'architecture' must be one of {', '.join(ARCHITECTURES)}, not {name!r}. "
+            f"{source}: 'architecture' must be one of {', '.join(sorted(known))}, not {name!r}. "
             "For a model of your own, give its file with --plugin."
         )
     merged = {key: value for values in layers for key, value in values.items()}
-    return documents.check(ARCHITECTURES[name].SETTINGS, merged, source)
+    return documents.check(known[name], merged, source)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What commands find out about a run, as stored in RUN/report/. The page is drawn from these and the run alone."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from ctrmill.formats.core.metadata.documents import Document
@@ -45,7 +46,11 @@ class Evaluation(Document):
     unclicked_conversions: int | None = None
     coverage: dict[str, Coverage] = field(default_factory=dict)
     change: Change | None = None
-    constant: dict[str, Figures] = field(default_factory=dict)  # by task: of always guessing training's rate or mean
+    constant: dict[str, Figures] = field(default_factory=dict)  # by task: of its kind's `baseline`
+
+    @staticmethod
+    def now(**found: Any) -> "Evaluation":
+        return Evaluation(date=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **found)
 
 
 def upgrade(content: Any) -> Any:

@@ -30,6 +30,7 @@ _SPLITS = {
     "random": "Rows were split at random, which flatters a model if the logs change with time.",
     "time": "Rows were split by time.",
     "last-rows": "The last rows of the logs were held out.",
+    "last-events": "Each user's last two events were held out, so training saw what other users did later.",
     "last-files": "The last files of the logs were held out.",
 }
 
@@ -106,7 +107,7 @@ def _verdicts(evaluation: Evaluation, ranking: Ranking | None) -> Iterator[tuple
         if (metric := monitored(constant, "logloss")) and (theirs := constant[metric.key]):
             gain = metric.sign * (evaluation.tasks[task][metric.key] / theirs - 1)
             yield (
-                f"Always guessing the training rows' average gives {task} a {metric.title} of {terminal.cell(theirs)}. "
+                f"{kind_of(constant).baseline} gives {task} a {metric.title} of {terminal.cell(theirs)}. "
                 f"This model's is {abs(gain):.1%} {'better' if gain > 0 else 'worse'}.",
                 gain <= 0,
             )

@@ -110,7 +110,7 @@ def save(network: Network, state: State, run: Run) -> Checkpoint:
 
 def settings_of(run: Run) -> Settings:
     name, plugin = run.record.settings.get("architecture"), run.record.plugin
-    if isinstance(name, str) and name not in registry.ARCHITECTURES:
+    if isinstance(name, str) and name not in registry.ARCHITECTURES and not run.retrieves:
         raise UsageError(
             f"{run.folder} is a run of '{name}', which is not one of ctrmill's own models, and a run holds no code. "
             f"Pass the file or module that registers it: --plugin {plugin or 'FILE'}"

@@ -1,18 +1,13 @@
 """Resolves a request to train into a plan: its data, its settings, and any run that it resumes or starts from."""
 
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from numbers import Integral
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata import documents
-from ctrmill.formats.core.metadata.schema import RecordFeatures
-from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
-from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
 from ctrmill.train.data.fields import Fields
@@ -20,41 +15,14 @@ from ctrmill.train.data.order import DEFAULT_STREAMS
 from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.inheritance import Inheritance
+from ctrmill.train.runs.request import TrainRequest, window
 from ctrmill.train.runs.run import Data, Record, Run, to_resume
 from ctrmill.train.runs.sample import with_knots, with_weighted_rates
-from ctrmill.train.settings import FREE_ON_RESUME, Device, Settings
+from ctrmill.train.settings import FREE_ON_RESUME, Settings
 
 DEFAULT_MODEL = "auto"
 MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them
 _OWN = "trainable", "part_count", "streams", "scoring_precision"  # settings that a warm start does not inherit
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainRequest:
-    versions: Sequence[Version]
-    out: files.Location
-    model: files.Location | None = None  # unset: the settings of the run that is resumed or warm-started
-    overrides: dict[str, Any] = field(default_factory=dict)
-    resume: bool = False
-    overwrite: bool = False  # delete the run in `out`, once the new one is ready for its first step
-    resumable: bool = True  # unless `out` is deleted when training fails
-    warm_start: Run | None = None
-    vectors: dict[str, Run] = field(default_factory=dict)  # by field: the word2vec run that its rows start from
-    drop: Sequence[str] = ()  # fields, besides those that the warm start has dropped
-    towers: int | None = None
-    device: Device = "auto"
-    shard_tables: bool = False
-    max_steps: int | None = None
-    watch: str | None = None
-    profile: bool = False
-    after_save: Callable[[Run], None] = lambda run: None  # it may raise, to end the training
-
-    def __post_init__(self) -> None:
-        if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
-            raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
-        starts = filter(None, (self.warm_start, *self.vectors.values()))
-        if self.overwrite and os.path.realpath(self.out) in (os.path.realpath(run.folder.location) for run in starts):
-            raise UsageError(f"--overwrite would delete {self.out}, which this run starts from. Choose another --out.")
 
 
 @dataclass(frozen=True)
@@ -62,36 +30,6 @@ class TrainPlan:
     run: Run  # not yet on disk, unless it has a checkpoint
     settings: Settings
     versions: list[Version]  # the newest last
-
-
-def _window(versions: Sequence[Version]) -> list[Version]:
-    """Sort the versions, oldest first, and map them to the newest one's ids. Raises if they do not go together."""
-
-    given = {version.manifest.id for version in versions}
-
-    def age(version: Version) -> tuple[int, int, int, int, str]:
-        manifest = version.manifest
-        ancestors = sum(each.id in given for each in manifest.lineage)  # a long lineage lists only its latest
-        return manifest.numbering, manifest.ids, ancestors, len(manifest.lineage), manifest.id
-
-    ordered = sorted(versions, key=age)
-    newest = ordered[-1].manifest
-    if len(given) < len(ordered):
-        raise UsageError("A version is named twice, so its rows would count double. Name each once.")
-    for manifest in (version.manifest for version in ordered):
-        if not newest.descends_from(manifest):
-            raise DataError(
-                f"Versions {manifest.id} and {newest.id} are not of one lineage: their vocabularies are "
-                f"{manifest.encoding[:16]} and {newest.encoding[:16]}. Prepare later days with --parent."
-            )
-        if replace(manifest.schema, features=RecordFeatures()) != replace(newest.schema, features=RecordFeatures()):
-            raise DataError(f"Versions {manifest.id} and {newest.id} hold different columns. Train on one of them.")
-        if manifest.negative_rate != newest.negative_rate:
-            raise DataError(
-                f"Versions {manifest.id} and {newest.id} kept {manifest.negative_rate} and {newest.negative_rate} of "
-                "their negatives, and one correction cannot serve both. Prepare them at one rate."
-            )
-    return [with_ids_of(version, ordered[-1]).beside(newest) for version in ordered]
 
 
 def _suggested(request: TrainRequest, given: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +117,7 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None, s
 
 
 def plan(request: TrainRequest, folder: WorkingCopy, hosts: int = 1) -> TrainPlan:
-    versions = _window(request.versions)
+    versions = window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
     resumed = to_resume(folder, request.resume, request.overwrite)
     settings = choose_settings(request, resumed, hosts)

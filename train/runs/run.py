@@ -2,7 +2,7 @@
 
 run.json          settings, fields, data, and the last and best checkpoints. Replacing it commits a checkpoint
 checkpoints/      a folder for each of those
-encoding/         the manifest and vocabulary of the data, so that the run outlives its store
+encoding/         the manifest and vocabulary of the data, so that the run outlives its store; and any catalogue
 metrics.jsonl     the journal, which tensorboard/ repeats
 report.html       drawn from the findings in report/
 """
@@ -29,6 +29,7 @@ from ctrmill.train.runs import released
 
 LAYOUT = 3
 RECORD = dependent_runs.RECORD
+RETRIEVAL_MODELS = "covisit", "sasrec", "two-tower"
 _LOCK = ".lock"
 LOGS = "metrics.jsonl", "tensorboard"  # written in the working copy, and published with each checkpoint
 _OWN = "checkpoints", *LOGS, "report", "report.html", "encoding"  # the rest is the user's
@@ -138,6 +139,11 @@ class Run:
     def architecture(self) -> str:
         return str(self.record.settings.get("architecture"))
 
+    @property
+    def retrieves(self) -> bool:
+        """Whether its model recommends items to users."""
+        return self.architecture in RETRIEVAL_MODELS
+
     def create(self, newest: Version) -> None:
         if not self.record.last:
             files.copy(files.join(newest.path, MANIFEST), self.at("encoding", MANIFEST))
@@ -196,7 +202,7 @@ class Run:
             (*each.labels, *map("{} (a target)".format, each.targets), *map("{} (of classes)".format, each.classes))
             for each in schemas
         )
-        if not other:
+        if not (other or self.retrieves):
             raise DataError(
                 f"{version.path} has no labels to measure against. `ctrmill predict` scores unlabelled logs."
             )

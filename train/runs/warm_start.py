@@ -185,6 +185,8 @@ def warm_start(network: Network, run: Run, newest: Version) -> Stored:
     `newest` is the latest version that `network` will train on. Optimiser state is loaded only if all weights fit and
     the optimisers are the same. Raises `NothingFits` if no weight or no field can be carried over.
     """
+    if not run.best.arrays:
+        raise NothingFits(f"{run.folder} is a run of {run.architecture}, which has no weights. Leave out --warm-start.")
     stored, new = Stored(run, run.best), network.model
     start = _WarmStart(network, stored, Inheritance(run, newest))
     names = [name.removesuffix(".weights") for name in stored.checkpoint.arrays if name.endswith(".weights")]

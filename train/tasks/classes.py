@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.tasks.figures import Codes, Figures, Floats, Metric, TextTable
-from ctrmill.train.tasks.kind import Answers, Kind, Terms
+from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.label import LOG_LOSS
+from ctrmill.train.tasks.measures import Answers, Measures, Terms
 from ctrmill.train.tasks.meter import Meter
 from ctrmill.train.tasks.paired import PairedRows
 from ctrmill.train.tasks.signals import Signal, share
@@ -104,7 +105,7 @@ class Classes(Kind):
         both, as_own = ~np.isnan(truths + theirs), np.array([own_numbers.get(name, -1) for name in other.classes])
         return both if both.any() and (as_own[theirs[both].astype(np.intp)] == truths[both]).all() else None
 
-    def compare(self, other: Kind, a: Answers, b: Answers, rows: PairedRows) -> Figures:
+    def compare(self, other: Measures, a: Answers, b: Answers, rows: PairedRows) -> Figures:
         """Each model chooses among the classes that both know, or one would lose for having learned a new class."""
         assert isinstance(other, Classes)
         a = a[0], np.where(np.isin(self.classes, other.classes), a[1], -np.inf)

@@ -9,13 +9,16 @@ from ctrmill.train.tasks.classes import Classes
 from ctrmill.train.tasks.figures import Figures, Metric
 from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.label import Label
+from ctrmill.train.tasks.measures import Measures
+from ctrmill.train.tasks.next_item import NextItem
 from ctrmill.train.tasks.ranked import RANKED
 from ctrmill.train.tasks.target import Target
 from ctrmill.train.tasks.task import Task
 
 KINDS: tuple[type[Kind], ...] = (Label, Target, Classes)
+MEASURED: tuple[type[Measures], ...] = (*RANKED.values(), NextItem, *KINDS)
 
-RANKING_METRICS = {metric.key: metric for kind in (*RANKED.values(), *KINDS) for metric in kind.metrics if metric.sign}
+RANKING_METRICS = {metric.key: metric for kind in MEASURED for metric in kind.metrics if metric.sign}
 
 
 def predictable(fields: Fields) -> tuple[str, ...]:
@@ -53,10 +56,10 @@ def regrouped(kind: Kind, group: str | None) -> Kind:
     return bind([kind.task], replace(kind.fields, schema=replace(kind.fields.schema, group=group)))[0]
 
 
-def kind_of(figures: Figures) -> type[Kind]:
+def kind_of(figures: Figures) -> type[Measures]:
     """The kind of task that these figures measure. Those stored by 0.2.0 name none, and are told by their metrics."""
     older = Label if figures[Target.metrics[0].key] is None else Target
-    return next((kind for kind in (*KINDS, *RANKED.values()) if kind.name == figures.get("kind")), older)
+    return next((kind for kind in MEASURED if kind.name == figures.get("kind")), older)
 
 
 def monitored(figures: Figures, monitor: str = "") -> Metric | None:

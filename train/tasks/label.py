@@ -15,7 +15,8 @@ from ctrmill.train.tasks import paired
 from ctrmill.train.tasks.auc import LogitCounts, sigmoid
 from ctrmill.train.tasks.figures import Codes, Curve, Figures, Floats, Metric
 from ctrmill.train.tasks.gauc import Groups
-from ctrmill.train.tasks.kind import Answers, Kind, Terms
+from ctrmill.train.tasks.kind import Kind
+from ctrmill.train.tasks.measures import Answers, Measures, Terms
 from ctrmill.train.tasks.meter import FEW_ROWS, Meter, Ratio
 from ctrmill.train.tasks.signals import Signal, rate_name, share
 from ctrmill.train.tasks.task import Task
@@ -126,7 +127,7 @@ class Label(Kind):
     def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
         return _LabelMeter(self, groups() if groups else None)
 
-    def compare(self, other: Kind, a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
+    def compare(self, other: Measures, a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
         def in_order(truths: Floats, logits: Floats) -> Floats:
             """For each row, the share of its pairs with the other class that the model ranks rightly."""
             beaten = LogitCounts(math.inf).add(truths, logits[:, 0], rows.weights).shares_beaten(truths, logits[:, 0])

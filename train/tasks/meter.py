@@ -16,7 +16,7 @@ from ctrmill.train.tasks.figures import NO_DETAILS, UNDEFINED, Codes, Figures, F
 
 if TYPE_CHECKING:
     from ctrmill.train.devices.hosts import Channel
-    from ctrmill.train.tasks.kind import Kind
+    from ctrmill.train.tasks.measures import Measures
 
 Z = NormalDist().inv_cdf(0.975)
 LEAST_TERMS = 5  # with fewer, there is no interval: the estimate of the variance is too rough
@@ -58,7 +58,7 @@ class Ratio:
 class Meter:
     """Measures the metrics that are ratios of a kind's `terms`. A kind with other metrics subclasses it."""
 
-    def __init__(self, kind: "Kind") -> None:
+    def __init__(self, kind: "Measures") -> None:
         self.kind, self.ratios = kind, defaultdict[str, Ratio](Ratio)
 
     def add(self, truths: Floats, logits: Floats, weights: Floats, segments: Codes, groups: pa.Array | None) -> None:

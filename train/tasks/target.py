@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.tasks.figures import Figures, Floats, Metric
-from ctrmill.train.tasks.kind import Kind, Terms
+from ctrmill.train.tasks.kind import Kind
+from ctrmill.train.tasks.measures import Terms
 from ctrmill.train.tasks.signals import Signal, of_numbers
 from ctrmill.train.tasks.task import Task
 

@@ -14,8 +14,11 @@ from optuna.trial import TrialState
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
 from ctrmill.formats.core.metadata import documents
+from ctrmill.train.models.covisit import COVISIT
+from ctrmill.train.retrieval import counting
 from ctrmill.train.runs.checkpoints import settings_of
-from ctrmill.train.runs.plan import TrainRequest, choose_settings
+from ctrmill.train.runs.plan import choose_settings
+from ctrmill.train.runs.request import TrainRequest
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.settings import DEFAULT_EPOCHS
 from ctrmill.train.tasks.kinds import monitored
@@ -93,7 +96,7 @@ class Search:
         )
         try:
             with _quiet() if trial.params else nullcontext():
-                run = train(request).run
+                run = counting.count(request) if request.architecture == COVISIT else train(request).run
             if (merit := run.best.state.merit(settings_of(run))) is None:
                 raise DataError("Its validation metric is undefined. Check the validation rows.")
         except optuna.TrialPruned:

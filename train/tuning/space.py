@@ -57,7 +57,7 @@ class Space:
 def load(search: SearchSource | None, base: Settings, given: Collection[str]) -> Space:
     """Read and check the user's space; or else the default one, less the keys that are `given` or that do not apply."""
     source, own = "--search", asdict(base)
-    usual = "auto" if base.architecture == "auto" else "default"
+    usual = base.architecture if base.architecture in documents.presets("train.tuning") else "default"
     content = dict(search) if isinstance(search, Mapping) else documents.read_toml(search or usual, "train.tuning")
     if search is None:
         content = {key: each for key, each in content.items() if key in own and key not in given}

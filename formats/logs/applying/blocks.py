@@ -26,10 +26,9 @@ def read_blocks(piece: Piece, recipe: Recipe) -> Iterator[Block]:
 def to_block(rows: RawRows, recipe: Recipe) -> Block:
     """Parse the rows. Those with a bad label, target, weight, time, number, vector, list or id are rejected."""
     respell = None if recipe.as_written or recipe.plain_text else cells.Respeller()
-    if recipe.sequences:
-        result = events.columns(rows, recipe, respell)
-    else:
-        result = _outcomes(rows, recipe) | _times(rows, recipe) | _numbers(rows, recipe)
+    result = events.columns(rows, recipe, respell) if recipe.sequences else {}
+    if recipe.item or not recipe.sequences:
+        result |= _outcomes(rows, recipe) | _times(rows, recipe) | _numbers(rows, recipe)
         _add_values(result, rows, recipe, respell)
     respelled = bool(respell and (respell.changed or any(_has_currency(rows.columns[name]) for name in recipe.numeric)))
     table = rows.drop_faulty(pa.record_batch(result)).append_column("row", pa.array(rows.rows))

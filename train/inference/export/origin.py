@@ -15,10 +15,12 @@ from ctrmill.train.runs.run import RECORD
 from ctrmill.train.tasks.figures import Figures
 
 Format = Literal["savedmodel", "onnx"]
+StoredFormat = Literal[Format, "retriever"]
 Quantize = Literal["int8", "float16"]
 
 LAYOUT = 3
-GRAPHS = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}  # on an object store, written last to mark it whole
+# On an object store, each is written last, to mark an export whole.
+GRAPHS = {"savedmodel": "saved_model.pb", "onnx": "model.onnx", "retriever": RECORD}
 ORIGIN = "assets.extra/ctrmill.json"  # TensorFlow leaves that folder to its users
 
 
@@ -50,7 +52,7 @@ class Origin(Document):
     datasets: tuple[str, ...]
     inputs: dict[str, str]  # each column's input in the raw signature; in ONNX, the input that holds each field
     checked: Checked
-    format: Format = "savedmodel"
+    format: StoredFormat = "savedmodel"
     quantized: Quantized | None = None
     bytes: int | None = None
     withdraws: str | None = None  # in a copy that `rollback` made: the run that it took the place of,
@@ -81,12 +83,12 @@ class Exports:
             raise UsageError(
                 f"TensorFlow takes '{magic[0]}' for a pattern, and loads no model from {path}. Choose another."
             )
-        if files.info(path).is_file or any(files.exists(files.join(path, name)) for name in (*GRAPHS.values(), RECORD)):
+        if files.info(path).is_file or any(files.exists(files.join(path, name)) for name in GRAPHS.values()):
             raise UsageError(f"{path} cannot hold numbered versions. Give the folder above them, or a new one.")
         files.check_writable(path)
         return max(self.taken(), default=0) + 1
 
-    def require_format(self, format: Format) -> None:
+    def require_format(self, format: StoredFormat) -> None:
         """Raise `UsageError` if the folder holds exports of another format, which its server could not load."""
         if (numbers := self.numbers()) and not files.exists(self.at(numbers[-1], GRAPHS[format])):
             raise UsageError(f"{self.path} holds exports in another format than {format}. Choose another folder.")

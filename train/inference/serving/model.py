@@ -28,15 +28,20 @@ from ctrmill.train.inference.export.spellings import SPELLINGS, ListSpelling, Sp
 from ctrmill.train.inference.serving.worker import FORGET, UNSEEN, packed
 
 _TEXT_LISTS, _EXACT = pa.list_(pa.string()), (pa.int64(), pa.int32())
+_WRONG_PLACE = {
+    "onnx": "It is in the format onnx, which takes no raw values.",
+    "retriever": "It is of a retrieval model. Give its folder with --retrieve.",
+    "savedmodel": "It is of a click model. Give its folder as EXPORTS, and not with --retrieve.",
+}
 
 
 class Worker:
     """A process that holds an export. It ends when this object is dropped, or when this process ends in any way."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
             self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2)
         self._connection, self._lock = Connection(ours.detach()), threading.Lock()
         self._reaper = threading.Thread(target=self.process.wait, daemon=True)
@@ -60,21 +65,35 @@ class Worker:
         return answer
 
 
-class ServedExport:
+class Served:
+    """An export in a worker. Loading one warms it up, and raises `DataError` or `OSError` if it is damaged."""
+
+    FORMAT, MODULE = "savedmodel", f"{__package__}.worker"
+    inputs: Mapping[str, object]
+
     def __init__(self, exports: Exports, number: int, worker: Worker) -> None:
-        """Load an export, and warm it up. Raises `DataError` or `OSError` if it is damaged."""
-        origin, path = exports.origin(number), exports.at(number, SPELLINGS)
-        if origin.format != "savedmodel":
-            raise StoredError(f"It is in the format {origin.format}, which takes no raw values.")
+        self.origin, self.number, self.worker = exports.origin(number), number, worker
+        if self.origin.format != self.FORMAT:
+            raise StoredError(_WRONG_PLACE[self.origin.format])
+        self.made_at: float = files.info(exports.at(number, GRAPHS[self.FORMAT])).mtime_ns / 1e9
+
+    def unseen(self) -> dict[str, tuple[int, int]]:
+        """For each field with a vocabulary: how many values it has had, and how many had no id of their own."""
+        return {}
+
+
+class ServedExport(Served):
+    def __init__(self, exports: Exports, number: int, worker: Worker) -> None:
+        super().__init__(exports, number, worker)
+        origin, path = self.origin, exports.at(number, SPELLINGS)
         self.is_old = not files.exists(path)
         self.spellings = Spellings() if self.is_old else documents.read_json(Spellings, path, spellings.LAYOUT)
-        self.number, self.worker, copy = number, worker, WorkingCopy(exports.at(number))
+        copy = WorkingCopy(exports.at(number))
         self.inputs: dict[str, tuple[str, int]]  # each column's type, and if it is a vector, its length
         self.outputs: dict[str, str]
         self.inputs, self.outputs = worker.ask(
             (str(copy.fetch()), origin.inputs, None if self.is_old else self.spellings)
         )
-        self.made_at: float = files.info(exports.at(number, GRAPHS["savedmodel"])).mtime_ns / 1e9
         self.score(dict.fromkeys(self.inputs, pa.nulls(2)), 2, (), None)
         worker.ask(FORGET)
         if self.is_old:
@@ -111,7 +130,6 @@ class ServedExport:
         return {name: own if len(own) == rows else own.repeat(rows) for name, own in outputs.items()}
 
     def unseen(self) -> dict[str, tuple[int, int]]:
-        """For each field with a vocabulary: how many values it has had, and how many had no id of their own."""
         with suppress(OSError):
             return dict(self.worker.ask(UNSEEN))
         return {}

@@ -2,20 +2,25 @@
 
 import time
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, StoredError, UsageError, explain
 from ctrmill.formats.core.storage import files
 from ctrmill.train.inference.export.origin import Exports
-from ctrmill.train.inference.serving.model import ServedExport, Worker
+from ctrmill.train.inference.serving.model import Served, Worker
 
 RETRY_SECONDS = 600  # as the fault may have been the network's, or a lack of memory
 
 
-class NewestExport:
+S = TypeVar("S", bound=Served)
+
+
+class NewestExport(Generic[S]):
     """`current` is the highest export that loads. A request that has taken it can finish with it, whatever happens."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, kind: type[S]) -> None:
+        self._kind = kind
         self.exports, self.names = Exports(path), frozenset[str]()  # the inputs of all that have been served
         self.damaged: dict[int, tuple[object, float]] = {}  # each one's `_stamp`, and when to try it again anyway
         if files.info(path).is_file or not self.exports.numbers():
@@ -41,8 +46,8 @@ class NewestExport:
             if stamp == tried and time.monotonic() < again:
                 continue
             try:
-                worker = worker if worker and worker.is_alive else Worker()
-                loaded = ServedExport(self.exports, number, worker)
+                worker = worker if worker and worker.is_alive else Worker(self._kind.MODULE)
+                loaded = self._kind(self.exports, number, worker)
             except (DataError, OSError) as error:
                 terminal.log.warning(
                     f"{self.exports.at(number)} cannot be loaded, and is passed over. {explain(error)}"
@@ -57,4 +62,4 @@ class NewestExport:
     def refresh(self) -> None:
         """Load a newer export beside the current one, and swap it in. A worker that has died is replaced too."""
         if self._load(self.current.number if self.current.worker.is_alive else None):
-            terminal.log.info(f"Serving export {self.current.number}.")
+            terminal.log.info(f"Serving export {self.current.number} of {self.exports.path}.")

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -82,10 +82,11 @@ class Loaded:
             )
             self.score(packed(list(blanks)))
 
-    def inputs(self) -> dict[str, tuple[str, int]]:
-        """Each column's type, and if it is a vector, its length."""
+    def description(self) -> tuple[dict[str, tuple[str, int]], dict[str, str]]:
+        """Each input column's type, and if it is a vector, its length; and each output's type."""
         specs = zip(self.names, self.specs, strict=True)
-        return {name: (spec.dtype.name, spec.shape[1] if len(spec.shape) > 1 else 0) for name, spec in specs}
+        inputs = {name: (spec.dtype.name, spec.shape[1] if len(spec.shape) > 1 else 0) for name, spec in specs}
+        return inputs, self.outputs
 
     def score(self, given: Packed | Columns) -> Arrays:
         import tensorflow as tf
@@ -144,31 +145,32 @@ def _answer(server: Connection, work: Callable[[], object]) -> None:
     server.send(found)
 
 
-def main(server: Connection) -> None:
+def work(load: Callable[..., Any], needs_tensorflow: Callable[..., bool] = lambda *_: True) -> NoReturn:
+    """Be a worker. The first request that can be met is the arguments of `load`, whose result answers all others."""
     for number in (signal.SIGINT, signal.SIGTERM):  # they reach the server too, which still has requests to finish
         signal.signal(number, signal.SIG_IGN)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    loaded: list[Loaded] = []
-    with ThreadPoolExecutor(1, initializer=_step_back) as behind:
-        behind.submit(runtime.start).result()
-        import tensorflow as tf
+    server, loaded = Connection(int(sys.argv[1])), []
 
-        tf.zeros(2) + 1  # which starts its threads, at the usual priority
+    def start(request: tuple[Any, ...]) -> object:
+        with ThreadPoolExecutor(1, initializer=_step_back) as behind:
+            if needs_tensorflow(*request):
+                behind.submit(runtime.start).result()
+                import tensorflow as tf
 
-        def load() -> object:
-            loaded.append(behind.submit(Loaded, *request).result())
-            gc.freeze()
-            return loaded[0].inputs(), loaded[0].outputs
+                tf.zeros(2) + 1  # which starts its threads, at the usual priority
+            loaded.append(behind.submit(load, *request).result())
+        gc.freeze()
+        return loaded[0].description()
 
+    with suppress(EOFError, OSError):
         while not loaded:
-            request = server.recv()
-            _answer(server, load)
-    while True:
-        _answer(server, partial(loaded[0].answer, server.recv()))
-        loaded[0].count()  # once the answer is on its way
+            _answer(server, partial(start, server.recv()))
+        while True:
+            _answer(server, partial(loaded[0].answer, server.recv()))
+            loaded[0].count()  # once the answer is on its way
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, OSError):
-        main(Connection(int(sys.argv[1])))
-    os._exit(0)
+    work(Loaded)

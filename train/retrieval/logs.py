@@ -1,0 +1,117 @@
+"""Reads raw logs for a retrieval run, as tables of events or of items, encoded as its training events were."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from ctrmill.formats.core import terminal
+from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.features.block import Block
+from ctrmill.formats.features.encoder import Encoder
+from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.features.vocabulary import read_vocabulary
+from ctrmill.formats.logs.applying.blocks import to_block
+from ctrmill.formats.logs.applying.inspection import open_logs
+from ctrmill.formats.logs.opening.frames import PathsOrFrame
+from ctrmill.formats.logs.opening.log import Log, Reading
+from ctrmill.formats.logs.reading.pieces import Piece
+from ctrmill.formats.logs.reading.raw_rows import RawRows, read_raw
+from ctrmill.train.data import sides
+from ctrmill.train.data.catalogue import Catalogue, ItemRows
+from ctrmill.train.data.events import Histories
+from ctrmill.train.data.fields import Ids
+from ctrmill.train.inference.raw_logs import open_for
+from ctrmill.train.runs.run import Run
+
+
+class EventReader:
+    """Logs must have the user's fields. The item's other fields are read if all are there, to describe new items."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._fields, self.recipe = run, run.record.fields, replace(run.encoding.recipe, time=None)
+        self.user, self.item, self.time = self.recipe.keys[:3]
+        self.user_columns = self._only((self.item, *self._fields.user_fields)).inputs
+        self.user_columns = tuple(name for name in self.user_columns if name != self.item)
+        self.rows = self.rejected = 0
+        self.lacking: str | None = None  # why the last logs gave no fields of items
+
+    def _only(self, fields: Sequence[str]) -> Recipe:
+        return replace(self.recipe, sequences=None).for_scoring(fields)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        manifest = self._run.encoding.manifest
+        return Encoder(
+            self.recipe, manifest.statistics, manifest.fields, read_vocabulary(self._run.encoding.vocabulary)
+        )
+
+    def parsed(self, rows: RawRows, recipe: Recipe | None = None) -> tuple[Block, dict[str, pa.Array]]:
+        """Parse rows, in which a column that is absent is empty. Gives their block, and both sides' columns."""
+        for name in self.recipe.inputs:
+            rows.columns.setdefault(name, pa.repeat("", len(rows.rows)))
+        block, fields = to_block(rows, recipe or replace(self.recipe, sequences=None)), self._fields
+        if not fields.names[1:]:
+            return block, {}
+        batch = self._encoder.encode(block)
+        found = sides.columns(batch, fields.schema, fields.user_fields, "user")
+        return block, found | ({} if self.lacking else sides.columns(batch, fields.schema, fields.item_fields, "item"))
+
+    def _tables(self, logs: Sequence[Log], recipe: Recipe | None) -> Iterator[tuple[Block, dict[str, pa.Array]]]:
+        self.rows, self.rejected, first = 0, 0, None
+        for log in logs:
+            for rows in read_raw(Piece(log, first_row=self.rows)):
+                block, own = self.parsed(rows, recipe)
+                self.rows, self.rejected = (
+                    self.rows + len(block) + len(block.rejected),
+                    self.rejected + len(block.rejected),
+                )
+                for row in () if first else block.rejected[:1].to_pylist():
+                    first = "{file}, line {line}: {reason}".format_map(row)
+                if len(block):
+                    yield block, own
+        if self.rows == self.rejected:
+            raise DataError(f"No row could be read. The first: {first}." if first else f"{logs[0].path} has no rows.")
+        if first:
+            terminal.log.warning(f"{self.rejected:,} of {self.rows:,} rows are left out. One: {first}.")
+
+    def open(self, given: PathsOrFrame, reading: Reading) -> list[Log]:
+        keys, self.lacking = self.recipe.keys[:3], None
+        try:
+            return open_for(self._run, given, self._only(self._fields.names), reading, keys)
+        except DataError as error:
+            if not self._fields.item_fields[1:]:
+                raise
+            self.lacking, recipe = str(error), self._only((self.item, *self._fields.user_fields))
+            return open_for(self._run, given, replace(recipe, columns=()), reading, keys)
+
+    def events(self, logs: Sequence[Log]) -> Iterator[pa.Table]:
+        """Yield `user`, `item`, `time`, `spelled`, `row`, and the columns of both sides."""
+        for block, own in self._tables(logs, self.recipe):
+            yield pa.table({name: block.table[name] for name in ("user", "item", "time", "spelled", "row")} | own)
+
+    def items(self, given: PathsOrFrame) -> pa.Table:
+        """Read a list of items, with or without their fields, as `ItemRows` gives them."""
+        found, self.lacking = ItemRows(), None
+        try:
+            logs = open_logs(given, replace(self._only(self._fields.item_fields), columns=()))
+        except DataError as error:
+            self.lacking, logs = str(error), open_logs(given, replace(self._only([self.item]), columns=(self.item,)))
+        for block, own in self._tables(logs, None):
+            found.add(pa.table({"item": block.keys[1], "time": block.rows * 1.0} | own), training=False)
+        return found.table()
+
+    def histories(self, items: Ids, offsets: Ids, user: Mapping[str, pa.Array]) -> Histories:
+        """Make histories of users who all have the same fields, from one raw value of each of the `user_columns`."""
+        block, own = self.parsed(RawRows.of_columns({self.time: pa.array([""]), **user}))
+        if len(block.rejected):
+            raise DataError(f"{block.rejected['reason'][0]}.")
+        side = sides.Side(pa.table({"row": [0]} | own), "user")
+        return Histories(items, offsets, side, np.zeros(len(offsets) - 1, np.int64))
+
+    def made_up(self, catalogue: Catalogue, users: int) -> Histories:
+        """Make histories of one item each, drawn by popularity, to try a model on."""
+        draws = np.linspace(0, catalogue.counts.sum(), users, endpoint=False)
+        return self.histories(np.searchsorted(catalogue.counts.cumsum(), draws, "right"), np.arange(users + 1), {})

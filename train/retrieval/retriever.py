@@ -1,0 +1,119 @@
+"""Gives users their best items. The base class goes by popularity, on which every model falls back."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctrmill.formats.core.errors import UsageError, blaming_stored
+from ctrmill.formats.core.storage import files
+from ctrmill.formats.records.codecs import parquet
+from ctrmill.train.data.catalogue import Catalogue
+from ctrmill.train.data.events import Histories
+from ctrmill.train.data.fields import Ids
+from ctrmill.train.models.covisit import COVISIT, Neighbours, covisit_settings
+from ctrmill.train.retrieval.best import TILE_SCORES, Best, Mask
+from ctrmill.train.runs.run import Checkpoint, Run, checkpoint_name
+from ctrmill.train.settings import Device
+
+MAX_TOP = 1000
+CHUNK_USERS = 4096  # that callers ask about at once
+CATALOGUE, NEIGHBOURS = "encoding/items.parquet", f"{checkpoint_name(1)}/neighbours.parquet"  # in a run
+
+
+class Retriever:
+    """Recommends the `allowed` items of a catalogue: a mask over it, or by default all of them."""
+
+    knows_users = False  # whether it has something to go on for a user with no history
+
+    def __init__(self, catalogue: Catalogue, allowed: Mask | None = None) -> None:
+        self.catalogue, self.allowed = catalogue, np.ones(len(catalogue), bool) if allowed is None else allowed
+
+    @cached_property
+    def known(self) -> Mask:
+        """The items that the model can score, and can read in a history."""
+        return self.catalogue.counts > 0
+
+    def use_index(self, sample: Histories) -> None:
+        """Get ready for many users like these, if an index would speed that up."""
+
+    def _offer(self, users: Ids, histories: Histories, best: Best) -> None:
+        """Offer the model's candidates to these users, whose `histories` hold only `known` items."""
+
+    def save(self, run: Run, checkpoint: Checkpoint) -> Checkpoint:
+        """Write the model, which is of this `checkpoint`, into another run. Gives its entry for that run's record."""
+        return checkpoint
+
+    @cached_property
+    def _popular(self) -> tuple[Ids, np.ndarray]:
+        counts = np.maximum(self.catalogue.counts, 0.5)
+        return np.flatnonzero(self.allowed), np.log(counts / counts.sum(), dtype=np.float32)
+
+    def informed(self, histories: Histories) -> Ids:
+        """The users about whom the model knows something."""
+        return np.flatnonzero((np.diff(histories.only(self.known).offsets) > 0) | self.knows_users)
+
+    def best(self, histories: Histories, top: int, include_seen: bool = False) -> Best:
+        """Give each user's `top` items. Places that the model leaves empty go to the commonest items."""
+        best, users = Best(histories, top, self.allowed, include_seen), self.informed(histories)
+        self._offer(users, histories.only(self.known).take(users), best)
+        best.fill(*self._popular)
+        return best
+
+
+class CovisitRetriever(Retriever):
+    def __init__(self, neighbours: Neighbours, catalogue: Catalogue, allowed: Mask | None = None) -> None:
+        super().__init__(catalogue, allowed)
+        self._neighbours = neighbours
+
+    def _offer(self, users: Ids, histories: Histories, best: Best) -> None:
+        for rows in np.array_split(np.arange(len(users)), 1 + len(users) * self._neighbours.width // TILE_SCORES):
+            best.offer(users[rows], *self._neighbours.scores(histories.take(rows)))
+
+    def save(self, run: Run, checkpoint: Checkpoint) -> Checkpoint:
+        write_table(run, NEIGHBOURS, self._neighbours.table)
+        return checkpoint
+
+
+LoadedModel = Callable[..., Retriever]  # takes a catalogue, which may extend the run's, and the allowed items
+
+
+def write_table(run: Run, name: str, table: pa.Table) -> None:
+    with files.atomic_output(run.at(name)) as stream:
+        pq.write_table(table, stream, write_page_checksum=True, use_compliant_nested_type=False)
+
+
+def read_table(run: Run, name: str) -> pa.Table:
+    """Read one of a run's tables. Raises `StoredError` if it is damaged."""
+    with blaming_stored(run.folder.location), parquet.explaining_errors(run.at(name)):
+        return pq.ParquetFile(run.folder.fetch(name), page_checksum_verification=True).read()
+
+
+def require_retrieval(run: Run) -> None:
+    if not run.retrieves:
+        raise UsageError(
+            f"{run.folder} is a run of {run.architecture}, which recommends nothing. Train one such as sasrec."
+        )
+
+
+def load(run: Run, towers: int | None = 1, device: Device = "auto") -> tuple[LoadedModel, Catalogue]:
+    """Load a run's model and its catalogue. Only a neural model starts TensorFlow."""
+    require_retrieval(run)
+    catalogue = Catalogue(read_table(run, CATALOGUE))
+    if run.architecture == COVISIT:
+        neighbours = Neighbours(read_table(run, NEIGHBOURS), covisit_settings(run.record.settings))
+        return partial(CovisitRetriever, neighbours), catalogue
+    from ctrmill.train.engine import runtime
+
+    runtime.start()
+    from ctrmill.train.retrieval import neural
+
+    return partial(neural.NeuralRetriever, neural.load(run, towers, device)), catalogue
+
+
+def of_run(run: Run) -> Retriever:
+    """Load a run's model on the CPU, to recommend from its own catalogue."""
+    model, catalogue = load(run, 1, "cpu")
+    return model(catalogue)
