@@ -98,9 +98,10 @@ def test_events_with_unreadable_times_publish_nothing(tmp_path):
 def test_a_users_rows_do_not_depend_on_the_batches_that_bring_them(monkeypatch):
     monkeypatch.setattr(sequences, "TASK_EVENTS", 1500)
     events = pa.table({"user": ["a"] * 1500 + ["b"] * 3000 + ["c"], "item": list(map(str, range(4501)))})
-    first, second = (list(sequences._sequences(events.to_batches(size))) for size in (333, 5000))
+    events = events.append_column("split", pa.repeat(0, len(events)))
+    first, second = (list(sequences._lists(map(pa.table, events.to_batches(size)))) for size in (333, 5000))
     assert first == second
-    rows = pa.Table.from_batches(first)
+    rows = pa.concat_tables(table for _, table in first)
     assert [len(items) for items in rows["items"]] == [1000, 500, 1000, 1000, 1000, 1]
     assert sum(rows["items"].to_pylist(), []) == events["item"].to_pylist()  # noqa: RUF017
 

@@ -79,10 +79,9 @@ class Catalogue:
     def extended(self, rows: pa.Table) -> "Catalogue":
         """Append the `ItemRows` that are new, with a count of 0. Where they lack a column, its lists are empty."""
         new = rows.filter(pc.invert(pc.is_in(rows["item"], self.items)))
+        if not len(new):
+            return self
         own = {name: new[name] for name in item_columns(new)} | {"count": pa.repeat(0, len(new))}
-        blank = {
-            field.name: pa.repeat(pa.scalar([], field.type), len(new))
-            for field in self.table.schema
-            if field.name not in own
-        }
-        return Catalogue(pa.concat_tables([self.table, pa.table(own | blank, self.table.schema)])) if len(new) else self
+        lacking = (field for field in self.table.schema if field.name not in own)
+        own |= {field.name: pa.repeat(pa.scalar([], field.type), len(new)) for field in lacking}
+        return Catalogue(pa.concat_tables([self.table, pa.table(own, self.table.schema)]))
