@@ -28,7 +28,7 @@ reference: .venv/installed
 	$(BIN)/python scripts/reference.py
 
 # A few hours on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
-bench: .venv/installed-dev java fbgemm
+bench: .venv/installed-dev java fbgemm rectools
 	@sh scripts/need-programs.sh wrk
 	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
 	$(BIN)/python -m benchmarks
@@ -83,4 +83,13 @@ out/oneflow/env/installed:
 	$(ONEFLOW_PYTHON) -m venv out/oneflow/env
 	out/oneflow/env/bin/python -m pip install --quiet --no-compile oneflow==0.9.0 'numpy<1.24' 'protobuf<3.21' \
 		setuptools nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66
+	touch $@
+
+# SASRec's peer in the benchmarks. It needs NumPy 1.
+.PHONY: rectools
+rectools: out/rectools/installed
+
+out/rectools/installed:
+	$(PYTHON) -m venv out/rectools
+	out/rectools/bin/python -m pip install --quiet --no-compile torch==2.13.0 'rectools[torch]==0.19.*' 'numpy<2'
 	touch $@

@@ -17,11 +17,10 @@ from benchmarks.harness import SCRATCH, measure, print_table
 
 WORK = SCRATCH / "retrieval"
 CTRMILL = Path(sys.executable).with_name("ctrmill")
-LONG_HISTORIES = "examples/long-histories.toml"
 
 
 def run(logs: Path, model: str, *more: object) -> tuple[dict, float]:
-    flags = "--recipe", "sequences", "--split-by", "last-events", "--out", WORK / logs.stem, "--overwrite", "--json"
+    flags = "--recipe", "sequences", "--split-by", "last-events", "--out", WORK / logs.stem / model, "--overwrite", "--json"
     usage = measure([CTRMILL, "run", logs, "--model", model, *flags, *more])
     return json.loads(usage.output), usage.seconds
 
@@ -33,12 +32,14 @@ def accuracy(flags: argparse.Namespace) -> None:
         (task,) = found["evaluate"]["tasks"].values()
         rows = rows or [["popularity", *(f"{task['popularity'][key]:.4f}" for key in keys), ""]]
         rows.append([model, *(f"{task[key]:.4f}" for key in keys), f"{seconds:.0f}"])
-    print_table(f"{flags.logs.stem}: each user's last event", ["model", "HR@10", "NDCG@10", "coverage", "seconds"], rows)
+    print_table(
+        f"{flags.logs.stem}: each user's last event", ["model", "HR@10", "NDCG@10", "coverage", "seconds"], rows
+    )
 
 
 def speed(flags: argparse.Namespace) -> None:
     """Both models have 2 blocks of width 64, histories of 200, and a softmax over all items."""
-    ours = run(flags.logs, LONG_HISTORIES, "--epochs", 2, "--set", "embedding_dim=64")[0]["fit"]["rows_per_second"]
+    ours = run(flags.logs, "sasrec", "--epochs", 2, "--set", "history=200")[0]["fit"]["rows_per_second"]
     theirs = float(measure([flags.python, "benchmarks/rectools_sasrec.py", flags.logs]).output.split()[-1])
     rows = ["ctrmill", f"{ours:,.0f}"], ["RecTools", f"{theirs:,.0f}"]
     print_table(f"SASRec on {flags.logs.stem}", ["program", "events trained on, a second"], rows)

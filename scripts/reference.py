@@ -21,7 +21,7 @@ from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.features.groups import Group
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.jobs import cli, reading
-from ctrmill.train.models.registry import BUILT_IN
+from ctrmill.train.models.registry import BUILT_IN, known_settings
 from ctrmill.train.settings import Settings
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
@@ -138,8 +138,8 @@ def key_table(kind: type, keys: Iterable[str]) -> str:
 
 def settings_page() -> Iterator[str]:
     users: dict[type, list[str]] = {}
-    for name, model in BUILT_IN.items():
-        for kind in reversed(model.SETTINGS.__mro__):
+    for name, own in known_settings(BUILT_IN).items():
+        for kind in reversed(own.__mro__):
             if issubclass(kind, Settings):
                 users.setdefault(kind, []).append(name)
     yield "# Settings"
@@ -148,7 +148,7 @@ def settings_page() -> Iterator[str]:
         "a [preset](#presets) or your file leaves the key out. Where a key is in two tables, the later one holds."
     )
     for kind, names in sorted(users.items(), key=lambda item: -len(item[1])):
-        others = [name for name in BUILT_IN if name not in names]
+        others = [name for name in known_settings(BUILT_IN) if name not in names]
         if len(others) < len(names):
             yield "## Every architecture" + (f" but {code(others)}" if others else "")
         else:

@@ -96,7 +96,7 @@ class Recipe(Document):
             object.__setattr__(self, key, expand(getattr(self, key)))
         if self.group is not None:
             require(self.group not in self.outcomes, f"the group '{self.group}' cannot be a label or a target")
-            require(not self.sequential, "text and sequences have no `group`")
+            require(not (self.plain_text or self.sequences), "text and sequences have no `group`")
             object.__setattr__(self, "keys", (self.group, *(key for key in self.keys if key != self.group)))
         require(self.min_count is None or self.min_count >= 1, "min_count must be 1 or more")
         if self.sequences and self.sequences.item:

@@ -50,7 +50,12 @@ def test_a_split_by_time_cuts_all_users_at_one_instant_and_every_item_has_an_id(
 
 
 def test_fields_of_every_kind_are_stored_as_they_are_without_sequences(tmp_path):
-    rows = {"user": ["b", "a", "b"], "item": [7, 8, 8], "time": ["03012024", "01022024", "02012024"], "price": [1.5, None, 3.0]}
+    rows = {
+        "user": ["b", "a", "b"],
+        "item": [7, 8, 8],
+        "time": ["03012024", "01022024", "02012024"],
+        "price": [1.5, None, 3.0],
+    }
     rows |= {"tags": [["x|y"], [], ["z", "x|y"]], "taste": [[0.5, 1.0], None, [2.0, 3.0]]}
     recipe = {
         "min_count": 1,

@@ -28,11 +28,13 @@ from tritonclient.utils import InferenceServerException
 import ctrmill
 from ctrmill.etl.enrich.columns import Column, Columns
 from ctrmill.etl.enrich.live.journal import START as FIRST
-from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.jobs.server import app, running
 from ctrmill.jobs.server.service import Service
 from ctrmill.train.inference.serving.model import ServedExport
 from ctrmill.train.inference.serving.newest import NewestExport
+from ctrmill.train.retrieval.serving import ServedRetriever
+from tests.support import baskets
 from tests.support.events import START, written
 from tests.support.processes import free_port, python
 from tests.support.serving import Days, real_redis, same, wait_for
@@ -86,10 +88,10 @@ class Client:
 
 
 @contextmanager
-def serving(exports, days=None, state=None, token=None):
+def serving(exports, days=None, state=None, token=None, **retrieval):
     """A server on a thread of this process. All share one export's process."""
     store = days and running.open_store(str(days.spec), state or str(days.state), str(days.state))
-    served = app.App(Service(exports, store), token)
+    served = app.App(Service(exports, store, **retrieval), token)
     with running.bound("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         listener.listen()
         client, server = Client(listener.getsockname()[1]), running.server_of(served)
@@ -432,3 +434,33 @@ def test_swaps_fail_no_request_kill_loses_no_event_and_sigterm_drops_no_request(
         (answer := http.client.HTTPResponse(connection)).begin()
         assert json.load(answer)["items"][0]["features"]["views"] == len(answers)
         assert process.communicate()[0].startswith(b"Stopped serving") and process.returncode == 0
+
+
+def test_recommend_reads_the_live_history_and_the_click_model_reranks(tmp_path, days, exports):
+    rows = [row for row in baskets.draw(100) if int(row["item"][1:]) < baskets.EACH]
+    run = ctrmill.run(pa.Table.from_pylist(rows), model="covisit", split="1,0,0", out=tmp_path).fit.path
+    ctrmill.export(run, out=tmp_path / "retrievers")
+    retrievers = NewestExport(str(tmp_path / "retrievers"), ServedRetriever)
+    events = [{"user": "fresh", "item": item, "time": START + 40 + at} for at, item in enumerate(["i1", "i2"])]
+    expected = ctrmill.recommend(run, pa.Table.from_pylist(events), top=4).select(["item", "score"]).to_pylist()
+    context = {"user": "fresh", "time": START + 50}
+    with serving(None, retrievers=retrievers) as client:
+        assert client("/recommend", {"history": ["i1", "unknown", "i2"], "top": 4})["items"] == expected
+        assert "keeps no histories" in client.call("/recommend", {"context": {"user": "fresh"}})[1]["error"]
+        assert "no click model" in client.call("/rank", RANK)[1]["error"]
+        assert client("/v2/health/ready") and client.metric("ctrmill_retriever") == 1
+    with serving(None, days, str(tmp_path / "a"), retrievers=retrievers, history="seen") as client:
+        assert client("/recommend", {"context": context, "top": 4})["items"] != expected
+        client("/events", {"rows": events})
+        assert client("/recommend", {"context": context, "top": 4})["items"] == expected
+        with pytest.raises(UsageError, match=r"--history: seen, clicked, hit_item"):
+            replace(client.app.service, history=None).history_column(
+                retrievers.current, client.app.service.store.features.rules
+            )
+    with serving(exports, days, str(tmp_path / "b"), retrievers=retrievers, history="seen") as client:
+        client("/events", {"rows": events})
+        candidates = [{"item": each["item"]} for each in expected]
+        ranked = client("/rank", {"context": context, "items": candidates, "top": 2})["items"]
+        assert client("/recommend", {"context": context, "top": 2, "candidates": 4})["items"] == [
+            candidates[each["index"]] | {"score": each["score"]} for each in ranked
+        ]

@@ -16,7 +16,10 @@ def draw(users=300, seed=0, start=START):
         genre, at, time = random.integers(GENRES), random.integers(EACH), start + int(random.integers(50_000))
         for _ in range(random.integers(1, 9)):
             rows.append({"user": f"u{user}", "item": f"i{genre * EACH + at}", "time": time})
-            at, time = (at + random.choice([1, 2, 0], p=[0.8, 0.15, 0.05])) % EACH, time + random.choice([0, *[900] * 19])
+            at, time = (
+                (at + random.choice([1, 2, 0], p=[0.8, 0.15, 0.05])) % EACH,
+                time + random.choice([0, *[900] * 19]),
+            )
     return [rows[at] for at in random.permutation(len(rows))]
 
 

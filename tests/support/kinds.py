@@ -28,7 +28,7 @@ def measure(truths, logits, weights=None, *, by=None, gauc=None, task="label"):
     by, gauc = (None if values is None else pa.array(map(str, values), pa.string()) for values in (by, gauc))
     columns, weights = {} if by is None else {"by": by}, np.ones(len(truths)) if weights is None else weights
     with ExitStack() as stack:
-        meters = TaskMeters(lambda: kind.meter(None if gauc is None else lambda: Groups(0, stack)), list(columns))
+        meters = TaskMeters(kind, list(columns), lambda: Groups(0, stack), gauc is not None)
         meters.add(Chunk(np.arange(len(truths)), truths[:, None], logits, np.array(weights, float), columns), 0, gauc)
         return meters.figures({})
 

@@ -23,6 +23,7 @@ from ctrmill.train.report.findings import Change, Evaluation
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.figures import Codes, Figures
 from ctrmill.train.tasks.gauc import Groups, Numbering
+from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.meter import Meter
 from ctrmill.train.tasks.ranked import Ranked
 
@@ -32,17 +33,18 @@ CHANGE_ROWS = 2_000_000  # on which a run is compared with the one that it start
 class TaskMeters:
     """Measures one task over all rows, and in each segment of the columns in `by`."""
 
-    def __init__(self, make: Callable[[], Meter], by: Sequence[str], hold: Callable[[], Groups] | None = None) -> None:
-        """`hold` is needed for a ranked list, whose rows may come in any order and so wait until all have come."""
+    def __init__(self, kind: Kind, by: Sequence[str], hold: Callable[[], Groups], gauc: bool) -> None:
+        """In what `hold` makes, rows wait until all have come: for GAUC, and for a ranked list."""
+        self._kind, make = kind, partial(kind.meter, hold if gauc else None)
         self.whole, self._divided = make(), {name: (make(), Numbering(pa.large_string())) for name in by}
-        self.constant = Meter(self.whole.kind)  # of the model that ignores every field
+        self.constant = Meter(self._kind)  # of the model that ignores every field
         meters = self.whole, *(meter for meter, _ in self._divided.values())
-        self._waiting = {meter: hold() for meter in meters if hold and isinstance(meter.kind, Ranked)}
-        self._group = str(self.whole.kind.fields.schema.group)
+        self._waiting = {meter: hold() for meter in meters if isinstance(kind, Ranked)}
+        self._group = str(self._kind.fields.schema.group)
 
     def add(self, chunk: Chunk, task: int, groups: pa.Array | None) -> None:
         """Count a chunk's rows for the model's task of this index. `groups` is the column for GAUC."""
-        truths, logits = chunk.truths[:, task], chunk.logits[:, self.whole.kind.place].astype(np.float64)
+        truths, logits = chunk.truths[:, task], chunk.logits[:, self._kind.place].astype(np.float64)
         counted = ~np.isnan(truths)
 
         def include(meter: Meter, rows: Codes, segments: Codes) -> None:
@@ -57,7 +59,7 @@ class TaskMeters:
                 meter.add_groups(own[0][alone], own[1][alone], own[2][alone], segments[alone], np.full_like(alone, -1))
 
         include(self.whole, rows := np.flatnonzero(counted), np.zeros_like(rows))
-        guesses = np.tile(self.whole.kind.prior(), (len(rows), 1))
+        guesses = np.tile(self._kind.prior(), (len(rows), 1))
         self.constant.add(truths[rows], guesses, chunk.weights[rows], np.zeros_like(rows), None)
         for name, (meter, numbering) in self._divided.items():
             rows, values = memberships(chunk.columns[name])
@@ -89,8 +91,7 @@ def measure(
     model = rows.scorer.model
     with ExitStack() as stack:
         hold = partial(Groups, rows.expected or 0, stack)
-        groups = None if gauc is None else hold
-        meters = {kind.task.name: TaskMeters(partial(kind.meter, groups), by, hold) for kind in rows.scorer.kinds}
+        meters = {kind.task.name: TaskMeters(kind, by, hold, gauc is not None) for kind in rows.scorer.kinds}
         for chunk in rows.chunks():
             keys = None if gauc is None else chunk.columns[gauc]
             for index, own in enumerate(meters.values()):

@@ -32,7 +32,8 @@ def _mixed(rows: Batch, other: Batch, schema: Schema, name: str) -> Batch:
 def _loss(ranked: RankedModel, rows: Batch) -> float:
     """Give the mean over rows of the sum of their tasks' losses."""
     meters = ranked.scorer.meters(in_memory(rows), ranked.model.fields.negative_rate)
-    total = sum(meter.weight * meter.kind.mean_loss(meter.metrics()[0]) for meter in meters)
+    pairs = zip(ranked.scorer.kinds, meters, strict=True)
+    total = sum(meter.weight * kind.mean_loss(meter.metrics()[0]) for kind, meter in pairs)
     return total / (max(meter.weight for meter in meters) or 1)
 
 

@@ -129,4 +129,4 @@ class Scorer:
     def metrics(self, parts: Sequence[PartReader]) -> dict[str, Figures]:
         """Give each task's figures by its name, or nothing if there are no rows."""
         meters = self.meters(parts) if self.kinds and count_rows(parts) else []
-        return {meter.kind.task.name: meter.metrics()[0] for meter in meters}
+        return {kind.task.name: meter.metrics()[0] for kind, meter in zip(self.kinds, meters, strict=False)}

@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from ctrmill.train.layers import context
-from ctrmill.train.layers.dense import FieldDense
 
 # The least distance of each bucket. Near items have one each, and far ones share them.
 DISTANCES = np.unique(np.r_[0, np.geomspace(1, 512, 22).round()]).astype(np.int32)
@@ -40,23 +39,23 @@ def recency(layer: keras.layers.Layer, powers: list[float]) -> keras.Variable:
     return layer.add_weight(shape=start.shape, initializer=lambda *_, **__: tf.constant(start), name="recency")
 
 
-def dense(inputs: int, units: int, name: str) -> FieldDense:
+def dense(inputs: int, units: int, name: str) -> keras.layers.Dense:
     """Make a dense layer whose weights exist at once."""
-    layer = FieldDense(("",) * inputs, units, name=name)
-    layer.build()
+    layer = keras.layers.Dense(units, name=name)
+    layer.build((None, inputs))
     return layer
 
 
 def norm(dim: int, name: str) -> keras.layers.LayerNormalization:
     """Make a layer normalisation whose weights exist at once."""
-    layer = keras.layers.LayerNormalization(epsilon=1e-6, name=name)
+    layer = keras.layers.LayerNormalization(epsilon=1e-4, name=name)
     layer.build((None, None, dim))
     return layer
 
 
-def each_place(layer: FieldDense, values: tf.Tensor) -> tf.Tensor:
+def each_place(layer: keras.layers.Dense, values: tf.Tensor) -> tf.Tensor:
     """Apply a dense layer to the last axis, as one matrix product."""
-    found = layer([tf.reshape(values, [-1, len(layer.owners[0])])])
+    found = layer(tf.reshape(values, [-1, layer.kernel.shape[0]]))
     return tf.reshape(found, [*tf.unstack(tf.shape(values))[:-1], layer.units])
 
 

@@ -1,4 +1,4 @@
-"""The base class of the neural retrieval models. They give a user and an item a vector each, and score their product.
+"""The base class of the neural retrieval models. They give a user and an item a vector each, and score their cosine.
 
     item = its id's embedding + its other fields' embeddings + MLP(its numbers and vectors)
     user = `combine`(the items of the history, the user's fields)
@@ -33,9 +33,7 @@ from ctrmill.train.models.base import BaseModel
 from ctrmill.train.settings import Settings
 
 MAX_SIZE, MAX_NEGATIVES = 1024, 1 << 16
-import os
-
-X = lambda k, d: type(d)(os.environ.get("X_" + k, d))
+USER_SCALE = 10  # brings the user's embeddings, which start small, near the size of a normalised history
 ITEMS, USERS, CANDIDATES = "items.steps", "users.steps", "candidates.shared"
 
 
@@ -48,6 +46,7 @@ class NextItemSettings(Settings):
     embedding_dim: int = 64  # the width of the users' and the items' vectors
     history: int = 50  # how many of a user's latest items the model reads
     dropout: float = 0.3  # on the history's items, and after each layer
+    temperature: float = 0.08  # a score is the cosine over this. A higher one guards against overfitting
     negatives: int = 2048  # items drawn for each step's softmax. A catalogue of up to twice as many is used whole
     id_dropout: float = (
         0.2  # where items have fields, the chance that a step hides an item's id, as a new item lacks one
@@ -59,6 +58,7 @@ class NextItemSettings(Settings):
             self.require(1 <= getattr(self, key) <= most, key, f"from 1 to {most}")
         for key in ("dropout", "id_dropout"):
             self.require(0 <= getattr(self, key) < 1, key, "at least 0 and below 1")
+        self.require(0.001 <= self.temperature <= 1, "temperature", "from 0.001 to 1")
         self.require(self.monitor in ("ndcg@10", "hr@10", "mrr@10"), "monitor", "ndcg@10, hr@10 or mrr@10")
 
 
@@ -91,7 +91,8 @@ class NextItemModel(BaseModel):
     def suggested(fields: Fields, rows: int, validated: bool, earlier: int = 0) -> dict[str, Any]:
         batch = int(np.clip(5 * math.sqrt(rows), 200, 8000)) // 50 * 50
         epochs = int(np.clip(100 * (200_000 / max(rows, 1)) ** 0.6, 2, 100 if validated else 30))
-        return {"batch_size": batch, "epochs": epochs, "average_steps": int(np.clip(4 * rows / batch, 20, 500))}
+        found = {"batch_size": batch, "epochs": epochs, "average_steps": int(np.clip(4 * rows / batch, 20, 500))}
+        return found | ({"compile": True} if rows >= 20_000 else {})  # that repays on a CPU too
 
     def adapt_layers(self) -> None:
         for _, layer in naming.layers(self):
@@ -108,13 +109,13 @@ class NextItemModel(BaseModel):
     def table_specs(self) -> Sequence[TableSpec]:
         settings, ids, inputs = self.settings, IdRanges(((0, self.fields.ids),)), (ITEMS, USERS, CANDIDATES)
         dim = settings.embedding_dim
-        return [TableSpec("vectors", ids, dim, inputs, X("init", 0.03), settings.table_dtype, settings.table_device)]
+        return [TableSpec("vectors", ids, dim, inputs, 0.03, settings.table_dtype, settings.table_device)]
 
     def learn_from(self, events: Events) -> list[parts.PartReader]:
         """Take the training events, and give the rows to train on: one for each user, which holds its number."""
         self.events, self._trained = events, np.flatnonzero(events.splits == TRAIN)
         self._starts = offsets_of(np.bincount(events.owners[self._trained], minlength=len(events.users)))
-        chances = events.catalogue.counts[events.catalogue.counts > 0] ** X("power", 0.5)
+        chances = events.catalogue.counts[events.catalogue.counts > 0] ** 0.5
         self._cumulative, self.window_rows = np.cumsum(chances) / chances.sum(), len(events.users)
         self._corrections = -np.log(self.settings.negatives * chances / chances.sum(), dtype=np.float32)
         return parts.in_memory(numbered(np.arange(len(events.users))[:, None]))
@@ -166,9 +167,7 @@ class NextItemModel(BaseModel):
     def _vectors(self, inputs: Tensors, name: str) -> tf.Tensor:
         tower = self.user_tower if name == USERS else self.item_tower
         found = tower(inputs[f"vectors:{name}"], inputs[f"weights.{name}"], inputs[f"floats.{name}"])
-        if X("cos", 0.0) and name != USERS:
-            found = tf.math.l2_normalize(found, -1)
-        return found
+        return USER_SCALE * found if name == USERS else tf.math.l2_normalize(found, -1)
 
     def item_vectors(self, inputs: Tensors) -> tf.Tensor:
         """The vector of each row's first item: [B, K]."""
@@ -183,9 +182,7 @@ class NextItemModel(BaseModel):
         owners, items = inputs["owners.steps"], self._vectors(inputs, ITEMS)[:, :-1]
         items = tf.where((owners[:, 1:] == owners[:, :-1])[:, :, None], items, self.start.value)
         found = self.combine(items, owners[:, 1:], self._vectors(inputs, USERS))
-        if X("cos", 0.0):
-            found = tf.math.l2_normalize(found, -1) * X("cos", 0.0)
-        return context.note("users", found)
+        return context.note("users", tf.math.l2_normalize(found, -1) / self.settings.temperature)
 
     def row_losses(self, inputs: Tensors, logits: tf.Tensor) -> tf.Tensor:
         """Compute each row's mean cross-entropy. A candidate that is the answer counts once, as the answer."""

@@ -89,13 +89,18 @@ def plugin_of(name: str) -> str | None:
     return None if name in BUILT_IN else plugins.file_of(ARCHITECTURES[name])
 
 
+def known_settings(models: Mapping[str, type[BaseModel]]) -> dict[str, type[Settings]]:
+    """The class of each model's settings; and of covisit's, which is no Keras model."""
+    return {name: kind.SETTINGS for name, kind in models.items()} | {COVISIT: CovisitSettings}
+
+
 def check_settings(*layers: Mapping[str, Any], source: str = "The model's settings") -> Settings:
     """Merge mappings of settings, the later over the earlier, and check them. Raises `UsageError`."""
     name = next((values["architecture"] for values in reversed(layers) if "architecture" in values), None)
-    known = {COVISIT: CovisitSettings} | {own: kind.SETTINGS for own, kind in ARCHITECTURES.items()}
+    known = known_settings(ARCHITECTURES)
     if not isinstance(name, str) or name not in known:
         raise UsageError(
-            f"{source}: 'architecture' must be one of {', '.join(sorted(known))}, not {name!r}. "
+            f"{source}: 'architecture' must be one of {', '.join(known)}, not {name!r}. "
             "For a model of your own, give its file with --plugin."
         )
     merged = {key: value for values in layers for key, value in values.items()}

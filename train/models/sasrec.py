@@ -33,4 +33,4 @@ class SasRec(NextItemModel):
         self.adapt_layers()
 
     def combine(self, items: tf.Tensor, owners: tf.Tensor, user: tf.Tensor) -> tf.Tensor:
-        return self.transformer.each_item(items, owners) + 10 * user
+        return self.transformer.each_item(items, owners) + user

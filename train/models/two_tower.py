@@ -28,7 +28,7 @@ class TwoTower(NextItemModel):
         self.adapt_layers()
 
     def combine(self, items: tf.Tensor, owners: tf.Tensor, user: tf.Tensor) -> tf.Tensor:
-        training, user = context.current().training, 10 * user
+        training = context.current().training
         user += tf.zeros_like(items)  # in scoring, it has one place
         weights = within_history(by_distance(self.recency.value, tf.shape(owners)[1]), owners)
         means = tf.unstack(weights @ self.dropout(self.item_norm(items), training=training)[:, None], len(POWERS), 1)

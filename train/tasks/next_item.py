@@ -4,15 +4,17 @@ A model's answer to a case is the rank of the right item in its list, from 1, or
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from ctrmill.train.tasks import list_metrics
 from ctrmill.train.tasks.figures import Figures, Floats, Metric, TextTable
 from ctrmill.train.tasks.measures import Measures, Terms
 
 CUTOFFS = 1, 5, 10, 20, 50, 100
 TASK = "next item"
-NDCG = Metric("ndcg@10", "NDCG@10", 1, "the mean of 1 / log₂(1 + rank), up to rank 10")
+NDCG = replace(list_metrics.NDCG, note="the mean of 1 / log₂(1 + rank), up to rank 10")
 HIT_RATE = Metric("hr@10", "HR@10", 1, "the share of users whose next item is in the best 10")
 _COLUMNS = {"hr": "HR", "ndcg": "NDCG", "mrr": "MRR", "coverage": "coverage"}
 _COUNTS = {

@@ -14,9 +14,10 @@ import pyarrow as pa
 from ctrmill.train.tasks import list_metrics, paired
 from ctrmill.train.tasks.figures import Codes, Figures, Floats, Metric, TextTable
 from ctrmill.train.tasks.gauc import Groups
-from ctrmill.train.tasks.kind import Answers, Kind
+from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.label import FEW_GROUPS, Label
 from ctrmill.train.tasks.list_metrics import CHANCE, CUTOFFS, MAP, MRR, NDCG
+from ctrmill.train.tasks.measures import Answers, Measures
 from ctrmill.train.tasks.meter import Meter
 from ctrmill.train.tasks.target import MAE, RMSE, Target
 
@@ -107,7 +108,7 @@ class Ranked(Kind):
     def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
         return _ListMeter(super().meter(groups))
 
-    def compare(self, other: Kind, a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
+    def compare(self, other: Measures, a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
         """Compare the two models' figures group by group, so that the intervals are over groups."""
         assert rows.groups is not None
         own, numbers, firsts, weights = _judged(a[0], rows.weights, rows.groups)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import ctrmill
-from ctrmill.models import Model, Task, register
+from ctrmill.models import Model, Task, Transformer, register
 from ctrmill.train.models import registry
 from ctrmill.train.runs.run import Run
 from tests.support.rows import assert_same, fields, rows, scores, weights
@@ -98,6 +98,24 @@ def test_every_stock_weight_has_its_own_name_and_learns(attentive):
 def test_stock_layers_agree_across_towers_and_when_compiled(data, attentive, tmp_path, flags):
     fit(data, tmp_path, **flags)
     assert_same(weights(tmp_path), attentive[1], 2e-5)
+
+
+def test_a_transformer_passes_the_checks_on_masks_and_sums_up_a_history_at_its_last_item():
+    @register("reader")
+    class Reader(Model):
+        def __init__(self, settings, fields):
+            super().__init__(settings, fields)
+            self.add_table()
+            self.transformer, self.head = Transformer(4, dropout=0.1), layers.Dense(1)
+
+        def call(self, features):
+            return self.head(self.transformer(*features.sequence("tags")))
+
+    layer = registry.build(registry.check_settings({"architecture": "reader"} | QUICK), fields()).transformer
+    items = tf.constant(np.random.default_rng(0).normal(size=(1, 3, 4)).repeat(4, 0), tf.float32)
+    found = layer(items, tf.sequence_mask([0, 1, 2, 3]))
+    np.testing.assert_allclose(found, [np.zeros(4), *layer.each_item(items, tf.ones([4, 3]))[0]], atol=1e-5)
+    assert not np.allclose(layer(tf.gather(items, [1, 0, 2], axis=1), tf.ones([4, 3], bool))[3], found[3], atol=1e-3)
 
 
 def test_stock_layers_resume_and_warm_start(data, attentive, tmp_path):
