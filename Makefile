@@ -30,7 +30,7 @@ reference: .venv/installed
 # A few hours on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java fbgemm rectools
 	@sh scripts/need-programs.sh wrk
-	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-bench.txt
 	$(BIN)/python -m benchmarks
 
 java:
@@ -49,11 +49,11 @@ out/sparks/%/installed: | .venv/installed
 
 .venv/installed: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements.txt -e '.$(EXTRAS)'
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements.txt -e '.$(EXTRAS)'
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
 # The trainer's peer in the benchmarks, in an environment of its own.

@@ -20,7 +20,16 @@ CTRMILL = Path(sys.executable).with_name("ctrmill")
 
 
 def run(logs: Path, model: str, *more: object) -> tuple[dict, float]:
-    flags = "--recipe", "sequences", "--split-by", "last-events", "--out", WORK / logs.stem / model, "--overwrite", "--json"
+    flags = (
+        "--recipe",
+        "sequences",
+        "--split-by",
+        "last-events",
+        "--out",
+        WORK / logs.stem / model,
+        "--overwrite",
+        "--json",
+    )
     usage = measure([CTRMILL, "run", logs, "--model", model, *flags, *more])
     return json.loads(usage.output), usage.seconds
 

@@ -11,6 +11,8 @@ from ctrmill.formats.core.metadata.documents import Document, omit_default
 
 DEFAULT_EPOCHS = 5
 MAX_STREAMS = 1024
+COVISIT = "covisit"  # the one model that is counted, and so needs no TensorFlow
+RETRIEVAL_MODELS = COVISIT, "sasrec", "two-tower"
 
 # These say when to stop, what to write down, or where and how exactly to compute. A resumed run must keep all others.
 FREE_ON_RESUME = {"epochs", "patience", "checkpoint_minutes", "log_every", "tensorboard"}

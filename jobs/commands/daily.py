@@ -112,7 +112,7 @@ def daily(
     files.check_writable(own.out)
     exports = Exports(own.serving)
     exports.next_number()  # a place that cannot hold exports is refused before any work
-    exports.require_format(own.export.get("format", "savedmodel"))
+    exports.require_format("retriever" if own.retrieves else own.export.get("format", "savedmodel"))
     days = _days(own, State.read(own.out))
     with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end.") as check_lock:
         state = State.read(own.out)

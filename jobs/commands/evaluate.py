@@ -110,6 +110,11 @@ def evaluate(
     return vectors.evaluate(opened, next(iter(each(dataset)), None))
 
 
+def refuse_segments(by: str | Sequence[str] | None, gauc: str | None) -> None:
+    if by or gauc is not None:
+        raise UsageError("A retrieval model is measured over all users. Leave out --by and --gauc.")
+
+
 def measure(
     run: Run,
     data: Any,
@@ -135,12 +140,9 @@ def measure(
     if run.retrieves:
         from ctrmill.train.retrieval.measuring import Cases
 
-        if columns or gauc is not None:
-            raise UsageError(
-                f"{run.folder} is a retrieval model, which is measured over all users. Leave out --by and --gauc."
-            )
+        refuse_segments(by, gauc)
         cases = Cases.open(run, source, towers, device)
-        found, rejected, seen = cases.evaluation(), cases.rejected, () if ids else cases.seen
+        found, rejected, seen = cases.evaluation(), cases.rejected, () if own else cases.seen
         sources.warn_of_seen(run, seen)
     else:
         start(plugin)

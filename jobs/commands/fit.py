@@ -16,7 +16,7 @@ from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.runs.request import TrainRequest
 from ctrmill.train.runs.run import Run
-from ctrmill.train.settings import parse_assignments
+from ctrmill.train.settings import COVISIT, parse_assignments
 from ctrmill.train.tasks.figures import UNDEFINED, Figures
 from ctrmill.train.tasks.kinds import kind_of
 
@@ -97,7 +97,7 @@ class Fitted:
 
 def fitted(request: TrainRequest, plugin: Locations) -> Fitted:
     """Train the requested run. Only covisit, which is counted, does not load TensorFlow."""
-    if request.architecture == "covisit":
+    if request.architecture == COVISIT:
         from ctrmill.train.retrieval.counting import count
 
         return Fitted.of_run(count(request))

@@ -67,7 +67,7 @@ def recommend(
     job = Recommender(Run.open(run), top, include_seen, None if items is None else collected(items))
     opened = job.reader.open(collected(logs), Reading(**flags))
     if path:
-        results_file.require_apart(path, opened)
+        results_file.require_apart(path, [*opened, *job.reader.item_logs])
     batches = job.batches(sorting.whole_runs(sorting.sort(job.events(opened), ORDER), "user"), towers, device)
     if path is None:
         return pa.Table.from_batches(batches, job.schema)

@@ -24,8 +24,8 @@ from ctrmill.train import report
 from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.report.findings import Split
 from ctrmill.train.runs.request import TrainRequest
-from ctrmill.train.runs.run import RETRIEVAL_MODELS, Run, claim, to_resume
-from ctrmill.train.settings import matching
+from ctrmill.train.runs.run import Run, claim
+from ctrmill.train.settings import COVISIT, RETRIEVAL_MODELS, matching
 
 DATA, RUN, RECIPE = "data", "run", "recipe.toml"
 LEAST_ROWS, LEAST_OF_A_CLASS = 100, 10  # in all splits together, for the default model
@@ -93,9 +93,6 @@ def run(
 
     data, folder, drafted = (files.join(files.absolute(out), name) for name in (DATA, RUN, RECIPE))
     files.check_writable(folder)
-    copy = WorkingCopy(folder)
-    with claim(copy) if copy.exists() else nullcontext():  # refuses other files, and a run that is being trained
-        resumed = to_resume(copy, resume, overwrite)
     how = Reading(**flags)  # a bad flag is refused before TensorFlow loads
     request = TrainRequest(
         versions=(),
@@ -109,6 +106,9 @@ def run(
         shard_tables=shard_tables,
         max_steps=max_steps,
     )
+    copy = WorkingCopy(folder)
+    with claim(copy) if copy.exists() else nullcontext():  # refuses other files, and a run that is being trained
+        resumed = request.resumed(copy)
     retrieves = request.architecture in RETRIEVAL_MODELS
     if recipe is None and retrieves and not (label or target):
         recipe = "sequences"
@@ -119,6 +119,7 @@ def run(
     rules = load_recipe(recipe, min_count)
     if rules.sequences and (retrieves or rules.item):
         rules, split_by = rules.for_retrieval(), split_by or "time"
+        evaluating.refuse_segments(by, gauc)
     schema = rules.schema
     if unknown := ({*each(by)} - {*schema.dense, *schema.sparse, *schema.lists} | {*each(gauc)}) - {*schema.keys}:
         raise UsageError(f"The recipe has no key '{unknown.pop()}'. Add that column to its `keys`.")
@@ -196,12 +197,12 @@ def _assumed_fields(recipe: Recipe) -> Fields:
 
 def _rehearse(request: TrainRequest, resumed: Run | None, recipe: Recipe, plugin: Locations) -> None:
     """Build the model, without its tables, so that what `fit` would refuse is refused before the logs are read."""
-    if request.architecture == "covisit":
+    if request.architecture == COVISIT:
         from ctrmill.train.data.events import require_events
         from ctrmill.train.retrieval.counting import settings_for
 
         settings_for(request)
-        require_events(_assumed_fields(recipe), "covisit")
+        require_events(_assumed_fields(recipe), COVISIT)
         return
     start(plugin)
     from ctrmill.train.devices.hosts import in_cluster

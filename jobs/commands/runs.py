@@ -14,6 +14,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import MANIFEST
 from ctrmill.jobs.flags import Flag, Locations, each
 from ctrmill.train import report
+from ctrmill.train.inference.export.origin import ORIGIN
 from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.kinds import MEASURED, RANKING_METRICS
 from ctrmill.train.tasks.list_metrics import MAP, MRR
@@ -78,7 +79,7 @@ def _spelled(value: object) -> str:
 
 def _find(folder: str, depth: int = MAX_DEPTH) -> Iterator[str]:
     if files.exists(files.join(folder, RECORD)):
-        yield folder
+        yield from () if files.exists(files.join(folder, ORIGIN)) else [folder]  # a retrieval export is no run
     elif depth and not files.info(folder).is_file and not files.exists(files.join(folder, MANIFEST)):
         for name in sorted(entry.base_name for entry in files.children(folder) if not entry.is_file):
             yield from () if name.startswith(".") else _find(files.join(folder, name), depth - 1)

@@ -28,7 +28,7 @@ from ctrmill.jobs.nightly.days import Finished, stamp
 from ctrmill.jobs.nightly.state import WEEK, Night, State
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.evaluation.gate import Gate
-from ctrmill.train.runs.run import RETRIEVAL_MODELS
+from ctrmill.train.settings import RETRIEVAL_MODELS
 
 STORE, RUNS, ENRICHED, ENRICH_STATE = "store", "runs", "enriched", "state"  # folders in a job's `out`
 RETRIEVAL_DAYS = 28  # that a retrieval model trains on, as histories and the catalogue span days

@@ -164,6 +164,9 @@ class Service:
         history = (values.pop(live[0]) if live else columns_of([{"history": body["history"]}])["history"]).flatten()
         if pa.types.is_nested(history.type):
             raise DataError("'history' must be a list of items.")
+        for name, column in values.items():
+            if not typed.is_plain(column.type) or (pa.types.is_nested(column.type) and name not in retriever.lists):
+                raise DataError(f"'{name}' must be a single value.")
         return retriever.recommend(history, values, top, body.get("include_seen", False))
 
     def recommend(self, body: Any) -> Json:
@@ -185,7 +188,11 @@ class Service:
             context.pop(retriever.user, None)
         ranked = self.rank({"context": context, "items": [{retriever.item: item} for item in items], "top": top})
         found = [{"item": items[each.pop("index")]} | each for each in ranked["items"]]
-        return {"export": ranked["export"], "retriever": retriever.number, "items": found}
+        inputs = self.rankers.current.inputs
+        asked = self.store.features.rules.asked_for(inputs) if self.store else inputs
+        sent = [*context, retriever.item, *([self.store.features.rules.events.time.name] if self.store else [])]
+        missing = [name for name in asked if not typed.top_columns([name], sent)]
+        return {"export": ranked["export"], "retriever": retriever.number, "items": found, "missing": missing}
 
     def events(self, body: Any) -> Json:
         if not self.store:

@@ -46,6 +46,7 @@ def model_lines():
         "Model": "__init__ SETTINGS add_table call prior_logit",
         "ModelSettings": "embedding_dim init_range label require require_positive",
         "Task": "__init__",
+        "Transformer": "__init__ call each_item",
         "register": "",
     }
     assert list(public) == models.__all__

@@ -461,6 +461,6 @@ def test_recommend_reads_the_live_history_and_the_click_model_reranks(tmp_path, 
         client("/events", {"rows": events})
         candidates = [{"item": each["item"]} for each in expected]
         ranked = client("/rank", {"context": context, "items": candidates, "top": 2})["items"]
-        assert client("/recommend", {"context": context, "top": 2, "candidates": 4})["items"] == [
-            candidates[each["index"]] | {"score": each["score"]} for each in ranked
-        ]
+        answer = client("/recommend", {"context": context, "top": 2, "candidates": 4})
+        assert answer["items"] == [candidates[each["index"]] | {"score": each["score"]} for each in ranked]
+        assert sorted(answer["missing"]) == ["place", "taste"]

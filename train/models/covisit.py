@@ -20,9 +20,8 @@ from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.metadata import documents
 from ctrmill.train.data.events import TRAIN, Events, Histories
 from ctrmill.train.data.fields import Ids
-from ctrmill.train.settings import Settings
+from ctrmill.train.settings import COVISIT, Settings
 
-COVISIT = "covisit"
 MAX_SIZE = 1000
 
 Floats = NDArray[np.float32]

@@ -20,7 +20,7 @@ from ctrmill.train.models import checks, plugins, probe
 from ctrmill.train.models.auto import Auto
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.models.click import Model
-from ctrmill.train.models.covisit import COVISIT, CovisitSettings
+from ctrmill.train.models.covisit import CovisitSettings
 from ctrmill.train.models.dcnv2 import DcnV2
 from ctrmill.train.models.deepfm import DeepFm
 from ctrmill.train.models.din import Din
@@ -36,7 +36,7 @@ from ctrmill.train.models.shared_bottom import SharedBottom
 from ctrmill.train.models.two_tower import TwoTower
 from ctrmill.train.models.wide_deep import WideDeep
 from ctrmill.train.models.word2vec import Word2Vec
-from ctrmill.train.settings import Settings
+from ctrmill.train.settings import COVISIT, Settings
 
 MAX_DENSE_WEIGHTS = 250_000_000
 

@@ -8,6 +8,7 @@ from ctrmill.train.data.events import Histories
 from ctrmill.train.data.fields import Ids
 
 TILE_SCORES = 1 << 19  # that are offered at once. So many stay in the processor's cache
+_BLOCK = 128
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -23,26 +24,40 @@ def _has_seen(seen: Ids, low: int, high: int, item: int) -> bool:
     return False
 
 
+@inlined
+def _reaches(scores: Floats, least: np.float32) -> bool:
+    """Whether any score is at least `least`. With no early exit, it compiles to vector instructions."""
+    found = False
+    for at in range(len(scores)):
+        found |= scores[at] >= least
+    return found
+
+
+@inlined
+def _insert(items: Ids, scores: Floats, item: int, score: np.float32) -> None:
+    at = len(items)
+    while at and (scores[at - 1], -items[at - 1]) < (score, -item):
+        if at < len(items):
+            items[at], scores[at] = items[at - 1], scores[at - 1]
+        at -= 1
+    if at < len(items):
+        items[at], scores[at] = item, score
+
+
 @in_place_kernel
 def _offer(
     users: Ids, candidates: Ids, offered: Floats, allowed: Mask, seen: Ids, offsets: Ids, items: Ids, scores: Floats
 ) -> None:
-    last = items.shape[1] - 1
     for row, user in enumerate(users):
-        least, own = scores[user, last], candidates[row % len(candidates)]
-        for column in range(offered.shape[1]):
-            score = offered[row, column]
-            if score >= least and score > -np.inf:
-                item, at = own[column], last + 1
-                if item < 0 or not allowed[item] or _has_seen(seen, offsets[user], offsets[user + 1], item):
-                    continue
-                while at and (scores[user, at - 1], -items[user, at - 1]) < (score, -item):
-                    if at <= last:
-                        items[user, at], scores[user, at] = items[user, at - 1], scores[user, at - 1]
-                    at -= 1
-                if at <= last:
-                    items[user, at], scores[user, at] = item, score
-                    least = scores[user, last]
+        own = candidates[row % len(candidates)]
+        for start in range(0, offered.shape[1], _BLOCK):
+            if not _reaches(offered[row, start : start + _BLOCK], scores[user, -1]):
+                continue
+            for column in range(start, min(start + _BLOCK, offered.shape[1])):
+                item, score = own[column], offered[row, column]
+                wanted = score >= scores[user, -1] and score > -np.inf and item >= 0 and allowed[item]
+                if wanted and not _has_seen(seen, offsets[user], offsets[user + 1], item):
+                    _insert(items[user], scores[user], item, score)
 
 
 @in_place_kernel

@@ -10,12 +10,12 @@ from ctrmill.train.data.events import Events, require_events, stored_events
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import Position
 from ctrmill.train.engine.state import State
-from ctrmill.train.models.covisit import COVISIT, CovisitSettings, Neighbours, count_neighbours, covisit_settings
+from ctrmill.train.models.covisit import CovisitSettings, Neighbours, count_neighbours, covisit_settings
 from ctrmill.train.retrieval import measuring
 from ctrmill.train.retrieval.retriever import CATALOGUE, NEIGHBOURS, CovisitRetriever, write_table
 from ctrmill.train.runs.request import TrainRequest, window
-from ctrmill.train.runs.run import Checkpoint, Data, Record, Run, claim, to_resume
-from ctrmill.train.settings import Settings
+from ctrmill.train.runs.run import Checkpoint, Data, Record, Run, claim
+from ctrmill.train.settings import COVISIT, Settings
 
 _OF_TRAINING = {each.name for each in fields(Settings)} - {"architecture", "monitor"}
 
@@ -31,7 +31,7 @@ def count(request: TrainRequest) -> Run:
     if idle := sorted(request.overrides.keys() & _OF_TRAINING - {"seed", "validations_per_epoch"}):
         terminal.log.warning(f"{COVISIT} is counted and not trained, so these have no effect: {', '.join(idle)}.")
     with leases.in_use(*(version.path for version in versions)), claim(folder):
-        to_resume(folder, request.resume, request.overwrite)
+        request.resumed(folder)
         events = Events.gather(stored_events(versions))
         if not events.catalogue.counts.any():
             raise DataError(f"{versions[-1].path} has no training rows. Prepare it with another --split.")

@@ -1,11 +1,13 @@
 """Reads raw logs for a retrieval run, as tables of events or of items, encoded as its training events were."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
@@ -36,6 +38,7 @@ class EventReader:
         self.user_columns = self._only((self.item, *self._fields.user_fields)).inputs
         self.user_columns = tuple(name for name in self.user_columns if name != self.item)
         self.rows = self.rejected = 0
+        self.item_logs: list[Log] = []  # that `items` has read
         self.lacking: str | None = None  # why the last logs gave no fields of items
 
     def _only(self, fields: Sequence[str]) -> Recipe:
@@ -92,16 +95,22 @@ class EventReader:
         for block, own in self._tables(logs, self.recipe):
             yield pa.table({name: block.table[name] for name in ("user", "item", "time", "spelled", "row")} | own)
 
-    def items(self, given: PathsOrFrame) -> pa.Table:
-        """Read a list of items, with or without their fields, as `ItemRows` gives them."""
-        found, self.lacking = ItemRows(), None
+    def _open_items(self, given: PathsOrFrame) -> list[Log]:
         try:
-            logs = open_logs(given, replace(self._only(self._fields.item_fields), columns=()))
+            return open_logs(given, replace(self._only(self._fields.item_fields), columns=()))
         except DataError as error:
-            self.lacking, logs = str(error), open_logs(given, replace(self._only([self.item]), columns=(self.item,)))
-        for block, own in self._tables(logs, None):
+            self.lacking, recipe = str(error), self._only([self.item])
+        with suppress(DataError):
+            return open_logs(given, replace(recipe, columns=()))
+        return open_logs(given, replace(recipe, columns=(self.item,)), Reading(separator="tab", quotes="no"))
+
+    def items(self, given: PathsOrFrame) -> pa.Table:
+        """Read items as `ItemRows` gives them: from columns with all their fields, from their own, or from lines."""
+        found, self.lacking = ItemRows(), None
+        self.item_logs = self._open_items(given)
+        for block, own in self._tables(self.item_logs, None):
             found.add(pa.table({"item": block.keys[1], "time": block.rows * 1.0} | own), training=False)
-        return found.table()
+        return found.table().filter(pc.field("item") != "")
 
     def histories(self, items: Ids, offsets: Ids, user: Mapping[str, pa.Array]) -> Histories:
         """Make histories of users who all have the same fields, from one raw value of each of the `user_columns`."""

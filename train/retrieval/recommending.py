@@ -20,6 +20,7 @@ from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import Device
 
 INDEX_USERS = 10_000  # for fewer, building an index takes longer than it saves
+LEAST_SAMPLE = 100  # users to try it on
 
 
 class Recommender:
@@ -46,7 +47,9 @@ class Recommender:
         model, catalogue = retriever.load(self._run, towers, device)
         if self._allowed is None:
             return model(catalogue.extended(self._met.table()))
-        catalogue = catalogue.extended(self._allowed).extended(self._met.table())
+        sources = self._allowed, self._met.table()
+        for rows in reversed(sources) if self._lacking else sources:  # those with fields first
+            catalogue = catalogue.extended(rows)
         allowed = np.zeros(len(catalogue), bool)
         allowed[catalogue.numbers(self._allowed["item"])] = True
         found, cause = model(catalogue, allowed), f" Their fields were not read: {self._lacking}" * bool(self._lacking)
@@ -62,12 +65,14 @@ class Recommender:
     def batches(self, tables: Iterator[pa.Table], towers: int | None, device: Device) -> Iterator[pa.RecordBatch]:
         """Yield the rows for sorted `tables`, each of which has all the events of its users."""
         first, model = next(tables), self._model(towers, device)  # a sort reads all before it gives any
+        exact = True
         with terminal.progress("Recommending", None) as advance:
             for table in chain([first], tables):
                 events = Events.of(table.append_column("split", pa.repeat(0, len(table))), model.catalogue)
                 histories = events.so_far()
-                if table is first and len(histories) >= INDEX_USERS:
+                if exact and self.counts["users"] + len(histories) >= INDEX_USERS and len(histories) >= LEAST_SAMPLE:
                     model.use_index(histories)
+                    exact = False
                 self.counts.update(
                     users=len(histories),
                     popular=len(histories) - len(model.informed(histories)),

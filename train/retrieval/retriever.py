@@ -13,10 +13,10 @@ from ctrmill.formats.records.codecs import parquet
 from ctrmill.train.data.catalogue import Catalogue
 from ctrmill.train.data.events import Histories
 from ctrmill.train.data.fields import Ids
-from ctrmill.train.models.covisit import COVISIT, Neighbours, covisit_settings
+from ctrmill.train.models.covisit import Neighbours, covisit_settings
 from ctrmill.train.retrieval.best import TILE_SCORES, Best, Mask
 from ctrmill.train.runs.run import Checkpoint, Run, checkpoint_name
-from ctrmill.train.settings import Device
+from ctrmill.train.settings import COVISIT, Device
 
 MAX_TOP = 1000
 CHUNK_USERS = 4096  # that callers ask about at once
@@ -30,6 +30,8 @@ class Retriever:
 
     def __init__(self, catalogue: Catalogue, allowed: Mask | None = None) -> None:
         self.catalogue, self.allowed = catalogue, np.ones(len(catalogue), bool) if allowed is None else allowed
+        # An item that only held-out events have must not be guessed by being all that is left.
+        self._fillers = np.flatnonzero(catalogue.counts if allowed is None else allowed)
 
     @cached_property
     def known(self) -> Mask:
@@ -47,9 +49,9 @@ class Retriever:
         return checkpoint
 
     @cached_property
-    def _popular(self) -> tuple[Ids, np.ndarray]:
+    def _shares(self) -> np.ndarray:
         counts = np.maximum(self.catalogue.counts, 0.5)
-        return np.flatnonzero(self.allowed), np.log(counts / counts.sum(), dtype=np.float32)
+        return np.log(counts / counts.sum()).astype(np.float32)
 
     def informed(self, histories: Histories) -> Ids:
         """The users about whom the model knows something."""
@@ -59,7 +61,7 @@ class Retriever:
         """Give each user's `top` items. Places that the model leaves empty go to the commonest items."""
         best, users = Best(histories, top, self.allowed, include_seen), self.informed(histories)
         self._offer(users, histories.only(self.known).take(users), best)
-        best.fill(*self._popular)
+        best.fill(self._fillers, self._shares)
         return best
 
 

@@ -10,10 +10,10 @@ from ctrmill.formats.features import cells
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.inference.serving import worker as workers
 from ctrmill.train.inference.serving.model import Served, Worker
-from ctrmill.train.models.covisit import COVISIT
 from ctrmill.train.retrieval import retriever
 from ctrmill.train.retrieval.logs import EventReader
 from ctrmill.train.runs.run import Run
+from ctrmill.train.settings import COVISIT
 
 SAMPLE_USERS = 500
 
@@ -27,7 +27,8 @@ class ServedRetriever(Served):
     def __init__(self, exports: Exports, number: int, worker: Worker) -> None:
         super().__init__(exports, number, worker)
         copy, self.inputs = WorkingCopy(exports.at(number)), self.origin.inputs
-        self.user, self.item, self.time = worker.ask((str(copy.fetch()),))  # the names of those columns
+        # The names of those columns, and of the ones that take a list.
+        self.user, self.item, self.time, *self.lists = worker.ask((str(copy.fetch()),))
 
     def recommend(self, *request: *Request) -> Answer:
         found: Answer = self.worker.ask(request)
@@ -42,7 +43,8 @@ class _Loaded:
             self.answer((self._model.catalogue.items[:items], {}, 10, False))
 
     def description(self) -> tuple[str, ...]:
-        return self._reader.recipe.keys[:3]
+        schema = self._reader.recipe.schema
+        return *schema.keys[:3], *schema.lists, *schema.vector_names
 
     def answer(self, request: Request) -> Answer:
         history, user, top, include_seen = request

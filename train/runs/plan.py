@@ -16,7 +16,7 @@ from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.inheritance import Inheritance
 from ctrmill.train.runs.request import TrainRequest, window
-from ctrmill.train.runs.run import Data, Record, Run, to_resume
+from ctrmill.train.runs.run import Data, Record, Run
 from ctrmill.train.runs.sample import with_knots, with_weighted_rates
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
 
@@ -65,7 +65,7 @@ def choose_settings(request: TrainRequest, resumed: Run | None, hosts: int = 1) 
         values = _suggested(request, values | request.overrides) | values
     settings = registry.check_settings(values, request.overrides, source=f"Settings of {model or 'the model'}")
     usual = -(-DEFAULT_STREAMS // hosts) * hosts if settings.shuffle else 1
-    return replace(settings, streams=settings.streams or (resumed and resumed.record.settings["streams"]) or usual)
+    return replace(settings, streams=settings.streams or (resumed and resumed.record.settings.get("streams")) or usual)
 
 
 def _require_same(run: Run, settings: Settings, data: tuple[Data, ...]) -> None:
@@ -119,7 +119,7 @@ def _fields(versions: Sequence[Version], dropped: set[str], older: Run | None, s
 def plan(request: TrainRequest, folder: WorkingCopy, hosts: int = 1) -> TrainPlan:
     versions = window(request.versions)
     data = tuple(Data(version.manifest.id, version.path) for version in versions)
-    resumed = to_resume(folder, request.resume, request.overwrite)
+    resumed = request.resumed(folder)
     settings = choose_settings(request, resumed, hosts)
     plugin = registry.plugin_of(settings.architecture)
     if resumed and resumed.record.last:

@@ -10,10 +10,11 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.schema import RecordFeatures
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.versions import Version
-from ctrmill.train.runs.run import RECORD, Run
-from ctrmill.train.settings import Device
+from ctrmill.train.runs.run import RECORD, Run, to_resume
+from ctrmill.train.settings import COVISIT, Device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +40,27 @@ class TrainRequest:
     def __post_init__(self) -> None:
         if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
             raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
+        for run in (run for run in self.vectors.values() if run.architecture != "word2vec"):
+            raise UsageError(
+                f"{run.folder} is a run of {run.architecture}. Name one from `ctrmill fit --model word2vec`."
+            )
         starts = filter(None, (self.warm_start, *self.vectors.values()))
         if self.overwrite and os.path.realpath(self.out) in (os.path.realpath(run.folder.location) for run in starts):
             raise UsageError(f"--overwrite would delete {self.out}, which this run starts from. Choose another --out.")
+
+    def resumed(self, folder: WorkingCopy) -> Run | None:
+        """The run in `folder`, if it is to go on. Raises `UsageError` if it may be neither resumed nor replaced."""
+        found, named = to_resume(folder, self.resume, self.overwrite), self.architecture
+        if (
+            found
+            and found.record.last
+            and named not in (None, found.architecture)
+            and COVISIT in (named, found.architecture)
+        ):
+            raise UsageError(
+                f"{folder} is a run of {found.architecture}, and cannot resume as {named}. Choose another --out."
+            )
+        return found
 
     def named_settings(self) -> dict[str, Any]:
         """The settings of the preset or file `model`, or else of the run to go on from, if there is one."""

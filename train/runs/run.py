@@ -26,10 +26,10 @@ from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version, open_v
 from ctrmill.train.data.fields import Fields, Ranges
 from ctrmill.train.engine.state import State
 from ctrmill.train.runs import released
+from ctrmill.train.settings import RETRIEVAL_MODELS
 
 LAYOUT = 3
 RECORD = dependent_runs.RECORD
-RETRIEVAL_MODELS = "covisit", "sasrec", "two-tower"
 _LOCK = ".lock"
 LOGS = "metrics.jsonl", "tensorboard"  # written in the working copy, and published with each checkpoint
 _OWN = "checkpoints", *LOGS, "report", "report.html", "encoding"  # the rest is the user's

@@ -21,6 +21,7 @@ class Measures(ABC):
     metrics: ClassVar[tuple[Metric, ...]]  # the first picks the best model, unless `monitor` names another
     counts: ClassVar[tuple[str, ...]] = ("rows",)  # the figures that tables show before the metrics
     watched: ClassVar[Metric]  # the metric by which `daily` notices broken logs: see `day_fault`
+    enough = "two rows or more of each class"  # what a paired test needs, for the gate's message
     baseline = "Always guessing the training rows' average"  # what a model must beat, for the report
 
     @abstractmethod

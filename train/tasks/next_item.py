@@ -35,7 +35,7 @@ def gains(ranks: Floats, cutoff: int) -> dict[str, Floats]:
 class NextItem(Measures):
     """Its figures have each metric at all `CUTOFFS`, the same under `popularity`, `items`, and the `_COUNTS`."""
 
-    name, baseline = "next item", "Recommending the commonest items"
+    name, baseline, enough = "next item", "Recommending the commonest items", "two users or more"
     metrics, watched = (NDCG, HIT_RATE, Metric("mrr@10", "MRR@10", 1, "the mean of 1 / rank, up to rank 10")), HIT_RATE
 
     def terms(self, truths: Floats, logits: Floats) -> Terms:

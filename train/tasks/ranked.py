@@ -82,7 +82,7 @@ class Ranked(Kind):
     """What a ranked list adds to the `plain` kind, which follows it among a class's bases."""
 
     plain: ClassVar[type[Kind]]
-    counts = "rows", "groups"
+    counts, enough = ("rows", "groups"), "two groups or more with a relevant row"
 
     def strengths(self, logits: "Tensor") -> "Tensor":
         """The logarithm of each row's share of its group's softmax, less a constant. [N], from logits [N]."""

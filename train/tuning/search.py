@@ -14,13 +14,12 @@ from optuna.trial import TrialState
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, Interrupted, UsageError
 from ctrmill.formats.core.metadata import documents
-from ctrmill.train.models.covisit import COVISIT
 from ctrmill.train.retrieval import counting
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.plan import choose_settings
 from ctrmill.train.runs.request import TrainRequest
 from ctrmill.train.runs.run import RECORD, Run
-from ctrmill.train.settings import DEFAULT_EPOCHS
+from ctrmill.train.settings import COVISIT, DEFAULT_EPOCHS
 from ctrmill.train.tasks.kinds import monitored
 from ctrmill.train.training import NotSaved, train
 from ctrmill.train.tuning.space import SearchSource, Space, load

@@ -17,6 +17,8 @@ from ctrmill.train.runs.run import Run
 
 def _table(stored: Stored, field: str, name: str | None) -> TableSpec:
     fields = stored.fields
+    if not stored.ids:
+        raise UsageError(f"A run of {stored.settings.architecture} has no embeddings.")
     if field not in fields.categorical:
         raise UsageError(f"'{field}' has no embeddings. The fields that have are: {', '.join(fields.categorical)}.")
     own = [spec for spec in registry.build(stored.settings, fields).table_specs if field in (spec.fields or [field])]

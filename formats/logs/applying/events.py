@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.reading.raw_rows import RawRows
@@ -22,6 +23,18 @@ def times_of(column: cells.Column, recipe: Recipe, decimal: str | None) -> NDArr
     return time
 
 
+def _check_first_line(rows: RawRows, names: tuple[str, str, str]) -> None:
+    """Refuse a header with other names than the recipe's, unless they show that user and item are not swapped."""
+    source, found = rows.log.source, [cells.trimmed(rows.columns[name][:1])[0].as_py() for name in names]
+    at_top = source.groups is None and source.json is None and rows.verdicts.lines[rows.verdicts.kept[0]] == 1
+    in_place = any(name.lower() in cell.lower() for name, cell in zip(names[:2], found, strict=False))
+    if at_top and not in_place and not any(map(str.isdigit, found[2])):
+        raise DataError(
+            f"{source.path}, line 1: {', '.join(found)!r:.80} looks like a header, but the recipe calls these columns "
+            f"{', '.join(names)}. Name them in the file's order, as in --header yes --columns {','.join(names)}."
+        )
+
+
 def columns(rows: RawRows, recipe: Recipe, respell: cells.Respeller | None) -> dict[str, pa.Array]:
     """The events' `user`, `item`, `time` and `spelled` time. A row that lacks one is added to `rows.faults`.
 
@@ -32,6 +45,8 @@ def columns(rows: RawRows, recipe: Recipe, respell: cells.Respeller | None) -> d
     missing = recipe.missing if recipe.item else ()
     user, item = (cells.cleaned(cells.trimmed(rows.columns[name]), missing, respell) for name in (rule.by, field))
     time = times_of(rows.columns[rule.order], recipe, rows.log.source.reading.decimal)
+    if len(time) and np.isnan(time[0]):
+        _check_first_line(rows, (rule.by, field, rule.order))
     rows.faults.append((f"'{rule.by}' is empty", cells.to_mask(pc.equal(user, ""))))
     rows.faults.append((f"'{field}' is empty", cells.to_mask(pc.equal(item, ""))))
     rows.faults.append((f"'{rule.order}' is neither a number nor a time such as 2024-01-31 09:30:00", np.isnan(time)))

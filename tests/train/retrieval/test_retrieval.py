@@ -4,6 +4,7 @@ import json
 import subprocess
 from collections import Counter, defaultdict
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,9 @@ import pytest
 from sklearn import metrics
 
 import ctrmill
+from ctrmill.etl.stages import sorting
 from ctrmill.formats.core.errors import DataError, GateError, UsageError
+from ctrmill.train.retrieval import recommending, search
 from tests.support import baskets
 from tests.support.processes import python
 from tests.support.rows import weights
@@ -98,7 +101,7 @@ def test_held_out_events_reach_neither_training_nor_their_own_histories(data, tm
 def test_new_users_get_lists_from_their_events_or_else_the_commonest_of_the_allowed_items(covisit, cli, tmp_path):
     logs = tmp_path / "new.csv"
     logs.write_text("Time;User;Item\n2;=new;i12\n1;=new;i11\n\n1;lost;unknown\nsoon;lost;i1\n")
-    (tmp_path / "allowed.txt").write_text("i13\ni11\ni40\ni50\nnever\n")
+    (tmp_path / "allowed.txt").write_text("never, ever\ni13\n i11 \n\ni40\ni50\n")
     done = cli("recommend", covisit, logs, "--items", tmp_path / "allowed.txt", "--out", tmp_path / "r.csv", "--json")
     assert {key: done.json[key] for key in ("users", "popular", "rejected", "rows")} == {
         "users": 2,
@@ -108,7 +111,7 @@ def test_new_users_get_lists_from_their_events_or_else_the_commonest_of_the_allo
     }
     assert "knows nothing of 1 of the allowed items, such as never" in done.err and "line 6" in done.err
     counts, found = Counter(row["item"] for row in TRAIN), baskets.lists(pa.csv.read_csv(tmp_path / "r.csv"))
-    popular = sorted(["i11", "i13", "i40", "i50", "never"], key=lambda item: -counts[item])
+    popular = sorted(["i11", "i13", "i40", "i50", "never, ever"], key=lambda item: -counts[item])
     assert found == {"'=new": ["i13", *(item for item in popular if item not in ("i11", "i13"))], "lost": popular}
 
 
@@ -131,6 +134,9 @@ def test_two_towers_find_a_new_item_by_its_fields_and_serve_a_new_user_by_theirs
     new = pa.Table.from_pylist([described(f"new{genre}", genre) for genre in range(baskets.GENRES)])
     logs = pa.table({"user": ["a", "b"], "item": ["i21", "unknown"], "time": [1, 1], "likes": ["l2", "l4"]})
     assert baskets.lists(ctrmill.recommend(done.fit.path, logs, items=new, top=1)) == {"a": ["new2"], "b": ["new4"]}
+    met = pa.Table.from_pylist([described("new4", 4) | {"user": "c", "time": 1, "likes": "l2"}])
+    listed = ctrmill.recommend(done.fit.path, met, items=new.select(["item"]), include_seen=True, top=1)
+    assert baskets.lists(listed) == {"c": ["new4"]}
     with pytest.raises(DataError, match=r"no others.*Their fields were not read.*tags"):
         ctrmill.recommend(done.fit.path, logs, items=new.select(["item"]))
 
@@ -147,7 +153,32 @@ def test_tune_and_the_gate_work_on_retrieval(data, covisit, sasrec, tmp_path):
         ctrmill.compare(covisit, weak, Path(data).parents[1] / "events.csv", gate=True)
 
 
-def test_commands_refuse_the_wrong_run_or_data_by_name(covisit, tmp_path):
+def test_an_item_that_only_held_out_events_have_is_a_miss_in_however_small_a_catalogue(tmp_path):
+    rows = [{"user": user, "item": item, "time": at} for user in "abc" for at, item in enumerate("xyzw")]
+    run = ctrmill.fit(prepared(rows, tmp_path), out=tmp_path / "run", model="covisit").path
+    task = ctrmill.evaluate(run).tasks["next item"]
+    assert (task.new_items, task["hr@100"], task["popularity"]["hr@100"]) == (3, 0, 0)
+
+
+def test_the_index_is_used_once_enough_users_have_come_out_of_a_sort_on_disk(sasrec, monkeypatch):
+    monkeypatch.setattr(sorting, "RUN_BYTES", 20_000)
+    monkeypatch.setattr(search, "INDEX_ITEMS", 10)
+    monkeypatch.setattr(recommending, "INDEX_USERS", 200)
+    monkeypatch.setattr(recommending, "LEAST_SAMPLE", 1)
+    with mock.patch.object(search.VectorSearch, "build_index") as built:
+        found = ctrmill.recommend(sasrec, pa.Table.from_pylist(ROWS), top=1)
+    assert built.call_count == 1 and sorted(found["user"].to_pylist()) == sorted(baskets.by_user(ROWS))
+
+
+def test_commands_refuse_the_wrong_run_or_data_by_name(data, covisit, sasrec, tmp_path):
+    for run, model in ((covisit, "sasrec"), (sasrec, "covisit")):
+        with pytest.raises(UsageError, match=f"cannot resume as {model}"):
+            ctrmill.fit(data, out=run, model=model, resume=True)
+    (tmp_path / "swapped.csv").write_text("item_id,user_id,timestamp\ni1,a,1\ni2,a,2\n")
+    with pytest.raises(DataError, match=r"line 1: 'item_id, user_id, timestamp' looks like a header"):
+        ctrmill.recommend(covisit, tmp_path / "swapped.csv")
+    named = ctrmill.recommend(covisit, tmp_path / "swapped.csv", header="yes", columns="item,user,time", top=1)
+    assert baskets.lists(named) == {"a": ["i3"]}
     logs = baskets.save(tmp_path / "events.csv", ROWS)
     with pytest.raises(UsageError, match="Use `ctrmill recommend`"):
         ctrmill.predict(covisit, logs)
@@ -164,12 +195,13 @@ def test_commands_refuse_the_wrong_run_or_data_by_name(covisit, tmp_path):
 def test_a_night_ranks_with_the_histories_of_earlier_days(tmp_path):
     (tmp_path / "logs").mkdir()
     rows = sorted(baskets.draw(1200), key=lambda row: row["time"])
-    for day in range(3):
-        own = rows[len(rows) * day // 3 : len(rows) * (day + 1) // 3]
-        baskets.save(tmp_path / "logs" / f"day_{day}.csv", own)
     job = 'logs = "logs"\nout = "out"\n[prepare]\nrecipe = "sequences"\n[fit]\nmodel = "covisit"\n'
     (tmp_path / "job.toml").write_text(job)
-    nights = ctrmill.daily(tmp_path / "job.toml").nights
+    nights = []
+    for day in range(3):
+        baskets.save(tmp_path / "logs" / f"day_{day}.csv", rows[len(rows) * day // 3 : len(rows) * (day + 1) // 3])
+        nights.append(ctrmill.daily(tmp_path / "job.toml").nights[-1])
+    assert len(ctrmill.runs(tmp_path / "out").runs) == 3
     assert [night.status for night in nights] == ["served"] * 3 and nights[-1].served_tasks["next item"]["hr@10"] > 0.7
     run = tmp_path / "out" / "runs" / nights[-1].run
     task = ctrmill.evaluate(run).tasks["next item"]
