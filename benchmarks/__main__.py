@@ -37,6 +37,10 @@ BLOCKS = {
     "models-movielens": "models movielens /ml-100k/enriched",
     "tuning": "tuning /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
     "ranking": "ranking /kaggle-train.tsv /kaggle-valid.tsv /kaggle-test.tsv",
+    "beauty": "retrieval accuracy /beauty.csv",
+    "ml-1m": "retrieval accuracy /ml-1m.csv covisit sasrec",
+    "rectools": "retrieval speed /ml-1m.csv",
+    "index": "retrieval index",
     "word2vec": "word2vec --corpus /news.txt --pairs /EN-WS-353-ALL.txt --analogies /questions-words.txt",
 }
 

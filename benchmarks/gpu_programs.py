@@ -6,17 +6,26 @@ generated.
 
 import argparse
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from benchmarks.gpu_replay import table_weights
 from benchmarks.steps import SCHEMA, field_sizes
+from ctrmill.formats.core.columns.arrays import matrix_lists
 from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.schema import Schema
+from ctrmill.train.data.events import TRAIN, Events
+from ctrmill.train.data.fields import Fields
 from ctrmill.train.engine import runtime
+
+if TYPE_CHECKING:
+    from ctrmill.train.engine.network import Network
 
 STEPS = 4
 LARGE = {"embedding_dim": 16, "hidden_units": [400] * 3, "batch_size": 4096}
@@ -36,6 +45,8 @@ CASES = {
     **{name: (1_600_000, LARGE | {"architecture": name}) for name in ("dcnv2", "finalmlp", "dlrm")},
     "din, with a history": (1_600_000, LARGE | {"architecture": "din"}),
     "ple, with a history": (1_600_000, LARGE | {"architecture": "ple", "hidden_units": [128]}),
+    "auto, as for 45M rows": (1_600_000, {"architecture": "auto"}),
+    "sasrec, 100,000 items": (100_000, {"architecture": "sasrec"}),
 }
 
 
@@ -48,15 +59,31 @@ def rows(count: int, sizes: np.ndarray, history: bool, seed: int) -> Batch:
     return Batch((random.random((count, 1 + history)) < dense[:, :1] / 2).astype(np.int32), dense, sparse, lists)
 
 
-def write(name: str, path: Path) -> None:
-    import tensorflow as tf
-
-    from ctrmill.train.data.fields import Fields
+def network_of(fields: Fields, values: dict) -> "Network":
     from ctrmill.train.devices.towers import Towers
     from ctrmill.train.engine.network import Network
     from ctrmill.train.models import registry
 
-    (ids, values), history = CASES[name], "history" in name
+    if (name := values.get("architecture")) in ("auto", "sasrec"):
+        own = registry.BUILT_IN[name].suggested(fields, 45_000_000, True) | documents.read_toml(name, "train.models")
+        values = own | {"compile": True, "table_learning_rate": None}
+    settings = registry.check_settings({"architecture": "deepfm", "compile": True, "learning_rate": 0.002} | values)
+    return Network(partial(registry.build, settings, fields), Towers(1, "cpu"))
+
+
+def retrieval_case(items: int, values: dict) -> tuple["Network", list[Batch]]:
+    network = network_of(Fields(schema=Schema((), (), ("item",)), ids=items, item_fields=("item",)), values)
+    random = np.random.default_rng(0)
+    taken = np.append(np.arange(items), (items ** random.random(items)).astype(np.int64) - 1)
+    columns = {"user": random.integers(items // 10, size=len(taken)).astype(str), "item": taken.astype(str)}
+    columns |= {"time": random.random(len(taken)), "item_ids": matrix_lists(taken[:, None])}
+    table = pa.table(columns | {"item_weights": matrix_lists(np.ones((len(taken), 1), np.float32))})
+    (users,) = network.model.learn_from(Events.gather([(TRAIN, table)]))
+    examples, size = network.model.make_examples(next(users.read()), random), network.model.batch_examples
+    return network, [examples.slice(size * (step % 2), size * (step % 2 + 1)) for step in range(STEPS)]
+
+
+def click_case(ids: int, values: dict, history: bool) -> tuple["Network", list[Batch]]:
     sizes = field_sizes(ids)
     ranges = {
         field: ((int(end - size), int(end)),)
@@ -67,8 +94,18 @@ def write(name: str, path: Path) -> None:
     fields = Fields(
         schema=schema, ids=ids, ranges=ranges | {own: ranges[of] for own, of in shares.items()}, shares=shares
     )
-    settings = registry.check_settings({"architecture": "deepfm", "compile": True, "learning_rate": 0.002} | values)
-    network = Network(partial(registry.build, settings, fields), Towers(1, "cpu"))
+    if values.get("architecture") == "auto":
+        fields = replace(fields, knots=dict.fromkeys(SCHEMA.dense, tuple(np.linspace(0, 1, 11))))
+    network = network_of(fields, values)
+    return network, [rows(network.settings.batch_size, sizes, history, seed % 2) for seed in range(STEPS)]
+
+
+def write(name: str, path: Path) -> None:
+    import tensorflow as tf
+
+    case = retrieval_case if "sasrec" in name else partial(click_case, history="history" in name)
+    network, batches = case(*CASES[name])
+    settings = network.settings
     tables = {each.handle.ref(): part for table in network.tables.values() for part, each in table.variables[0].items()}
     owners = {each.handle.ref(): each for table in network.tables.values() for each in table.variables[0].values()}
     owners |= {each.handle.ref(): each for each in network.dense().values()}
@@ -76,7 +113,6 @@ def write(name: str, path: Path) -> None:
         weights = table.variables[0]["weights"]
         weights.assign(tf.cast(table_weights(weights.shape), weights.dtype))
 
-    batches = [rows(settings.batch_size, sizes, history, seed % 2) for seed in range(STEPS)]
     staged = [network.stage(batch, True) for batch in batches * 2][STEPS:]  # by now, all are padded alike
     traced = network._trace("train", "replay", staged[0], (None,))
     arrays, state = {}, []

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
 from ctrmill.formats.logs.detecting.matching import name_key
@@ -24,9 +25,13 @@ from ctrmill.train.inference.log_encoder import LogEncoder, recipe_of
 from ctrmill.train.inference.raw_logs import open_for
 from ctrmill.train.inference.results_file import require_apart, write_results
 from ctrmill.train.inference.scorer import Scorer
-from ctrmill.train.runs.run import Run
+from ctrmill.train.models import registry
+from ctrmill.train.runs.run import Run, checkpoint_name
 
 OVERFLOW = "the model's arithmetic overflows on this row: look for a huge number in it"
+KEPT_BYTES = 512 << 20  # of a run that stays loaded for the next call
+
+_last: list[tuple[object, tuple[LogEncoder, Scorer]]] = []
 
 
 def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
@@ -58,11 +63,24 @@ def kept_names(keys: Sequence[str], own: Sequence[str]) -> list[str]:
     return kept
 
 
+def _loaded(run: Run, towers: Towers) -> tuple[LogEncoder, Scorer]:
+    """Load a run, or take the last one again if none of its files has changed. A large one is not kept."""
+    folders = (run.at(name) for name in ("encoding", checkpoint_name(run.best.state.step)))
+    held = [(each.path, each.size, each.mtime_ns) for folder in folders for each in files.children(folder)]
+    key = held, run.record, towers.devices, registry.ARCHITECTURES.get(run.architecture)
+    if found := next((loaded for own, loaded in _last if own == key), None):
+        return found
+    _last.clear()
+    found = LogEncoder(run), Scorer.load(run, towers)
+    _last[:] = [(key, found)] if sum(size or 0 for _, size, _ in held) <= KEPT_BYTES else []
+    return found
+
+
 class ScoredLogs:
     """Turns logs into Arrow rows of scores with one run, and counts what became of the rows and their values."""
 
     def __init__(self, run: Run, towers: Towers) -> None:
-        self.encoder, self._scorer = LogEncoder(run), Scorer.load(run, towers)
+        self.encoder, self._scorer = _loaded(run, towers)
         self.drift = InputDrift(self.encoder)
         self.rows = self.scored = 0
         self._first_reason: str | None = None

@@ -51,7 +51,7 @@ class Retriever:
     @cached_property
     def _shares(self) -> np.ndarray:
         counts = np.maximum(self.catalogue.counts, 0.5)
-        return np.log(counts / counts.sum()).astype(np.float32)
+        return np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def informed(self, histories: Histories) -> Ids:
         """The users about whom the model knows something."""
