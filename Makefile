@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # CUDA's libraries take several GB, so they are installed only where there is an NVIDIA driver.
 EXTRAS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
+# pip is told to compile nothing, so Python must save the bytecode of what it imports. Or each process would compile it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint reference bench java programs sparks
 

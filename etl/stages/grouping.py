@@ -7,26 +7,29 @@ positions go back to the pieces that the rows came from. A row with no value is 
 --valid, --test and --carry fix the split of their rows. So a value that is in two of those makes a group in each.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
-from ctrmill.etl.request import PrepareSettings
 from ctrmill.etl.stages.order import Numbers, RowOrder, permute
 from ctrmill.etl.stages.reader import Reader
 from ctrmill.etl.stages.scan import Groups
 from ctrmill.etl.stages.time_split import NEVER, Instants, TimeSplit
-from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.ranked_lists import MAX_GROUP_ROWS, number_groups
 from ctrmill.formats.features.vocabulary import hash_values
 from ctrmill.formats.logs.applying.blocks import key_texts
 from ctrmill.formats.logs.reading.raw_rows import read_raw
+
+if TYPE_CHECKING:
+    from ctrmill.etl.request import PrepareSettings
 
 TASK_ROWS = 1 << 20
 
@@ -92,7 +95,7 @@ def _send_back(order: RowOrder, split: TimeSplit, pieces: int, _: int, batches: 
 
 
 def place(
-    engine: Engine, logs: Groups, reader: Reader, settings: PrepareSettings, order: RowOrder
+    engine: Engine, logs: Groups, reader: Reader, settings: "PrepareSettings", order: RowOrder
 ) -> tuple[RowOrder, TimeSplit, Dataset]:
     """Return the new sizes of the splits, their cuts, and a dataset of all pieces for `positions_by_piece`.
 
@@ -107,7 +110,7 @@ def place(
     reports, (rows, moments) = engine.persist("Gathering the groups", moved, gather, 2)
     engine.release(moved)
     if shared := sum(each.shared for each in reports):
-        log.warning(
+        logging.getLogger("ctrmill").warning(  # not `terminal.log`, as executors import this and lack rich
             f"{shared:,} values of '{name}' are in --valid or --test and in other logs too. Their rows stay where "
             "they were given, as a group in each split. If those are parts of one list, the figures will be too good: "
             "give all the logs together, and let --split divide them."

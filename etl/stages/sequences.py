@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,6 @@ import pyarrow.parquet as pq
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Engine, Outputs, keys
-from ctrmill.etl.request import PrepareRequest
 from ctrmill.etl.stages import sorting
 from ctrmill.etl.stages.reader import AsLog, ParseSummary, Reader
 from ctrmill.etl.stages.scan import Groups, ScannedLog
@@ -35,6 +35,9 @@ from ctrmill.formats.logs.opening import log
 from ctrmill.formats.logs.opening.plain_text import row_starts
 from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.records.parts import Part
+
+if TYPE_CHECKING:  # executors import this module, and lack what that one needs
+    from ctrmill.etl.request import PrepareRequest
 
 TASK_EVENTS = 1 << 20
 _FRAGMENT_BYTES = 64 << 10
@@ -116,7 +119,7 @@ def _inputs(block: Block, as_log: AsLog, recipe: Recipe) -> dict[str, pa.Array]:
 
 
 def group(
-    request: PrepareRequest, engine: Engine, groups: Groups, folder: str, by_time: TimeSplit | None
+    request: "PrepareRequest", engine: Engine, groups: Groups, folder: str, by_time: TimeSplit | None
 ) -> tuple[Groups, ParseSummary, list[Part]]:
     """Turn the logs into sorted ones, in three groups. Also returns the parse's summary and rejected lines."""
     recipe, settings, sources = request.row_recipe, request.settings, [*chain(*groups)]

@@ -94,7 +94,7 @@ def test_part_count_and_no_tensorboard(cli, data, tmp_path):
         (("--set", "init_range=1e39"), "init_range must be above 0 and at most 1000"),
         (("--device", "gpu"), "--device is gpu, but TensorFlow can use no GPU"),
         (("--model", "lr", "--set", "embedding_dim=4"), "unknown key 'embedding_dim'"),
-        (("--model", "deepfn"), "The presets are: auto, dcnv2"),
+        (("--model", "deepfn"), "The presets are: auto, covisit, dcnv2"),
         (("--batch-size", 0), "batch_size must be above 0"),
         (("--part-count", 4), "has 3 train parts"),
         (("--trainable", "nothing"), "matches nothing. The names are: vectors"),

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns.arrays import offsets_of, ranges
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.features import cells
 from ctrmill.formats.logs.applying.events import times_of
 from ctrmill.formats.store.manifest import SPLITS
 from ctrmill.formats.store.versions import Version
@@ -67,7 +66,7 @@ class Events:
     @staticmethod
     def of(table: pa.Table, catalogue: Catalogue) -> "Events":
         """Sort a table of `user`, `item`, `time`, `split` and the user's side. Equal times keep their order."""
-        users = cells.unchunked(table["user"]).dictionary_encode()
+        users = table["user"].dictionary_encode().combine_chunks()
         codes, times = np.asarray(users.indices), np.asarray(table["time"])
         order = np.lexsort((times, codes))
         ties = np.count_nonzero((np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0))

@@ -48,9 +48,7 @@ class NextItemSettings(Settings):
     dropout: float = 0.3  # on the history's items, and after each layer
     temperature: float = 0.08  # a score is the cosine over this. A higher one guards against overfitting
     negatives: int = 2048  # items drawn for each step's softmax. A catalogue of up to twice as many is used whole
-    id_dropout: float = (
-        0.2  # where items have fields, the chance that a step hides an item's id, as a new item lacks one
-    )
+    id_dropout: float = 0.2  # where items have fields, the chance that a step hides an item's id
 
     def __post_init__(self) -> None:
         super().__post_init__()

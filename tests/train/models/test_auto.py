@@ -15,6 +15,7 @@ from ctrmill.train.layers import knots
 from ctrmill.train.models import registry
 from ctrmill.train.models.auto import Auto
 from ctrmill.train.runs.run import Run
+from ctrmill.train.settings import RETRIEVAL_MODELS
 from tests.support.rows import assert_same, fields, weights
 
 RECIPE = {
@@ -86,7 +87,7 @@ def test_it_slims_and_exports(fitted, tmp_path):
         assert ctrmill.export(fitted.path, out=tmp_path / format, format=format).difference < 1e-4
 
 
-@pytest.mark.parametrize("name", sorted(registry.BUILT_IN.keys() - {"word2vec", "esmm", "din"}))
+@pytest.mark.parametrize("name", sorted(registry.BUILT_IN.keys() - {"word2vec", "esmm", "din", *RETRIEVAL_MODELS}))
 def test_every_architecture_takes_numbers_as_embeddings(name):
     gate = {"first_gate_fields": ["x", "a"]} if name == "finalmlp" else {}
     settings = registry.check_settings({"architecture": name, "number_knots": 5} | gate)

@@ -11,6 +11,7 @@ import ctrmill
 from ctrmill.formats.core.metadata import documents
 from ctrmill.train.models import registry
 from ctrmill.train.runs import checkpoints
+from ctrmill.train.settings import RETRIEVAL_MODELS
 from ctrmill.train.tuning import space, study
 from tests.support import media
 from tests.support.processes import python
@@ -38,7 +39,7 @@ def test_every_preset_has_a_default_space(model):
     found = space.load(
         None, registry.check_settings(documents.read_toml(model, "train.models")), ["learning_rate"]
     ).values
-    assert "table_l2" in found and "learning_rate" not in found
+    assert ("history" if model in RETRIEVAL_MODELS else "table_l2") in found and "learning_rate" not in found
 
 
 def test_a_real_setting_is_drawn_between_whole_ends():
