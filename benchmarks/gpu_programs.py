@@ -130,12 +130,13 @@ def write(name: str, path: Path) -> None:
         arrays[f"scalars {step}"] = np.array(
             [*network.now, settings.learning_rate, settings.learning_rate, 1 / batch.weight]
         )
-        arrays |= {f"batch {step % 2} {at}": tensor.numpy() for at, tensor in enumerate(batch.tensors)}
+        inputs = [tensor.numpy() for tensor in batch.tensors if tensor.shape.num_elements()]  # XLA drops empty ones
+        arrays |= {f"batch {step % 2} {at}": values for at, values in enumerate(inputs)}
         losses.append(float(network.step(batch).loss))
     about = {
         "name": name,
         "rows": settings.batch_size,
-        "inputs": len(staged[0].tensors),
+        "inputs": len(inputs),
         "state": state,
         "losses": losses,
     }
