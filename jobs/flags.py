@@ -53,6 +53,7 @@ Device = Annotated[
     Literal["auto", "cpu", "gpu"],
     Flag("Where to compute. With gpu, it is an error if TensorFlow can use none.", "auto|cpu|gpu"),
 ]
+ResultsFile = Annotated[Location | None, Flag("The file to write. It ends in .csv or .parquet.", "FILE", required=True)]
 OverwriteFile = Annotated[bool, Flag("Replace the file if it exists.")]
 RunFolder = Annotated[Location, Flag("A run's folder, as `fit` wrote it.")]
 Plugin = Annotated[

@@ -9,7 +9,7 @@ from rich.console import Group
 from ctrmill.formats.core import terminal
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Device, Flag, Location, OverwriteFile, Plugin, RunFolder, Towers, each
+from ctrmill.jobs.flags import Device, Flag, OverwriteFile, Plugin, ResultsFile, RunFolder, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.inference.results_file import checked_path
 from ctrmill.train.runs.run import Run
@@ -39,9 +39,7 @@ def predict(
     run: RunFolder,
     logs: reading.Logs,
     *,
-    out: Annotated[
-        Location | None, Flag("The file to write. It ends in .csv or .parquet.", "FILE", required=True)
-    ] = None,
+    out: ResultsFile = None,
     keep: Annotated[Sequence[str], Flag("Copy a column of the logs to the file. May be repeated.", "COLUMN")] = (),
     overwrite: OverwriteFile = False,
     towers: Towers = None,

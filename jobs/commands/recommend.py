@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from ctrmill.formats.core import terminal
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Device, Flag, Location, OverwriteFile, RunFolder, Towers
+from ctrmill.jobs.flags import Device, Flag, OverwriteFile, ResultsFile, RunFolder, Towers
 from ctrmill.train.inference import results_file
 from ctrmill.train.runs.run import Run
 
@@ -35,9 +35,7 @@ def recommend(
     run: RunFolder,
     logs: reading.Logs,
     *,
-    out: Annotated[
-        Location | None, Flag("The file to write. It ends in .csv or .parquet.", "FILE", required=True)
-    ] = None,
+    out: ResultsFile = None,
     top: Annotated[int, Flag("How many items each user gets.", "N")] = 10,
     items: Annotated[
         Any,
@@ -61,7 +59,7 @@ def recommend(
     from ctrmill.train.retrieval.recommending import Recommender
 
     def collected(given: Any) -> frames.PathsOrFrame:
-        return own.collected() if isinstance(own := frames.paths_or_frame(given), frames.Frame) else own
+        return frames.collected(frames.paths_or_frame(given))
 
     path = None if out is None else results_file.checked_path(out, overwrite)
     job = Recommender(Run.open(run), top, include_seen, None if items is None else collected(items))

@@ -99,6 +99,11 @@ class Events:
         found[np.unique(self.owners * len(self.catalogue) + self.items, return_index=True)[1]] = False
         return found
 
+    @property
+    def single_events(self) -> int:
+        """How many users have only one event."""
+        return int(np.count_nonzero(np.diff(self.starts) == 1))
+
     def cases(self, split: int) -> Ids:
         """The events to measure a model on: each user's last in the split whose item is new to that user."""
         found = np.flatnonzero((self.splits == split) & ~self.repeats)

@@ -11,7 +11,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.detecting.matching import renamed
 from ctrmill.formats.logs.finding.table_file import TableFile
 from ctrmill.formats.logs.opening import frames
-from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame, collected
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.reading import pieces
 from ctrmill.formats.store.datasets import version_at
@@ -144,7 +144,7 @@ def find(data: Any, split: Split, reading: Reading) -> LabelledSource:
     if not any(versions):
         if split != "test":
             raise UsageError("--split is for a dataset version. All rows of raw logs are measured, so leave it out.")
-        return RawLogs(given.collected() if isinstance(given, Frame) else given, reading)
+        return RawLogs(collected(given), reading)
     if not all(versions):
         raise UsageError("Give either dataset versions or raw logs, and not some of each.")
     if reading != Reading():

@@ -16,7 +16,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
 from ctrmill.formats.logs.detecting.matching import name_key
-from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame, is_from
+from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame, collected, is_from
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.train.data.parts import blank_rows
 from ctrmill.train.devices.towers import Towers
@@ -151,7 +151,7 @@ def to_file(
     run: Run, given: PathsOrFrame, path: str, keep: Sequence[str], reading: Reading, towers: Towers
 ) -> ScoredLogs:
     """Write the scores to `path`, as CSV or Parquet by its ending. The file appears only when it is whole."""
-    logs = open_unlabelled(run, given.collected() if isinstance(given, Frame) else given, keep, reading)
+    logs = open_unlabelled(run, collected(given), keep, reading)
     require_apart(path, logs)
     scored = ScoredLogs(run, towers)
     schema = scored.schema(keys := _expanded(keep))

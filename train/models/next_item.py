@@ -27,7 +27,7 @@ from ctrmill.train.data.fields import Fields, IdRanges, Ids
 from ctrmill.train.data.order import Share
 from ctrmill.train.data.sides import Side
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
-from ctrmill.train.layers import context, naming, stock
+from ctrmill.train.layers import context
 from ctrmill.train.layers.transformer import dense, each_place
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.settings import Settings
@@ -91,10 +91,6 @@ class NextItemModel(BaseModel):
         epochs = int(np.clip(100 * (200_000 / max(rows, 1)) ** 0.6, 2, 100 if validated else 30))
         found = {"batch_size": batch, "epochs": epochs, "average_steps": int(np.clip(4 * rows / batch, 20, 500))}
         return found | ({"compile": True} if rows >= 20_000 else {})  # that repays on a CPU too
-
-    def adapt_layers(self) -> None:
-        for _, layer in naming.layers(self):
-            stock.adapt(layer)
 
     def combine(self, items: tf.Tensor, owners: tf.Tensor, user: tf.Tensor) -> tf.Tensor:
         """Give the user's vector at each place, [B, L, K], from the items up to it and the user's fields there.

@@ -131,7 +131,7 @@ def _require_size(model: BaseModel) -> None:
         )
 
 
-def _adapt(model: Model) -> None:
+def _adapt(model: BaseModel) -> None:
     for _, layer in naming.layers(model):
         stock.adapt(layer)
 
@@ -148,7 +148,7 @@ def _construct(kind: type[BaseModel], settings: Settings, fields: Fields) -> Bas
             checks.require_tasks(model)
             _adapt(model)
             checks.require_logits(model, probe.build_layers(model))
-            _adapt(model)  # building has made more layers
+        _adapt(model)  # building a click model has made more layers
     return model
 
 

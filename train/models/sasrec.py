@@ -30,7 +30,6 @@ class SasRec(NextItemModel):
     def __init__(self, settings: SasRecSettings, fields: Fields) -> None:
         super().__init__(settings, fields)
         self.transformer = Transformer(settings.embedding_dim, settings.blocks, settings.heads, settings.dropout)
-        self.adapt_layers()
 
     def combine(self, items: tf.Tensor, owners: tf.Tensor, user: tf.Tensor) -> tf.Tensor:
         return self.transformer.each_item(items, owners) + user

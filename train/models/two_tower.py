@@ -25,7 +25,6 @@ class TwoTower(NextItemModel):
         self.recency, self.dropout = recency(self, POWERS), keras.layers.Dropout(settings.dropout)
         self.item_norm, self.last_norm = norm(dim, "item_norm"), norm(dim, "last_norm")
         self.hidden, self.last = dense((len(POWERS) + 1) * dim, 2 * dim, "hidden"), dense(2 * dim, dim, "last")
-        self.adapt_layers()
 
     def combine(self, items: tf.Tensor, owners: tf.Tensor, user: tf.Tensor) -> tf.Tensor:
         training = context.current().training

@@ -107,7 +107,7 @@ class Cases:
             no_history=int(np.count_nonzero(np.diff(events.before(self.cases).only(self.model.known).offsets) == 0)),
             new_items=int(np.count_nonzero(counts[events.items[self.cases]] == 0)),
             repeats=int(np.count_nonzero(events.repeats & (events.splits == self.split))),
-            single_events=int(np.count_nonzero(np.diff(events.starts) == 1)),
+            single_events=events.single_events,
             ties=events.ties,
             segments=(),
         )

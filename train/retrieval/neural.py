@@ -19,13 +19,12 @@ from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models.next_item import NextItemModel, numbered
 from ctrmill.train.retrieval import search
 from ctrmill.train.retrieval.best import Best, Floats, Mask
-from ctrmill.train.retrieval.retriever import Retriever, write_table
+from ctrmill.train.retrieval.retriever import SAMPLE_USERS, Retriever, write_table
 from ctrmill.train.runs import checkpoints
 from ctrmill.train.runs.run import Checkpoint, Run
 from ctrmill.train.settings import Device
 
 PLACES = 1 << 13  # items in one batch, over all its histories
-SAMPLE_USERS = 500  # that an index is tried on
 _NONE = np.zeros(0, np.int64)
 
 

@@ -76,7 +76,7 @@ class Recommender:
                 self.counts.update(
                     users=len(histories),
                     popular=len(histories) - len(model.informed(histories)),
-                    single_events=int(np.count_nonzero(np.diff(events.starts) == 1)),
+                    single_events=events.single_events,
                     repeats=int(events.repeats.sum()),
                     ties=events.ties,
                 )

@@ -20,6 +20,7 @@ from ctrmill.train.settings import COVISIT, Device
 
 MAX_TOP = 1000
 CHUNK_USERS = 4096  # that callers ask about at once
+SAMPLE_USERS = 500  # that an index is tried on
 CATALOGUE, NEIGHBOURS = "encoding/items.parquet", f"{checkpoint_name(1)}/neighbours.parquet"  # in a run
 
 
@@ -55,12 +56,16 @@ class Retriever:
 
     def informed(self, histories: Histories) -> Ids:
         """The users about whom the model knows something."""
-        return np.flatnonzero((np.diff(histories.only(self.known).offsets) > 0) | self.knows_users)
+        return self._informed(histories.only(self.known))
+
+    def _informed(self, known: Histories) -> Ids:
+        return np.flatnonzero((np.diff(known.offsets) > 0) | self.knows_users)
 
     def best(self, histories: Histories, top: int, include_seen: bool = False) -> Best:
         """Give each user's `top` items. Places that the model leaves empty go to the commonest items."""
-        best, users = Best(histories, top, self.allowed, include_seen), self.informed(histories)
-        self._offer(users, histories.only(self.known).take(users), best)
+        best, known = Best(histories, top, self.allowed, include_seen), histories.only(self.known)
+        users = self._informed(known)
+        self._offer(users, known.take(users), best)
         best.fill(self._fillers, self._shares)
         return best
 

@@ -15,8 +15,6 @@ from ctrmill.train.retrieval.logs import EventReader
 from ctrmill.train.runs.run import Run
 from ctrmill.train.settings import COVISIT
 
-SAMPLE_USERS = 500
-
 Request = tuple[pa.Array, Mapping[str, pa.Array], int, bool]  # a history, the user's columns, top, and include_seen
 Answer = tuple[list[str], list[float]]  # items and their scores, best first
 
@@ -38,7 +36,7 @@ class ServedRetriever(Served):
 class _Loaded:
     def __init__(self, folder: str) -> None:
         self._reader, self._model = EventReader(run := Run.open(folder)), retriever.of_run(run)
-        self._model.use_index(self._reader.made_up(self._model.catalogue, SAMPLE_USERS))
+        self._model.use_index(self._reader.made_up(self._model.catalogue, retriever.SAMPLE_USERS))
         for items in (0, 1, 1):
             self.answer((self._model.catalogue.items[:items], {}, 10, False))
 

@@ -93,10 +93,6 @@ class Frame:
         """A Spark frame cut to its first `rows`, so that inspecting it collects no more. Any other stays whole."""
         return Frame(self.value.limit(rows), True) if is_spark(self.value) and not self.is_head else self
 
-    def collected(self) -> "Frame":
-        """A Spark frame's rows, brought to the driver; and any other frame as it is."""
-        return Frame(self.arrow) if is_spark(self.value) else self
-
     @cached_property
     def arrow(self) -> pa.Table:
         """All its rows, in this process's memory."""
@@ -133,6 +129,11 @@ def joint_digest(digests: Iterable[str]) -> str:
 
 
 PathsOrFrame: TypeAlias = Sequence[Found] | Frame  # logs: patterns, files that were found already, or a frame
+
+
+def collected(logs: PathsOrFrame) -> PathsOrFrame:
+    """A Spark frame's rows, brought to the driver; and paths, or any other frame, as they are."""
+    return Frame(logs.arrow) if isinstance(logs, Frame) and is_spark(logs.value) else logs
 
 
 def paths_or_frame(logs: Any) -> list[Found] | Frame:
