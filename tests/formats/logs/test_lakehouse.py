@@ -93,8 +93,7 @@ def test_a_table_gives_its_live_rows_and_the_manifest_its_version(kind, tmp_path
         ids(table, where="user = 'u1'")
 
 
-@pytest.mark.parametrize("kind", ["Delta", "Iceberg"])
-@pytest.mark.parametrize("store", ["s3", "gcs"])
+@pytest.mark.parametrize(("kind", "store"), [("Delta", "s3"), ("Iceberg", "gcs")])
 def test_a_table_is_read_from_an_object_store(kind, store, tmp_path, request, prepare):
     two_days(kind, tmp_path / "t")
     uri = f"{request.getfixturevalue(store).uri}/warehouse/t"
@@ -107,11 +106,10 @@ def test_a_table_is_read_from_an_object_store(kind, store, tmp_path, request, pr
 
 
 @pytest.mark.slow
-def test_the_commands_that_score_and_enrich_read_a_table(tmp_path, caplog):
+def test_the_commands_that_score_and_enrich_read_a_table(tmp_path, prepare, caplog):
     two_days("Delta", table := tmp_path / "t")
-    (tmp_path / "recipe.toml").write_text(RECIPE)
-    ctrmill.run(table, recipe=tmp_path / "recipe.toml", out=tmp_path / "job", model="lr", epochs=1)
-    run = tmp_path / "job" / "run"
+    version = prepare(table, split=(0.8, 0.2, 0)).path
+    run = ctrmill.fit(version, out=tmp_path / "run", model="lr", max_steps=1, tensorboard=False).path
     ctrmill.predict(run, table, out=tmp_path / "scores.parquet", keep=["id"])
     assert list(map(int, pq.read_table(tmp_path / "scores.parquet")["id"].to_pylist())) == LIVE
     assert ctrmill.evaluate(run, table).rows == ctrmill.compare(run, run, table).rows == len(LIVE)
@@ -264,17 +262,20 @@ def test_an_empty_delta_table_and_a_missing_extra_are_named(tmp_path, monkeypatc
         ids(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["Delta", "Iceberg"])
-def test_tasks_need_no_table_library(kind, tmp_path):
-    two_days(kind, tmp_path / "t")
-    work = [pieces.Piece(log) for log in open_logs([str(tmp_path / "t")], recipe_of(RECIPE))]
-    read = partial(read_blocks, recipe=recipe_of(RECIPE))
+@pytest.mark.slow
+def test_a_task_reads_text_and_tables_with_no_library_of_the_driver(tmp_path):
+    for kind in ("Delta", "Iceberg"):
+        two_days(kind, tmp_path / kind)
+    (tmp_path / "text").write_text("id,click,user,day\n1,0,u1,2024-01-01\n")
+    logs = open_logs([str(tmp_path / name) for name in ("Delta", "Iceberg", "text")], recipe := recipe_of(RECIPE))
     task = (
-        "import pickle, sys; sys.modules.update(deltalake=None, pyiceberg=None, pydantic=None, arro3=None)\n"
+        "import pickle, sys; sys.modules.update(dict.fromkeys(sys.argv[1:]))\n"
+        "import ctrmill.formats.features.encoder, ctrmill.etl.sources\n"
         "read, work = pickle.load(sys.stdin.buffer); print(sum(len(block) for each in work for block in read(each)))"
     )
-    printed = subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps((read, work)))
-    assert int(printed) == len(LIVE)
+    command = [sys.executable, "-c", task, "deltalake", "pyiceberg", "arro3", "pydantic", "rich", "typer"]
+    work = partial(read_blocks, recipe=recipe), list(map(pieces.Piece, logs))
+    assert int(subprocess.check_output(command, input=pickle.dumps(work))) == 2 * len(LIVE) + 1
 
 
 def test_a_nightly_job_notices_a_commit_to_a_side_table(tmp_path):

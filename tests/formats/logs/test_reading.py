@@ -7,9 +7,6 @@ import gzip
 import io
 import math
 import os
-import pickle
-import subprocess
-import sys
 from unittest import mock
 
 import pyarrow as pa
@@ -209,18 +206,6 @@ def test_logs_are_found_in_natural_order_without_markers(tmp_path):
     assert names("odd[1]", "day_?", "**/part") == ["odd[1]", "day_2", "hour=1/part"]
     with pytest.raises(UsageError, match=r"week\* matches no file"):
         names("day_2", "week*")
-
-
-@pytest.mark.slow
-def test_a_task_needs_no_library_of_the_driver(log):
-    piece = pieces.Piece(open_logs([str(save(log, "y,n,c\n0,1,a\n"))], SMALL)[0])
-    task = (
-        "import pickle, sys; sys.modules.update(dict.fromkeys(['pydantic', 'rich', 'typer']));"
-        "import ctrmill.formats.features.encoder, ctrmill.etl.sources;"
-        "from ctrmill.formats.logs.applying.blocks import read_blocks;"
-        "print(sum(map(len, read_blocks(*pickle.load(sys.stdin.buffer)))))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", task], input=pickle.dumps((piece, SMALL))) == b"1\n"
 
 
 def test_sparks_backslash_quotes_are_asked_about_and_then_read(log):
