@@ -18,7 +18,7 @@ from typer.core import TyperArgument
 
 import ctrmill
 from ctrmill.formats.core.metadata import documents
-from ctrmill.formats.features.groups import Group
+from ctrmill.formats.features.groups import FieldGroup
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.jobs import cli, reading
 from ctrmill.train.models.registry import BUILT_IN, known_settings
@@ -169,18 +169,18 @@ def recipes_page() -> Iterator[str]:
     tables = {
         key: kind for key, hint in hints.items() for kind in (hint, *get_args(hint)) if dataclasses.is_dataclass(kind)
     }
-    limits = [key for key in inspect.get_annotations(Group) if key != "fields"]
+    limits = [key for key in inspect.get_annotations(FieldGroup) if key != "fields"]
     yield "# Recipe keys"
     yield "[Recipes](../recipes.md) has an example, and explains the transforms and the ids."
     yield "## At the top of the file"
     yield key_table(Recipe, [key for key in hints if key not in tables and not key.startswith("_")])
-    for key, kind in sorted(tables.items(), key=lambda item: not issubclass(item[1], Group)):
-        yield f"## `[[{key}]]`" if issubclass(kind, Group) else f"## `[{key}]`"
+    for key, kind in sorted(tables.items(), key=lambda item: not issubclass(item[1], FieldGroup)):
+        yield f"## `[[{key}]]`" if issubclass(kind, FieldGroup) else f"## `[{key}]`"
         if meaning := meaning_of(Recipe, key):
             yield f"{meaning[0].upper()}{meaning[1:]}."
         yield key_table(kind, [field.name for field in dataclasses.fields(kind) if field.name not in limits])
     yield "## In any `[[...]]` table whose fields have a vocabulary"
-    yield key_table(Group, limits)
+    yield key_table(FieldGroup, limits)
 
 
 def pages() -> dict[Path, str]:

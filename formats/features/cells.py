@@ -43,15 +43,24 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def unchunked(column: Column) -> pa.Array:
+    """The column as one array."""
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
 def to_mask(column: Column) -> NDArray[np.bool_]:
+    """A column of booleans as a writable NumPy array."""
     return np.array(unchunked(column).to_numpy(zero_copy_only=False), bool)
 
 
 def matches(column: Column, pattern: str) -> NDArray[np.bool_]:
+    """Mark the values in which RE2 finds the `pattern`."""
     return to_mask(pc.match_substring_regex(column, pattern))
+
+
+def texts_among(column: Column) -> pa.StringArray | None:
+    """A text column's values, each only once if it is dictionary-encoded. None for a column of any other type."""
+    values = unchunked(column).dictionary if pa.types.is_dictionary(column.type) else column
+    return unchunked(values) if values.type == pa.string() else None
 
 
 def may_need_decimal(kind: pa.DataType) -> bool:

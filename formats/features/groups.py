@@ -32,12 +32,13 @@ def expand(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def require(holds: object, rule: str) -> None:
+    """Raise `ValueError` with the `rule` unless it `holds`. `documents.check` adds the file and the key."""
     if not holds:
         raise ValueError(rule)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group(Document):
+class FieldGroup(Document):
     """Fields that share their settings. The last three say how a field's values get ids."""
 
     fields: tuple[str, ...]  # the columns. `I1..I13` is a range
@@ -70,7 +71,7 @@ class Group(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Numbers(Group):
+class Numbers(FieldGroup):
     transform: str = "log-standard"  # how a number is scaled, or put in buckets
     default: float | None = None  # stands in for a missing or unreadable number, before the transform and in the fit
     quantiles: int | None = None  # how many buckets that transform makes, 2 to 1,024
@@ -101,7 +102,7 @@ class Numbers(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Values(Group):
+class Values(FieldGroup):
     """Fields whose cells hold the values that get ids: one a row, or a list."""
 
     # the field whose vocabulary, ids and embeddings these use too; values are counted over all of them
@@ -139,7 +140,7 @@ class Lists(Values):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Times(Group):
+class Times(FieldGroup):
     """Columns of times. Each makes a category `<column>_<part>` for each calendar part."""
 
     # unset: ISO 8601, or a number since 1970. Or a unit, from `seconds` to `nanoseconds`; or as in `%y%m%d%H`
@@ -170,7 +171,7 @@ class Times(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vectors(Group):
+class Vectors(FieldGroup):
     """Columns that hold the same number of floats in every row."""
 
     length: int | None = None  # up to 16,384; by default, `prepare` takes it from the first rows
@@ -182,7 +183,7 @@ class Vectors(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cross(Group):
+class Cross(FieldGroup):
     """One field, whose value is the combination of the values of `fields`."""
 
     name: str | None = None  # of the new field; by default, such as `site_x_device`

@@ -19,7 +19,7 @@ from ctrmill.formats.features.groups import (
     MAX_COLUMNS,
     Categories,
     Cross,
-    Group,
+    FieldGroup,
     Lists,
     Numbers,
     Times,
@@ -211,11 +211,11 @@ class Recipe(Document):
         return self.plain_text or (self.sequences is not None and not self.item)
 
     @property
-    def groups(self) -> tuple[Group, ...]:
+    def groups(self) -> tuple[FieldGroup, ...]:
         return (*self.numbers, *self.vectors, *self.categories, *self.times, *self.crosses, *self.lists)
 
     @cached_property
-    def rules(self) -> dict[str, Group]:
+    def rules(self) -> dict[str, FieldGroup]:
         """Each field's group of settings. A field that shares another's ids gets its `hash_buckets` and `ids`."""
         rules = {name: group for group in self.groups for name in group.names}
         for name, owner in self.shares.items():
@@ -250,6 +250,11 @@ class Recipe(Document):
     @cached_property
     def numeric(self) -> dict[str, Numbers]:
         return {name: group for group in self.numbers for name in group.fields}
+
+    @property
+    def quantities(self) -> tuple[str, ...]:
+        """The columns that are parsed as numbers: the numeric fields, the weight and the targets."""
+        return *self.numeric, *filter(None, [self.weight]), *self.targets
 
     @cached_property
     def transforms(self) -> dict[str, Transform]:
@@ -312,7 +317,7 @@ class Recipe(Document):
         crosses = tuple(cross for cross in self.crosses if cross.names[0] in fields)
         wanted = {*fields, *(name for cross in crosses for name in cross.fields)}
 
-        def kept(groups: Sequence[Group]) -> tuple[Any, ...]:
+        def kept(groups: Sequence[FieldGroup]) -> tuple[Any, ...]:
             return tuple(self._own_group(name) for group in groups for name in group.fields if name in wanted)
 
         times = (
@@ -333,7 +338,7 @@ class Recipe(Document):
             crosses=crosses,
         )
 
-    def _own_group(self, name: str) -> Group:
+    def _own_group(self, name: str) -> FieldGroup:
         """A fitted field's settings, in a group of its own. The manifest says whose ids it shares."""
         rule = self.rules[name]
         if isinstance(rule, Numbers):

@@ -37,6 +37,8 @@ def exact_squares(values: Floats, counts: Counts) -> Fraction:
 
 @dataclass(frozen=True)
 class Moments:
+    """The count and range of some numbers, and the exact sums of them and of their squares."""
+
     count: int
     least: float
     most: float

@@ -125,7 +125,9 @@ class Standard(Scaled):
         return {"shift": float(mean), "scale": math.sqrt(max(variance, 0)) or 1.0}
 
 
-class Log(Unscaled):
+class SignedLog(Unscaled):
+    """Gives sign(x) ln(1 + |x|), with no scaling."""
+
     log = True
 
 
@@ -174,7 +176,7 @@ class Quantiles(Transform):
 
 TRANSFORMS: dict[str, type[Transform]] = {
     "none": Unscaled,
-    "log": Log,
+    "log": SignedLog,
     "standard": Standard,
     "log-standard": LogStandard,
     "min-max": MinMax,

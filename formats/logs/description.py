@@ -1,4 +1,4 @@
-"""What `enrich` says of the columns that it wrote, in a file beside them, so that `init` need not guess."""
+"""Reads the file in which `enrich` describes the columns that it wrote, so that `init` need not guess their roles."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ LAYOUT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Description(Document):
+    """The roles of enriched columns, as `_columns.json` stores them."""
+
     layout: int = LAYOUT
     time: str | None = None  # the events' own
     time_format: str | None = None

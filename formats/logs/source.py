@@ -2,7 +2,7 @@
 
 It knows no recipe. A file that could be read in two ways raises a `DataError` here, before any long work.
 
-    logs = open_columns(["events/"], Reading())  # with all columns; `open_each` opens only the `Wanted` ones
+    logs = open_columns(["events/"], Reading())  # with all columns; `open_each` opens only the `WantedColumns` ones
     for rows in read_raw(Piece(logs[0])):  # or `pieces.cut` the log, for tasks to read in parallel
         rows.columns["user"], rows.numbers("price"), rows.instants("time"), rows.rejected()
 """
@@ -18,10 +18,10 @@ import pyarrow as pa
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.features import cells, times
+from ctrmill.formats.features import times
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.detecting import decimals, discovery
-from ctrmill.formats.logs.detecting.matching import Wanted, match, name_key
+from ctrmill.formats.logs.detecting.matching import WantedColumns, match, name_key
 from ctrmill.formats.logs.detecting.sample import Sample, take_sample
 from ctrmill.formats.logs.finding import listing, partitions, search
 from ctrmill.formats.logs.finding.table_file import Found
@@ -40,7 +40,6 @@ class Opened:
     """A log, with its first rows for the caller to check."""
 
     log: Log
-    wanted: Wanted
     columns: Mapping[str, pa.Array]  # the wanted columns of those rows: as text, or in a typed file's own types
     lines: Sequence[int]  # each row's line number
     titles: Mapping[str, str]  # each column's name as the header spells it
@@ -65,7 +64,7 @@ def evenly_spaced(count: int, most: int) -> list[int]:
     return sorted({index * (count - 1) // (most - 1) for index in range(most)})
 
 
-def open_each(found: Inputs, wanted: Wanted, reading: Reading, rows: int = SAMPLE_ROWS) -> Iterator[Opened]:
+def open_each(found: Inputs, wanted: WantedColumns, reading: Reading, rows: int = SAMPLE_ROWS) -> Iterator[Opened]:
     """Open each file for the `wanted` columns, with its first `rows` rows. Raises `DataError` if one is absent."""
     is_header = replace(wanted, order=reading.names or wanted.order).is_header
 
@@ -131,7 +130,7 @@ def open_whole(
     return replace(opened.log, singles=frozenset(singles), schema=pa.schema(types))
 
 
-def guess_columns(logs: PathsOrFrame, reading: Reading) -> tuple[Inputs, Wanted]:
+def guess_columns(logs: PathsOrFrame, reading: Reading) -> tuple[Inputs, WantedColumns]:
     """For `init`: return the files, less any empty ones at the start, and a request for all their sampled columns."""
     found = find_files(logs, reading)
     samples = (discovery.guessed_sample(each, reading) for each in found[:100])
@@ -170,7 +169,9 @@ def _with_glob_advice(path: Found | Frame, found: Inputs) -> Iterator[None]:
         ) from None
 
 
-def _with_rare_columns(sample: Sample, wanted: Wanted, searched: Callable[[int], pa.Schema], logs: int) -> Sample:
+def _with_rare_columns(
+    sample: Sample, wanted: WantedColumns, searched: Callable[[int], pa.Schema], logs: int
+) -> Sample:
     """Add the wanted columns that the first JSON objects or records lack, if later rows or other logs have them."""
     for index in () if sample.source.has_schema else evenly_spaced(logs, SEARCHED_LOGS):
         present = (*(sample.header or ()), *sample.inner_names(wanted.names), *sample.source.folders)
@@ -180,7 +181,7 @@ def _with_rare_columns(sample: Sample, wanted: Wanted, searched: Callable[[int],
     return sample
 
 
-def _opened(sample: Sample, wanted: Wanted) -> Opened:
+def _opened(sample: Sample, wanted: WantedColumns) -> Opened:
     """Match the columns, and settle from the first rows how their numbers and times are read."""
     try:
         log = match(sample, wanted)
@@ -194,10 +195,9 @@ def _opened(sample: Sample, wanted: Wanted) -> Opened:
         columns = {name: typed.column(sample.table, own) for name, own in log.stored_names.items()}
     columns |= {name: pa.repeat(value or "", len(sample.line_numbers)) for name, value in log.partitions}
     titles = dict(zip(log.columns[::-1], (sample.header or [])[::-1], strict=False))
-    spelled = (name for name in wanted.numbers if cells.may_need_decimal(arrays.item_type(columns[name].type)))
-    unmarked = decimals.unmarked(log.source, {name: cells.trimmed(typed.texts(columns[name])) for name in spelled})
+    unmarked = decimals.unmarked(log.source, {name: columns[name] for name in wanted.numbers})
     from_zero = frozenset(name for name in wanted.times if _counts_from_zero(log.path, name, columns[name]))
-    return Opened(replace(log, unmarked=unmarked, from_zero=from_zero), wanted, columns, sample.line_numbers, titles)
+    return Opened(replace(log, unmarked=unmarked, from_zero=from_zero), columns, sample.line_numbers, titles)
 
 
 def _counts_from_zero(path: str, name: str, column: pa.Array) -> bool:

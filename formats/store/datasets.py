@@ -12,7 +12,7 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features import vocabulary
 from ctrmill.formats.logs.converting import datafiles
-from ctrmill.formats.records.codecs import columns, inference
+from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.part_layout import Layout
 from ctrmill.formats.store.manifest import Split
 from ctrmill.formats.store.versions import MANIFEST, Version, open_version, version_ids
@@ -69,34 +69,23 @@ def read_files(path: str, schema: pa.Schema | None, lossy: bool) -> pa.RecordBat
     return pa.RecordBatchReader.from_batches(whole, batches)
 
 
-def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
-    """Read a split's first rows."""
-    reader, kept = read_version(version, split), []
-    while rows and (batch := next(reader, None)) is not None:
+def _first_rows(batches: Iterator[pa.RecordBatch], schema: pa.Schema, rows: int) -> pa.Table:
+    kept = []
+    while rows and (batch := next(batches, None)) is not None:
         kept.append(batch[:rows])
         rows -= len(kept[-1])
-    return pa.Table.from_batches(kept, reader.schema)
+    return pa.Table.from_batches(kept, schema)
+
+
+def first_of_split(version: Version, split: str, rows: int) -> pa.Table:
+    """Read a split's first rows."""
+    return _first_rows(reader := read_version(version, split), reader.schema, rows)
 
 
 def first_of_files(found: list[datafiles.DataFile], rows: int, schema: pa.Schema | None) -> pa.Table:
     """Read the first rows of data files. With no `schema`, it is inferred from the chunks that hold them."""
-
-    def chunks() -> Iterator[tuple[str, pa.Schema, pa.RecordBatch]]:
-        for file in found:
-            declared = file.declared()[0]
-            yield file.path, declared or pa.schema([]), arrays.batch_of([], [], 0)
-            for chunk in file.chunks():
-                batch = chunk.decode()
-                yield file.path, declared or inference.observe(batch), batch
-
-    merged, kept = pa.schema([]), []
-    for path, seen, batch in chunks():
-        merged = inference.merge(merged, seen, path) if schema is None else schema
-        kept.append((path, batch[:rows]))
-        rows -= len(kept[-1][1])
-        if len(batch) and not rows:
-            break
-    return pa.Table.from_batches([columns.conform(batch, merged, path) for path, batch in kept], merged)
+    whole = datafiles.survey(found, schema, max(rows, 1))[0]
+    return _first_rows((batch for file in found for batch in file.read(whole, select=True)), whole, rows)
 
 
 def decoded(table: pa.Table, version: Version) -> pa.Table:

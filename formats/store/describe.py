@@ -129,6 +129,7 @@ def click_rate(manifest: Manifest) -> float | None:
 
 
 def summarise(version: Version, tags: dict[str, str] | None = None) -> VersionSummary:
+    """Gather a version's main facts. Give the store's `tags` if they have been read already."""
     manifest = version.manifest
     tags = read_tags(posixpath.dirname(version.path)) if tags is None else tags
     return VersionSummary(
@@ -147,6 +148,7 @@ def summarise(version: Version, tags: dict[str, str] | None = None) -> VersionSu
 
 
 def listing(root: str) -> VersionList:
+    """Summarise a store's versions, with a warning for each damaged manifest and each tag that names none."""
     ids, tags = require_versions(root), read_tags(root)
     found, unreadable = [], []
     for name in ids:

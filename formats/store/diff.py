@@ -65,6 +65,7 @@ class VersionDiff:
 
 
 def difference(a: Version, b: Version) -> VersionDiff:
+    """Compare two versions. It reads both vocabularies, and the first training rows of each."""
     ancestor = next((x for x, y in ((a, b), (b, a)) if x.manifest.id in (old.id for old in y.manifest.lineage)), None)
     accumulated = ancestor is not None and not any(each.manifest.settings.get("forget_after") for each in (a, b))
     asked_a, asked_b = describe.settings(a.manifest), describe.settings(b.manifest)

@@ -27,6 +27,7 @@ class Tagged:
 
 
 def set_tag(dataset: files.Location, tag: str) -> Tagged:
+    """Point a tag at a version, which must lie in a store. A tag that exists is moved."""
     if not TAG.fullmatch(tag) or ID.fullmatch(tag):
         raise UsageError(
             f"{tag!r:.80} cannot be a tag. Use up to 64 of A-Z a-z 0-9 . _ -, start with a letter or a digit, "
@@ -45,6 +46,7 @@ def set_tag(dataset: files.Location, tag: str) -> Tagged:
 
 
 def delete_tag(root: str, tag: str) -> Tagged:
+    """Delete a tag of the store `root`. `latest` is refused."""
     tags = read_tags(root)
     if tag not in tags:
         raise UsageError(

@@ -53,7 +53,7 @@ class Version:
             return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)
 
     def beside(self, later: Manifest) -> "Version":
-        """Return this version, with empty valid and test splits if the lineage of `later` trains on them (--carry)."""
+        """Return this version as it is read together with `later`: with no held-out rows if that carried them over."""
         inputs = (*later.inputs, *(log for each in later.lineage for log in each.inputs))
         if not any(log.carried and f"/{self.manifest.id}/{HELD_OUT}/" in log.path for log in inputs):
             return self

@@ -1,4 +1,4 @@
-"""Logs with the shape of Criteo's Kaggle set: its cardinalities, and roughly its skews, ranges and missing rates."""
+"""Generates logs like Criteo's Kaggle set: with its cardinalities, and roughly its skews, ranges and missing rates."""
 
 from functools import cache
 

@@ -4,11 +4,11 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files, locks
 
@@ -46,19 +46,20 @@ class WorkingCopy:
     def fetch(self, name: str = "") -> Path:
         """Download the files of `name` that `path` lacks, and return its local path, which is absent if it is."""
         if self.is_remote:
+            lacking = (each for each in self._remote_files(name) if not (self.path / each).exists())
             with files.writing(str(self.path), ROOM):
-                _each(self._download, (each for each in self._remote_files(name) if not (self.path / each).exists()))
+                list(ordered_map(self._download, lacking, TRANSFERS))
         return self.path / name
 
     def publish(self, *names: str, last: str | None = None) -> None:
         """Upload the new and changed files of `names`. Each appears whole, and the file `last` after all others."""
         if not self.is_remote:
             return
-        others = {each for name in names for each in self._local_files(name)} - {last}
-        for group in (others, self._local_files(last) if last else ()):
+        others = {each for name in names for each in self.local_files(name)} - {last}
+        for group in (others, self.local_files(last) if last else ()):
             if changed := sorted(each for each in group if self._stamp(each) != self._synced.get(each)):
                 self._check_lock()
-                _each(self._upload, changed)
+                list(ordered_map(self._upload, changed, TRANSFERS))
 
     def remove(self, *names: str) -> None:
         """Delete them in order, from `location` and from `path`, if they are there. A link is not followed."""
@@ -66,7 +67,8 @@ class WorkingCopy:
             self._check_lock()
             if self.is_remote:
                 (files.delete if files.info(self._at(name)).is_file else files.remove_folder)(self._at(name))
-            _delete(self.path / name)
+            with files.explaining(str(local := self.path / name), "deleted"):
+                shutil.rmtree(local) if local.is_dir() and not local.is_symlink() else local.unlink(missing_ok=True)
 
     @contextmanager
     def lock(self, busy: str) -> Iterator[None]:
@@ -85,7 +87,8 @@ class WorkingCopy:
         found = os.stat(self.path / name)
         return found.st_ino, found.st_size, found.st_mtime_ns
 
-    def _local_files(self, name: str) -> list[str]:
+    def local_files(self, name: str) -> list[str]:
+        """List the finished files of `name` that `path` holds, at any depth."""
         found = (each for each in (self.path / name, *(self.path / name).rglob("*")) if each.is_file())
         return sorted(each.relative_to(self.path).as_posix() for each in found if not files.is_temporary(each.name))
 
@@ -109,16 +112,3 @@ class WorkingCopy:
         stamp = self._stamp(name)
         files.copy(str(self.path / name), self._at(name))
         self._synced[name] = stamp
-
-
-def _delete(path: Path) -> None:
-    with files.explaining(str(path), "deleted"):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-
-
-def _each(transfer: Callable[[str], None], names: Iterable[str]) -> None:
-    with ThreadPoolExecutor(TRANSFERS, "ctrmill-transfer") as pool:
-        list(pool.map(transfer, names))

@@ -8,10 +8,8 @@ marker `_UNFINISHED`. Most callers need only `new_folder`.
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
@@ -19,7 +17,7 @@ import pyarrow as pa
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files, locks
-from ctrmill.formats.core.storage.folders import ROOM, TRANSFERS, WorkingCopy
+from ctrmill.formats.core.storage.folders import ROOM, WorkingCopy
 
 UNFINISHED = "_UNFINISHED"
 
@@ -102,18 +100,15 @@ class Publisher:
 def new_folder(location: files.Location, last: str | None = None, existing: Existing = "refuse") -> Iterator[str]:
     """Yield a local folder to fill, and `Publisher.publish` it as `location` if the block ends with no error."""
     publisher = Publisher(location)
-    remote, stage = files.is_uri(publisher.folder), files.join(publisher.stage, "files")
-    local = Path(tempfile.mkdtemp(prefix="ctrmill-") if remote else stage)
+    stage = WorkingCopy(files.join(publisher.stage, "files"))
     try:
-        with files.writing(str(local), ROOM) if remote else files.writing(publisher.folder):
-            local.mkdir(parents=True, exist_ok=True)
-            yield str(local)
-        found = filter(Path.is_file, local.rglob("*")) if remote else local.iterdir()
-        names = [path.relative_to(local).as_posix() for path in found]
-        if remote:
-            list(ordered_map(lambda name: files.copy(str(local / name), files.join(stage, name)), names, TRANSFERS))
-        publisher.publish({name: files.join(stage, name) for name in names}, existing, last)
+        with files.writing(str(stage.path), ROOM) if stage.is_remote else files.writing(publisher.folder):
+            stage.path.mkdir(parents=True, exist_ok=True)
+            yield str(stage.path)
+        stage.publish("")
+        names = stage.local_files("") if stage.is_remote else os.listdir(stage.path)
+        publisher.publish({name: files.join(stage.location, name) for name in names}, existing, last)
     finally:
-        shutil.rmtree(local, ignore_errors=True)
+        shutil.rmtree(stage.path, ignore_errors=True)
         with suppress(OSError):  # it would hide the error that ended the block
             publisher.clear()

@@ -36,11 +36,7 @@ def to_block(rows: RawRows, recipe: Recipe) -> Block:
 
 
 def _has_currency(column: cells.Column) -> bool:
-    if column.type != pa.string() and not pa.types.is_dictionary(column.type):
-        return False
-    whole = cells.unchunked(column)
-    values = whole.dictionary if pa.types.is_dictionary(whole.type) else whole
-    return bool(values.type == pa.string() and cells.without_currency(values) is not values)
+    return (texts := cells.texts_among(column)) is not None and cells.without_currency(texts) is not texts
 
 
 def _outcomes(rows: RawRows, recipe: Recipe) -> dict[str, pa.Array]:

@@ -1,6 +1,6 @@
 """Checks a log's first rows against the recipe: a wrong layout is refused, and a likely mistake gets a warning."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -41,24 +41,23 @@ class LogChecker:
         recipe, log, columns, lines = self.recipe, opened.log, opened.columns, opened.lines
         floats = () if log.source.reading.decimal else recipe.numeric.keys() - {*recipe.keys, *log.unmarked}
         log = replace(log, singles=_singles(log, recipe, columns), floats=frozenset(floats))
-        lists = _list_fields(recipe)
-        texts = {name: cells.trimmed(typed.texts(columns[name])) for name in columns if name not in lists}
         for name in recipe.labels if len(lines) >= ENOUGH_ROWS else ():
-            _check_label(log, recipe, name, texts[name], lines)
-        for name in opened.wanted.numbers:
+            _check_label(log, recipe, name, typed.stacked_texts([columns[name]]), lines)
+        for name in _columns_with(partial(_may_be_misread, log), columns, recipe.quantities):
+            texts, spelled = typed.stacked_texts([columns[name]]), arrays.item_type(columns[name].type)
             if name in log.unmarked:
-                decimals.refuse_thousands(log.path, name, texts[name], lines)
-            spelled = cells.may_need_decimal(arrays.item_type(columns[name].type))
-            if warning := _check_numbers(log, name, texts[name], lines, spelled):
+                decimals.refuse_thousands(log.path, name, texts, lines)
+            if warning := _check_numbers(log, name, texts, lines, cells.may_need_decimal(spelled)):
                 self.warnings.setdefault(f"unreadable:{name}", warning)
         for name in (name for group in recipe.times if group.parts for name in group.fields):
-            if warning := _check_times(log, recipe, name, columns[name], texts[name], lines):
+            if warning := _check_times(log, recipe, name, columns[name], lines):
                 self.warnings.setdefault(f"times:{name}", warning)
-        coded = [name for group in recipe.categories for name in group.fields] + list(recipe.keys)
-        if damaged := [name for name in coded if name in texts and cells.matches(texts[name], _SCIENTIFIC).any()]:
+        coded = dict.fromkeys([*(name for group in recipe.categories for name in group.fields), *recipe.keys])
+        singles = [name for name in coded if name in log.singles and not pa.types.is_primitive(columns[name].type)]
+        if damaged := _columns_with(partial(cells.matches, pattern=_SCIENTIFIC), columns, singles):
             self.warnings.setdefault(
                 "spreadsheet",
-                f"{log.path}: a spreadsheet seems to have turned values of {', '.join(dict.fromkeys(damaged))} into "
+                f"{log.path}: a spreadsheet seems to have turned values of {', '.join(damaged)} into "
                 "numbers such as 4.78E+59. They are read as they stand, and will not match the originals. Export the "
                 "log again.",
             )
@@ -95,15 +94,24 @@ def list_warnings(rule: Lists, name: str, items: pa.StringArray) -> Iterator[tup
         )
 
 
-def _list_fields(recipe: Recipe) -> set[str]:
-    return {*recipe.schema.lists, *recipe.schema.vector_names}
+def _columns_with(
+    test: Callable[[pa.StringArray], NDArray[np.bool_]], columns: Mapping[str, pa.Array], names: Sequence[str]
+) -> list[str]:
+    """Keep the `names` whose column has a cell that `test` marks. It is called once, on the text of all their cells."""
+    marked = test(typed.stacked_texts(columns[name] for name in names))
+    return [names[at] for at in np.unique(np.flatnonzero(marked) * len(names) // len(marked))]
+
+
+def _may_be_misread(log: Log, texts: pa.StringArray) -> NDArray[np.bool_]:
+    """Mark the cells that are no plain numbers, or whose point may stand between thousands."""
+    return np.isinf(cells.numbers(texts, log.source.reading.decimal)) | cells.matches(texts, r"\d\.\d{3}(\D|$)")
 
 
 def _singles(log: Log, recipe: Recipe, columns: Mapping[str, pa.Array]) -> frozenset[str]:
     """Find the columns that hold one value a row. One whose type the recipe cannot read raises a `DataError`."""
-    singles = set()
+    singles, lists = set(), {*recipe.schema.lists, *recipe.schema.vector_names}
     for name, column in columns.items():
-        several = name in _list_fields(recipe)
+        several = name in lists
         if not typed.is_plain(column.type) or (arrays.is_list(column.type) and not (several or _mostly_single(column))):
             member = next(iter(typed.members(column)), None)
             fix = f"Name a member, as in '{name}.{member}'" if member else "Flatten it"
@@ -145,11 +153,9 @@ def _check_label(log: Log, recipe: Recipe, name: str, column: pa.StringArray, li
         )
 
 
-def _check_times(
-    log: Log, recipe: Recipe, name: str, column: pa.Array, texts: pa.StringArray, lines: Sequence[int]
-) -> str | None:
-    """Refuses times that are not in the recipe's format, and warns of those that seem to be in another unit."""
-    expected = recipe.time_format(name)
+def _check_times(log: Log, recipe: Recipe, name: str, column: pa.Array, lines: Sequence[int]) -> str | None:
+    """Refuse times that are not in the recipe's format. Returns a warning if they seem to be in another unit."""
+    expected, texts = recipe.time_format(name), typed.stacked_texts([column])
     instants = expected.parse(column if pa.types.is_temporal(column.type) else texts, recipe.missing)
     bad, read = instants == times.UNREADABLE, instants > times.UNREADABLE
     place = partial(_first_cell, log, name, texts, lines)
@@ -158,6 +164,10 @@ def _check_times(
             f"{place(bad)}, and most of its values are not times in {expected.format or 'ISO 8601'}. Spell them so, "
             "or give their `format` in the recipe's [[times]]."
         )
+    try:
+        _ = expected.format or times.counts_from_zero(texts)
+    except ValueError as doubt:
+        return f"{log.path}: '{name}' {doubt}, as the `format` of its [[times]]. It is read as seconds since 1970."
     early = read & (instants > 0) & (instants < 365 * times.DAY * times.MICROS)
     if (expected.unit or times.MICROS) < times.MICROS and 2 * early.sum() > read.sum():
         return f"{place(early)}, which as {expected.format} is in 1970. Check the unit, the `format` of its [[times]]."
@@ -165,7 +175,7 @@ def _check_times(
 
 
 def _check_numbers(log: Log, name: str, column: pa.StringArray, lines: Sequence[int], spelled: bool) -> str | None:
-    """Refuses numbers that cannot be right, or gives a warning. Only `spelled` ones can have a decimal comma."""
+    """Refuse numbers that cannot be right, or return a warning. Only `spelled` ones can have a decimal comma."""
     decimal, place = log.source.reading.decimal, partial(_first_cell, log, name, column, lines)
     numbers = cells.numbers(column, decimal if spelled else None)
     bad, plain = np.isinf(numbers), np.isfinite(numbers).sum()

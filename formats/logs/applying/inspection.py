@@ -11,7 +11,7 @@ from ctrmill.formats.features import cells
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs import source
 from ctrmill.formats.logs.applying import checks
-from ctrmill.formats.logs.detecting.matching import Wanted
+from ctrmill.formats.logs.detecting.matching import WantedColumns
 from ctrmill.formats.logs.opening.frames import PathsOrFrame
 from ctrmill.formats.logs.opening.log import Log, Reading
 
@@ -38,13 +38,12 @@ def inspect_groups(groups: Sequence[source.Inputs], recipe: Recipe, reading: Rea
 def check_logs(found: source.Inputs, recipe: Recipe, reading: Reading) -> tuple[list[Log], dict[str, str]]:
     """Open and check each log. Returns the logs, and the warnings by topic, which it does not print."""
     read = recipe.unlabelled() if reading.unlabelled else recipe
-    weight = [read.weight] if read.weight else []
-    wanted = Wanted(
+    wanted = WantedColumns(
         read.inputs,
         recipe.columns,
         outcomes=(*recipe.outcomes, *([recipe.weight] if recipe.weight else [])),
         labels={name: partial(_not_labels, recipe, name) for name in recipe.labels},
-        numbers=(*read.numeric, *weight, *read.targets),
+        numbers=read.quantities,
         times=[recipe.time] if recipe.time and not recipe.time_format(recipe.time).format else [],
         plain_text=recipe.plain_text,
     )

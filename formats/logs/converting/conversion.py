@@ -29,7 +29,7 @@ def _cut(batch: Any, start: int, stop: int) -> Any:
     return batch.slice(start, stop) if isinstance(batch, Batch) else batch[start:stop]
 
 
-class _Cursor:
+class _RowCursor:
     """Reads all input parts as one sequence of rows, from row `start` on."""
 
     def __init__(self, sources: Sequence[InputPart], start: int, threads: int) -> None:
@@ -75,7 +75,7 @@ def reshard(
 
     def run(worker: int) -> list[R]:
         own = range(len(sizes) * worker // workers, len(sizes) * (worker + 1) // workers)
-        cursor = _Cursor(sources, starts[own.start], threads)
+        cursor = _RowCursor(sources, starts[own.start], threads)
         return [write(index, cursor.take(sizes[index], tick), threads) for index in own]
 
     with terminal.progress(title, total) as advance, ThreadPoolExecutor(workers) as pool:
@@ -89,6 +89,7 @@ def reshard(
 
 
 def warn_of_empty(format: str, rows: int, count: int, path: str) -> None:
+    """Warn if `count` parts of OFRecord are too many for the `rows`, so that some are empty."""
     if format == "ofrecord" and 0 < rows < count:
         terminal.log.warning(
             f"{path} has {rows} rows in {count} parts. OneFlow cannot read empty parts: ask for fewer."

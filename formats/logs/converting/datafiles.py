@@ -1,11 +1,11 @@
 """Reads files that have no manifest, with all their columns: parts from any writer, and any log that `source` opens."""
 
+import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from threading import Event
 
 import pyarrow as pa
@@ -44,7 +44,7 @@ class DataFile:
     codec: Codec | None = None
     schema: pa.Schema | None = None  # of text, if it is known
     log: Log | None = None  # of delimited text or JSON Lines
-    folders: pa.RecordBatch | None = None  # one row, of the columns that its partition folders give
+    folders: Mapping[str, pa.Scalar] = field(default_factory=dict)  # the columns that its partition folders give
 
     @property
     def path(self) -> str:
@@ -82,12 +82,8 @@ class DataFile:
             log.source, "delimited text" if log.source.is_delimited else "JSON Lines", None, log.schema, log
         )
 
-    def chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
-        """Its rows after the first `skip`, in the file's own types, with the partition columns added."""
-        for chunk in self._own_chunks(skip, threads):
-            yield chunk if self.folders is None else Chunk(chunk.rows, partial(self._with_folders, chunk))
-
-    def _own_chunks(self, skip: int, threads: int) -> Iterator[Chunk]:
+    def _chunks(self, skip: int = 0, threads: int = 1) -> Iterator[Chunk]:
+        """Its rows after the first `skip`, in the file's own columns and types."""
         if self.codec:
             with containers.unpacked(self.path, self.source.packing) as stream:
                 yield from self.codec.read_from(stream, self.path, self.schema, skip, threads)
@@ -95,40 +91,31 @@ class DataFile:
             batches = _rows(self.log) if self.log else typed_files.batches(self.source, slice(None), None, CHUNK_ROWS)
             yield from skip_rows((Chunk(len(batch), batch.slice) for batch in batches), skip)
 
-    def _from_folders(self, own: pa.Schema) -> list[pa.Field]:
-        """The partition columns that the file has no column of its own for."""
-        return [] if self.folders is None else [each for each in self.folders.schema if each.name not in own.names]
-
-    def _with_folders(self, chunk: Chunk) -> pa.RecordBatch:
-        assert self.folders is not None
-        batch = chunk.decode()
-        for added in self._from_folders(batch.schema):
-            batch = batch.append_column(added, pa.repeat(self.folders[added.name][0], len(batch)))
+    def _with_folders(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Add the partition columns that the file has no column of its own for."""
+        for name, value in self.folders.items():
+            batch = batch if name in batch.schema.names else batch.append_column(name, pa.repeat(value, len(batch)))
         return batch
 
-    def declared(self) -> tuple[pa.Schema | None, int | None]:
-        """Its schema and its number of rows. Each is None if only reading the rows would tell it."""
-        own, rows = self.schema, None
-        if self.format in ("parquet", "orc"):
-            with typed_files.opened(self.source) as file:
-                own, rows = columns.distinct(file.schema(), self.path), file.count(range(len(file.sizes())))
-        return None if own is None else pa.schema([*own, *self._from_folders(own)]), rows
-
-    def survey(self, infer: bool, threads: int, stop: Event) -> tuple[pa.Schema, int]:
-        """Count its rows, and `infer` its schema from all of them if it declares none. Setting `stop` ends it."""
-        schema, rows = self.declared()
-        if schema is not None and rows is not None:
-            return schema, rows
+    def survey(self, infer: bool, threads: int, stop: Event, most: float = math.inf) -> tuple[pa.Schema, int]:
+        """Count its rows, until there are `most`, and `infer` its schema if it states none. Setting `stop` ends it."""
+        schema, rows = self.schema or pa.schema([]), 0
 
         def look(chunk: Chunk) -> tuple[pa.Schema, int]:
-            return inference.observe(chunk.decode()) if infer and schema is None else pa.schema([]), chunk.rows
+            return inference.observe(chunk.decode()) if infer and self.schema is None else pa.schema([]), chunk.rows
 
-        merged, rows = schema or pa.schema([]), 0
-        for seen, count in ordered_map(look, self.chunks(), threads):
-            if stop.is_set():
-                raise CancelledError
-            merged, rows = inference.merge(merged, seen, self.path) if infer else merged, rows + count
-        return merged, rows
+        if self.format in ("parquet", "orc"):
+            with typed_files.opened(self.source) as file:
+                schema, rows = columns.distinct(file.schema, self.path), file.count(range(len(file.sizes)))
+        else:
+            for seen, count in ordered_map(look, self._chunks(), threads):
+                if stop.is_set():
+                    raise CancelledError
+                schema, rows = inference.merge(schema, seen, self.path), rows + count
+                if rows >= most:
+                    break
+        added = [(name, value.type) for name, value in self.folders.items() if name not in schema.names]
+        return pa.schema([*schema, *added]) if schema or rows else schema, rows
 
     def read(
         self, schema: pa.Schema, lossy: bool = False, threads: int = 1, skip: int = 0, select: bool = False
@@ -136,13 +123,13 @@ class DataFile:
         """Its rows after the first `skip`, cast to `schema`. Other columns are an error, unless `select` or `lossy`."""
 
         def decode(chunk: Chunk) -> pa.RecordBatch:
-            batch = chunk.decode()
+            batch = self._with_folders(chunk.decode())
             if not (lossy or select):
                 columns.refuse_others(batch, schema, self.path)
             return columns.conform(batch, schema, self.path, lossy)
 
         file = replace(self, codec=CODECS["text"]) if lossy and self.codec is _OTHERS_TEXT else self
-        return ordered_map(decode, file.chunks(skip, threads), threads)
+        return ordered_map(decode, file._chunks(skip, threads), threads)
 
 
 def _is_text_part(head: bytes, schema: pa.Schema | None) -> bool:
@@ -176,15 +163,14 @@ def _find(path: str, where: str | None) -> list[Found]:
     return found
 
 
-def _partition_rows(found: Sequence[str], top: str) -> list[pa.RecordBatch | None]:
-    """For each file, a row of its partition columns, or None. One is int64 if that loses nothing, or else text."""
+def _partition_columns(found: Sequence[str], top: str) -> dict[str, pa.Array]:
+    """Each partition column, with a value for each file. It is int64 if that loses nothing, or else text."""
     rows, table = [partitions.values(path, top) for path in found], {}
     for name in partitions.names(found, top):
         texts = pa.array([row.get(name) for row in rows], pa.string())
         whole = pc.all(pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,17})$")).as_py()
         table[name] = texts.cast(pa.int64()) if whole else texts
-    batch = pa.record_batch(table)
-    return [batch.take([index]) if table else None for index in range(len(found))]
+    return table
 
 
 def open_files(
@@ -202,14 +188,13 @@ def open_files(
     """
     paths = list(paths)
     found, top = [each for path in paths for each in _find(path, reading.where)], top_folder(paths)
-    if not repeats:
-        (found,) = twins.once([found], lambda each: (each, tuple(partitions.values(str(each), top).items())))
-    folders = _partition_rows([each if isinstance(each, str) else "" for each in found], top)
+    found = found if repeats else twins.distinct(found)
+    folders = _partition_columns([each if isinstance(each, str) else "" for each in found], top)
+    own = schema and pa.schema([each for each in schema if each.name not in folders])
 
     def at(index: int) -> DataFile:
-        row = folders[index]
-        own = schema and pa.schema([each for each in schema if row is None or each.name not in row.schema.names])
-        return replace(DataFile.at(found[index], own, reading, most_bytes), folders=row)
+        values = {name: column[index] for name, column in folders.items()}
+        return replace(DataFile.at(found[index], own, reading, most_bytes), folders=values)
 
     opened = list(ordered_map(at, range(len(found)), pa.io_thread_count()))
     format = format or format_of(opened)
@@ -224,12 +209,17 @@ def format_of(parts: list[DataFile]) -> str | None:
     return next((file.format for file in parts if file.format), None)
 
 
-def survey(parts: list[DataFile], schema: pa.Schema | None = None) -> tuple[pa.Schema, list[int]]:
-    """The schema that holds all `parts`, unless it is given, and the number of rows in each."""
-    workers, stop = min(pa.cpu_count(), len(parts)), Event()
-    surveys = ordered_map(lambda f: f.survey(schema is None, pa.cpu_count() // workers, stop), parts, workers, stop)
+def survey(
+    parts: list[DataFile], schema: pa.Schema | None = None, most: float = math.inf
+) -> tuple[pa.Schema, list[int]]:
+    """Infer the schema that holds all `parts`, unless it is given, and count each one's rows, up to `most` in all."""
+    cores = pa.cpu_count() if most == math.inf else 1  # so that nothing is read ahead
+    workers, stop = min(cores, len(parts)), Event()
+    surveys = ordered_map(lambda file: file.survey(schema is None, cores // workers, stop, most), parts, workers, stop)
     merged, rows = pa.schema([]), []
     for file, (seen, count) in zip(parts, surveys, strict=True):
         merged = inference.merge(merged, seen, file.path) if schema is None else schema
         rows.append(count)
+        if (most := most - count) <= 0:
+            break
     return merged, rows

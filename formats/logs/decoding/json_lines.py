@@ -56,9 +56,10 @@ def is_whole_table(line: bytes) -> bool:
     return by_columns or (isinstance(found.get("data"), list) and bool({"columns", "schema"} & set(found)))
 
 
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, float):  # as `cells.text` spells it
-        return None if value != value else str(int(value)) if value.is_integer() else repr(value)
+def as_text(value: Any) -> str | None:
+    """Spell a parsed value as `cells.text` would: 7.0 as 7, and NaN as missing. A list or an object stays JSON."""
+    if isinstance(value, float):
+        return None if value != value else str(int(value) if value.is_integer() and abs(value) < 2**63 else value)
     return value if value is None or type(value) is str else str(value) if type(value) is int else json.dumps(value)
 
 
@@ -68,7 +69,7 @@ def _scalars(values: list[Any]) -> pa.Array:
     if not kinds & {dict, list} and (len(kinds) <= 1 or kinds == {int, float}):
         with suppress(OverflowError, pa.ArrowInvalid):  # a whole number that the type cannot hold
             return pa.array(values)
-    return pa.array(list(map(_as_text, values)), pa.string())
+    return pa.array(list(map(as_text, values)), pa.string())
 
 
 def _mostly_nested(values: list[Any], kinds: Any) -> bool:

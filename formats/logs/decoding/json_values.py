@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
+from ctrmill.formats.logs.decoding.json_lines import MAX_DEPTH, as_text
 
 MAX_TEXT_BYTES = 1 << 16
 MAX_LIST_ITEMS = 10_000
 MAX_CELLS = 2_000_000  # rows × fields; or rows × the items of the longest list
-MAX_FIELDS, MAX_DEPTH = 2000, 8
+MAX_FIELDS = 2000
 MAX_REPEATED_BYTES = 64 << 20
 
 
@@ -24,6 +25,7 @@ class LimitError(DataError):
 
 
 def limit(what: str, size: int, most: int) -> None:
+    """Raise a `LimitError` that starts with `what`, if `size` is over `most`."""
     if size > most:
         raise LimitError(f"{what}: {size:,} is over the limit of {most:,}.")
 
@@ -38,14 +40,6 @@ def refuse(name: str, values: pa.Array, bad: np.ndarray, rule: str) -> None:
     """Raise a `DataError` for the first of the values that the mask `bad` marks. `rule` is such as "must be a time"."""
     if bad.any():
         raise DataError(f"'{name}' {rule}, and is {values[int(bad.argmax())].as_py()!r:.60}.")
-
-
-def _text(value: object) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    if value != value:  # NaN, as a binary tensor may hold
-        return None
-    return str(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value).lower()
 
 
 @dataclass
@@ -73,7 +67,7 @@ def column_of(name: str, values: Sequence[Any], size: Size, depth: int = 0) -> p
     if not kinds:
         return pa.nulls(len(values))
     if kinds.isdisjoint((list, dict)):
-        texts = pa.array(values if kinds == {str} else list(map(_text, values)), pa.string())
+        texts = pa.array(values if kinds == {str} else list(map(as_text, values)), pa.string())
         limit(f"The bytes of a value of '{name}'", np.diff(arrays.string_offsets(texts)).max(), MAX_TEXT_BYTES)
         return texts
     limit(f"The depth of '{name}'", depth + 1, MAX_DEPTH)

@@ -6,6 +6,7 @@ list, and `hist.item` is the list of the members `item` in a list of structs.
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +33,7 @@ def is_plain(kind: pa.DataType) -> bool:
 
 
 def lengths(lists: pa.Array) -> NDArray[np.int64]:
+    """The number of items in each list, with 0 for a null."""
     return np.diff(arrays.split_lists(lists)[1])
 
 
@@ -71,7 +73,8 @@ def members(stored: pa.Array, wanted: Iterable[str] = ()) -> dict[str, pa.Array]
 
 def inner_names(batch: pa.RecordBatch, wanted: Collection[str]) -> Iterator[str]:
     """The names that reach inside its columns: members, the `wanted` keys of maps, and items of lists of one length."""
-    for name, stored in zip(batch.schema.names, map(_unwrapped, batch.columns), strict=True):
+    nested = (at for at, kind in enumerate(batch.schema.types) if not (pa.types.is_primitive(kind) or kind in _BYTES))
+    for name, stored in ((batch.schema.field(at).name, _unwrapped(batch[at])) for at in nested):
         keys = [each.removeprefix(f"{name}.") for each in wanted if each.startswith(f"{name}.")]
         if inner := members(stored, keys) if keys or not pa.types.is_map(stored.type) else {}:
             named = pa.record_batch({f"{name}.{key}": own for key, own in inner.items()})
@@ -175,6 +178,12 @@ def texts(stored: pa.Array) -> pa.StringArray:
         return cells.flat_text(as_utf8(stored)[0])
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return pa.repeat("", len(stored))
+
+
+def stacked_texts(columns: Iterable[pa.Array]) -> pa.StringArray:
+    """The trimmed `texts` of some columns, end to end. On a few rows, one call for all is far quicker than one each."""
+    runs = (texts(pa.concat_arrays(list(run))) for _, run in groupby(columns, lambda column: column.type))
+    return cells.trimmed(pa.chunked_array(runs, pa.string()))
 
 
 def plain_columns(batch: pa.RecordBatch, log: Log, verdicts: Verdicts) -> dict[str, pa.Array]:

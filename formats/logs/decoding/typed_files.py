@@ -5,17 +5,16 @@ A typed log is a series of groups that can each be read alone: row groups, strip
 
 import shutil
 import tempfile
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.decoding import typed
-from ctrmill.formats.logs.finding.table_file import TableFile
 from ctrmill.formats.logs.opening import containers
 from ctrmill.formats.logs.opening.lines import CHUNK_BYTES
 from ctrmill.formats.logs.opening.log import LogFile
@@ -30,138 +29,69 @@ def _slices(batch: Any, rows: int) -> Iterator[Any]:
     return (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
-class TypedFile(ABC):
-    """An open typed log."""
+@dataclass(frozen=True)
+class TypedFile:
+    """An open typed log. A format is one function that returns it, and one branch of `opened`."""
 
-    @abstractmethod
-    def sizes(self) -> tuple[int, ...]:
-        """About how many bytes each group takes once it is unpacked."""
-
-    @abstractmethod
-    def count(self, groups: range) -> int:
-        """The rows of these groups."""
-
-    @abstractmethod
-    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        """At most so many `rows` at a time, with all columns, or at least those that `names` are taken from."""
-
-    @abstractmethod
-    def schema(self) -> pa.Schema:
-        """Its columns, as far as they are known without reading rows."""
+    schema: pa.Schema  # its columns, as far as they are known without reading rows
+    sizes: tuple[int, ...]  # about how many bytes each group takes once it is unpacked
+    count: Callable[[range], int]  # the rows of these groups
+    # Takes the rows of a batch, some groups, and the columns that are needed, or None for all.
+    read: Callable[[int, list[int], list[str] | None], Iterator[pa.RecordBatch]]
 
     def head(self, rows: int) -> pa.RecordBatch:
         """Its first rows. There are fewer if its columns change before then, as those of records may."""
         found: list[pa.RecordBatch] = []
-        for batch in filter(len, self.batches(range(len(self.sizes())), None, rows)):
+        for batch in filter(len, self.read(rows, list(range(len(self.sizes))), None)):
             if found and not batch.schema.equals(found[0].schema):
                 break
             found.append(batch)
             if sum(map(len, found)) >= rows or sum(each.nbytes for each in found) >= HEAD_BYTES:
                 break
         if not found:
-            return pa.RecordBatch.from_pylist([], self.schema())
+            return pa.RecordBatch.from_pylist([], self.schema)
         return (pa.concat_batches(found) if found[1:] else found[0])[:rows]
 
 
-@dataclass
-class _Parquet(TypedFile):
-    file: Any
-
-    def sizes(self) -> tuple[int, ...]:
-        groups = map(self.file.metadata.row_group, range(self.file.num_row_groups))
-        # Repeated values are stored once, so the stored size alone would say too little of the work.
-        return tuple(max(group.total_byte_size, 6 * group.num_rows * len(self.file.schema_arrow)) for group in groups)
-
-    def count(self, groups: range) -> int:
-        return sum(self.file.metadata.row_group(group).num_rows for group in groups)
-
-    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        if groups:
-            stored = typed.top_columns(names, self.file.schema_arrow.names) if names else None
-            yield from parquet.batches_of(self.file, rows, list(groups), stored)
-
-    def schema(self) -> pa.Schema:
-        return parquet.schema_of(self.file)
+def _parquet(source: LogFile, file: Any) -> TypedFile:
+    """A Parquet file. That of a Delta or Iceberg table gives its live rows, in the table's columns."""
+    groups, width = list(map(file.metadata.row_group, range(file.num_row_groups))), len(file.schema_arrow)
+    # Repeated values are stored once, so the stored size alone would say too little of the work.
+    sizes = tuple(max(group.total_byte_size, 6 * group.num_rows * width) for group in groups)
+    if live := source.table_file:
+        return TypedFile(live.schema, sizes, partial(live.count, file), partial(live.batches, file))
+    read = partial(parquet.batches_of, file) if groups else lambda *_: iter(())
+    return TypedFile(parquet.schema_of(file), sizes, lambda own: sum(groups[at].num_rows for at in own), read)
 
 
-@dataclass
-class _OfTable(_Parquet):
-    """The live rows of a Delta or Iceberg table's file, in the table's columns."""
+def _orc(file: Any) -> TypedFile:
+    def read(rows: int, groups: Sequence[int], names: list[str] | None) -> Iterator[pa.RecordBatch]:
+        return (batch for group in groups for batch in _slices(file.read_stripe(group, names), rows))
 
-    live: TableFile
+    def count(groups: range) -> int:
+        whole = len(groups) == file.nstripes
+        return int(file.nrows) if whole else sum(map(len, read(BLOCK_ROWS, groups, file.schema.names[:1])))
 
-    def count(self, groups: range) -> int:
-        return self.live.count(self.file, groups)
-
-    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        return self.live.batches(self.file, rows, groups, names and typed.top_columns(names, self.schema().names))
-
-    def schema(self) -> pa.Schema:
-        return self.live.schema
+    sizes = (6 * file.nrows * len(file.schema) // (file.nstripes or 1),) * file.nstripes
+    return TypedFile(file.schema, sizes, count, read)
 
 
-@dataclass
-class _Orc(TypedFile):
-    file: Any
-
-    def sizes(self) -> tuple[int, ...]:
-        stripes: int = self.file.nstripes
-        return (6 * int(self.file.nrows) * len(self.file.schema) // (stripes or 1),) * stripes
-
-    def count(self, groups: range) -> int:
-        if len(groups) == self.file.nstripes:
-            return int(self.file.nrows)
-        return sum(len(self.file.read_stripe(group, self.file.schema.names[:1])) for group in groups)
-
-    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        stored = names and typed.top_columns(names, self.file.schema.names)
-        for group in groups:
-            yield from _slices(self.file.read_stripe(group, stored), rows)
-
-    def schema(self) -> pa.Schema:
-        return self.file.schema
-
-
-@dataclass
-class _Records(TypedFile):
+def _records(source: LogFile, stream: Any) -> TypedFile:
     """TFRecord or OFRecord. Every feature is decoded as a list, and a batch has only those that its records hold."""
+    chunks = CODECS[source.format].read(stream, source.path, None)
 
-    source: LogFile
-    stream: Any
+    def read(rows: int, *_: object) -> Iterator[pa.RecordBatch]:
+        return (batch for chunk in chunks for batch in _slices(typed.of_records(chunk.decode()), rows))
 
-    def _chunks(self) -> Iterator[Any]:
-        return CODECS[self.source.format].read(self.stream, self.source.path, None)
-
-    def sizes(self) -> tuple[int, ...]:
-        return (self.source.size,)
-
-    def count(self, groups: range) -> int:
-        return sum(chunk.rows for chunk in self._chunks())
-
-    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        for chunk in self._chunks():
-            yield from _slices(typed.of_records(chunk.decode()), rows)
-
-    def schema(self) -> pa.Schema:
-        return pa.schema([])
+    return TypedFile(pa.schema([]), (source.size,), lambda _: sum(chunk.rows for chunk in chunks), read)
 
 
-@dataclass
-class _InMemory(TypedFile):
-    table: pa.Table
+def _in_memory(source: LogFile, table: pa.Table) -> TypedFile:
+    def read(rows: int, _: object, names: list[str] | None) -> Iterator[pa.RecordBatch]:
+        parts = _slices(table if names is None else table.select(names), rows)
+        return (batch for part in parts for batch in part.combine_chunks().to_batches())
 
-    def sizes(self) -> tuple[int, ...]:
-        return (self.table.nbytes,)
-
-    def count(self, groups: range) -> int:
-        return len(self.table)
-
-    def batches(self, groups: range, names: Sequence[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        table = self.table.select(typed.top_columns(names, self.table.column_names)) if names else self.table
-        return (batch for part in _slices(table, rows) for batch in part.combine_chunks().to_batches())
-
-    def schema(self) -> pa.Schema:
-        return self.table.schema
+    return TypedFile(table.schema, (source.size,), lambda _: len(table), read)
 
 
 @contextmanager
@@ -181,22 +111,23 @@ def _seekable(source: LogFile) -> Iterator[pa.NativeFile]:
 def opened(source: LogFile) -> Iterator[TypedFile]:
     """Open a typed log. Errors in the block name the file."""
     if source.table is not None:
-        yield _InMemory(source.table)
+        yield _in_memory(source, source.table)
     elif source.format == "parquet":
         with _seekable(source) as file, parquet.opened(file, source.path, CHUNK_BYTES) as stored:
-            yield _OfTable(stored, source.table_file) if source.table_file else _Parquet(stored)
+            yield _parquet(source, stored)
     elif source.format == "orc":
         from pyarrow import orc
 
         with _seekable(source) as file, parquet.explaining_errors(source.path, "ORC"):
-            yield _Orc(orc.ORCFile(file))
+            yield _orc(orc.ORCFile(file))
     else:
         with containers.unpacked(source.path, source.packing) as stream:
-            yield _Records(source, stream)
+            yield _records(source, stream)
 
 
 def batches(source: LogFile, groups: slice, names: Sequence[str] | None, rows: int = 0) -> Iterator[pa.RecordBatch]:
     """Read some groups, with all columns or those that `names` are in, at most `rows` or `BLOCK_ROWS` at a time."""
     rows = rows or min(BLOCK_CELLS // max(len(names or ()), 1), BLOCK_ROWS)
     with opened(source) as file:
-        yield from file.batches(range(len(file.sizes()))[groups], names, rows)
+        stored = typed.top_columns(names, file.schema.names) if names else None
+        yield from file.read(rows, list(range(len(file.sizes))[groups]), stored)

@@ -1,7 +1,6 @@
 """Keeps track of which rows are kept, and why each other is rejected."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -14,24 +13,18 @@ MAX_BAD_ROWS = 100_000  # in one block, if they are also most of it
 Faults = list[tuple[str, NDArray[np.bool_]]]  # each a reason, and a mask of the rows that it holds for
 
 
-@dataclass
-class _Block:
-    rows: int
-    bad: int = 0
-
-
 class Verdicts:
     """Which of some consecutive rows of a log are kept, and which rejected, each with the first reason found."""
 
-    def __init__(self, path: str, lines: NDArray[np.int64], block: _Block | None = None) -> None:
+    def __init__(self, path: str, lines: NDArray[np.int64], block: "Verdicts | None" = None) -> None:
         self.path, self.lines = path, lines  # each row's line number. In a typed log, rows count from 1
         self.kept = np.arange(len(lines))
         self._rejected: list[pa.RecordBatch] = []
-        self._block = block or _Block(len(lines))
+        self._block, self._bad = block, 0  # the block that these rows are a part of, if any
 
     def part(self, start: int, stop: int) -> "Verdicts":
         """New verdicts for a range of these rows. Its bad rows count towards the limit of the whole."""
-        return Verdicts(self.path, self.lines[start:stop], self._block)
+        return Verdicts(self.path, self.lines[start:stop], self)
 
     def reject(self, bad: NDArray[np.bool_], reason: str | Callable[[int | None], pa.StringArray]) -> None:
         """Reject the rows that `bad` marks among those still kept. Raises a `DataError` past `MAX_BAD_ROWS`.
@@ -41,8 +34,9 @@ class Verdicts:
         places = self.kept[bad]
         if not len(places):
             return
-        self._block.bad += len(places)
-        if self._block.bad > max(MAX_BAD_ROWS, self._block.rows // 2):
+        block = self._block or self
+        block._bad += len(places)
+        if block._bad > max(MAX_BAD_ROWS, len(block.lines) // 2):
             raise DataError(
                 f"{self.path}, line {self.lines[places[0]]}: {reason if isinstance(reason, str) else reason(1)[0]}. "
                 f"Most rows near it are bad, and over {MAX_BAD_ROWS:,}, the limit. Mend or remove that part of the log."

@@ -12,7 +12,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.groups import MAX_COLUMNS
 from ctrmill.formats.logs.decoding import common_types, json_lines, typed, typed_files
 from ctrmill.formats.logs.detecting import layout
-from ctrmill.formats.logs.detecting.matching import TYPED, Wanted, name_key
+from ctrmill.formats.logs.detecting.matching import TYPED, WantedColumns, name_key
 from ctrmill.formats.logs.detecting.sample import Sample, take_sample
 from ctrmill.formats.logs.finding.table_file import Found
 from ctrmill.formats.logs.opening import lines
@@ -23,6 +23,7 @@ GUESS_ROWS = 2000
 
 
 def no_columns(source: LogFile) -> DataError:
+    """Make the error for a log in which no table was found."""
     fix = "Check the file, or pass --separator" if source.is_delimited else "Check it"
     return DataError(f"{source.path} has no rows of two or more columns. {fix}.")
 
@@ -51,7 +52,7 @@ def guessed_sample(log: Found | Frame, reading: Reading) -> Sample:
     return take_sample(log, replace(reading, header="yes" if named else "no"), GUESS_ROWS, layout.looks_like_names)
 
 
-def all_columns(samples: Sequence[Sample], folders: Sequence[str], needed: Collection[str] = ()) -> Wanted:
+def all_columns(samples: Sequence[Sample], folders: Sequence[str], needed: Collection[str] = ()) -> WantedColumns:
     """Ask for all the samples' columns, the partitions in `folders`, and the `needed` names that reach inside columns.
 
     A column takes the spelling of a `needed` name that matches it. Unnamed ones are column1, column2 and so on.
@@ -64,7 +65,7 @@ def all_columns(samples: Sequence[Sample], folders: Sequence[str], needed: Colle
     spelled = {name_key(name): name for name in needed if name not in (*names, *inner)}
     names = [spelled.get(name_key(name), name) for name in names]
     wanted = tuple(name for name in dict.fromkeys([*names, *inner]) if name != "_")
-    return Wanted(wanted, tuple(names) if _is_unnamed(first) else ())
+    return WantedColumns(wanted, tuple(names) if _is_unnamed(first) else ())
 
 
 def _is_unnamed(sample: Sample) -> bool:

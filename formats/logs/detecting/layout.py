@@ -41,8 +41,11 @@ def split(line: str, separator: str, quoted: bool) -> Row:
     return line.split(separator)
 
 
-def guess_separator(rows_at: Callable[[str], Sequence[Row]], is_header: IsHeader) -> str:
-    """Choose the character at which `rows_at` gives a header, and rows of one width. A space counts for less."""
+def guess_separator(texts: Sequence[str], rows_at: Callable[[str], Sequence[Row]], is_header: IsHeader) -> str:
+    """Choose the character at which the lines `texts` give a header, and rows of one width. A space counts for less.
+
+    `rows_at` splits those lines at a character.
+    """
 
     def evidence(mark: str) -> tuple[bool, float, bool, int]:
         rows = rows_at(mark)
@@ -54,7 +57,8 @@ def guess_separator(rows_at: Callable[[str], Sequence[Row]], is_header: IsHeader
         headed = any(is_header(row) and not any(_holds_separator(cell, mark) for cell in row) for row in top)
         return headed, round(times / len(rows), 1) * (0.5 if mark == " " else 1), mark in _NEVER_IN_CELLS, width
 
-    return max(_SEPARATORS, key=evidence)
+    present = [mark for mark in _SEPARATORS if any(mark in line for line in texts)]
+    return present[0] if len(present) == 1 else max(dict.fromkeys(["\t", *present]), key=evidence)
 
 
 def _holds_separator(name: str, mark: str) -> bool:
@@ -68,7 +72,7 @@ def guess_quoted(texts: Sequence[str], mark: str, reading: Reading) -> bool:
     if reading.quotes or mark not in _NEVER_IN_CELLS:
         return reading.quotes != "no"
     enclosed = re.compile(f"(?:^|{mark}){lines.QUOTED}(?:{mark}|\r?$)")
-    marked = [bool(enclosed.search(line)) for line in texts]
+    marked = [bool('"' in line and enclosed.search(line)) for line in texts]
     return len(marked) > 1 and sum(marked) >= max(2, len(marked) / 2)
 
 

@@ -32,11 +32,13 @@ UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --
 
 def name_key(name: str) -> str:
     """A column's name, normalised for matching: with no case, accents, punctuation or type suffix."""
+    if name.isascii() and name.isalnum():
+        return name.lower()
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", TYPED.sub("", name)).casefold()) or name.strip()
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedColumns:
     """The columns to read from a log, with optional hints for detecting its header, column order and formats."""
 
     names: tuple[str, ...]  # the columns to read
@@ -58,7 +60,7 @@ class Wanted:
         return 2 * named > min(len(row), read) + (len(row) == 1 < len(self._known)) or is_generic_header(row)
 
 
-def match(sample: Sample, wanted: Wanted) -> Log:
+def match(sample: Sample, wanted: WantedColumns) -> Log:
     """Return a `Log` that says which column of the sampled file, or which partition folder, has each wanted name.
 
     Raises `DataError` if a name is absent or repeated, or if the rows have the wrong number of cells.
@@ -98,7 +100,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(f"'{name:.40}'" for name in names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
 
 
-def _by_name(sample: Sample, header: Row, wanted: Wanted, elsewhere: Collection[str]) -> list[str]:
+def _by_name(sample: Sample, header: Row, wanted: WantedColumns, elsewhere: Collection[str]) -> list[str]:
     """Each column's name, from the header, as `wanted` spells it. The names in `elsewhere` need not be there."""
     path, skip = sample.source.path, sample.source.reading.skip_columns
     names = [name.strip() for name in header]
@@ -148,13 +150,13 @@ def _check_trimmed(sample: Sample, width: int) -> None:
         )
 
 
-def _label_share(sample: Sample, names: Sequence[str], wanted: Wanted) -> float:
+def _label_share(sample: Sample, names: Sequence[str], wanted: WantedColumns) -> float:
     """The share of rows that hold labels where these names put them."""
     valid = [~bad(sample.column(names.index(name))) for name, bad in wanted.labels.items() if name in names]
     return float(np.all(valid, axis=0).mean()) if valid and sample.line_numbers else 1.0
 
 
-def _by_position(sample: Sample, wanted: Wanted, folders: Collection[str]) -> list[str]:
+def _by_position(sample: Sample, wanted: WantedColumns, folders: Collection[str]) -> list[str]:
     """Each column's name, from the order in --columns or in `wanted`, and "" for one to skip."""
     path, reading = sample.source.path, sample.source.reading
     order = reading.names or wanted.order
@@ -190,7 +192,7 @@ def _by_position(sample: Sample, wanted: Wanted, folders: Collection[str]) -> li
     raise DataError(f"{path} has {width} fields a row, and {len(names)} are expected. {_advice(sample, names, wanted)}")
 
 
-def _advice(sample: Sample, names: list[str], wanted: Wanted) -> str:
+def _advice(sample: Sample, names: list[str], wanted: WantedColumns) -> str:
     """The likeliest fix for rows that have another number of cells than `names`."""
     extra = sample.width - len(names)
     if extra > 0 and _label_share(sample, [""] * extra + names, wanted) > 0.9:
@@ -203,14 +205,19 @@ def _advice(sample: Sample, names: list[str], wanted: Wanted) -> str:
     return f"{_FIT}, and --separator; or name the columns with --columns."
 
 
-def _check_first_row(sample: Sample, names: list[str], wanted: Wanted) -> None:
+def _check_first_row(sample: Sample, names: list[str], wanted: WantedColumns) -> None:
     """Refuse a first row that looks like a header with other names than the recipe's: the order may differ too."""
     if sample.header is not None or sample.source.reading.header or len(sample.rows[0]) != len(names):
         return
     first = dict(zip(names, sample.rows[0], strict=True))
-    good = {name for name, bad in wanted.labels.items() if name in first and not bad(pa.array([first[name]]))[0]}
-    typed = [cell for name, cell in first.items() if name in {*wanted.outcomes, *wanted.numbers} - good]
-    if len(typed) > 1 and all(re.match(r"\s*[^\W\d]", cell) and cell not in cells.NULLS for cell in typed):
+    typed = first.keys() & {*wanted.outcomes, *wanted.numbers}
+    words = {name for name in typed if re.match(r"\s*[^\W\d]", first[name]) and first[name] not in cells.NULLS}
+    good = {
+        name
+        for name in wanted.labels
+        if words and name in typed and not wanted.labels[name](pa.array([first[name]]))[0]
+    }
+    if len(others := typed - good) > 1 and others <= words:
         raise DataError(
             f"{sample.source.path} starts with names that are not the recipe's: {_some(sample.rows[0])}. If its "
             "columns are in the recipe's order, pass --header yes; if not, also name them with --columns."

@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
@@ -36,7 +39,6 @@ class Sample:
     rows: list[Row]
     line_numbers: list[int]
     table: pa.RecordBatch | None = None
-    sparse: str | None = None  # the name of a format such as LIBSVM, if the text looks like one
 
     @cached_property
     def width(self) -> int:
@@ -48,17 +50,23 @@ class Sample:
         """The names that reach inside its columns: see `typed.inner_names`."""
         return [] if self.table is None else list(typed.inner_names(self.table, wanted))
 
+    @cached_property
+    def _cells(self) -> tuple[pa.StringArray, NDArray[np.int64]]:
+        """The trimmed cells of all `rows` end to end, and then an empty one; and the offset of each row."""
+        offsets = arrays.offsets_of(np.array(list(map(len, self.rows)), np.int64))
+        return cells.trimmed(pa.array([*chain.from_iterable(self.rows), ""], pa.string())), offsets
+
     def column(self, index: int) -> pa.StringArray:
         """One column as trimmed text."""
         if self.table is not None:
             return cells.trimmed(typed.texts(typed.column(self.table, self.table.schema.names[index])))
-        return cells.trimmed(pa.array([row[index] if index < len(row) else "" for row in self.rows], pa.string()))
+        values, offsets = self._cells
+        return values.take(np.where(offsets[:-1] + index < offsets[1:], offsets[:-1] + index, offsets[-1]))
 
     def only(self, widths: range) -> "Sample":
         """This sample, without the rows of delimited text that have another number of cells."""
-        if self.table is not None:
+        if len(kept := [index for index, row in enumerate(self.rows) if len(row) in widths]) == len(self.rows):
             return self
-        kept = [index for index, row in enumerate(self.rows) if len(row) in widths]
         return replace(self, rows=[self.rows[at] for at in kept], line_numbers=[self.line_numbers[at] for at in kept])
 
     def with_fields(self, fields: pa.Schema) -> "Sample":
@@ -76,9 +84,10 @@ class Sample:
 
     def refuse_sparse(self) -> None:
         """Raise a `DataError` that names the format, if the text is in one such as LIBSVM."""
-        if self.sparse:
+        texts = [] if self.source.reading.separator else [self.source.separator.join(row) for row in self.rows[:100]]
+        if sparse := layout.sparse_format(texts):
             raise DataError(
-                f"{self.source.path} is in the format of {self.sparse}, which is not read. Save it with one column "
+                f"{self.source.path} is in the format of {sparse}, which is not read. Save it with one column "
                 "for each field; or, to take its cells as they stand, pass --separator ' '."
             )
 
@@ -123,10 +132,10 @@ def take_sample(
     for what, start in _NOT_READ.items():
         if re.match(start, "".join(texts[:3])):
             raise DataError(f"{log} is {what}.")
-    separator = reading.separator or layout.guess_separator(partial(_whole_rows, source, texts[:100]), is_header)
+    rows_at = partial(_whole_rows, source, texts[:100])
+    separator = reading.separator or layout.guess_separator(texts[:100], rows_at, is_header)
     source = replace(source, separator=separator, quoted=layout.guess_quoted(texts, separator, reading))
-    sparse = None if reading.separator else layout.sparse_format(texts[:100])
-    return replace(_below_header(source, data, final, count, is_header), sparse=sparse)
+    return _below_header(source, data, final, count, is_header)
 
 
 def _whole_rows(source: LogFile, texts: list[str], separator: str) -> list[Row]:
@@ -142,9 +151,9 @@ def _head(source: LogFile, count: int) -> tuple[bytes, bool]:
     data = b""
     for _, chunk in lines.chunks(source):
         data += chunk
-        found = data.split(b"\n" if b"\n" in data else b"\r", count)
-        if len(found) > count:
-            return data[: len(data) - len(found[-1])], False
+        end = b"\n" if b"\n" in data else b"\r"
+        if found := re.match(b"(?:[^%b]*+%b){%d}+" % (end, end, count), data):
+            return found[0], False
         if len(data) > 2 * lines.MAX_ROW_BYTES:
             return data, False
     return data, True
@@ -184,5 +193,5 @@ def _json(source: LogFile, top: lines.Lines, count: int) -> Sample | None:
 
 def _typed(source: LogFile, count: int) -> Sample:
     with typed_files.opened(source) as table:
-        source, head = replace(source, groups=table.sizes()), table.head(count)
+        source, head = replace(source, groups=table.sizes), table.head(count)
     return Sample(source, head.schema.names, [], list(range(1, len(head) + 1)), head)

@@ -1,4 +1,4 @@
-"""What a column's cells are made of: a time, a vector, or a list."""
+"""Guesses whether a sampled column holds times, vectors or lists, and how it spells them."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import MAX_VECTOR
-from ctrmill.formats.logs.draft.columns import Column, list_lengths
+from ctrmill.formats.logs.draft.columns import SampledColumn, list_lengths
 
 TIME_WORDS = r"\w*time|time\w*|ts|date\w*|hour|day|dt|ds|at|when|created|epoch"
 
@@ -31,12 +31,14 @@ _VECTOR_ROWS = 200
 
 @dataclass(frozen=True)
 class Time:
+    """How a column spells its times: the recipe's `format`, and whether they have a time of day."""
+
     format: str | None
     has_clock: bool
 
 
-def time_of(column: Column) -> Time | None:
-    """How the column spells times, if it does so in one way alone: 01/02/2024 may be in January or in February."""
+def time_of(column: SampledColumn) -> Time | None:
+    """Guess the format of a column of times. None if it holds none, or if two formats fit, as for 01/02/2024."""
     if not (column.is_scalar and len(column.filled)):
         return None
     values = column.filled.unique()
@@ -62,8 +64,8 @@ def _fits(values: pa.StringArray, format: str | None, share: float) -> bool:
     return bool((instants > times.UNREADABLE).mean() >= share)
 
 
-def vector_length(column: Column) -> int | None:
-    """How many floats each cell holds, if that is one number."""
+def vector_length(column: SampledColumn) -> int | None:
+    """Return the number of floats in each cell, or None unless all cells hold the same number of them."""
     if not column.is_scalar:
         floats = pa.types.is_floating(arrays.item_type(column.kind))
         sizes = list_lengths(column) - {0} if floats else set()
@@ -79,15 +81,17 @@ def vector_length(column: Column) -> int | None:
 
 @dataclass(frozen=True)
 class ListFormat:
+    """How a column spells its lists, by the keys of the recipe's [[lists]]."""
+
     separator: str = "|"
     brackets: bool = False
 
-    def items(self, column: Column) -> pa.StringArray:
+    def items(self, column: SampledColumn) -> pa.StringArray:
         return arrays.decoded(cells.lists(column.filled, self.separator, None, self.brackets).flatten())
 
 
-def list_format_of(column: Column) -> ListFormat | None:
-    """How the column spells lists, if it does."""
+def list_format_of(column: SampledColumn) -> ListFormat | None:
+    """Guess a list's separator and brackets. None if the cells hold single values."""
     if not column.is_scalar:
         return ListFormat()
     if column.declared.endswith(("_seq", "[]")):
@@ -100,13 +104,13 @@ def list_format_of(column: Column) -> ListFormat | None:
     return next((ListFormat(mark) for mark in (*_SURE_MARKS, *_TEXT_MARKS) if _splits_at(column, mark)), None)
 
 
-def _splits_at(column: Column, mark: str) -> bool:
+def _splits_at(column: SampledColumn, mark: str) -> bool:
     share = column.share(rf"\S\x{ord(mark):02x} ?\S")
     if not share or (mark in _SURE_MARKS and share > 0.1):
         return bool(share)
     items, whole = ListFormat(mark).items(column), column.filled.unique()
     if share <= 0.1:  # few rows have several items, but those items also stand alone
-        several = ListFormat(mark).items(Column("", [whole.filter(pc.match_substring(whole, mark))]))
+        several = ListFormat(mark).items(SampledColumn("", [whole.filter(pc.match_substring(whole, mark))]))
         return share > 0.01 and pc.is_in(several, whole).true_count > 0.9 * len(several)
     sizes = pc.count_substring(whole, mark).unique()
     codes = len(sizes) > 2 and cells.matches(items, r"^[\w-]*\d[\w-]*$").all()

@@ -1,4 +1,4 @@
-"""The sampled columns that a recipe is drafted from."""
+"""Gathers the sampled columns that a recipe is drafted from, with nested ones flattened."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ _SIDE_BY_SIDE = r"(deep|wide)?(sparse|cats?|categorical)(fields|features|ids)?|f
 
 
 @dataclass(frozen=True)
-class Column:
+class SampledColumn:
     """One column of the sampled logs, and the views of it that the guesses look at."""
 
     name: str
@@ -88,15 +88,15 @@ class Column:
     def words(self) -> list[str]:
         return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", self.name)]
 
-    def only(self, rows: NDArray[np.bool_]) -> "Column":
+    def only(self, rows: NDArray[np.bool_]) -> "SampledColumn":
         """A column of single values, cut down to these rows."""
         decimal = self.decimal if cells.may_need_decimal(self.kind) else None
-        return self if rows.all() else Column(self.name, [self.written.filter(rows)], decimal)
+        return self if rows.all() else SampledColumn(self.name, [self.written.filter(rows)], decimal)
 
-    def lengths(self) -> "Column":
+    def lengths(self) -> "SampledColumn":
         """A column of lists, as the number of items in each."""
         parts = [pc.list_value_length(own) if arrays.is_list(own.type) else pa.nulls(len(own)) for own in self.parts]
-        return Column(self.name, parts)
+        return SampledColumn(self.name, parts)
 
     def name_has(self, pattern: str) -> bool:
         """Whether any word of its name matches."""
@@ -111,26 +111,26 @@ class Column:
         return float(cells.matches(self.filled, pattern).mean()) if len(self.filled) else 0.0
 
 
-def gather(logs: Sequence[Opened]) -> list[Column]:
-    """The columns of all the samples. A struct gives its members, and a list of ids side by side gives each."""
+def gather(logs: Sequence[Opened], named: bool) -> list[SampledColumn]:
+    """Join the samples, by column. If they are `named`, a struct gives its members, and a list of fields each."""
     first, source = logs[0], logs[0].log.source
-    found: list[Column] = []
+    found: list[SampledColumn] = []
     for name in first.columns:
         parts = [each.columns.get(name, pa.nulls(len(each.lines))) for each in logs]
         declared = TYPED.search(first.titles.get(name, ""))
-        column = Column(name, parts, source.reading.decimal, declared[0].strip(": ").lower() if declared else "")
-        found += [column] if first.wanted.order else _flat(column, source.is_records)
+        column = SampledColumn(name, parts, source.reading.decimal, declared[0].strip(": ").lower() if declared else "")
+        found += _flat(column, source.is_records) if named else [column]
     for column in found:
         _check_decimal_mark(column, source.path)
     return found
 
 
-def _inner(column: Column, own: str, name: str) -> Column:
+def _inner(column: SampledColumn, own: str, name: str) -> SampledColumn:
     parts = [typed.column(pa.record_batch({column.name: part}), column.name + own) for part in column.parts]
-    return Column(column.name + name, parts, column.decimal)
+    return SampledColumn(column.name + name, parts, column.decimal)
 
 
-def _flat(column: Column, records: bool) -> Iterator[Column]:
+def _flat(column: SampledColumn, records: bool) -> Iterator[SampledColumn]:
     """The column, or else the plain columns inside it: its members, or the items of a list of fixed length."""
     if members := dict.fromkeys(name for part in column.parts for name in typed.members(part)):
         for name in members:
@@ -146,11 +146,12 @@ def _flat(column: Column, records: bool) -> Iterator[Column]:
         yield column
 
 
-def list_lengths(column: Column) -> set[int]:
+def list_lengths(column: SampledColumn) -> set[int]:
+    """The different lengths that a column's lists have."""
     return {size for part in column.parts for size in np.unique(typed.lengths(part.drop_null())).tolist()}
 
 
-def _fields_side_by_side(column: Column, length: int) -> list[Column]:
+def _fields_side_by_side(column: SampledColumn, length: int) -> list[SampledColumn]:
     """The places of a list of fixed length, if each holds another field's values, as in our own `sparse`."""
     if not 1 < length <= MAX_POSITIONS or pa.types.is_floating(arrays.item_type(column.kind)):
         return []
@@ -164,12 +165,12 @@ def _fields_side_by_side(column: Column, length: int) -> list[Column]:
     apart = column.name_is(_SIDE_BY_SIDE) or (own >= 20 and 5 * others < own)
     quantities = column.name_has("dense|num|numeric|numerical")
     declared = "float" if quantities else "token"
-    return [Column(each.name, each.parts, declared=declared) for each in places] if apart or quantities else []
+    return [SampledColumn(each.name, each.parts, declared=declared) for each in places] if apart or quantities else []
 
 
-def _check_decimal_mark(column: Column, path: str) -> None:
+def _check_decimal_mark(column: SampledColumn, path: str) -> None:
     if column.decimal or not column.is_scalar or column.numeric or column.declared.startswith("token"):
         return
-    spellings = (Column(column.name, column.parts, mark) for mark in ("comma", "point"))
+    spellings = (SampledColumn(column.name, column.parts, mark) for mark in ("comma", "point"))
     if column.share(r",|^-?\d\d?[ '\x{a0}\x{202f}]\d{3}") and any(other.numeric for other in spellings):
         raise DataError(f"{path}: '{column.name}' holds numbers with commas or spaces. {decimals.ADVICE}")

@@ -1,11 +1,11 @@
-"""What the sampled rows say of a column beside a label: whether it leaks, and whether its numbers have an order."""
+"""Statistics of a sampled column against a label, to find leaks and to tell measures from codes."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrmill.formats.logs.draft.columns import Column
+from ctrmill.formats.logs.draft.columns import SampledColumn
 
 LEAKING_AUC = 0.95  # no honest field comes near it alone
 LEAST_OF_A_CLASS = 10
@@ -20,7 +20,7 @@ def _auc(scores: Floats, positive: NDArray[np.bool_]) -> float:
     return float(below.mean()) / 2 / len(negatives)
 
 
-def separation(column: Column, positive: NDArray[np.bool_]) -> float:
+def separation(column: SampledColumn, positive: NDArray[np.bool_]) -> float:
     """The AUC of the column alone: by its numbers either way up, or by each value's rate in the other half of the rows.
 
     Among numbers, text is told only from an empty cell, which is enough to catch the time of a purchase.
@@ -33,7 +33,7 @@ def separation(column: Column, positive: NDArray[np.bool_]) -> float:
     return max(by_rate, by_number, 1 - by_number)
 
 
-def only_on_positives(column: Column, positive: NDArray[np.bool_]) -> bool:
+def only_on_positives(column: SampledColumn, positive: NDArray[np.bool_]) -> bool:
     """Whether the column is blank wherever the label is 0, and filled too often for that to be chance.
 
     Blank is empty, 0, -1, or what most rows of label 0 hold, such as "none" or -999.

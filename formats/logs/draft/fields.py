@@ -1,4 +1,4 @@
-"""A role for each column that is not predicted: a field of some kind, a key, or none."""
+"""Guesses a role for each column that is not predicted: a field of some kind, a key, or none."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.description import Description
 from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.draft import cell_types, evidence, ranked_lists
-from ctrmill.formats.logs.draft.columns import Column
+from ctrmill.formats.logs.draft.columns import SampledColumn
 from ctrmill.formats.logs.draft.outcomes import OUTCOME, Outcomes, could_be_label
 
 # Words in a column's name.
@@ -59,7 +59,9 @@ INTEGER = Role(
 
 
 @dataclass
-class Fields:
+class FieldRoles:
+    """What a draft does with the columns that are not predicted. `notes` say why some are left out."""
+
     roles: dict[str, Role] = field(default_factory=dict)
     keys: list[str] = field(default_factory=list)
     time: str | None = None
@@ -67,12 +69,12 @@ class Fields:
     notes: list[str] = field(default_factory=list)
 
 
-def assign(columns: Sequence[Column], outcomes: Outcomes, told: Description) -> Fields:
+def assign(columns: Sequence[SampledColumn], outcomes: Outcomes, told: Description) -> FieldRoles:
     """Give each column a role, or a note on why it is left out. `columns` excludes the labels and targets.
 
     What `enrich` has `told` of its columns is not guessed.
     """
-    result, usable = Fields(group=ranked_lists.find(columns, next(iter(outcomes.truths.values())))), []
+    result, usable = FieldRoles(group=ranked_lists.find(columns, next(iter(outcomes.truths.values())))), []
     for column in (each for each in columns if each.name != result.group):
         if column.is_scalar and column.name_is(rf"({_REQUEST})(id|uuid|key)"):
             result.keys.append(column.name)
@@ -111,13 +113,13 @@ def _names(name: str, word: str) -> bool:
     return bool(re.fullmatch(rf"({word})({_ID})?", name_key(name)))
 
 
-def _time_of(column: Column, told: Description) -> cell_types.Time | None:
+def _time_of(column: SampledColumn, told: Description) -> cell_types.Time | None:
     if column.name != told.time:
         return cell_types.time_of(column)
     return cell_types.Time(told.time_format, True) if told.time_format else cell_types.time_of(column)
 
 
-def _why_excluded(column: Column, outcomes: Outcomes, told: Description) -> str | None:
+def _why_excluded(column: SampledColumn, outcomes: Outcomes, told: Description) -> str | None:
     """Why the column should not be a field, whatever its cells are made of."""
     if not typed.is_plain(column.kind):
         return "holds nested values"
@@ -134,7 +136,7 @@ def _why_excluded(column: Column, outcomes: Outcomes, told: Description) -> str 
     return None
 
 
-def _why_unreadable(column: Column) -> str | None:
+def _why_unreadable(column: SampledColumn) -> str | None:
     """Why a column that is neither a time nor a vector should not be a field."""
     if not column.is_scalar:
         floats = pa.types.is_floating(arrays.item_type(column.kind))
@@ -148,7 +150,11 @@ def _why_unreadable(column: Column) -> str | None:
 
 
 def _add_times(
-    result: Fields, columns: Sequence[Column], times: Mapping[str, cell_types.Time], taken: set[str], told: Description
+    result: FieldRoles,
+    columns: Sequence[SampledColumn],
+    times: Mapping[str, cell_types.Time],
+    taken: set[str],
+    told: Description,
 ) -> None:
     """Add the columns of times. The finest one that nearly every row has, and that can be the event's, is `time`."""
     whole = [each for each in columns if len(each.filled) > 0.99 * len(each.texts) and not each.name_is(_LIFE_DATE)]
@@ -167,11 +173,11 @@ def _add_times(
         result.roles[column.name] = Role("times", comment, settings)
 
 
-def _has_unit(column: Column) -> bool:
+def _has_unit(column: SampledColumn) -> bool:
     return column.is_scalar and not column.numeric and column.share(_AMOUNT) > 0.5
 
 
-def _add_single(result: Fields, column: Column, outcomes: Outcomes) -> None:
+def _add_single(result: FieldRoles, column: SampledColumn, outcomes: Outcomes) -> None:
     lone = column.unique and (column.name_has(_ID) or not column.numeric)
     if lone or (column.name_has(_GROUP) and column.name_has(_ID)) or _names(column.name, _GROUP):
         result.keys.append(column.name)
@@ -181,7 +187,7 @@ def _add_single(result: Fields, column: Column, outcomes: Outcomes) -> None:
         result.notes.append(f'"{column.name}" looks like numbers with a unit. Remove the unit to use them.')
 
 
-def _single_role(column: Column, truths: evidence.Floats) -> Role:
+def _single_role(column: SampledColumn, truths: evidence.Floats) -> Role:
     """Tell a number from a category. Whole numbers go by their name, then by the `truths`, then by their spread."""
     values = column.present
     if not column.numeric or column.share(r"^0\d") or column.declared in ("token", "str", "string"):
@@ -202,7 +208,9 @@ def _single_role(column: Column, truths: evidence.Floats) -> Role:
     return TAILED if tailed else STANDARD
 
 
-def _list_role(column: Column, list_format: cell_types.ListFormat, others: Sequence[Column], of: str | None) -> Role:
+def _list_role(
+    column: SampledColumn, list_format: cell_types.ListFormat, others: Sequence[SampledColumn], of: str | None
+) -> Role:
     settings: list[tuple[str, Any]] = [
         ("separator", list_format.separator),
         *[("brackets", True)] * list_format.brackets,
@@ -227,7 +235,7 @@ def _padding(items: pa.StringArray) -> str | None:
     return str(commonest["values"]) if commonest["values"].lower() in _FILLERS and repeats else None
 
 
-def _sharing_score(column: Column, items: pa.StringArray, other: Column) -> float:
+def _sharing_score(column: SampledColumn, items: pa.StringArray, other: SampledColumn) -> float:
     """Above 0 if a list's items are plainly another column's values. Whole numbers also overlap by chance."""
     if not (len(items) and len(other.filled)):
         return 0

@@ -1,4 +1,4 @@
-"""What to predict: the labels and the targets."""
+"""Finds the columns to predict: those that the user names, or else a guess by their names, values and places."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.draft import evidence, ranked_lists
-from ctrmill.formats.logs.draft.columns import Column
+from ctrmill.formats.logs.draft.columns import SampledColumn
 
 MOST_GUESSED = 3  # labels side by side at the edge of a log
 
@@ -25,8 +25,10 @@ _NEGATIVE = "f", "n", "no", "false", "off", "neg", "negative", "fail", "failure"
 
 @dataclass(frozen=True)
 class Outcomes:
-    labels: Sequence[Column]
-    targets: Sequence[Column]
+    """The columns to predict. `why` is the comment above them in the draft."""
+
+    labels: Sequence[SampledColumn]
+    targets: Sequence[SampledColumn]
     why: str
     other_labels: tuple[str, ...] = ()  # where the labels are a guess by position: the other columns that could be
 
@@ -56,7 +58,7 @@ class Outcomes:
         counts = {each.name: [np.sum(self.truths[each.name] == value) for value in (0, 1)] for each in self.labels}
         return [name for name, own in counts.items() if min(own) < evidence.LEAST_OF_A_CLASS]
 
-    def leak(self, column: Column) -> str | None:
+    def leak(self, column: SampledColumn) -> str | None:
         """Say how the column gives an outcome away, if it does, on the rows that have that outcome."""
         column = column if column.is_scalar else column.lengths()
         for name in (label.name for label in self.labels if label.name not in self.scarce):
@@ -72,11 +74,11 @@ class Outcomes:
         return None
 
 
-def _usually_filled(column: Column) -> bool:
+def _usually_filled(column: SampledColumn) -> bool:
     return len(column.filled) > 0.95 * len(column.texts)
 
 
-def is_binary(column: Column) -> bool:
+def is_binary(column: SampledColumn) -> bool:
     """Whether it holds 0s and 1s, but for a few faults. An amount that is mostly 0 does not."""
     if not column.is_scalar:
         return False
@@ -86,7 +88,7 @@ def is_binary(column: Column) -> bool:
     )
 
 
-def _two_values(column: Column) -> tuple[str, str] | None:
+def _two_values(column: SampledColumn) -> tuple[str, str] | None:
     """Its spellings for 0 and for 1, if it has two. Where they do not show which is which, the rarer stands for 1."""
     if not column.is_scalar:
         return None
@@ -103,11 +105,12 @@ def _two_values(column: Column) -> tuple[str, str] | None:
     return pair[0], pair[1]
 
 
-def could_be_label(column: Column) -> bool:
+def could_be_label(column: SampledColumn) -> bool:
+    """Whether the column holds 0s and 1s, or just two other values."""
     return is_binary(column) or bool(_two_values(column))
 
 
-def _given(columns: Sequence[Column], names: Sequence[str], flag: str, path: str) -> list[Column]:
+def _given(columns: Sequence[SampledColumn], names: Sequence[str], flag: str, path: str) -> list[SampledColumn]:
     fit = [each for each in columns if (could_be_label(each) if flag == "--label" else each.numeric)]
     known = {name_key(each.name): each for each in fit} | {each.name: each for each in fit}
     for name in names:
@@ -118,7 +121,9 @@ def _given(columns: Sequence[Column], names: Sequence[str], flag: str, path: str
     return [known.get(name) or known[name_key(name)] for name in dict.fromkeys(names)]
 
 
-def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str], path: str, named: bool) -> Outcomes:
+def find(
+    columns: Sequence[SampledColumn], labels: Sequence[str], targets: Sequence[str], path: str, named: bool
+) -> Outcomes:
     """The labels and targets that the user gave, or else a guess. `named` says whether the log names its columns."""
     real = _given(columns, targets, "--target", path)
     if labels:
@@ -149,7 +154,7 @@ def find(columns: Sequence[Column], labels: Sequence[str], targets: Sequence[str
     return _guess(columns, binary, named)
 
 
-def _guess(columns: Sequence[Column], binary: Sequence[Column], named: bool) -> Outcomes:
+def _guess(columns: Sequence[SampledColumn], binary: Sequence[SampledColumn], named: bool) -> Outcomes:
     """Pick labels among the 0/1 columns by position: they stand first or last, and several stand side by side."""
     varied = [each for each in binary if len(each.filled.unique()) > 1] or binary
     words = f"{_PLAIN}|{_OTHER}"

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ctrmill.formats.features.ranked_lists import MAX_GROUP_ROWS
-from ctrmill.formats.logs.draft.columns import Column
+from ctrmill.formats.logs.draft.columns import SampledColumn
 from ctrmill.formats.logs.draft.evidence import Floats
 
 LEAST_GROUPS, TOP_GRADE = 10, 30
@@ -24,7 +24,7 @@ def are_grades(numbers: Floats) -> bool:
     return len(values) > 1 and bool(np.isin(values, np.arange(TOP_GRADE + 1)).all())
 
 
-def find(columns: Iterable[Column], truths: Floats) -> str | None:
+def find(columns: Iterable[SampledColumn], truths: Floats) -> str | None:
     """Name the column whose values are ranked lists, if any. `truths` are the main label's or target's."""
     named = [each for each in columns if each.is_scalar and each.name_is(f"{_ONE_LIST}|{_MAYBE_LIST}")]
     for column in sorted(named, key=lambda each: not each.name_is(_ONE_LIST)) if are_grades(truths) else ():

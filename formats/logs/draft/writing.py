@@ -6,7 +6,7 @@ import textwrap
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata import documents
@@ -15,12 +15,13 @@ from ctrmill.formats.features.recipe import Recipe, RecipeText
 from ctrmill.formats.logs.applying import saved_flags
 from ctrmill.formats.logs.applying.inspection import inspect
 from ctrmill.formats.logs.description import Description
-from ctrmill.formats.logs.detecting.matching import Wanted
+from ctrmill.formats.logs.detecting.matching import WantedColumns
 from ctrmill.formats.logs.draft import columns, fields, outcomes
-from ctrmill.formats.logs.opening import frames
+from ctrmill.formats.logs.finding.table_file import Found
+from ctrmill.formats.logs.opening import frames, twins
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.opening.log import Reading
-from ctrmill.formats.logs.source import each_once, evenly_spaced, guess_columns, open_each
+from ctrmill.formats.logs.source import evenly_spaced, guess_columns, open_each
 
 SAMPLE_ROWS = 20_000
 LARGER_SAMPLE_ROWS = 500_000  # for a label that is rare, or that the logs are sorted by
@@ -31,6 +32,8 @@ _TABLES = "numbers", "vectors", "categories", "times", "lists"
 
 @dataclass(frozen=True)
 class Drafted(RecipeText):
+    """A drafted recipe: its TOML, and what `init` and `run` tell the user of it."""
+
     checked: Recipe
     notes: Sequence[str]  # on the columns that are left out, and why
     other_labels: Sequence[str]  # if the label is a guess among several columns: the others
@@ -59,11 +62,9 @@ def draft(
     given = whole.head(most) if isinstance(whole, Frame) else whole
     every, wanted = guess_columns(given, reading)
     logs = [every[index] for index in evenly_spaced(len(every), SAMPLE_LOGS)]
-    if not isinstance(given, Frame):
-        (distinct,) = each_once([[each.log for each in open_each(logs, wanted, reading)]])
-        logs = [log.source.found for log in distinct]
+    logs = logs if isinstance(given, Frame) else [*twins.distinct(cast(list[Found], logs))]
     opened = [each for each in open_each(logs, wanted, reading, most // len(logs)) if each.lines]
-    found, rows = columns.gather(opened), sum(len(each.lines) for each in opened)
+    found, rows = columns.gather(opened, not wanted.order), sum(len(each.lines) for each in opened)
     named = not wanted.order or bool(reading.names)
     told = Description() if isinstance(given, Frame) else Description.beside(opened[0].log.path)
     chosen = outcomes.find(found, labels or (() if targets else told.outcomes), targets, opened[0].log.path, named)
@@ -88,7 +89,11 @@ def draft(
 
 
 def _text(
-    found: Sequence[columns.Column], chosen: outcomes.Outcomes, roles: fields.Fields, wanted: Wanted, reading: Reading
+    found: Sequence[columns.SampledColumn],
+    chosen: outcomes.Outcomes,
+    roles: fields.FieldRoles,
+    wanted: WantedColumns,
+    reading: Reading,
 ) -> str:
     """The recipe as TOML. `wanted` names all the logs' columns."""
     text = ""

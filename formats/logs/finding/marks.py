@@ -12,7 +12,7 @@ from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.publisher import UNFINISHED
-from ctrmill.formats.logs.finding import partitions
+from ctrmill.formats.logs.finding.partitions import Condition
 
 DELTA, ICEBERG = "Delta", "Iceberg"
 ICEBERG_METADATA = re.compile(r"v?(\d+)(-.+)?(\.gz)?\.metadata\.json")
@@ -37,8 +37,9 @@ def names_in(folder: str) -> list[str]:
 
 def probed(folder: str) -> list[str]:
     """The markers with fixed names that a folder has. It is not listed, as it may hold far more than the logs."""
+    exists = files.exists if files.is_uri(folder) else os.path.exists
     with suppress(OSError):  # a user may have no rights above their logs
-        return [name for name in _FIXED_NAMES if files.exists(files.join(folder, name))]
+        return [name for name in _FIXED_NAMES if exists(files.join(folder, name))]
     return []
 
 
@@ -62,7 +63,8 @@ def refuse_table_files(paths: Sequence[str], listed: Listed) -> None:
     real = [path if files.is_uri(path) else os.path.realpath(path) for path in paths]
     listed = {folder: names_in(folder) for folder in {*map(posixpath.dirname, real)} - listed.keys()} | dict(listed)
     above = sorted({folder for path in real for folder in _folders_above(path)})
-    kinds = ordered_map(lambda folder: table_kind(folder, listed.get(folder)), above, pa.io_thread_count())
+    threads = pa.io_thread_count() if any(map(files.is_uri, above)) else 1
+    kinds = ordered_map(lambda folder: table_kind(folder, listed.get(folder)), above, threads)
     for folder, kind in zip(above, kinds, strict=True):
         if _HIVE_ACID.fullmatch(posixpath.basename(folder)):
             folder, kind = re.sub(r"(/[^/=]+=[^/]*)*/[^/]+$", "", folder), "Hive ACID"
@@ -76,7 +78,7 @@ def refuse_table_files(paths: Sequence[str], listed: Listed) -> None:
             )
 
 
-def refuse_unfinished(paths: Sequence[str], listed: Listed, where: str | None) -> None:
+def refuse_unfinished(paths: Sequence[str], listed: Listed, where: Condition | None) -> None:
     """Refuse files that are being copied, and folders that a job is writing to, unless `where` leaves those out."""
     all_alike = len({posixpath.splitext(path)[1] for path in paths}) == 1
     for path in paths:
@@ -86,7 +88,7 @@ def refuse_unfinished(paths: Sequence[str], listed: Listed, where: str | None) -
                 f"delete it. If it is whole, take {ending[0]} off its name."
             )
     for folder, names in listed.items():
-        if (mark := next(filter(_STAGING.fullmatch, names), None)) and partitions.may_meet(folder, where):
+        if (mark := next(filter(_STAGING.fullmatch, names), None)) and (not where or where.may_be_met(folder)):
             raise UsageError(
                 f"{folder} holds {mark}: a job is writing there or has died, so rows may be missing. Wait, or run "
                 f"that job again{' with --overwrite' * (mark == UNFINISHED)}. If the files are whole, delete {mark}."

@@ -3,23 +3,23 @@
 import difflib
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 from ctrmill.formats.core.errors import UsageError
 
-MAX_NESTING = 50
-
-Values = Mapping[str, str | None]
-Test = Callable[[Values], float]  # SQL's three truths: 0, 1, and _UNKNOWN where a partition's value is null
-
-_UNKNOWN = 0.5
-_OPEN = "\0"  # stands for a value that folders further down will give
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-_TOKEN = re.compile(r"""'(?:[^']|'')*'|"[^"]*"|`[^`]*`|[<>=!]=|<>|[\w.:/+-]+|\S""")
+_WORD = r"""(?:'(?:[^']|'')*+'|"[^"]*"|`[^`]*`|[\w.:/+-]++)"""
+_TEST = re.compile(
+    rf"""(?ix) (?P<name>{_WORD}) \s* (?: (?P<sign>[<>=!]=|<>|[<>=]) | (?:is\s+)? (?P<negated>not\s+)? )
+    (?P<values> (?(sign) \s* {_WORD} | (?: (?P<null>null\b) | (?P<between>between\b) \s*{_WORD}\s* and\b \s*{_WORD}
+    | in \s* \( \s*{_WORD} (?:\s*,\s*{_WORD})* \s* \) )))"""
+)
 _COMPARISONS = {
     **dict.fromkeys(("=", "=="), operator.eq),
     **dict.fromkeys(("!=", "<>"), operator.ne),
@@ -42,132 +42,83 @@ def names(paths: Iterable[str], top: str = "") -> list[str]:
     return list(dict.fromkeys(name for path in paths for name in values(path, top)))
 
 
-def condition(text: str) -> Callable[[Values, str], bool]:
-    """Parse --where into a test of a file's partition values. The test's second argument is its path, for errors."""
-    parser = _Parser(text)
-    test = parser.parse()
+class Condition:
+    """A parsed --where. Raises `UsageError` unless it is tests of columns, joined by and, or, not and parentheses.
 
-    def meets(own: Values, path: str) -> bool:
+    Each comparison is made here, and SQLite joins their results, so that a null behaves as it does in SQL.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._comparisons: list[tuple[str, str, str]] = []  # each a column, a sign or "null", and a value
+        self._logic = _TEST.sub(self._placeholders, text)  # such as "? and not ?"
+        if stray := re.sub(r"(?i)\b(and|or|not)\b|[()]", " ", _TEST.sub(" ", text)).strip():
+            raise UsageError(f"--where: {stray!r:.60} is not a whole test. A condition looks like: {_EXAMPLE}")
+        self._holds({})
+
+    def _placeholders(self, test: re.Match[str]) -> str:
+        """Note the comparisons of one test, and return its SQL, with a ? for each of them."""
+        words = list(map(_unquoted, re.findall(_WORD, test["values"])))
+        if test["between"]:
+            pairs, logic = [(">=", words[1]), ("<=", words[3])], "? and ?"
+        elif test["sign"] or test["null"]:
+            pairs, logic = [(test["sign"] or "null", words[0])], "?"
+        else:
+            pairs, logic = [("=", word) for word in words[1:]], f"1 in ({', '.join('?' * len(words[1:]))})"
+        self._comparisons += [(_unquoted(test["name"]), *pair) for pair in pairs]
+        return f" ({'not' * bool(test['negated'])} ({logic})) "
+
+    def _holds(self, own: Mapping[str, str | None]) -> object:
+        """1 or 0; or None if that depends on a value that is null, or that `own` lacks."""
         found = {name.lower(): value for name, value in own.items()}
-        for name in parser.names:
-            if name.lower() not in found:
-                near = difflib.get_close_matches(name, list(own), 1)
-                listed = f"Its partition columns are: {', '.join(own) or 'none'}."
-                raise UsageError(
-                    f"--where: '{name}' is not a partition column of {path}. "
-                    f"{f'Did you mean {near[0]!r}?' if near else listed} --where chooses among partitions "
-                    "such as day=3, and does not filter the rows of a file."
-                )
-        return test(found) == 1
+        results = (
+            _compare(name, found[name.lower()], sign, wanted) if name.lower() in found else None
+            for name, sign, wanted in self._comparisons
+        )
+        return _evaluate(self._logic, tuple(results))
 
-    return meets
+    def is_met(self, own: Mapping[str, str | None], path: str) -> bool:
+        """Whether a file's partition values meet it. Raises `UsageError` if a column that it names is not there."""
+        known = set(map(str.lower, own))
+        if absent := next((name for name, _, _ in self._comparisons if name.lower() not in known), None):
+            near = difflib.get_close_matches(absent, list(own), 1)
+            listed = f"Its partition columns are: {', '.join(own) or 'none'}."
+            raise UsageError(
+                f"--where: '{absent}' is not a partition column of {path}. "
+                f"{f'Did you mean {near[0]!r}?' if near else listed} --where chooses among partitions "
+                "such as day=3, and does not filter the rows of a file."
+            )
+        return self._holds(own) == 1
 
-
-def may_meet(folder: str, text: str | None) -> bool:
-    """Whether files in or below a folder may meet a condition, as far as the folder's own path tells."""
-    if text is None:
-        return True
-    parser = _Parser(text)
-    test, found = parser.parse(), {name.lower(): value for name, value in values(f"{folder}/").items()}
-    return test({name.lower(): _OPEN for name in parser.names} | found) > 0
-
-
-def _comparison(name: str, sign: str, wanted: str) -> Test:
-    """A test that compares a partition with `wanted`: as numbers if both are, so hour=09 equals 9; or else as text."""
-
-    def test(found: Values) -> float:
-        value = found[name.lower()]
-        if value is None or value == _OPEN:
-            return _UNKNOWN
-        pair: list[Any] = [value, wanted]
-        numbers = [bool(_NUMBER.fullmatch(each)) for each in pair]
-        if all(numbers):
-            pair = [Decimal(each) for each in pair]
-        elif _COMPARISONS[sign] not in (operator.eq, operator.ne):
-            # As text, 2024-1-9 would follow 2024-1-10, and 20240101 would follow 2024-12-31.
-            shapes = [re.sub(r"\d", "0", each) for each in pair]
-            if all(shape[:1] == "0" for shape in shapes) and not max(shapes, key=len).startswith(min(shapes, key=len)):
-                raise UsageError(f"--where cannot order '{wanted}' and {name}={value}. Spell it as the folders do.")
-        return float(_COMPARISONS[sign](*pair))
-
-    return test
+    def may_be_met(self, folder: str) -> bool:
+        """Whether files in or below a folder may meet it, as far as the folder's own path tells."""
+        return self._holds(values(f"{folder}/")) != 0
 
 
-def _joined(join: Callable[[Iterable[float]], float], tests: Sequence[Test]) -> Test:
-    return lambda found: join(test(found) for test in tests)
+def _unquoted(word: str) -> str:
+    return word[1:-1].replace("''", "'") if word[0] in "'\"`" else word
 
 
-def _negated(test: Test, negate: bool = True) -> Test:
-    return (lambda found: 1 - test(found)) if negate else test
+def _compare(name: str, value: str | None, sign: str, wanted: str) -> bool | None:
+    """Compare a partition's value with `wanted`: as numbers if both are, so hour=09 equals 9; or else as text."""
+    if sign == "null" or value is None:
+        return value is None if sign == "null" else None
+    pair: list[Any] = [value, wanted]
+    if all(map(_NUMBER.fullmatch, pair)):
+        pair = [Decimal(each) for each in pair]
+    elif _COMPARISONS[sign] not in (operator.eq, operator.ne):
+        # As text, 2024-1-9 would follow 2024-1-10, and 20240101 would follow 2024-12-31.
+        shapes = [re.sub(r"\d", "0", each) for each in pair]
+        if all(shape[:1] == "0" for shape in shapes) and not max(shapes, key=len).startswith(min(shapes, key=len)):
+            raise UsageError(f"--where cannot order '{wanted}' and {name}={value}. Spell it as the folders do.")
+    return bool(_COMPARISONS[sign](*pair))
 
 
-class _Parser:
-    """Reads comparisons, `in`, `between` and `is null`, joined by `and`, `or`, `not` and parentheses."""
+@lru_cache(1024)
+def _evaluate(logic: str, results: tuple[bool | None, ...]) -> object:
+    import sqlite3
 
-    def __init__(self, condition: str) -> None:
-        self._tokens = _TOKEN.findall(condition)[::-1]
-        self.names: list[str] = []  # the columns that it has met
-
-    def parse(self) -> Test:
-        test = self._expression(0)
-        if self._tokens:
-            raise self._expected("'and', 'or' or the end")
-        return test
-
-    def _expected(self, what: str) -> UsageError:
-        found = f"{self._tokens[-1]!r:.40}" if self._tokens else "the end"
-        return UsageError(f"--where: expected {what}, but found {found}. A condition looks like: {_EXAMPLE}")
-
-    def _accept(self, word: str) -> bool:
-        return bool(self._tokens and self._tokens[-1].lower() == word and self._tokens.pop())
-
-    def _expect(self, word: str) -> None:
-        if not self._accept(word):
-            raise self._expected(f"'{word}'")
-
-    def _word(self, what: str) -> str:
-        if not (self._tokens and re.fullmatch(r"""['"`].+|[\w.:/+-]+""", self._tokens[-1], re.DOTALL)):
-            raise self._expected(what)
-        token: str = self._tokens.pop()
-        return token[1:-1].replace("''", "'") if token[0] in "'\"`" else token
-
-    def _expression(self, depth: int) -> Test:
-        choices = [[self._term(depth)]]
-        while (both := self._accept("and")) or self._accept("or"):
-            if not both:
-                choices.append([])
-            choices[-1].append(self._term(depth))
-        return _joined(max, [_joined(min, tests) for tests in choices])
-
-    def _term(self, depth: int) -> Test:
-        if depth > MAX_NESTING:
-            raise UsageError(f"--where is nested over {MAX_NESTING} deep, the limit.")
-        if self._accept("not"):
-            return _negated(self._term(depth + 1))
-        if self._accept("("):
-            test = self._expression(depth + 1)
-            self._expect(")")
-            return test
-        self.names.append(name := self._word("a partition column"))
-        if self._accept("is"):
-            negate = self._accept("not")
-            self._expect("null")
-            return _negated(lambda found: {None: 1, _OPEN: _UNKNOWN}.get(found[name.lower()], 0), negate)
-        if self._tokens and self._tokens[-1] in _COMPARISONS:
-            return _comparison(name, self._tokens.pop(), self._word("a value"))
-        negate = self._accept("not")
-        return _negated(self._in_or_between(name), negate)
-
-    def _in_or_between(self, name: str) -> Test:
-        if self._accept("between"):
-            low = _comparison(name, ">=", self._word("a value"))
-            self._expect("and")
-            return _joined(min, [low, _comparison(name, "<=", self._word("a value"))])
-        if not self._accept("in"):
-            raise self._expected("a comparison, 'in', 'between' or 'is'")
-        self._expect("(")
-        tests = [_comparison(name, "=", self._word("a value"))]
-        while self._accept(","):
-            tests.append(_comparison(name, "=", self._word("a value")))
-        self._expect(")")
-        return _joined(max, tests)
+    try:
+        with closing(sqlite3.connect(":memory:")) as database:
+            return database.execute(f"select {logic}", results).fetchone()[0]
+    except (sqlite3.Error, MemoryError) as error:
+        raise UsageError(f"--where is not a whole condition: {error}. One looks like: {_EXAMPLE}") from None

@@ -22,13 +22,12 @@ def find(patterns: Sequence[Found], where: str | None = None, *, sidecars: bool 
     if not found:
         raise UsageError("No logs were given. Name a file, a folder, a glob or a table.")
     marks.refuse_table_files([each for each in found if isinstance(each, str)], listing.names)
-    if where is not None:
-        meets = partitions.condition(where)
+    if condition := None if where is None else partitions.Condition(where):
         values = [dict(each.partition) if isinstance(each, TableFile) else partitions.values(each) for each in found]
-        if not (found := [each for each, own in zip(found, values, strict=True) if meets(own, str(each))]):
+        if not (found := [each for each, own in zip(found, values, strict=True) if condition.is_met(own, str(each))]):
             example = ", ".join(f"{name}={value}" for name, value in values[0].items())
             raise UsageError(f"No partition of {patterns[0]} meets --where {where!r}. The first is {example}.")
-    marks.refuse_unfinished([each for each in found if isinstance(each, str)], listing.names, where)
+    marks.refuse_unfinished([each for each in found if isinstance(each, str)], listing.names, condition)
     return found
 
 

@@ -63,6 +63,8 @@ def numbered_columns(frame: Any) -> Any:
 
 def _normalized(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Cast away a library's own types, such as Polars's string views and categoricals."""
+    if pa.types.is_primitive(column.type) or column.type == pa.large_string():
+        return column
     chunks = [arrays.decoded(chunk) for chunk in column.chunks or [column.combine_chunks()]]
     return pa.chunked_array([chunk.cast(_normalized_type(chunk.type)) for chunk in chunks])
 

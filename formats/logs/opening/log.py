@@ -1,4 +1,4 @@
-"""The flags that say how to read logs, and what inspecting a log has found out about it."""
+"""Describes a log: the user's flags (`Reading`), its bytes (`LogFile`), and the columns to read from it (`Log`)."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace

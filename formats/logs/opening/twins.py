@@ -17,13 +17,13 @@ import pyarrow as pa
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.logs.finding import partitions
 from ctrmill.formats.logs.finding.table_file import Found, TableFile
 from ctrmill.formats.logs.opening import containers
 
 T = TypeVar("T")
 
 _START_BYTES = 64 << 10
-_CHUNK_BYTES = 4 << 20
 _PART = re.compile(r"part-(?:[mr]-)?(\d+)")
 
 
@@ -53,6 +53,11 @@ def once(groups: Sequence[Sequence[T]], identify: Callable[[T], tuple[Found | No
         others = f". So it is with {len(repeats) - 1:,} more." if repeats[1:] else "."
         logging.getLogger("ctrmill").warning(repeats[0] + others)
     return result
+
+
+def distinct(found: Sequence[Found]) -> list[Found]:
+    """`once`, for files that have not been opened. Those in different partitions all count."""
+    return once([found], lambda file: (file, tuple(partitions.values(str(file)).items())))[0]
 
 
 def _are_shards(first: str, second: str) -> bool:
@@ -87,8 +92,5 @@ def _start(path: str) -> tuple[bytes, int | None]:
 
 
 def _digest(path: str) -> bytes:
-    digest = hashlib.sha256()
     with containers.unpacked(path, containers.identify(path)[0]) as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.digest()
+        return hashlib.file_digest(stream, "sha256").digest()

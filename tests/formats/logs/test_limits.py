@@ -35,9 +35,11 @@ def test_zero_is_no_time_among_recent_ones_and_is_one_among_small_numbers(tmp_pa
 @pytest.mark.parametrize(
     ("times", "doubt"), [((45352.5, 45354), "spreadsheet's days"), ((20240131, 20240201), "dates")]
 )
-def test_numbers_that_may_not_count_from_1970_need_a_format(times, doubt, tmp_path):
+def test_numbers_that_may_not_count_from_1970_need_a_format(times, doubt, tmp_path, caplog):
     with pytest.raises(DataError, match=f"'t' runs from {times[0]} to {times[1]}, which may be .*{doubt}"):
         timed(tmp_path, *times)
+    read(tmp_path / "log", recipe_of("times = [{fields = ['t']}]"))  # a trained run's recipe can no longer be changed
+    assert doubt in caplog.text
 
 
 def test_timestamps_with_no_zone_beside_others_are_in_the_given_zone():

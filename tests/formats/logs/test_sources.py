@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ctrmill
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.logs.decoding import json_lines
@@ -31,12 +32,17 @@ CLEAN = [
 ]
 
 
+@pytest.fixture(scope="module")
+def clean_draft(tmp_path_factory):
+    return ctrmill.init(save(tmp_path_factory.mktemp("clean") / "log", clicks.text())).recipe
+
+
 @pytest.mark.parametrize("kind", clicks.CONTAINERS)
-def test_every_container_gives_the_clean_rows_and_draft_wherever_it_is_cut(kind, cli, tmp_path):
+def test_every_container_gives_the_clean_rows_and_draft_wherever_it_is_cut(kind, clean_draft, tmp_path):
     log = save(tmp_path / "log", clicks.CONTAINERS[kind]())
     whole, cut = read(log, RECIPE), read(log, RECIPE, 700)
     assert (whole.rows, cut.rows, cut.rejected, cut.digest) == (CLEAN, CLEAN, [], whole.digest)
-    assert cli("init", log).out == cli("init", save(tmp_path / "clean", clicks.text())).out
+    assert ctrmill.init(log).recipe == clean_draft
 
 
 @pytest.mark.parametrize("kind", sorted(clicks.CONTAINERS.keys() - {"json"}))
@@ -193,7 +199,7 @@ FOLDERS = [
 )
 def test_a_condition_chooses_partitions_as_sql_would(condition, chosen):
     paths = [f"/t/{folder}/part-0" for folder in FOLDERS]
-    meets = partitions.condition(condition)
+    meets = partitions.Condition(condition).is_met
     assert [index for index, path in enumerate(paths) if meets(partitions.values(path), path)] == chosen
 
 
@@ -203,13 +209,15 @@ def test_a_condition_chooses_partitions_as_sql_would(condition, chosen):
         ("price > 3", "'price' is not a partition column"),
         ("hour = 9 or dy = 1", "Did you mean 'day'"),
         ("day > 20240101", "Spell it as the folders do"),
-        ("day = '2024", "expected a value"),
-        ("hour = 9; drop", "expected 'and'"),
-        ("", "expected a partition column"),
-        ("(" * 9999, "nested over"),
+        ("day = '2024", "day = '2024\" is not a whole test"),
+        ("hour = 9; drop", "'; drop' is not a whole test"),
+        ("hour = 9 or 5", "'5' is not a whole test"),
+        ("hour = 9 hour = 9", "not a whole condition"),
+        ("", "not a whole condition"),
+        ("(" * 9999, "not a whole condition"),
         ("hour = 3", "No partition"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_condition_that_cannot_work_is_refused(condition, cause, tmp_path):
     (tmp_path / FOLDERS[0]).mkdir(parents=True)
