@@ -24,7 +24,7 @@ from statistics import median
 import ctrmill
 from benchmarks import year
 from benchmarks.harness import SCRATCH, print_table
-from ctrmill.jobs.nightly.state import Night, State
+from ctrmill.jobs.nightly.state import JobState, Night
 
 FOLDER = SCRATCH / "nights"
 STRETCH = 61  # nights in one process
@@ -35,7 +35,7 @@ def night(folder: Path, day: year.Day) -> Night:
     day.write(folder)
     with suppress(ctrmill.GateError):
         ctrmill.daily(folder / "job.toml")
-    return State.read(str(folder / "work")).nights[-1]
+    return JobState.read(str(folder / "work")).nights[-1]
 
 
 def work(folder: Path, stop: int, rows: int, faults: bool) -> None:

@@ -1,11 +1,10 @@
 """Chooses the recipe of `ctrmill run` when none is given: an earlier draft, Criteo's, or a new draft."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.recipe import Recipe, RecipeSource, load_recipe
 from ctrmill.formats.logs import source
@@ -53,12 +52,7 @@ def save(chosen: RecipeSource, path: str) -> None:
             terminal.log.warning(note)
 
 
-@contextmanager
-def discarded_on_error(chosen: RecipeSource, path: str) -> Iterator[None]:
-    """Delete a new draft if its logs are refused. They were too few to show a leak, so more logs need a new draft."""
-    try:
-        yield
-    except DataError:
-        if isinstance(chosen, Drafted):
-            files.delete(path)
-        raise
+def discard(chosen: RecipeSource, path: str) -> None:
+    """Delete a new draft whose logs are refused. They were too few to show a leak, so more logs need a new draft."""
+    if isinstance(chosen, Drafted):
+        files.delete(path)

@@ -3,11 +3,12 @@
 A parameter annotated with a `Flag` is offered on the command line: as an option if it is keyword-only, and as an
 argument otherwise. Any other parameter is for Python callers alone. So a command and its function cannot drift apart.
 Flags that several commands share whole are a `TypedDict`, taken as `**flags: Unpack[...]`.
+The function's result is a dataclass, which `--json` prints whole, and which is otherwise `Shown`.
 """
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
@@ -15,6 +16,7 @@ from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage.files import Location as Location
 
 Locations = Location | Sequence[Location]
+Lines = Iterator[Any]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,25 @@ class Flag:
     metavar: str | None = None
     shell: Any = None  # the type that the command line takes, where Python callers may pass more
     required: bool = False  # on the command line, though Python callers may leave it out
+
+
+class Shown:
+    """Base of a command's result. The terminal gets its `lines`: plain text, tables, and other results."""
+
+    def lines(self) -> Lines:
+        raise NotImplementedError
+
+    def __rich__(self) -> object:
+        from rich.console import Group
+
+        from ctrmill.formats.core.terminal import plain
+
+        return Group(*(plain(each) if isinstance(each, str) else each for each in self.lines()))
+
+
+def shared_with(callee: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick those of a command's `arguments` that `callee` takes under the same names, to pass them on."""
+    return {each.name: arguments[each.name] for each in parameters(callee) if each.name in arguments}
 
 
 def parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
@@ -36,6 +57,7 @@ def parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
 
 
 def preset(folder: str, default: str) -> Flag:
+    """The flag for a TOML file or one of the presets of a package, such as "train.models"."""
     return Flag(
         f"A TOML file, or a preset: {', '.join(documents.presets(folder))}. By default, {default}.", "NAME|FILE"
     )

@@ -1,7 +1,7 @@
 """`predict` on a Spark frame. Each executor's Python process loads the run once, and scores its own partitions."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.logs.opening import frames
-from ctrmill.formats.logs.opening.log import Log, Reading
+from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine import runtime
 from ctrmill.train.runs.run import RECORD, Run
@@ -23,6 +23,7 @@ CHECKED_ROWS = 2000  # the driver scores these itself, so that errors and warnin
 
 @lru_cache(maxsize=1)
 def _loaded(folder: str, record: bytes, plugins: tuple[str, ...]) -> "ScoredLogs":
+    """Load a run on an executor. `record` is its run.json as the driver read it."""
     from pyspark import TaskContext
 
     context = TaskContext.get()
@@ -39,23 +40,6 @@ def _loaded(folder: str, record: bytes, plugins: tuple[str, ...]) -> "ScoredLogs
     return ScoredLogs(run, Towers(1, "cpu"))
 
 
-@dataclass(frozen=True)
-class _Task:
-    folder: str
-    record: bytes
-    plugins: tuple[str, ...]
-    log: Log  # how the first rows were matched to the recipe
-    names: Sequence[str]
-    kept: Sequence[int]
-
-    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in filter(len, batches):
-            table = frames.Frame(batch.rename_columns(self.names)).table
-            scores = _loaded(self.folder, self.record, self.plugins).more_rows(self.log, table)
-            columns = [*map(batch.column, self.kept), *(each.combine_chunks() for each in scores.columns)]
-            yield pa.record_batch(columns, [f"c{place}" for place in range(len(columns))])
-
-
 def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading, plugins: Sequence[str]) -> Any:
     """Give a Spark frame with the scores added. It keeps the columns in `keep`, or else all of them."""
     from ctrmill.etl.engines import session
@@ -70,7 +54,14 @@ def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading
     scores = predict_output.ScoredLogs(run, Towers(1, "cpu")).table([log]).schema
     session.send_package(frame.sparkSession)
     log = replace(log, source=replace(log.source, table=None))
-    task = _Task(run.folder.location, files.read_bytes(run.at(RECORD)), tuple(plugins), log, names, kept)
+    model = run.folder.location, files.read_bytes(run.at(RECORD)), tuple(plugins)
+
+    def task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in filter(len, batches):
+            found = _loaded(*model).more_rows(log, frames.Frame(batch.rename_columns(names)).table)
+            columns = [*map(batch.column, kept), *(each.combine_chunks() for each in found.columns)]
+            yield pa.record_batch(columns, [f"c{place}" for place in range(len(columns))])
+
     rows = frames.numbered_columns(frame.value)
     added = ["string(null)" if each.type == pa.string() else "float(null)" for each in scores]
     schema = frames.numbered_columns(rows.selectExpr(*(f"c{place}" for place in kept), *added)).schema

@@ -1,14 +1,13 @@
 """Keeps the events in blocks of consecutive rows, and moves batches of any columns through an engine.
 
-A batch of events has `row`, a row's number in the logs; `time`, in microseconds since 1970; and each `Column` so far.
+A batch of events has `row`, a row's number in the logs; `time`, in microseconds since 1970; and each column's slot.
 Rows stay in their block. Only keys and the few values that a step needs travel, and the answers come back by `row`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs
-from ctrmill.etl.enrich.columns import Column
+from ctrmill.etl.enrich.columns import EventColumn
 from ctrmill.formats.core.columns.arrays import Ints, offsets_of
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.features.strings import unwrap
@@ -76,6 +75,11 @@ def send(tag: str, rows: pa.RecordBatch, targets: Ints) -> Iterator[pa.RecordBat
     yield pa.record_batch([pa.array(targets[order[edges[:-1]]]), *cells], schema=fragments.SCHEMA)
 
 
+def to_blocks(tag: str, rows: pa.RecordBatch, size: int) -> Outputs[None]:
+    """`send` rows to their blocks of `size` rows, as the only output of a task."""
+    yield from ((0, each) for each in send(tag, rows, np.asarray(rows["row"]) // size))
+
+
 def receive(batches: Batches) -> Iterator[tuple[str, pa.RecordBatch]]:
     """Unpack each fragment that `send` made, and yield its tag and its rows."""
     for batch in batches:
@@ -91,79 +95,65 @@ def by_tag(found: Iterable[tuple[str, pa.RecordBatch]]) -> defaultdict[str, list
     return result
 
 
-@dataclass(frozen=True)
-class _Assembler:
-    """Puts each block together, on an executor: its saved columns, then the answers, then the steps' columns."""
-
-    size: int
-    blanks: Mapping[str, pa.RecordBatch]  # for the tag of each set of answers, that of a row which got none
-    steps: Sequence[RowStep]
-
-    def blocks(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        for _, group in fragments.by_key(batches):
-            found = by_tag(receive(group))
-            rows = pa.concat_batches(sorted(found.pop(ROWS), key=lambda each: each["row"][0].as_py()))
-            numbers = np.asarray(rows["row"])
-            for tag, blank in self.blanks.items():
-                answers = pa.concat_batches([*found.pop(tag, ()), blank])
-                places = np.full(numbers[-1] - numbers[0] + 1, len(answers) - 1)
-                places[np.asarray(answers["row"])[:-1] - numbers[0]] = np.arange(len(answers) - 1)
-                answers = answers.drop_columns("row").take(places[numbers - numbers[0]])
-                rows = with_columns(rows, answers.schema.names, answers.columns)
-            for step in self.steps:
-                rows = step(rows)
-            yield rows
-
-    def save(self, _: int, batches: Batches) -> Outputs[None]:
-        for rows in self.blocks(batches):
-            yield from ((0, each) for each in send(ROWS, rows, np.asarray(rows["row"]) // self.size))
-
-    def run(self, work: Callable[[pa.RecordBatch], R], _: int, batches: Batches) -> list[R]:
-        return list(map(work, self.blocks(batches)))
+def _assembled(blanks: Mapping[str, pa.RecordBatch], steps: Sequence[RowStep], batches: Batches) -> Batches:
+    """Put each block together, on an executor: its saved columns, then the answers, then the steps' columns."""
+    for _, group in fragments.by_key(batches):
+        found = by_tag(receive(group))
+        rows = pa.concat_batches(sorted(found.pop(ROWS), key=lambda each: each["row"][0].as_py()))
+        numbers = np.asarray(rows["row"])
+        for tag, blank in blanks.items():
+            answers = pa.concat_batches([*found.pop(tag, ()), blank])
+            places = np.full(numbers[-1] - numbers[0] + 1, len(answers) - 1)
+            places[np.asarray(answers["row"])[:-1] - numbers[0]] = np.arange(len(answers) - 1)
+            answers = answers.drop_columns("row").take(places[numbers - numbers[0]])
+            rows = with_columns(rows, answers.schema.names, answers.columns)
+        for step in steps:
+            rows = step(rows)
+        yield rows
 
 
-@dataclass(frozen=True)
 class Blocks:
     """The events, as the driver knows them: the columns that are `saved`, and those that are still to be added."""
 
-    engine: Engine
-    saved: Dataset
-    rows: int  # kept and rejected
-    size: int  # the rows of a block
-    answers: Sequence[Dataset] = ()
-    blanks: Mapping[str, pa.RecordBatch] = field(default_factory=dict)
-    steps: Sequence[RowStep] = ()
-    unsaved: frozenset[Column] = frozenset()
+    def __init__(self, engine: Engine, saved: Dataset, count: int, size: int) -> None:
+        """`count` has the rejected rows too, and `size` is the rows of a block."""
+        self.engine, self.saved, self.count, self.size = engine, saved, count, size
+        self._answers: dict[str, tuple[Dataset, pa.RecordBatch]] = {}
+        self._steps, self._unsaved = list[RowStep](), set[EventColumn]()
 
-    def then(self, step: RowStep, made: Iterable[Column] = ()) -> "Blocks":
+    def then(self, step: RowStep, made: Iterable[EventColumn] = ()) -> None:
         """Add columns by a function of each block. It runs when the blocks are next read."""
-        return replace(self, steps=[*self.steps, step], unsaved=self.unsaved.union(made))
+        self._steps.append(step)
+        self._unsaved.update(made)
 
-    def joined(self, tag: str, answers: Dataset, blank: pa.RecordBatch, made: Iterable[Column]) -> "Blocks":
-        """Add the columns that `lookups.look_up` has found. `blank` is for the rows that it did not answer."""
-        blanks = {**self.blanks, tag: blank}
-        return replace(self, answers=[*self.answers, answers], blanks=blanks, unsaved=self.unsaved.union(made))
+    def join(self, tag: str, answers: Dataset, blank: pa.RecordBatch, made: Iterable[EventColumn]) -> None:
+        """Add columns that were sent `to_blocks` under this tag. The rows that are not among them get `blank`."""
+        self._answers[tag] = answers, blank
+        self._unsaved.update(made)
 
-    def having(self, columns: Iterable[Column]) -> "Blocks":
-        """Make sure that these columns are in `saved`. Use only the result from then on."""
-        if self.unsaved.isdisjoint(columns):
-            return self
-        merged = self._merged()
-        _, (saved,) = self.engine.persist("Adding columns", merged, self._assembler.save, 1)
-        for dataset in (merged, self.saved, *self.answers):
+    def save(self, columns: Iterable[EventColumn]) -> None:
+        """Make sure that these columns are in `saved`."""
+        if self._unsaved.isdisjoint(columns):
+            return
+        (merged, assemble), size = self._merged(), self.size
+
+        def saving(_: int, batches: Batches) -> Outputs[None]:
+            for rows in assemble(batches):
+                yield from to_blocks(ROWS, rows, size)
+
+        _, (saved,) = self.engine.persist("Adding columns", merged, saving, 1)
+        for dataset in (merged, self.saved, *(answers for answers, _ in self._answers.values())):
             self.engine.release(dataset)
-        return Blocks(self.engine, saved, self.rows, self.size)
+        self.saved, self._answers, self._steps, self._unsaved = saved, {}, [], set()
 
     def run(self, title: str, work: Callable[[pa.RecordBatch], R]) -> list[R]:
         """Return `work(rows)` for each block that has rows, in order."""
-        found = self.engine.run(title, self._merged(), partial(self._assembler.run, work))
-        return [result for results in found for result in results]
+        merged, assemble = self._merged()
+        return list(chain(*self.engine.run(title, merged, lambda _, batches: list(map(work, assemble(batches))))))
 
-    @property
-    def _assembler(self) -> _Assembler:
-        return _Assembler(self.size, self.blanks, self.steps)
-
-    def _merged(self) -> Dataset:
-        count = self.rows // self.size + 1
+    def _merged(self) -> tuple[Dataset, Callable[[Batches], Batches]]:
+        """Bring each block's fragments together. Also gives the function that makes blocks of a partition of those."""
+        count, sources = self.count // self.size + 1, [self.saved, *(found for found, _ in self._answers.values())]
         each = min(count // 64 + 1, 4)  # a task that has several blocks sends fewer and larger fragments
-        return self.engine.shuffle("Merging", [self.saved, *self.answers], -(-count // each), each, ordered=each > 1)
+        merged = self.engine.shuffle("Merging", sources, -(-count // each), each, ordered=each > 1)
+        return merged, partial(_assembled, {tag: blank for tag, (_, blank) in self._answers.items()}, self._steps)

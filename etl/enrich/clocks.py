@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns.arrays import Ints
 from ctrmill.formats.core.metadata.documents import Document
@@ -35,6 +36,10 @@ class Clock:
         clock = (times.local_clock(instants, self.zone) // seconds + later) * seconds
         return np.asarray((clock - zone.offsets[np.searchsorted(zone.clock_changes, clock, "right")]) * SECOND)
 
+    def at(self, instant: int, later: int = 0) -> int:
+        """`start`, for one instant."""
+        return int(self.start(np.array([instant]), later)[0])
+
 
 def precision(column: cells.Column, instants: Ints, format: times.TimeFormat) -> int:
     """The unit of a column's times, in microseconds. Below a second its `instants` tell, and above, its spelling."""
@@ -54,7 +59,7 @@ def precision(column: cells.Column, instants: Ints, format: times.TimeFormat) ->
 
 
 @dataclass(frozen=True)
-class Times(Document):
+class LogTimes(Document):
     """A summary of a log's times: for each hour that has rows, in order, the last time and the number of rows."""
 
     lasts: tuple[int, ...] = ()
@@ -64,18 +69,18 @@ class Times(Document):
     example: str = ""  # of their spelling, which a server follows
 
     @staticmethod
-    def of(instants: Ints, zone: str, spelled: int = DAY) -> "Times":
+    def of(instants: Ints, zone: str, spelled: int = DAY) -> "LogTimes":
         midnights = all((Clock(zone, DAY).start(some) == some).all() for some in (instants[:1], instants))
-        return Times(*_by_hour(np.sort(instants), np.ones(len(instants), int), np.add), spelled, midnights)
+        return LogTimes(*_by_hour(np.sort(instants), np.ones(len(instants), int), np.add), spelled, midnights)
 
     @staticmethod
-    def merged(parts: Sequence["Times"], combine: np.ufunc = np.add) -> "Times":
+    def merged(parts: Sequence["LogTimes"], combine: np.ufunc = np.add) -> "LogTimes":
         """The summary of several parts of a log. If they may hold the same rows, `combine` is `np.maximum`."""
         lasts = np.array([last for each in parts for last in each.lasts], np.int64)
         counts, order = np.array([count for each in parts for count in each.counts], np.int64), np.argsort(lasts)
         spelled, midnights = min((each.spelled for each in parts), default=DAY), all(each.midnights for each in parts)
         example = next((each.example for each in parts if each.example), "")
-        return Times(*_by_hour(lasts[order], counts[order], combine), spelled, midnights, example)
+        return LogTimes(*_by_hour(lasts[order], counts[order], combine), spelled, midnights, example)
 
     @property
     def unit(self) -> int:
@@ -92,7 +97,13 @@ class Times(Document):
         strays = (pauses > 2 * usual) & (after <= few) | (pauses > 365 * DAY) & (after <= min((total - 1) // 2, 10))
         return self.lasts[int(np.append(strays, True).argmax())]
 
-    def near_end(self) -> "Times":
+    def covers(self, instants: Ints) -> NDArray[np.bool_]:
+        """A mask of the instants that are up to the log's end, or are those of strays after it."""
+        end = self.end
+        strays = [last // HOUR for last in self.lasts if last > end]
+        return np.asarray((instants <= end) | np.isin(instants // HOUR, strays) if strays else instants <= end)
+
+    def near_end(self) -> "LogTimes":
         """Only the hours around the end, so that a state does not grow."""
         place = int(np.searchsorted(self.lasts, self.end))
         kept = slice(max(place - _KEPT_HOURS, 0), place + _KEPT_HOURS)

@@ -1,15 +1,17 @@
 """The columns that a step may use, and their values as keys, numbers or items of a list."""
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import count
+from itertools import accumulate, count
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrmill.etl.enrich.kernels import hashed
+from ctrmill.formats.core.columns.arrays import Ints
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.times import Instants, TimeFormat
@@ -20,7 +22,9 @@ _BETWEEN, _ESCAPES = "\x1f", (("\x1e", "\x1e0"), ("\x1f", "\x1e1"))  # for a key
 
 
 @dataclass(eq=False)
-class Column:
+class EventColumn:
+    """A column of the events or of a side table, or one that a step makes."""
+
     name: str
     type: pa.DataType
     outcomes: frozenset[str] = frozenset()  # the `known_at` of each outcome that its value waits for
@@ -30,8 +34,11 @@ class Column:
     decimal: str | None = None  # its log's --decimal
     number_for: str | None = None  # a key of the spec that takes this text as numbers. The reader then checks it
     time_for: str | None = None  # likewise, as times
-    time_parsers: list[Callable[[pa.Array], Instants]] = field(default_factory=list)  # each way in which it is so read
+    time_parsers: dict[TimeFormat | None, Callable[[pa.Array], Instants]] = field(default_factory=dict)  # by pattern
     slot: str = field(default_factory=lambda: f"c{next(_NUMBERS)}")  # its name in a batch, which no other has
+
+    def __post_init__(self) -> None:
+        self.read_as = self.name  # in its log. A join's prefix changes only `name`
 
     @property
     def is_text(self) -> bool:
@@ -46,10 +53,10 @@ class Column:
         if self.is_text and self.is_read:
             self.number_for = self.number_for or place
 
-    def take_as_time(self, place: str, parser: Callable[[pa.Array], Instants]) -> None:
-        if self.is_read:
+    def take_as_time(self, place: str, pattern: TimeFormat | None, parser: Callable[[pa.Array], Instants]) -> None:
+        if self.is_read and not pa.types.is_nested(self.type):
             self.time_for = self.time_for or place
-            self.time_parsers.append(parser)
+            self.time_parsers.setdefault(pattern, parser)
 
     def numbers(self, rows: pa.RecordBatch) -> pa.Array:
         """Its values as doubles, with null for any that is missing, unreadable or infinite."""
@@ -80,7 +87,7 @@ class Column:
         return (keys.cast(pa.timestamp("us")) if pa.types.is_timestamp(self.type) else keys).cast(self.type)
 
 
-def key_of(columns: Sequence[Column], rows: pa.RecordBatch) -> pa.StringArray:
+def key_of(columns: Sequence[EventColumn], rows: pa.RecordBatch) -> pa.StringArray:
     """One text for each row, which stands for its values of all these columns. It is empty if any is missing."""
     parts = [column.keys(rows) for column in columns] or [pa.repeat("*", len(rows))]
     if len(parts) == 1:
@@ -104,40 +111,44 @@ def parts_of(keys: pa.StringArray, columns: int) -> list[pa.StringArray]:
     return parts
 
 
-class Columns:
-    """Columns by their names. One that differs only in case or punctuation is found too, as in a recipe."""
+def likeness(columns: Iterable[EventColumn], rows: pa.RecordBatch) -> Ints:
+    """Hash each row by its time and its single values in these columns, however those were spelled."""
+    own = (each for each in columns if not each.time_format and each.type != pa.binary())
+    own = (each for each in own if not pa.types.is_nested(each.type))
+    return sum((hashed(each.keys(rows)) * (2 * at + 3) for at, each in enumerate(own)), np.asarray(rows["time"]))
 
-    def __init__(self, owner: str, columns: Iterable[Column] = ()) -> None:
+
+def with_heads(names: Iterable[str]) -> list[str]:
+    """The columns that these names may stand for: "a.b" may be a column, or a member of "a"."""
+    return [head for name in names for head in accumulate(name.split("."), "{}.{}".format)]
+
+
+class ColumnSet(list[EventColumn]):
+    """The columns of the table `owner`. A name that differs only in case or punctuation finds one too."""
+
+    def __init__(self, owner: str, columns: Iterable[EventColumn]) -> None:
+        super().__init__(columns)
         self.owner = owner
-        self._columns = list(columns)
 
-    def __iter__(self) -> Iterator[Column]:
-        return iter(self._columns)
-
-    def find(self, name: str) -> Column | None:
+    def find(self, name: str) -> EventColumn | None:
         alike = [each for each in self if each.name == name] or [
             each for each in self if name_key(each.name) == name_key(name) and not each.is_member
         ]
         return alike[0] if len(alike) == 1 else None
 
-    def get(self, name: str, place: str) -> Column:
-        """A column of single values, which the spec names at `place`."""
+    def get(self, name: str, place: str, nested: bool = False) -> EventColumn:
+        """The column that the spec names at `place`. It must hold single values, unless it may be `nested`."""
         found = self.find(name)
         if found is None:
             raise UsageError(f"{place}: {self.lacks(name)}")
-        if pa.types.is_nested(found.type):
+        if pa.types.is_nested(found.type) and not nested:
             raise UsageError(f"{place}: '{name}' holds {found.type}, and single values are needed.")
         return found
 
     def lacks(self, name: str) -> str:
+        """The message for a name that finds no column."""
         names = [each.name for each in self]
         near = difflib.get_close_matches(name, names, 1)
         listed = f"The columns are: {', '.join(names[:30]):.600}. A log with no header needs them named (--columns)."
         hint = f"Did you mean '{near[0]}'?" if near else listed
         return f"there is no column '{name}' in {self.owner}. {hint}"
-
-    def add(self, column: Column, place: str, fix: str = "Choose another name") -> Column:
-        if any(each.name.casefold() == column.name.casefold() for each in self):
-            raise UsageError(f"{place}: there is already a column '{column.name}'. {fix}.")
-        self._columns.append(column)
-        return column

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs
 from ctrmill.etl.enrich import blocks, kernels
-from ctrmill.etl.enrich.blocks import by_tag, only, receive, send
+from ctrmill.etl.enrich.blocks import Blocks, by_tag, only, receive, send
 from ctrmill.etl.enrich.clocks import NEVER
+from ctrmill.etl.enrich.columns import EventColumn, has_key
 from ctrmill.etl.enrich.measures import Measure
 from ctrmill.etl.enrich.timeline import Timeline
 from ctrmill.formats.core.columns.arrays import Bytes, Ints
@@ -27,9 +28,11 @@ from ctrmill.formats.core.columns.batch import gathered
 QUERIES = "queries"  # their tag. That of facts is their measure's place
 SHARE_BYTES = 48 << 20
 STRIDE = 1009  # between sampled rows. It is a prime, so as not to fall in step with a pattern in the logs
-SIEVE_FACTS = 16 << 20  # the most that a `Sieve` is made of. It takes a byte for each, and goes to every task
+SIEVE_FACTS = 16 << 20  # the most that a sieve is made of. It takes a byte for each, and goes to every task
 
 Entries = Iterable[tuple[str, pa.RecordBatch]]  # queries and facts, each batch with its tag
+EntriesOf = Callable[[pa.RecordBatch], Entries]  # makes those of a batch of rows
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -39,52 +42,53 @@ class Source:
     dataset: Dataset
     rows: int
     bytes: int
-    entries: Callable[[pa.RecordBatch], Entries]
+    entries: EntriesOf
 
 
 def _hashes(entries: pa.RecordBatch) -> Ints:
     return (kernels.hashed(entries["key"]).view(np.uint64) >> np.uint64(32)).view(np.int64)
 
 
-def _made(entries: Callable[[pa.RecordBatch], Entries], batches: Batches, stride: int = 1) -> Entries:
+def _made(entries: EntriesOf, batches: Batches, stride: int = 1) -> Entries:
     for _, rows in receive(batches):
         found = entries(rows if stride == 1 else rows.take(np.arange(0, len(rows), stride)))
         yield from ((tag, each) for tag, each in found if len(each))
 
 
-def _sample(entries: Callable[[pa.RecordBatch], Entries], stride: int, _: int, batches: Batches) -> list[Ints]:
-    """For some of the entries: the key's hash, the time, and the bytes that it stands for."""
-    return [
-        np.stack([_hashes(each), np.asarray(each["at"]), np.full(len(each), stride * each.nbytes // len(each))])
-        for _, each in _made(entries, batches, stride)
-    ]
+def gather(
+    engine: Engine, title: str, sources: Iterable[Source], work: Callable[[pa.RecordBatch], R], stride: int = 1
+) -> list[R]:
+    """Return `work(entries)` for each batch of the sources' entries; with a `stride`, of every so many rows."""
+
+    def task(entries: EntriesOf, _: int, batches: Batches) -> list[R]:
+        return [work(each) for _, each in _made(entries, batches, stride)]
+
+    return [own for each in sources for own in chain(*engine.run(title, each.dataset, partial(task, each.entries)))]
 
 
-def _all_hashes(entries: Callable[[pa.RecordBatch], Entries], _: int, batches: Batches) -> list[NDArray[np.uint32]]:
-    return [_hashes(facts).astype(np.uint32) for _, facts in _made(entries, batches)]
-
-
-@dataclass(frozen=True)
-class Sieve:
+def sieve_of(engine: Engine, sources: Sequence[Source]) -> Bytes | None:
     """A Bloom filter of the facts' keys. Most events have no outcome, and it keeps their queries from being moved."""
+    if (count := sum(each.rows for each in sources)) > SIEVE_FACTS:
+        return None
+    marks = np.zeros(8 << count.bit_length(), bool)
+    for hashes in gather(engine, "Reading keys", sources, lambda facts: _hashes(facts).astype(np.uint32)):
+        marks[hashes & len(marks) - 1] = True
+    return np.packbits(marks, bitorder="little")
 
-    bits: Bytes
 
-    @staticmethod
-    def of(engine: Engine, sources: Sequence[Source]) -> "Sieve":
-        if (count := sum(each.rows for each in sources)) > SIEVE_FACTS:
-            return Sieve(np.array([255], np.uint8))
-        marks = np.zeros(8 << count.bit_length(), bool)
-        for source in sources:
-            for hashes in chain(*engine.run("Reading keys", source.dataset, partial(_all_hashes, source.entries))):
-                marks[hashes & len(marks) - 1] = True
-        return Sieve(np.packbits(marks, bitorder="little"))
+def sifted(sieve: Bytes | None, queries_of: blocks.RowStep, rows: pa.RecordBatch) -> Entries:
+    """Yield the queries of the rows that have a key, less most of those whose key is not in the `sieve`."""
+    wanted = has_key((queries := queries_of(rows))["key"])
+    if sieve is not None:
+        places = _hashes(queries) & 8 * len(sieve) - 1
+        wanted &= sieve[places >> 3] >> (places & 7) & 1 == 1
+    yield QUERIES, only(queries, wanted)
 
-    def sift(self, entries: Callable[[pa.RecordBatch], Entries], rows: pa.RecordBatch) -> Entries:
-        """Yield the entries of these rows, less most of those whose key has no fact."""
-        for tag, queries in entries(rows):
-            places = _hashes(queries) & 8 * len(self.bits) - 1
-            yield tag, only(queries, self.bits[places >> 3] >> (places & 7) & 1 == 1)
+
+def _sampled(stride: int, entries: pa.RecordBatch) -> Ints:
+    """[3, entries]: each one's hash of its key, its time, and the bytes that it stands for in a sample."""
+    sizes = np.full(len(entries), stride * entries.nbytes // len(entries))
+    return np.stack([_hashes(entries), np.asarray(entries["at"]), sizes])
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,7 @@ class _Shares:
     def of(engine: Engine, sources: Sequence[Source]) -> "_Shares":
         if sum(each.rows for each in sources) < 64 * STRIDE:
             return _Shares(1, {})
-        found = (engine.run("Sampling", each.dataset, partial(_sample, each.entries, STRIDE)) for each in sources)
-        samples = [sample for tasks in found for own in tasks for sample in own]
+        samples = gather(engine, "Sampling", sources, partial(_sampled, STRIDE), STRIDE)
         hashes, known, sizes = np.concatenate([np.empty((3, 0), np.int64), *samples], 1)
         count, cuts = max(math.ceil(sizes.sum() / SHARE_BYTES), 1), {}
         for share in np.flatnonzero(np.bincount(hashes % count, sizes) > 1.5 * SHARE_BYTES).tolist():
@@ -110,7 +113,7 @@ class _Shares:
     def slices(self) -> int:
         return max(map(len, self.cuts.values()), default=0) + 1
 
-    def send(self, entries: Callable[[pa.RecordBatch], Entries], _: int, batches: Batches) -> Batches:
+    def send(self, entries: EntriesOf, _: int, batches: Batches) -> Batches:
         for some in gathered(_made(entries, batches), lambda each: each[1].nbytes, SHARE_BYTES):
             for tag, parts in by_tag(some).items():
                 rows = pa.concat_batches(parts)
@@ -164,35 +167,20 @@ def _answer(measures: Sequence[Measure], size: int, _: int, batches: Batches) ->
     for found, lines in timelines(measures, batches):
         for queries in in_steps(measures, pa.concat_batches(found[QUERIES])) if found[QUERIES] else ():
             rows = answers(measures, lines, queries).append_column("row", queries["row"])
-            yield from ((0, each) for each in send(measures[0].place, rows, np.asarray(rows["row"]) // size))
+            yield from blocks.to_blocks(measures[0].place, rows, size)
 
 
-def look_up(
-    engine: Engine, measures: Sequence[Measure], sources: Sequence[Source], size: int
-) -> tuple[str, Dataset, pa.RecordBatch]:
-    """Answer the sources' queries, for blocks of `size` rows. Returns the first arguments of `Blocks.joined`."""
-    place = measures[0].place
+def look_up(rows: Blocks, measures: Sequence[Measure], sources: Sequence[Source], made: Iterable[EventColumn]) -> None:
+    """Answer the sources' queries, and add the answers to the rows, as the columns `made`."""
+    engine, place = rows.engine, measures[0].place
     shared = by_key(engine, f"Sorting for {place}", sources)
-    _, (found,) = engine.persist(f"Computing {place}", shared, partial(_answer, measures, size), 1)
+    _, (found,) = engine.persist(f"Computing {place}", shared, partial(_answer, measures, rows.size), 1)
     engine.release(shared)
     blank = answers(measures, [each.timeline([]) for each in measures], pa.record_batch({"key": [""], "at": [0]}))
-    return place, found, blank.append_column("row", pa.array([0]))
+    rows.join(place, found, blank.append_column("row", pa.array([0])), made)
 
 
-def _collect(entries: Callable[[pa.RecordBatch], Entries], _: int, batches: Batches) -> list[pa.RecordBatch]:
-    return [facts for _, facts in _made(entries, batches)]
-
-
-def _answer_here(
-    measure: Measure, line: Timeline, queries: Callable[[pa.RecordBatch], pa.RecordBatch], rows: pa.RecordBatch
-) -> pa.RecordBatch:
-    return blocks.with_columns(rows, measure.slots, answers([measure], [line], queries(rows)).columns)
-
-
-def in_place(
-    engine: Engine, measure: Measure, sources: Sequence[Source], queries: Callable[[pa.RecordBatch], pa.RecordBatch]
-) -> blocks.RowStep:
+def in_place(engine: Engine, measure: Measure, sources: Sequence[Source], queries_of: blocks.RowStep) -> blocks.RowStep:
     """For few facts: fetch them, and make a step that takes them to each block, so that no event has to move."""
-    found = (engine.run(f"Reading {measure.place}", each.dataset, partial(_collect, each.entries)) for each in sources)
-    line = measure.timeline([facts for tasks in found for own in tasks for facts in own])
-    return partial(_answer_here, measure, line, queries)
+    line = measure.timeline(gather(engine, f"Reading {measure.place}", sources, lambda facts: facts))
+    return lambda rows: blocks.with_columns(rows, measure.slots, measure.answer(line, line.find(queries_of(rows))))

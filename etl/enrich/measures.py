@@ -8,7 +8,7 @@ other.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,9 @@ _EXACT, _LARGEST_TERM = pa.decimal128(38, 12), 1e16
 
 @dataclass(frozen=True)
 class Measure(ABC):
+    """One kind of feature, as the module describes it."""
+
+    TIES: ClassVar[str | None] = None  # the field that orders a key's facts of one instant
     place: str  # in the spec, such as "counts.0"
     slots: Sequence[str]  # of the columns that it gives
 
@@ -54,10 +57,10 @@ class Measure(ABC):
         yield self.batch(*terms.columns)
 
     def timeline(self, facts: Sequence[pa.RecordBatch]) -> Timeline:
-        return Timeline(self._joined(facts))
-
-    def _joined(self, facts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        return facts[0] if len(facts) == 1 else pa.concat_batches([pa.RecordBatch.from_pylist([], self.schema), *facts])
+        joined = (
+            facts[0] if len(facts) == 1 else pa.concat_batches([pa.RecordBatch.from_pylist([], self.schema), *facts])
+        )
+        return Timeline(joined, self.TIES)
 
     @abstractmethod
     def answer(self, line: Timeline, seen: Visible) -> list[pa.Array]:
@@ -150,6 +153,7 @@ class Total(Additive):
 class Decayed(Additive):
     """A count or a sum in which a row's part halves with each `half_life` since its own time."""
 
+    TIES = "weight"  # floats must be added in one order, however they arrive
     half_life: int
 
     @property
@@ -162,9 +166,6 @@ class Decayed(Additive):
     def facts(self, terms: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         weights = self._left(np.asarray(terms["at"]) - np.asarray(terms["time"]))
         yield self.batch(terms["key"], terms["at"], weights * (np.asarray(terms[4]) if terms.columns[4:] else 1))
-
-    def timeline(self, facts: Sequence[pa.RecordBatch]) -> Timeline:
-        return Timeline(self._joined(facts), "weight")  # floats must be added in one order, however they arrive
 
     def _totals(self, line: Timeline) -> kernels.Floats:
         kernels.add_decayed(line.bounds, self._left(np.diff(line.at, prepend=0)), totals := line["weight"])
@@ -220,7 +221,7 @@ def _seconds(now: Ints, then: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class History(Measure):
+class Recent(Measure):
     """For each of `values`, a list from the `items` latest rows, oldest first; and with `ages`, one of their ages."""
 
     values: Mapping[str, pa.DataType] = field(default_factory=dict)  # by their names in the facts
@@ -258,7 +259,7 @@ class History(Measure):
 
 
 @dataclass(frozen=True)
-class Last(History):
+class Last(Recent):
     """A history of one row, as single values. They are null if there is no row in the window."""
 
     def answer(self, line: Timeline, seen: Visible) -> list[pa.Array]:
@@ -270,9 +271,10 @@ class Last(History):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Joined(History):
+class Joined(Recent):
     """The columns of a side table's last row, and then whether there is one. Repeated rows are refused."""
 
+    TIES = "order"
     table: str
     on: Sequence[str]
     time: str | None
@@ -284,7 +286,7 @@ class Joined(History):
         return self.row_bytes
 
     def timeline(self, facts: Sequence[pa.RecordBatch]) -> Timeline:
-        line = Timeline(self._joined(facts), "order" if self.time else None)
+        line = super().timeline(facts)
         new = np.flatnonzero(line["order"] >= self.first_order)
         codes, own = np.searchsorted(line.bounds, new, "right") - 1, line["time"][new]
         for at in np.flatnonzero((codes[1:] == codes[:-1]) & (own[1:] == own[:-1]))[:1]:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ctrmill.etl.engines.base import Batches, Outputs, keys
 from ctrmill.etl.enrich import blocks, clocks, state
-from ctrmill.etl.enrich.clocks import Times
-from ctrmill.etl.enrich.columns import Column
+from ctrmill.etl.enrich.clocks import LogTimes
+from ctrmill.etl.enrich.columns import EventColumn, likeness
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
@@ -20,14 +20,14 @@ from ctrmill.formats.logs.detecting.matching import renamed
 from ctrmill.formats.logs.reading.pieces import Piece
 from ctrmill.formats.logs.reading.raw_rows import RawRows, read_raw
 
-LATE = "its time is before the state's end"
+LATE, HELD = "its time is before the state's end", "the state holds back a row with the same time and values"
 NUMBER, TIME = "a number", "a time"
 
 Use = tuple[str, str]  # a column's name, and what the spec takes its cells as: `NUMBER` or `TIME`
 
 
 @dataclass(frozen=True)
-class Work:
+class ParseItem:
     """A piece of the log `name`, whose first row has the number `first`. With no piece, a state's file of held rows."""
 
     name: str
@@ -40,11 +40,11 @@ class Tally:
     """What reading has found."""
 
     bytes: int = 0
-    times: Times = field(default_factory=Times)
+    times: LogTimes = field(default_factory=LogTimes)
     rejected: Counter[str] = field(default_factory=Counter)  # by reason
     places: dict[str, tuple[int, str]] = field(default_factory=dict)  # each reason's first row, and where that is
-    starts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each log's first row, and its time
-    squares: Counter[str] = field(default_factory=Counter)  # for each log, the sum of its times' squares, modulo 2**64
+    starts: dict[str, int] = field(default_factory=dict)  # the time of each log's first row
+    likenesses: list[arrays.Ints] = field(default_factory=list)  # of the new rows that may repeat held ones
     filled: Counter[Use] = field(default_factory=Counter)  # cells
     unread: Counter[Use] = field(default_factory=Counter)  # those of them that cannot be read so
     examples: dict[Use, str] = field(default_factory=dict)  # and one of those
@@ -57,30 +57,43 @@ class Tally:
     @staticmethod
     def merged(tallies: Sequence["Tally"]) -> "Tally":
         """Add up tallies that are in the order of their rows."""
-        total = Tally(sum(each.bytes for each in tallies), Times.merged([each.times for each in tallies]))
+        total = Tally(sum(each.bytes for each in tallies), LogTimes.merged([each.times for each in tallies]))
         for each in reversed(tallies):
-            for name in ("rejected", "places", "starts", "squares", "filled", "unread", "examples"):
+            total.likenesses += each.likenesses
+            for name in ("rejected", "places", "starts", "filled", "unread", "examples"):
                 getattr(total, name).update(getattr(each, name))  # a counter adds, and a dict replaces
         return total
 
 
 @dataclass(frozen=True)
-class Parser:
-    columns: Mapping[str, Column]  # by the names that they are read under
+class BlockParser:
+    """`run` is the task that reads one table."""
+
+    columns: Mapping[str, EventColumn]  # by the names that they are read under
     time: str | None
     format: times.TimeFormat
     time_key: str  # where the spec would give the format
     since: int  # an earlier row is rejected
     size: int  # the rows of a block
+    held_times: LogTimes  # a new row from within these may repeat one that the state holds back
+    compared: Sequence[EventColumn]  # the columns that tell whether it does
+    repeats: arrays.Ints | tuple[()] = ()  # the `likeness` of those that are known to
 
-    def run(self, work: Sequence[Work], _: int, batches: Batches) -> Outputs[Tally]:
+    def run(self, work: Sequence[ParseItem], _: int, batches: Batches) -> Outputs[Tally]:
         tallies = []
         for own in (work[key] for key in keys(batches)):
             for rows, tally in self._read(own, own.piece) if own.piece else self._read_held(own):
                 tally.bytes = rows.nbytes
                 tallies.append(tally)
-                yield from ((0, each) for each in blocks.send(blocks.ROWS, rows, np.asarray(rows["row"]) // self.size))
+                yield from blocks.to_blocks(blocks.ROWS, rows, self.size)
         return Tally.merged(tallies)
+
+    def held_among(self, likenesses: arrays.Ints, held_rows: int, _: int, batches: Batches) -> arrays.Ints:
+        """A task on what `run` has saved: those of the `likenesses` that its first rows, the held ones, have too."""
+        held = (
+            likeness(self.compared, rows) for _, rows in blocks.receive(batches) if rows["row"][0].as_py() < held_rows
+        )
+        return np.concatenate([likenesses[:0], *(marks[np.isin(marks, likenesses)] for marks in held)])
 
     def _batch(
         self, numbers: arrays.Ints, instants: arrays.Ints, found: Mapping[str, pa.Array], log: str
@@ -97,15 +110,15 @@ class Parser:
                 ) from None
         return pa.record_batch(columns)
 
-    def _read_held(self, work: Work) -> Iterator[tuple[pa.RecordBatch, Tally]]:
+    def _read_held(self, work: ParseItem) -> Iterator[tuple[pa.RecordBatch, Tally]]:
         first = work.first
         for held in state.read_table(work.name):
             found, instants = dict(zip(held.schema.names, held.columns, strict=True)), np.asarray(held[state.INSTANT])
             rows = self._batch(first + np.arange(len(held)), instants, found, work.name)
-            yield rows, Tally(times=Times.of(instants, self.format.zone))
+            yield rows, Tally(times=LogTimes.of(instants, self.format.zone))
             first += len(held)
 
-    def _read(self, work: Work, piece: Piece) -> Iterator[tuple[pa.RecordBatch, Tally]]:
+    def _read(self, work: ParseItem, piece: Piece) -> Iterator[tuple[pa.RecordBatch, Tally]]:
         own = renamed({name: name for name in piece.log.names}, self.columns)
         for raw in read_raw(piece):
             tally, instants = Tally(), np.zeros(len(raw.rows), np.int64)
@@ -115,10 +128,14 @@ class Parser:
             for name, spelled in own.items():
                 _tally_cells(raw, spelled, name, self.columns[name], tally)
             found = {name: raw.columns[spelled] for name, spelled in own.items()}
-            rows = raw.drop_faulty(self._batch(raw.rows + work.first, instants, found, work.name))
-            if len(rows):
-                tally.starts[work.name] = rows["row"][0].as_py(), rows["time"][0].as_py()
-                tally.squares[work.name] = int(np.square(np.asarray(rows["time"]).view(np.uint64)).sum())
+            rows = self._batch(raw.rows + work.first, instants, found, work.name)
+            near = self.held_times.covers(instants) & (instants >= self.since)
+            # Rows that all have one time are left alone, as the parts of a day with dates may have equal rows.
+            if near.any() and (len(rows) == 1 or instants.min() < instants.max()):
+                tally.likenesses.append((marks := likeness(self.compared, rows))[near])
+                raw.faults.append((HELD, np.isin(marks, self.repeats)))
+            if len(rows := raw.drop_faulty(rows)):
+                tally.starts[work.name] = rows["time"][0].as_py()
             if rejected := raw.rejected():
                 figures = [("row", "count"), ("row", "min"), ("line", "min")]
                 for each in pa.table(rejected).group_by("reason", False).aggregate(figures).to_pylist():
@@ -135,16 +152,16 @@ class Parser:
         if (good := instants >= self.since).any():
             unit = clocks.precision(column if good.all() else column.filter(good), instants[good], self.format)
             example = cells.trimmed(column.slice(int(good.argmax()), 1))[0].as_py()
-            tally.times = replace(Times.of(instants[good], self.format.zone, unit), example=example)
+            tally.times = replace(LogTimes.of(instants[good], self.format.zone, unit), example=example)
         return instants
 
 
-def _tally_cells(raw: RawRows, spelled: str, name: str, column: Column, tally: Tally) -> None:
+def _tally_cells(raw: RawRows, spelled: str, name: str, column: EventColumn, tally: Tally) -> None:
     """Count the cells that are not what the spec takes them for. A time may be in any spelling that the spec tries."""
     own = raw.columns[spelled]
     if column.number_for:
         numbers = np.asarray(arrays.decoded(raw.numbers(spelled)))
         tally.count((name, NUMBER), own, np.isnan(numbers), np.isinf(numbers))
     if column.time_for:
-        found = np.array([parse(arrays.decoded(cells.unchunked(own))) for parse in column.time_parsers])
+        found = np.array([parse(arrays.decoded(cells.unchunked(own))) for parse in column.time_parsers.values()])
         tally.count((name, TIME), own, (found == times.MISSING).any(0), (found == times.UNREADABLE).all(0))

@@ -1,7 +1,7 @@
 """Opens logs and frames through the source, as tables with one type for each column, and reads them on an engine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 
@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from ctrmill.etl.dataframes import scan_frame
 from ctrmill.etl.engines.base import Dataset, Engine
-from ctrmill.etl.enrich import datatypes
-from ctrmill.etl.enrich.clocks import NEVER, Times
-from ctrmill.etl.enrich.columns import Column, Columns
-from ctrmill.etl.enrich.parsing import LATE, TIME, Parser, Tally, Use, Work
-from ctrmill.etl.enrich.spec import stated
-from ctrmill.etl.enrich.state import REBUILD, Progress
+from ctrmill.etl.enrich import blocks, datatypes, lookups
+from ctrmill.etl.enrich.clocks import NEVER, LogTimes
+from ctrmill.etl.enrich.columns import ColumnSet, EventColumn, with_heads
+from ctrmill.etl.enrich.expressions.formula import names_in
+from ctrmill.etl.enrich.parsing import LATE, TIME, BlockParser, ParseItem, Tally, Use
+from ctrmill.etl.enrich.spec import JoinSpec, SideReading, Spec
+from ctrmill.etl.enrich.state import REBUILD, EnrichState, Progress
 from ctrmill.etl.stages import scan
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns import arrays
@@ -27,36 +28,109 @@ from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.source import each_once, open_columns
 
+Scanned = Sequence[Sequence[scan.ScannedLog]]  # the new logs of each group
+
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedLog:
+    """A table that has been read into blocks."""
+
     saved: Dataset  # `row`, `time`, and the columns that are used
     rows: int  # kept and rejected
     bytes: int
     rejected: int
     new_from: int  # the number of the last group's first row
-    times: Times  # with those that the state has seen
+    times: LogTimes  # with those that the state has seen
+
+    @property
+    def row_bytes(self) -> int:
+        return self.bytes // max(self.rows, 1)
+
+    def source(self, entries: lookups.EntriesOf) -> lookups.Source:
+        return lookups.Source(self.saved, self.rows, self.bytes, entries)
 
 
 @dataclass(eq=False)
 class LogTable:
-    """Logs that have been inspected and not yet read. They come in groups, each some files or one frame."""
+    """Logs that have been inspected and not yet read. A server's table has none, as callers send its rows."""
 
-    name: str
-    groups: Sequence[frames.PathsOrFrame]
-    logs: Sequence[Sequence[Log]]  # of each group
-    opener: Callable[[frames.Frame], list[Log]]  # opens a frame as the logs were opened
-    columns: Columns
-    stored: dict[Column, str]  # each column's name as it is read
-    prefix: str  # of its keys in the spec, such as "joins.0."
+    columns: ColumnSet
+    time_name: str | None
     time_format: times.TimeFormat
-    progress: Progress | None  # what a state has of it
-    time: Column | None = None
-    used: set[Column] = field(default_factory=set)
+    progress: Progress = field(default_factory=Progress)  # what a state has of it
+    prefix: str = ""  # of its keys in the spec, such as "joins.0."
+    groups: Sequence[tuple[frames.PathsOrFrame, Sequence[Log]]] = ()  # some files or one frame, and their logs
+    opener: Callable[[frames.Frame], list[Log]] = lambda _: []  # opens a frame as the logs were opened
 
-    def use(self, name: str, place: str) -> Column:
-        self.used.add(column := self.columns.get(name, place))
-        return column
+    def __post_init__(self) -> None:
+        self.name, self.logs = self.columns.owner, [log for _, logs in self.groups for log in logs if log.names]
+        self.time = self.columns.get(self.time_name, f"{self.prefix}time") if self.time_name else None
+        self.used = {self.time} if self.time else set()  # the columns to read. Planning adds to them
+        if self.time:
+            counted = self.logs and all(log.from_zero for log in self.logs)
+            self.time.time_format = replace(self.time_format, format="seconds") if counted else self.time_format
+
+    def scan(self, engine: Engine) -> Scanned:
+        """Count each group's rows, and cut it into pieces for tasks. The logs that a state has read are left out."""
+        wanted, groups = {name_key(column.read_as) for column in self.used}, []
+        for given, logs in self.groups:
+            if isinstance(given, frames.Frame):
+                found = [scan_frame(engine, given, self.opener)]
+            else:
+                new = (log for log in logs if log.path in self.progress.unread)
+                found = scan.scan_logs(
+                    engine, [log.only([n for n in log.names if name_key(n) in wanted]) for log in new]
+                )
+            groups.append([log for log in found if self.progress.note("content", log.digest)])
+        return groups
+
+    def load(
+        self, engine: Engine, max_rejected: float, groups: Scanned = (), size: int | None = None, since: int = -NEVER
+    ) -> LoadedLog:
+        """Read the state's held rows and then the logs, into blocks of `size` rows. `groups` is what `scan` gave.
+
+        Bad rows, those before `since`, and those that repeat a held one are rejected.
+        """
+        groups, progress, held = groups or self.scan(engine), self.progress, self.progress.held
+        logs = [log for group in groups for log in group]
+        firsts = list(accumulate([*held.values(), *(log.rows for log in logs)], initial=0))
+        work = [ParseItem(path, first) for path, first in zip(held, firsts, strict=False)]
+        for log, first in zip(logs, firsts[len(held) :], strict=False):
+            work += [ParseItem(log.name, first, piece) for piece in log.pieces]
+        parser = self._parser(size or blocks.BLOCK_ROWS, since)
+
+        def read(parser: BlockParser) -> tuple[Tally, Dataset]:
+            tasks = engine.range(len(work), max(scan.partitions(sum(log.size for log in logs)), len(held)))
+            tallies, (saved,) = engine.persist(f"Reading {self.name}", tasks, partial(parser.run, work), 1)
+            return Tally.merged(tallies), saved
+
+        tally, saved = read(parser)
+        for log in logs:
+            log.check_unchanged()
+            start = None if self.prefix or log.modified is None else tally.starts.get(log.name)
+            if start is not None and not progress.note("start", log.name, start):
+                raise DataError(
+                    f"{log.name} has changed since the state took it in, and its rows would repeat. {REBUILD}"
+                )
+        if tally.likenesses:  # which is rare, so the logs are read again if some rows do repeat
+            compare = partial(parser.held_among, np.concatenate(tally.likenesses), firsts[len(held)])
+            if len(repeats := np.concatenate(engine.run("Comparing with the held rows", saved, compare))):
+                engine.release(saved)
+                tally, saved = read(replace(parser, repeats=repeats))
+        rejected = _review_rejected(self, tally, sum(log.rows for log in logs), max_rejected, since)
+        for use in sorted(tally.examples):
+            _review_cells(self, parser.columns[use[0]], use, tally)
+        seen = LogTimes.merged([tally.times, progress.times], np.maximum)
+        new_from = sum(log.rows for group in groups[:-1] for log in group)
+        return LoadedLog(saved, firsts[-1], tally.bytes, rejected, new_from, seen)
+
+    def _parser(self, size: int, since: int) -> BlockParser:
+        used = {column.read_as: column for column in self.columns if column in self.used}
+        # An event that comes again may lie in another day's folder.
+        held = {column.name for column in self.progress.columns} - {n for log in self.logs for n, _ in log.partitions}
+        held_times = self.progress.times if any(self.progress.held.values()) else LogTimes()
+        compared, time = [own for name, own in used.items() if name in held], self.time.read_as if self.time else None
+        return BlockParser(used, time, self.time_format, f"{self.prefix}time_format", since, size, held_times, compared)
 
 
 def _type(log: Log, kind: pa.DataType) -> pa.DataType:
@@ -71,18 +145,18 @@ def open_table(
     reading: Reading,
     needed: Sequence[str],
     time: str | None,
-    time_format: str | None,
-    zone: str,
-    progress: Progress | None,
+    format: times.TimeFormat,
+    progress: Progress,
     prefix: str = "",
 ) -> LogTable:
     """Open logs as one table, with the columns of all the files. A file may lack those that are not `needed`."""
     # The spec names columns, so a log has a header unless the user names them.
     reading = reading if reading.header or reading.columns else replace(reading, header="yes")
     patterns = [str(pattern) for group in groups if not isinstance(group, frames.Frame) for pattern in group]
-    time_format = stated(time_format)
-    opener = partial(open_columns, reading=reading, needed=needed, time=None if time_format else time, beside=patterns)
-    opener = partial(opener, choose=progress.to_open) if progress else opener
+    needed, detected = [*([time] if time else []), *needed], None if format.format else time
+    opener = partial(
+        open_columns, reading=reading, needed=needed, time=detected, beside=patterns, choose=progress.to_open
+    )
     logs = each_once([opener(group) for group in groups])
     if not all(logs):
         raise UsageError(
@@ -92,7 +166,7 @@ def open_table(
     kinds: dict[str, list[pa.DataType]] = {}
     having: dict[str, set[int]] = {}  # the logs that give each name
     tops: set[str] = set()  # the names that are a whole column in some log
-    for each in progress.columns if progress else ():
+    for each in progress.columns:
         kinds[each.name] = [each.type]
         names.setdefault(name_key(each.name), each.name)
         tops |= set() if each.is_member else {each.name}
@@ -105,24 +179,32 @@ def open_table(
             kinds.setdefault(shared, []).append(_type(log, log.schema.field(name).type))
             having.setdefault(shared, set()).add(at)
             tops |= {shared} - log.inner
-    _check_shared(
-        every,
-        {name: having.get(name, set()) for name in kinds if name in tops and (name in having or name in needed)},
-        needed,
+    whole = (name for name in kinds if name in tops and (name in having or name in needed))
+    _check_shared(every, {name: having.get(name, set()) for name in whole}, needed)
+    columns = (
+        EventColumn(name, datatypes.common(found), is_read=True, is_member=name not in tops, decimal=reading.decimal)
+        for name, found in kinds.items()
     )
-    stored = {}
-    for name, kind in ((name, datatypes.common(found)) for name, found in kinds.items()):
-        stored[Column(name, kind, is_read=True, is_member=name not in tops, decimal=reading.decimal)] = name
     last = groups[-1]
-    title = (
-        "the DataFrame" if isinstance(last, frames.Frame) else str(last[0]) + (" and the others" if last[1:] else "")
+    title = "the DataFrame" if isinstance(last, frames.Frame) else f"{last[0]}{' and the others' * bool(last[1:])}"
+    return LogTable(
+        ColumnSet(title, columns), time, format, progress, prefix, [*zip(groups, logs, strict=True)], opener
     )
-    format = times.TimeFormat(time_format, zone)
-    table = LogTable(title, groups, logs, opener, Columns(title, stored), stored, prefix, format, progress)
-    if time:
-        table.time = table.use(time, f"{prefix}time")
-        table.time.time_format = times.TimeFormat("seconds", zone) if all(log.from_zero for log in every) else format
-    return table
+
+
+def open_side(spec: Spec, place: str, logs: frames.PathsOrFrame, flags: SideReading, state: EnrichState) -> LogTable:
+    """Open the table of the join or outcome at `place`. Its own `reading` wins over the command's `flags`."""
+    side = spec.sides[place]
+    own = {key: value for each in (flags, side.reading) for key, value in asdict(each).items() if value is not None}
+    time = side.time if isinstance(side, JoinSpec) else side.time or spec.time
+    others = (side.columns or ()) if isinstance(side, JoinSpec) else with_heads(names_in(side.where))
+    progress = state.progress(place) if time else Progress()  # a table with no times is read whole in each run
+    try:
+        return open_table(
+            [logs], Reading(**own), [*side.on, *others], time, spec.format_of(side), progress, f"{place}."
+        )
+    except (DataError, UsageError) as error:
+        raise type(error)(f"{place}.logs: {error} This table's reading flags go in {place}.reading.") from None
 
 
 def _check_shared(logs: Sequence[Log], having: dict[str, set[int]], needed: Sequence[str]) -> None:
@@ -137,70 +219,8 @@ def _check_shared(logs: Sequence[Log], having: dict[str, set[int]], needed: Sequ
             terminal.log.warning(f"{lacking[0].path} has no column '{name}', so its rows have no value for it.")
 
 
-def scan_table(engine: Engine, table: LogTable) -> list[list[scan.ScannedLog]]:
-    """Count each group's rows, and cut it into pieces for tasks. The logs that a state has read are left out."""
-    wanted, progress = {name_key(table.stored[column]) for column in table.used}, table.progress
-    groups = []
-    for given, logs in zip(table.groups, table.logs, strict=True):
-        if isinstance(given, frames.Frame):
-            found = [scan_frame(engine, given, table.opener)]
-        else:
-            logs = [log for log in logs if not progress or log.path in progress.unread]
-            found = scan.scan_logs(engine, [log.only([n for n in log.names if name_key(n) in wanted]) for log in logs])
-        groups.append([log for log in found if not progress or progress.note("content", log.digest)])
-    return groups
-
-
-def load(
-    engine: Engine,
-    table: LogTable,
-    groups: Sequence[Sequence[scan.ScannedLog]],
-    max_rejected: float,
-    size: int,
-    since: int = -NEVER,
-) -> Loaded:
-    """Read the columns that are used into blocks of `size` rows. Bad rows, and any before `since`, are set aside."""
-    progress, logs = table.progress, [log for group in groups for log in group]
-    held = progress.held if progress else {}
-    firsts = list(accumulate([*held.values(), *(log.rows for log in logs)], initial=0))
-    work = [Work(path, first) for path, first in zip(held, firsts, strict=False)]
-    work += [
-        Work(log.name, first, piece)
-        for log, first in zip(logs, firsts[len(held) :], strict=False)
-        for piece in log.pieces
-    ]
-    used = {name: column for column, name in table.stored.items() if column in table.used}
-    time = table.stored[table.time] if table.time else None
-    parser = Parser(used, time, table.time_format, f"{table.prefix}time_format", since, size)
-    tasks = engine.range(len(work), max(scan.partitions(sum(log.size for log in logs)), len(held)))
-    tallies, (saved,) = engine.persist(f"Reading {table.name}", tasks, partial(parser.run, work), 1)
-    tally = Tally.merged(tallies)
-    for log in logs:
-        log.check_unchanged()
-        if progress and not table.prefix and log.name in tally.starts:
-            _check_new(log, tally, progress)
-    rejected = _review_rejected(table, tally, sum(log.rows for log in logs), max_rejected, since)
-    for use in sorted(tally.examples):
-        _review_cells(table, used[use[0]], use, tally)
-    seen = Times.merged([tally.times, progress.times], np.maximum) if progress else tally.times
-    new_from = sum(log.rows for group in groups[:-1] for log in group)
-    return Loaded(saved, firsts[-1], tally.bytes, rejected, new_from, seen)
-
-
-def _check_new(log: scan.ScannedLog, tally: Tally, progress: Progress) -> None:
-    """Refuse events that the state has in another form. While they are held back, they are not from before its end."""
-    start, squares = tally.starts[log.name][1], tally.squares[log.name] % 2**64
-    if log.modified is not None and not progress.note("start", log.name, start):
-        raise DataError(f"{log.name} has changed since the state took it in, and its rows would repeat. {REBUILD}")
-    is_one_instant = squares == log.rows * start**2 % 2**64  # as the parts of a day with dates alone are
-    if not is_one_instant and not progress.note("times", log.rows, squares):
-        raise DataError(
-            f"{log.name} has the same {log.rows:,} times as a log that the state has taken in, so its rows would "
-            f"repeat. If it is a copy, leave it out. {REBUILD}"
-        )
-
-
 def _review_rejected(table: LogTable, tally: Tally, rows: int, max_rejected: float, since: int) -> int:
+    """Refuse a table with too many rejected rows, and warn of fewer. Returns their number."""
     rejected, late = tally.rejected.total(), tally.rejected[LATE]
     if late > max_rejected * rows:
         raise DataError(
@@ -217,7 +237,7 @@ def _review_rejected(table: LogTable, tally: Tally, rows: int, max_rejected: flo
     return rejected
 
 
-def _review_cells(table: LogTable, column: Column, use: Use, tally: Tally) -> None:
+def _review_cells(table: LogTable, column: EventColumn, use: Use, tally: Tally) -> None:
     """Refuse a column if most of its filled cells are not what the spec takes them for, and warn if some are not."""
     name, kind, unread = column.name, use[1], tally.unread[use]
     place, fix = column.number_for, f"If it is meant as text, write string({name}); as a time, timestamp(...)."

@@ -1,10 +1,13 @@
 """The spec of `enrich`, as users write it in TOML."""
 
+import os
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.times import MICROS, TimeFormat
@@ -28,14 +31,9 @@ def microseconds(key: str, length: str, least: int = 1) -> int:
     return total
 
 
-def stated(time_format: str | None) -> str | None:
-    """A spec's `time_format` as `TimeFormat` takes it, with None for "auto"."""
-    return None if time_format == "auto" else time_format
-
-
-def _check_format(format: str | None) -> None:
+def _time_format(format: str | None, zone: str = "UTC") -> TimeFormat:
     try:
-        TimeFormat(stated(format))
+        return TimeFormat(None if format == "auto" else format, zone)
     except ValueError as error:
         raise ValueError(f"time_{error}") from None
 
@@ -60,7 +58,7 @@ class SideReading(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Side(Document):
+class SideSpec(Document):
     """Another log, whose rows are matched to events by the columns `on`."""
 
     logs: str
@@ -71,11 +69,11 @@ class Side(Document):
 
     def __post_init__(self) -> None:
         _check_keys("on", self.on, 1)
-        _check_format(self.time_format)
+        _time_format(self.time_format)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Join(Side):
+class JoinSpec(SideSpec):
     columns: tuple[str, ...] | None = None  # by default, all but `on` and `time`
     prefix: str = ""
     delay: str | None = None  # from a row's `time` until it is known
@@ -89,7 +87,7 @@ class Join(Side):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome(Side):
+class OutcomeSpec(SideSpec):
     name: str
     within: str
     where: str | None = None  # a condition on the rows of its own log
@@ -100,7 +98,7 @@ class Outcome(Side):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Feature(Document):
+class FeatureSpec(Document):
     """A column made from the earlier rows that have the same values of `by`, and meet `where`."""
 
     name: str
@@ -112,7 +110,7 @@ class Feature(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class History(Feature):
+class HistorySpec(FeatureSpec):
     of: str | tuple[str, ...]
     max_items: int = 50
     ages: bool = False
@@ -135,7 +133,7 @@ class History(Feature):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Count(Feature):
+class CountSpec(FeatureSpec):
     sum: str | None = None
     mean: str | None = None
     min: str | None = None
@@ -172,14 +170,14 @@ class Count(Feature):
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedSpec:
     """An entry of [columns]."""
 
     name: str
     sql: str
 
 
-Entry = Join | Outcome | History | Count | Derived
+Entry = JoinSpec | OutcomeSpec | HistorySpec | CountSpec | DerivedSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,33 +185,50 @@ class Spec(Document):
     time: str
     time_format: str | None = None
     zone: str = "UTC"
-    joins: tuple[Join, ...] = ()
-    outcomes: tuple[Outcome, ...] = ()
-    histories: tuple[History, ...] = ()
-    counts: tuple[Count, ...] = ()
+    joins: tuple[JoinSpec, ...] = ()
+    outcomes: tuple[OutcomeSpec, ...] = ()
+    histories: tuple[HistorySpec, ...] = ()
+    counts: tuple[CountSpec, ...] = ()
     columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         TimeFormat(zone=self.zone)
-        _check_format(self.time_format)
-        entries = dict(self.entries())
-        if len(entries) > MAX_STEPS:
+        _time_format(self.time_format)
+        if len(entries := self.entries) > MAX_STEPS:
             raise ValueError(f"it has {len(entries):,} entries, and the limit is {MAX_STEPS}")
         places: dict[str, str] = {}
         for place, entry in entries.items():
-            if isinstance(entry, Join):
+            if isinstance(entry, JoinSpec):
                 continue
             if not entry.name.strip():
                 raise ValueError(f"{place}: 'name' is empty")
             if (first := places.setdefault(entry.name.casefold(), place)) != place:
                 raise ValueError(f"{first} and {place} both have the name '{entry.name}'. Rename one")
 
-    def side_paths(self, folder: str) -> dict[str, str]:
-        """For the `logs` of each join and outcome, its absolute path. A relative one starts from `folder`."""
-        return {side.logs: files.resolve(side.logs, folder) for side in (*self.joins, *self.outcomes)}
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """By their places in the spec, such as "counts.0", in the order of the output's columns."""
+        tables = "joins", "outcomes", "histories", "counts"
+        found = {f"{table}.{at}": entry for table in tables for at, entry in enumerate(getattr(self, table))}
+        return found | {f"columns.{name}": DerivedSpec(name, sql) for name, sql in self.columns.items()}
 
-    def entries(self) -> Iterator[tuple[str, Entry]]:
-        """Each with its place in the spec, such as "counts.0", in the order of the output's columns."""
-        for table in ("joins", "outcomes", "histories", "counts"):
-            yield from ((f"{table}.{index}", entry) for index, entry in enumerate(getattr(self, table)))
-        yield from ((f"columns.{name}", Derived(name, sql)) for name, sql in self.columns.items())
+    @property
+    def sides(self) -> dict[str, JoinSpec | OutcomeSpec]:
+        return {place: entry for place, entry in self.entries.items() if isinstance(entry, JoinSpec | OutcomeSpec)}
+
+    def format_of(self, side: SideSpec | None = None) -> TimeFormat:
+        """How the events spell their times, or how a `side` table does."""
+        return _time_format((side and side.time_format) or self.time_format, self.zone)
+
+
+def read_spec(given: files.Location | Mapping[str, Any], path: str = "") -> tuple[Spec, dict[str, str]]:
+    """Check a spec: a file, or content that may have been read from `path`. Also gives the path of each `logs` in it.
+
+    A relative one starts from the file's folder, or with no file, from the working folder.
+    """
+    content, path = (
+        (dict(given), path) if isinstance(given, Mapping) else (documents.read_toml(given), os.fspath(given))
+    )
+    spec = documents.check(Spec, content, path or "The spec")
+    folder = posixpath.dirname(files.absolute(path)) if path else os.getcwd()
+    return spec, {side.logs: files.resolve(side.logs, folder) for side in spec.sides.values()}

@@ -12,22 +12,36 @@ import pyarrow.compute as pc
 
 from ctrmill.etl.enrich.blocks import only
 from ctrmill.etl.enrich.clocks import NEVER
-from ctrmill.etl.enrich.columns import Column
-from ctrmill.etl.enrich.steps import Written
+from ctrmill.etl.enrich.columns import EventColumn
+from ctrmill.etl.enrich.state import NextState, Parts
+from ctrmill.etl.enrich.steps import DueRows
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs.parquet import Parquet
 from ctrmill.formats.records.output import Output
 
 
 def check_free(path: str, overwrite: bool) -> None:
+    """Raise a `UsageError` unless a folder of parts may be written at `path`."""
     Output(path, pa.schema([]), "parquet", None, False).check(overwrite)
     files.warn_of_leftovers(path)
 
 
-class Folder:
+def copy_table(source: str, path: str) -> None:
+    """Replace the folder of parts at `path` by a copy of the one at `source`."""
+    with (output := Output(path, pa.schema([]), "parquet", "snappy", False)).staged(overwrite=True):
+        parts = sorted(
+            files.join(source, own.base_name) for own in files.children(source) if own.extension == "parquet"
+        )
+        staged = [output.write([]) for _ in parts]  # places in the stage
+        for part, place in zip(parts, staged, strict=True):
+            files.copy(part, place)
+        output.publish(staged, overwrite=True)
+
+
+class OutputFolder:
     """An output folder. Its parts wait beside `path` until `publish`, and are otherwise removed when `stack` closes."""
 
-    def __init__(self, stack: ExitStack, path: str, columns: Sequence[Column]) -> None:
+    def __init__(self, stack: ExitStack, path: str, columns: Sequence[EventColumn]) -> None:
         self._slots = [column.slot for column in columns]
         self._schema = pa.schema([(column.name, column.type) for column in columns])
         self._output = Output(path, self._schema, "parquet", "snappy", False, Parquet(all_statistics=False))
@@ -46,22 +60,31 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Report:
+class BlockReport:
     """What became of one block."""
 
     part: str | None
+    held: Parts  # the next state's file of the rows that it holds back
     counts: Counter[str]
     oldest: int  # among the times of its rows that are written or held back, as is the next
     newest: int
 
 
 def write_block(
-    folder: Folder, written: Written, sums: Mapping[str, str], new_from: int, rows: pa.RecordBatch
-) -> Report:
-    """Write the rows that are due. `sums` names the columns to add up over them, by their keys in the counts."""
-    asked, due = written.asked(rows), only(rows, written.mask(rows))
-    counts = Counter({key: pc.sum(due[slot]).as_py() or 0 for key, slot in sums.items()})
-    counts["rows"], counts["held_back"] = len(due), int(asked.sum()) - len(due)
+    folder: OutputFolder,
+    state: NextState | None,
+    due: DueRows,
+    sums: Mapping[str, str],
+    new_from: int,
+    rows: pa.RecordBatch,
+) -> BlockReport:
+    """Write the rows that are `due`, and save the later ones in `state`. `sums` has the columns to add up, by key."""
+    asked, held = due.asked(rows), state.held(rows, due.closed) if state else []
+    written = only(rows, due.mask(rows))
+    counts = Counter({key: pc.sum(written[slot]).as_py() or 0 for key, slot in sums.items()})
+    counts["rows"], counts["held_back"] = len(written), int(asked.sum()) - len(written)
     counts["passed_over"] = int((np.asarray(rows["row"])[~asked] >= new_from).sum())
-    instants = np.asarray(rows["time"])[asked]
-    return Report(folder.write([due]), counts, int(instants.min(initial=NEVER)), int(instants.max(initial=-NEVER)))
+    times = np.asarray(rows["time"])[asked]
+    return BlockReport(
+        folder.write([written]), held, counts, int(times.min(initial=NEVER)), int(times.max(initial=-NEVER))
+    )

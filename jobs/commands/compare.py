@@ -1,17 +1,15 @@
 """`ctrmill compare`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Unpack
-
-from rich.console import RenderableType, group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError, UsageError
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
 from ctrmill.jobs.commands.evaluate import SplitFlag
-from ctrmill.jobs.flags import Device, Flag, Location, Plugin, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Lines, Location, Plugin, Shown, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.evaluation import sources
 from ctrmill.train.evaluation.gate import Gate, SegmentChange, decided
@@ -22,7 +20,7 @@ from ctrmill.train.tasks.paired import Difference
 
 
 @dataclass(frozen=True)
-class Compared:
+class Compared(Shown):
     rows: int
     rejected: int
     auc: Difference  # this and the next are of the first task that the models share
@@ -36,15 +34,14 @@ class Compared:
     keys: tuple[str, ...] = ()  # the intervals allow for rows that share a value of one of these
     level: float = 0.95  # of the intervals
 
-    @group()
-    def __rich__(self) -> Iterator[RenderableType]:
+    def lines(self) -> Lines:
         yield terminal.table(*tables.changes("task", self.tasks.items(), self.level))
         for name in self.tasks if self.segments else ():
             named = ((f"{each.by}={each.value}", each.tasks[name]) for each in self.segments)
             yield from ("", terminal.table(*tables.changes(f"{name}, where", named, self.level)))
         if better := decided(self.tasks, better=True):
-            yield terminal.plain(f"B is better than A in {better}.")
-        yield from map(terminal.plain, self.failures)
+            yield f"B is better than A in {better}."
+        yield from self.failures
         if not better and not self.failures:
             yield "Neither is shown to be better."
 

@@ -3,30 +3,26 @@
 from dataclasses import dataclass
 from typing import Annotated, Unpack
 
-from rich.text import Text
-
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_choice
+from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import Format
 from ctrmill.formats.store import datasets
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.flags import Flag, Lines, Location, Shown
 from ctrmill.jobs.library import GivenSchema, Parts
 
 
 @dataclass(frozen=True)
-class Converted:
-    """The result of `convert`."""
-
+class Converted(Shown):
     path: str
     format: str
     rows: int
     parts: int
     version: str | None  # the new version's id, where a version was converted
 
-    def __rich__(self) -> Text:
+    def lines(self) -> Lines:
         parts = f"{self.parts:,} {self.format} part{'s' * (self.parts != 1)}"
-        return terminal.plain(f"{self.rows:,} row{'s' * (self.rows != 1)} in {parts}: {self.path}")
+        yield f"{self.rows:,} row{'s' * (self.rows != 1)} in {parts}: {self.path}"
 
 
 def convert(
@@ -51,7 +47,6 @@ def convert(
 
     Rows keep their order. The output appears only when it is whole. It needs neither Java nor TensorFlow.
     """
-    from ctrmill.formats.core.storage import files
     from ctrmill.formats.logs.converting import conversion
     from ctrmill.formats.logs.opening.log import Reading
     from ctrmill.formats.store.convert import convert_version

@@ -1,60 +1,57 @@
 """`ctrmill daily`, `ctrmill status` and `ctrmill rollback`."""
 
 import gc
-import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Annotated
 
-from rich.console import Group, RenderableType
-
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import GateError
 from ctrmill.formats.core.storage import files, locks
-from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.flags import Flag, Lines, Location, Shown
 from ctrmill.jobs.nightly import enriching, page, telling
-from ctrmill.jobs.nightly.days import Day, find_days
+from ctrmill.jobs.nightly.days import Day
 from ctrmill.jobs.nightly.health import Health, health, newest_judged
 from ctrmill.jobs.nightly.job import Job, load
 from ctrmill.jobs.nightly.night import Work, unrecorded
 from ctrmill.jobs.nightly.pruning import prune
-from ctrmill.jobs.nightly.state import Night, State
+from ctrmill.jobs.nightly.state import JobState, Night
 from ctrmill.train.inference.export.origin import Exports
 
 
 @dataclass(frozen=True)
-class Daily:
+class Daily(Shown):
     nights: tuple[Night, ...]  # of this run
     unfinished: tuple[str, ...]  # the days that are not whole yet
     serving: str | None  # the export that is being served
     health: Health  # of the job, after them
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         header = ("day", "status", "rows", "ids", "test AUC", "of the served", "export")
         rows = [(n.day, n.status, n.rows, n.ids, n.auc, n.served_auc, n.export) for n in self.nights]
-        table = terminal.table(header, [["" if cell is None else cell for cell in row] for row in rows])
-        lines = [f"{night.day}: {night.reason}" for night in self.nights if night.reason]
-        lines += [f"Not finished yet: {', '.join(self.unfinished)}."] * bool(self.unfinished)
-        return Group(table if rows else "No day is new.", *map(terminal.plain, lines), self.health)
+        cells = [["" if cell is None else cell for cell in row] for row in rows]
+        yield terminal.table(header, cells) if rows else "No day is new."
+        yield from (f"{night.day}: {night.reason}" for night in self.nights if night.reason)
+        if self.unfinished:
+            yield f"Not finished yet: {', '.join(self.unfinished)}."
+        yield self.health
 
 
 @dataclass(frozen=True)
-class RolledBack:
+class RolledBack(Shown):
     path: str  # the copy, which is now being served
     restored: int  # the number that it is a copy of
     withdrawn: int
 
-    def __rich__(self) -> RenderableType:
-        return terminal.plain(
-            f"{self.path} is a copy of export {self.restored}, and takes the place of {self.withdrawn}."
-        )
+    def lines(self) -> Lines:
+        yield f"{self.path} is a copy of export {self.restored}, and takes the place of {self.withdrawn}."
 
 
 JobFile = Annotated[Location, Flag("A TOML file that describes the job.", "JOB.toml")]
 
 
-def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str]) -> list[Day]:
+def _to_do(job: Job, days: Sequence[Day], state: JobState, accepted: Collection[str]) -> list[Day]:
     """New days; failed and waiting ones, once something has changed for them; and those that are `accepted`.
 
     A day that has waited is in `enrich`'s state, and a later night may have trained on it. So it is not read again.
@@ -75,25 +72,13 @@ def _to_do(job: Job, days: Sequence[Day], state: State, accepted: Collection[str
     return found
 
 
-def _commit(job: Job, state: State) -> State:
+def _commit(job: Job, state: JobState) -> JobState:
     """Write the state, which commits a night. Should this run die, the next one does what follows from it."""
     state = state.withdrawing(Exports(job.serving).withdrawn())
     state.write(job.out)
     enriching.commit(job, state)
     prune(job, state)
     return state
-
-
-def _days(job: Job, state: State) -> list[Day]:
-    return find_days(job.logs, [night.day for night in state.nights], job.dates)
-
-
-def _tell(job: Job, path: str, night: Night, state: State, days: Sequence[Day], warnings: Sequence[str]) -> None:
-    page.write(job, state, found := health(job, state, days))
-    if job.mlflow:
-        telling.log_to_mlflow(job, job.mlflow, night)
-    if job.after:
-        telling.run_command(job, None if files.is_uri(path) else posixpath.dirname(path), night, found, warnings)
 
 
 def daily(
@@ -113,14 +98,14 @@ def daily(
     exports = Exports(own.serving)
     exports.next_number()  # a place that cannot hold exports is refused before any work
     exports.require_format("retriever" if own.retrieves else own.export.get("format", "savedmodel"))
-    days = _days(own, State.read(own.out))
+    days = own.days(JobState.read(own.out))
     with locks.lock(own.out, f"Another `daily` is working in {own.out}. Wait for it to end.") as check_lock:
-        state = State.read(own.out)
+        state = JobState.read(own.out)
         nights = list(unrecorded(own, state))
-        if (state := reduce(State.after, nights, state)).nights:  # the last job may have been killed while it pruned
+        if (state := reduce(JobState.after, nights, state)).nights:  # the last job may have been killed while it pruned
             state = _commit(own, state)
         for night in nights:
-            _tell(own, files.absolute(job), night, state, days, ())
+            telling.tell(own, files.absolute(job), night, state, days, ())
         used, present = {night.day for night in state.counted}, [day for day in days if day.files]
         finished = [day for day in present if day.name in used or day.is_finished(own.finished, day is present[-1])]
         last = (*state.nights[-1:], newest_judged(state, days)) if accept else ()
@@ -136,7 +121,7 @@ def daily(
             nights.append(night)
             check_lock()  # a job that stalled may have been taken over
             state = _commit(own, state.after(night))
-            _tell(own, files.absolute(job), night, state, days, warnings)
+            telling.tell(own, files.absolute(job), night, state, days, warnings)
             gc.collect()  # a network's graphs are freed only with their cycles
         if accept and before:  # it covers what a person can have seen, and not the days that are new to this run
             seen = [day.name for day in days if day.name in before or day not in finished]
@@ -158,8 +143,8 @@ def status(job: JobFile) -> Health:
     The exit code is 4 if the newest day failed or was held, the served model is too old, or days have stopped coming.
     """
     own = load(job)
-    state = State.read(own.out).withdrawing(Exports(own.serving).withdrawn())
-    found = health(own, state, _days(own, state))
+    state = JobState.read(own.out).withdrawing(Exports(own.serving).withdrawn())
+    found = health(own, state, own.days(state))
     if found.problems:
         raise GateError(" ".join(found.problems), found)
     return found

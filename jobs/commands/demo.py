@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Group
-
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.jobs.commands.run import RUN, Ran, run
 from ctrmill.jobs.commands.synth import synth
-from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.flags import Flag, Lines, Location
 from ctrmill.train import report
 from ctrmill.train.report.findings import GeneratedData
 from ctrmill.train.runs.run import RECORD, Run
@@ -24,12 +22,10 @@ EPOCHS = 2  # DeepFM needs some 700 steps to find the pair of fields that matter
 class Demo(Ran):
     best_auc: float | None  # of the true probabilities, on the test rows
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         auc, best = terminal.cell(self.evaluate and self.evaluate.auc), terminal.cell(self.best_auc)
-        verdict = (
-            f"This data is generated, with a planted signal. Test AUC is {auc}, and the best attainable is {best}."
-        )
-        return Group(super().__rich__(), "", verdict)
+        yield from (*super().lines(), "")
+        yield f"This data is generated, with a planted signal. Test AUC is {auc}, and the best attainable is {best}."
 
 
 def demo(*, out: Annotated[Location, Flag("The demo's folder.", "DIR")] = "out/demo") -> Demo:

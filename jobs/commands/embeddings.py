@@ -4,26 +4,24 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import pyarrow.parquet as pq
-from rich.console import RenderableType
 
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files, outputs
-from ctrmill.jobs.flags import Flag, Location, OverwriteFile, Plugin, RunFolder
+from ctrmill.jobs.flags import Flag, Lines, Location, OverwriteFile, Plugin, RunFolder, Shown
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
 
 @dataclass(frozen=True)
-class Embeddings:
+class Embeddings(Shown):
     path: str
     field: str
     table: str
     rows: int
     dim: int
 
-    def __rich__(self) -> RenderableType:
-        return terminal.plain(f"Wrote {self.rows:,} vectors of {self.dim} from table '{self.table}' to {self.path}.")
+    def lines(self) -> Lines:
+        yield f"Wrote {self.rows:,} vectors of {self.dim} from table '{self.table}' to {self.path}."
 
 
 def embeddings(

@@ -1,16 +1,14 @@
 """`ctrmill evaluate`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Unpack
-
-from rich.console import RenderableType, group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Device, Flag, Locations, Plugin, RunFolder, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Lines, Locations, Plugin, RunFolder, Shown, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.evaluation import sources
@@ -32,7 +30,7 @@ SHOWN_SEGMENTS = 20
 
 
 @dataclass(frozen=True)
-class Evaluated:
+class Evaluated(Shown):
     rows: int  # this and the next four are the main task's
     auc: float | None
     logloss: float | None
@@ -53,23 +51,22 @@ class Evaluated:
     seen: tuple[str, ...] = ()  # the raw logs that the run was trained or validated on
     accuracy: float | None = None  # if the main task is a label of several classes
 
-    @group()
-    def __rich__(self) -> Iterator[RenderableType]:
+    def lines(self) -> Lines:
         rows = f"the {self.split} split of {', '.join(self.versions)}" if self.versions else "these logs"
-        yield terminal.plain(f"The model of step {self.step:,} on {rows}:")
+        yield f"The model of step {self.step:,} on {rows}:"
         yield from (terminal.table(*table) for table in tables.figures("task", self.tasks.items(), self.gauc_by))
         for name, task in self.tasks.items():
             for table in kind_of(task).tables(name, task):
                 yield from ("", terminal.table(*table))
             for by, segments in tables.by_column(task).items():
-                yield from ("", terminal.plain(f"{name}, by {by}:"))
+                yield from ("", f"{name}, by {by}:")
                 yield terminal.table(*tables.segments(segments[:SHOWN_SEGMENTS], by, self.gauc_by))
                 if segments[SHOWN_SEGMENTS:]:
                     yield f"These are the {SHOWN_SEGMENTS} largest of {len(segments):,} segments. --json gives all."
-        yield from map(terminal.plain, tables.footnotes(self.tasks, self.gauc_by))
-        yield from map(terminal.plain, tables.remarks(self.tasks, self.unclicked_conversions))
+        yield from tables.footnotes(self.tasks, self.gauc_by)
+        yield from tables.remarks(self.tasks, self.unclicked_conversions)
         if self.report:
-            yield terminal.plain(f"Report: {self.report}")
+            yield f"Report: {self.report}"
 
 
 def evaluate(
@@ -111,6 +108,7 @@ def evaluate(
 
 
 def refuse_segments(by: str | Sequence[str] | None, gauc: str | None) -> None:
+    """Raise a `UsageError` if either flag is given, for a retrieval model."""
     if by or gauc is not None:
         raise UsageError("A retrieval model is measured over all users. Leave out --by and --gauc.")
 

@@ -1,13 +1,12 @@
 """`ctrmill export`."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Annotated
-
-from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_choice, require_extra
-from ctrmill.jobs.flags import Flag, Location, Plugin, RunFolder
+from ctrmill.jobs.flags import Flag, Lines, Location, Plugin, RunFolder, Shown, shared_with
 from ctrmill.jobs.starting import start
 from ctrmill.train.inference.export.origin import Format, Quantize, Quantized
 from ctrmill.train.runs.run import Run
@@ -16,7 +15,7 @@ from ctrmill.train.vectors.results import ExportedVectors
 
 
 @dataclass(frozen=True)
-class Exported:
+class Exported(Shown):
     path: str
     version: int
     inputs: dict[str, str]  # by column of the logs: its name in `serving_default`
@@ -27,26 +26,23 @@ class Exported:
     bytes: int | None
     quantized: Quantized | None
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         if self.format == "retriever":
-            return Group(terminal.plain(f"Exported {self.path}, for `ctrmill serve --retrieve`."))
-        summary = terminal.plain(
+            yield f"Exported {self.path}, for `ctrmill serve --retrieve`."
+            return
+        yield (
             f"Exported {self.path}, with {len(set(self.inputs.values())):,} inputs. On {self.raw_rows:,} raw and "
             f"{self.stored_rows:,} stored rows, its scores are within {self.difference:.1e} of those of `predict`"
             f"{' with the same rounded tables' * bool(self.quantized)}."
         )
-        renamed = [(column, name) for column, name in self.inputs.items() if column != name]
-        names = [terminal.table(("column", "input"), renamed)] if renamed else []
-        return Group(summary, *names, *([_cost(self.quantized)] if self.quantized else []))
-
-
-def _cost(cost: Quantized) -> RenderableType:
-    rows: list[tuple[object, ...]] = [("bytes in tables", cost.table_bytes_before, cost.table_bytes)]
-    for task, before in cost.before.items():
-        for key, metric in RANKING_METRICS.items():
-            if before.get(key) is not None:
-                rows.append((f"{metric.title} of {task}", f"{before[key]:.6f}", f"{cost.after[task][key]:.6f}"))
-    return terminal.table(("", "as trained", cost.type), rows)
+        if renamed := [(column, name) for column, name in self.inputs.items() if column != name]:
+            yield terminal.table(("column", "input"), renamed)
+        if cost := self.quantized:
+            rows: list[tuple[object, ...]] = [("bytes in tables", cost.table_bytes_before, cost.table_bytes)]
+            for (task, before), (key, metric) in product(cost.before.items(), RANKING_METRICS.items()):
+                if before.get(key) is not None:
+                    rows.append((f"{metric.title} of {task}", f"{before[key]:.6f}", f"{cost.after[task][key]:.6f}"))
+            yield terminal.table(("", "as trained", cost.type), rows)
 
 
 def export(
@@ -86,12 +82,5 @@ def export(
         from ctrmill.train.inference.export import export as serving
 
         folder, origin = serving.export(opened, out, format, quantize)
-    return Exported(
-        folder,
-        int(folder.rpartition("/")[2]),
-        origin.inputs,
-        **vars(origin.checked),
-        format=origin.format,
-        bytes=origin.bytes,
-        quantized=origin.quantized,
-    )
+    stored = shared_with(Exported, vars(origin) | vars(origin.checked))
+    return Exported(folder, int(folder.rpartition("/")[2]), **stored)

@@ -1,17 +1,28 @@
 """`ctrmill fit`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
-from rich.console import Group, RenderableType
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import Version, open_version
-from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
+from ctrmill.jobs.flags import (
+    Device,
+    Flag,
+    Lines,
+    Location,
+    Locations,
+    Plugin,
+    Shown,
+    Towers,
+    each,
+    preset,
+    shared_with,
+)
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.runs.request import TrainRequest
@@ -20,8 +31,7 @@ from ctrmill.train.settings import COVISIT, parse_assignments
 from ctrmill.train.tasks.figures import UNDEFINED, Figures
 from ctrmill.train.tasks.kinds import kind_of
 
-if TYPE_CHECKING:
-    from ctrmill.train.training import Trained
+_SETTINGS = "batch_size", "epochs", "part_count", "shuffle_buffer", "seed", "trainable"  # that have flags too
 
 Model = Annotated[Location | None, preset("train.models", "auto. A --plugin adds its own names")]
 Set = Annotated[
@@ -38,7 +48,7 @@ Overwrite = Annotated[bool, Flag("Replace the run that is there, once the new on
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fitted:
+class Fitted(Shown):
     path: str
     steps: int
     epochs: float
@@ -53,19 +63,6 @@ class Fitted:
     tasks: dict[str, Figures] = field(default_factory=dict)  # what it predicts, the main one first, as `best` is
 
     @staticmethod
-    def of(trained: "Trained") -> "Fitted":
-        network, own = trained.network, Fitted.of_run(trained.run)
-        return replace(
-            own,
-            towers=network.towers.count,
-            rows_per_second=trained.total.rows_per_second,
-            profile=trained.profile,
-            devices=network.towers.names,
-            compiled=network.compiled,
-            tasks={task.name: Figures(UNDEFINED) for task in network.model.tasks} | own.tasks,
-        )
-
-    @staticmethod
     def of_run(run: Run) -> "Fitted":
         last, best = (run.record.last or run.best).state, run.best.state
         return Fitted(
@@ -78,13 +75,13 @@ class Fitted:
             tasks=best.valid,
         )
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         speed = f" at {self.rows_per_second:,.0f} rows/s" if self.rows_per_second else ""
-        summary = terminal.plain(f"Trained {self.path}: {self.steps:,} steps ({self.epochs:.3g} epochs){speed}.")
-        validation = list(self._tables()) if self.best.rows else []
-        return Group(summary, *validation, *([self.profile] if self.profile else []))
+        yield f"Trained {self.path}: {self.steps:,} steps ({self.epochs:.3g} epochs){speed}."
+        yield from self._tables() if self.best.rows else ()
+        yield from filter(None, [self.profile])
 
-    def _tables(self) -> Iterator[RenderableType]:
+    def _tables(self) -> Lines:
         """Make a table for each kind of task, the main task's first."""
         main, *others = self.tasks
         models = [("last", self.steps, self.valid), ("best (kept)", self.best_step, self.best)]
@@ -104,16 +101,31 @@ def fitted(request: TrainRequest, plugin: Locations) -> Fitted:
     start(plugin)
     from ctrmill.train.training import train
 
-    return Fitted.of(train(request))
+    trained = train(request)
+    network, own = trained.network, Fitted.of_run(trained.run)
+    return replace(
+        own,
+        towers=network.towers.count,
+        rows_per_second=trained.total.rows_per_second,
+        profile=trained.profile,
+        devices=network.towers.names,
+        compiled=network.compiled,
+        tasks={task.name: Figures(UNDEFINED) for task in network.model.tasks} | own.tasks,
+    )
 
 
-def overrides(assignments: Sequence[str] | Mapping[str, Any], **flags: Any) -> dict[str, Any]:
-    """Merge --set and the flags that were given into one mapping of changed settings."""
-    values = dict(assignments) if isinstance(assignments, Mapping) else parse_assignments(each(assignments))
-    values |= {key: value for key, value in flags.items() if value is not None}
-    return {
-        key: value.tolist() if isinstance(value, np.generic | np.ndarray) else value for key, value in values.items()
-    }
+def overrides(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a command's --set, and those of its flags that are settings, into one mapping of changed settings."""
+    given = arguments.get("set", ())
+    values = dict(given) if isinstance(given, Mapping) else parse_assignments(each(given))
+    values |= {key: arguments[key] for key in _SETTINGS if arguments.get(key) is not None}
+    values |= {key: False for key in ("shuffle", "tensorboard") if not arguments.get(key, True)}
+    return {key: own.tolist() if isinstance(own, np.generic | np.ndarray) else own for key, own in values.items()}
+
+
+def request_of(arguments: Mapping[str, Any], **own: Any) -> TrainRequest:
+    """Make a request of a command's `arguments`, which have the names of `fit`'s. `own` takes the place of some."""
+    return TrainRequest(**shared_with(TrainRequest, arguments) | own, overrides=overrides(arguments))
 
 
 def open_versions(datasets: Locations) -> list[Version]:
@@ -170,34 +182,8 @@ def fit(
     plugin: Plugin = (),
 ) -> Fitted:
     """Train a model on prepared data."""
-    versions = open_versions(datasets)
+    arguments, versions = dict(locals()), open_versions(datasets)
     older, folder = Run.open(warm_start) if warm_start is not None else None, files.absolute(out)
     files.check_writable(folder)
-    changes = overrides(
-        set,
-        batch_size=batch_size,
-        epochs=epochs,
-        part_count=part_count,
-        shuffle=None if shuffle else False,
-        shuffle_buffer=shuffle_buffer,
-        seed=seed,
-        trainable=trainable,
-        tensorboard=None if tensorboard else False,
-    )
-    request = TrainRequest(
-        versions=versions,
-        out=folder,
-        model=model,
-        overrides=changes,
-        resume=resume,
-        overwrite=overwrite,
-        warm_start=older,
-        vectors=_vector_runs(vectors),
-        towers=towers,
-        device=device,
-        shard_tables=shard_tables,
-        max_steps=max_steps,
-        watch=watch,
-        profile=profile,
-    )
+    request = request_of(arguments, versions=versions, out=folder, warm_start=older, vectors=_vector_runs(vectors))
     return fitted(request, plugin)

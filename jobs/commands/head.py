@@ -7,7 +7,6 @@ from typing import Annotated, Any, Unpack
 
 import numpy as np
 import pyarrow as pa
-from rich.table import Table
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
@@ -18,24 +17,24 @@ from ctrmill.formats.records.codecs import columns
 from ctrmill.formats.records.codecs.base import CHUNK_BYTES
 from ctrmill.formats.store import datasets
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Flag
+from ctrmill.jobs.flags import Flag, Lines, Shown
 from ctrmill.jobs.library import GivenSchema, Parts
 
 _CELL = 60  # characters
 
 
 @dataclass(frozen=True)
-class Head:
+class Head(Shown):
     format: str | None  # None where all files are empty
     parts: int
     schema: dict[str, str]
     rows: list[dict[str, Any]]  # bytes are in hex; NaN, the infinities and other types than JSON's are strings
 
-    def __rich__(self) -> Table:
+    def lines(self) -> Lines:
         """A column is a line, as click logs have many columns and `head` shows few rows."""
         header = ["column", "type", *(f"row {number + 1}" for number in range(len(self.rows)))]
         lines = ([name, kind, *(_cell(row[name]) for row in self.rows)] for name, kind in self.schema.items())
-        return terminal.table(header, lines, f"{self.format or 'empty'}, {self.parts:,} part{'s' * (self.parts != 1)}")
+        yield terminal.table(header, lines, f"{self.format or 'empty'}, {self.parts:,} part{'s' * (self.parts != 1)}")
 
 
 def _cell(value: Any) -> str:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Unpack
 
-from rich.console import Group
-
 from ctrmill.formats.core import terminal
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Device, Flag, OverwriteFile, Plugin, ResultsFile, RunFolder, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Lines, OverwriteFile, Plugin, ResultsFile, RunFolder, Shown, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train.inference.results_file import checked_path
 from ctrmill.train.runs.run import Run
@@ -18,7 +16,7 @@ _SHOWN_FIELDS = 10
 
 
 @dataclass(frozen=True)
-class Predicted:
+class Predicted(Shown):
     path: str
     rows: int  # in the logs, and so in the file
     scored: int
@@ -27,12 +25,11 @@ class Predicted:
     unreadable: dict[str, int]  # by numeric field, where there are any
     rare_in_training: dict[str, float]  # what `unseen` was for the training rows
 
-    def __rich__(self) -> Group:
-        summary = terminal.plain(f"Wrote {self.rows:,} rows to {self.path}: {self.scored:,} with a score.")
+    def lines(self) -> Lines:
+        yield f"Wrote {self.rows:,} rows to {self.path}: {self.scored:,} with a score."
         highest = sorted(self.unseen.items(), key=lambda item: -item[1])[:_SHOWN_FIELDS]
-        rates = [(name, rate, self.rare_in_training[name]) for name, rate in highest if rate]
-        header = ("fields with the most", "share unseen or rare", "in training")
-        return Group(summary, terminal.table(header, rates)) if rates else Group(summary)
+        if rates := [(name, rate, self.rare_in_training[name]) for name, rate in highest if rate]:
+            yield terminal.table(("fields with the most", "share unseen or rare", "in training"), rates)
 
 
 def predict(

@@ -1,15 +1,13 @@
 """`ctrmill rank`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from rich.console import RenderableType, group
-
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Seed, Towers, each
+from ctrmill.jobs.flags import Device, Flag, Lines, Location, Plugin, RunFolder, Seed, Shown, Towers, each
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.report.findings import Agreement
@@ -27,7 +25,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Ranked:
+class RankedFields(Shown):
     methods: dict[str, list[Score]]  # the most important first
     meanings: dict[str, str]
     penalties: dict[str, float]  # λ, of the methods that have gates
@@ -36,8 +34,7 @@ class Ranked:
     rows: int
     report: str | None
 
-    @group()
-    def __rich__(self) -> Iterator[RenderableType]:
+    def lines(self) -> Lines:
         places = {
             name: {found.field: f"{place:>2} {found.score:.3g}" for place, found in enumerate(scores, 1)}
             for name, scores in self.methods.items()
@@ -47,15 +44,13 @@ class Ranked:
         yield terminal.table(("field", *places), rows)
         yield ""
         for name, meaning in self.meanings.items():
-            yield f"{name}: {meaning}" + (
-                f" Its --penalty was {self.penalties[name]:g}." if name in self.penalties else ""
-            )
+            penalty = f" Its --penalty was {self.penalties[name]:g}." if name in self.penalties else ""
+            yield f"{name}: {meaning}{penalty}"
         if self.agreement:
-            yield ""
             pairs = [(f"{pair.first}, {pair.second}", pair.correlation) for pair in self.agreement]
-            yield terminal.table(("agreement", "Spearman"), pairs)
+            yield from ("", terminal.table(("agreement", "Spearman"), pairs))
         if self.report:
-            yield terminal.plain(f"Report: {self.report}")
+            yield f"Report: {self.report}"
 
 
 def _costs(given: Sequence[str] | Mapping[str, float]) -> dict[str, float]:
@@ -90,7 +85,7 @@ def rank(
     towers: Towers = None,
     device: Device = "auto",
     plugin: Plugin = (),
-) -> Ranked:
+) -> RankedFields:
     """Score a run's fields by how much the model needs them, and add that to its report.
 
     The run's weights do not change, and the test split is never read.
@@ -106,7 +101,7 @@ def rank(
     options = RankOptions(rows=rows, steps=steps, joint=joint, penalty=penalty, costs=costs, seed=seed)
     ranking = methods.rank(opened, versions, names, options, devices.Towers(towers, device))
     found = {name: ranking.methods[name] for name in names}
-    return Ranked(
+    return RankedFields(
         methods={name: [Score(*pair) for pair in own.scores.items()] for name, own in found.items()},
         meanings={name: own.meaning for name, own in found.items()},
         penalties={name: own.penalty for name, own in found.items() if own.penalty},

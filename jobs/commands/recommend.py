@@ -4,18 +4,16 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Unpack
 
 import pyarrow as pa
-from rich.console import RenderableType
 
-from ctrmill.formats.core import terminal
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs import reading
-from ctrmill.jobs.flags import Device, Flag, OverwriteFile, ResultsFile, RunFolder, Towers
+from ctrmill.jobs.flags import Device, Flag, Lines, OverwriteFile, ResultsFile, RunFolder, Shown, Towers
 from ctrmill.train.inference import results_file
 from ctrmill.train.runs.run import Run
 
 
 @dataclass(frozen=True)
-class Recommended:
+class Recommended(Shown):
     path: str
     rows: int  # in the file
     users: int
@@ -26,9 +24,9 @@ class Recommended:
     repeats: int  # events whose user had had the item before
     ties: int  # events at the same time as their user's previous one
 
-    def __rich__(self) -> RenderableType:
+    def lines(self) -> Lines:
         popular = f" The model knows nothing of {self.popular:,}, who get the commonest items." * bool(self.popular)
-        return terminal.plain(f"Wrote {self.rows:,} rows for {self.users:,} users to {self.path}.{popular}")
+        yield f"Wrote {self.rows:,} rows for {self.users:,} users to {self.path}.{popular}"
 
 
 def recommend(

@@ -4,8 +4,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated, Unpack
 
-from rich.console import Group, RenderableType
-
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
@@ -18,7 +16,19 @@ from ctrmill.jobs import reading
 from ctrmill.jobs.commands import evaluate as evaluating
 from ctrmill.jobs.commands import fit as fitting
 from ctrmill.jobs.commands import init
-from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers, each, preset
+from ctrmill.jobs.flags import (
+    Device,
+    Flag,
+    Lines,
+    Location,
+    Locations,
+    Plugin,
+    Shown,
+    Towers,
+    each,
+    preset,
+    shared_with,
+)
 from ctrmill.jobs.starting import start
 from ctrmill.train import report
 from ctrmill.train.data.fields import Fields, Ranges
@@ -37,15 +47,14 @@ RecipeName = Annotated[
 
 
 @dataclass(frozen=True)
-class Ran:
+class Ran(Shown):
     prepare: preparing.Prepared
     fit: fitting.Fitted
     evaluate: evaluating.Evaluated | None  # None where no labelled rows are held out
     report: str | None
 
-    def __rich__(self) -> Group:
-        last: RenderableType = self.evaluate or terminal.plain(f"Report: {self.report}")
-        return Group(self.prepare, "", self.fit, "", last)
+    def lines(self) -> Lines:
+        yield from (self.prepare, "", self.fit, "", self.evaluate or f"Report: {self.report}")
 
 
 def run(
@@ -89,24 +98,13 @@ def run(
     With no --recipe, it drafts DIR/recipe.toml, as `init` does.
     For more control, use `prepare`, `fit` and `evaluate` one by one.
     """
+    arguments = dict(locals())
     from ctrmill.jobs import drafting
 
     data, folder, drafted = (files.join(files.absolute(out), name) for name in (DATA, RUN, RECIPE))
     files.check_writable(folder)
     how = Reading(**flags)  # a bad flag is refused before TensorFlow loads
-    request = TrainRequest(
-        versions=(),
-        out=folder,
-        model=model,
-        overrides=fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed),
-        resume=resume,
-        overwrite=overwrite,
-        towers=towers,
-        device=device,
-        shard_tables=shard_tables,
-        max_steps=max_steps,
-    )
-    copy = WorkingCopy(folder)
+    request, copy = fitting.request_of(arguments, versions=(), out=folder), WorkingCopy(folder)
     with claim(copy) if copy.exists() else nullcontext():  # refuses other files, and a run that is being trained
         resumed = request.resumed(copy)
     retrieves = request.architecture in RETRIEVAL_MODELS
@@ -129,30 +127,12 @@ def run(
     if split is None and valid is None and valid_from is None and (test is not None or test_from is not None):
         split = (0.9, 0.1, 0) if rules.outcomes or rules.item else None  # or nothing would stop it overfitting
     terminal.log.info(f"Preparing {data}.")
-    prepared = preparing.prepare(
-        logs,
-        out=data,
-        valid=valid,
-        test=test,
-        split=split,
-        split_by=split_by,
-        valid_from=valid_from,
-        test_from=test_from,
-        recipe=recipe,
-        min_count=min_count,
-        max_values=max_values,
-        format=format,
-        parts=parts,
-        seed=seed or 0,
-        negative_rate=negative_rate,
-        max_rejected=max_rejected,
-        master=master,
-        **flags,
-    )
+    arguments |= {"out": data, "split": split, "split_by": split_by, "recipe": recipe, "seed": seed or 0}
+    prepared = preparing.prepare(**shared_with(preparing.prepare, arguments), **flags)
     version = open_version(prepared.path)
-    if model is None and not resumed:
-        with drafting.discarded_on_error(recipe, drafted):
-            _require_enough(version)
+    if model is None and not resumed and (lack := _too_little(version)):
+        drafting.discard(recipe, drafted)
+        raise DataError(lack)
     terminal.log.info(f"Training {folder}.")
     fitted = fitting.fitted(replace(request, versions=[version]), ())
     labelled = rules.outcomes or rules.item
@@ -169,21 +149,22 @@ def run(
     return Ran(prepared, fitted, evaluated, evaluated.report)
 
 
-def _require_enough(version: Version) -> None:
-    """Refuse logs on which a model could be neither trained nor judged."""
+def _too_little(version: Version) -> str | None:
+    """Say what the logs lack, if a model could be neither trained nor judged on them."""
     splits = {name: split for name, split in version.manifest.splits.items() if split.rows}
     if (rows := sum(split.rows for split in splits.values())) < LEAST_ROWS:
-        raise DataError(f"The logs have {rows} rows, too few to judge a model. Give {LEAST_ROWS} or more.")
+        return f"The logs have {rows} rows, too few to judge a model. Give {LEAST_ROWS} or more."
     for label in version.manifest.schema.labels[:1]:
         ones = {name: split.positives[0] for name, split in splits.items()}
         zeros = {name: split.labelled(0) - ones[name] for name, split in splits.items()}
         for kind, value, counts in (("positives", 1, ones), ("negatives", 0, zeros)):
             if sum(counts.values()) < LEAST_OF_A_CLASS or not all(counts.values()):
                 where = ", ".join(f"{count} in {name}" for name, count in counts.items())
-                raise DataError(
+                return (
                     f"There are too few {kind} to judge a model: '{label}' is {value} in {sum(counts.values())} rows "
                     f"({where}). It takes {LEAST_OF_A_CLASS}, and some in each split. Check it, or give more logs."
                 )
+    return None
 
 
 def _assumed_fields(recipe: Recipe) -> Fields:

@@ -4,15 +4,14 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Any
-
-from rich.console import Group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import MANIFEST
-from ctrmill.jobs.flags import Flag, Locations, each
+from ctrmill.jobs.flags import Flag, Lines, Locations, Shown, each
 from ctrmill.train import report
 from ctrmill.train.inference.export.origin import ORIGIN
 from ctrmill.train.runs.run import RECORD, Run
@@ -42,20 +41,16 @@ class ListedRun:
 
 
 @dataclass(frozen=True)
-class Runs:
+class Runs(Shown):
     runs: tuple[ListedRun, ...]  # the best on validation first
     unreadable: tuple[str, ...]
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         top = os.path.commonprefix([run.path for run in self.runs]).rpartition("/")[0]  # noqa: RUF071
+        figures = [("valid", key) for key in RANKING_METRICS if key not in _JSON_ONLY]
+        figures += dict.fromkeys(("test", kind.metrics[0].key) for kind in MEASURED)
         shown = [
-            (split, key)
-            for split, keys in (
-                ("valid", [*RANKING_METRICS]),
-                ("test", dict.fromkeys(kind.metrics[0].key for kind in MEASURED)),
-            )
-            for key in keys
-            if key not in _JSON_ONLY and any(getattr(run, split).get(key) is not None for run in self.runs)
+            (split, key) for split, key in figures if any(getattr(run, split).get(key) is not None for run in self.runs)
         ]
         rows = [
             (
@@ -68,7 +63,7 @@ class Runs:
             for run in self.runs
         ]
         titles = (f"{split} {RANKING_METRICS[key].title}" for split, key in shown)
-        return Group(terminal.table(("run", "model", "data", *titles, "settings that differ"), rows, top))
+        yield terminal.table(("run", "model", "data", *titles, "settings that differ"), rows, top)
 
 
 def _spelled(value: object) -> str:
@@ -99,21 +94,20 @@ def _listed(run: Run) -> ListedRun:
 
 def runs(folders: Annotated[Locations, Flag("Runs, or folders that have runs in them.", "DIR...")]) -> Runs:
     """List runs, the best on validation first, with their data, metrics and the settings that differ."""
-    found, unreadable = {}, []
+    found, unreadable = [], []
     held = {folder: list(_find(files.absolute(folder))) for folder in each(folders)}
     if empty := ", ".join(str(folder) for folder, paths in held.items() if not paths):
         message = f"No run is in {empty}, down to {MAX_DEPTH} levels."
         if not any(held.values()):
             raise UsageError(f"{message} Give the --out of `fit` or `tune`.")
         terminal.log.warning(message)
-    for paths in held.values():
-        for path in paths:
-            try:
-                found[path] = _listed(Run.open(path))
-            except DataError as error:
-                terminal.log.warning(str(error))
-                unreadable.append(path)
-    listed = sorted(found.values(), key=lambda run: run.rank)
+    for path in dict.fromkeys(chain(*held.values())):
+        try:
+            found.append(_listed(Run.open(path)))
+        except DataError as error:
+            terminal.log.warning(str(error))
+            unreadable.append(path)
+    listed = sorted(found, key=lambda run: run.rank)
     first = {key: value for run in listed for key, value in run.settings.items()}
     differing = {key for run in listed for key, value in run.settings.items() if value != first[key]}
     for run in listed:

@@ -4,14 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Annotated
 
-from rich.console import RenderableType
-
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_extra
 from ctrmill.formats.core.storage import files
-from ctrmill.jobs.flags import Flag, Location
+from ctrmill.jobs.flags import Flag, Lines, Location, Shown
 
-State = Annotated[
+LiveState = Annotated[
     Location | None,
     Flag("The folder of `enrich --state`, with new events in DIR.live; or a Redis that servers share.", "DIR|redis://"),
 ]
@@ -20,13 +17,13 @@ TokenFile = Annotated[Location | None, Flag("Callers must send this file's text 
 
 
 @dataclass(frozen=True)
-class Served:
+class StoppedServer(Shown):
     url: str
     export: int  # the last
     requests: int
 
-    def __rich__(self) -> RenderableType:
-        return terminal.plain(f"Stopped serving at {self.url}, after {self.requests:,} requests.")
+    def lines(self) -> Lines:
+        yield f"Stopped serving at {self.url}, after {self.requests:,} requests."
 
 
 def _token(path: Location) -> str:
@@ -42,7 +39,7 @@ def serve(
     ] = None,
     *,
     spec: Annotated[Location | None, Flag("The spec of `enrich`, whose columns the server then adds.", "FILE")] = None,
-    state: State = None,
+    state: LiveState = None,
     from_: From = None,
     retrieve: Annotated[
         Location | None, Flag("A retrieval model's exports, which answer /recommend.", "EXPORTS")
@@ -51,7 +48,7 @@ def serve(
     host: Annotated[str, Flag("The address to listen on. Any but loopback needs --token-file.", "H")] = "127.0.0.1",
     port: Annotated[int, Flag("With 0, any free port.", "N")] = 8000,
     token_file: TokenFile = None,
-) -> Served:
+) -> StoppedServer:
     """Serve the newest export over HTTP, with the features that `enrich` would give.
 
     It runs until SIGTERM or Ctrl-C, and takes up new exports, states and side tables as they appear.
@@ -76,4 +73,4 @@ def serve(
     with running.bound(host, port) as listener:
         service = running.open_service(exports, spec, os.fspath(state) if state else None, start, retrieve, history)
         url = running.run(served := app.App(service, token), listener)
-    return Served(url, service.followed[0].current.number, served.answered)
+    return StoppedServer(url, service.followed[0].current.number, served.answered)

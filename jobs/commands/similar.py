@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from rich.table import Table
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError
-from ctrmill.jobs.flags import Flag, RunFolder
+from ctrmill.jobs.flags import Flag, Lines, RunFolder, Shown
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 
@@ -24,13 +23,13 @@ class Neighbour:
 
 
 @dataclass(frozen=True)
-class Similar:
+class Similar(Shown):
     token: str
     neighbours: tuple[Neighbour, ...]  # the nearest first
 
-    def __rich__(self) -> Table:
+    def lines(self) -> Lines:
         rows = [(each.token, each.cosine, each.count) for each in self.neighbours]
-        return terminal.table((f"near {self.token}", "cosine", "count"), rows)
+        yield terminal.table((f"near {self.token}", "cosine", "count"), rows)
 
 
 def similar(

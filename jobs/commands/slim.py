@@ -4,13 +4,11 @@ import os
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from rich.console import Group
-
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.storage import files, outputs
-from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, overrides
+from ctrmill.jobs.commands.fit import FitSeed, MaxSteps, Set, request_of
 from ctrmill.jobs.commands.rank import OwnDataset
-from ctrmill.jobs.flags import Device, Flag, Location, Plugin, RunFolder, Towers
+from ctrmill.jobs.flags import Device, Flag, Lines, Location, Plugin, RunFolder, Shown, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run, holds_only_a_run
 from ctrmill.train.tasks.figures import Figures
@@ -27,7 +25,7 @@ for _key, _metric in RANKING_METRICS.items():
 
 
 @dataclass(frozen=True)
-class Slimmed:
+class Slimmed(Shown):
     path: str
     method: str
     kept: list[str]  # the most important first, as is the next
@@ -35,13 +33,11 @@ class Slimmed:
     before: Figures  # from `slimming.compare`
     after: Figures
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         pairs = ((title, self.before.get(key), self.after.get(key)) for key, title in _TITLES.items())
         rows = [(title, old, new, _change(old, new)) for title, old, new in pairs if None not in (old, new)]
-        return Group(
-            terminal.plain(f"Wrote {self.path}. By {self.method}, it drops: {', '.join(self.removed)}."),
-            terminal.table(("", "before", "after", "change"), rows),
-        )
+        yield f"Wrote {self.path}. By {self.method}, it drops: {', '.join(self.removed)}."
+        yield terminal.table(("", "before", "after", "change"), rows)
 
 
 def _change(old: Any, new: Any) -> str:
@@ -67,9 +63,10 @@ def slim(
     plugin: Plugin = (),
 ) -> Slimmed:
     """Remove a run's least important fields, with their table rows, and fine-tune what is left into a new run."""
-    opened, folder = Run.open(run), files.absolute(out)
+    arguments, opened, folder = dict(locals()), Run.open(run), files.absolute(out)
     folder = folder if files.is_uri(folder) else os.path.realpath(folder)
-    versions, changes = opened.versions(dataset), overrides(set, epochs=epochs, seed=seed)
+    versions = opened.versions(dataset)
+    request = request_of(arguments, versions=versions, out=folder, warm_start=opened, shard_tables=opened.best.sharded)
     if overwrite and holds_only_a_run(folder):
         outputs.require_room_beside(folder)
     else:
@@ -78,20 +75,8 @@ def slim(
     from ctrmill.train.devices import towers as devices
     from ctrmill.train.importance import methods, slimming
     from ctrmill.train.runs.plan import choose_settings
-    from ctrmill.train.runs.request import TrainRequest
 
     quotas = slimming.quotas(opened, keep, (keep_numeric, keep_categorical))
-    request = TrainRequest(
-        versions=versions,
-        out=folder,
-        overrides=changes,
-        overwrite=overwrite,
-        warm_start=opened,
-        towers=towers,
-        device=device,
-        shard_tables=opened.best.sharded,
-        max_steps=max_steps,
-    )
     choose_settings(request, None)  # ranking may take minutes, so bad settings are refused first
     placed = devices.Towers(towers, device)
     order = methods.order(opened, versions, method, placed, named=dataset is not None)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from rich.console import RenderableType
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_choice
@@ -15,7 +14,7 @@ from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.formats.synthetic import events
 from ctrmill.formats.synthetic.fields import MAX_DAYS
 from ctrmill.formats.synthetic.writer import WORLDS, SyntheticLog, Truths
-from ctrmill.jobs.flags import Flag, Location, OverwriteFile
+from ctrmill.jobs.flags import Flag, Lines, Location, OverwriteFile, Shown
 from ctrmill.train.tasks.auc import LogitCounts
 
 Kind = Literal["criteo", "funnel", "events"]
@@ -24,7 +23,7 @@ _EXACT_LOGITS = 1 << 17  # beyond so many, close ones are merged
 
 
 @dataclass(frozen=True)
-class Generated:
+class Generated(Shown):
     path: str
     files: tuple[str, ...]
     rows: int
@@ -38,7 +37,7 @@ class Generated:
     weak: tuple[str, ...]
     noise: tuple[str, ...]
 
-    def __rich__(self) -> RenderableType:
+    def lines(self) -> Lines:
         facts = {
             "rows": self.rows,
             "files": len(self.files),
@@ -53,7 +52,7 @@ class Generated:
             "noise fields": " ".join(self.noise),
         }
         shown = [(name, terminal.cell(value)) for name, value in facts.items() if value not in (None, "")]
-        return terminal.table(("generated", self.path), shown)
+        yield terminal.table(("generated", self.path), shown)
 
 
 def synth(

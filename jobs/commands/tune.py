@@ -1,17 +1,16 @@
 """`ctrmill tune`."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
-
-from rich.console import Group
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError, require_extra
 from ctrmill.formats.core.storage import files
 from ctrmill.jobs.commands import fit as fitting
-from ctrmill.jobs.flags import Device, Flag, Location, Locations, Plugin, Towers
+from ctrmill.jobs.flags import Device, Flag, Lines, Location, Locations, Plugin, Shown, Towers
 from ctrmill.jobs.starting import start
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Figures
@@ -30,29 +29,21 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Tuned:
+class Tuned(Shown):
     path: str  # of the best run
     settings_file: str
     best: Trial
     valid: Figures
     trials: tuple[Trial, ...]
 
-    def __rich__(self) -> Group:
-        counts = {
-            state: sum(each.state == state for each in self.trials) for state in (*_STATES.values(), "unfinished")
-        }
-        told = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
-        values = [
-            (key, value if isinstance(value, float) else json.dumps(value)) for key, value in self.best.settings.items()
-        ]
-        return Group(
-            terminal.plain(
-                f"Of {len(self.trials)} trials ({told}), number {self.best.number} is the best on validation: "
-                f"{terminal.cell(self.best.value)}."
-            ),
-            terminal.table(("setting", "value"), values) if values else "It has the model's own settings.",
-            terminal.plain(f"Its run is {self.path}, and `fit --model {self.settings_file}` trains it again."),
-        )
+    def lines(self) -> Lines:
+        counts, best = Counter(each.state for each in self.trials), self.best
+        told = ", ".join(f"{counts[state]} {state}" for state in (*_STATES.values(), "unfinished") if counts[state])
+        value = terminal.cell(best.value)
+        yield f"Of {len(self.trials)} trials ({told}), number {best.number} is the best on validation: {value}."
+        values = [(key, own if isinstance(own, float) else json.dumps(own)) for key, own in best.settings.items()]
+        yield terminal.table(("setting", "value"), values) if values else "It has the model's own settings."
+        yield f"Its run is {self.path}, and `fit --model {self.settings_file}` trains it again."
 
 
 def tune(
@@ -79,27 +70,17 @@ def tune(
 
     Run the same command again to go on after a kill, or several times at once to share the work.
     """
+    arguments = dict(locals())
     require_extra("tune", "`tune`", "optuna", "tomli_w")
     if (trials is not None and trials < 1) or (minutes is not None and not minutes > 0):
         raise UsageError("--trials must be 1 or more, and --minutes above 0.")
     if files.is_uri(folder := files.absolute(out)):
         raise UsageError(f"A search is kept in a local or mounted folder, and not at {folder}. Choose another --out.")
-    versions = fitting.open_versions(datasets)
-    changes = fitting.overrides(set, batch_size=batch_size, epochs=epochs, seed=seed)
+    request = fitting.request_of(arguments, versions=fitting.open_versions(datasets), out=folder)
     start(plugin)
-    from ctrmill.train.runs.request import TrainRequest
     from ctrmill.train.tuning import study
     from ctrmill.train.tuning.search import Search
 
-    request = TrainRequest(
-        versions=versions,
-        out=folder,
-        model=model,
-        overrides=changes,
-        towers=towers,
-        device=device,
-        shard_tables=shard_tables,
-    )
     job = Search.open(request, search, minutes, prune)
     job.run(trials or (None if minutes else DEFAULT_TRIALS))
     found = [

@@ -7,7 +7,7 @@ from statistics import median
 
 from ctrmill.formats.core import terminal
 from ctrmill.jobs.nightly.job import Checks
-from ctrmill.jobs.nightly.state import WEEK, Night, State
+from ctrmill.jobs.nightly.state import WEEK, JobState, Night
 from ctrmill.train import report
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Figures
@@ -44,7 +44,7 @@ def shown(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
-def usual(state: State, name: str, lineage: str | None = None) -> Usual | None:
+def usual(state: JobState, name: str, lineage: str | None = None) -> Usual | None:
     """The range of a signal: on all the standard's days, or only on those of one `lineage`."""
     nights = (night for night in state.standard(name) if lineage in (None, night.lineage))
     values = [night.signals[name] for night in nights if name in night.signals]
@@ -78,7 +78,7 @@ def _is_chance(signal: Signal, expected: float) -> bool:
 
 
 def of_signals(
-    signals: Iterable[Signal], state: State, limits: Checks, gap: int, lineage: str | None = None
+    signals: Iterable[Signal], state: JobState, limits: Checks, gap: int, lineage: str | None = None
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and the fault of each signal that is out of its range. The last counted day was `gap` days ago.
 
@@ -98,7 +98,7 @@ def of_signals(
 
 
 def of_served_model(
-    night: Night, state: State, limits: Checks, measured: Mapping[str, Figures]
+    night: Night, state: JobState, limits: Checks, measured: Mapping[str, Figures]
 ) -> Iterator[tuple[str, str]]:
     """Yield the tasks at which the served model does far worse on this day than served models have on earlier ones.
 

@@ -30,7 +30,7 @@ from ctrmill.train.tasks.task import Task
 SAMPLE_ROWS, SAMPLE_PIECES = 200_000, 16
 
 
-class _Sample:
+class _DaySample:
     """About `SAMPLE_ROWS` of the `rows` in some logs, spread evenly, as the recipe of a `version` reads them."""
 
     def __init__(self, logs: Sequence[Log], rows: int, recipe: Recipe, version: Version) -> None:
@@ -95,11 +95,11 @@ def measure(
     With no `parent` to have seen its values, the day's held-out rows show how many its own training rows have seen.
     """
     recipe, reading = replace(version.recipe, time=None), Reading(**version.manifest.settings["reading"])
-    sample = _Sample(check_logs(find_files(logs, reading), recipe, reading)[0], rows, recipe, version)
+    sample = _DaySample(check_logs(find_files(logs, reading), recipe, reading)[0], rows, recipe, version)
     yield from sample.of_tasks()
     yield from sample.of_fields(counts)
     if parent:
         yield from sample.known_to(parent)
     else:
         later = sum(part.rows for part in version.manifest.held_out)
-        yield from _Sample([*open_held_out([version], recipe)], later, recipe, version).known_to(version)
+        yield from _DaySample([*open_held_out([version], recipe)], later, recipe, version).known_to(version)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
-from rich.console import Group
 
-from ctrmill.formats.core import terminal
+from ctrmill.jobs.flags import Lines, Shown
 from ctrmill.jobs.nightly.days import Day, days_between
 from ctrmill.jobs.nightly.job import Job
-from ctrmill.jobs.nightly.state import WEEK, Night, State
+from ctrmill.jobs.nightly.state import WEEK, JobState, Night
 from ctrmill.train.inference.export.origin import Exports
 
 PAGE = "index.html"
@@ -19,7 +18,7 @@ _HOUR, _DAY = 3600, 86_400
 
 
 @dataclass(frozen=True)
-class Health:
+class Health(Shown):
     healthy: bool
     problems: tuple[str, ...]  # why it is not
     serving: str | None  # the export that is being served
@@ -28,20 +27,20 @@ class Health:
     age: int  # the days of logs from the one to the other
     page: str
 
-    def __rich__(self) -> Group:
+    def lines(self) -> Lines:
         trained = f", trained up to {self.served_day}" if self.served_day else ""
-        serving = f"Serving {self.serving}{trained}." if self.serving else "Nothing is being served."
+        yield f"Serving {self.serving}{trained}." if self.serving else "Nothing is being served."
         verdict = "The job is healthy." if self.healthy else "The job needs attention."  # the error says why
-        return Group(*map(terminal.plain, [serving, f"{verdict} Its nights are in {self.page}"]))
+        yield f"{verdict} Its nights are in {self.page}"
 
 
-def newest_judged(state: State, days: Sequence[Day]) -> Night | None:
+def newest_judged(state: JobState, days: Sequence[Day]) -> Night | None:
     """The night of the newest day that has passed or failed. A skipped or accepted one says nothing either way."""
     nights = {night.day: night for night in state.nights if not (night.status == "skipped" or night.accepted)}
     return next((nights[day.name] for day in reversed(days) if day.name in nights), None)
 
 
-def _silence(job: Job, state: State, days: Sequence[Day]) -> Iterator[str]:
+def _silence(job: Job, state: JobState, days: Sequence[Day]) -> Iterator[str]:
     """Say so if days used to come one by one, and none has come for `max_age`. A backfill comes all at once."""
     recorded = {night.day: night.arrived for night in state.nights}
     arrivals = [found for day in days[-WEEK - 1 :] if (found := day.arrived() or recorded.get(day.name))]
@@ -50,7 +49,7 @@ def _silence(job: Job, state: State, days: Sequence[Day]) -> Iterator[str]:
         yield f"No day has come since {days[-1].name}, {waited / _DAY:.1f} days ago (max_age). Check the logs."
 
 
-def health(job: Job, state: State, days: Sequence[Day]) -> Health:
+def health(job: Job, state: JobState, days: Sequence[Day]) -> Health:
     """Judge a job from its state and the names of its days. What a person has accepted is no longer a problem."""
     exports, places, problems = Exports(job.serving), {day.name: at for at, day in enumerate(days)}, []
     served = max((night.day for night in state.served if night.day in places), key=places.__getitem__, default=None)

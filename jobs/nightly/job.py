@@ -8,8 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
 from ctrmill.etl.enrich.clocks import DAY
-from ctrmill.etl.enrich.spec import Spec, microseconds
-from ctrmill.formats.core import terminal
+from ctrmill.etl.enrich.spec import microseconds, read_spec
 from ctrmill.formats.core.errors import UsageError, require_extra
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import canonical, digest
@@ -24,8 +23,8 @@ from ctrmill.jobs.commands.export import export
 from ctrmill.jobs.commands.fit import fit, overrides, vector_pairs
 from ctrmill.jobs.enrich import enrich
 from ctrmill.jobs.nightly.dates import DateOrder
-from ctrmill.jobs.nightly.days import Finished, stamp
-from ctrmill.jobs.nightly.state import WEEK, Night, State
+from ctrmill.jobs.nightly.days import Day, Finished, find_days, stamp
+from ctrmill.jobs.nightly.state import WEEK, JobState, Night
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.evaluation.gate import Gate
 from ctrmill.train.settings import RETRIEVAL_MODELS
@@ -108,7 +107,7 @@ class Job(Document):
     def max_days(self) -> float:
         return microseconds("max_age", self.max_age) / DAY if isinstance(self.max_age, str) else self.max_age
 
-    def replayed(self, state: State) -> list[Night]:
+    def replayed(self, state: JobState) -> list[Night]:
         """The served nights whose days the next one trains on again. By default, the last of them in the first week.
 
         A night has yesterday's evening and today's daytime. A young model would credit the difference to the weekday.
@@ -123,6 +122,10 @@ class Job(Document):
 
     def at(self, *names: str) -> str:
         return files.join(self.out, *names)
+
+    def days(self, state: JobState) -> list[Day]:
+        """All the days, oldest first: those in the logs, and those that were done and have since been deleted."""
+        return find_days(self.logs, [night.day for night in state.nights], self.dates)
 
     def recipe(self) -> Recipe:
         flags = self.prepare
@@ -147,7 +150,7 @@ class Job(Document):
         """Give the flags of `fit`. It validates only at an epoch's end, so the kept model has seen every row."""
         model = self.training()["model"]
         usual = {} if isinstance(model, dict) and "validations_per_epoch" in model else {"validations_per_epoch": 1}
-        return self.fit | {"set": usual | overrides(self.fit.get("set", ())), "plugin": self.plugin}
+        return self.fit | {"set": usual | overrides({"set": self.fit.get("set", ())}), "plugin": self.plugin}
 
     def stamp(self) -> str:
         """Digest the job, the files that it names and the side tables of `enrich`, to notice when one changes."""
@@ -161,10 +164,12 @@ def _side_stamp(logs: str) -> str:
 
 
 def _placed(name: str, beside: str) -> str:
+    """The absolute path of a `name` that the file `beside` gives."""
     return files.resolve(name, posixpath.dirname(beside))
 
 
 def _checked(given: Flags, command: Callable[..., object], own: Collection[str], source: str) -> Flags:
+    """Check a table against a command's flags. Those that the job sets itself are its `own`."""
     parameters = (each for each in flags.parameters(command) if each.kind is each.KEYWORD_ONLY and each.name not in own)
     kinds = {each.name: get_args(each.annotation)[0] for each in parameters if hasattr(each.annotation, "__metadata__")}
     found = {key.replace("-", "_"): value for key, value in given.items()}
@@ -176,6 +181,7 @@ def _checked(given: Flags, command: Callable[..., object], own: Collection[str],
 
 
 def _place_files(tables: dict[str, Flags], path: str) -> None:
+    """Make the paths in the tables absolute, and read the spec. `path` is the job's file."""
     enriching, fitting = tables["enrich"], tables["fit"]
     # With no model named, a night would inherit the served one's settings, even those that have left the job file.
     fitting.setdefault("model", "auto")
@@ -189,15 +195,15 @@ def _place_files(tables: dict[str, Flags], path: str) -> None:
     if isinstance(name := enriching.get("spec"), str):
         enriching["spec"] = documents.read_toml(path := _placed(name, path))
     if enriching:
-        enriching["tables"] = documents.check(Spec, enriching["spec"], path).side_paths(posixpath.dirname(path))
+        enriching["tables"] = read_spec(enriching["spec"], path)[1]
 
 
 def load(location: files.Location) -> Job:
     """Read and check a job file. Its paths are taken from the file's own folder. Raises `UsageError`."""
     path = files.absolute(location)
     content = documents.read_toml(path)
-    if content.pop("history", None) is not None:  # a job that nobody watches must not stop for it
-        terminal.log.warning(f"{path}: `history` has no effect, as `enrich` now sees all earlier days. Delete it.")
+    if "history" in content:
+        raise UsageError(f"{path}: delete `history`. Counts now see all earlier days, unless the spec gives an `over`.")
     job = documents.check(Job, content, path)
     if job.mlflow:
         require_extra("mlflow", f"{path}, [mlflow]", "mlflow")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ctrmill.etl.enrich.result import Enriched
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, GateError, StoredError, UsageError
 from ctrmill.formats.core.metadata import documents
@@ -18,11 +19,10 @@ from ctrmill.jobs.commands.compare import Compared, compare
 from ctrmill.jobs.commands.evaluate import Evaluated, measure
 from ctrmill.jobs.commands.export import export
 from ctrmill.jobs.commands.fit import fit
-from ctrmill.jobs.enrich import Enriched
 from ctrmill.jobs.nightly import checks, day_signals, enriching
 from ctrmill.jobs.nightly.days import Day
 from ctrmill.jobs.nightly.job import ENRICH_STATE, RUNS, STORE, Flags, Job
-from ctrmill.jobs.nightly.state import ROWS, Night, State
+from ctrmill.jobs.nightly.state import ROWS, JobState, Night
 from ctrmill.jobs.prepare import prepare
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.runs.inheritance import NothingFits
@@ -39,12 +39,12 @@ _PENDING = "night.json"  # in a run that is about to be exported: the entry that
 _OF_THE_LINEAGE = "recipe", "min_count", "max_values", "negative_rate", "forget_after"
 
 
-def unrecorded(job: Job, state: State) -> Iterator[Night]:
+def unrecorded(job: Job, state: JobState) -> Iterator[Night]:
     """Find the night of a job that was killed after its export and before its entry in the state."""
     exports, recorded = Exports(job.serving), {night.run for night in state.nights if night.export}
     for run in dict.fromkeys(exports.origin(number).run for number in exports.numbers()):
         if run not in recorded and files.exists(path := job.at(RUNS, run, _PENDING)):
-            yield from documents.read_json(State, path, State.layout).nights
+            yield from documents.read_json(JobState, path, JobState.layout).nights
 
 
 def _metrics(tasks: Mapping[str, Figures], side: str = "") -> dict[str, Figures]:
@@ -61,7 +61,7 @@ class Work:
     """Takes one day from its logs to an export, and notes in `night` what became of it."""
 
     job: Job
-    state: State  # before this night
+    state: JobState  # before this night
     day: Day
     days: Sequence[Day]  # all, in order
     accept: bool  # serve its model, whatever the checks and the gate say
@@ -130,7 +130,7 @@ class Work:
             self._note(status="held", reason=lost)
             return
         self._note(status="served", reason=None, export=number)
-        documents.write_json(run.at(_PENDING), State((self.night,)), checksum=True)
+        documents.write_json(run.at(_PENDING), JobState((self.night,)), checksum=True)
         for leftover in files.hidden_siblings(self.exports.at(self.exports.next_number())):
             files.remove_folder(leftover)
         export(run.folder.location, out=self.job.serving, plugin=self.job.plugin, **self.job.export)

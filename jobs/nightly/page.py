@@ -8,7 +8,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.jobs.nightly import checks
 from ctrmill.jobs.nightly.health import Health
 from ctrmill.jobs.nightly.job import RUNS, Job
-from ctrmill.jobs.nightly.state import Night, State
+from ctrmill.jobs.nightly.state import JobState, Night
 from ctrmill.train.report import page
 from ctrmill.train.report.charts import Chart, Line, chart
 from ctrmill.train.tasks.figures import Figures, Metric
@@ -38,7 +38,7 @@ def _charts(nights: Sequence[Night], watched: dict[str, Metric]) -> Iterator[Cha
         yield drawn(f"{task}, on test rows", metric.title, old, new)
 
 
-def _checks(state: State) -> Iterator[tuple[str, str, str, bool]]:
+def _checks(state: JobState) -> Iterator[tuple[str, str, str, bool]]:
     """For the last night's signals, the failed ones first: the name, the value, the usual range, and if it failed."""
     for night in state.nights[-1:]:
         before = state.without(night.day)
@@ -46,7 +46,7 @@ def _checks(state: State) -> Iterator[tuple[str, str, str, bool]]:
             yield name, checks.shown(night.signals[name]), str(checks.usual(before, name) or ""), name in night.faults
 
 
-def write(job: Job, state: State, health: Health) -> None:
+def write(job: Job, state: JobState, health: Health) -> None:
     nights = state.nights
     watched = {name: kind_of(task).watched for night in nights for name, task in (night.tasks or {}).items()}
     text = page.template("nightly/page.html", "ctrmill.jobs").render(

@@ -7,7 +7,7 @@ from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.store import gc
 from ctrmill.formats.store.versions import read_tags, version_ids, write_tag
 from ctrmill.jobs.nightly.job import ENRICHED, RUNS, STORE, Job
-from ctrmill.jobs.nightly.state import State
+from ctrmill.jobs.nightly.state import JobState
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.runs.run import RECORD
 
@@ -19,7 +19,7 @@ def _clear_temporaries(folder: str) -> None:
         WorkingCopy(folder).remove(name)
 
 
-def prune(job: Job, state: State) -> None:
+def prune(job: Job, state: JobState) -> None:
     """Delete what `[keep]` does not cover. The exports that `rollback` can restore keep their runs and versions."""
     exports, store = Exports(job.serving), job.at(STORE)
     kept = exports.history()[: job.keep.exports]

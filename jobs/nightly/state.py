@@ -62,35 +62,35 @@ class Night(Document):
 
 
 @dataclass(frozen=True)
-class State(Document):
+class JobState(Document):
     nights: tuple[Night, ...] = ()  # in the order in which they ended. A day has one
     accepted: str | None = None  # the newest day when `--accept` was last given
     layout: int = LAYOUT
 
     @staticmethod
-    def read(folder: str) -> "State":
+    def read(folder: str) -> "JobState":
         path = files.join(folder, NAME)
-        return documents.read_json(State, path, LAYOUT) if files.exists(path) else State()
+        return documents.read_json(JobState, path, LAYOUT) if files.exists(path) else JobState()
 
     def write(self, folder: str) -> None:
         documents.write_json(files.join(folder, NAME), replace(self, layout=LAYOUT), checksum=True)
 
-    def without(self, day: str) -> "State":
+    def without(self, day: str) -> "JobState":
         return replace(self, nights=tuple(night for night in self.nights if night.day != day))
 
-    def after(self, night: Night) -> "State":
+    def after(self, night: Night) -> "JobState":
         """The state once this night has ended. Those before the standard's days drop their signals, to save room."""
         nights = (*self.without(night.day).nights, night)
         first = min((each.number for each in self.standard()), default=0)
         slim = (replace(each, signals={}) if each.signals and each.number < first else each for each in nights)
         return replace(self, nights=tuple(slim))
 
-    def withdrawing(self, runs: set[str]) -> "State":
+    def withdrawing(self, runs: set[str]) -> "JobState":
         """The state once these runs' exports have been rolled back."""
         nights = (replace(each, status="rolled back") if each.run in runs else each for each in self.nights)
         return replace(self, nights=tuple(nights))
 
-    def accepting(self, days: Collection[str], newest: str) -> "State":
+    def accepting(self, days: Collection[str], newest: str) -> "JobState":
         """The state once a person has accepted the nights of these `days`, and the model's age as of the `newest`."""
         nights = (replace(each, accepted=each.refused and each.day in days) for each in self.nights)
         return replace(self, nights=tuple(nights), accepted=newest)
@@ -127,7 +127,7 @@ class State(Document):
         last = max((at for at, night in enumerate(counted) if not night.late), default=0)
         return [night for night in counted[last:] if night.status != "rolled back"]
 
-    def with_signals(self, rate: str) -> "State":
+    def with_signals(self, rate: str) -> "JobState":
         """Give the nights of 0.2.0 the two signals that they have figures for. `rate` is the first label's."""
 
         def upgraded(night: Night) -> Night:

@@ -1,32 +1,41 @@
-"""Tells other programs of a night: the job's `after` command, and MLflow. If they fail, the night still stands."""
+"""Tells of a night: on the job's page, to its `after` command, and to MLflow. If those two fail, the night stands."""
 
 import json
 import os
+import posixpath
 import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from ctrmill.formats.core import terminal
-from ctrmill.jobs.nightly.health import Health
+from ctrmill.formats.core.storage import files
+from ctrmill.jobs.nightly import page
+from ctrmill.jobs.nightly.days import Day
+from ctrmill.jobs.nightly.health import health
 from ctrmill.jobs.nightly.job import RUNS, Job, Mlflow
-from ctrmill.jobs.nightly.state import Night
+from ctrmill.jobs.nightly.state import JobState, Night
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.kinds import kind_of
 
 COMMAND_SECONDS = 600
 
 
-def run_command(job: Job, folder: str | None, night: Night, health: Health, warnings: Sequence[str]) -> None:
-    """Run `after` in `folder`, with no shell. It gets the night as JSON on its input, and prints to stderr."""
-    result = json.dumps({"night": asdict(night), "health": asdict(health), "warnings": warnings})
-    try:
-        subprocess.run(job.after, input=result.encode(), stdout=2, cwd=folder, timeout=COMMAND_SECONDS, check=True)
-    except (OSError, subprocess.SubprocessError) as error:
-        terminal.log.warning(f"The command after {night.day} failed: {error}")
+def tell(job: Job, path: str, night: Night, state: JobState, days: Sequence[Day], warnings: Sequence[str]) -> None:
+    """`after` runs beside the job's file `path`, with no shell. It gets JSON on its input, and prints to stderr."""
+    page.write(job, state, found := health(job, state, days))
+    if job.mlflow:
+        _log_to_mlflow(job, job.mlflow, night)
+    if job.after:
+        result = json.dumps({"night": asdict(night), "health": asdict(found), "warnings": warnings}).encode()
+        folder = None if files.is_uri(path) else posixpath.dirname(path)
+        try:
+            subprocess.run(job.after, input=result, stdout=2, cwd=folder, timeout=COMMAND_SECONDS, check=True)
+        except (OSError, subprocess.SubprocessError) as error:
+            terminal.log.warning(f"The command after {night.day} failed: {error}")
 
 
-def log_to_mlflow(job: Job, where: Mlflow, night: Night) -> None:
+def _log_to_mlflow(job: Job, where: Mlflow, night: Night) -> None:
     """Log a night as one run, with its settings, its metrics on the test rows and what became of it."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient

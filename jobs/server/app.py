@@ -22,6 +22,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from swagger_ui_bundle import swagger_ui_path
 
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import CtrmillError, DataError, StoredError, explain
@@ -102,32 +103,33 @@ class _Queue:
         finally:
             self._waiting -= 1
 
+    async def run_json(self, work: Callable[[Any], object], request: Request) -> Response:
+        return await self.run(request, lambda content: work(_parsed(content)))
+
 
 class App:
     """`asgi` is the application. With a `token`, all routes but health and the docs need it."""
 
     def __init__(self, service: Service, token: str | None) -> None:
         self.service, self.metrics, self._token = service, Metrics(service), token
-        self._scoring, self._writing, self.answered = _Queue(2, 1 << 16), _Queue(1), 0
+        self._scoring, self.answered = _Queue(2, 1 << 16), 0
         page, text = (resources.files(__package__).joinpath(name).read_text() for name in ("docs.html", "openapi.toml"))
         (described := tomllib.loads(text))["info"]["version"] = metadata.version("ctrmill")
         routes = [
-            self._route("POST", "/rank", self._rank),
-            self._route("POST", "/recommend", self._recommend),
-            self._route("POST", "/events", self._events),
+            self._route("POST", "/rank", partial(self._scoring.run_json, lambda body: service.rank(body))),
+            self._route("POST", "/recommend", partial(self._scoring.run_json, service.recommend)),
+            self._route("POST", "/events", partial(_Queue(1).run_json, self._events)),
             self._route("GET", "/metrics", self._metrics),
-            self._route("GET", "/v2", partial(_fixed, lambda: _json(protocol.server_metadata()))),
-            self._route("GET", "/v2/health/live", partial(_fixed, lambda: _json({"live": True})), is_open=True),
+            self._route("GET", "/v2", partial(_fixed, _json(protocol.server_metadata()))),
+            self._route("GET", "/v2/health/live", partial(_fixed, _json({"live": True})), is_open=True),
             self._route("GET", "/v2/health/ready", self._ready, is_open=True),
-            self._route("GET", "/openapi.json", partial(_fixed, lambda: _json(described)), is_open=True),
-            self._route("GET", "/docs", partial(_fixed, lambda: HTMLResponse(page)), is_open=True),
+            self._route("GET", "/openapi.json", partial(_fixed, _json(described)), is_open=True),
+            self._route("GET", "/docs", partial(_fixed, HTMLResponse(page)), is_open=True),
         ]
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
             routes.append(self._route("GET", model, self._model))
             routes.append(self._route("GET", f"{model}/ready", self._ready, is_open=True))
             routes.append(self._route("POST", f"{model}/infer", self._infer))
-        from swagger_ui_bundle import swagger_ui_path
-
         assets = Mount("/docs", StaticFiles(directory=swagger_ui_path))
         self.asgi = Starlette(routes=[*routes, assets], exception_handlers={HTTPException: _refusal})
 
@@ -169,19 +171,10 @@ class App:
             raise HTTPException(404, f"Only the version {export.number} is served.")
         return export
 
-    async def _rank(self, request: Request) -> Response:
-        return await self._scoring.run(request, lambda content: self.service.rank(_parsed(content)))
-
-    async def _recommend(self, request: Request) -> Response:
-        return await self._scoring.run(request, lambda content: self.service.recommend(_parsed(content)))
-
-    async def _events(self, request: Request) -> Response:
-        def work(content: bytes) -> object:
-            for result, rows in (counts := self.service.events(_parsed(content))).items():
-                self.metrics.events.labels(result).inc(rows)
-            return counts
-
-        return await self._writing.run(request, work)
+    def _events(self, body: Any) -> object:
+        for result, rows in (counts := self.service.events(body)).items():
+            self.metrics.events.labels(result).inc(rows)
+        return counts
 
     async def _infer(self, request: Request) -> Response:
         def work(content: bytes) -> object:
@@ -204,8 +197,8 @@ class App:
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
 
-async def _fixed(make: Callable[[], Response], _: Request) -> Response:
-    return make()
+async def _fixed(response: Response, _: Request) -> Response:
+    return response
 
 
 async def _refusal(_: Request, error: Exception) -> Response:

@@ -10,15 +10,8 @@ import pyarrow as pa
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells
-from ctrmill.formats.logs.decoding.json_values import (
-    MAX_CELLS,
-    MAX_FIELDS,
-    MAX_LIST_ITEMS,
-    Size,
-    column_of,
-    limit,
-    limit_repeats,
-)
+from ctrmill.formats.logs.decoding import json_values
+from ctrmill.formats.logs.decoding.json_values import Size, column_of, limit, limit_repeats
 from ctrmill.jobs.server.service import MAX_ROWS, Json, Service, checked, plain
 from ctrmill.train.inference.serving.model import ServedExport
 
@@ -68,8 +61,8 @@ def _column(name: str, shape: list[Any], values: list[Any], total: Size) -> pa.A
     if not (1 <= len(shape) <= 2 and all(type(size) is int and size > 0 for size in shape)):
         raise DataError(f"The shape of '{name}' must be [rows] or [rows, length].")
     limit(f"The rows of '{name}'", shape[0], MAX_ROWS)
-    limit(f"The length of '{name}'", math.prod(shape[1:]), MAX_LIST_ITEMS)
-    limit(f"The size of '{name}'", len(values), MAX_CELLS)
+    limit(f"The length of '{name}'", math.prod(shape[1:]), json_values.MAX_LIST_ITEMS)
+    limit(f"The size of '{name}'", len(values), json_values.MAX_CELLS)
     column = column_of(name, values, total)
     column = column.flatten() if arrays.is_list(column.type) else column
     if len(column) != math.prod(shape):
@@ -78,17 +71,13 @@ def _column(name: str, shape: list[Any], values: list[Any], total: Size) -> pa.A
 
 
 def _columns(tensors: list[Any], binary: memoryview) -> dict[str, pa.Array]:
-    limit("The number of inputs", len(tensors), MAX_FIELDS)
+    limit("The number of inputs", len(tensors), json_values.MAX_FIELDS)
     found, total = {}, Size()
     for tensor in (checked(each, _TENSOR, ["name", "shape", "datatype"], "An input") for each in tensors):
-        name, datatype, size = (
-            tensor["name"][:100],
-            tensor["datatype"],
-            tensor.get("parameters", {}).get("binary_data_size"),
-        )
+        name, datatype = tensor["name"][:100], tensor["datatype"]
         if datatype not in ("BYTES", *_BINARY):
             raise DataError(f"The datatype of '{name}' must be one of BYTES, {', '.join(_BINARY)}.")
-        if size is not None:
+        if (size := tensor.get("parameters", {}).get("binary_data_size")) is not None:
             if type(size) is not int or not 0 <= size <= len(binary):
                 raise DataError(f"The binary_data_size of '{name}' does not fit the body.")
             tensor["data"], binary = _decoded(name, datatype, binary[:size]), binary[size:]

@@ -14,7 +14,7 @@ from typing import Any
 import uvicorn
 
 from ctrmill.etl.enrich.live.journal import SCHEMES, FileJournal, RedisJournal
-from ctrmill.etl.enrich.live.loading import Files
+from ctrmill.etl.enrich.live.loading import StartFiles
 from ctrmill.etl.enrich.live.store import LiveStore, now
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, UsageError, explain
@@ -33,10 +33,10 @@ LAST_SECONDS = 25  # for the requests in flight, after SIGTERM
 def open_store(spec: str, state: str, start: str | None) -> LiveStore:
     """The journal of a folder lies beside it, so that nothing is ever written where `enrich` keeps its state."""
     if state.startswith(SCHEMES):
-        return LiveStore(Files(spec, start), RedisJournal(state))
+        return LiveStore(StartFiles(spec, start), RedisJournal(state))
     if files.is_uri(state):
         raise UsageError("--state must be a local folder or redis://. Give a state on an object store with --from.")
-    return LiveStore(Files(spec, start or files.absolute(state)), FileJournal(f"{files.absolute(state)}.live"))
+    return LiveStore(StartFiles(spec, start or files.absolute(state)), FileJournal(f"{files.absolute(state)}.live"))
 
 
 def open_service(
@@ -48,16 +48,16 @@ def open_service(
     history: str | None = None,
 ) -> Service:
     """Load the newest exports and the features, side by side. `start` is --from."""
-    if start and spec and not Files(spec, start).has_state:
+    if start and spec and not StartFiles(spec, start).record:
         raise UsageError(f"--from {start} has no state. Give the folder that `enrich --state` has written.")
     with ThreadPoolExecutor(2) as pool:
         rankers = pool.submit(lambda: NewestExport(exports, ServedExport) if exports else None)
         retrievers = pool.submit(lambda: NewestExport(retrieve, ServedRetriever) if retrieve else None)
         store = open_store(spec, state, start) if spec and state else None
         service = Service(rankers.result(), store, retrievers.result(), history)
-    if store and service.retrievers:
-        service.history_column(service.retrievers.current, store.features.rules)
     if store:
+        if service.retrievers:
+            service.history_column(service.retrievers.current, store.features.rules)
         store.features.warm_up(now())
     return service
 

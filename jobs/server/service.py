@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrmill.etl.enrich.live.features import Features, Rules
+from ctrmill.etl.enrich.live.features import LiveFeatures, Rules
 from ctrmill.etl.enrich.live.store import LiveStore, now
-from ctrmill.etl.enrich.measures import History
+from ctrmill.etl.enrich.measures import Recent
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.decoding.json_values import Size, column_of, columns_of, limit, limit_repeats
@@ -23,7 +23,7 @@ MAX_ROWS = 10_000
 CANDIDATES = 100  # that /recommend has the click model rank
 
 Json = dict[str, Any]
-Columns = dict[str, pa.Array]
+NamedValues = dict[str, pa.Array]
 
 _WORDS = {dict: "an object", list: "a list", str: "text", int: "a whole number", bool: "true or false"}
 
@@ -48,7 +48,7 @@ def _rows(body: Json, key: str) -> list[Json]:
     return list(body[key])
 
 
-def _merged(context: Json, items: list[Json]) -> Columns:
+def _merged(context: Json, items: list[Json]) -> NamedValues:
     """The columns of both. An item's own value wins over the context's, unless it is null."""
     shared, own, size = columns_of([context]), columns_of(items), Size()
     limit_repeats(shared.values(), len(items))
@@ -71,6 +71,8 @@ def plain(column: np.ndarray) -> list[Any]:
 
 @dataclass(frozen=True)
 class Service:
+    """The click model's exports, the live features and the retrieval model's exports. Each may be absent."""
+
     rankers: NewestExport[ServedExport] | None
     store: LiveStore | None
     retrievers: NewestExport[ServedRetriever] | None = None
@@ -87,25 +89,29 @@ class Service:
         """The folders of exports that are served, the click model's first."""
         return [each for each in (self.rankers, self.retrievers) if each]
 
-    def features(self) -> Features | None:
+    def features(self) -> LiveFeatures | None:
         return self.store.current() if self.store else None
 
     def _check_names(self, names: Collection[str], rules: Rules | None) -> None:
         """Refuse a misspelled name, whose value would otherwise count as missing."""
         known = {name for each in self.followed for name in each.names}
-        known |= {*(column.name for column in (rules.events.columns if rules else ()))}
+        known |= {column.name for column in (rules.events.columns if rules else ())}
         for name in names:
             if rules and not rules.events.columns.find(name) and rules.made.find(name):
                 raise DataError(f"'{name}' is made by the spec, so leave it out.")
-            if name in known or (rules and (not rules.knows_columns or rules.events.columns.find(name))):
+            if name in known or (rules and rules.events.has(name)) or typed.top_columns(known, [name]):
                 continue
-            if not any(typed.top_columns([each], [name]) for each in known):
-                hint = "".join(f" Did you mean '{each}'?" for each in difflib.get_close_matches(name[:100], known, 1))
+            # With no state, any name may be a column. But a time that is misspelled would be taken as now.
+            guesses = known if not rules or rules.knows_columns else {rules.events.time.name}.difference(names)
+            hint = "".join(f" Did you mean '{each}'?" for each in difflib.get_close_matches(name[:100], guesses, 1))
+            if hint or guesses is known:
                 raise DataError(
                     f"'{name:.100}' is no {'column of the events' if rules else 'input of the export'}.{hint}"
                 )
 
-    def values(self, export: ServedExport, features: Features | None, given: Columns, everything: bool) -> Columns:
+    def values(
+        self, export: ServedExport, features: LiveFeatures | None, given: NamedValues, everything: bool
+    ) -> NamedValues:
         """The export's inputs: what is given, and what the features add to that."""
         self._check_names(given, features.rules if features else None)
         if features:
@@ -138,9 +144,8 @@ class Service:
     def history_column(self, retriever: ServedRetriever, rules: Rules) -> str:
         """The name of the spec's history of each user's items."""
         by, of = rules.find(retriever.user), rules.find(retriever.item)
-        features = (own for group in rules.plan.keys if list(group.by) == [by] for own in group.features)
-        histories = (own for own in features if isinstance(own.measure, History) and of in own.of)
-        found = [own.columns[own.of.index(of)].name for own in histories]
+        histories = (own for own in rules.plan.features if isinstance(own.measure, Recent) and own.by == (by,))
+        found = [own.columns[own.of.index(of)].name for own in histories if of in own.of]
         if len(chosen := [name for name in found if self.history in (None, name)]) != 1:
             fix = f"Name one with --history: {', '.join(found)}." if found else "Add one to the spec."
             raise UsageError(

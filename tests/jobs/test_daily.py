@@ -15,7 +15,7 @@ from benchmarks import year
 from ctrmill.formats.store.versions import version_ids
 from ctrmill.jobs.nightly import night, pruning
 from ctrmill.jobs.nightly.days import find_days
-from ctrmill.jobs.nightly.state import State
+from ctrmill.jobs.nightly.state import JobState
 from tests.support.pages import run_page
 from tests.support.processes import python
 
@@ -27,6 +27,7 @@ prepare = {recipe = "recipe.toml", forget_after = 1}
 fit = {model = "lr", epochs = 2, batch_size = 600, set = {learning_rate = 0.1, tensorboard = false}}
 keep = {days = 2, runs = 1, exports = 2}
 """
+HOLD = "\ngate = {min_gain = 0.4}"  # no model gains so much. A night that is held spends no time on an export
 RECIPE = 'labels = ["click"]\nmin_count = 1\ncategories = [{fields = ["item"]}]\n'
 
 
@@ -59,7 +60,7 @@ def served(folder):
 
 def files_left(folder):
     work = folder / "work"
-    nights = [vars(each) | dict.fromkeys(["stamp", "job", "arrived"]) for each in State.read(str(work)).nights]
+    nights = [vars(each) | dict.fromkeys(["stamp", "job", "arrived"]) for each in JobState.read(str(work)).nights]
     return (
         nights,
         version_ids(str(work / "store")),
@@ -164,14 +165,14 @@ def test_damage_to_an_earlier_nights_files_is_not_blamed_on_the_day(folder, dama
         path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ctrmill.DataError, match="damaged"):
         ctrmill.daily(folder / "job.toml")
-    assert len(State.read(str(folder / "work")).nights) == 2
+    assert len(JobState.read(str(folder / "work")).nights) == 2
 
 
 @pytest.mark.slow
 def test_a_model_that_loses_at_the_gate_is_held_until_accepted(folder):
     before = served(folder)
     with pytest.raises(ctrmill.GateError) as refused:
-        ctrmill.daily(job(folder, [2], JOB + "gate = {min_gain = 0.4}"))
+        ctrmill.daily(job(folder, [2], JOB + HOLD))
     assert refused.value.result.nights[0].status == "held" and served(folder) == before
     assert ctrmill.daily(folder / "job.toml", accept=True).nights[0].export == 3
 
@@ -187,9 +188,9 @@ def test_a_night_trains_on_what_was_held_out_and_held_and_tells_other_programs(f
 
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     uri, after = f"sqlite:///{folder}/mlflow.db", python("import sys; print(sys.stdin.read(), file=open('told', 'a'))")
-    text = JOB.replace("window = 2", f"window = 1\nafter = {json.dumps(after)}\nmlflow.uri = '{uri}'\nhistory = 30")
+    text = JOB.replace("window = 2", f"window = 1\nafter = {json.dumps(after)}\nmlflow.uri = '{uri}'")
     with pytest.raises(ctrmill.GateError):
-        ctrmill.daily(job(folder, [2], text + "gate = {min_gain = 0.4}"))
+        ctrmill.daily(job(folder, [2], text + HOLD))
     (last,) = ctrmill.daily(job(folder, [3], text)).nights
     assert trained_rows(folder, last) == 1200 + 6000 + 4800
     assert ctrmill.evaluate(folder / "work/runs" / last.run, split="valid").rows == 600
@@ -233,8 +234,11 @@ def test_the_default_model_learns_the_evening(tmp_path):
     for number in range(2):
         day(number).to_csv(tmp_path / f"days/day_{number}.csv", index=False)
     recipe = '{labels = ["click"], time = "time", categories = [{fields = ["item"]}], times = [{fields = ["time"]}]}'
-    (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}')
-    nights = ctrmill.daily(tmp_path / "job.toml").nights
+    narrow = "fit.set = {embedding_dim = 8, hidden_units = [32], compile = false}"
+    (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}\n{narrow}{HOLD}')
+    with pytest.raises(ctrmill.GateError) as held:
+        ctrmill.daily(tmp_path / "job.toml")
+    nights = held.value.result.nights
     first = ctrmill.show_version(tmp_path / "work/store" / nights[0].version)
     assert {field.field: field.ids - 2 for field in first.fields} == {"item": 20, "time_hour": 24, "time_weekday": 7}
     later = day(2)
@@ -262,7 +266,7 @@ def test_the_night_after_a_rollback_starts_from_the_restored_model(folder):
     add_day(folder, 2)
     (folder / "recipe.toml").write_text(RECIPE.replace('"item"', '"item", "site"'))  # a new lineage too
     assert ctrmill.daily(folder / "job.toml").nights[0].status == "served"
-    nights = State.read(str(folder / "work")).nights
+    nights = JobState.read(str(folder / "work")).nights
     assert [each.status for each in nights] == ["served", "rolled back", "served"]
     record = json.loads((folder / "work/runs" / nights[2].run / "run.json").read_text())
     assert Path(record["warm_start"]).name == nights[0].run and len(record["data"]) == 1
@@ -272,6 +276,9 @@ def test_the_night_after_a_rollback_starts_from_the_restored_model(folder):
 @pytest.mark.slow
 def test_the_page_runs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    short = {"epochs": 2, "batch_size": 200, "learning_rate": 0.005, "average_steps": 3, "hidden_units": [16]}
+    # The nights train briefly, as `run_page` has the other commands do.
+    monkeypatch.setattr(night, "fit", lambda data, set, **flags: ctrmill.fit(data, set=set | short, **flags))
     outcomes, _ = run_page("nightly.md", cli, most_rows=4000)
     assert [each["status"] for each in outcomes[1].json["nights"]] == ["served"] * 2
     assert "No value of session" in outcomes[1].json["warnings"][0] and outcomes[1].json["health"]["healthy"]
@@ -284,15 +291,16 @@ def test_catching_up_with_enrich_takes_each_row_once_though_the_clicks_are_ahead
     spec = (tmp_path / "in/spec.toml").read_text()
     (tmp_path / "in/spec.toml").write_text('time = "time"\n' + spec[spec.index("[[outcomes]]") : spec.index("[[hist")])
     text = JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}\nchecks = {max_auc_drop = 1}'
-    path = job(tmp_path, [], text)
+    path = job(tmp_path, [], text + HOLD)
     (tmp_path / "recipe.toml").write_text(RECIPE.replace('"item"', '"position"'))
-    done = ctrmill.daily(path)
+    with pytest.raises(ctrmill.GateError) as held:
+        ctrmill.daily(path)
     shown, clicked = (
         pd.to_datetime(pd.concat(map(pd.read_csv, (tmp_path / "in" / log).iterdir()))["time"])
         for log in ("impressions", "clicks")
     )
     closed = shown <= clicked.max() - pd.Timedelta("30min")
-    assert [each.rows for each in done.nights] == [2000, closed.sum() - 2000]
+    assert [each.rows for each in held.value.result.nights] == [2000, closed.sum() - 2000]
 
 
 @pytest.mark.slow
@@ -300,15 +308,17 @@ def test_a_day_whose_clicks_have_not_come_waits_for_them(tmp_path):
     ctrmill.synth(kind="events", rows=1000, days=2, out=tmp_path / "in")
     for log in ("impressions", "clicks"):
         (tmp_path / "in" / log / "day_001.csv").rename(tmp_path / f"{log}.csv")
-    path = job(tmp_path, [], JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}')
+    path = job(tmp_path, [], JOB.replace('"days"', '"in/impressions"') + 'enrich = {spec = "in/spec.toml"}' + HOLD)
     (first,) = ctrmill.daily(path).nights
     (tmp_path / "impressions.csv").rename(tmp_path / "in/impressions/day_001.csv")
     (second,) = ctrmill.daily(path).nights
     assert (first.status, second.status, second.next_since) == ("served", "skipped", first.next_since)
     assert ctrmill.daily(path).nights == ()
     (tmp_path / "clicks.csv").rename(tmp_path / "in/clicks/day_001.csv")
-    (again,) = ctrmill.daily(path).nights
-    assert (again.day, again.status) == ("day_001.csv", "served") and first.rows + again.rows > 1900
+    with pytest.raises(ctrmill.GateError) as held:
+        ctrmill.daily(path)
+    (again,) = held.value.result.nights
+    assert (again.day, again.status) == ("day_001.csv", "held") and first.rows + again.rows > 1900
 
 
 @pytest.mark.slow
@@ -343,27 +353,24 @@ def test_a_day_whose_clicks_are_lost_fails_once_and_spoils_no_later_day(tmp_path
 
 
 @pytest.mark.slow
-def test_broken_days_leave_the_state_of_enrich_as_it_was_and_late_ones_are_counted_in(tmp_path, caplog):
-    def run(*days):
-        for day in days:
-            day.write(tmp_path)
+def test_broken_days_leave_the_state_and_the_latest_values_as_they_were_and_late_ones_are_counted_in(tmp_path, caplog):
+    def run(day, gate=HOLD):
+        day.write(tmp_path)
+        (tmp_path / "job.toml").write_text(text + gate)
         with suppress(ctrmill.GateError):
             ctrmill.daily(tmp_path / "job.toml")
-        return State.read(str(tmp_path / "work")).nights[-1]
+        return JobState.read(str(tmp_path / "work")).nights[-1]
 
     def stored():
-        return {path: path.read_bytes() for path in (tmp_path / "work/state").rglob("*.*") if "lock" not in path.name}
+        paths = (path for name in ("work/state", "latest") for path in (tmp_path / name).rglob("*.*"))
+        return {path: path.read_bytes() for path in paths if "lock" not in path.name}
 
     def counted():
         return pd.read_parquet(tmp_path / "latest/by-all")["seen"].item()
 
-    texts = {
-        "job.toml": year.JOB.replace('"spec.toml"', '"spec.toml", latest = "latest"') + JOB[JOB.index("fit =") :],
-        "spec.toml": year.SPEC.replace("counts = [", 'counts = [{name = "seen", by = []}, '),
-        "recipe.toml": year.RECIPE,
-    }
-    for name, text in texts.items():
-        (tmp_path / name).write_text(text)
+    text = year.JOB.replace('"spec.toml"', '"spec.toml", latest = "latest"') + JOB[JOB.index("fit =") :]
+    (tmp_path / "spec.toml").write_text(year.SPEC.replace("counts = [", 'counts = [{name = "seen", by = []}, '))
+    (tmp_path / "recipe.toml").write_text(year.RECIPE)
     days = [year.day(number, 3000) for number in range(5)]
     assert run(days[0]).status == "served"
     before = stored()
@@ -378,9 +385,9 @@ def test_broken_days_leave_the_state_of_enrich_as_it_was_and_late_ones_are_count
     ):
         night = run(year.FAULTS[fault](days[1]))
         assert (night.status, stored()) == ("failed", before) and named in " ".join([*night.faults, night.reason])
-    assert run(days[2]).status in ("served", "held")
+    assert run(days[2]).status == "held"
     assert counted() == len(days[0].events) + len(days[2].events)
-    assert (late := run(days[1])).late and late.status in ("served", "held")
+    assert (late := run(days[1], gate="")).late and late.status in ("served", "held")
     run(days[3])
     assert counted() == sum(len(day.events) for day in days[:4])
 
@@ -411,6 +418,7 @@ def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
         ("checks = {max_rate_change = 0.5}", "1 or more"),
         ("enrich = {master = 'local'}", "needs a spec"),
         ("max_age = 'soon'", "max_age"),
+        ("history = 30", "delete `history`"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_work(tmp_path, line, message):
@@ -423,10 +431,10 @@ def test_a_bad_job_is_refused_before_any_work(tmp_path, line, message):
 def test_the_partitions_of_a_table_are_days_of_its_live_rows(tmp_path):
     from deltalake import DeltaTable, write_deltalake
 
-    path = job(tmp_path, [0, 1, 2], JOB.replace('"days"', '"table"'))
-    days = [pd.read_csv(tmp_path / f"days/day={day}/log.csv").assign(day=day) for day in range(3)]
+    path = job(tmp_path, [0, 1], JOB.replace('"days"', '"table"'))
+    days = [pd.read_csv(tmp_path / f"days/day={day}/log.csv").assign(day=day) for day in range(2)]
     write_deltalake(tmp_path / "table", pd.concat(days, ignore_index=True), partition_by="day")
     DeltaTable(tmp_path / "table").delete("item = 'i3'")
     done = ctrmill.daily(path)
-    live = [(f"day={day}", "served", (days[day]["item"] != "i3").sum()) for day in range(2)]
-    assert ([(each.day, each.status, each.rows) for each in done.nights], done.unfinished) == (live, ("day=2",))
+    live = [("day=0", "served", (days[0]["item"] != "i3").sum())]
+    assert ([(each.day, each.status, each.rows) for each in done.nights], done.unfinished) == (live, ("day=1",))

@@ -15,7 +15,7 @@ from ctrmill.jobs.nightly import checks, day_signals
 from ctrmill.jobs.nightly.dates import dates_of
 from ctrmill.jobs.nightly.days import find_days
 from ctrmill.jobs.nightly.job import Checks
-from ctrmill.jobs.nightly.state import ROWS, STANDARD_DAYS, Night, State
+from ctrmill.jobs.nightly.state import ROWS, STANDARD_DAYS, JobState, Night
 from ctrmill.train.tasks.signals import Signal, of_numbers
 
 WEEKLY = 1, 1, 1, 1, 1, 0.3, 0.3
@@ -23,7 +23,7 @@ WEEKLY = 1, 1, 1, 1, 1, 0.3, 0.3
 
 def failed_days(days, accepted=()):
     """Check each day's signals in turn, as `daily` would."""
-    state, failed = State(), []
+    state, failed = JobState(), []
     for number, signals in enumerate(days):
         faults = tuple(dict(checks.of_signals(signals, state, Checks(), 1)))
         failed += [number] * bool(faults)
@@ -68,7 +68,7 @@ def test_an_accepted_change_is_the_new_standard_of_its_own_check_alone():
 
 
 def test_a_new_lineage_is_not_expected_to_know_as_many_values():
-    state = State(
+    state = JobState(
         tuple(
             Night(day=str(day), number=day, stamp="", job="", status="served", lineage="old", signals={"seen": 0.9})
             for day in range(7)
@@ -80,7 +80,7 @@ def test_a_new_lineage_is_not_expected_to_know_as_many_values():
 
 @pytest.mark.parametrize(("usual", "gap", "fails"), [(0.2, 1, True), (0.2, 6, False), (0.99, 6, True)])
 def test_values_that_come_and_go_may_all_be_new_after_a_gap(usual, gap, fails):
-    state = State((Night(day="0", number=1, stamp="", job="", status="served", signals={"seen": usual}),))
+    state = JobState((Night(day="0", number=1, stamp="", job="", status="served", signals={"seen": usual}),))
     assert bool([*checks.of_signals([Signal("seen", "known", 0, 4000)], state, Checks(), gap)]) == fails
 
 
@@ -179,7 +179,7 @@ def job_with(folder, statuses, ages=None):
     blank = Night(day="", number=0, stamp="", job="", reason="Because.")
     nights = (replace(blank, day=name, status=status) for name, status in zip(names, statuses, strict=True) if status)
     (folder / "work").mkdir()
-    State(tuple(nights)).write(str(folder / "work"))
+    JobState(tuple(nights)).write(str(folder / "work"))
     (folder / "job.toml").write_text('logs = "days"\nout = "work"\n')
     return folder / "job.toml"
 

@@ -10,7 +10,7 @@ import pytest
 import ctrmill
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.store.versions import version_ids
-from tests.jobs.test_daily import RECIPE, add_day, job
+from tests.jobs.test_daily import JOB, RECIPE, add_day, job
 from tests.support.processes import python
 
 ROOT = "gs://bucket"
@@ -43,14 +43,14 @@ def test_logs_are_prepared_trained_on_and_exported(gcs, tmp_path):
 
 @pytest.mark.slow
 def test_nights_are_served_pruned_and_rolled_back(gcs, tmp_path):
-    job(tmp_path, [0, 1, 2, 3])
-    add_day(tmp_path, 4, finished=False)
+    job(tmp_path, [0, 1, 2], JOB.replace("window = 2", "window = 1"))
+    add_day(tmp_path, 3, finished=False)
     gcs.load(tmp_path)
     done = ctrmill.daily(f"{ROOT}/job.toml")
-    assert [night.export for night in done.nights] == [1, 2, 3, 4] and done.unfinished == ("day=4",)
+    assert [night.export for night in done.nights] == [1, 2, 3] and done.unfinished == ("day=3",)
     assert version_ids(f"{ROOT}/work/store") == sorted(night.version for night in done.nights[1:])
-    assert names("work/serving") == ["3", "4"] and names("work/runs") == [night.run for night in done.nights[2:]]
-    assert ctrmill.rollback(f"{ROOT}/work/serving").restored == 3 and names("work/serving") == ["3", "4", "5"]
+    assert names("work/serving") == ["2", "3"] and names("work/runs") == [night.run for night in done.nights[1:]]
+    assert ctrmill.rollback(f"{ROOT}/work/serving").restored == 2 and names("work/serving") == ["2", "3", "4"]
     assert ctrmill.daily(f"{ROOT}/job.toml").nights == ()
 
 

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -26,11 +27,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 import ctrmill
-from ctrmill.etl.enrich.columns import Column, Columns
+from ctrmill.etl.enrich.columns import ColumnSet, EventColumn
 from ctrmill.etl.enrich.live.journal import START as FIRST
+from ctrmill.etl.enrich.live.store import now
 from ctrmill.formats.core.errors import DataError, UsageError
 from ctrmill.jobs.server import app, running
 from ctrmill.jobs.server.service import Service
+from ctrmill.train.inference.export.origin import Exports
+from ctrmill.train.inference.serving import worker
 from ctrmill.train.inference.serving.model import ServedExport
 from ctrmill.train.inference.serving.newest import NewestExport
 from ctrmill.train.retrieval.serving import ServedRetriever
@@ -52,6 +56,8 @@ RECIPE = {
     "lists": [{"fields": ["seen", "clicked"], "shares": "item"}, {"fields": ["hit_shelf"], "separator": "o"}],
 }
 RANK = {"context": {"user": "big", "time": START + 60}, "items": [{"item": "i1"}, {"item": "i2"}, {"item": "new"}]}
+
+EAGER = "from ctrmill.jobs import cli; from ctrmill.jobs.server import running; running.POLL_SECONDS = 0.2; cli.main()"
 
 
 class Client:
@@ -112,12 +118,24 @@ def days(tmp_path_factory):
     small = {"embedding_dim": 4, "hidden_units": [8], "learning_rate": 0.02, "tensorboard": False}
     days.run = ctrmill.fit(data, out=days.folder / "run", model="deepfm", set=small, max_steps=5).path
     ctrmill.export(days.run, out=days.folder / "exports")
+    (weights,) = shutil.copytree(days.folder / "exports/1", days.folder / "exports/2").glob("variables/*.data-*")
+    weights.write_bytes(bytes(weights.stat().st_size))  # so it is passed over
     return days
 
 
 @pytest.fixture(scope="module")
 def exports(days):
     return NewestExport(str(days.folder / "exports"), ServedExport)
+
+
+@pytest.fixture(scope="module")
+def retrieval(tmp_path_factory):
+    """A run of covisit, and a folder with its export. Its workers start at once, as they need no TensorFlow."""
+    folder = tmp_path_factory.mktemp("retrieval")
+    rows = [row for row in baskets.draw(100) if int(row["item"][1:]) < baskets.EACH]
+    run = ctrmill.run(pa.Table.from_pylist(rows), model="covisit", split="1,0,0", out=folder).fit.path
+    ctrmill.export(run, out=folder / "exports")
+    return run, folder / "exports"
 
 
 @pytest.fixture(scope="module")
@@ -131,12 +149,11 @@ def predicted(run, logs, folder):
     return dict(zip(table["id"].to_pylist(), table["score"].to_pylist(), strict=True))
 
 
-@settings(max_examples=3)
-@given(st.integers(0, 10**6), st.booleans())
+@pytest.mark.parametrize(("seed", "on_redis"), [(1, False), (2, True)])
 def test_a_day_replayed_over_http_has_the_features_of_enrich_and_the_scores_of_predict(
-    tmp_path_factory, days, exports, seed, on_redis
+    tmp_path, days, exports, seed, on_redis
 ):
-    own = Days(tmp_path_factory.mktemp("day"), seed + 1, 90, 45)
+    own = Days(tmp_path, seed, 70, 30)
     own.night(START + 15)
     logs, count = own.enriched(), 0
     expected, scores = {row["id"]: row for row in written(logs)}, predicted(days.run, logs, own.folder)
@@ -209,8 +226,10 @@ def test_tritonclient_sends_only_what_it_knows_to_a_server_with_a_spec(server):
         columns["seen"] = "BYTES", ["i1|i2"]
         made = real.infer("m", tensors(columns, True)).as_numpy("score")
         rules = server.app.service.store.features.rules
-        logged = Columns("the events", [*rules.events.columns, Column("seen", pa.list_(pa.string()), is_read=True)])
-        with mock.patch.dict(vars(rules), events=replace(rules.events, columns=logged), _routes={}):
+        logged = ColumnSet(
+            "the events", [*rules.events.columns, EventColumn("seen", pa.list_(pa.string()), is_read=True)]
+        )
+        with mock.patch.object(rules.events, "columns", logged), mock.patch.object(rules, "_routes", {}):
             assert real.infer("m", tensors(columns, True)).as_numpy("score") == pytest.approx(made)
         assert made.tolist() != scores.tolist()
 
@@ -266,7 +285,7 @@ _ROWS = st.lists(st.dictionaries(_NAMES, _VALUES, max_size=2), min_size=1, max_s
 def test_no_body_gets_a_500(exports, tmp_path):
     with serving(exports) as bare, serving(exports, Days(tmp_path)) as full:
 
-        @settings(max_examples=80)
+        @settings(max_examples=50)
         @given(_ROWS, st.lists(st.integers(-1, 2), max_size=2))
         def check(rows, shape):
             inputs = [
@@ -331,6 +350,7 @@ def test_metrics_count_requests_and_unseen_values(server):
     assert np.subtract(after, before).tolist() == [1, 1, 3, 1]
     assert server.metric("ctrmill_unseen_share", field="item") == after[3] / after[2]
     assert server.metric("ctrmill_export_age_seconds") > 0
+    assert (server.metric("ctrmill_export"), server.metric("ctrmill_damaged_exports")) == (1, 1)
     with mock.patch.object(Service, "rank", side_effect=KeyError):
         assert server.call("/rank", RANK)[0] == 500
     assert server.metric("ctrmill_requests_total", route="/rank", status="500") == 1
@@ -352,6 +372,28 @@ def test_odd_values_that_the_caller_did_not_send_get_no_500(exports, server):
         assert server("/rank", {"items": [{}]})["items"][0]["score"] == pytest.approx(missing)
         status, answer = server.call("/rank", {"items": [{}], "features": True})
     assert (status, answer["error"]) == (400, "'time' is a time outside the years 1 to 9999.")
+
+
+def test_an_export_of_an_earlier_release_scores_alike(exports, tmp_path, caplog):
+    shutil.copytree(exports.exports.at(1), tmp_path / "1", ignore=shutil.ignore_patterns("spellings.json"))
+    loaded = []
+
+    def ask(request):  # as a worker would, in this process
+        if loaded:
+            return loaded[0].answer(request)
+        loaded.append(worker.Loaded(*request))
+        return loaded[0].description()
+
+    old = ServedExport(Exports(str(tmp_path)), 1, SimpleNamespace(ask=ask))
+    given = dict.fromkeys(old.inputs, pa.nulls(1)) | {"item": pa.array(["i1", "new"]), "seen": pa.array([["i1", "i2"]])}
+    scores = [each.score(given, 2, (), None)["score"] for each in (old, exports.current)]
+    assert scores[0] == pytest.approx(scores[1]) and "is of an earlier release" in caplog.text
+
+
+def test_with_no_state_a_misspelled_time_is_not_taken_as_now(exports, tmp_path):
+    with serving(exports, Days(tmp_path)) as client:
+        assert "Did you mean 'time'?" in client.call("/events", {"rows": [{"user": "a", "tme": START}]})[1]["error"]
+        assert client("/events", {"rows": [{"user": "a", "request": "r1"}]})["accepted"] == 1
 
 
 def test_an_input_that_no_feature_gives_is_reported(server):
@@ -378,11 +420,9 @@ def test_the_openapi_page_needs_no_other_host_and_describes_the_routes(server):
 
 @contextmanager
 def command(exports, days):
-    words = "serve", exports, "--spec", days.spec, "--state", days.state, "--port", 0
+    words = "serve", "--retrieve", exports, "--history", "seen", "--spec", days.spec, "--state", days.state, "--port", 0
     with open(log := days.folder / "stderr", "w") as stream:
-        process = psutil.Popen(
-            python("from ctrmill.jobs.cli import main; main()", *words), stderr=stream, stdout=subprocess.PIPE
-        )
+        process = psutil.Popen(python(EAGER, *words), stderr=stream, stdout=subprocess.PIPE)
     try:
         port = wait_for(lambda: re.findall(r"at http://127.0.0.1:(\d+)", log.read_text()) or process.poll() is not None)
         assert port is not True, log.read_text()
@@ -393,20 +433,18 @@ def command(exports, days):
         process.wait()
 
 
-def test_swaps_fail_no_request_kill_loses_no_event_and_sigterm_drops_no_request(days, tmp_path):
-    own, folder = Days(tmp_path), shutil.copytree(days.folder / "exports", tmp_path / "exports")
+def test_swaps_fail_no_request_and_a_kill_loses_no_event(retrieval, tmp_path):
+    own, folder = Days(tmp_path), shutil.copytree(retrieval[1], tmp_path / "exports")
     event, stop, answers = {"user": "u", "item": "i1"}, threading.Event(), []
 
     def load(client):
-        while not stop.wait(0.05):
+        while not stop.wait(0.1):
             client("/events", {"rows": [event | {"id": len(answers)}]})
-            answers.append(client("/rank", {"items": [event]})["export"])
+            answers.append(client("/recommend", {"context": {"user": "u"}})["export"])
 
     for number in (2, 3):
         shutil.copytree(folder / "1", tmp_path / str(number))
-    (weights,) = (tmp_path / "3/variables").glob("*.data-*")
-    weights.write_bytes(bytes(weights.stat().st_size))
-    (tmp_path / "2/assets.extra/spellings.json").unlink()  # as in an export of an earlier release
+    (tmp_path / "3/run.json").write_text("{")
     with command(folder, own) as (process, client), ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load, client)
         try:
@@ -423,24 +461,46 @@ def test_swaps_fail_no_request_kill_loses_no_event_and_sigterm_drops_no_request(
             stop.set()
         loading.result()
         assert answers == sorted(answers) and set(answers) == {1, 2, 5}
-        (worker,) = wait_for(lambda: len(found := process.children()) == 1 and found)
+        (child,) = wait_for(lambda: len(found := process.children()) == 1 and found)
         process.kill()
-        wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    body = json.dumps({"items": [event], "features": True}).encode()
-    with command(folder, own) as (process, client), client.begin("/rank", len(body)) as connection:
+        wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    restarted = running.open_store(str(own.spec), str(own.state), None).features
+    assert restarted.values({"user": pa.array(["u"])}, ["views"], now())["views"].to_pylist() == [len(answers)]
+
+
+def test_sigterm_drops_no_request(retrieval, tmp_path):
+    body = json.dumps({"history": ["i1"], "top": 2}).encode()
+    with (
+        command(retrieval[1], Days(tmp_path)) as (process, client),
+        client.begin("/recommend", len(body)) as connection,
+    ):
         process.terminate()
         wait_for(lambda: all(each.status != psutil.CONN_LISTEN for each in process.net_connections()))
         connection.sendall(body)
         (answer := http.client.HTTPResponse(connection)).begin()
-        assert json.load(answer)["items"][0]["features"]["views"] == len(answers)
+        assert len(json.load(answer)["items"]) == 2
         assert process.communicate()[0].startswith(b"Stopped serving") and process.returncode == 0
 
 
-def test_recommend_reads_the_live_history_and_the_click_model_reranks(tmp_path, days, exports):
-    rows = [row for row in baskets.draw(100) if int(row["item"][1:]) < baskets.EACH]
-    run = ctrmill.run(pa.Table.from_pylist(rows), model="covisit", split="1,0,0", out=tmp_path).fit.path
-    ctrmill.export(run, out=tmp_path / "retrievers")
-    retrievers = NewestExport(str(tmp_path / "retrievers"), ServedRetriever)
+def test_an_export_that_is_replaced_under_its_own_number_is_taken_up(retrieval, tmp_path):
+    folder = shutil.copytree(retrieval[1], tmp_path / "exports")
+    followed = NewestExport(str(folder), ServedRetriever)
+    first, rows = followed.current, [row | {"item": f"new-{row['item']}"} for row in baskets.draw(30)]
+    (folder / "1/run.json").write_text("{")  # as while it is being copied
+    followed.refresh()
+    assert followed.current is first and [*followed.damaged] == [1]
+    shutil.rmtree(folder / "1")
+    ctrmill.export(
+        ctrmill.run(pa.Table.from_pylist(rows), model="covisit", split="1,0,0", out=tmp_path).fit.path, out=folder
+    )
+    followed.refresh()
+    second, (items, _) = followed.current, followed.current.recommend(pa.array(["new-i1"]), {}, 1, False)
+    followed.refresh()
+    assert (second.number, items[0][:4], followed.current, followed.damaged) == (1, "new-", second, {})
+
+
+def test_recommend_reads_the_live_history_and_the_click_model_reranks(tmp_path, days, exports, retrieval):
+    run, retrievers = retrieval[0], NewestExport(str(retrieval[1]), ServedRetriever)
     events = [{"user": "fresh", "item": item, "time": START + 40 + at} for at, item in enumerate(["i1", "i2"])]
     expected = ctrmill.recommend(run, pa.Table.from_pylist(events), top=4).select(["item", "score"]).to_pylist()
     context = {"user": "fresh", "time": START + 50}

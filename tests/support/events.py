@@ -5,10 +5,14 @@ from contextlib import contextmanager
 from fractions import Fraction
 from unittest import mock
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ctrmill.etl.enrich import blocks, job, lookups
+from ctrmill.etl.enrich import blocks, datatypes, job, lookups
+from ctrmill.etl.enrich.columns import ColumnSet, EventColumn
+from ctrmill.etl.enrich.expressions.formula import Formula
+from ctrmill.formats.features.times import TimeFormat
 
 START, WITHIN = 1_700_000_000, 6
 
@@ -86,6 +90,15 @@ def in_small_pieces():
         mock.patch.object(job, "SMALL_BYTES", 0),
     ):
         yield
+
+
+def bound(sql, rows, zone, time_format=None, decimal=None, condition=False):
+    """A formula over a table, and its rows as `enrich` would read them. The column `time` is the log's own."""
+    columns = [EventColumn(own.name, datatypes.nearest(own.type), is_read=True, decimal=decimal) for own in rows.schema]
+    for column in (column for column in columns if column.name == "time"):
+        column.time_format = TimeFormat(time_format, zone)
+    batch = pa.record_batch({own.slot: rows[own.name].combine_chunks().cast(own.type) for own in columns})
+    return Formula.of(sql, ColumnSet("the rows", columns), zone, "here", condition), batch
 
 
 def written(folder):

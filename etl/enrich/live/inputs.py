@@ -1,7 +1,6 @@
 """Gives a caller's values the types that they have in the logs, and marks rows so that repeats are noticed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrmill.etl.enrich.blocks import grouped
-from ctrmill.etl.enrich.clocks import MINUTE, Clock
-from ctrmill.etl.enrich.columns import Column, Columns
+from ctrmill.etl.enrich.clocks import MINUTE, SECOND, Clock, LogTimes
+from ctrmill.etl.enrich.columns import EventColumn
+from ctrmill.etl.enrich.expressions import casts
 from ctrmill.etl.enrich.kernels import hashed
+from ctrmill.etl.enrich.reading import LogTable
 from ctrmill.formats.core.columns.arrays import Ints
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
@@ -58,22 +59,25 @@ def _instants(name: str, values: pa.Array, format: times.TimeFormat) -> Ints:
     return found
 
 
-@dataclass(frozen=True)
-class Sent:
-    """The log of the events or of an outcome, whose rows callers send."""
+class SentLog:
+    """The log of the events or of an outcome, whose rows callers send. `seen` are its times in the state."""
 
-    columns: Columns
-    time: Column
-    example: str  # of a time, as the log spells it
-    clock: Clock  # cuts the present to the minute, the hour or the day, if the log's times are so coarse
+    def __init__(self, table: LogTable, seen: LogTimes) -> None:
+        assert table.time
+        self.columns, self.time, self.format, self.example = table.columns, table.time, table.time_format, seen.example
+        # It cuts the present to the minute, the hour or the day, if the log's times are so coarse.
+        self.clock = Clock(self.format.zone, seen.unit if seen.lasts and seen.unit > SECOND else 1)
+
+    def has(self, name: str) -> bool:
+        """Whether a name is that of a column, or of an object that holds one."""
+        return bool(self.columns.find(name) or typed.top_columns((own.name for own in self.columns), [name]))
 
     def named(self, given: Given) -> dict[str, pa.Array]:
         """Respell the names that differ from the log's only in case or punctuation."""
         return {own.name if (own := self.columns.find(name)) else name: values for name, values in given.items()}
 
-    def _format(self, column: Column) -> times.TimeFormat:
-        assert self.time.time_format
-        own = self.time.time_format
+    def _format(self, column: EventColumn) -> times.TimeFormat:
+        own = self.time.time_format or self.format
         return times.TimeFormat(zone=own.zone) if pa.types.is_temporal(column.type) else own
 
     def timed(self, given: Given, now: int) -> tuple[pa.Array, Ints, np.ndarray]:
@@ -91,11 +95,11 @@ class Sent:
             values = pc.if_else(absent, spelled, cells.text(values))
         return values, np.where(absent, now, instants), absent
 
-    def typed(self, given: Given, columns: Iterable[Column]) -> dict[str, pa.Array]:
+    def typed(self, given: Given, columns: Iterable[EventColumn]) -> dict[str, pa.Array]:
         """These columns by their slots, in their types. One that was not given is a single null."""
         return {column.slot: self._typed(column, typed.reached(given, column.name)) for column in columns}
 
-    def _typed(self, column: Column, values: pa.Array) -> pa.Array:
+    def _typed(self, column: EventColumn, values: pa.Array) -> pa.Array:
         name, kind, format = column.name, column.type, self._format(column)
         if values.null_count == len(values):
             return pa.nulls(len(values), kind)
@@ -103,21 +107,17 @@ class Sent:
             raise DataError(f"'{name}' must be a single value, as it is in the logs.")
         try:
             if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-                instants = _instants(name, values, format)
-                if not getattr(kind, "tz", None):
-                    clock = times.local_clock(np.where(instants == times.MISSING, 0, instants), format.zone)
-                    instants = np.where(
-                        instants == times.MISSING, instants, clock * times.MICROS + instants % times.MICROS
-                    )
-                return pa.array(instants, pa.timestamp("us"), mask=instants == times.MISSING).cast(kind, safe=False)
+                found = casts.as_time(_instants(name, values, format))
+                return (found if getattr(kind, "tz", None) else casts.wall_time(found, format.zone)).cast(
+                    kind, safe=False
+                )
             found = values if pa.types.is_nested(values.type) or _is_clean(values) else conformed(values, pa.string())
             found = found if column.is_text else conformed(found, kind, format.zone)  # so "" is missing in any type
         except (pa.ArrowException, AttributeError) as error:
             raise DataError(f"'{name}' must fit its type in the logs, {kind}: {error!s:.200}") from None
         if column.number_for:
-            unread = np.isinf(cells.numbers(found, column.decimal))
-            refuse(name, values, unread, "must be a number")
+            refuse(name, values, np.isinf(cells.numbers(found, column.decimal)), "must be a number")
         if column.time_for:
-            unread = np.all([parse(found) == times.UNREADABLE for parse in column.time_parsers], 0)
+            unread = np.all([parse(found) == times.UNREADABLE for parse in column.time_parsers.values()], 0)
             refuse(name, values, unread, "must be a time")
         return found

@@ -33,13 +33,14 @@ def unpacked(content: bytes) -> tuple[str, pa.RecordBatch]:
     return batch.schema.metadata[b"outcome"].decode(), batch
 
 
-class Journal(ABC):
+class EventJournal(ABC):
     """Threads and servers may share one. Its methods raise `OSError` while the store is out of order."""
 
     name: str
 
     @abstractmethod
-    def append(self, content: bytes) -> str: ...
+    def append(self, content: bytes) -> str:
+        """Add an entry, and give its position."""
 
     @abstractmethod
     def page(self, position: str) -> list[Entry]:
@@ -54,6 +55,7 @@ class Journal(ABC):
         """The last `end` that `trim` was given."""
 
     def after(self, position: str) -> Iterator[Entry]:
+        """All the entries after a position."""
         while True:
             yield from (page := self.page(position))
             if len(page) < PAGE:
@@ -61,7 +63,7 @@ class Journal(ABC):
             position = page[-1][0]
 
 
-class FileJournal(Journal):
+class FileJournal(EventJournal):
     """SQLite's write-ahead log has each entry before `append` returns, so it outlives the process."""
 
     def __init__(self, folder: str) -> None:
@@ -99,7 +101,7 @@ class FileJournal(Journal):
         return next((until for (until,) in self._run("select until from trimmed")), None)
 
 
-class RedisJournal(Journal):
+class RedisJournal(EventJournal):
     """A stream, in Redis 6.2 or later or in Valkey."""
 
     STREAM, TRIMMED = "ctrmill:journal", "ctrmill:trimmed"

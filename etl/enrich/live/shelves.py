@@ -18,7 +18,7 @@ from ctrmill.etl.enrich import kernels
 from ctrmill.etl.enrich.blocks import only
 from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.live import spill
-from ctrmill.etl.enrich.measures import Additive, Extreme, History, Measure, Total
+from ctrmill.etl.enrich.measures import Additive, Extreme, Measure, Recent, Total
 from ctrmill.etl.enrich.timeline import Timeline, Visible
 from ctrmill.formats.core.columns.arrays import Ints, ranges, read_only
 from ctrmill.formats.core.compute.kernels import in_place_kernel
@@ -147,12 +147,15 @@ def _ended(pieces: Iterable[list[pa.Array]]) -> Iterator[list[pa.Array]]:
 
 @dataclass(frozen=True)
 class Shelf:
+    """The facts of one measure. Each change gives a new shelf."""
+
     measure: Measure | None = None  # with none, the facts are only kept
     segments: tuple[Segment, ...] = ()  # oldest first
 
     @property
     def _picks(self) -> bool:
-        return isinstance(self.measure, History | Extreme)
+        """Whether its measure picks among facts, and does not add them up. Each then has a number of `_COPIES`."""
+        return isinstance(self.measure, Recent | Extreme)
 
     def _built(self, slices: Iterable[pa.RecordBatch], schema: pa.Schema, newest: int, large: bool) -> list[Segment]:
         pieces = _sorted(self.measure, slices)

@@ -19,7 +19,7 @@ def _mapped(file: IO[bytes]) -> pa.Buffer:
         return mapping.read_buffer()
 
 
-class _Column:
+class _SpilledColumn:
     """Text and values of a fixed width go to files. Booleans, and the rare nested values, stay in memory."""
 
     def __init__(self, kind: pa.DataType, stack: ExitStack) -> None:
@@ -52,9 +52,9 @@ class _Column:
 def on_disk(pieces: Iterable[list[pa.Array]]) -> list[pa.Array]:
     """Join each column's pieces. Text gets offsets of 64 bits."""
     with files.writing(tempfile.gettempdir(), ROOM), ExitStack() as stack:
-        columns: list[_Column] = []
+        columns: list[_SpilledColumn] = []
         for piece in pieces:
-            columns = columns or [_Column(values.type, stack) for values in piece]
+            columns = columns or [_SpilledColumn(values.type, stack) for values in piece]
             for column, values in zip(columns, piece, strict=True):
                 column.add(values)
         return [column.whole() for column in columns]

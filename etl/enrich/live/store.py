@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import methodcaller
 from typing import Any
@@ -13,10 +13,11 @@ import pyarrow as pa
 
 from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.live import journal as journals
-from ctrmill.etl.enrich.live.features import INSTANT, Features
+from ctrmill.etl.enrich.live.features import LiveFeatures
 from ctrmill.etl.enrich.live.inputs import Given
-from ctrmill.etl.enrich.live.journal import Entry, Journal
-from ctrmill.etl.enrich.live.loading import Files
+from ctrmill.etl.enrich.live.journal import Entry, EventJournal
+from ctrmill.etl.enrich.live.loading import StartFiles
+from ctrmill.etl.enrich.state import INSTANT
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import gathered
 from ctrmill.formats.core.errors import CtrmillError, DataError, StoredError, UsageError
@@ -30,7 +31,7 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
-def _taking(features: Features, outcome: str | None, batches: Sequence[pa.RecordBatch]) -> Features:
+def _taking(features: LiveFeatures, outcome: str | None, batches: Sequence[pa.RecordBatch]) -> LiveFeatures:
     """Apply batches as one. If that fails, as it may under a new spec or side table, leave out only the bad ones."""
     try:
         joined = pa.concat_tables(map(pa.table, batches), promote_options="permissive").combine_chunks()
@@ -42,7 +43,7 @@ def _taking(features: Features, outcome: str | None, batches: Sequence[pa.Record
         return features
 
 
-def _replayed(features: Features, entries: Sequence[Entry]) -> Features:
+def _replayed(features: LiveFeatures, entries: Sequence[Entry]) -> LiveFeatures:
     found = defaultdict(list)
     for outcome, batch in (journals.unpacked(content) for _, content in entries):
         found[outcome].append(batch)
@@ -51,21 +52,20 @@ def _replayed(features: Features, entries: Sequence[Entry]) -> Features:
     return features
 
 
-def _in_steps(entries: Iterable[Entry]) -> Iterable[list[Entry]]:
-    return gathered(entries, lambda entry: len(entry[1]), REPLAY_BYTES)
-
-
 class LiveStore:
-    """Threads may share it. Call `refresh` and `compact` now and then, each from one thread of its own."""
+    """Has the `features` as they are here, which may lack what other servers have just taken in.
 
-    def __init__(self, files: Files, journal: Journal) -> None:
+    Threads may share it. Call `refresh` and `compact` now and then, each from one thread of its own.
+    """
+
+    def __init__(self, files: StartFiles, journal: EventJournal) -> None:
         self.files, self.journal, self._lock = files, journal, threading.Lock()
         self._is_behind = False  # the journal has failed, and readers leave it alone until `refresh` can read it
         self._tried = self._seen = None  # the files' stamps: when they were last loaded, and last looked at
         self._fault = ""  # of that load
         with suppress(CtrmillError, OSError):  # `load` says better what is wrong
             self._tried = self._seen = files.stamp()
-        if not files.has_state:
+        if not files.record:
             if (end := journal.trimmed()) is not None:
                 raise UsageError(
                     f"{journal.name} has only the events after {times.isoformat(end)}, and no state of `enrich` was "
@@ -80,30 +80,30 @@ class LiveStore:
             self._load()  # a night has replaced the state just then
 
     def _load(self) -> None:
-        features, position, covered = self.files.load(), journals.START, journals.START
+        features, covered = self.files.load(), journals.START
         end, trimmed = features.rules.end, self.journal.trimmed()
         if trimmed is not None and end < trimmed:
             terminal.log.warning(
                 f"The state ends before {times.isoformat(trimmed)}, so the events until then are lacking."
             )
-        for entries in _in_steps(self.journal.after(position)):
-            for own, content in entries:
-                if covered == position and np.max(journals.unpacked(content)[1][INSTANT]) <= features.rules.covered:
-                    covered = own
-                position = own
-            features = _replayed(features, entries).tidied(sealed=True)
+        for position, content in self.journal.after(covered):
+            if np.max(journals.unpacked(content)[1][INSTANT]) > features.rules.covered:
+                break
+            covered = position
+        features, position = self._caught_up(features, covered, sealed=True)
         with self._lock:
-            self._features, self._position = self._caught_up(features, position)
+            self.features, self._position = self._caught_up(features, position)
         if end > -NEVER:
             self.journal.trim(covered, end)
 
-    def _caught_up(self, features: Features, position: str) -> tuple[Features, str]:
-        for entries in _in_steps(self.journal.after(position)):
-            features, position = _replayed(features, entries), entries[-1][0]
+    def _caught_up(self, features: LiveFeatures, position: str, sealed: bool = False) -> tuple[LiveFeatures, str]:
+        """Apply the entries after a position. With `sealed`, merge the large segments too, which may take long."""
+        for entries in gathered(self.journal.after(position), lambda entry: len(entry[1]), REPLAY_BYTES):
+            features, position = _replayed(features, entries).tidied(sealed), entries[-1][0]
         return features, position
 
     def _catch_up(self) -> None:
-        self._features, self._position = self._caught_up(self._features, self._position)
+        self.features, self._position = self._caught_up(self.features, self._position)
 
     def _follow(self) -> None:
         try:
@@ -115,28 +115,23 @@ class LiveStore:
             raise
         self._is_behind = False
 
-    @property
-    def features(self) -> Features:
-        """The features as they are here, which may lack what other servers have just taken in."""
-        return self._features
-
-    def current(self) -> Features:
+    def current(self) -> LiveFeatures:
         """The features with all that any server has acknowledged; or while the journal fails, with all that is here."""
         if not self._is_behind:
             with suppress(OSError, StoredError):  # `refresh` reports it
                 self._follow()
-        return self._features
+        return self.features
 
     def add(self, outcome: str | None, rows: Sequence[Mapping[str, Any]], given: Given) -> Counter[str]:
         """Take in events, or rows of an outcome's log: all that are new, or on any error none. Counts each sort."""
-        batch = self._features.rules.batch(outcome, rows, given, now())
+        batch = self.features.rules.batch(outcome, rows, given, now())
         with self._lock:
             self._catch_up()
-            features, fresh, counts = self._features.taking(outcome, batch, now())
+            features, fresh, counts = self.features.taking(outcome, batch, now())
             if len(fresh):
                 position = self.journal.append(journals.packed(outcome, fresh))
                 if [own for own, _ in self.journal.page(self._position)[:1]] == [position]:
-                    self._features, self._position = features, position
+                    self.features, self._position = features, position
                 else:  # another server came between
                     self._catch_up()
         return counts
@@ -152,7 +147,7 @@ class LiveStore:
             raise DataError(self._fault)
         if self._seen != before or self._seen == self._tried:
             return
-        if self._features.rules.knows_columns and not self.files.has_state:
+        if self.features.rules.knows_columns and not self.files.record:
             raise UsageError(f"The state in {self.files.state} is gone.")
         try:
             self._load()
@@ -164,8 +159,8 @@ class LiveStore:
 
     def compact(self) -> None:
         """Merge the large segments that are due, beside the requests."""
-        for name, shelf in self._features.shelves.items():
+        for name, shelf in self.features.shelves.items():
             if due := shelf.due(sealed=True):
                 merged = shelf.merged(due)
                 with self._lock:
-                    self._features = self._features.changed(name, methodcaller("replaced", due, merged))
+                    self.features = self.features.changed(name, methodcaller("replaced", due, merged))

@@ -176,7 +176,7 @@ def test_a_bad_spec_is_refused_before_an_engine_starts(logs, spec, message):
     ],
 )
 def test_a_spec_that_does_not_fit_the_logs_is_refused_before_any_row_is_read(logs, monkeypatch, spec, message):
-    monkeypatch.delattr("ctrmill.etl.enrich.reading.scan_table")
+    monkeypatch.delattr("ctrmill.etl.enrich.reading.LogTable.scan")
     with pytest.raises(ctrmill.UsageError, match=message):
         ctrmill.enrich("log.csv", spec={"time": "time"} | spec, out="out")
 

@@ -8,9 +8,10 @@ import sys
 import pyarrow as pa
 import pytest
 
-from ctrmill.etl.enrich.expressions import expression, names_read, parse
+from ctrmill.etl.enrich.expressions import formula
+from ctrmill.etl.enrich.expressions.formula import names_in
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.features.times import TimeFormat
+from tests.support.events import bound
 
 ROWS = pa.table(
     {
@@ -28,12 +29,13 @@ ROWS = pa.table(
 )
 
 
-def parsed(sql, rows=ROWS, format=None, **options):
-    return parse(sql, rows.schema, "Europe/Paris", {"time": TimeFormat(format, "Europe/Paris")}, **options)
+def parsed(sql, rows=ROWS):
+    return bound(sql, rows, "Europe/Paris")[0]
 
 
 def computed(sql, rows=ROWS, **options):
-    return parsed(sql, rows, **options).evaluate(rows).to_pylist()
+    found, batch = bound(sql, rows, "Europe/Paris", **options)
+    return found.values(batch).to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def computed(sql, rows=ROWS, **options):
 )
 def test_text_is_a_number_or_a_time_where_it_is_used_as_one(sql, expected, numeric):
     assert computed(sql) == expected
-    assert parsed(sql).numeric_texts == tuple(numeric.split())
+    assert [own.name for own in parsed(sql).inputs if own.number_for] == numeric.split()
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_text_is_a_number_or_a_time_where_it_is_used_as_one(sql, expected, numer
 def test_other_columns_of_times_are_read_as_the_time_is(format, time, signup):
     rows = pa.table({"time": [time], "signup": [signup]})
     sql = "array(hour(time), datediff(time, signup), int(time > coalesce(signup, signup)))"
-    assert computed(sql, rows, format=format) == [[10, 15, 1]]
+    assert computed(sql, rows, time_format=format) == [[10, 15, 1]]
 
 
 def test_the_decimal_mark_is_that_of_columns_only():
@@ -94,15 +96,16 @@ def test_the_decimal_mark_is_that_of_columns_only():
 @pytest.mark.parametrize("name", ["like", "end", "show", "date", "time", "interval", "order", "values", "left", "if"])
 def test_a_column_may_have_a_keyword_as_its_name(name):
     sql = f"{name} - case when not {name} in (1) and {name} like '2' then {name} else 0 end * {name}"
-    assert names_read(sql) == (name,)
+    assert names_in(sql) == [name]
     assert computed(sql, pa.table({name: [1, 2]})) == [1, -2]
     assert computed(name, pa.table({name: [0, 2]}), condition=True) == [False, True]
 
 
 def test_names_are_listed_as_written_and_inputs_as_stored():
     sql = "User.ID + `a.b ``c``; --` + size(seen) -- price"
-    assert names_read(sql) == ("User.ID", "a.b `c`; --", "seen")
-    assert parsed(sql, ROWS.append_column("a.b `c`; --", [[1, 2, 3]])).inputs == ("user", "a.b `c`; --", "seen")
+    assert names_in(sql) == ["User.ID", "a.b `c`; --", "seen"]
+    inputs = parsed(sql, ROWS.append_column("a.b `c`; --", [[1, 2, 3]])).inputs
+    assert [column.name for column in inputs] == ["user", "a.b `c`; --", "seen"]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +132,7 @@ def test_names_are_listed_as_written_and_inputs_as_stored():
         ("naive + 1", "is used as a number"),
         ("seen + 1", "cannot take"),
         ("price[0]", "an array is needed"),
-        ("prise * 2", "no column 'prise'. Did you mean 'price'"),
+        ("prise * 2", "no column 'prise' in the rows. Did you mean 'price'"),
         ("user.age", "no member 'age'"),
         ("price budget", "is not among"),
         *((sql, "not a valid Spark SQL") for sql in ("", "price >", "1) + (2", "1; 2", "'open", "1, 2")),
@@ -145,7 +148,7 @@ def test_what_cannot_work_is_refused_with_its_cause(sql, message):
 
 
 def test_expressions_at_the_limits_work_in_steps_of_rows(monkeypatch):
-    monkeypatch.setattr(expression, "STEP_ROWS", 2)
+    monkeypatch.setattr(formula, "STEP_ROWS", 2)
     assert computed("abs(" * 20 + "1" + " + 1" * 79 + ")" * 20) == [80] * 3
     assert computed(" or ".join(f"user_id = {n}" for n in range(2, 200))) == [False, True, False]
     assert computed(f"user_id in {tuple(range(2, 2000))}") == [False, True, True]
@@ -153,11 +156,15 @@ def test_expressions_at_the_limits_work_in_steps_of_rows(monkeypatch):
 
 def test_typed_ids_beyond_a_bigint_are_refused_and_not_rounded():
     with pytest.raises(DataError, match="'id' holds numbers beyond a bigint"):
-        computed("id % 10", pa.table({"id": pa.array([2**63], pa.uint64())}))
+        computed("id % 10", pa.table({"id": pa.array([2**63], pa.decimal128(20))}))
 
 
-def test_a_pickled_expression_needs_no_parser():
-    script = "import pickle, sys; sys.modules['sqlglot'] = None; f, rows = pickle.load(sys.stdin.buffer); "
-    script += "print(f.evaluate(rows).to_pylist())"
-    sent = pickle.dumps((parsed("hour(time) + price"), ROWS))
+@pytest.mark.slow
+def test_tasks_and_their_pickled_expressions_need_none_of_the_drivers_libraries():
+    script = (
+        "import pickle, sys; sys.modules.update(dict.fromkeys(['pandas', 'psutil', 'pydantic', 'rich', 'sqlglot']))\n"
+    )
+    script += "from ctrmill.etl.enrich import latest, parsing, state, writing; del sys.modules['pandas']\n"
+    script += "found, rows = pickle.load(sys.stdin.buffer); print(found.values(rows).to_pylist())"
+    sent = pickle.dumps(bound("hour(time) + price", ROWS, "Europe/Paris"))
     assert subprocess.check_output([sys.executable, "-c", script], input=sent) == b"[15.5, 111.0, None]\n"

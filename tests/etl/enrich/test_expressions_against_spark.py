@@ -8,8 +8,9 @@ from decimal import Decimal
 import pyarrow as pa
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from ctrmill.etl.enrich.expressions import parse, syntax
-from ctrmill.etl.enrich.expressions.expression import FUNCTIONS
+from ctrmill.etl.enrich.expressions import syntax
+from ctrmill.etl.enrich.expressions.formula import FUNCTIONS
+from tests.support.events import bound
 
 ZONE, ROWS = "Europe/Paris", 300
 
@@ -135,14 +136,14 @@ def test_each_expression_gives_the_values_and_the_type_that_spark_does(spark, re
     expected = frame.selectExpr(*(f"{sql} as c{at}" for at, sql in enumerate(CASES))).toArrow()
     wrong = {}
     for sql, theirs in zip(CASES, expected.columns, strict=True):
-        expression = parse(sql, rows.schema, ZONE, {})
-        ours = pa.concat_arrays([expression.evaluate(part) for part in (rows[:7], rows[7:7], rows[7:])])
+        expression, batch = bound(sql, rows, ZONE)
+        ours = pa.concat_arrays([expression.values(part) for part in (batch[:7], batch[7:7], batch[7:])])
         assert ours.type == expression.type, sql
         if not pa.types.is_decimal(theirs.type) and ours.type != unnamed(theirs.type):
             wrong[sql] = ours.type, theirs.type
         for at, (mine, other) in enumerate(zip(ours.to_pylist(), theirs.to_pylist(), strict=True)):
             if not same(mine, other):
-                wrong[sql] = rows.select(expression.inputs).slice(at, 1).to_pylist(), mine, other
+                wrong[sql] = [rows[own.name][at] for own in expression.inputs], mine, other
     assert not wrong, "\n".join(f"{sql}: {found}" for sql, found in wrong.items())
 
 

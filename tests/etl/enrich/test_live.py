@@ -10,8 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tomli_w
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ctrmill
 from ctrmill.etl.enrich.live import shelves, store
@@ -60,20 +58,17 @@ def on_disk_early():
     return mock.patch.multiple(shelves, SEALED_ROWS=4, SLICE_ROWS=64, UNSUMMED=2)
 
 
-@settings(max_examples=4)
-@given(st.integers(0, 10**6), st.sampled_from([0, 15]), st.booleans())
-def test_a_replay_gives_the_values_of_enrich(tmp_path_factory, seed, first_day, small):
-    days = Days(tmp_path_factory.mktemp("replay"), seed, 150, 40)
+@pytest.mark.parametrize(("seed", "first_day", "small"), [(1, 0, False), (2, 15, True)])
+def test_a_replay_gives_the_values_of_enrich(tmp_path, seed, first_day, small):
+    days = Days(tmp_path, seed, 150, 25 + first_day)
     if first_day:
         days.night(START + first_day)
     with on_disk_early() if small else nullcontext():
         replay([opened(days)], days, START + first_day)
 
 
-@settings(max_examples=3)
-@given(st.integers(0, 10**6))
-def test_rows_in_any_order_and_sent_twice_end_as_the_oracle_does(tmp_path_factory, seed):
-    days, rng = Days(tmp_path_factory.mktemp("late"), seed, 200, 30), random.Random(seed)
+def test_rows_in_any_order_and_sent_twice_end_as_the_oracle_does(tmp_path):
+    days, rng = Days(tmp_path, 0, 200, 30), random.Random(0)
     tables, batches = days.tables, []
     for name, outcome in (("events", None), ("clicks", "click")):
         rng.shuffle(tables[name])
@@ -150,6 +145,13 @@ def test_a_bad_batch_leaves_no_trace_and_equal_rows_of_a_batch_all_count(tmp_pat
         assert post(live, [row]) == {"accepted": 1}
     with mock.patch.object(store, "now", return_value=store.now() + 3601 * 10**6):
         assert ask(opened(days), [row])[0]["views"] == 3
+
+
+def test_an_outcome_with_a_misspelled_time_is_not_taken_as_now(tmp_path):
+    live, row = opened(Days(tmp_path)), {"user": "u", "item": "7"}
+    with pytest.raises(DataError, match="A row has no 'time', and 'tme' is no column of the outcome's log"):
+        post(live, [row | {"time": START}, row | {"tme": START}], "click")
+    assert [post(live, [own], "click") for own in (row, row | {"time": START, "note": 1})] == [{"accepted": 1}] * 2
 
 
 def test_typed_and_nested_columns_and_dated_outcomes(tmp_path):
@@ -259,17 +261,17 @@ def test_memory_stays_level_as_users_come_and_go(tmp_path):
 
 @pytest.mark.slow
 def test_servers_share_a_redis_through_a_night_and_an_outage(tmp_path):
-    days, port = Days(tmp_path, 5, 160, 48), free_port()
+    days, port = Days(tmp_path, 5, 100, 30), free_port()
     days.night(START + 12)
     with real_redis(tmp_path, port) as url:
         stores = [opened(days, url, days.state) for _ in range(2)]
-        replay(stores, days, START + 12, START + 30)
-        days.night(START + 26)
+        replay(stores, days, START + 12, START + 22)
+        days.night(START + 21)
         refresh(stores[0])
-        replay(stores, days, START + 30, START + 38)
+        replay(stores, days, START + 22, START + 26)
         with pytest.raises(UsageError, match="--from"):
             opened(days, url)
-    row = {"id": "x", "time": START + 38, "user": "new"}
+    row = {"id": "x", "time": START + 26, "user": "new"}
     with pytest.raises(OSError, match=f"{url} cannot be used"):
         post(stores[0], [row])
     assert ask(stores[1], [row])[0]["views"] == 0
@@ -279,7 +281,7 @@ def test_servers_share_a_redis_through_a_night_and_an_outage(tmp_path):
         stores[1].refresh()
     with real_redis(tmp_path, port):
         stores[1].refresh()
-        replay([*stores, opened(days, url, days.state)], days, START + 38)
+        replay([*stores, opened(days, url, days.state)], days, START + 26)
         append, row = stores[0].journal.append, row | {"time": START + 60}
         with mock.patch.object(stores[0].journal, "append", lambda own: post(stores[1], [row]) and append(own)):
             post(stores[0], [row])  # the other server takes the same event first

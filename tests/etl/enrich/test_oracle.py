@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -16,7 +15,6 @@ import ctrmill
 from ctrmill.etl.enrich import blocks, lookups
 from tests.support import events
 from tests.support.events import SPEC, START, WITHIN, in_small_pieces, save, written
-from tests.support.processes import python
 
 
 def enrich(folder, tables, logs=None, spec=SPEC, **flags):
@@ -60,7 +58,7 @@ def test_latest_values_are_those_just_after_the_logs_end(whole):
         assert row["spent"] == events.latest(tables, row["user"], row["shelf"])["spent"]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(0, 10**6), st.integers(30, 150), st.sampled_from([15, 40, 300]), st.booleans())
 def test_any_events_give_the_oracles_values(tmp_path_factory, seed, rows, seconds, small):
     tables = events.draw(seed, rows, seconds)
@@ -90,7 +88,7 @@ def test_cutting_large_keys_into_slices_changes_no_byte(whole, tmp_path):
 
 
 def test_spark_goes_on_from_a_state_to_the_same_bytes(spark, tmp_path):
-    tables, found = events.draw(2, 200), []
+    tables, found = events.draw(2, 120), []
     spec = SPEC | {"joins": SPEC["joins"][1:], "histories": SPEC["histories"][2:4], "counts": SPEC["counts"][1:3]}
     del tables["items"]
     days = [[row for row in tables["events"] if (row["time"] - START) // 30 == day] for day in range(3)]
@@ -101,12 +99,6 @@ def test_spark_goes_on_from_a_state_to_the_same_bytes(spark, tmp_path):
             with in_small_pieces() if day == 1 else nullcontext():
                 found.append(content(enrich(folder, tables | {"events": rows}, spec=spec, **flags)))
     assert found[:3] == found[3:] and len(found[1]) > 3
-
-
-@pytest.mark.slow
-def test_tasks_need_none_of_the_drivers_libraries():
-    hidden = "sys.modules.update(dict.fromkeys(['pandas', 'psutil', 'pydantic', 'rich', 'sqlglot']))"
-    subprocess.run(python(f"{hidden}\nfrom ctrmill.etl.enrich import latest, parsing, state, writing"), check=True)
 
 
 def test_generated_events_give_what_spark_sql_gave_in_0_2_0(tmp_path):

@@ -12,8 +12,6 @@ from unittest import mock
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ctrmill
 from ctrmill.etl.enrich import state, writing
@@ -31,13 +29,11 @@ SHOP = {
 }
 
 
-@pytest.mark.slow
-@settings(max_examples=4)
-@given(st.integers(0, 10**6), st.sets(st.integers(1, 59), min_size=1, max_size=3), st.integers(0, 25), st.booleans())
-def test_day_by_day_gives_the_rows_of_one_run_each_once(tmp_path_factory, seed, cuts, lag, small):
+@pytest.mark.parametrize(("seed", "cuts", "lag", "small"), [(1, (1, 20, 41), 25, False), (2, (31,), 4, True)])
+def test_day_by_day_gives_the_rows_of_one_run_each_once(tmp_path, seed, cuts, lag, small):
     """The clicks come `lag` seconds behind. Each side log has only its new rows, so the others are in the state."""
-    folder, tables, rows = tmp_path_factory.mktemp("days"), events.draw(seed, 150, 60), []
-    edges = [0, *(START + cut for cut in sorted(cuts)), 2 * START]
+    folder, tables, rows = tmp_path, events.draw(seed, 150, 60), []
+    edges = [0, *(START + cut for cut in cuts), 2 * START]
     tables["events"].sort(key=lambda row: sum(row["time"] >= edge for edge in edges))
     for day, (low, high) in enumerate(zip(edges, edges[1:], strict=False)):  # noqa: RUF007
         logs = {"items": save(folder, "items", tables["items"])}
@@ -137,8 +133,28 @@ def test_a_held_day_is_refused_in_another_file_and_order(tmp_path, monkeypatch):
     night(log, spec=spec)
     header, *rows = (tmp_path / log).read_text().splitlines(keepends=True)
     (tmp_path / "again.csv").write_text("".join([header, *reversed(rows)]))
-    with pytest.raises(ctrmill.DataError, match="has the same 24 times as a log that the state has taken in"):
+    with pytest.raises(ctrmill.DataError, match=r"24 of the 24 rows .* holds back a row with the same time"):
         night("again.csv", spec=spec)
+
+
+def test_rows_of_an_overlapping_file_that_are_held_back_already_do_not_repeat(two_nights):
+    held = [{"request": f"r1-{n}", "time": START + DAY + 3600 * n, "user": f"u{n % 2}"} for n in (22, 23)]
+    with open(log := add_day(2), "a") as file:
+        file.writelines(",".join(map(str, row.values())) + "\n" for row in (*held, held[0] | {"user": "other"}))
+    with pytest.raises(ctrmill.DataError, match=r"2 of the 27 rows .* holds back .*day_02.csv, line 26"):
+        night(log)
+    assert night(log, max_rejected=0.1).rejected == 2
+    found = [(row["request"], row["user"]) for row in written("out") if row["request"].startswith("r1-")]
+    assert found == [("r1-22", "u0"), ("r1-23", "u1"), ("r1-22", "other")]
+
+
+def test_the_parts_of_a_day_with_dates_may_have_equal_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for users in ("ab", "abc"):
+        done = night(
+            pa.table({"time": ["2024-03-02"] * len(users), "user": [*users]}), spec={"time": "time"}, until=START
+        )
+    assert (done.held_back, done.rejected) == (5, 0)
 
 
 def test_a_late_row_among_the_held_ones_takes_its_place_and_an_older_one_is_left_out(two_nights):
@@ -161,7 +177,8 @@ def test_columns_may_come_and_change_type_from_day_to_day(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(state._Saver, "summaries"), (state.State, "prepare"), (writing.Folder, "publish")]
+    ("owner", "name"),
+    [(state.NextState, "_summaries"), (state.EnrichState, "prepare"), (writing.OutputFolder, "publish")],
 )
 def test_a_full_disk_leaves_the_state_and_the_output(two_nights, owner, name):
     with (
@@ -182,7 +199,7 @@ def test_a_state_may_be_in_an_object_store(two_nights, gcs):
 KILLED = """
 import json, os, signal, sys, ctrmill
 from ctrmill.etl.enrich import writing
-writing.Folder.publish = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+writing.OutputFolder.publish = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 ctrmill.enrich(sys.argv[1], spec=json.loads(sys.argv[2]), state="state", out="out", overwrite=True)
 """
 

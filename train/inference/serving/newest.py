@@ -21,6 +21,7 @@ class NewestExport(Generic[S]):
 
     def __init__(self, path: str, kind: type[S]) -> None:
         self._kind = kind
+        self._loaded: object = None  # the `_stamp` of `current`
         self.exports, self.names = Exports(path), frozenset[str]()  # the inputs of all that have been served
         self.damaged: dict[int, tuple[object, float]] = {}  # each one's `_stamp`, and when to try it again anyway
         if files.info(path).is_file or not self.exports.numbers():
@@ -40,9 +41,12 @@ class NewestExport(Generic[S]):
         worker, numbers = None, self.exports.numbers() if files.is_uri(self.exports.path) else self.exports.taken()
         self.damaged = {number: stamp for number, stamp in self.damaged.items() if number in numbers}
         for number in reversed(numbers):
-            if number == served:
+            if served is not None and served in numbers and number < served:
                 break
             stamp, (tried, again) = self._stamp(number), self.damaged.get(number, (None, 0))
+            if number == served and stamp in (None, self._loaded):
+                self.damaged = {own: found for own, found in self.damaged.items() if own != number}
+                break
             if stamp == tried and time.monotonic() < again:
                 continue
             try:
@@ -55,11 +59,11 @@ class NewestExport(Generic[S]):
                 self.damaged = self.damaged | {number: (stamp, time.monotonic() + RETRY_SECONDS)}
                 continue
             self.damaged = {own: stamp for own, stamp in self.damaged.items() if own > number}
-            self.names, self.current = self.names.union(loaded.inputs), loaded
+            self.names, self.current, self._loaded = self.names.union(loaded.inputs), loaded, stamp
             return True
         return False
 
     def refresh(self) -> None:
-        """Load a newer export beside the current one, and swap it in. A worker that has died is replaced too."""
+        """Load a newer or rewritten export beside the current one, and swap it in. A dead worker is replaced too."""
         if self._load(self.current.number if self.current.worker.is_alive else None):
             terminal.log.info(f"Serving export {self.current.number} of {self.exports.path}.")
