@@ -84,7 +84,7 @@ def index(flags: argparse.Namespace) -> None:
     data = ctrmill.prepare(WORK / "million.parquet", recipe=recipe, split="1,0,0", out=WORK / "store").path
     settings = {"negatives": 512, "batch_size": 4000, "history": 10}
     run = Run.open(ctrmill.fit(data, out=WORK / "million", model="two-tower", set=settings, epochs=1, resume=True).path)
-    model = retriever.of_run(run)
+    model = retriever.load(run)
     everyone = Events.gather(stored_events(run.versions()), model.catalogue).so_far()
     users, rows = everyone.take(np.arange(2000)), []
     queries = model.user_vectors(users)

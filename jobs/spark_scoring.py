@@ -13,6 +13,7 @@ from ctrmill.formats.logs.opening import frames
 from ctrmill.formats.logs.opening.log import Reading
 from ctrmill.jobs.starting import start
 from ctrmill.train.engine import runtime
+from ctrmill.train.inference.results_file import kept_names
 from ctrmill.train.runs.run import RECORD, Run
 
 if TYPE_CHECKING:
@@ -65,5 +66,5 @@ def predict(run: Run, frame: frames.Frame, keep: Sequence[str], reading: Reading
     rows = frames.numbered_columns(frame.value)
     added = ["string(null)" if each.type == pa.string() else "float(null)" for each in scores]
     schema = frames.numbered_columns(rows.selectExpr(*(f"c{place}" for place in kept), *added)).schema
-    titles = predict_output.kept_names([names[place] for place in kept], scores.names)
+    titles = kept_names([names[place] for place in kept], scores.names)
     return rows.mapInArrow(task, schema).toDF(*titles, *scores.names)

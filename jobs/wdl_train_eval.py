@@ -58,7 +58,7 @@ def _print(flags: argparse.Namespace, out: TextIO | None, entry: Entry) -> None:
         print(step, "eval_loss", loss, "eval_auc", "nan" if auc is None else auc, file=out, flush=True)
 
 
-def _survey(flags: argparse.Namespace, schema: Schema) -> list[oneflow_parts.Folder]:
+def _survey(flags: argparse.Namespace, schema: Schema) -> list[oneflow_parts.OneFlowFolder]:
     """The training parts, and then those for evaluation, if any."""
     digits = flags.train_part_name_suffix_length
     folders = [oneflow_parts.survey(flags.train_data_dir, flags.train_data_part_num, digits, schema)]

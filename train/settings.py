@@ -1,16 +1,16 @@
 """How a model is trained. Each model's own settings extend these, so a key that it does not use is refused."""
 
+import inspect
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.metadata.documents import Document, omit_default
 
 DEFAULT_EPOCHS = 5
-MAX_STREAMS = 1024
 COVISIT = "covisit"  # the one model that is counted, and so needs no TensorFlow
 RETRIEVAL_MODELS = COVISIT, "sasrec", "two-tower"
 
@@ -24,25 +24,53 @@ Precision = Literal["float32", "bfloat16"]
 TableDevice = Literal["tower", "cpu"]
 
 
+@dataclass(frozen=True)
+class Limit:
+    """Put in a setting's `Annotated` type, it refuses a value for which `holds` is false: it "must be `rule`"."""
+
+    rule: str
+    holds: Callable[[Any], bool]
+
+
+def within(low: float, high: float) -> Limit:
+    return Limit(f"from {low} to {high}", lambda value: low <= value <= high)
+
+
+def _limits(hint: object) -> Iterator[Limit]:
+    for part in get_args(hint):
+        yield from [part] if isinstance(part, Limit) else _limits(part)
+
+
+ABOVE_0, FINITE = Limit("above 0", lambda value: value > 0), Limit("at most 1e30", lambda value: value <= 1e30)
+NOT_NEGATIVE = Limit("0 or more", lambda value: value >= 0)
+
+Count = Annotated[int, ABOVE_0]
+Size = Annotated[int, within(1, 1024)]
+Positive = Annotated[float, ABOVE_0, FINITE]
+Fraction = Annotated[float, within(0, 1)]
+Chance = Annotated[float, Limit("at least 0 and below 1", lambda value: 0 <= value < 1)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Document):
     architecture: str  # a built-in one, or a name that a plug-in registers
-    seed: int = 0  # of the first weights, the order of rows and dropout
-    batch_size: int = 1024  # rows a step, over all towers
-    epochs: int | None = None  # unset: 5; or with no `decay`, as many as --max-steps takes
-    part_count: int | None = None  # read only the first so many parts of each version; unset: all
+    seed: Annotated[int, within(0, 2**31 - 1)] = 0  # of the first weights, the order of rows and dropout
+    batch_size: Count = 1024  # rows a step, over all towers
+    epochs: Count | None = None  # unset: 5; or with no `decay`, as many as --max-steps takes
+    part_count: Count | None = None  # read only the first so many parts of each version; unset: all
     shuffle: bool = True  # each epoch permutes the parts, and shuffles the rows in a buffer
-    shuffle_buffer: int = 262_144  # rows in that buffer, over all streams
+    shuffle_buffer: Count = 262_144  # rows in that buffer, over all streams
     # of parts, that each batch draws from; unset: 8, rounded up to a multiple of the hosts, or 1 with no shuffle
-    streams: int | None = None
+    streams: Size | None = None
 
     optimizer: Optimizer = "adam"  # of the dense weights
     table_optimizer: Optimizer | None = None  # of the embedding tables' rows; unset: `optimizer`
-    learning_rate: float = 0.001  # of `optimizer`
-    table_learning_rate: float | None = None  # of `table_optimizer`; unset: `learning_rate`
-    table_l2: float = 0.0  # the loss gains table_l2 / 2 × the sum of squares of every table
-    average_steps: int | None = omit_default(None)  # score with the weights' moving average over about so many steps
-    clip_norm: float | None = None  # a bound on the norm of all gradients together
+    learning_rate: Positive = 0.001  # of `optimizer`
+    table_learning_rate: Positive | None = None  # of `table_optimizer`; unset: `learning_rate`
+    # the loss gains table_l2 / 2 × the sum of squares of every table
+    table_l2: Annotated[float, NOT_NEGATIVE, FINITE] = 0.0
+    average_steps: Count | None = omit_default(None)  # score with the weights' moving average over about so many steps
+    clip_norm: Positive | None = None  # a bound on the norm of all gradients together
     trainable: str | None = None  # a regular expression; weights whose name it is not found in are frozen
 
     table_dtype: Precision = "float32"  # the type that embedding tables are stored in
@@ -50,32 +78,26 @@ class Settings(Document):
     compile: bool | None = None  # the step, with XLA; unset: on GPUs, and on CPUs where that is faster
     allow_tf32: bool = True  # in training, on GPUs that have it
 
-    warmup_steps: int = 0  # over which the learning rates rise from zero
+    warmup_steps: Annotated[int, NOT_NEGATIVE] = 0  # over which the learning rates rise from zero
     decay: Literal["none", "linear", "cosine"] = "none"  # to zero, at the end of the last epoch
-    plateau_factor: float = 1.0  # multiplies the learning rates after `plateau_patience` validations with no gain
-    plateau_patience: int = 1  # see `plateau_factor`
-    patience: int | None = None  # stop after this many validations with no gain
+    # multiplies the learning rates after `plateau_patience` validations with no gain
+    plateau_factor: Annotated[Fraction, ABOVE_0] = 1.0
+    plateau_patience: Count = 1  # see `plateau_factor`
+    patience: Count | None = None  # stop after this many validations with no gain
     # the metric of the main task that "best" and "gain" mean; where that is undefined, the first that the task has
     monitor: str = "auc"
 
-    validations_per_epoch: int = 4  # at least 20 steps apart, and always one at an epoch's end
-    validate_every: int | None = None  # steps; replaces `validations_per_epoch`
-    checkpoint_minutes: float = 10.0  # besides the checkpoint at each validation
-    log_every: int = 20  # steps between two logs
+    validations_per_epoch: Count = 4  # at least 20 steps apart, and always one at an epoch's end
+    validate_every: Count | None = None  # steps; replaces `validations_per_epoch`
+    checkpoint_minutes: Annotated[float, ABOVE_0] = 10.0  # besides the checkpoint at each validation
+    log_every: Count = 20  # steps between two logs
     tensorboard: bool = True  # write TensorBoard's files too
 
     def __post_init__(self) -> None:
-        self.require_positive("batch_size", "epochs", "part_count", "shuffle_buffer", "clip_norm")
-        self.require_positive("learning_rate", "table_learning_rate")
-        self.require_positive("plateau_factor", "plateau_patience", "patience", "validations_per_epoch")
-        self.require_positive("validate_every", "checkpoint_minutes", "log_every", "average_steps")
-        self.require(0 <= self.seed < 2**31, "seed", "from 0 to 2147483647")
-        self.require(self.plateau_factor <= 1, "plateau_factor", "at most 1")
-        self.require(self.streams is None or 1 <= self.streams <= MAX_STREAMS, "streams", f"from 1 to {MAX_STREAMS}")
-        self.require(self.table_l2 >= 0, "table_l2", "0 or more")
-        for key in ("learning_rate", "table_learning_rate", "table_l2", "clip_norm"):
-            self.require((getattr(self, key) or 0) <= 1e30, key, "at most 1e30")
-        self.require(self.warmup_steps >= 0, "warmup_steps", "0 or more")
+        """Check each `Limit`. A subclass that gives a setting another default keeps the limits of its bases."""
+        for key, hint in (each for owner in type(self).__mro__ for each in inspect.get_annotations(owner).items()):
+            for limit in _limits(hint):
+                self.require(getattr(self, key) is None or limit.holds(getattr(self, key)), key, limit.rule)
 
     def require(self, holds: bool, key: str, rule: str) -> None:
         """For `__post_init__`: unless `holds`, refuse the settings with "`key` must be `rule`"."""

@@ -20,7 +20,7 @@ from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine import memory, profiling
 from ctrmill.train.engine.loop import Loop, Throughput
 from ctrmill.train.engine.network import Network
-from ctrmill.train.engine.state import State
+from ctrmill.train.engine.state import TrainingState
 from ctrmill.train.engine.timings import Profile
 from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models import checks, plugins, probe, registry
@@ -50,7 +50,7 @@ class Trained:
     profile: Profile | None
 
 
-def _start(network: Network, planned: TrainPlan, vectors: dict[str, Run]) -> State:
+def _start(network: Network, planned: TrainPlan, vectors: dict[str, Run]) -> TrainingState:
     """Give the network its first weights, which must be the same on every host."""
     record, newest, sources = planned.run.record, planned.versions[-1], []
     if record.last:
@@ -69,10 +69,10 @@ def _start(network: Network, planned: TrainPlan, vectors: dict[str, Run]) -> Sta
         starting_weights=[stored.checksums for stored in sources],
     )
     network.copy_weights_from_chief()
-    return record.last.state if record.last else State()
+    return record.last.state if record.last else TrainingState()
 
 
-def _save(run: Run, network: Network, request: TrainRequest, state: State) -> None:
+def _save(run: Run, network: Network, request: TrainRequest, state: TrainingState) -> None:
     """Write a checkpoint, decide whether it is the best, and commit the run's record."""
     last, scheduled = run.record.last, run.record.scheduled
     if last and last.state == state:
@@ -175,7 +175,7 @@ def _loop(request: TrainRequest, planned: TrainPlan, towers: Towers) -> Loop:
     if isinstance(network.model, NextItemModel):
         events = Events.gather(stored_events(versions))
         training = network.model.learn_from(events)
-        validate = lambda: retrieval.validate(NeuralRetriever(network, events.catalogue), events)  # noqa: E731
+        validate = lambda: retrieval.validate(NeuralRetriever(events.catalogue, network), events)  # noqa: E731
     state, save = _start(network, planned, request.vectors), partial(_save, run, network, request)
     return Loop(network, training, validate, state, request.max_steps, request.watch, save=save)
 
@@ -193,9 +193,7 @@ def train(request: TrainRequest) -> Trained:
         run, loop = planned.run, _loop(request, planned, towers)  # by its end, every host has read the folder
         resumed = run.record.last
         if hosts.chief:
-            if request.overwrite:
-                run.clear()
-            run.create(planned.versions[-1])
+            run.create(planned.versions[-1], request.overwrite)
             if isinstance(model := loop.network.model, NextItemModel):
                 write_table(run, CATALOGUE, model.events.catalogue.table)
             if request.resumable:

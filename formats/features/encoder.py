@@ -64,11 +64,6 @@ class Encoder:
         labels = np.column_stack([block.labels, *numbered]) if numbered else block.labels
         return Batch(labels, dense, sparse, lists, block.keys, block.weight, block.targets, vectors)
 
-    def unseen(self, block: Block, name: str) -> int:
-        """How many of a counted field's values in the block are rare or new: present, but with no id of their own."""
-        values, counts = block.counts(name)
-        return int(counts[self._known[name].find(values) < 0].sum())
-
     def _transformed(self, block: Block, name: str) -> Coded:
         numbers, codes = block.coded_numbers(name)
         return self.recipe.transforms[name].apply(numbers, self.statistics.get(name, {})), codes

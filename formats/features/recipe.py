@@ -302,6 +302,10 @@ class Recipe(Document):
 
     def unlabelled(self) -> "Recipe":
         """This recipe for logs that have no labels, targets or weight."""
+        return self._unlabelled
+
+    @cached_property
+    def _unlabelled(self) -> "Recipe":
         return replace(self, labels=(), targets=(), classes=(), optional=(), label_values={}, weight=None)
 
     def with_lengths(self, lengths: Mapping[str, int]) -> "Recipe":

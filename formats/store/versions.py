@@ -47,7 +47,7 @@ class Version:
                 part.check(self.path)
         return files.join(self.path, VOCABULARY)
 
-    @property
+    @cached_property
     def recipe(self) -> Recipe:
         with blaming_stored(self.path):
             return documents.check(Recipe, self.manifest.recipe, f"{self.path} has a damaged recipe", DataError)

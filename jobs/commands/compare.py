@@ -96,7 +96,7 @@ def compare(
 
         pair = comparison.compare(runs, own, columns, devices.Towers(towers, device))
         tasks, divided, rows = pair.tasks(level=level), pair.segments(rules.segments, level), len(pair.a.numbers)
-        rejected, seen_by, keys = pair.sides[0].total - rows, [each.seen for each in pair.sides], tuple(pair.keys)
+        rejected, seen_by, keys = pair.sides[0].read.rows - rows, [each.seen for each in pair.sides], tuple(pair.keys)
         looks_encoded = any(each.drift.looks_encoded for each in pair.sides)
     main, failures = next(iter(tasks.values())), tuple(rules.failures(tasks, divided))
     worse = bool(decided(tasks, better=False))

@@ -68,4 +68,4 @@ def recommend(
     if path is None:
         return pa.Table.from_batches(batches, job.schema)
     results_file.write_results(path, job.schema, batches)
-    return Recommended(path, events=job.reader.rows, rejected=job.reader.rejected, **job.counts)
+    return Recommended(path, events=job.reader.read.rows, rejected=job.reader.read.rejected, **job.counts)

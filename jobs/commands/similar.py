@@ -43,9 +43,9 @@ def similar(
         raise UsageError(f"--top must be 1 or more, not {top}.")
     opened, token = Run.open(run), str(token)
     start()
-    from ctrmill.train.vectors.trained import Vectors
+    from ctrmill.train.vectors.trained import WordVectors
 
-    vectors = Vectors(opened)
+    vectors = WordVectors(opened)
     (place,) = vectors.places([token])
     if place < 0:
         near = difflib.get_close_matches(token, vectors.values[:_SUGGESTED_FROM].to_pylist(), n=1)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.evaluation.labelled_rows import Chunk
+from ctrmill.train.evaluation.labelled_rows import ScoredChunk
 from ctrmill.train.evaluation.measuring import TaskMeters
 from ctrmill.train.tasks import kinds
 from ctrmill.train.tasks.gauc import Groups
@@ -29,7 +29,9 @@ def measure(truths, logits, weights=None, *, by=None, gauc=None, task="label"):
     columns, weights = {} if by is None else {"by": by}, np.ones(len(truths)) if weights is None else weights
     with ExitStack() as stack:
         meters = TaskMeters(kind, list(columns), lambda: Groups(0, stack), gauc is not None)
-        meters.add(Chunk(np.arange(len(truths)), truths[:, None], logits, np.array(weights, float), columns), 0, gauc)
+        meters.add(
+            ScoredChunk(np.arange(len(truths)), truths[:, None], logits, np.array(weights, float), columns), 0, gauc
+        )
         return meters.figures({})
 
 

@@ -96,6 +96,8 @@ def test_part_count_and_no_tensorboard(cli, data, tmp_path):
         (("--model", "lr", "--set", "embedding_dim=4"), "unknown key 'embedding_dim'"),
         (("--model", "deepfn"), "The presets are: auto, covisit, dcnv2"),
         (("--batch-size", 0), "batch_size must be above 0"),
+        (("--model", "dlrm", "--set", "cross_rank=0"), "cross_rank must be from 1 to 16384"),  # its base's limit
+        (("--set", "hidden_units=[]"), "hidden_units must be 1 to 64 sizes"),
         (("--part-count", 4), "has 3 train parts"),
         (("--trainable", "nothing"), "matches nothing. The names are: vectors"),
         (("--set", "label=sale"), "The labels are: label"),
@@ -115,7 +117,7 @@ def test_a_folder_of_other_files_is_left_alone(cli, data, tmp_path):
 
 
 def test_overwrite_replaces_a_run_even_a_damaged_one_and_nothing_else(cli, data, tmp_path):
-    command = ("fit", data.path, "--out", tmp_path, "--no-tensorboard", "--max-steps")
+    command = ("fit", data.path, "--out", tmp_path, "--model", "lr", "--no-tensorboard", "--max-steps")
     assert cli(*command, 2).code == 0
     (tmp_path / "scores.csv").write_text("mine")
     assert "starts from" in cli(*command, 0, "--overwrite", "--warm-start", tmp_path).err

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.strings import Lookup
 from ctrmill.train.data.fields import Ids
-from ctrmill.train.data.sides import Side
+from ctrmill.train.data.sides import EventSide
 
 
 def item_columns(table: pa.Table) -> list[str]:
@@ -64,8 +64,8 @@ class Catalogue:
         return np.asarray(self.table["count"])
 
     @cached_property
-    def side(self) -> Side:
-        return Side(self.table, "item")
+    def side(self) -> EventSide:
+        return EventSide(self.table, "item")
 
     @cached_property
     def _lookup(self) -> Lookup:

@@ -16,7 +16,7 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts, sides
 from ctrmill.train.data.catalogue import Catalogue, ItemRows, item_columns
 from ctrmill.train.data.fields import Fields, Ids
-from ctrmill.train.data.sides import Side
+from ctrmill.train.data.sides import EventSide
 
 TRAIN, VALID, TEST = range(3)
 
@@ -35,7 +35,7 @@ class Histories:
 
     items: Ids  # end to end, each user's oldest first
     offsets: Ids  # [B + 1]
-    side: Side
+    side: EventSide
     rows: Ids  # [B], in `side`
 
     def __len__(self) -> int:
@@ -53,7 +53,7 @@ class Histories:
 
 @dataclass(frozen=True)
 class Events:
-    """N events of U users."""
+    """Holds N events of U users, sorted by user and time, with each item as its number in the `catalogue`."""
 
     catalogue: Catalogue
     users: pa.StringArray  # [U]
@@ -61,7 +61,7 @@ class Events:
     items: Ids  # [N]
     splits: NDArray[np.int8]  # [N]
     ties: int  # events at the same time as their user's previous one
-    side: Side  # the user's fields at each event
+    side: EventSide  # the user's fields at each event
 
     @staticmethod
     def of(table: pa.Table, catalogue: Catalogue) -> "Events":
@@ -70,7 +70,7 @@ class Events:
         codes, times = np.asarray(users.indices), np.asarray(table["time"])
         order = np.lexsort((times, codes))
         ties = np.count_nonzero((np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0))
-        side = Side(table.drop_columns(["user", "time", *item_columns(table)]).take(order), "user")
+        side = EventSide(table.drop_columns(["user", "time", *item_columns(table)]).take(order), "user")
         starts, items = offsets_of(np.bincount(codes)), catalogue.numbers(table["item"])[order]
         return Events(catalogue, users.dictionary, starts, items, np.asarray(table["split"])[order], int(ties), side)
 

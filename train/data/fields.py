@@ -13,6 +13,7 @@ from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.store.manifest import Manifest
 
 Ids = NDArray[np.int64]
+Float32s = NDArray[np.float32]
 Ranges = tuple[tuple[int, int], ...]  # each is [start, stop)
 
 

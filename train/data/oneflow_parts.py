@@ -51,13 +51,13 @@ def _read(file: datafiles.DataFile, layout: Layout, limit: int | None = None) ->
 
 
 @dataclass(frozen=True)
-class Folder:
+class OneFlowFolder:
     parts: list[PartReader]
     wide_size: int  # the vocabulary sizes that its ids need
     deep_size: int
 
 
-def survey(folder: str, count: int, digits: int, schema: Schema, limit: int | None = None) -> Folder:
+def survey(folder: str, count: int, digits: int, schema: Schema, limit: int | None = None) -> OneFlowFolder:
     """Read `part-0` to `part-<count − 1>` once, or their first `limit` rows, to check and count them."""
     layout, deep = Layout(schema, "ofrecord"), len(schema.sparse) - len(schema.crosses)
     paths = [files.join(files.absolute(folder), f"part-{index:0{max(digits, 1)}d}") for index in range(count)]
@@ -75,4 +75,4 @@ def survey(folder: str, count: int, digits: int, schema: Schema, limit: int | No
                 break
     if not any(part.rows for part in parts):
         raise DataError(f"The parts in {folder} hold no records. Check the folder.")
-    return Folder(parts, int(largest[deep:].max(initial=-1)) + 1, int(largest[:deep].max(initial=-1)) + 1)
+    return OneFlowFolder(parts, int(largest[deep:].max(initial=-1)) + 1, int(largest[:deep].max(initial=-1)) + 1)

@@ -25,7 +25,7 @@ class RareIds:
         self._chances[values["id"]] = np.minimum(_LEVELS * prior / (prior + np.asarray(values["count"])), _LEVELS - 1)
 
     def __call__(self, share: Share) -> Share:
-        """The draws follow from the seed and the batch's place in the data, and so not from the hosts or a resume."""
+        """Replace some of a share's ids. The draws follow from the seed and its place in the data, on any hosts."""
         after, ids = share.after, share.batch.sparse
         random = np.random.default_rng([self._seed, after.epoch, after.rows + after.examples])
         draws = random.integers(0, _LEVELS, (share.rows, ids.shape[1]), np.uint8)[share.numbers]

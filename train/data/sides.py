@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.metadata.schema import Schema
-from ctrmill.train.data.fields import Ids
+from ctrmill.train.data.fields import Float32s, Ids
 
 MAX_LIST_ITEMS = 64  # only the last so many of a list are read
-
-Floats = NDArray[np.float32]
 
 
 def float_count(schema: Schema, names: Sequence[str]) -> int:
@@ -51,7 +49,7 @@ def columns(batch: Batch, schema: Schema, names: Sequence[str], side: str) -> di
     return found
 
 
-class Side:
+class EventSide:
     """Reads the `columns` of one side back from a table, for any of its rows."""
 
     def __init__(self, table: pa.Table, side: str) -> None:
@@ -70,7 +68,7 @@ class Side:
         found = (self._flat(*each) for each in (("ids", np.int64), ("weights", np.float32), ("floats", np.float32)))
         return [(values, offsets, np.arange(np.diff(offsets).max(initial=0))) for values, offsets in found]
 
-    def take(self, rows: Ids) -> tuple[Ids, Floats, Floats]:
+    def take(self, rows: Ids) -> tuple[Ids, Float32s, Float32s]:
         """The ids, weights and floats of rows [...], each with one more axis. Padding has the weight 0."""
         found = []
         for values, offsets, steps in self._arrays:

@@ -27,7 +27,7 @@ def _is_gpu(device: str) -> bool:
     return "GPU" in device
 
 
-class Group:
+class DeviceGroup:
     """Devices that exchange tensors, numbered by rank. Each of the `hosts` has as many as this host's `devices`."""
 
     def __init__(self, name: str, devices: Sequence[str], host: int = 0, hosts: int = 1) -> None:

@@ -19,7 +19,7 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.formats.core.storage.locks import heartbeat
 from ctrmill.train.devices import ports
-from ctrmill.train.devices.collectives import Group
+from ctrmill.train.devices.collectives import DeviceGroup
 
 SILENCE_SECONDS = 3600
 LOST = "Lost contact with another host. Start all hosts again with --resume to go on from the last checkpoint."
@@ -60,7 +60,7 @@ def _own_signal_handlers() -> Iterator[None]:
 class Channel:
     """Exchanges arrays between hosts, through their CPUs. A channel serves one thread at a time."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: DeviceGroup) -> None:
         self._group, self.count = group, group.size
         (self.index,) = group.devices
 
@@ -93,9 +93,9 @@ class Hosts:
     def __init__(self, prefix: str = "", place: int = 0, count: int = 1) -> None:
         self.prefix, self.count = prefix, count
         self.cpu = f"{prefix}/device:CPU:0"
-        self.group = Group("hosts", [self.cpu], place, count)  # for the step's own exchanges
+        self.group = DeviceGroup("hosts", [self.cpu], place, count)  # for the step's own exchanges
         self.main, self.training, self.scoring = (
-            Channel(Group(name, [self.cpu], place, count)) for name in ("main", "training", "scoring")
+            Channel(DeviceGroup(name, [self.cpu], place, count)) for name in ("main", "training", "scoring")
         )
         self.index = self.main.index
         self._progressed = time.monotonic()

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from ctrmill.formats.core.errors import CtrmillError, UsageError
 from ctrmill.train.devices import gpus, hosts
-from ctrmill.train.devices.collectives import Group
-from ctrmill.train.settings import Device
+from ctrmill.train.devices.collectives import DeviceGroup
+from ctrmill.train.settings import Device, TableDevice
 
 CPU_DEVICES = 8  # made at the start, as TensorFlow cannot add any later. They share one thread pool and cost nothing
 MAX_TOWERS = 256
@@ -25,7 +25,7 @@ _NETWORK_ERRORS = (
     tf.errors.DeadlineExceededError,
 )
 
-_group = cache(Group)
+_group = cache(DeviceGroup)
 
 
 def reserve_cpu_devices(count: int = CPU_DEVICES) -> None:
@@ -65,6 +65,10 @@ class Towers:
     def names(self) -> tuple[str, ...]:
         """This host's devices, as messages show them."""
         return tuple(f"{name} ({gpus.name(at)})" if self.on_gpu else name for at, name in enumerate(self._names))
+
+    def holders(self, device: TableDevice) -> DeviceGroup:
+        """Give the devices that hold a table's rows: all towers, or each host's CPU."""
+        return self.hosts.group if device == "cpu" else self.group
 
     def __str__(self) -> str:
         return ", ".join(self.names) + (f", on each of {self.hosts.count} hosts" if self.hosts.count > 1 else "")

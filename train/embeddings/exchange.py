@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ctrmill.train.embeddings.averaging import averaged
 from ctrmill.train.embeddings.lookups import Lookup
+from ctrmill.train.embeddings.optimizers import averaged
 from ctrmill.train.embeddings.tables import Tensors
 
 Jit = Callable[[Callable[..., Any]], Callable[..., Any]]  # wraps work on one device, to compile it or not

@@ -12,7 +12,7 @@ import numpy as np
 
 from ctrmill.formats.core.errors import DataError
 from ctrmill.train.data.fields import Ids
-from ctrmill.train.devices.collectives import Group
+from ctrmill.train.devices.collectives import DeviceGroup
 from ctrmill.train.embeddings.distinct import distinct
 from ctrmill.train.embeddings.tables import Arrays, Table
 
@@ -38,7 +38,7 @@ def padded(values: Ids, size: int, filler: int) -> Ids:
 class Lookup:
     """Finds the rows to read for some tables that take the same ids and live on the same devices."""
 
-    def __init__(self, tables: Sequence[Table], group: Group, holder_of: Mapping[int, int]) -> None:
+    def __init__(self, tables: Sequence[Table], group: DeviceGroup, holder_of: Mapping[int, int]) -> None:
         """Look up `tables` on `group`. `holder_of` maps each of this host's towers to the holder that serves it."""
         self.tables, self.group, self.holder_of = tables, group, holder_of
         self.spec, self.shards = tables[0].spec, tables[0].shards  # the tables' ids and inputs are all alike

@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from ctrmill.formats.core import terminal
 from ctrmill.train.data.fields import IdRanges, Ids
 from ctrmill.train.embeddings import hashing
-from ctrmill.train.embeddings.averaging import LAG
-from ctrmill.train.embeddings.optimizers import Gap, Rule
+from ctrmill.train.embeddings.optimizers import LAG, Gap, Rule
 from ctrmill.train.settings import Precision, TableDevice
 
 CHUNK_ROWS = 1 << 16
@@ -107,7 +106,7 @@ class Table:
         weights = slots.pop("weights")
         after = now + tf.stack([tf.ones([], tf.float64), tf.cast(rate, tf.float64)])
         gradient = gradient + self.l2 * weights if self.l2 else gradient
-        change, slots = self.rule.step(gradient, slots, rate, tf.cast(after[0], tf.float32))
+        change, slots = self.rule.step(rate, tf.cast(after[0], tf.float32))(gradient, slots)
         written = {"weights": weights - change, **slots}
         if "clock" in self.layout:
             written["clock"] = tf.broadcast_to(after, [tf.size(places), 2])

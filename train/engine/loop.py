@@ -19,9 +19,8 @@ from ctrmill.formats.core.errors import DataError, Interrupted
 from ctrmill.train.data.order import DEFAULT_STREAMS, Order, Share
 from ctrmill.train.data.parts import PartReader, count_rows
 from ctrmill.train.engine.batches import Staged, Votes
-from ctrmill.train.engine.network import Network, Outcome
-from ctrmill.train.engine.state import Entry, State
-from ctrmill.train.engine.watching import STATISTICS
+from ctrmill.train.engine.network import Network, StepResult
+from ctrmill.train.engine.state import Entry, TrainingState
 from ctrmill.train.settings import DEFAULT_EPOCHS
 from ctrmill.train.tasks.figures import Figures
 
@@ -71,16 +70,18 @@ def _signals() -> Iterator[list[int]]:
 
 @dataclass
 class Loop:
+    """Trains a network on the parts in `train`. Set the callbacks that are wanted, and then call `run`."""
+
     network: Network
     train: Sequence[PartReader]
     validate: Callable[[], dict[str, Figures]] = dict  # by task, the main one first
-    state: State = field(default_factory=State)
+    state: TrainingState = field(default_factory=TrainingState)
     max_steps: int | None = None
     watch: str | None = None
     title: str = "Training"  # of the progress bar
     write: Callable[[Entry], None] = lambda entry: None
     before_save: Callable[[], None] = lambda: None
-    save: Callable[[State], None] | None = None
+    save: Callable[[TrainingState], None] | None = None
     after_step: Callable[[Throughput], None] = lambda total: None
     total: Throughput = field(default_factory=Throughput)  # but for the first step, which builds the graph
     loss: float | None = None  # the mean over the latest steps
@@ -220,7 +221,7 @@ class Loop:
         by_epochs = self.state.position.progress / (self.epochs or math.inf)
         return max(by_epochs, self.state.step / (self.max_steps or math.inf))
 
-    def _due(self, before: State) -> bool:
+    def _due(self, before: TrainingState) -> bool:
         settings = self.network.settings
         if settings.validate_every:
             return self.state.step % settings.validate_every == 0
@@ -231,16 +232,13 @@ class Loop:
     def _entry(self) -> Entry:
         return {"step": self.state.step, "epoch": round(self.state.position.progress, 6)}
 
-    def _log(self, recent: Throughput, before: State, outcome: Outcome) -> None:
+    def _log(self, recent: Throughput, before: TrainingState, outcome: StepResult) -> None:
         settings, self._unlogged = self.network.settings, []
         rate = settings.learning_rate * before.pace(settings)
         entry = {"loss": self.loss, "learning_rate": rate, "rows_per_second": round(recent.rows_per_second)}
         watched = {
-            name: {
-                key: value if math.isfinite(value) else None
-                for key, value in zip(STATISTICS, values.numpy().tolist(), strict=True)
-            }
-            for name, values in outcome.watched.items()
+            name: {key: float(value) if math.isfinite(value) else None for key, value in statistics.items()}
+            for name, statistics in outcome.watched.items()
         }
         self.write(self._entry() | entry | ({"watch": watched} if watched else {}))
 

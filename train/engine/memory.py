@@ -9,8 +9,8 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.compute.machine import available_bytes
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.embeddings.collection import bytes_on_holder
 from ctrmill.train.embeddings.optimizers import Rule
+from ctrmill.train.embeddings.tables import row_layout
 from ctrmill.train.models.base import BaseModel
 
 USABLE = 0.9  # the rest is for batches and activations
@@ -53,7 +53,9 @@ def require(
     dense = [weight.shape for weight in model.weights] + [shape for own in slots.values() for shape in own.values()]
     need = {"tower": 4 * sum(map(math.prod, dense)), "cpu": 0}
     for spec in model.table_specs:
-        need[spec.device] += bytes_on_holder(spec, towers, shard, rules.get(spec.name), model.settings.table_l2)
+        rows = -(-spec.rows // (towers.holders(spec.device).size if shard else 1))
+        layout = row_layout(spec, rules.get(spec.name), model.settings.table_l2)
+        need[spec.device] += sum(rows * width * dtype.size for width, dtype in layout.values())
     each = f"each of {towers.count} towers" if towers.count > 1 else "1 tower"
     words = f"Weights and optimiser state take {terminal.size(need['tower'])} on {each}"
     words += f", and {terminal.size(need['cpu'])} of the host's memory" if need["cpu"] else ""

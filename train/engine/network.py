@@ -1,7 +1,7 @@
 """A model on its towers: its weights, tables and optimiser state, and the calls that train and score with them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +14,15 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.order import Position, Share
 from ctrmill.train.devices.towers import Towers, tensor_float_32
-from ctrmill.train.embeddings.averaging import dense_rule, table_rule
-from ctrmill.train.embeddings.collection import EmbeddingCollection
-from ctrmill.train.embeddings.tables import Arrays, Tensors
+from ctrmill.train.embeddings.lookups import Lookup
+from ctrmill.train.embeddings.optimizers import rule_of
+from ctrmill.train.embeddings.tables import Arrays, Table, Tensors
 from ctrmill.train.engine import memory
 from ctrmill.train.engine.batches import MakeArrays, Staged, Stager
 from ctrmill.train.engine.step import Replica, Step
 from ctrmill.train.models import probe, registry
 from ctrmill.train.models.base import BaseModel
-from ctrmill.train.settings import matching
+from ctrmill.train.settings import TableDevice, matching
 
 # On a CPU, XLA saves the overhead of many small ops, but its large matrix products are slower than TensorFlow's own.
 # An epoch must also be long enough to repay compiling. benchmarks/trainer.py measures both ways.
@@ -30,11 +30,11 @@ CPU_COMPILE_MAX_WEIGHTS, CPU_COMPILE_MIN_STEPS = 250_000, 500
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """The result of a step. The tensors are still on their device, and reading one waits for the step."""
 
     loss: tf.Tensor
-    watched: Tensors
+    watched: dict[str, Tensors]  # by name: the statistics of each tensor that --watch finds
 
 
 def _compiles(model: BaseModel, towers: Towers, epoch_rows: int) -> bool:
@@ -47,7 +47,19 @@ def _compiles(model: BaseModel, towers: Towers, epoch_rows: int) -> bool:
     )
 
 
+def _lookups(tables: Iterable[Table], towers: Towers) -> Iterator[Lookup]:
+    """Make one lookup for each group of tables that take the same ids on the same devices."""
+    alike: dict[tuple[object, TableDevice], list[Table]] = {}
+    for table in tables:
+        alike.setdefault(((table.spec.inputs, table.spec.ids), table.spec.device), []).append(table)
+    for (_, device), own in alike.items():
+        holder_of = {rank: towers.hosts.index if device == "cpu" else rank for rank in towers.ranks}
+        yield Lookup(own, towers.holders(device), holder_of)
+
+
 class Network:
+    """Allocates a model on each tower. `stage` a batch, and then pass it to `step`, `logits` or `gradients`."""
+
     def __init__(
         self,
         build: Callable[[], BaseModel],
@@ -67,14 +79,17 @@ class Network:
         self.model = model = models[towers.ranks[0]]
         self.settings = settings = model.settings
         self.trained = [] if frozen else matching(settings.trainable or "", model.trainable_names)
-        self.rule, of_tables = dense_rule(settings), table_rule(settings)
+        self.rule, of_tables = rule_of(settings, tables=False), rule_of(settings, tables=True)
         rules = {spec.name: of_tables for spec in model.table_specs if spec.name in self.trained}
         self.weights = model.named_weights
         slots = {name: self.rule.slots(tuple(own.shape)) for name, own in self.weights.items() if name in self.trained}
         memory.require(model, towers, shard, rules, slots, announce)
 
-        embeddings = EmbeddingCollection(model.table_specs, towers, shard, rules, settings.table_l2)
-        self.tables, self.lookups = embeddings.tables, embeddings.lookups
+        self.tables: dict[str, Table] = {}
+        for spec in model.table_specs:
+            group, rule = towers.holders(spec.device), rules.get(spec.name)  # a table with no rule is frozen
+            self.tables[spec.name] = Table(spec, group.devices, group.size if shard else 1, rule, settings.table_l2)
+        self.lookups = list(_lookups(self.tables.values(), towers))
         self.replicas = {}
         for rank, device in towers.devices.items():
             with tf.device(device):
@@ -124,12 +139,12 @@ class Network:
         share = Share(batch, np.arange(len(batch)), len(batch), Position())
         return (self.training if training else self.scoring).stage(share, arrays)
 
-    def step(self, batch: Staged, pace: float = 1.0, watch: str | None = None) -> Outcome:
+    def step(self, batch: Staged, pace: float = 1.0, watch: str | None = None) -> StepResult:
         """Train on one batch, at `pace` times the learning rates in the settings."""
         settings = self.settings
         rates = settings.learning_rate * pace, (settings.table_learning_rate or settings.learning_rate) * pace
         with tensor_float_32(settings.allow_tf32):
-            outcome = Outcome(*self._call("train", batch, rates, watch))
+            outcome = StepResult(*self._call("train", batch, rates, watch))
         self.now = self.now + np.array([1, np.float32(rates[1])])
         return outcome
 

@@ -14,7 +14,7 @@ Entry = dict[str, Any]  # a line of the journal: a step, with its loss or its va
 
 
 @dataclass(frozen=True, kw_only=True)
-class State(Document):
+class TrainingState(Document):
     step: int = 0
     position: Position = field(default_factory=Position)
     valid: dict[str, Figures] = field(default_factory=dict)  # by task, the main one first, if validated at this step
@@ -33,7 +33,7 @@ class State(Document):
         metric = monitored(self.main, settings.monitor)
         return metric.sign * self.main[metric.key] if metric else None
 
-    def judged(self, settings: Settings) -> "State":
+    def judged(self, settings: Settings) -> "TrainingState":
         """Count this step's validation toward plateaus and early stopping, and give the new state."""
         merit = self.merit(settings)
         if merit is None or self.record is None or merit > self.record:

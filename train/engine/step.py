@@ -16,11 +16,10 @@ import tensorflow as tf
 
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings import hashing
-from ctrmill.train.embeddings.averaging import LAG, dense_rule
 from ctrmill.train.embeddings.exchange import Exchange, sum_by_row, sum_of_squares
 from ctrmill.train.embeddings.lookups import Lookup
+from ctrmill.train.embeddings.optimizers import LAG, rule_of
 from ctrmill.train.embeddings.tables import Tensors
-from ctrmill.train.engine.watching import statistics
 from ctrmill.train.layers import context
 from ctrmill.train.models.base import BaseModel
 from ctrmill.train.settings import matching
@@ -46,6 +45,14 @@ def _named(scalars: tf.Tensor) -> Tensors:
     """Unpack a step's scalars, which arrive as one float64 vector so as to cost one copy."""
     rate, table_rate, share = tf.unstack(tf.cast(scalars[2:], tf.float32), 3)
     return {"now": scalars[:2], "rate": rate, "table_rate": table_rate, "row_share": share}
+
+
+def _statistics(tensor: tf.Tensor) -> Tensors:
+    """Compute what --watch logs of a tensor."""
+    values = tf.cast(tensor, tf.float32)
+    rms, zeros = tf.sqrt(tf.reduce_mean(tf.square(values))), tf.reduce_mean(tf.cast(values == 0, tf.float32))
+    ends = {"min": tf.reduce_min(values), "max": tf.reduce_max(values)}
+    return {"mean": tf.reduce_mean(values), "rms": rms, **ends, "zeros": zeros}
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,7 @@ class Step:
         return context.Pass(
             training=training,
             trained=frozenset(id(replica.weights[name]) for name in replica.slots),
-            keys=hashing.row_keys(arrays["number"], now[0], replica.model.settings.seed),
+            keys=hashing.row_keys(arrays["number"], now[0], replica.model.settings.seed) if training else None,
             present=arrays["present"],
             total=partial(self._total, rank),
         )
@@ -176,15 +183,14 @@ class Step:
 
     def _update(self, rank: int, gradients: Tensors, scalars: Tensors) -> None:
         replica = self.replicas[rank]
-        rule, count = dense_rule(replica.model.settings), tf.cast(scalars["now"][0] + 1, tf.float32)
-        for name, gradient in gradients.items():
-            weight = replica.weights[name]
-            gradient = gradient * scalars["scale"] if "scale" in scalars else gradient
-            rule.apply(weight.value, gradient, replica.slots[name], scalars["rate"], count)
-            if weight.constraint:
-                weight.value.assign(weight.constraint(weight.value), read_value=False)
+        rule, count = rule_of(replica.model.settings, tables=False), tf.cast(scalars["now"][0] + 1, tf.float32)
+        scaled = {name: own * scalars["scale"] for name, own in gradients.items()} if "scale" in scalars else gradients
+        weights = [(replica.weights[name].value, own, replica.slots[name]) for name, own in scaled.items()]
+        rule.apply(weights, scalars["rate"], count)
+        for weight in (replica.weights[name] for name in gradients if replica.weights[name].constraint):
+            weight.value.assign(weight.constraint(weight.value), read_value=False)
 
-    def train(self, inputs: Inputs, vector: tf.Tensor, watch: str | None) -> tuple[tf.Tensor, Tensors]:
+    def train(self, inputs: Inputs, vector: tf.Tensor, watch: str | None) -> tuple[tf.Tensor, dict[str, Tensors]]:
         """One step. Gives its loss, and statistics of the first tower's tensors whose names `watch` finds."""
         scalars, noted = self._scalars(vector), Tensors()
         exchanges, loss, dense = self._merged(inputs, scalars, True, noted)
@@ -202,7 +208,7 @@ class Step:
 
     def _watched(
         self, watch: str, inputs: Inputs, noted: Tensors, exchanges: Sequence[Exchange], dense: Mapping[int, Tensors]
-    ) -> Tensors:
+    ) -> dict[str, Tensors]:
         rank = self.towers.ranks[0]
         named = {name: values[inputs[0][rank]["present"] > 0] for name, values in noted.items()}
         for exchange in exchanges:
@@ -212,7 +218,7 @@ class Step:
             named |= {f"{name}.gradient": own[real] for name, own in exchange.gradients.get(holder, {}).items()}
         named |= {name: weight.value for name, weight in self._first.weights.items()}
         named |= {f"{name}.gradient": gradient for name, gradient in dense[rank].items()}
-        return {name: statistics(named[name]) for name in matching(watch, named)}
+        return {name: _statistics(named[name]) for name in matching(watch, named)}
 
     def logits(self, inputs: Inputs, vector: tf.Tensor, method: str) -> dict[int, tf.Tensor]:
         """Compute each tower's logits, with no dropout, and with the weights' averages if they are kept."""

@@ -17,7 +17,7 @@ from ctrmill.formats.features.ranked_lists import number_groups
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation.columns import memberships
 from ctrmill.train.evaluation.gate import NamedSegment, SegmentChange
-from ctrmill.train.evaluation.labelled_rows import Chunk, LabelledRows, with_keys
+from ctrmill.train.evaluation.labelled_rows import LabelledRows, ScoredChunk, with_keys
 from ctrmill.train.evaluation.sources import LabelledSource, RawLogs
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Codes, Figures
@@ -34,8 +34,8 @@ class Pair:
     """Both runs' outputs for the rows that both could read."""
 
     sides: tuple[LabelledRows, LabelledRows]
-    a: Chunk
-    b: Chunk
+    a: ScoredChunk
+    b: ScoredChunk
 
     @cached_property
     def _twins(self) -> dict[int, tuple[int, NDArray[np.bool_]]]:
@@ -110,33 +110,33 @@ class Pair:
         return tuple(SegmentChange(*names, self.tasks(rows, level)) for names, rows in members.items())
 
 
-def _shared(own: Chunk, other: Chunk) -> Chunk:
+def _shared(own: ScoredChunk, other: ScoredChunk) -> ScoredChunk:
     rows = np.isin(own.numbers, other.numbers, kind="table")
     columns = {name: column.filter(rows) for name, column in own.columns.items()}
-    return Chunk(own.numbers[rows], own.truths[rows], own.logits[rows], own.weights[rows], columns)
+    return ScoredChunk(own.numbers[rows], own.truths[rows], own.logits[rows], own.weights[rows], columns)
 
 
-def _all_rows(side: LabelledRows, most: int | None, room: int) -> Chunk:
+def _all_rows(side: LabelledRows, most: int | None, room: int) -> ScoredChunk:
     """Score into memory. Raises `UsageError` as soon as comparing the rows is sure to take over `room` bytes."""
     chunks, each = [], ROW_BYTES + LOGIT_BYTES * (side.scorer.kinds[-1].place.stop - 1)
     for chunk in side.chunks(most):
-        rows = side.total if most else max(side.total, side.expected or 0)
+        rows = side.read.rows if most else max(side.read.rows, side.expected or 0)
         if rows * each > room:
             raise UsageError(
                 f"Comparing {rows:,} rows takes {terminal.size(rows * each)} of memory, and {terminal.size(room)} "
                 f"is free. Compare on at most {room // each:,} rows, or use `ctrmill evaluate` on each run."
             )
         chunks.append(chunk)
-    return Chunk.concat(chunks)
+    return ScoredChunk.concat(chunks)
 
 
 def pair(first: LabelledRows, second: LabelledRows, most: int | None = None) -> Pair:
     """Score all rows with both runs, or the first batches that hold `most` of them."""
     room = machine.available_bytes()
     a, b = (_all_rows(each, most, room) for each in (first, second))
-    if first.total != second.total:
+    if first.read.rows != second.read.rows:
         raise DataError(
-            f"One run reads {first.total:,} rows, and the other {second.total:,}. If the logs are still being "
+            f"One run reads {first.read.rows:,} rows, and the other {second.read.rows:,}. If the logs are still being "
             "written, wait; otherwise say whether they have a header, with --header."
         )
     return Pair((first, second), _shared(a, b), _shared(b, a))
@@ -155,11 +155,9 @@ def compare(runs: Sequence[Run], sources: Sequence[LabelledSource], columns: Seq
         each.warn(f"For {each.run.name}: ")
     for group in () if found.group else {run.record.fields.schema.group for run in runs} - {None}:
         terminal.log.warning(f"These rows have no '{group}', so the order within its groups is not compared.")
-    rows, reason = len(found.a.numbers), first.first_reason or second.first_reason
+    total, rows, reason = first.read.rows, len(found.a.numbers), first.read.first_reason or second.read.first_reason
     if not rows:
         raise DataError(f"No row could be read by both. The first: {reason}.")
     if reason:
-        terminal.log.warning(
-            f"{first.total - rows:,} of {first.total:,} rows are left out for both models. One: {reason}."
-        )
+        terminal.log.warning(f"{total - rows:,} of {total:,} rows are left out for both models. One: {reason}.")
     return found

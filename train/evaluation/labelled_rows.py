@@ -18,13 +18,13 @@ from ctrmill.formats.logs.opening.frames import Frame
 from ctrmill.formats.store import leases
 from ctrmill.formats.store.versions import Version
 from ctrmill.train.data import parts
+from ctrmill.train.data.fields import Float32s
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation.columns import NumberRanges, StoredCategory, StoredNumber
 from ctrmill.train.evaluation.sources import LabelledSource, RawLogs, StoredSplit, seen_logs, warn_of_seen
 from ctrmill.train.inference.input_drift import Drift, InputDrift, StoredDrift
-from ctrmill.train.inference.log_encoder import LogEncoder, blocks, recipe_of
-from ctrmill.train.inference.raw_logs import open_for
-from ctrmill.train.inference.scorer import Logits, Scorer, require_click_model, require_finite, row_weights
+from ctrmill.train.inference.log_encoder import LogEncoder, RowCounts, blocks
+from ctrmill.train.inference.scorer import Scorer, require_finite, row_weights
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.figures import Codes, Floats
 
@@ -32,47 +32,46 @@ CHUNK_LOGITS = 1 << 20  # numbering a column's values costs as much for a few ro
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ScoredChunk:
     """N rows, with what a model of T tasks and W logits made of them."""
 
     numbers: Codes  # [N]: each row's place in the source
     truths: Floats  # [N, T]: NaN where a row does not count for the task
-    logits: Logits  # [N, W]
+    logits: Float32s  # [N, W]
     weights: Floats  # [N]
     columns: dict[str, pa.Array]  # of text, or of lists of it
 
     @staticmethod
-    def concat(chunks: Sequence["Chunk"]) -> "Chunk":
+    def concat(chunks: Sequence["ScoredChunk"]) -> "ScoredChunk":
         arrays = zip(*((each.numbers, each.truths, each.logits, each.weights) for each in chunks), strict=True)
         numbers, truths, logits, weights = map(np.concatenate, arrays)
         columns = {name: pa.concat_arrays([each.columns[name] for each in chunks]) for name in chunks[0].columns}
-        return Chunk(numbers, truths, logits, weights, columns)
+        return ScoredChunk(numbers, truths, logits, weights, columns)
 
 
 class LabelledRows:
-    """One run's pass over some labelled rows. Its counts and `drift` are complete once `chunks` has ended."""
+    """One run's pass over some labelled rows. `read` and `drift` are complete once `chunks` has ended."""
 
     drift: Drift
     seen: tuple[str, ...]  # the logs behind the rows that the run was trained or chosen on
     paths: tuple[Found, ...] = ()  # of raw logs that are files
     keys: tuple[str, ...] = ()  # the recipe's keys that the chunks carry
     expected: int | None = None  # rows, if that is known beforehand
-    total = 0  # rows, kept and rejected
-    first_reason: str | None = None  # for a rejected row
+    read: RowCounts
 
     def __init__(self, run: Run, towers: Towers) -> None:
         self.run, self.scorer = run, Scorer.load(run, towers)
         self.ranges: dict[str, NumberRanges] = {}  # of the columns that are numbers
 
-    def _batches(self) -> Generator[Chunk, None, None]:
+    def _batches(self) -> Generator[ScoredChunk, None, None]:
         raise NotImplementedError
 
     def _truths(self, batch: Batch) -> Floats:
         return np.column_stack([kind.truths(batch) for kind in self.scorer.kinds])
 
-    def chunks(self, most: int | None = None) -> Iterator[Chunk]:
+    def chunks(self, most: int | None = None) -> Iterator[ScoredChunk]:
         """Score all rows, or the first batches that hold `most` of them."""
-        held, size, self.total = [], 0, 0
+        held, size, self.read = [], 0, RowCounts()
         with ExitStack() as stack:
             stack.enter_context(self.scorer.network.towers.failures())
             advance = stack.enter_context(terminal.progress(f"Scoring with {self.run.name}", self.expected))
@@ -80,12 +79,12 @@ class LabelledRows:
                 held.append(batch)
                 advance(len(batch.numbers))
                 if (size := size + batch.logits.size) >= CHUNK_LOGITS:
-                    yield Chunk.concat(held)
+                    yield ScoredChunk.concat(held)
                     held, size = [], 0
-                if most and self.total >= most:
+                if most and self.read.rows >= most:
                     break
         if held:
-            yield Chunk.concat(held)
+            yield ScoredChunk.concat(held)
 
     def warn(self, prefix: str = "") -> None:
         """Warn of rows that the run has seen, and of values unlike training's."""
@@ -113,7 +112,7 @@ class _OfSplit(LabelledRows):
         self.ranges[name] = field.ranges
         return field
 
-    def _batches(self) -> Generator[Chunk, None, None]:
+    def _batches(self) -> Generator[ScoredChunk, None, None]:
         split, self.drift = self._source.split, StoredDrift(self.run)
         with leases.in_use(*(version.path for version in self._source.versions)):
             for version in self._source.versions:
@@ -121,30 +120,32 @@ class _OfSplit(LabelledRows):
                 rate = version.manifest.negative_rate if split == "train" else 1.0
                 for batch, logits in self.scorer.stream(parts.of_split([version], split)):
                     self.drift.count(batch)
-                    numbers, self.total = np.arange(len(batch)) + self.total, self.total + len(batch)
+                    numbers = np.arange(len(batch)) + self.read.rows
+                    self.read.rows += len(batch)
                     columns = {name: read(batch) for name, read in readers.items()}
                     if (group := version.manifest.schema.group) in columns and self._source.versions[1:]:
                         # Two days may number their groups alike. "" stays as it is.
                         columns[group] = pc.replace_substring_regex(
                             columns[group], r"(?s)^(.+)", rf"{version.manifest.id}:\1"
                         )
-                    yield Chunk(numbers, self._truths(batch), logits, row_weights(batch, rate), columns)
+                    yield ScoredChunk(numbers, self._truths(batch), logits, row_weights(batch, rate), columns)
 
 
 class _OfLogs(LabelledRows):
     """Scores raw logs. A plain category, or a column that is no field, is read as a key, so rare values stay apart."""
 
     def __init__(self, run: Run, source: RawLogs, columns: Sequence[str], keys: Sequence[str], towers: Towers) -> None:
-        require_click_model(run)
+        run.require("click")
         whole = run.encoding.recipe
         derived = {*whole.schema.fields} - {name for group in whole.categories for name in group.fields}
         for name in {*columns} & {*whole.schema.vector_names}:
             raise UsageError(f"'{name}' is a vector, which cannot divide rows into segments. Name another column.")
         self._fields = [name for name in columns if name in derived and name not in keys]
         self._keys = tuple(dict.fromkeys(name for name in (*columns, *keys) if name not in self._fields))
-        self._logs = open_for(run, source.given, recipe_of(run, self._fields), source.reading, self._keys)
+        self._encoder = LogEncoder.of(run, self._fields)
+        self._logs = self._encoder.open(source.given, source.reading, self._keys)
         super().__init__(run, towers)
-        self._encoder, self.seen = LogEncoder(run, self._fields), seen_logs(run, source, self._logs)
+        self.seen = seen_logs(run, source, self._logs)
         self.paths = () if isinstance(source.given, Frame) else tuple(log.source.found for log in self._logs)
 
     def _reader(self, name: str) -> Callable[[Block], pa.Array]:
@@ -155,20 +156,15 @@ class _OfLogs(LabelledRows):
         field = StoredCategory(self.run.encoding, name)
         return lambda block: field(self._encoder.encode(block))
 
-    def _batches(self) -> Generator[Chunk, None, None]:
-        readers, self.drift, kept = {name: self._reader(name) for name in self._fields}, InputDrift(self._encoder), 0
+    def _batches(self) -> Generator[ScoredChunk, None, None]:
+        readers, self.drift = {name: self._reader(name) for name in self._fields}, InputDrift(self._encoder)
         for block, batch in self._encoder.batches(self._logs, self._keys):
             logits = require_finite(self.scorer.logits(batch))
-            self.drift.count(block)
-            self.total, kept = self.total + len(block) + len(block.rejected), kept + len(block)
-            if self.first_reason is None and len(block.rejected):
-                self.first_reason = "{file}, line {line}: {reason}".format_map(block.rejected[:1].to_pylist()[0])
+            self.drift.count(block, batch)
+            self.read.add(block)
             columns = dict(zip(self._keys, block.keys, strict=True)) | {k: read(block) for k, read in readers.items()}
-            yield Chunk(block.rows, self._truths(batch), logits, row_weights(batch), columns)
-        if not self.total:
-            raise DataError(f"There are no rows in {self._logs[0].path}. Check the logs.")
-        if not kept:
-            raise DataError(f"No row could be read. The first: {self.first_reason}.")
+            yield ScoredChunk(block.rows, self._truths(batch), logits, row_weights(batch), columns)
+        self.read.require_some(self._logs)
 
 
 def open_rows(
@@ -187,7 +183,7 @@ def _has_key(run: Run, source: LabelledSource, key: str) -> bool:
     if isinstance(source, StoredSplit):
         return all(key in version.manifest.schema.keys for version in source.versions)
     try:
-        open_for(run, source.given, recipe_of(run), source.reading, [key])
+        LogEncoder.of(run).open(source.given, source.reading, [key])
     except DataError:
         return False
     return True
@@ -195,7 +191,7 @@ def _has_key(run: Run, source: LabelledSource, key: str) -> bool:
 
 def with_keys(run: Run, source: LabelledSource, towers: Towers, columns: Sequence[str] = ()) -> LabelledRows:
     """Like `open_rows`, and the chunks also carry those keys of the run's recipe that the rows have."""
-    require_click_model(run)
+    run.require("click")
     keys = tuple(key for key in run.encoding.recipe.keys if _has_key(run, source, key))
     rows = open_rows(run, source, towers, columns, keys)
     rows.keys = keys

@@ -15,7 +15,7 @@ from ctrmill.formats.features.ranked_lists import number_groups
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.evaluation import comparison
 from ctrmill.train.evaluation.columns import memberships
-from ctrmill.train.evaluation.labelled_rows import Chunk, LabelledRows, open_rows, with_keys
+from ctrmill.train.evaluation.labelled_rows import LabelledRows, ScoredChunk, open_rows, with_keys
 from ctrmill.train.evaluation.sources import LabelledSource, StoredSplit
 from ctrmill.train.inference.input_drift import StoredDrift
 from ctrmill.train.models.esmm import Esmm
@@ -25,7 +25,7 @@ from ctrmill.train.tasks.figures import Codes, Figures
 from ctrmill.train.tasks.gauc import Groups, Numbering
 from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.meter import Meter
-from ctrmill.train.tasks.ranked import Ranked
+from ctrmill.train.tasks.ranked import RankedKind
 
 CHANGE_ROWS = 2_000_000  # on which a run is compared with the one that it started from. They are held in memory
 
@@ -39,10 +39,10 @@ class TaskMeters:
         self.whole, self._divided = make(), {name: (make(), Numbering(pa.large_string())) for name in by}
         self.constant = Meter(self._kind)  # of the model that ignores every field
         meters = self.whole, *(meter for meter, _ in self._divided.values())
-        self._waiting = {meter: hold() for meter in meters if isinstance(kind, Ranked)}
+        self._waiting = {meter: hold() for meter in meters if isinstance(kind, RankedKind)}
         self._group = str(self._kind.fields.schema.group)
 
-    def add(self, chunk: Chunk, task: int, groups: pa.Array | None) -> None:
+    def add(self, chunk: ScoredChunk, task: int, groups: pa.Array | None) -> None:
         """Count a chunk's rows for the model's task of this index. `groups` is the column for GAUC."""
         truths, logits = chunk.truths[:, task], chunk.logits[:, self._kind.place].astype(np.float64)
         counted = ~np.isnan(truths)
@@ -50,10 +50,8 @@ class TaskMeters:
         def include(meter: Meter, rows: Codes, segments: Codes) -> None:
             meter.add(truths[rows], logits[rows], chunk.weights[rows], segments, groups and groups.take(rows))
             if waiting := self._waiting.get(meter):
-                values, own = (
-                    chunk.columns[self._group].take(rows),
-                    (truths[rows], logits[rows, 0], chunk.weights[rows]),
-                )
+                values = chunk.columns[self._group].take(rows)
+                own = truths[rows], logits[rows, 0], chunk.weights[rows]
                 waiting.add(*own, values, segments)
                 alone = np.flatnonzero(pc.equal(values, ""))  # `waiting` drops these, and they are to be counted
                 meter.add_groups(own[0][alone], own[1][alone], own[2][alone], segments[alone], np.full_like(alone, -1))
@@ -87,7 +85,7 @@ def measure(
 ) -> tuple[Evaluation, int, tuple[str, ...]]:
     """Give the run's figures, the number of raw rows that were rejected, and the raw logs that it has seen before."""
     needed = [name for name in (gauc, run.record.fields.schema.group) if name is not None]
-    rows, kept, unkeyed = open_rows(run, source, towers, by, needed), 0, 0
+    rows, unkeyed = open_rows(run, source, towers, by, needed), 0
     model = rows.scorer.model
     with ExitStack() as stack:
         hold = partial(Groups, rows.expected or 0, stack)
@@ -96,7 +94,7 @@ def measure(
             keys = None if gauc is None else chunk.columns[gauc]
             for index, own in enumerate(meters.values()):
                 own.add(chunk, index, keys)
-            kept, unkeyed = kept + len(chunk.numbers), unkeyed + (0 if keys is None else pc.equal(keys, "").true_count)
+            unkeyed += 0 if keys is None else pc.equal(keys, "").true_count
         ranges = {name: own.names.to_pylist() for name, own in rows.ranges.items()}
         tasks = {name: own.figures(ranges) for name, own in meters.items()}
     if unkeyed:
@@ -112,9 +110,8 @@ def measure(
     )
     if not isinstance(source, StoredSplit):
         rows.warn()
-        if rejected := rows.total - kept:
-            terminal.log.warning(f"{rejected:,} of {rows.total:,} rows are left out. One: {rows.first_reason}.")
-        return found, rejected, rows.seen
+        rows.read.warn()
+        return found, rows.read.rejected, rows.seen
     if isinstance(model, Esmm):
         splits = (version.manifest.splits[source.split] for version in source.versions)
         conversions = sum(each.positives[model.conversion] for each in splits if each.rows)

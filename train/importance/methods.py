@@ -14,7 +14,6 @@ from ctrmill.train import report
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.importance import first_layer, gates, permutation
 from ctrmill.train.importance.ranked_model import RankedModel, RankOptions
-from ctrmill.train.inference.scorer import require_click_model
 from ctrmill.train.models import registry
 from ctrmill.train.report.findings import Agreement, Method, Ranking
 from ctrmill.train.runs.run import Run
@@ -33,7 +32,7 @@ REPORT_ROWS = 10_000
 
 
 def _check(run: Run, version: Version, names: Sequence[str], options: RankOptions) -> None:
-    require_click_model(run)
+    run.require("click")
     run.require_labels(version)
     if unknown := [name for name in names if name not in METHODS]:
         raise UsageError(f"There is no method '{unknown[0]}'. The methods are: {', '.join(METHODS)}.")

@@ -14,7 +14,7 @@ from ctrmill.formats.store.versions import Version
 from ctrmill.train import training
 from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
-from ctrmill.train.inference.scorer import BATCH_ROWS, Scorer, require_click_model
+from ctrmill.train.inference.scorer import BATCH_ROWS, Scorer
 from ctrmill.train.models import registry
 from ctrmill.train.runs.plan import choose_settings
 from ctrmill.train.runs.request import TrainRequest
@@ -38,7 +38,7 @@ def _kinds(run: Run) -> tuple[list[str], list[str]]:
 
 def quotas(run: Run, keep: int | None, shares: tuple[float | None, float | None]) -> list[Quota]:
     """Turn `slim`'s flags into groups of fields, each with the number to keep. Raises `UsageError` for bad ones."""
-    require_click_model(run)
+    run.require("click")
     if run.architecture not in registry.BUILT_IN:
         raise UsageError(
             "`slim` must know a model's layers, so it takes only ctrmill's own models. Use `rank`, leave the least "

@@ -16,6 +16,7 @@ from ctrmill.formats.features.block import Block, bincount
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.transforms import Fitted, MinMax, Quantiles, Standard, Transform
 from ctrmill.formats.store.manifest import Manifest
+from ctrmill.train.data.fields import Fields, Ids
 from ctrmill.train.inference.log_encoder import LogEncoder
 from ctrmill.train.report.findings import Coverage
 from ctrmill.train.runs.run import Run
@@ -23,7 +24,7 @@ from ctrmill.train.runs.run import Run
 ALARM = 0.25  # how far a field's share of unseen or of missing values may rise over training's before a warning
 _NAMED = 8
 _DEVIATIONS = 3  # at most a ninth of the training rows can lie so far from their mean
-_ENOUGH_ROWS = 20
+_ENOUGH_ROWS, _UNLIKELY = 20, 0.001
 
 Shares = dict[str, tuple[float, float]]  # by field: in these logs, and in training
 
@@ -138,12 +139,23 @@ class Drift:
             (self.unseen, "new to the model", "Check the columns' order, or train on newer logs"),
             (self.missing, "missing", "Check what writes these columns"),
         ):
-            if risen := _risen(shares):
+            if risen := self._risen(shares):
                 warn(f"{prefix}Many values are {fault}: {', '.join(risen[:_NAMED])}. {fix}.")
 
+    def _risen(self, shares: Shares) -> list[str]:
+        """Describe the shares that have risen. Among a few values, training's rate must make that unlikely too."""
+        counts = self._totals.values
+        return [
+            f"{name} {now:.0%} ({then:.0%} in training)"
+            for name, (now, then) in shares.items()
+            if now > then + ALARM and (counts[name] >= _ENOUGH_ROWS or then ** (now * counts[name]) < _UNLIKELY)
+        ]
 
-def _risen(shares: Shares) -> list[str]:
-    return [f"{name} {now:.0%} ({then:.0%} in training)" for name, (now, then) in shares.items() if now > then + ALARM]
+
+def _ids_by_field(batch: Batch, fields: Fields) -> dict[str, Ids]:
+    """Give the ids of each categorical field. A list's are end to end."""
+    columns = *batch.sparse.T, *(np.asarray(lists.flatten()) for lists in batch.lists)
+    return dict(zip(fields.schema.sparse + fields.schema.lists, columns, strict=True))
 
 
 class InputDrift(Drift):
@@ -153,11 +165,15 @@ class InputDrift(Drift):
         super().__init__(logs.manifest, logs.recipe.transforms, logs.recipe.schema.lists)
         self._logs, self._all_ids = logs, True
 
-    def count(self, block: Block) -> None:
-        logs = self._logs
+    def count(self, block: Block, batch: Batch) -> None:
+        """Count a block, and the `batch` that it was encoded to."""
+        logs, ids = self._logs, _ids_by_field(batch, self._logs.fields)
         self._totals += Totals.of(block, logs.recipe, fitting=False)
         for name in logs.fields.kept(logs.recipe.looked_up):
-            self._unseen[name] += logs.encoder.unseen(block, name)
+            rare = ids[name] == self._trained[name].rare_id
+            if self._trained[name].missing_id == self._trained[name].rare_id:
+                rare &= np.asarray(pc.binary_length(block.values(name)))[block.codes(name)] > 0
+            self._unseen[name] += int(np.count_nonzero(rare))
             self._all_ids = self._all_ids and self._holds_ids(block, name)
         for name, (numbers, transform, fitted) in self._numbers.items():
             numbers.count(block, name, transform, fitted)
@@ -190,11 +206,10 @@ class StoredDrift(Drift):
 
     def count(self, batch: Batch) -> None:
         schema, totals = self._fields.schema, self._totals
-        columns = dict(zip(schema.sparse + schema.lists, (*batch.sparse.T, *batch.lists), strict=True))
-        for name in self._fields.kept(tuple(columns)):
-            ids, field, empty = columns[name], self._trained[name], 0
-            if name in self._lists:
-                ids, empty = np.asarray(pc.list_flatten(ids)), pc.equal(pc.list_value_length(ids), 0).true_count
+        columns, lists = _ids_by_field(batch, self._fields), dict(zip(schema.lists, batch.lists, strict=True))
+        for name in self._fields.categorical:
+            ids, field = columns[name], self._trained[name]
+            empty = pc.equal(pc.list_value_length(lists[name]), 0).true_count if name in lists else 0
             totals.values[name] += len(ids) + empty
             totals.missing[name] += empty + (field.missing_id != field.rare_id) * int(np.sum(ids == field.missing_id))
             if field.rare_id is not None:

@@ -12,26 +12,19 @@ import pyarrow.compute as pc
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError, UsageError
-from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.groups import expand
 from ctrmill.formats.logs.detecting.matching import name_key
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame, collected, is_from
 from ctrmill.formats.logs.opening.log import Log, Reading
-from ctrmill.train.data.parts import blank_rows
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.input_drift import InputDrift
-from ctrmill.train.inference.log_encoder import LogEncoder, recipe_of
-from ctrmill.train.inference.raw_logs import open_for
-from ctrmill.train.inference.results_file import require_apart, write_results
+from ctrmill.train.inference.log_encoder import LogEncoder
+from ctrmill.train.inference.results_file import kept_names, require_apart, write_results
 from ctrmill.train.inference.scorer import Scorer
-from ctrmill.train.models import registry
-from ctrmill.train.runs.run import Run, checkpoint_name
+from ctrmill.train.runs.run import Run
 
 OVERFLOW = "the model's arithmetic overflows on this row: look for a huge number in it"
-KEPT_BYTES = 512 << 20  # of a run that stays loaded for the next call
-
-_last: list[tuple[object, tuple[LogEncoder, Scorer]]] = []
 
 
 def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
@@ -43,7 +36,7 @@ def _expanded(keep: Sequence[str]) -> tuple[str, ...]:
 
 def open_unlabelled(run: Run, given: PathsOrFrame, keep: Sequence[str], reading: Reading) -> list[Log]:
     """Open the logs without their labels. The columns to `keep` become the keys of their blocks."""
-    return open_for(run, given, recipe_of(run), replace(reading, unlabelled=True), _expanded(keep), "--keep")
+    return LogEncoder.of(run).open(given, replace(reading, unlabelled=True), _expanded(keep), "--keep")
 
 
 def kept_places(names: Sequence[str], keep: Sequence[str]) -> list[int]:
@@ -55,42 +48,19 @@ def kept_places(names: Sequence[str], keep: Sequence[str]) -> list[int]:
     return [places[key if key in places else name_key(key)] for key in keys]
 
 
-def kept_names(keys: Sequence[str], own: Sequence[str]) -> list[str]:
-    """Name the kept columns, with `log_` before any whose name is among the outputs' `own`."""
-    kept = [f"log_{key}" if key in own else key for key in keys]
-    if len(set(kept)) < len(kept):
-        raise UsageError(f"--keep gives two columns one name, among {', '.join(kept)}. Keep only one of them.")
-    return kept
-
-
-def _loaded(run: Run, towers: Towers) -> tuple[LogEncoder, Scorer]:
-    """Load a run, or take the last one again if none of its files has changed. A large one is not kept."""
-    folders = (run.at(name) for name in ("encoding", checkpoint_name(run.best.state.step)))
-    held = [(each.path, each.size, each.mtime_ns) for folder in folders for each in files.children(folder)]
-    key = held, run.record, towers.devices, registry.ARCHITECTURES.get(run.architecture)
-    if found := next((loaded for own, loaded in _last if own == key), None):
-        return found
-    _last.clear()
-    found = LogEncoder(run), Scorer.load(run, towers)
-    _last[:] = [(key, found)] if sum(size or 0 for _, size, _ in held) <= KEPT_BYTES else []
-    return found
-
-
 class ScoredLogs:
     """Turns logs into Arrow rows of scores with one run, and counts what became of the rows and their values."""
 
     def __init__(self, run: Run, towers: Towers) -> None:
-        self.encoder, self._scorer = _loaded(run, towers)
+        self.encoder, self._scorer = LogEncoder.of(run), Scorer.load(run, towers)
         self.drift = InputDrift(self.encoder)
         self.rows = self.scored = 0
         self._first_reason: str | None = None
 
     def schema(self, keys: Sequence[str] = ()) -> pa.Schema:
         """The columns: the kept `keys` as text, the model's outputs, and `reason`."""
-        outputs = self._scorer.outputs(self._scorer.logits(blank_rows(self.encoder.fields.schema)))
-        own = {name: pa.float32() if each.dtype.is_floating else pa.string() for name, each in outputs.items()}
-        own["reason"] = pa.string()
-        return pa.schema(dict.fromkeys(kept_names(keys, list(own)), pa.string()) | own)
+        own = self._scorer.output_types | {"reason": pa.string()}
+        return pa.schema(dict.fromkeys(kept_names(keys, own), pa.string()) | own)
 
     def _rows(self, block: Block, batch: Batch, schema: pa.Schema, placed: bool) -> pa.RecordBatch:
         """Put the kept and the rejected rows back in the log's order. A reason is `placed` by its file and line."""
@@ -117,7 +87,7 @@ class ScoredLogs:
         with terminal.progress("Scoring", None) as advance:
             for block, batch in self.encoder.batches(logs, keys):
                 rows = self._rows(block, batch, schema, placed=True)
-                self.drift.count(block)
+                self.drift.count(block, batch)
                 self.rows, self.scored = self.rows + len(rows), self.scored + rows["reason"].null_count
                 self._first_reason = self._first_reason or next(iter(rows["reason"].drop_null()[:1].to_pylist()), None)
                 advance(len(rows), f"{self.rows:,} rows")

@@ -1,7 +1,7 @@
 """Writes the rows that `predict` or `recommend` gives, as CSV or Parquet by the file's ending."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,6 +29,14 @@ def checked_path(out: files.Location, overwrite: bool) -> str:
 def require_apart(path: str, logs: Sequence[Log]) -> None:
     if os.path.realpath(path) in (os.path.realpath(log.path) for log in logs):
         raise UsageError(f"{path} is one of the logs to score. Choose an --out that is not among them.")
+
+
+def kept_names(keys: Sequence[str], own: Collection[str]) -> list[str]:
+    """Name the columns that are kept from the logs, with `log_` before any whose name is among the results' `own`."""
+    kept = [f"log_{key}" if key in own else key for key in keys]
+    if len(set(kept)) < len(kept):
+        raise UsageError(f"--keep gives two columns one name, among {', '.join(kept)}. Keep only one of them.")
+    return kept
 
 
 def write_results(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:

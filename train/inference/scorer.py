@@ -5,44 +5,34 @@ Shapes: B rows, and W logits over all of a model's tasks.
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from ctrmill.formats.core.columns.batch import Batch, rebatch
-from ctrmill.formats.core.errors import DataError, UsageError
+from ctrmill.formats.core.errors import DataError
 from ctrmill.train.data import whole_groups
-from ctrmill.train.data.fields import Fields
+from ctrmill.train.data.fields import Fields, Float32s
 from ctrmill.train.data.order import Order, Position
 from ctrmill.train.data.parts import PartReader, count_rows
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings.tables import Tensors
 from ctrmill.train.engine.network import Network
 from ctrmill.train.models import registry
-from ctrmill.train.models.click import Model
-from ctrmill.train.runs.checkpoints import Stored, settings_of
-from ctrmill.train.runs.run import Run
+from ctrmill.train.runs.checkpoints import Stored
+from ctrmill.train.runs.loaded import load_once
+from ctrmill.train.runs.run import Run, checkpoint_name
 from ctrmill.train.tasks.figures import Figures, Floats
 from ctrmill.train.tasks.kind import Kind
 from ctrmill.train.tasks.meter import Meter
 
 BATCH_ROWS = 8192  # on each host
 
-Logits = NDArray[np.float32]
 
-
-def require_click_model(run: Run) -> None:
-    architecture = settings_of(run).architecture
-    if run.retrieves:
-        raise UsageError(f"{run.folder} is a run of {architecture}, which scores no logs. Use `ctrmill recommend`.")
-    if not issubclass(registry.ARCHITECTURES[architecture], Model):
-        raise UsageError(f"{run.folder} is a run of {architecture}, which scores no logs. Name a click model's run.")
-
-
-def require_finite(logits: Logits) -> Logits:
+def require_finite(logits: Float32s) -> Float32s:
     if not np.isfinite(logits).all():
         raise DataError(
             "The model gives scores that are not finite, and `ctrmill predict` shows for which rows. Rescale very "
@@ -68,19 +58,28 @@ class Scorer:
         self.network, self.model, self.kinds = network, network.model, network.model.task_kinds
 
     @staticmethod
-    def load(run: Run, towers: Towers, fields: Fields | None = None) -> "Scorer":
-        """Load the run's best checkpoint for scoring, sharded as in training. `fields` replaces the run's own."""
-        stored = Stored(run, run.best)
-        build = partial(registry.build, stored.settings, fields or stored.fields)
-        stored.restore(network := Network(build, towers, shard=run.best.sharded, frozen=True))
-        return Scorer(network)
+    def load(run: Run, towers: Towers, fields: Fields | None = None, *, shared: bool = True) -> "Scorer":
+        """Load the run's best checkpoint for scoring, sharded as in training. `fields` replaces the run's own.
 
-    def logits(self, batch: Batch) -> Logits:
+        Other callers may get the same scorer. To change its weights, ask for one that is not `shared`.
+        """
+        fields = fields or run.record.fields
+
+        def load() -> Scorer:
+            stored = Stored(run, run.best)
+            build = partial(registry.build, stored.settings, fields)
+            stored.restore(network := Network(build, towers, shard=run.best.sharded, frozen=True))
+            return Scorer(network)
+
+        key = run.record, fields, towers.devices, registry.ARCHITECTURES.get(run.architecture)
+        return load_once(run.at(checkpoint_name(run.best.state.step)), key, load) if shared else load()
+
+    def logits(self, batch: Batch) -> Float32s:
         """Score any number of rows that are in memory: [B, W]. A row that overflows has logits that are not finite."""
         found = [self.network.logits(self.network.stage(rows)) for rows in rebatch([batch], BATCH_ROWS)]
         return np.concatenate(found) if found else np.empty((0, self.kinds[-1].place.stop), np.float32)
 
-    def stream(self, parts: Sequence[PartReader]) -> Generator[tuple[Batch, Logits], None, None]:
+    def stream(self, parts: Sequence[PartReader]) -> Generator[tuple[Batch, Float32s], None, None]:
         """Yield this host's batches of the parts, each with its logits. Raises `DataError` if any is not finite."""
         hosts = self.network.towers.hosts
         order = Order(
@@ -103,11 +102,17 @@ class Scorer:
         named = [(kind, f"_{kind.task.name}") for kind in self.kinds if self.kinds[1:]]
         return ((kind, kind.outputs(logits[:, kind.place], suffix)) for kind, suffix in [(self.kinds[0], ""), *named])
 
-    def outputs(self, logits: Logits | tf.Tensor) -> Tensors:
+    def outputs(self, logits: Float32s | tf.Tensor) -> Tensors:
         """Turn logits [B, W] into the columns that users get, each [B]. They are `blank` in a row that overflows."""
         finite = tf.reduce_all(tf.abs(logits) <= tf.float32.max, 1)
         found = self.outputs_by_task(tf.convert_to_tensor(logits))
         return {name: tf.where(finite, each, blank(each)) for _, own in found for name, each in own.items()}
+
+    @cached_property
+    def output_types(self) -> dict[str, pa.DataType]:
+        """The type of each of the `outputs`."""
+        outputs = self.outputs(np.empty((0, self.kinds[-1].place.stop), np.float32))
+        return {name: pa.float32() if each.dtype.is_floating else pa.string() for name, each in outputs.items()}
 
     def meters(self, parts: Sequence[PartReader], negative_rate: float = 1.0) -> list[Meter]:
         """Score the parts, and return a filled `Meter` for each task. All hosts must call it, and get equal ones."""

@@ -59,7 +59,7 @@ def each_place(layer: keras.layers.Dense, values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(found, [*tf.unstack(tf.shape(values))[:-1], layer.units])
 
 
-class _Block(keras.layers.Layer):  # type: ignore[misc]
+class _TransformerBlock(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, dim: int, heads: int, dropout: float, name: str) -> None:
         super().__init__(name=name, autocast=False)
         self.attention_norm, self.mlp_norm = norm(dim, "attention_norm"), norm(dim, "mlp_norm")
@@ -90,7 +90,7 @@ class Transformer(keras.layers.Layer):  # type: ignore[misc]
         if dim % heads:
             raise ValueError(f"a transformer's width must be a multiple of its heads, and {dim} is not one of {heads}")
         self.first_norm, self.last_norm = norm(dim, "first_norm"), norm(dim, "last_norm")
-        self.blocks = [_Block(dim, heads, dropout, str(index)) for index in range(blocks)]
+        self.blocks = [_TransformerBlock(dim, heads, dropout, str(index)) for index in range(blocks)]
         self.dropout, self.built = keras.layers.Dropout(dropout), True
 
     def call(self, items: tf.Tensor, present: tf.Tensor) -> tf.Tensor:

@@ -17,7 +17,7 @@ from ctrmill.train.layers import context, naming, stock
 from ctrmill.train.models import probe
 from ctrmill.train.models.click import Model
 from ctrmill.train.tasks.label import Label
-from ctrmill.train.tasks.ranked import Ranked
+from ctrmill.train.tasks.ranked import RankedKind
 
 _FEWER_ROWS = 3
 _RESERVED = "forward arrays row_losses sampled_logits corrects read_counts check_rows named_weights trainable_names"
@@ -64,7 +64,7 @@ def require_tasks(model: Model) -> None:
     if monitor not in (metric.key for metric in (*main.metrics, *Label.metrics) if metric.sign):
         own = " or ".join(metric.key for metric in main.metrics if metric.sign)
         raise UsageError(f"monitor is {monitor}, but '{main.task.name}' is a {main.noun}. Use {own}.")
-    if model.is_listwise and not any(isinstance(kind, Ranked) for kind in model.task_kinds):
+    if model.is_listwise and not any(isinstance(kind, RankedKind) for kind in model.task_kinds):
         raise UsageError(
             'loss = "listwise" needs a 0/1 label or a target whose rows are in groups. Put group = "COLUMN" at the top '
             "of the recipe, and prepare the logs again."

@@ -26,7 +26,7 @@ from ctrmill.train.models.inputs import InputLayout
 from ctrmill.train.models.settings import MAX_DIM, MAX_INIT_RANGE, ClickSettings, ModelSettings
 from ctrmill.train.settings import Precision, TableDevice
 from ctrmill.train.tasks import kinds
-from ctrmill.train.tasks.ranked import Ranked
+from ctrmill.train.tasks.ranked import RankedKind
 from ctrmill.train.tasks.task import Task
 
 
@@ -182,9 +182,9 @@ class Model(BaseModel):
         return arrays
 
     @property
-    def _listwise_tasks(self) -> dict[int, Ranked]:
+    def _listwise_tasks(self) -> dict[int, RankedKind]:
         bound = enumerate(self.task_kinds if self.is_listwise else ())
-        return {at: kind for at, kind in bound if isinstance(kind, Ranked)}
+        return {at: kind for at, kind in bound if isinstance(kind, RankedKind)}
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
         layout, fields = self.input_layout, self.fields

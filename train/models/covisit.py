@@ -9,7 +9,7 @@ Each count has 10 added, so that a chance meeting of two rare items weighs littl
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,32 +19,23 @@ from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.metadata import documents
 from ctrmill.train.data.events import TRAIN, Events, Histories
-from ctrmill.train.data.fields import Ids
-from ctrmill.train.settings import COVISIT, Settings
+from ctrmill.train.data.fields import Float32s, Ids
+from ctrmill.train.settings import COVISIT, Fraction, Settings, within
 
-MAX_SIZE = 1000
-
-Floats = NDArray[np.float32]
-Lists = tuple[Ids, NDArray[np.int32], Floats]  # each item's offset, and all items' neighbours and weights end to end
+Length = Annotated[int, within(1, 1000)]
+Lists = tuple[Ids, NDArray[np.int32], Float32s]  # each item's offset, and all items' neighbours and weights end to end
 
 
 @dataclass(frozen=True, kw_only=True)
 class CovisitSettings(Settings):
-    """It is counted and not trained, so the settings of training have no effect on it."""
+    """The settings of `covisit`. It is counted and not trained, so those of training have no effect on it."""
 
-    window: int = 10  # items at most so many events apart are a pair
-    backward: float = 0.5  # the weight of a pair in reverse order
-    damping: float = 0.5  # how far popular items are held back, from 0 to 1
-    neighbours: int = 200  # that are kept for each item
-    history: int = 10  # how many of a user's latest items are read
-    fading: float = 0.7  # the weight of each of those, as a share of the next one's
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for key in ("window", "neighbours", "history"):
-            self.require(1 <= getattr(self, key) <= MAX_SIZE, key, f"from 1 to {MAX_SIZE}")
-        for key in ("backward", "damping", "fading"):
-            self.require(0 <= getattr(self, key) <= 1, key, "from 0 to 1")
+    window: Length = 10  # items at most so many events apart are a pair
+    backward: Fraction = 0.5  # the weight of a pair in reverse order
+    damping: Fraction = 0.5  # how far popular items are held back, from 0 to 1
+    neighbours: Length = 200  # that are kept for each item
+    history: Length = 10  # how many of a user's latest items are read
+    fading: Fraction = 0.7  # the weight of each of those, as a share of the next one's
 
 
 def covisit_settings(values: Mapping[str, Any]) -> CovisitSettings:
@@ -54,11 +45,11 @@ def covisit_settings(values: Mapping[str, Any]) -> CovisitSettings:
 @in_place_kernel
 def _count(
     events: tuple[Ids, Ids, Ids, Ids],
-    scales: Floats,
+    scales: Float32s,
     window: int,
     backward: float,
     most: int,
-    scratch: tuple[Floats, Ids],
+    scratch: tuple[Float32s, Ids],
     result: Lists,
 ) -> None:
     """Write each item's `most` neighbours, heaviest first. `places` lists the events by item, from `starts` on."""
@@ -81,7 +72,9 @@ def _count(
 
 
 @in_place_kernel
-def _scores(items: Ids, ends: Ids, lists: Lists, fading: Floats, sums: Floats, candidates: Ids, scores: Floats) -> None:
+def _scores(
+    items: Ids, ends: Ids, lists: Lists, fading: Float32s, sums: Float32s, candidates: Ids, scores: Float32s
+) -> None:
     """Add up the neighbours of each history's latest items. `sums` is scratch, all zeros, as long as the catalogue."""
     offsets, found, weights = lists
     for user in range(len(candidates)):
@@ -120,7 +113,7 @@ class Neighbours:
         self._sums, longest = np.zeros(len(table), np.float32), np.diff(offsets).max(initial=0)
         self.width = min(settings.history * longest, len(table))  # the most candidates that a user gets
 
-    def scores(self, histories: Histories) -> tuple[Ids, Floats]:
+    def scores(self, histories: Histories) -> tuple[Ids, Float32s]:
         """Give candidates and their scores, both [B, `width`]. Padding scores -inf. All items must be in the table."""
         shape = len(histories), self.width
         found = np.zeros(shape, np.int64), np.full(shape, -np.inf, np.float32)

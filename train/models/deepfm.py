@@ -15,17 +15,13 @@ from ctrmill.train.layers.features import Features
 from ctrmill.train.layers.interaction import second_order
 from ctrmill.train.models.click import Model
 from ctrmill.train.models.settings import DeepSettings
+from ctrmill.train.settings import Chance
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeepFmSettings(DeepSettings):
-    first_order_dropout: float = 0.0  # on the FM's first-order terms
-    second_order_dropout: float = 0.0  # on its second-order terms
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for key in ("first_order_dropout", "second_order_dropout"):
-            self.require(0 <= getattr(self, key) < 1, key, "at least 0 and below 1")
+    first_order_dropout: Chance = 0.0  # on the FM's first-order terms
+    second_order_dropout: Chance = 0.0  # on its second-order terms
 
 
 class DeepFm(Model):

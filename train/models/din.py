@@ -21,17 +21,13 @@ from ctrmill.train.layers.attention import TargetAttention
 from ctrmill.train.layers.dense import add_field_weight, layer_name
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.click import Model
-from ctrmill.train.models.settings import DeepSettings
+from ctrmill.train.models.settings import DeepSettings, Units
 
 
 @dataclass(frozen=True, kw_only=True)
 class DinSettings(DeepSettings):
-    attention_units: tuple[int, ...] = (32,)  # the hidden layers of the network that weighs a list's items
+    attention_units: Units = (32,)  # the hidden layers of the network that weighs a list's items
     pooling: Literal["attention", "softmax", "mean"] = "attention"  # "mean" is the same model without attention
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_units("attention_units")
 
 
 def candidates(fields: Fields) -> dict[str, str]:

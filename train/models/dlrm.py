@@ -17,18 +17,14 @@ from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.layers.features import Features
 from ctrmill.train.layers.interaction import dot_products
 from ctrmill.train.models.click import Model
-from ctrmill.train.models.settings import CrossSettings
+from ctrmill.train.models.settings import CrossSettings, OptionalUnits
 
 
 @dataclass(frozen=True, kw_only=True)
 class DlrmSettings(CrossSettings):
-    bottom_units: tuple[int, ...] = (64,)  # the layers over the numbers, before a last one of `embedding_dim`
+    bottom_units: OptionalUnits = (64,)  # the layers over the numbers, before a last one of `embedding_dim`
     interaction: Literal["dot", "cross"] = "dot"  # the dot product of each pair of fields, or cross layers
     cross_rank: int | None = 64
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_units("bottom_units", 0)
 
 
 class Dlrm(Model):

@@ -16,22 +16,19 @@ from ctrmill.train.layers.dense import FieldDense
 from ctrmill.train.layers.features import Features
 from ctrmill.train.layers.interaction import BilinearFusion
 from ctrmill.train.models.click import Model
-from ctrmill.train.models.settings import DeepSettings
+from ctrmill.train.models.settings import DeepSettings, Layers, OptionalUnits, Units
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinalMlpSettings(DeepSettings):
-    second_hidden_units: tuple[int, ...] = (400,)  # the second stream; `hidden_units` are the first
+    second_hidden_units: Units = (400,)  # the second stream; `hidden_units` are the first
     first_gate_fields: tuple[str, ...] = ()  # what the first stream's gate reads, such as the user's fields
     second_gate_fields: tuple[str, ...] = ()  # and the second's, such as the item's. With none, it is learned
-    gate_units: tuple[int, ...] = (64,)  # a gate's hidden layers
-    fusion_heads: int = 1  # the pieces that are fused apart; it divides both streams' last sizes
+    gate_units: OptionalUnits = (64,)  # a gate's hidden layers
+    fusion_heads: Layers = 1  # the pieces that are fused apart; it divides both streams' last sizes
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_units("second_hidden_units")
-        self.require_units("gate_units", 0)
-        self.require_counts("fusion_heads")
         sizes = self.hidden_units[-1], self.second_hidden_units[-1]
         divides = not any(size % self.fusion_heads for size in sizes)
         self.require(divides, "fusion_heads", f"a divisor of both streams' last sizes, {sizes[0]} and {sizes[1]}")

@@ -11,15 +11,12 @@ from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.experts import ExpertGate
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
+from ctrmill.train.models.settings import Layers
 
 
 @dataclass(frozen=True, kw_only=True)
 class MmoeSettings(MultiTaskSettings):
-    experts: int = 4  # how many the tasks share
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_counts("experts")
+    experts: Layers = 4  # how many the tasks share
 
 
 class Mmoe(MultiTaskModel):

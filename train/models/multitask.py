@@ -9,7 +9,7 @@ from ctrmill.formats.core.errors import UsageError
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.dense import layer_name
 from ctrmill.train.models.click import Model
-from ctrmill.train.models.settings import DeepSettings
+from ctrmill.train.models.settings import DeepSettings, OptionalUnits
 from ctrmill.train.tasks.kinds import predictable
 from ctrmill.train.tasks.task import Task
 
@@ -19,19 +19,18 @@ class MultiTaskSettings(DeepSettings):
     """The settings that `shared-bottom`, `mmoe` and `ple` share."""
 
     hidden_units: tuple[int, ...] = (128, 64)  # of an expert, or of the shared bottom
-    head_units: tuple[int, ...] = (32,)  # of each task's own layers, which the papers call its tower
+    head_units: OptionalUnits = (32,)  # of each task's own layers, which the papers call its tower
     tasks: tuple[str, ...] = ()  # none: every label and target. The first is the main one, unless `label` names it
     task_weights: dict[str, float] = field(default_factory=dict)  # multiply the tasks' losses; 1 where left out
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_units("head_units", 0)
         self.require(all(0 <= weight <= 1e30 for weight in self.task_weights.values()), "task_weights", "0 or more")
 
 
 class MultiTaskModel(Model):
     def __init__(self, settings: MultiTaskSettings, fields: Fields, more_inputs: int = 0) -> None:
-        """Each head takes the last of `hidden_units`, and `more_inputs` besides."""
+        """Pick the tasks and make their heads. Each takes the last of `hidden_units`, and `more_inputs` besides."""
         super().__init__(settings, fields)
         names = settings.tasks or predictable(fields)
         if strays := [name for name in (settings.label, *settings.task_weights) if name not in (None, *names)]:

@@ -11,7 +11,7 @@ its input, and the next as its answer. C is the number of candidates, which all 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import keras
 import numpy as np
@@ -25,14 +25,13 @@ from ctrmill.train.data.catalogue import Catalogue
 from ctrmill.train.data.events import TRAIN, Events, require_events
 from ctrmill.train.data.fields import Fields, IdRanges, Ids
 from ctrmill.train.data.order import Share
-from ctrmill.train.data.sides import Side
+from ctrmill.train.data.sides import EventSide
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import context
 from ctrmill.train.layers.transformer import dense, each_place
 from ctrmill.train.models.base import BaseModel
-from ctrmill.train.settings import Settings
+from ctrmill.train.settings import Chance, Settings, Size, within
 
-MAX_SIZE, MAX_NEGATIVES = 1024, 1 << 16
 USER_SCALE = 10  # brings the user's embeddings, which start small, near the size of a normalised history
 ITEMS, USERS, CANDIDATES = "items.steps", "users.steps", "candidates.shared"
 
@@ -43,20 +42,17 @@ class NextItemSettings(Settings):
 
     monitor: str = "ndcg@10"  # or hr@10, or mrr@10
     validations_per_epoch: int = 1  # each ranks the whole catalogue
-    embedding_dim: int = 64  # the width of the users' and the items' vectors
-    history: int = 50  # how many of a user's latest items the model reads
-    dropout: float = 0.3  # on the history's items, and after each layer
-    temperature: float = 0.08  # a score is the cosine over this. A higher one guards against overfitting
-    negatives: int = 2048  # items drawn for each step's softmax. A catalogue of up to twice as many is used whole
-    id_dropout: float = 0.2  # where items have fields, the chance that a step hides an item's id
+    embedding_dim: Size = 64  # the width of the users' and the items' vectors
+    history: Size = 50  # how many of a user's latest items the model reads
+    dropout: Chance = 0.3  # on the history's items, and after each layer
+    # a score is the cosine over this. A higher one guards against overfitting
+    temperature: Annotated[float, within(0.001, 1)] = 0.08
+    # items drawn for each step's softmax. A catalogue of up to twice as many is used whole
+    negatives: Annotated[int, within(1, 1 << 16)] = 2048
+    id_dropout: Chance = 0.2  # where items have fields, the chance that a step hides an item's id
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key, most in (("embedding_dim", MAX_SIZE), ("history", MAX_SIZE), ("negatives", MAX_NEGATIVES)):
-            self.require(1 <= getattr(self, key) <= most, key, f"from 1 to {most}")
-        for key in ("dropout", "id_dropout"):
-            self.require(0 <= getattr(self, key) < 1, key, "at least 0 and below 1")
-        self.require(0.001 <= self.temperature <= 1, "temperature", "from 0.001 to 1")
         self.require(self.monitor in ("ndcg@10", "hr@10", "mrr@10"), "monitor", "ndcg@10, hr@10 or mrr@10")
 
 
@@ -145,7 +141,7 @@ class NextItemModel(BaseModel):
         return found | {"numbers.steps": items[:, 1:], "numbers.shared": candidates, "corrections.shared": corrections}
 
     @staticmethod
-    def inputs(catalogue: Catalogue, items: Ids, owners: Ids, side: Side, users: Ids, candidates: Ids) -> Arrays:
+    def inputs(catalogue: Catalogue, items: Ids, owners: Ids, side: EventSide, users: Ids, candidates: Ids) -> Arrays:
         """Make the arrays for rows of `items` with their `owners`, [B, L + 1], and rows of the users' side, [B, L]."""
         found: Arrays = {"owners.steps": owners}
         for name, own, rows in (

@@ -7,6 +7,7 @@ With one level, this is the paper's CGC. Tang et al., Progressive Layered Extrac
 
 from dataclasses import dataclass
 from itertools import chain
+from typing import Annotated
 
 import tensorflow as tf
 
@@ -14,18 +15,15 @@ from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.experts import ExpertGate
 from ctrmill.train.layers.features import Features
 from ctrmill.train.models.multitask import MultiTaskModel, MultiTaskSettings
+from ctrmill.train.models.settings import Layers
+from ctrmill.train.settings import within
 
 
 @dataclass(frozen=True, kw_only=True)
 class PleSettings(MultiTaskSettings):
-    levels: int = 2  # of experts and gates
-    shared_experts: int = 2  # in each level
-    task_experts: int = 1  # of each task, in each level
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_counts("shared_experts", "task_experts")
-        self.require(1 <= self.levels <= 8, "levels", "from 1 to 8")
+    levels: Annotated[int, within(1, 8)] = 2  # of experts and gates
+    shared_experts: Layers = 2  # in each level
+    task_experts: Layers = 1  # of each task, in each level
 
 
 class Ple(MultiTaskModel):

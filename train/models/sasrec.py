@@ -10,17 +10,16 @@ import tensorflow as tf
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers.transformer import Transformer
 from ctrmill.train.models.next_item import NextItemModel, NextItemSettings
-from ctrmill.train.models.settings import MAX_LAYERS
+from ctrmill.train.models.settings import Layers
 
 
 @dataclass(frozen=True, kw_only=True)
 class SasRecSettings(NextItemSettings):
-    blocks: int = 2  # of the transformer
+    blocks: Layers = 2  # of the transformer
     heads: int = 2  # of each block's attention
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(1 <= self.blocks <= MAX_LAYERS, "blocks", f"from 1 to {MAX_LAYERS}")
         self.require(self.heads > 0 and self.embedding_dim % self.heads == 0, "heads", "a divisor of embedding_dim")
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.core.metadata.documents import omit_default
@@ -10,30 +10,33 @@ from ctrmill.train.data.fields import Fields
 from ctrmill.train.layers import context
 from ctrmill.train.layers.dense import Mlp, Owners
 from ctrmill.train.layers.interaction import CrossNetwork
-from ctrmill.train.settings import Precision, Settings
+from ctrmill.train.settings import Limit, Positive, Precision, Settings, Size, within
 from ctrmill.train.tasks.task import TargetLoss
 
 MAX_DIM, MAX_LAYERS, MAX_UNITS, MAX_INIT_RANGE = 1024, 64, 16_384, 1000
+
+
+def _units(least: int) -> Limit:
+    rule = f"{least} to {MAX_LAYERS} sizes, each from 1 to {MAX_UNITS}"
+    return Limit(rule, lambda units: least <= len(units) <= MAX_LAYERS and all(1 <= n <= MAX_UNITS for n in units))
+
+
+Units = Annotated[tuple[int, ...], _units(1)]  # the sizes of some layers
+OptionalUnits = Annotated[tuple[int, ...], _units(0)]
+Layers = Annotated[int, within(1, MAX_LAYERS)]  # a number of layers or of experts
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClickSettings(Settings):
     label: str | None = None  # the label or target to predict; unset: the first label, or else the first target
     target_loss: TargetLoss | dict[str, TargetLoss] = "squared"  # one for all targets, or by target
-    huber_delta: float = 1.0  # the error, in standard deviations, past which Huber's loss grows linearly
-    number_knots: int | None = omit_default(None)  # numbers also get embeddings, between up to so many quantiles
+    huber_delta: Positive = 1.0  # the error, in standard deviations, past which Huber's loss grows linearly
+    # numbers also get embeddings, between up to so many quantiles
+    number_knots: Annotated[int, within(5, 256)] | None = omit_default(None)
     # a category seen n times is replaced by the rare id with a chance of this / (this + n), which trains that id
-    rare_prior: float = omit_default(0.0)
+    rare_prior: Annotated[float, within(0, 1000)] = omit_default(0.0)
     # "listwise" adds a softmax over each group to the rows' own loss. It needs a `group` in the recipe
     loss: Literal["pointwise", "listwise"] = omit_default("pointwise")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require(0 < self.huber_delta <= 1e30, "huber_delta", "above 0 and at most 1e30")
-        self.require(
-            5 <= (5 if self.number_knots is None else self.number_knots) <= 256, "number_knots", "from 5 to 256"
-        )
-        self.require(0 <= self.rare_prior <= 1000, "rare_prior", "from 0 to 1000")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +47,17 @@ class ModelSettings(ClickSettings):
     take them, their types are checked, and the run stores them.
     """
 
-    embedding_dim: int = 16  # the width of embeddings, up to 1,024
+    embedding_dim: Size = 16  # the width of embeddings, up to 1,024
     embedding_dims: dict[str, int] = field(default_factory=dict)  # widths by field, such as `{user = 32}`
     # other fields' widths: this × ids^¼, rounded up to a multiple of 4, at most `embedding_dim`
-    embedding_dim_factor: float | None = None
+    embedding_dim_factor: Positive | None = None
     init_range: float = 0.01  # embeddings start uniform within ± this
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(1 <= self.embedding_dim <= MAX_DIM, "embedding_dim", f"from 1 to {MAX_DIM}")
         self.require(0 < self.init_range <= MAX_INIT_RANGE, "init_range", f"above 0 and at most {MAX_INIT_RANGE}")
         in_range = all(1 <= dim <= MAX_DIM for dim in self.embedding_dims.values())
         self.require(in_range, "embedding_dims", f"from 1 to {MAX_DIM} for each field")
-        self.require_positive("embedding_dim_factor")
 
     def dims(self, fields: Fields) -> dict[str, int]:
         """The width of each categorical field's embeddings. Fields that share their ids have one width."""
@@ -78,7 +79,7 @@ class ModelSettings(ClickSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSettings(ModelSettings):
-    hidden_units: tuple[int, ...] = (400, 400, 400)  # the sizes of the hidden layers
+    hidden_units: Units = (400, 400, 400)  # the sizes of the hidden layers
     dropout: float | tuple[float, ...] = 0.0  # after each hidden layer: one rate for all, or one each
     batch_norm: bool = False  # after each hidden layer, with statistics over the whole batch
     layer_norm: bool = omit_default(False)  # the same, with each row's own statistics; `batch_norm` replaces it
@@ -87,19 +88,8 @@ class DeepSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_units("hidden_units")
         self.require(len(self.dropouts) == len(self.hidden_units), "dropout", "one rate, or one for each hidden layer")
         self.require(all(0 <= rate < 1 for rate in self.dropouts), "dropout", "at least 0 and below 1")
-
-    def require_units(self, key: str, least: int = 1) -> None:
-        units = getattr(self, key)
-        sizes_fit = least <= len(units) <= MAX_LAYERS and all(1 <= size <= MAX_UNITS for size in units)
-        self.require(sizes_fit, key, f"{least} to {MAX_LAYERS} sizes, each from 1 to {MAX_UNITS}")
-
-    def require_counts(self, *keys: str) -> None:
-        """Refuse a number of layers or of experts that is under 1 or over `MAX_LAYERS`."""
-        for key in keys:
-            self.require(1 <= getattr(self, key) <= MAX_LAYERS, key, f"from 1 to {MAX_LAYERS}")
 
     @property
     def dropouts(self) -> tuple[float, ...]:
@@ -123,15 +113,9 @@ class DeepSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossSettings(DeepSettings):
-    cross_layers: int = 3  # how many
-    cross_rank: int | None = None  # each layer's matrix is the product of two this thin; unset: full matrices
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_counts("cross_layers")
-        self.require(
-            self.cross_rank is None or 1 <= self.cross_rank <= MAX_UNITS, "cross_rank", f"from 1 to {MAX_UNITS}"
-        )
+    cross_layers: Layers = 3  # how many
+    # each layer's matrix is the product of two this thin; unset: full matrices
+    cross_rank: Annotated[int, within(1, MAX_UNITS)] | None = None
 
     def cross_network(self, columns: Owners) -> CrossNetwork:
         return CrossNetwork(columns, self.cross_layers, self.cross_rank, self.product_type)

@@ -8,7 +8,7 @@ pick out the pairs: none across sequences, and less with distance. C = S + 2 × 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -22,14 +22,12 @@ from ctrmill.train.data.fields import Fields
 from ctrmill.train.embeddings.tables import Arrays, TableSpec, Tensors
 from ctrmill.train.layers import context
 from ctrmill.train.models.base import BaseModel
-from ctrmill.train.settings import Optimizer, Settings
-
-MAX_SIZE = 1024
+from ctrmill.train.settings import Chance, Count, Optimizer, Settings, Size, within
 
 
 @dataclass(frozen=True, kw_only=True)
 class Word2VecSettings(Settings):
-    """`batch_size` and `shuffle_buffer` count words."""
+    """The settings of `word2vec`. `batch_size` and `shuffle_buffer` count words."""
 
     batch_size: int = 4096  # words a step
     shuffle_buffer: int = 1 << 20  # words
@@ -39,21 +37,16 @@ class Word2VecSettings(Settings):
     compile: bool | None = True  # the step, with XLA; it is faster on CPUs too
     validations_per_epoch: int = 1  # there is nothing to validate, so this only paces checkpoints
 
-    embedding_dim: int = 128  # the width of the vectors
-    window: int = 5  # words on each side
-    negatives: int = 5  # for each pair: what the shared ones weigh together
-    subsample: float = 0.001  # words with a larger share of the text are thinned out; 0 keeps all
-    power: float = 0.75  # negatives are drawn by their counts to this power
-    segment: int = 16  # words that share their negatives
-    shared_negatives: int = 32  # how many are drawn for each segment
+    embedding_dim: Size = 128  # the width of the vectors
+    window: Size = 5  # words on each side
+    negatives: Count = 5  # for each pair: what the shared ones weigh together
+    subsample: Chance = 0.001  # words with a larger share of the text are thinned out; 0 keeps all
+    power: Annotated[float, within(-2, 2)] = 0.75  # negatives are drawn by their counts to this power
+    segment: Size = 16  # words that share their negatives
+    shared_negatives: Size = 32  # how many are drawn for each segment
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("negatives")
-        for key in ("embedding_dim", "window", "segment", "shared_negatives"):
-            self.require(1 <= getattr(self, key) <= MAX_SIZE, key, f"from 1 to {MAX_SIZE}")
-        self.require(0 <= self.subsample < 1, "subsample", "a share of the text, from 0 to below 1")
-        self.require(abs(self.power) <= 2, "power", "from -2 to 2")
         self.require(self.batch_size % self.segment == 0, "batch_size", f"a multiple of segment ({self.segment})")
 
 

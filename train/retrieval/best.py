@@ -5,12 +5,11 @@ from numpy.typing import NDArray
 
 from ctrmill.formats.core.compute.kernels import in_place_kernel, inlined
 from ctrmill.train.data.events import Histories
-from ctrmill.train.data.fields import Ids
+from ctrmill.train.data.fields import Float32s, Ids
 
 TILE_SCORES = 1 << 19  # that are offered at once. So many stay in the processor's cache
 _BLOCK = 128
 
-Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 
@@ -25,7 +24,7 @@ def _has_seen(seen: Ids, low: int, high: int, item: int) -> bool:
 
 
 @inlined
-def _reaches(scores: Floats, least: np.float32) -> bool:
+def _reaches(scores: Float32s, least: np.float32) -> bool:
     """Whether any score is at least `least`. With no early exit, it compiles to vector instructions."""
     found = False
     for at in range(len(scores)):
@@ -34,7 +33,7 @@ def _reaches(scores: Floats, least: np.float32) -> bool:
 
 
 @inlined
-def _insert(items: Ids, scores: Floats, item: int, score: np.float32) -> None:
+def _insert(items: Ids, scores: Float32s, item: int, score: np.float32) -> None:
     at = len(items)
     while at and (scores[at - 1], -items[at - 1]) < (score, -item):
         if at < len(items):
@@ -46,7 +45,7 @@ def _insert(items: Ids, scores: Floats, item: int, score: np.float32) -> None:
 
 @in_place_kernel
 def _offer(
-    users: Ids, candidates: Ids, offered: Floats, allowed: Mask, seen: Ids, offsets: Ids, items: Ids, scores: Floats
+    users: Ids, candidates: Ids, offered: Float32s, allowed: Mask, seen: Ids, offsets: Ids, items: Ids, scores: Float32s
 ) -> None:
     for row, user in enumerate(users):
         own = candidates[row % len(candidates)]
@@ -61,7 +60,7 @@ def _offer(
 
 
 @in_place_kernel
-def _fill(order: Ids, values: Floats, taken: Mask, seen: Ids, offsets: Ids, items: Ids, scores: Floats) -> None:
+def _fill(order: Ids, values: Float32s, taken: Mask, seen: Ids, offsets: Ids, items: Ids, scores: Float32s) -> None:
     for user in range(len(items)):
         if items[user, -1] >= 0:
             continue
@@ -79,7 +78,7 @@ def _fill(order: Ids, values: Floats, taken: Mask, seen: Ids, offsets: Ids, item
 
 
 class Best:
-    """`items` and `scores`, both [B, top], best first. An empty place has the item -1."""
+    """Holds B users' lists as `items` and `scores`, both [B, top], best first. An empty place has the item -1."""
 
     def __init__(self, histories: Histories, top: int, allowed: Mask, include_seen: bool) -> None:
         self.items = np.full((len(histories), top), -1)
@@ -89,13 +88,13 @@ class Best:
         self._seen = np.sort(owners * len(allowed) + histories.items) % len(allowed)
         self.seen_counts = np.diff(self._offsets)
 
-    def offer(self, users: Ids, candidates: Ids, scores: Floats) -> None:
+    def offer(self, users: Ids, candidates: Ids, scores: Float32s) -> None:
         """Offer `candidates`, [users or 1, N], with `scores`, [users, N]. No user may be offered an item twice."""
         _offer(users, candidates, scores, self._allowed, self._seen, self._offsets, self.items, self.scores)
 
     def clear(self, users: Ids) -> None:
         self.items[users], self.scores[users] = -1, -np.inf
 
-    def fill(self, order: Ids, scores: Floats) -> None:
+    def fill(self, order: Ids, scores: Float32s) -> None:
         """Fill the empty places with items in this `order`. Their `scores`, by item, are capped, so lists fall."""
         _fill(order, scores, np.zeros(len(scores), bool), self._seen, self._offsets, self.items, self.scores)

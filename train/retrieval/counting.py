@@ -9,12 +9,12 @@ from ctrmill.formats.store import leases
 from ctrmill.train.data.events import Events, require_events, stored_events
 from ctrmill.train.data.fields import Fields
 from ctrmill.train.data.order import Position
-from ctrmill.train.engine.state import State
+from ctrmill.train.engine.state import TrainingState
 from ctrmill.train.models.covisit import CovisitSettings, Neighbours, count_neighbours, covisit_settings
 from ctrmill.train.retrieval import measuring
 from ctrmill.train.retrieval.retriever import CATALOGUE, NEIGHBOURS, CovisitRetriever, write_table
 from ctrmill.train.runs.request import TrainRequest, window
-from ctrmill.train.runs.run import Checkpoint, Data, Record, Run, claim
+from ctrmill.train.runs.run import Checkpoint, Run, RunRecord, claim
 from ctrmill.train.settings import COVISIT, Settings
 
 _OF_TRAINING = {each.name for each in fields(Settings)} - {"architecture", "monitor"}
@@ -36,21 +36,15 @@ def count(request: TrainRequest) -> Run:
         if not events.catalogue.counts.any():
             raise DataError(f"{versions[-1].path} has no training rows. Prepare it with another --split.")
         table = count_neighbours(events, settings)
-        valid = measuring.validate(CovisitRetriever(Neighbours(table, settings), events.catalogue), events)
-        state = State(step=1, position=Position(1, progress=1.0), valid=valid)
+        valid = measuring.validate(CovisitRetriever(events.catalogue, Neighbours(table, settings)), events)
+        state = TrainingState(step=1, position=Position(1, progress=1.0), valid=valid)
         saved = Checkpoint(state=state, now=(0, 0), arrays=(), tables={})
-        record = Record(
-            settings={key: value for key, value in asdict(settings).items() if key not in _OF_TRAINING},
-            fields=described,
-            data=tuple(Data(version.manifest.id, version.path) for version in versions),
-            seen=tuple(dict.fromkeys(log for version in versions for log in version.manifest.inputs)),
-        )
-        run = Run(folder, record)
-        run.clear()
-        run.create(versions[-1])
+        own = {key: value for key, value in asdict(settings).items() if key not in _OF_TRAINING}
+        run = Run(folder, RunRecord.new(own, described, versions, None))
+        run.create(versions[-1], overwrite=True)
         run.protect_data()
         write_table(run, CATALOGUE, events.catalogue.table)
         write_table(run, NEIGHBOURS, table)
-        run.record = replace(record, last=saved, best=saved)
+        run.record = replace(run.record, last=saved, best=saved)
         run.commit()
     return run

@@ -5,16 +5,14 @@ vectors.parquet, for an index of the user's own.
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from ctrmill.formats.core.errors import DataError
-from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.core.storage.publisher import new_folder
-from ctrmill.train.inference.export.origin import ORIGIN, Checked, Exports, Origin
+from ctrmill.train.inference.export.origin import Checked, Exports, Origin
 from ctrmill.train.retrieval import retriever
 from ctrmill.train.retrieval.logs import EventReader
 from ctrmill.train.runs.run import RECORD, Run
@@ -24,11 +22,8 @@ CHECKED_USERS = 200
 
 def export(run: Run, out: files.Location) -> tuple[str, Origin]:
     """Save the run's best model, check it against the run, and publish it under `out`. Gives its folder and record."""
-    exports = Exports(files.absolute(out))
-    folder = exports.at(exports.next_number())
-    exports.require_format("retriever")
-    files.warn_of_leftovers(folder)
-    reader, model = EventReader(run), retriever.of_run(run)
+    folder = Exports(files.absolute(out)).next_folder("retriever")
+    reader, model = EventReader(run), retriever.load(run)
     with new_folder(folder, last=RECORD) as staged:
         copy = Run(WorkingCopy(staged), replace(run.record, last=None, best=None, scheduled=None))
         copy.create(run.encoding)
@@ -36,17 +31,8 @@ def export(run: Run, out: files.Location) -> tuple[str, Origin]:
         copy.record = replace(copy.record, last=model.save(copy, run.best))
         copy.commit()
         users = reader.made_up(model.catalogue, CHECKED_USERS)
-        before, after = (each.best(users, 10).scores for each in (model, retriever.of_run(copy)))
+        before, after = (each.best(users, 10).scores for each in (model, retriever.load(copy)))
         if not np.allclose(before, after, 1e-4, 1e-4):
             raise DataError(f"The export of {run.folder} gives other scores than the run, so nothing was published.")
-        origin = Origin(
-            run=run.name,
-            step=run.best.state.step,
-            datasets=tuple(data.id for data in run.record.data),
-            inputs={name: name for name in reader.user_columns},
-            checked=Checked(len(users), 0, float(np.abs(np.nan_to_num(before) - np.nan_to_num(after)).max())),
-            format="retriever",
-            bytes=sum(path.stat().st_size for path in Path(staged).rglob("*") if path.is_file()),
-        )
-        documents.write_json(files.join(staged, ORIGIN), origin)
-    return folder, origin
+        checked = Checked(len(users), 0, float(np.abs(np.nan_to_num(before) - np.nan_to_num(after)).max()))
+        return folder, Origin.write(staged, run, "retriever", {name: name for name in reader.user_columns}, checked)

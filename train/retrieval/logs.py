@@ -3,18 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features.block import Block
-from ctrmill.formats.features.encoder import Encoder
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs.applying.blocks import to_block
 from ctrmill.formats.logs.applying.inspection import open_logs
 from ctrmill.formats.logs.opening.frames import PathsOrFrame
@@ -25,31 +21,24 @@ from ctrmill.train.data import sides
 from ctrmill.train.data.catalogue import Catalogue, ItemRows
 from ctrmill.train.data.events import Histories
 from ctrmill.train.data.fields import Ids
-from ctrmill.train.inference.raw_logs import open_for
+from ctrmill.train.inference.log_encoder import LogEncoder, RowCounts
 from ctrmill.train.runs.run import Run
 
 
 class EventReader:
-    """Logs must have the user's fields. The item's other fields are read if all are there, to describe new items."""
+    """Reads events or items from raw logs. The user's fields are required, and the item's are read if all are there."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._fields, self.recipe = run, run.record.fields, replace(run.encoding.recipe, time=None)
         self.user, self.item, self.time = self.recipe.keys[:3]
-        self.user_columns = self._only((self.item, *self._fields.user_fields)).inputs
-        self.user_columns = tuple(name for name in self.user_columns if name != self.item)
-        self.rows = self.rejected = 0
+        self._of_users = self._only((self.item, *self._fields.user_fields))
+        self.user_columns = tuple(name for name in self._of_users.inputs if name != self.item)
+        self._logs, self.read = LogEncoder(run, self.recipe), RowCounts()  # of the last logs
         self.item_logs: list[Log] = []  # that `items` has read
         self.lacking: str | None = None  # why the last logs gave no fields of items
 
     def _only(self, fields: Sequence[str]) -> Recipe:
         return replace(self.recipe, sequences=None).for_scoring(fields)
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        manifest = self._run.encoding.manifest
-        return Encoder(
-            self.recipe, manifest.statistics, manifest.fields, read_vocabulary(self._run.encoding.vocabulary)
-        )
 
     def parsed(self, rows: RawRows, recipe: Recipe | None = None) -> tuple[Block, dict[str, pa.Array]]:
         """Parse rows, in which a column that is absent is empty. Gives their block, and both sides' columns."""
@@ -58,37 +47,31 @@ class EventReader:
         block, fields = to_block(rows, recipe or replace(self.recipe, sequences=None)), self._fields
         if not fields.names[1:]:
             return block, {}
-        batch = self._encoder.encode(block)
+        batch = self._logs.encoder.encode(block)
         found = sides.columns(batch, fields.schema, fields.user_fields, "user")
         return block, found | ({} if self.lacking else sides.columns(batch, fields.schema, fields.item_fields, "item"))
 
     def _tables(self, logs: Sequence[Log], recipe: Recipe | None) -> Iterator[tuple[Block, dict[str, pa.Array]]]:
-        self.rows, self.rejected, first = 0, 0, None
+        self.read = RowCounts()
         for log in logs:
-            for rows in read_raw(Piece(log, first_row=self.rows)):
+            for rows in read_raw(Piece(log, first_row=self.read.rows)):
                 block, own = self.parsed(rows, recipe)
-                self.rows, self.rejected = (
-                    self.rows + len(block) + len(block.rejected),
-                    self.rejected + len(block.rejected),
-                )
-                for row in () if first else block.rejected[:1].to_pylist():
-                    first = "{file}, line {line}: {reason}".format_map(row)
+                self.read.add(block)
                 if len(block):
                     yield block, own
-        if self.rows == self.rejected:
-            raise DataError(f"No row could be read. The first: {first}." if first else f"{logs[0].path} has no rows.")
-        if first:
-            terminal.log.warning(f"{self.rejected:,} of {self.rows:,} rows are left out. One: {first}.")
+        self.read.require_some(logs)
+        self.read.warn()
 
     def open(self, given: PathsOrFrame, reading: Reading) -> list[Log]:
+        """Open logs of events. If they lack the item's other fields, `lacking` then says why."""
         keys, self.lacking = self.recipe.keys[:3], None
         try:
-            return open_for(self._run, given, self._only(self._fields.names), reading, keys)
+            return LogEncoder(self._run, self._only(self._fields.names)).open(given, reading, keys)
         except DataError as error:
             if not self._fields.item_fields[1:]:
                 raise
-            self.lacking, recipe = str(error), self._only((self.item, *self._fields.user_fields))
-            return open_for(self._run, given, replace(recipe, columns=()), reading, keys)
+            self.lacking = str(error)
+            return LogEncoder(self._run, replace(self._of_users, columns=())).open(given, reading, keys)
 
     def events(self, logs: Sequence[Log]) -> Iterator[pa.Table]:
         """Yield `user`, `item`, `time`, `spelled`, `row`, and the columns of both sides."""
@@ -117,7 +100,7 @@ class EventReader:
         block, own = self.parsed(RawRows.of_columns({self.time: pa.array([""]), **user}))
         if len(block.rejected):
             raise DataError(f"{block.rejected['reason'][0]}.")
-        side = sides.Side(pa.table({"row": [0]} | own), "user")
+        side = sides.EventSide(pa.table({"row": [0]} | own), "user")
         return Histories(items, offsets, side, np.zeros(len(offsets) - 1, np.int64))
 
     def made_up(self, catalogue: Catalogue, users: int) -> Histories:

@@ -1,7 +1,7 @@
 """Measures retrieval models on held-out events, against all items, beside popularity or beside one another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -67,20 +67,19 @@ class Cases:
 
     @staticmethod
     def open(run: Run, source: LabelledSource, towers: int | None, device: Device) -> "Cases":
-        """All events of raw logs count as held out, so each user's last is a case."""
-        model, catalogue = retriever.load(run, towers, device)
-        reader = EventReader(run)
+        """Load the run, and read the events. In raw logs all count as held out, so each user's last is a case."""
+        model, reader = retriever.load(run, towers, device), EventReader(run)
         if isinstance(source, StoredSplit):
             split, seen = SPLITS.index(source.split), source.seen_by(run)
             with leases.in_use(*(version.path for version in source.versions)):
-                events = Events.gather(stored_events(source.versions), catalogue)
+                events = Events.gather(stored_events(source.versions), model.catalogue)
         else:
             logs = reader.open(source.given, source.reading)
             split, seen = TEST, seen_logs(run, source, logs)
-            events = Events.gather(((TEST, table) for table in reader.events(logs)), catalogue)
+            events = Events.gather(((TEST, table) for table in reader.events(logs)), model.catalogue)
         if not len(cases := events.cases(split)):
             raise DataError("Every held-out event repeats one of its user's items, so there is nothing to measure.")
-        return Cases(run, model(events.catalogue), events, split, cases, seen, reader.rejected)
+        return Cases(run, replace(model, catalogue=events.catalogue), events, split, cases, seen, reader.read.rejected)
 
     def ranked(self, model: Retriever, top: int) -> tuple[Floats, Ids]:
         with terminal.progress(f"Ranking with {self.run.name}", None):
@@ -95,11 +94,8 @@ class Cases:
         return found
 
     def evaluation(self) -> Evaluation:
-        events, counts, popular = (
-            self.events,
-            self.events.catalogue.counts,
-            self._figures(Retriever(self.events.catalogue)),
-        )
+        events, counts = self.events, self.events.catalogue.counts
+        popular = self._figures(Retriever(events.catalogue))
         found = Figures(
             self._figures(self.model),
             popularity=popular,

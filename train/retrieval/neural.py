@@ -1,6 +1,7 @@
 """Retrieval by the vectors of `two-tower` or `sasrec`, computed on the model's towers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,14 +12,14 @@ from ctrmill.formats.core.columns.arrays import matrix_lists
 from ctrmill.formats.core.errors import DataError
 from ctrmill.train.data.catalogue import Catalogue
 from ctrmill.train.data.events import Histories
-from ctrmill.train.data.fields import Ids
+from ctrmill.train.data.fields import Float32s, Ids
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.embeddings.tables import Arrays
 from ctrmill.train.engine.network import Network
 from ctrmill.train.inference.scorer import Scorer
 from ctrmill.train.models.next_item import NextItemModel, numbered
 from ctrmill.train.retrieval import search
-from ctrmill.train.retrieval.best import Best, Floats, Mask
+from ctrmill.train.retrieval.best import Best, Mask
 from ctrmill.train.retrieval.retriever import SAMPLE_USERS, Retriever, write_table
 from ctrmill.train.runs import checkpoints
 from ctrmill.train.runs.run import Checkpoint, Run
@@ -28,32 +29,39 @@ PLACES = 1 << 13  # items in one batch, over all its histories
 _NONE = np.zeros(0, np.int64)
 
 
-def load(run: Run, towers: int | None, device: Device) -> Network:
-    return Scorer.load(run, Towers(towers, device)).network
+def load(run: Run, catalogue: Catalogue, towers: int | None, device: Device) -> Retriever:
+    return NeuralRetriever(catalogue, Scorer.load(run, Towers(towers, device)).network)
 
 
+@dataclass(frozen=True, eq=False)
 class NeuralRetriever(Retriever):
-    def __init__(self, network: Network, catalogue: Catalogue, allowed: Mask | None = None) -> None:
-        super().__init__(catalogue, allowed)
-        assert isinstance(network.model, NextItemModel)
-        self._network, self._model, self.knows_users = network, network.model, bool(network.model.fields.user_fields)
+    network: Network
+
+    @property
+    def _model(self) -> NextItemModel:
+        assert isinstance(self.network.model, NextItemModel)
+        return self.network.model
+
+    @property
+    def knows_users(self) -> bool:
+        return bool(self._model.fields.user_fields)
 
     @cached_property
     def known(self) -> Mask:
-        """Where items have fields, a new one is known by those."""
+        """Mark the items that the model can score: those of training, and any new one whose fields were read."""
         if self._model.fields.item_fields[1:]:
             return np.asarray(pc.list_value_length(self.catalogue.table["item_ids"])) > 0
         return super().known
 
-    def _apply(self, method: str, rows: Ids, arrays: Callable[[Ids], Arrays]) -> Floats:
-        staged = self._network.stage(numbered(rows[:, None]), arrays=lambda batch: arrays(batch.sparse[:, 0]))
-        if not np.isfinite(found := self._network.logits(staged, method)).all():
+    def _apply(self, method: str, rows: Ids, arrays: Callable[[Ids], Arrays]) -> Float32s:
+        staged = self.network.stage(numbered(rows[:, None]), arrays=lambda batch: arrays(batch.sparse[:, 0]))
+        if not np.isfinite(found := self.network.logits(staged, method)).all():
             raise DataError(
                 "The model's vectors are not finite. Rescale very large numbers, or lower the learning rate."
             )
         return found
 
-    def item_vectors(self, items: Ids) -> Floats:
+    def item_vectors(self, items: Ids) -> Float32s:
         def arrays(rows: Ids) -> Arrays:
             own = rows[:, None]
             return self._model.inputs(self.catalogue, own, own, self.catalogue.side, own[:, :0], _NONE)
@@ -63,8 +71,8 @@ class NeuralRetriever(Retriever):
             found[start : start + PLACES] = self._apply("item_vectors", items[start : start + PLACES], arrays)
         return found
 
-    def user_vectors(self, histories: Histories) -> Floats:
-        """Histories of about one length go in one batch, so that little is spent on padding."""
+    def user_vectors(self, histories: Histories) -> Float32s:
+        """Compute each user's vector, [B, K]. Histories of about one length share a batch, to save padding."""
         lengths = (np.diff(histories.offsets) + 1).clip(max=self._model.settings.history)  # with the start
         items = np.append(histories.items, 0)
 
@@ -93,7 +101,7 @@ class NeuralRetriever(Retriever):
     def save(self, run: Run, checkpoint: Checkpoint) -> Checkpoint:
         items = self.catalogue.items.filter(self.known & self.allowed)
         write_table(run, "vectors.parquet", pa.table({"item": items, "vector": matrix_lists(self.search.vectors)}))
-        return checkpoints.save(self._network, checkpoint.state, run)
+        return checkpoints.save(self.network, checkpoint.state, run)
 
     def _offer(self, users: Ids, histories: Histories, best: Best) -> None:
         self.search.offer(users, self.user_vectors(histories), best)

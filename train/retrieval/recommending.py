@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -13,6 +14,7 @@ from ctrmill.formats.logs.opening.frames import PathsOrFrame
 from ctrmill.formats.logs.opening.log import Log
 from ctrmill.train.data.catalogue import ItemRows, item_columns
 from ctrmill.train.data.events import Events
+from ctrmill.train.inference.results_file import kept_names
 from ctrmill.train.retrieval import retriever
 from ctrmill.train.retrieval.logs import EventReader
 from ctrmill.train.retrieval.retriever import CHUNK_USERS, MAX_TOP, Retriever
@@ -24,17 +26,17 @@ LEAST_SAMPLE = 100  # users to try it on
 
 
 class Recommender:
-    """Pass all of `events` through a sort by user and time, and give the result to `batches`."""
+    """Lists each user's best items. Sort all that `events` yields by user and time, and give that to `batches`."""
 
     def __init__(self, run: Run, top: int, include_seen: bool, items: PathsOrFrame | None) -> None:
-        retriever.require_retrieval(run)
+        run.require("retrieval")
         if not 1 <= top <= MAX_TOP:
             raise UsageError(f"--top must be from 1 to {MAX_TOP:,}, not {top}.")
         self._run, self._top, self._include_seen, self.reader = run, top, include_seen, EventReader(run)
         self._allowed = None if items is None else self.reader.items(items)
         self._lacking, self._met = self.reader.lacking, ItemRows()
-        user = f"log_{name}" if (name := self.reader.user) in ("rank", "item", "score") else name
-        self.schema = pa.schema({user: pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()})
+        own = {"rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
+        self.schema = pa.schema(dict.fromkeys(kept_names([self.reader.user], own), pa.string()) | own)
         self.counts = Counter[str]()
 
     def events(self, logs: Sequence[Log]) -> Iterator[pa.Table]:
@@ -44,15 +46,16 @@ class Recommender:
             yield table.drop_columns(item_columns(table)[1:])
 
     def _model(self, towers: int | None, device: Device) -> Retriever:
-        model, catalogue = retriever.load(self._run, towers, device)
+        model = retriever.load(self._run, towers, device)
         if self._allowed is None:
-            return model(catalogue.extended(self._met.table()))
-        sources = self._allowed, self._met.table()
+            return replace(model, catalogue=model.catalogue.extended(self._met.table()))
+        catalogue, sources = model.catalogue, (self._allowed, self._met.table())
         for rows in reversed(sources) if self._lacking else sources:  # those with fields first
             catalogue = catalogue.extended(rows)
         allowed = np.zeros(len(catalogue), bool)
         allowed[catalogue.numbers(self._allowed["item"])] = True
-        found, cause = model(catalogue, allowed), f" Their fields were not read: {self._lacking}" * bool(self._lacking)
+        found = replace(model, catalogue=catalogue, only=allowed)
+        cause = f" Their fields were not read: {self._lacking}" * bool(self._lacking)
         if len(new := np.flatnonzero(allowed & ~found.known)):
             text = (
                 f"The model knows nothing of {len(new):,} of the allowed items, such as {catalogue.items[new[0]]!s:.40}"

@@ -1,18 +1,19 @@
 """Gives users their best items. The base class goes by popularity, on which every model falls back."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrmill.formats.core.errors import UsageError, blaming_stored
+from ctrmill.formats.core.errors import blaming_stored
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import parquet
 from ctrmill.train.data.catalogue import Catalogue
 from ctrmill.train.data.events import Histories
-from ctrmill.train.data.fields import Ids
+from ctrmill.train.data.fields import Float32s, Ids
+from ctrmill.train.engine import runtime
 from ctrmill.train.models.covisit import Neighbours, covisit_settings
 from ctrmill.train.retrieval.best import TILE_SCORES, Best, Mask
 from ctrmill.train.runs.run import Checkpoint, Run, checkpoint_name
@@ -24,15 +25,21 @@ SAMPLE_USERS = 500  # that an index is tried on
 CATALOGUE, NEIGHBOURS = "encoding/items.parquet", f"{checkpoint_name(1)}/neighbours.parquet"  # in a run
 
 
+@dataclass(frozen=True, eq=False)
 class Retriever:
-    """Recommends the `allowed` items of a catalogue: a mask over it, or by default all of them."""
+    """Recommends the items of a catalogue. Use `replace` to give it one that extends the run's, or to set `only`."""
 
-    knows_users = False  # whether it has something to go on for a user with no history
+    catalogue: Catalogue
+    only: Mask | None = field(default=None, kw_only=True)  # marks the items that may be recommended
 
-    def __init__(self, catalogue: Catalogue, allowed: Mask | None = None) -> None:
-        self.catalogue, self.allowed = catalogue, np.ones(len(catalogue), bool) if allowed is None else allowed
-        # An item that only held-out events have must not be guessed by being all that is left.
-        self._fillers = np.flatnonzero(catalogue.counts if allowed is None else allowed)
+    @property
+    def knows_users(self) -> bool:
+        """Whether it has something to go on for a user with no history."""
+        return False
+
+    @cached_property
+    def allowed(self) -> Mask:
+        return np.ones(len(self.catalogue), bool) if self.only is None else self.only
 
     @cached_property
     def known(self) -> Mask:
@@ -50,9 +57,12 @@ class Retriever:
         return checkpoint
 
     @cached_property
-    def _shares(self) -> np.ndarray:
+    def _fillers(self) -> tuple[Ids, Float32s]:
+        """The items that fill empty places, commonest first; and every item's score as one of those."""
         counts = np.maximum(self.catalogue.counts, 0.5)
-        return np.asarray(np.log(counts / counts.sum()), np.float32)
+        # An item that only held-out events have must not be guessed by being all that is left.
+        items = np.flatnonzero(self.catalogue.counts if self.only is None else self.only)
+        return items, np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def informed(self, histories: Histories) -> Ids:
         """The users about whom the model knows something."""
@@ -66,25 +76,21 @@ class Retriever:
         best, known = Best(histories, top, self.allowed, include_seen), histories.only(self.known)
         users = self._informed(known)
         self._offer(users, known.take(users), best)
-        best.fill(self._fillers, self._shares)
+        best.fill(*self._fillers)
         return best
 
 
+@dataclass(frozen=True, eq=False)
 class CovisitRetriever(Retriever):
-    def __init__(self, neighbours: Neighbours, catalogue: Catalogue, allowed: Mask | None = None) -> None:
-        super().__init__(catalogue, allowed)
-        self._neighbours = neighbours
+    neighbours: Neighbours
 
     def _offer(self, users: Ids, histories: Histories, best: Best) -> None:
-        for rows in np.array_split(np.arange(len(users)), 1 + len(users) * self._neighbours.width // TILE_SCORES):
-            best.offer(users[rows], *self._neighbours.scores(histories.take(rows)))
+        for rows in np.array_split(np.arange(len(users)), 1 + len(users) * self.neighbours.width // TILE_SCORES):
+            best.offer(users[rows], *self.neighbours.scores(histories.take(rows)))
 
     def save(self, run: Run, checkpoint: Checkpoint) -> Checkpoint:
-        write_table(run, NEIGHBOURS, self._neighbours.table)
+        write_table(run, NEIGHBOURS, self.neighbours.table)
         return checkpoint
-
-
-LoadedModel = Callable[..., Retriever]  # takes a catalogue, which may extend the run's, and the allowed items
 
 
 def write_table(run: Run, name: str, table: pa.Table) -> None:
@@ -98,29 +104,14 @@ def read_table(run: Run, name: str) -> pa.Table:
         return pq.ParquetFile(run.folder.fetch(name), page_checksum_verification=True).read()
 
 
-def require_retrieval(run: Run) -> None:
-    if not run.retrieves:
-        raise UsageError(
-            f"{run.folder} is a run of {run.architecture}, which recommends nothing. Train one such as sasrec."
-        )
-
-
-def load(run: Run, towers: int | None = 1, device: Device = "auto") -> tuple[LoadedModel, Catalogue]:
-    """Load a run's model and its catalogue. Only a neural model starts TensorFlow."""
-    require_retrieval(run)
+def load(run: Run, towers: int | None = 1, device: Device = "cpu") -> Retriever:
+    """Load a run's model, with its own catalogue. Only a neural model starts TensorFlow."""
+    run.require("retrieval")
     catalogue = Catalogue(read_table(run, CATALOGUE))
     if run.architecture == COVISIT:
         neighbours = Neighbours(read_table(run, NEIGHBOURS), covisit_settings(run.record.settings))
-        return partial(CovisitRetriever, neighbours), catalogue
-    from ctrmill.train.engine import runtime
-
+        return CovisitRetriever(catalogue, neighbours)
     runtime.start()
     from ctrmill.train.retrieval import neural
 
-    return partial(neural.NeuralRetriever, neural.load(run, towers, device)), catalogue
-
-
-def of_run(run: Run) -> Retriever:
-    """Load a run's model on the CPU, to recommend from its own catalogue."""
-    model, catalogue = load(run, 1, "cpu")
-    return model(catalogue)
+    return neural.load(run, catalogue, towers, device)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ctrmill.formats.core import terminal
-from ctrmill.train.data.fields import Ids
-from ctrmill.train.retrieval.best import TILE_SCORES, Best, Floats
+from ctrmill.train.data.fields import Float32s, Ids
+from ctrmill.train.retrieval.best import TILE_SCORES, Best
 
 INDEX_ITEMS = 200_000  # with fewer, exact search takes under a few milliseconds
 RECALL, RECALL_TOP = 0.975, 100  # the index must find so much of the sample users' exact best
@@ -19,11 +19,11 @@ _TILE_USERS = 256
 class VectorSearch:
     """Searches `vectors` [N, K], which are those of the catalogue's `items` [N]."""
 
-    def __init__(self, items: Ids, vectors: Floats) -> None:
+    def __init__(self, items: Ids, vectors: Float32s) -> None:
         self._items, self.vectors = items, vectors
         self.index: Any = None
 
-    def exact(self, users: Ids, queries: Floats, best: Best) -> None:
+    def exact(self, users: Ids, queries: Float32s, best: Best) -> None:
         """Offer all items to these users, whose vectors are `queries`."""
         for first in range(0, len(users), _TILE_USERS):
             rows = slice(first, first + _TILE_USERS)
@@ -32,7 +32,7 @@ class VectorSearch:
                 tile = slice(start, start + step)
                 best.offer(users[rows], self._items[None, tile], queries[rows] @ self.vectors[tile].T)
 
-    def offer(self, users: Ids, queries: Floats, best: Best) -> None:
+    def offer(self, users: Ids, queries: Float32s, best: Best) -> None:
         """Like `exact`, by the index if there is one. A user for whom that finds too few is searched for exactly."""
         if self.index is not None and len(users):
             scores, found = self.index.search(
@@ -44,7 +44,7 @@ class VectorSearch:
             best.clear(users)
         self.exact(users, queries, best)
 
-    def build_index(self, sample: Floats) -> None:
+    def build_index(self, sample: Float32s) -> None:
         """Cluster the items, and search as few clusters as give `RECALL` for a `sample` of users' vectors."""
         if not find_spec("faiss"):
             terminal.log.warning("Search is exact, and slow for so many items. The extra `index` has a faster one.")

@@ -9,7 +9,7 @@ from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.features import cells
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.inference.serving import worker as workers
-from ctrmill.train.inference.serving.model import Served, Worker
+from ctrmill.train.inference.serving.model import ExportInWorker, Worker
 from ctrmill.train.retrieval import retriever
 from ctrmill.train.retrieval.logs import EventReader
 from ctrmill.train.runs.run import Run
@@ -19,7 +19,7 @@ Request = tuple[pa.Array, Mapping[str, pa.Array], int, bool]  # a history, the u
 Answer = tuple[list[str], list[float]]  # items and their scores, best first
 
 
-class ServedRetriever(Served):
+class ServedRetriever(ExportInWorker):
     FORMAT, MODULE = "retriever", "ctrmill.train.retrieval.serving"
 
     def __init__(self, exports: Exports, number: int, worker: Worker) -> None:
@@ -33,9 +33,9 @@ class ServedRetriever(Served):
         return found
 
 
-class _Loaded:
+class _LoadedRetriever:
     def __init__(self, folder: str) -> None:
-        self._reader, self._model = EventReader(run := Run.open(folder)), retriever.of_run(run)
+        self._reader, self._model = EventReader(run := Run.open(folder)), retriever.load(run)
         self._model.use_index(self._reader.made_up(self._model.catalogue, retriever.SAMPLE_USERS))
         for items in (0, 1, 1):
             self.answer((self._model.catalogue.items[:items], {}, 10, False))
@@ -57,4 +57,4 @@ class _Loaded:
 
 
 if __name__ == "__main__":
-    workers.work(_Loaded, lambda folder: Run.open(folder).architecture != COVISIT)
+    workers.work(_LoadedRetriever, lambda folder: Run.open(folder).architecture != COVISIT)

@@ -22,10 +22,10 @@ from ctrmill.formats.core.errors import StoredError, UsageError
 from ctrmill.formats.core.storage import files
 from ctrmill.train.data.fields import IdRanges, Ids
 from ctrmill.train.devices.towers import tensor_float_32
-from ctrmill.train.embeddings.averaging import LAG, averaged, table_rule
+from ctrmill.train.embeddings.optimizers import LAG, averaged, rule_of
 from ctrmill.train.embeddings.tables import Arrays, Table, up_to_date
 from ctrmill.train.engine.network import Network
-from ctrmill.train.engine.state import State
+from ctrmill.train.engine.state import TrainingState
 from ctrmill.train.layers import stock
 from ctrmill.train.models import probe, registry
 from ctrmill.train.models.click import Model
@@ -80,7 +80,7 @@ def _probe(network: Network) -> Generator[NDArray[np.float32], None, None]:
         yield from probe.behaviour(network.model)
 
 
-def save(network: Network, state: State, run: Run) -> Checkpoint:
+def save(network: Network, state: TrainingState, run: Run) -> Checkpoint:
     """Write a checkpoint's files, each host those that only it holds. Raises `FloatingPointError` for a bad weight."""
     hosts, dense = network.towers.hosts, network.dense()
     for name, variable in dense.items() if hosts.chief else ():
@@ -149,7 +149,7 @@ class Stored:
 
     def current(self, table: str, ids: Ids, parts: Iterable[str] = ("weights",)) -> Arrays:
         """Like `rows`, in float32, as they score: with the L2 decay that they had missed, and as averages if kept."""
-        rule = table_rule(self.settings)
+        rule = rule_of(self.settings, tables=True)
         kept = [part for part in ("clock", *rule.slots((1,))) if f"{table}.{part}" in self.checkpoint.arrays]
         if "clock" not in kept:
             return {part: np.asarray(values, np.float32) for part, values in self.rows(table, ids, parts).items()}

@@ -53,8 +53,8 @@ def _events(entries: list[tuple[float, Entry]]) -> bytes:
     return content.getvalue()
 
 
-class Journal:
-    """Call it with each entry. `flush` it before a checkpoint, so that a resumed run lacks no line."""
+class MetricsJournal:
+    """Writes each entry that it is called with. `flush` it before a checkpoint, so that a resume lacks no line."""
 
     def __init__(self, folder: Path, kept: list[Entry], tensorboard: bool) -> None:
         self._folder, self._tensorboard = folder, tensorboard
@@ -84,9 +84,11 @@ class Journal:
 
 
 @contextmanager
-def writing(folder: Path, step: int | None, tensorboard: bool) -> Iterator[Journal]:
+def writing(folder: Path, step: int | None, tensorboard: bool) -> Iterator[MetricsJournal]:
     """Open the journal to go on from the checkpoint at `step`, if any. Entries of later steps are dropped."""
-    journal = Journal(folder, [each for each in read(folder) if step is not None and each["step"] <= step], tensorboard)
+    journal = MetricsJournal(
+        folder, [each for each in read(folder) if step is not None and each["step"] <= step], tensorboard
+    )
     try:
         yield journal
     except BaseException:

@@ -16,12 +16,11 @@ from ctrmill.train.models import registry
 from ctrmill.train.runs.checkpoints import settings_of
 from ctrmill.train.runs.inheritance import Inheritance
 from ctrmill.train.runs.request import TrainRequest, window
-from ctrmill.train.runs.run import Data, Record, Run
+from ctrmill.train.runs.run import Data, Run, RunRecord
 from ctrmill.train.runs.sample import with_knots, with_weighted_rates
 from ctrmill.train.settings import FREE_ON_RESUME, Settings
 
 DEFAULT_MODEL = "auto"
-MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them
 _OWN = "trainable", "part_count", "streams", "scoring_precision"  # settings that a warm start does not inherit
 
 
@@ -135,13 +134,5 @@ def plan(request: TrainRequest, folder: WorkingCopy, hosts: int = 1) -> TrainPla
     )
     if older:
         dropped |= set(older.record.fields.dropped)
-    seen = (*(older.record.seen if older else ()), *(log for version in versions for log in version.manifest.inputs))
-    record = Record(
-        seen=tuple(dict.fromkeys(seen))[-MAX_SEEN:],
-        settings=asdict(settings),
-        plugin=plugin,
-        fields=_fields(versions, dropped, older, settings),
-        data=data,
-        warm_start=str(older.folder) if older else None,
-    )
-    return TrainPlan(Run(folder, record), settings, versions)
+    record = RunRecord.new(asdict(settings), _fields(versions, dropped, older, settings), versions, older)
+    return TrainPlan(Run(folder, replace(record, plugin=plugin)), settings, versions)

@@ -40,10 +40,8 @@ class TrainRequest:
     def __post_init__(self) -> None:
         if self.max_steps is not None and not (isinstance(self.max_steps, Integral) and self.max_steps >= 0):
             raise UsageError(f"--max-steps must be a whole number, 0 or more, not {self.max_steps!r}.")
-        for run in (run for run in self.vectors.values() if run.architecture != "word2vec"):
-            raise UsageError(
-                f"{run.folder} is a run of {run.architecture}. Name one from `ctrmill fit --model word2vec`."
-            )
+        for run in self.vectors.values():
+            run.require("word2vec")
         starts = filter(None, (self.warm_start, *self.vectors.values()))
         if self.overwrite and os.path.realpath(self.out) in (os.path.realpath(run.folder.location) for run in starts):
             raise UsageError(f"--overwrite would delete {self.out}, which this run starts from. Choose another --out.")
@@ -51,12 +49,8 @@ class TrainRequest:
     def resumed(self, folder: WorkingCopy) -> Run | None:
         """The run in `folder`, if it is to go on. Raises `UsageError` if it may be neither resumed nor replaced."""
         found, named = to_resume(folder, self.resume, self.overwrite), self.architecture
-        if (
-            found
-            and found.record.last
-            and named not in (None, found.architecture)
-            and COVISIT in (named, found.architecture)
-        ):
+        both = {named, found.architecture} if found and found.record.last and named else set()
+        if found and COVISIT in both and len(both) > 1:
             raise UsageError(
                 f"{folder} is a run of {found.architecture}, and cannot resume as {named}. Choose another --out."
             )
@@ -72,9 +66,9 @@ class TrainRequest:
         return older.record.settings if older else {}
 
     @property
-    def architecture(self) -> object:
-        """The name of a built-in architecture that the request names, if it does."""
-        return (self.named_settings() | self.overrides).get("architecture")
+    def architecture(self) -> str:
+        """The name of the built-in architecture that the request names. It is empty if there is none."""
+        return str((self.named_settings() | self.overrides).get("architecture") or "")
 
 
 def window(versions: Sequence[Version]) -> list[Version]:

@@ -8,11 +8,11 @@ report.html       drawn from the findings in report/
 """
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 from ctrmill.formats.core.errors import DataError, StoredError, UsageError
 from ctrmill.formats.core.metadata import documents
@@ -24,7 +24,7 @@ from ctrmill.formats.store.id_map import with_ids_of
 from ctrmill.formats.store.manifest import Input
 from ctrmill.formats.store.versions import MANIFEST, VOCABULARY, Version, open_version
 from ctrmill.train.data.fields import Fields, Ranges
-from ctrmill.train.engine.state import State
+from ctrmill.train.engine.state import TrainingState
 from ctrmill.train.runs import released
 from ctrmill.train.settings import RETRIEVAL_MODELS
 
@@ -33,6 +33,14 @@ RECORD = dependent_runs.RECORD
 _LOCK = ".lock"
 LOGS = "metrics.jsonl", "tensorboard"  # written in the working copy, and published with each checkpoint
 _OWN = "checkpoints", *LOGS, "report", "report.html", "encoding"  # the rest is the user's
+MAX_SEEN = 100_000  # logs that a run remembers, so that `compare` can warn of them
+
+Family = Literal["click", "retrieval", "word2vec"]
+_NOT_OF: dict[Family, str] = {
+    "click": "scores no logs. Name a click model's run",
+    "retrieval": "recommends nothing. Train one such as sasrec",
+    "word2vec": "has no word vectors. Name one from `ctrmill fit --model word2vec`",
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class StoredTable(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(Document):
-    state: State
+    state: TrainingState
     now: tuple[float, float]  # `Network.now`
     arrays: tuple[str, ...]
     tables: dict[str, StoredTable]
@@ -65,7 +73,7 @@ class Checkpoint(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record(Document):
+class RunRecord(Document):
     layout: int = LAYOUT
     settings: dict[str, Any]
     plugin: str | None = None  # where a user's architecture was defined. It is only ever shown, never loaded
@@ -80,6 +88,18 @@ class Record(Document):
     def __post_init__(self) -> None:
         if not self.data:
             raise ValueError("it names no data")
+
+    @staticmethod
+    def new(settings: dict[str, Any], fields: Fields, versions: Sequence[Version], older: "Run | None") -> "RunRecord":
+        """Make the record of a run that is to train on `versions`, starting from the weights of any `older` run."""
+        seen = (*(older.record.seen if older else ()), *(log for each in versions for log in each.manifest.inputs))
+        return RunRecord(
+            settings=settings,
+            fields=fields,
+            data=tuple(Data(version.manifest.id, version.path) for version in versions),
+            warm_start=str(older.folder) if older else None,
+            seen=tuple(dict.fromkeys(seen))[-MAX_SEEN:],
+        )
 
 
 @contextmanager
@@ -115,7 +135,7 @@ def _steps(folder: WorkingCopy) -> set[str]:
 @dataclass
 class Run:
     folder: WorkingCopy  # it may be on an object store
-    record: Record
+    record: RunRecord
 
     @staticmethod
     def open(location: files.Location) -> "Run":
@@ -125,7 +145,7 @@ class Run:
             inner = next((name for name in ("run", "best") if folder.exists(f"{name}/{RECORD}")), None)
             fix = f"Did you mean {folder}/{inner}?" if inner else "Give the --out of `ctrmill fit`."
             raise UsageError(f"{folder} is not a run: it has no {RECORD}. {fix}")
-        return Run(folder, documents.read_json(Record, path, LAYOUT, partial(released.upgrade, path)))
+        return Run(folder, documents.read_json(RunRecord, path, LAYOUT, partial(released.upgrade, path)))
 
     def at(self, *names: str) -> str:
         """The path or URI of one of its files."""
@@ -144,7 +164,16 @@ class Run:
         """Whether its model recommends items to users."""
         return self.architecture in RETRIEVAL_MODELS
 
-    def create(self, newest: Version) -> None:
+    def require(self, family: Family) -> None:
+        """Raise `UsageError` unless its model is of this family. Every user's own model is a click model."""
+        if family != ("retrieval" if self.retrieves else "word2vec" if self.architecture == "word2vec" else "click"):
+            advice = " Use `ctrmill recommend` with this one." * self.retrieves
+            raise UsageError(f"{self.folder} is a run of {self.architecture}, which {_NOT_OF[family]}.{advice}")
+
+    def create(self, newest: Version, overwrite: bool = False) -> None:
+        """Write the run's folder, with the encoding of its `newest` version. `overwrite` deletes an older run first."""
+        if overwrite:
+            self.folder.remove(RECORD, *_OWN)  # the record goes first, so a kill leaves no run that seems whole
         if not self.record.last:
             files.copy(files.join(newest.path, MANIFEST), self.at("encoding", MANIFEST))
             files.copy(newest.vocabulary, self.at("encoding", VOCABULARY))
@@ -154,10 +183,6 @@ class Run:
         """Tell the stores of the run's versions where it is, so that `versions gc` spares them."""
         for data in self.record.data:
             dependent_runs.add_run(data.path, files.absolute(self.folder.location))
-
-    def clear(self) -> None:
-        """Delete the folder's older run. The record goes first, so a kill leaves no run that seems whole."""
-        self.folder.remove(RECORD, *_OWN)
 
     def commit(self) -> None:
         """Write the record, and then delete every checkpoint that it does not name."""
@@ -174,7 +199,7 @@ class Run:
         message = f"{self.folder} ended before its first checkpoint. Run `ctrmill fit` again."
         raise StoredError(message, self.folder.location)
 
-    @property
+    @cached_property
     def encoding(self) -> Version:
         """The newest version's manifest and vocabulary, without its parts."""
         return Version.at(self.at("encoding"))

@@ -99,14 +99,14 @@ class Classes(Kind):
         return _ClassMeter(self)
 
     def shared_rows(self, other: Kind, truths: Floats, theirs: Floats) -> NDArray[np.bool_] | None:
-        """Two runs may know other classes, or number them otherwise. The rows whose class both know count."""
+        """Mask the rows whose class both runs know, though they may know other classes or number them otherwise."""
         assert isinstance(other, Classes)
         own_numbers = {name: at for at, name in enumerate(self.classes)}
         both, as_own = ~np.isnan(truths + theirs), np.array([own_numbers.get(name, -1) for name in other.classes])
         return both if both.any() and (as_own[theirs[both].astype(np.intp)] == truths[both]).all() else None
 
     def compare(self, other: Measures, a: Answers, b: Answers, rows: PairedRows) -> Figures:
-        """Each model chooses among the classes that both know, or one would lose for having learned a new class."""
+        """Compare on the classes that both models know, or one would lose for having learned a new class."""
         assert isinstance(other, Classes)
         a = a[0], np.where(np.isin(self.classes, other.classes), a[1], -np.inf)
         b = b[0], np.where(np.isin(other.classes, self.classes), b[1], -np.inf)

@@ -34,12 +34,12 @@ CALIBRATION = Metric("calibration", "calibration", 0, "mean score ÷ rate; 1 is 
 GAUC = Metric("gauc", "GAUC", 1, "the mean AUC within groups")
 
 
-class _LabelMeter(Meter):
+class LabelMeter(Meter):
     """Adds AUC, which is no ratio of sums, and GAUC if it is given `groups`."""
 
-    def __init__(self, kind: Kind, groups: Groups | None) -> None:
+    def __init__(self, kind: Kind, groups: Callable[[], Groups] | None) -> None:
         super().__init__(kind)
-        self._counts, self._groups = LogitCounts(), groups
+        self._counts, self._groups = LogitCounts(), groups() if groups else None
 
     def add(self, truths: Floats, logits: Floats, weights: Floats, segments: Codes, groups: pa.Array | None) -> None:
         super().add(truths, logits, weights, segments, groups)
@@ -125,7 +125,7 @@ class Label(Kind):
         return share(rate_name(self.task.name), "rate", int(truths.sum()), len(truths))
 
     def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
-        return _LabelMeter(self, groups() if groups else None)
+        return LabelMeter(self, groups)
 
     def compare(self, other: Measures, a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
         def in_order(truths: Floats, logits: Floats) -> Floats:
@@ -138,7 +138,7 @@ class Label(Kind):
 
     @classmethod
     def beats(cls, figures: Figures, constant: Figures) -> bool:
-        """A constant's AUC is 0.5. Unless the rows are too few to tell, the whole interval must lie above that."""
+        """Tell whether AUC is above a constant's 0.5: its whole interval, unless the rows are too few for one."""
         return figures.auc is not None and (figures.auc if figures.rough else figures.intervals["auc"][0]) > 0.5
 
     @classmethod

@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import pyarrow as pa
 
 from ctrmill.train.tasks import list_metrics, paired
 from ctrmill.train.tasks.figures import Codes, Figures, Floats, Metric, TextTable
 from ctrmill.train.tasks.gauc import Groups
 from ctrmill.train.tasks.kind import Kind
-from ctrmill.train.tasks.label import FEW_GROUPS, Label
+from ctrmill.train.tasks.label import FEW_GROUPS, Label, LabelMeter
 from ctrmill.train.tasks.list_metrics import CHANCE, CUTOFFS, MAP, MRR, NDCG
 from ctrmill.train.tasks.measures import Answers, Measures
 from ctrmill.train.tasks.meter import Meter
@@ -23,8 +22,6 @@ from ctrmill.train.tasks.target import MAE, RMSE, Target
 
 if TYPE_CHECKING:
     from tensorflow import Tensor
-
-    from ctrmill.train.devices.hosts import Channel
 
 _LISTED = *CUTOFFS.values(), MRR, MAP
 _COUNTS = "groups", "groups_skipped", "ungrouped_rows"
@@ -39,14 +36,7 @@ def _judged(truths: Floats, weights: Floats, groups: Codes) -> tuple[Codes, Code
 
 
 class _ListMeter(Meter):
-    """Adds the metrics of groups to the `plain` kind's meter."""
-
-    def __init__(self, plain: Meter) -> None:
-        super().__init__(plain.kind)
-        self._plain, self.ratios = plain, plain.ratios
-
-    def add(self, truths: Floats, logits: Floats, weights: Floats, segments: Codes, groups: pa.Array | None) -> None:
-        self._plain.add(truths, logits, weights, segments, groups)
+    """Adds the metrics of groups."""
 
     def add_groups(self, truths: Floats, scores: Floats, weights: Floats, segments: Codes, groups: Codes) -> None:
         groups = np.where(groups < 0, -1, segments << 32 | groups)  # one that spans several segments counts in each
@@ -57,28 +47,22 @@ class _ListMeter(Meter):
         for key, own in zip(_COUNTS, (segments[firsts], skipped, segments[groups < 0]), strict=True):
             self.ratios[key].add(np.ones(len(own)), np.ones(len(own)), own)
 
-    def merge_hosts(self, hosts: "Channel") -> None:
-        self._plain.merge_hosts(hosts)
-
     def values(self) -> dict[str, Floats]:
         for key in (*(metric.key for metric in _LISTED), CHANCE, *_COUNTS):
             self.ratios[key].widen(self.ratios["rows"])
         counts = {key: self.ratios[key].sums[0].astype(int) for key in _COUNTS}
         found = {key: self.ratios[key].values() for key in (*(metric.key for metric in _LISTED), CHANCE)}
-        return self._plain.values() | found | counts
+        return super().values() | found | counts
 
-    def details(self) -> list[Figures]:
-        found = [Figures(plain | own) for own, plain in zip(self.metrics(), self._plain.details(), strict=True)]
-        for key in (metric.key for metric in _LISTED):
-            for figures, (low, high) in zip(found, self.ratios[key].bounds().clip(max=1).T.tolist(), strict=True):
-                figures.intervals.update({} if np.isnan(low) else {key: (low, high)})
-        return found
-
-    def curves(self) -> Figures:
-        return self._plain.curves()
+    def bounds(self) -> dict[str, Floats]:
+        return super().bounds() | {metric.key: self.ratios[metric.key].bounds().clip(max=1) for metric in _LISTED}
 
 
-class Ranked(Kind):
+class _LabelListMeter(_ListMeter, LabelMeter):
+    """Has both AUC and the metrics of groups."""
+
+
+class RankedKind(Kind):
     """What a ranked list adds to the `plain` kind, which follows it among a class's bases."""
 
     plain: ClassVar[type[Kind]]
@@ -106,7 +90,7 @@ class Ranked(Kind):
         return tf.where(weights > 0, gains * (tf.math.log(totals) - own), 0.0)
 
     def meter(self, groups: Callable[[], Groups] | None = None) -> Meter:
-        return _ListMeter(super().meter(groups))
+        return _LabelListMeter(self, groups) if self.plain is Label else _ListMeter(self)
 
     def compare(self, other: Measures, a: Answers, b: Answers, rows: paired.PairedRows) -> Figures:
         """Compare the two models' figures group by group, so that the intervals are over groups."""
@@ -146,14 +130,14 @@ class Ranked(Kind):
 
     @classmethod
     def beats(cls, figures: Figures, constant: Figures) -> bool:
-        """A constant ranks each group at random. Where no order is better than that, the plain kind decides."""
+        """Tell whether NDCG@10 beats a random order. If no order can, the plain kind decides."""
         if not figures.groups or np.isclose(figures[CHANCE], 1):
             return cls.plain.beats(figures, constant)
         sure = figures.intervals.get(NDCG.key) if figures.groups >= FEW_GROUPS and not figures.rough else None
         return bool((sure[0] if sure else figures[NDCG.key]) > figures[CHANCE])
 
 
-class RankedLabel(Ranked, Label):
+class RankedLabel(RankedKind, Label):
     """A 0/1 label in ranked lists. Its score stays the probability of a 1."""
 
     name, plain, metrics = "ranked label", Label, (NDCG, MRR, MAP, *Label.metrics)
@@ -171,7 +155,7 @@ class RankedLabel(Ranked, Label):
         return np.nan_to_num(truths)
 
 
-class RankedTarget(Ranked, Target):
+class RankedTarget(RankedKind, Target):
     """A grade, such as 0 to 4, in ranked lists. Its score stays in the grade's units."""
 
     name, plain, watched = "ranked target", Target, NDCG
@@ -179,4 +163,4 @@ class RankedTarget(Ranked, Target):
     metrics = NDCG, MRR, MAP, RMSE, replace(MAE, sign=0)
 
 
-RANKED: dict[type[Kind], type[Ranked]] = {kind.plain: kind for kind in (RankedLabel, RankedTarget)}
+RANKED: dict[type[Kind], type[RankedKind]] = {kind.plain: kind for kind in (RankedLabel, RankedTarget)}

@@ -73,27 +73,18 @@ def load(search: SearchSource | None, base: Settings, given: Collection[str]) ->
         if not (each and isinstance(each, list | tuple | dict)):
             raise UsageError(f"{source}: '{key}' must be a list of choices, or a range such as {{low = 1, high = 4}}.")
         found = documents.check(Range, each, f"{source}: {key}") if isinstance(each, dict) else list(each)
-        if isinstance(found, Range) and _allows(own, key, found.low + 0.5):
+        if isinstance(found, Range) and not _refusal(own, key, found.low + 0.5):
             found = replace(found, low=float(found.low), high=float(found.high))
-        values[key] = found
-        _require_some_allowed(own, key, found if isinstance(found, list) else [found.low, found.high], source)
+        values[key], tried = found, found if isinstance(found, list) else [found.low, found.high]
+        if all(refusals := [_refusal(own, key, value) for value in tried]):  # as with a misspelt key
+            raise UsageError(refusals[-1])
     return Space(values)
 
 
-def _allows(base: dict[str, Any], key: str, value: float) -> bool:
+def _refusal(base: dict[str, Any], key: str, value: object) -> str:
+    """Say why a setting cannot have this value, or give "" if it can."""
     try:
-        registry.check_settings(base, {key: value})
-    except UsageError:
-        return False
-    return True
-
-
-def _require_some_allowed(base: dict[str, Any], key: str, values: list[Any], source: str) -> None:
-    """Raise `UsageError` if none of a setting's values is allowed, as with a misspelt key."""
-    for value in values:
-        try:
-            registry.check_settings(base, {key: value}, source=source)
-            return
-        except UsageError:
-            if value is values[-1]:
-                raise
+        registry.check_settings(base, {key: value}, source="--search")
+    except UsageError as error:
+        return str(error)
+    return ""

@@ -14,7 +14,7 @@ from ctrmill.train.data.fields import Ids
 from ctrmill.train.runs.run import Run
 from ctrmill.train.tasks.correlation import spearman
 from ctrmill.train.vectors.results import AnalogySection, VectorScores
-from ctrmill.train.vectors.trained import Vectors, unit
+from ctrmill.train.vectors.trained import WordVectors, unit
 
 CANDIDATES = 300_000  # the commonest values: a question about any other is skipped
 MAX_BYTES = 64 << 20
@@ -53,7 +53,7 @@ def _rating(question: _Question) -> float:
         return math.nan
 
 
-def _places(vectors: Vectors, questions: list[_Question], words: int) -> tuple[Ids, NDArray[np.bool_]]:
+def _places(vectors: WordVectors, questions: list[_Question], words: int) -> tuple[Ids, NDArray[np.bool_]]:
     """Look up each word as written or else in lower case. Also gives a mask of the questions that can be answered."""
     written = [cell for question in questions for cell in question.cells[:words]]
     exact, lower = vectors.places(written), vectors.places([word.lower() for word in written])
@@ -61,7 +61,7 @@ def _places(vectors: Vectors, questions: list[_Question], words: int) -> tuple[I
     return places, np.asarray(((places >= 0) & (places < CANDIDATES)).all(1))
 
 
-def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorScores:
+def _pairs(vectors: WordVectors, questions: list[_Question], path: str) -> VectorScores:
     questions = questions[math.isnan(_rating(questions[0])) :]  # a header
     ratings = np.array([_rating(question) for question in questions])
     for bad in np.flatnonzero(~np.isfinite(ratings))[:1]:
@@ -74,7 +74,7 @@ def _pairs(vectors: Vectors, questions: list[_Question], path: str) -> VectorSco
     return VectorScores("pairs", len(questions), int(known.sum()), spearman=found)
 
 
-def _analogies(vectors: Vectors, questions: list[_Question]) -> VectorScores:
+def _analogies(vectors: WordVectors, questions: list[_Question]) -> VectorScores:
     """Answer each `a b c d` with the value nearest to b − a + c, apart from those three, and count the right ones."""
     places, known = _places(vectors, questions, 4)
     matrix = unit(vectors.at(np.arange(min(len(vectors), CANDIDATES))))
@@ -111,7 +111,7 @@ def evaluate(run: Run, file: files.Location | None) -> VectorScores:
             raise DataError(
                 f"{path}, line {question.line} has {len(question.cells)} fields. {_FORMS}; a file, one kind."
             )
-    scores = _pairs(Vectors(run), questions, path) if width == 3 else _analogies(Vectors(run), questions)
+    scores = _pairs(WordVectors(run), questions, path) if width == 3 else _analogies(WordVectors(run), questions)
     if not scores.answered:
         terminal.log.warning(f"{path} was read as {scores.kind}, and none has vectors for all its words. {_FORMS}.")
     return scores

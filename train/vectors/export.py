@@ -15,14 +15,14 @@ from ctrmill.formats.core.storage.publisher import new_folder
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.run import Run
 from ctrmill.train.vectors.results import ExportedVectors
-from ctrmill.train.vectors.trained import Vectors
+from ctrmill.train.vectors.trained import WordVectors
 
 PROJECTED = 100_000  # the commonest values; the projector shows no more
 
 _CONFIG = 'embeddings {\n  tensor_name: "vectors"\n  tensor_path: "vectors.tsv"\n  metadata_path: "metadata.tsv"\n}\n'
 
 
-def _names(vectors: Vectors) -> pa.StringArray:
+def _names(vectors: WordVectors) -> pa.StringArray:
     """Replace white space in the values by _, since the formats cannot quote it. Raises if two then collide."""
     names = pc.replace_substring_regex(vectors.values, r"[\s\v]", "_")
     if changed := vectors.values.filter(pc.not_equal(names, vectors.values)):
@@ -44,7 +44,7 @@ def _write_rows(file: BinaryIO, *pieces: pa.Array | str) -> None:
     file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), b"")[0].as_buffer())
 
 
-def _write(vectors: Vectors, names: pa.StringArray, folder: Path) -> None:
+def _write(vectors: WordVectors, names: pa.StringArray, folder: Path) -> None:
     (folder / "projector_config.pbtxt").write_text(_CONFIG)
     with (
         open(folder / "vectors.txt", "wb") as text,
@@ -72,7 +72,7 @@ def export(run: Run, out: files.Location) -> ExportedVectors:
     path = files.absolute(out)
     outputs.require_new_folder(path)
     files.check_writable(path)
-    vectors = Vectors(run)
+    vectors = WordVectors(run)
     names = _names(vectors)
     with new_folder(path) as folder:
         _write(vectors, names, Path(folder))

@@ -11,12 +11,12 @@ from ctrmill.train.engine.network import Network
 from ctrmill.train.models.click import Model
 from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
-from ctrmill.train.vectors.trained import Vectors
+from ctrmill.train.vectors.trained import WordVectors
 
 
 def seed_field(network: Network, version: Version, field: str, run: Run) -> Stored:
     """Overwrite the rows of the field's values that `run` has vectors for. Its other rows keep their start."""
-    model, vectors = network.model, Vectors(run)
+    model, vectors = network.model, WordVectors(run)
     if not isinstance(model, Model):
         raise UsageError("--vectors is for click models. To train vectors further, use --warm-start.")
     tables = [table for table in network.tables.values() if field in table.spec.fields]

@@ -5,30 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from ctrmill.formats.core.errors import UsageError
 from ctrmill.formats.features.vocabulary import counted_values
-from ctrmill.train.data.fields import Ids
+from ctrmill.train.data.fields import Float32s, Ids
 from ctrmill.train.embeddings.tables import chunks
 from ctrmill.train.runs.checkpoints import Stored
 from ctrmill.train.runs.run import Run
 
-Matrix = NDArray[np.float32]
 
-
-def unit(vectors: Matrix) -> Matrix:
+def unit(vectors: Float32s) -> Float32s:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30))
 
 
-class Vectors:
+class WordVectors:
     """Reads a word2vec run's vectors. A value's place is its rank by count. Missing and rare values have none."""
 
     def __init__(self, run: Run) -> None:
-        if run.architecture != "word2vec":
-            raise UsageError(
-                f"{run.folder} is a run of {run.architecture}. Name one from `ctrmill fit --model word2vec`."
-            )
+        run.require("word2vec")
         self.stored = Stored(run, run.best)
         table = counted_values(run.encoding.vocabulary, run.record.fields.names[0])
         self.values: pa.StringArray = table["value"].combine_chunks()
@@ -43,10 +36,10 @@ class Vectors:
         """Give each value's place, or -1."""
         return np.asarray(pc.index_in(pa.array(values, pa.string()), self.values).fill_null(-1), np.int64)
 
-    def at(self, places: Ids) -> Matrix:
+    def at(self, places: Ids) -> Float32s:
         return self.stored.current("vectors", self._ids[places])["weights"]
 
-    def cosines(self, place: int) -> Matrix:
+    def cosines(self, place: int) -> Float32s:
         """Give the cosine between the value at `place` and every value."""
         (own,) = unit(self.at(np.array([place])))
         return np.concatenate([unit(self.at(places)) @ own for places in chunks(len(self))])

@@ -19,7 +19,7 @@ from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import load_recipe
 from ctrmill.formats.features.totals import Totals
 from ctrmill.formats.features.vocabulary import hash_values
-from tests.support.logs_rig import SMALL, encoder_of, prepare, read, recipe_of, save
+from tests.support.logs_rig import SMALL, prepare, read, recipe_of, save
 
 CLIPS = [20, 600, 100, 50, 64000, 500, 100, 50, 500, 10, 10, 10, 50]
 
@@ -209,7 +209,6 @@ def test_a_few_values_are_found_in_a_large_vocabulary(tmp_path):
     done = prepare(column_log(tmp_path / "log", [f"é{n}" for n in range(50)] * 2), SMALL, tmp_path)
     (block,) = read(column_log(tmp_path / "later", ["é0", "a", "ü", "é9", ""]), SMALL).blocks
     assert done.encode([block]).sparse[:, 0].tolist() == [2, 1, 1, 51, 0]
-    assert encoder_of(done.version).unseen(block, "c") == 2
 
 
 def test_a_child_keeps_old_ids_and_appends_new_ones(tmp_path):

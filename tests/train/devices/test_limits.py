@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import ctrmill
 from ctrmill.formats.core.errors import CtrmillError
-from ctrmill.train.devices.collectives import Group
+from ctrmill.train.devices.collectives import DeviceGroup
 from ctrmill.train.engine import memory
 from tests.support.processes import python
 
@@ -42,12 +42,14 @@ def test_only_the_towers_gpus_count_for_memory(monkeypatch):
 
 
 def test_an_exchange_that_swaps_blocks_is_caught_though_every_tag_arrives(monkeypatch):
-    real = Group._all_to_all
-    monkeypatch.setattr(Group, "_all_to_all", lambda group, device, sent: real(group, device, tf.reverse(sent, [0])))
+    real = DeviceGroup._all_to_all
+    monkeypatch.setattr(
+        DeviceGroup, "_all_to_all", lambda group, device, sent: real(group, device, tf.reverse(sent, [0]))
+    )
     with pytest.raises(CtrmillError, match="did not deliver each block once"):
-        Group("swapping", ["/device:CPU:0", "/device:CPU:1"])
+        DeviceGroup("swapping", ["/device:CPU:0", "/device:CPU:1"])
 
 
 def test_more_towers_than_tensorflows_exchange_can_tell_apart_are_refused():
     with pytest.raises(ctrmill.UsageError, match="at most 11 towers"):
-        Group("many", [f"/device:CPU:{index}" for index in range(12)])
+        DeviceGroup("many", [f"/device:CPU:{index}" for index in range(12)])

@@ -8,7 +8,7 @@ import ctrmill
 from ctrmill.train.data.parts import in_memory
 from ctrmill.train.devices import collectives
 from ctrmill.train.engine.loop import Loop
-from tests.support.networks import EVERYTHING, network
+from tests.support.networks import EVERYTHING, network, traced_step
 from tests.support.rows import assert_same, rows, weights
 
 # Outside XLA, these only move, cut and join tensors whose sizes the host knows already.
@@ -17,20 +17,14 @@ NO_WAIT |= {"Shape", "Size", "Pack", "Reshape", "ConcatV2", "SplitV", "EnsureSha
 NO_WAIT |= {"CollectiveReduceV2", "CollectiveAllToAllV2"}
 
 
-def traced(made):
-    made.step(made.stage(rows(16), True))
-    (function,) = made.traced.values()
-    return function
-
-
 def test_on_one_device_the_step_is_one_xla_program():
-    assert traced(network(1, compile=True, **EVERYTHING)).function_def.attr["_XlaMustCompile"].b
+    assert traced_step(network(1, compile=True, **EVERYTHING)).function_def.attr["_XlaMustCompile"].b
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_on_towers_only_exchanges_lie_outside_xla_and_no_size_comes_from_a_device(batch_norm):
-    graph = traced(network(2, True, compile=True, **EVERYTHING | {"batch_norm": batch_norm})).graph
+    graph = traced_step(network(2, True, compile=True, **EVERYTHING | {"batch_norm": batch_norm})).graph
     outside = [op for op in graph.get_operations() if not op.node_def.attr["_XlaCompile"].b]
     assert {op.type for op in outside} <= NO_WAIT
     calls = [op for op in outside if op.type.endswith("PartitionedCall")]
@@ -62,7 +56,7 @@ def test_an_epoch_with_lists_has_a_handful_of_shapes(towers, shard):
 
 @pytest.mark.slow
 def test_what_a_tower_hands_to_collectives_hardly_grows_with_the_towers(monkeypatch):
-    run, handed = collectives.Group._run, {}
+    run, handed = collectives.DeviceGroup._run, {}
 
     def counted(group, op, device, tensor, **options):
         if device.endswith("CPU:0"):
@@ -71,13 +65,13 @@ def test_what_a_tower_hands_to_collectives_hardly_grows_with_the_towers(monkeypa
 
     for towers in (2, 8):
         made, counter = (
-            network(towers, True, ids=1_000_000, batch_norm=True, embedding_dim=16),
+            network(towers, True, ids=1_000_000, batch_norm=True, embedding_dim=16, optimizer="sgd"),
             tf.Variable(0, trainable=False),
         )
         batch = rows(2048 * towers)
         batch.sparse[:] = (np.array([1e3, 1e5, 1e6]) ** np.random.default_rng(0).random((len(batch), 3))) - 1
         with monkeypatch.context() as patch:
-            patch.setattr(collectives.Group, "_run", counted)
+            patch.setattr(collectives.DeviceGroup, "_run", counted)
             made.step(made.stage(batch, True))
         handed[towers] = int(counter)
     assert handed[2] > 100_000 and handed[8] < 1.5 * handed[2]

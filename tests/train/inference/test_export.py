@@ -2,6 +2,7 @@ import json
 import resource
 import shutil
 import subprocess
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.store.versions import open_version
 from ctrmill.train.inference.export import export, recipe
 from ctrmill.train.inference.export.inputs import input_names
-from ctrmill.train.inference.log_encoder import recipe_of
+from ctrmill.train.inference.log_encoder import LogEncoder
 from ctrmill.train.runs.run import Run
 from tests.support import shop
 from tests.support.processes import python
@@ -59,8 +60,11 @@ def inputs(rows, names):
     }
 
 
+load = lru_cache(3)(tf.saved_model.load)
+
+
 def serve(exported, rows, function=None):
-    model = tf.saved_model.load(exported.path)
+    model = load(exported.path)
     signature, columns = model.signatures["serving_default"], inputs(rows, exported.inputs)
     specs = signature.structured_input_signature[1]
     raw = {name: tf.constant(values, specs[name].dtype) for name, values in columns.items()}
@@ -162,8 +166,7 @@ def test_neither_the_vocabulary_nor_the_tables_are_in_the_graph(exported):
 
 
 def test_batches_of_one_row_and_none_are_served_and_unequal_inputs_are_refused(world, exported):
-    model = tf.saved_model.load(exported.path)
-    signature = model.signatures["serving_default"]
+    signature = load(exported.path).signatures["serving_default"]
     specs = signature.structured_input_signature[1]
     raw = {name: tf.constant(values, specs[name].dtype) for name, values in inputs(world.rows, exported.inputs).items()}
     whole = signature(**raw)["score"]
@@ -190,7 +193,7 @@ def test_names_that_tensorflow_refuses_get_plain_and_distinct_ones():
 def test_a_list_item_that_holds_the_separator_is_warned_of(world, caplog):
     vocabulary = pa.table({"field": ["tags", "item"], "value": ["a|b", "c|d"]})
     run = Run.open(world.run(dropout=0.5))
-    export._warn_of_split_items(recipe_of(run), run.encoding.manifest, vocabulary)
+    export._warn_of_split_items(LogEncoder.of(run).recipe, run.encoding.manifest, vocabulary)
     assert caplog.messages == ["Items of 'tags' hold '|', where serving_default splits. Use serving_examples."]
 
 

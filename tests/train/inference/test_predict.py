@@ -100,6 +100,28 @@ def test_unseen_and_unreadable_values_are_counted(run, cli, tmp_path):
     assert "item 50% (0% in training)" in done.err
 
 
+def test_missing_values_are_not_counted_as_unseen_where_one_id_stands_for_both(tmp_path):
+    recipe = {"labels": ["click"], "categories": [{"fields": ["item"]}], "lists": [{"fields": ["tags"]}]}
+    data = ctrmill.prepare(shop.table(300), recipe=recipe | {"rare_is_missing": True}, out=tmp_path / "store").path
+    run = ctrmill.fit(data, out=tmp_path / "run", model="lr", max_steps=0, tensorboard=False).path
+    rows = shop.changed(shop.table(4), item=["i1", "", "", "new"], tags=["x|new", "", "y", "z"])
+    assert ctrmill.predict(run, rows, out=tmp_path / "out.csv").unseen == {"item": 0.25, "tags": 0.25}
+
+
+def test_one_row_that_lacks_what_many_training_rows_lacked_gets_no_warning(run, caplog):
+    assert ctrmill.predict(run, shop.changed(shop.table(1), item=[""], tags=[""]))["score"].null_count == 0
+    assert "Many values" not in caplog.text
+
+
+def test_a_run_that_has_changed_since_it_was_scored_is_loaded_again(world, run, tmp_path):
+    copy, rows = shutil.copytree(run, tmp_path / "run"), shop.table(3)
+    assert ctrmill.predict(copy, rows) == ctrmill.predict(copy, rows) == ctrmill.predict(run, rows)
+    for file in copy.glob("checkpoints/*/output.bias.weights.npy"):
+        file.write_bytes(b"")
+    with pytest.raises(ctrmill.DataError, match="missing or damaged"):
+        ctrmill.predict(copy, rows)
+
+
 def test_columns_that_arrive_empty_are_warned_of(run, cli, tmp_path):
     rows = shop.table(200)
     assert "missing" not in cli("predict", run, shop.write(tmp_path / "a.csv", rows), "--out", tmp_path / "1.csv").err

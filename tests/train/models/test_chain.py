@@ -5,17 +5,11 @@ from functools import cache
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import tensorflow as tf
 from sklearn.metrics import mean_absolute_error, roc_auc_score, root_mean_squared_error
 
 import ctrmill
-from ctrmill.train.data import parts
-from ctrmill.train.devices.towers import Towers
-from ctrmill.train.inference.export import graph
-from ctrmill.train.inference.export.quantization import as_trained
-from ctrmill.train.inference.scorer import Scorer
-from ctrmill.train.runs.run import Run
 from tests.support import media
+from tests.support.networks import assert_export_graph_scores_alike
 from tests.support.rows import assert_same, weights
 
 SMALL = {"hidden_units": [8], "batch_size": 100, "learning_rate": 0.02, "tensorboard": False, "validate_every": 100}
@@ -62,11 +56,7 @@ def test_each_architecture_is_ranked_slimmed_and_traced_for_export(model, folder
     assert slimmed.after.parameters < slimmed.before.parameters
     assert all(np.isin(after[name], before[name]).all() for name in after)
 
-    scorer = Scorer.load(opened := Run.open(run), Towers(1))
-    model = graph.ModelGraph(scorer, {name: as_trained(table) for name, table in scorer.network.tables.items()})
-    traced = tf.function(lambda given: model(given), [graph.input_specs(opened.record.fields)], autograph=False)
-    rows = next(parts.read(parts.of_split(opened.versions(), "test")))
-    assert_same(traced(graph.inputs_of(rows, opened.record.fields)), scorer.outputs(scorer.logits(rows)), 1e-4)
+    assert_export_graph_scores_alike(run, 1e-4)
 
 
 @pytest.mark.slow

@@ -7,14 +7,16 @@ from hypothesis import strategies as st
 
 from ctrmill.formats.core.columns.arrays import offsets_of
 from ctrmill.train.data.events import Histories
-from ctrmill.train.data.sides import Side
+from ctrmill.train.data.sides import EventSide
 from ctrmill.train.retrieval import search
 from ctrmill.train.retrieval.best import Best
 
 
 def histories(seen):
     items = np.array([item for own in seen for item in own], np.int64)
-    return Histories(items, offsets_of(np.array([*map(len, seen)])), Side(pa.table({}), "user"), np.arange(len(seen)))
+    return Histories(
+        items, offsets_of(np.array([*map(len, seen)])), EventSide(pa.table({}), "user"), np.arange(len(seen))
+    )
 
 
 @given(st.integers(0, 10**6), st.integers(1, 12), st.booleans())

@@ -13,7 +13,7 @@ import tensorflow as tf
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.train.inference.export.inputs import Columns, Raw, columns, of_kind, read_numbers
+from ctrmill.train.inference.export.inputs import PackedColumns, Raw, columns, of_kind, read_numbers
 
 _TYPES = {
     tf.string: FieldDescriptorProto.TYPE_BYTES,
@@ -61,7 +61,7 @@ def candidates(lists: tf.Tensor) -> tf.RaggedTensor:
 
 
 @dataclass(frozen=True)
-class _Values:
+class _FeatureValues:
     """Some features' values, by kind: each is [features, the most that one holds]."""
 
     texts: tf.Tensor
@@ -70,7 +70,7 @@ class _Values:
     counts: tf.Tensor  # [features, 3]
 
     @staticmethod
-    def of(features: tf.Tensor) -> "_Values":
+    def of(features: tf.Tensor) -> "_FeatureValues":
         lists = _fields(tf.reshape(features, [-1]), 3)[1]
         found = [_fields(each[:, 0], 1, dtype) for each, dtype in zip(lists, _TYPES, strict=True)]
         width = tf.reduce_max([tf.shape(values)[1] for _, (values,) in found])
@@ -78,7 +78,7 @@ class _Values:
             tf.pad(values, [[0, 0], [0, width - tf.shape(values)[1]]], constant_values=tf.zeros([], values.dtype))
             for _, (values,) in found
         ]
-        return _Values(*padded, tf.concat([sizes for sizes, _ in found], 1))  # type: ignore[call-arg]
+        return _FeatureValues(*padded, tf.concat([sizes for sizes, _ in found], 1))  # type: ignore[call-arg]
 
     @property
     def sizes(self) -> tf.Tensor:
@@ -100,11 +100,11 @@ class _Values:
         numbers = tf.tensor_scatter_nd_update(numbers, spelled, read_numbers(tf.gather_nd(self.texts[:, 0], spelled)))
         return tf.where(self.sizes > 0, numbers, np.float64("nan"))
 
-    def sized(self, size: int, rule: str) -> "_Values":
+    def sized(self, size: int, rule: str) -> "_FeatureValues":
         """Fail the request with the message `rule`, unless each feature has `size` values or none."""
         fits = tf.reduce_all((self.sizes == size) | (self.sizes == 0))
         with tf.control_dependencies([tf.Assert(fits, [rule])]):
-            return _Values(*map(tf.identity, (self.texts, self.floats, self.integers, self.counts)))
+            return _FeatureValues(*map(tf.identity, (self.texts, self.floats, self.integers, self.counts)))
 
 
 def _widened(numbers: tf.Tensor) -> tf.Tensor:
@@ -128,10 +128,10 @@ class ExampleReader:
         recipe, rows = self._recipe, tf.size(examples, tf.int64)
         features = _features(examples, self.names, len(self._places))
 
-        def values(names: Sequence[str]) -> _Values:
-            return _Values.of(tf.gather(features, np.array([self._places[name] for name in names], np.int64)))
+        def values(names: Sequence[str]) -> _FeatureValues:
+            return _FeatureValues.of(tf.gather(features, np.array([self._places[name] for name in names], np.int64)))
 
-        def listed(found: _Values) -> tf.RaggedTensor:
+        def listed(found: _FeatureValues) -> tf.RaggedTensor:
             return tf.RaggedTensor.from_tensor(found.as_text(), found.sizes)
 
         def vector(name: str, length: int) -> tf.Tensor:
@@ -144,8 +144,8 @@ class ExampleReader:
         single = "A number, a category or a time must hold one value, or none."
         return Raw(
             rows,
-            Columns(numbers, values(numbers).sized(1, single).as_numbers(), tf.fill([len(numbers)], rows)),
-            Columns(texts, values(texts).sized(1, single).as_text()[:, 0], tf.fill([len(texts)], rows)),
+            PackedColumns(numbers, values(numbers).sized(1, single).as_numbers(), tf.fill([len(numbers)], rows)),
+            PackedColumns(texts, values(texts).sized(1, single).as_text()[:, 0], tf.fill([len(texts)], rows)),
             {name: listed(values([name])) for name in of_kind(recipe, "list")},
             {name: vector(name, length) for name, length in recipe.schema.vectors},
         )

@@ -1,7 +1,5 @@
 """Publishes a run in the next numbered folder, where TensorFlow Serving finds it whole or not at all."""
 
-from pathlib import Path
-
 import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
@@ -18,7 +16,7 @@ from ctrmill.train.data import parts
 from ctrmill.train.devices.towers import Towers
 from ctrmill.train.inference.export import check, inputs, onnx, probes, quantization, servable, warmup
 from ctrmill.train.inference.export.graph import ModelGraph, input_fields
-from ctrmill.train.inference.export.origin import GRAPHS, ORIGIN, Exports, Format, Origin, Quantize, Quantized
+from ctrmill.train.inference.export.origin import GRAPHS, Exports, Format, Origin, Quantize, Quantized
 from ctrmill.train.inference.export.spellings import SPELLINGS, ListSpelling, Spellings
 from ctrmill.train.inference.log_encoder import LogEncoder
 from ctrmill.train.inference.scorer import Scorer
@@ -49,7 +47,7 @@ def _quantize(scorer: Scorer, kind: Quantize, versions: list[Version]) -> tuple[
     """Round the tables, the scorer's too, and measure what that costs on the validation rows, or else the test rows."""
     own, held_out = scorer.network.tables, (parts.of_split(versions, split) for split in ("valid", "test"))
     before = scorer.metrics(rows := next(filter(parts.count_rows, held_out), []))
-    size = sum(quantization.as_trained(table).bytes for table in own.values())
+    size = sum(table.bytes for table in ModelGraph.as_trained(scorer).tables.values())
     tables = {name: quantization.quantized(table, kind) for name, table in own.items()}
     if not before:
         terminal.log.warning("The run has no held-out rows at hand, so what the rounding costs was not measured.")
@@ -61,15 +59,11 @@ def export(
     run: Run, out: files.Location, format: Format = "savedmodel", quantize: Quantize | None = None
 ) -> tuple[str, Origin]:
     """Save the run's model, check it against `predict`, and publish it under `out`. Gives its folder and its record."""
-    exports, logs = Exports(files.absolute(out)), LogEncoder(run)
-    folder = exports.at(exports.next_number())
-    exports.require_format(format)
-    files.warn_of_leftovers(folder)
-    scorer = Scorer.load(run, Towers(1, "cpu"))  # a table that was sharded may fit on no one GPU
+    logs, folder = LogEncoder.of(run), Exports(files.absolute(out)).next_folder(format)
+    scorer = Scorer.load(run, Towers(1, "cpu"), shared=not quantize)  # a table that was sharded may fit on no one GPU
     recipe, vocabulary, versions = logs.recipe, read_vocabulary(run.encoding.vocabulary), check.own_versions(run)
     with new_folder(folder, last=GRAPHS[format]) as staged, tf.device("CPU:0"):
-        tables = {name: quantization.as_trained(table) for name, table in scorer.network.tables.items()}
-        graph, cost = _quantize(scorer, quantize, versions) if quantize else (ModelGraph(scorer, tables), None)
+        graph, cost = _quantize(scorer, quantize, versions) if quantize else (ModelGraph.as_trained(scorer), None)
         raw = probes.draw(recipe, logs.manifest, vocabulary)
         terminal.log.info("Saving the model, and checking it against `predict`.")
         if format == "onnx":
@@ -91,15 +85,5 @@ def export(
                 ) from error
             checked = check.check_saved_model(staged, logs, scorer, versions, raw, requests)
         encoded = {field: name for name, held in input_fields(logs.fields).items() for field in held}
-        origin = Origin(
-            run=run.name,
-            step=run.best.state.step,
-            datasets=tuple(data.id for data in run.record.data),
-            inputs=encoded if format == "onnx" else inputs.input_names(inputs.columns(recipe)),
-            checked=checked,
-            format=format,
-            quantized=cost,
-            bytes=sum(path.stat().st_size for path in Path(staged).rglob("*") if path.is_file()),
-        )
-        documents.write_json(files.join(staged, ORIGIN), origin)
-    return folder, origin
+        names = encoded if format == "onnx" else inputs.input_names(inputs.columns(recipe))
+        return folder, Origin.write(staged, run, format, names, checked, cost)

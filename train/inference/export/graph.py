@@ -67,6 +67,12 @@ class ModelGraph:
     scorer: Scorer
     tables: Mapping[str, ServedTable]
 
+    @staticmethod
+    def as_trained(scorer: Scorer) -> "ModelGraph":
+        """Use the scorer's own tables, which must be on one CPU tower."""
+        tables = scorer.network.tables.items()
+        return ModelGraph(scorer, {name: ServedTable(table.variables[0]["weights"]) for name, table in tables})
+
     def __call__(self, inputs: Tensors) -> Tensors:
         model, held = self.scorer.model, input_fields(self.scorer.model.fields)
         assert isinstance(model, Model)

@@ -1,14 +1,14 @@
 """Names the columns that an export takes, and brings each signature's inputs to one form, `Raw`.
 
-A column holds a value for each of the B rows, or a single value that they all share. Columns of one kind travel
+A column holds a value for each of the B rows, or a single value that they all share. PackedColumns of one kind travel
 together, so the graph does not grow with their number.
 """
 
 import keyword
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -62,7 +62,7 @@ def specs(recipe: Recipe, number: tf.DType) -> list[tf.TensorSpec]:
 
 
 @dataclass(frozen=True)
-class Columns:
+class PackedColumns:
     """The values of several columns, end to end in one tensor."""
 
     names: Sequence[str]
@@ -70,33 +70,35 @@ class Columns:
     sizes: tf.Tensor  # int64 [columns]: each is 1 or B
 
     @staticmethod
-    def of(given: Tensors, dtype: tf.DType) -> "Columns":
+    def of(given: Tensors, dtype: tf.DType) -> "PackedColumns":
         values = list(given.values())
         sizes = tf.concat([np.zeros(0, np.int64), *(tf.shape_n(values, tf.int64) if values else ())], 0)
-        return Columns(list(given), tf.concat([tf.zeros([0], dtype), *values], 0), sizes)
+        return PackedColumns(list(given), tf.concat([tf.zeros([0], dtype), *values], 0), sizes)
 
     @staticmethod
-    def of_matrix(names: Sequence[str], matrix: tf.Tensor) -> "Columns":
+    def of_matrix(names: Sequence[str], matrix: tf.Tensor) -> "PackedColumns":
         """Make the columns from [columns, B]."""
-        return Columns(names, tf.reshape(matrix, [-1]), tf.fill([len(names)], tf.shape(matrix, tf.int64)[1]))
+        return PackedColumns(names, tf.reshape(matrix, [-1]), tf.fill([len(names)], tf.shape(matrix, tf.int64)[1]))
 
     @staticmethod
-    def joined(pieces: Sequence["Columns"]) -> "Columns":
+    def joined(pieces: Sequence["PackedColumns"]) -> "PackedColumns":
         values, sizes = zip(*((each.values, each.sizes) for each in pieces), strict=True)
-        return Columns([name for each in pieces for name in each.names], tf.concat(values, 0), tf.concat(sizes, 0))
+        return PackedColumns(
+            [name for each in pieces for name in each.names], tf.concat(values, 0), tf.concat(sizes, 0)
+        )
 
-    def holding(self, values: tf.Tensor) -> "Columns":
-        return Columns(self.names, values, self.sizes)
+    def holding(self, values: tf.Tensor) -> "PackedColumns":
+        return PackedColumns(self.names, values, self.sizes)
 
     def owners(self) -> tf.Tensor:
         """Give, for each value, the place of its column in `names`."""
         return tf.searchsorted(tf.cumsum(self.sizes), tf.range(tf.size(self.values, tf.int64)), "right")
 
-    def only(self, names: Sequence[str]) -> "Columns":
+    def only(self, names: Sequence[str]) -> "PackedColumns":
         if list(names) == list(self.names):
             return self
         starts, sizes = self._spans(names)
-        return Columns(names, tf.gather(self.values, tf.ragged.range(starts, starts + sizes).values), sizes)
+        return PackedColumns(names, tf.gather(self.values, tf.ragged.range(starts, starts + sizes).values), sizes)
 
     def matrix(self, names: Sequence[str], rows: tf.Tensor) -> tf.Tensor:
         """Lay out the named columns as [columns, B], with each shared value repeated."""
@@ -114,10 +116,34 @@ class Raw:
     """A request's values, as logs would hold them."""
 
     rows: tf.Tensor  # B
-    numbers: Columns  # float64
-    texts: Columns
+    numbers: PackedColumns  # float64
+    texts: PackedColumns
     lists: Mapping[str, tf.RaggedTensor]  # [1 or B, items] of text
     vectors: Tensors  # [1 or B, length]
+
+
+def traced_once(recipe: Recipe, work: Callable[[Raw], Any]) -> Callable[[Raw], Any]:
+    """Make `work` one function of the graph. All signatures then call it, and it is traced, saved and loaded once."""
+    numbers, texts, lists, vectors = (of_kind(recipe, kind) for kind in ("number", "text", "list", "vector"))
+    signature = [
+        tf.TensorSpec([], tf.int64),
+        [tf.TensorSpec([None], tf.float64), tf.TensorSpec([len(numbers)], tf.int64)],
+        [tf.TensorSpec([None], tf.string), tf.TensorSpec([len(texts)], tf.int64)],
+        [tf.RaggedTensorSpec([None, None], tf.string)] * len(lists),
+        [tf.TensorSpec([None, length]) for _, length in recipe.schema.vectors],
+    ]
+
+    def of_tensors(rows: tf.Tensor, *parts: list[Any]) -> Any:
+        listed, floats = dict(zip(lists, parts[2], strict=True)), dict(zip(vectors, parts[3], strict=True))
+        return work(Raw(rows, PackedColumns(numbers, *parts[0]), PackedColumns(texts, *parts[1]), listed, floats))
+
+    traced = tf.function(of_tensors, signature, autograph=False)
+
+    def of_raw(raw: Raw) -> Any:
+        singles = ([own.values, own.sizes] for own in (raw.numbers, raw.texts))
+        return traced(raw.rows, *singles, [*raw.lists.values()], [*raw.vectors.values()])
+
+    return of_raw
 
 
 def trimmed(text: tf.Tensor) -> tf.Tensor:
@@ -147,7 +173,7 @@ def from_columns(recipe: Recipe, given: Sequence[tf.Tensor]) -> Raw:
         {name: named[name] for name in of_kind(recipe, kind)} for kind in ("number", "text", "list", "vector")
     )
     spelled = any(each.dtype == tf.string for each in numbers.values())
-    single = Columns.of(numbers, tf.string if spelled else tf.float64), Columns.of(texts, tf.string)
+    single = PackedColumns.of(numbers, tf.string if spelled else tf.float64), PackedColumns.of(texts, tf.string)
     others = [tf.shape(each, tf.int64)[:1] for each in (*lists.values(), *vectors.values())]
     sizes = tf.concat([single[0].sizes, single[1].sizes, *others], 0)
     rows = tf.reduce_max(sizes) * tf.sign(tf.reduce_min(sizes))

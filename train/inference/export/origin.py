@@ -11,7 +11,7 @@ from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.core.storage.publisher import new_folder
-from ctrmill.train.runs.run import RECORD
+from ctrmill.train.runs.run import RECORD, Run
 from ctrmill.train.tasks.figures import Figures
 
 Format = Literal["savedmodel", "onnx"]
@@ -58,6 +58,29 @@ class Origin(Document):
     withdraws: str | None = None  # in a copy that `rollback` made: the run that it took the place of,
     previous: int | None = None  # and the export that another rollback goes to, or 0
 
+    @staticmethod
+    def write(
+        folder: str,
+        run: Run,
+        format: StoredFormat,
+        inputs: dict[str, str],
+        checked: Checked,
+        quantized: Quantized | None = None,
+    ) -> "Origin":
+        """Describe the export of `run` whose other files are all in a local `folder`, and write that there too."""
+        origin = Origin(
+            run=run.name,
+            step=run.best.state.step,
+            datasets=tuple(data.id for data in run.record.data),
+            inputs=inputs,
+            checked=checked,
+            format=format,
+            quantized=quantized,
+            bytes=sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()),
+        )
+        documents.write_json(files.join(folder, ORIGIN), origin)
+        return origin
+
 
 @dataclass(frozen=True)
 class Exports:
@@ -92,6 +115,13 @@ class Exports:
         """Raise `UsageError` if the folder holds exports of another format, which its server could not load."""
         if (numbers := self.numbers()) and not files.exists(self.at(numbers[-1], GRAPHS[format])):
             raise UsageError(f"{self.path} holds exports in another format than {format}. Choose another folder.")
+
+    def next_folder(self, format: StoredFormat) -> str:
+        """Give the folder for a new export. Raises `UsageError` if one of this format cannot go here."""
+        folder = self.at(self.next_number())
+        self.require_format(format)
+        files.warn_of_leftovers(folder)
+        return folder
 
     def origin(self, number: int) -> Origin:
         return documents.read_json(Origin, self.at(number, ORIGIN), LAYOUT)

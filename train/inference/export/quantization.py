@@ -37,11 +37,6 @@ class ServedTable:
         return found * tf.expand_dims(tf.gather(_SCALES, tf.cast(tf.gather(self.powers, rows), tf.int32)), -1)
 
 
-def as_trained(table: Table) -> ServedTable:
-    """Serve a table's own weights. It must be on one CPU tower."""
-    return ServedTable(table.variables[0]["weights"])
-
-
 def quantized(table: Table, kind: Quantize) -> ServedTable:
     """Round a table's weights for serving, and write the rounded values back into `table` too."""
     spec = table.spec

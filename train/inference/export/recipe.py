@@ -1,8 +1,7 @@
 """A fitted recipe in standard TensorFlow ops. It repeats `cells` and `encoder` of `formats.features`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -15,27 +14,24 @@ from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.features.vocabulary import HASH_PRIME, HASH_WEIGHTS
 from ctrmill.formats.store.manifest import Manifest
 from ctrmill.train.data.fields import Fields
-from ctrmill.train.embeddings.tables import CHUNK_ROWS
-from ctrmill.train.inference.export.inputs import Columns, Raw, trimmed
+from ctrmill.train.embeddings.tables import CHUNK_ROWS, Tensors
+from ctrmill.train.inference.export.graph import PADDING, input_specs
+from ctrmill.train.inference.export.inputs import PackedColumns, Raw, trimmed
 from ctrmill.train.inference.export.times import calendar_parts
 from ctrmill.train.inference.export.transforms import TWINS, stacked
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """Rows as a version stores them, for the fields that a model kept. -1 is a value that should be an id."""
-
-    dense: tf.Tensor  # [B, D]
-    vectors: list[tf.Tensor]  # each [B, length]
-    sparse: tf.Tensor  # [B, F]
-    lists: Mapping[str, tf.RaggedTensor]  # [1 or B, items]
+def _rows_at(lists: tf.RaggedTensor, places: tf.Tensor) -> tf.Tensor:
+    """Find the row of each of these places in `lists.values`. `value_rowids` would add 70 ops to the graph."""
+    return tf.searchsorted(lists.row_splits, places, "right", tf.int64) - 1
 
 
 def _hash(text: tf.Tensor) -> tf.Tensor:
     data = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(text), tf.uint8), tf.int64)
     places = tf.ragged.range(tf.strings.length(text))
     terms = data * tf.gather(HASH_WEIGHTS, places.values % len(HASH_WEIGHTS))
-    return tf.math.unsorted_segment_sum(terms, places.value_rowids(), tf.size(text)) % HASH_PRIME
+    owners = _rows_at(places, tf.range(tf.size(data, tf.int64)))
+    return tf.math.unsorted_segment_sum(terms, owners, tf.size(text)) % HASH_PRIME
 
 
 def _whole_numbers(text: tf.Tensor) -> tf.Tensor:
@@ -61,10 +57,11 @@ class GraphEncoder:
             keys = pc.binary_join_element_wise(marks.take(pc.index_in(batch["field"], names)), batch["value"], "")
             self.vocabulary.insert(np.asarray(keys), np.asarray(batch["id"], self._id_type))
 
-    def encode(self, raw: Raw) -> Encoded:
+    def encode(self, raw: Raw) -> tuple[Tensors, tf.Tensor]:
+        """Give the inputs of the `ModelGraph`, and a mask of the rows to score: those with no bad id in a column."""
         fields, rows = self._fields, raw.rows
         single = fields.kept(fields.schema.sparse)
-        numbers: dict[str, list[Columns]] = defaultdict(list)
+        numbers: dict[str, list[PackedColumns]] = defaultdict(list)
         for kind, found in self._transformed(raw):
             numbers[kind].append(found)
         texts = self._texts(raw, numbers["category"]).only([name for name in single if name in self._recipe.coded])
@@ -72,16 +69,25 @@ class GraphEncoder:
         for buckets in numbers["bucket"]:
             firsts = [self._summaries[name].ranges[0][0] + 1 for name in buckets.names]
             ids.append(buckets.holding(buckets.values + tf.gather(np.array(firsts), buckets.owners())))
-        dense = Columns.joined([Columns.of({}, tf.float32), *numbers["number"]]).matrix(fields.numeric, rows)
-        vectors = (tf.where(tf.math.is_finite(each), each, 0.0) for each in map(raw.vectors.get, fields.vectors))
-        return Encoded(
-            tf.transpose(dense),
-            [tf.broadcast_to(each, [rows, each.shape[1]]) for each in vectors],
-            tf.transpose(Columns.joined(ids).matrix(single, rows)),
-            {name: self._listed(name, raw.lists[name], rule) for rule in self._recipe.lists for name in rule.fields},
+        dense = PackedColumns.joined([PackedColumns.of({}, tf.float32), *numbers["number"]]).matrix(
+            fields.numeric, rows
         )
+        vectors = (tf.where(tf.math.is_finite(each), each, 0.0) for each in map(raw.vectors.get, fields.vectors))
+        dense, sparse = tf.transpose(dense), tf.transpose(PackedColumns.joined(ids).matrix(single, rows))
+        good = tf.reduce_all(sparse >= 0, 1)
+        encoded = {
+            "dense": dense,
+            "vectors": tf.concat([dense[:, :0], *(tf.broadcast_to(own, [rows, own.shape[1]]) for own in vectors)], 1),
+            "sparse": tf.maximum(sparse, np.array([fields.ranges[name][0][0] for name in single], np.int64)),
+        }
+        rules = {name: rule for rule in self._recipe.lists for name in rule.fields}
+        for at, name in enumerate(fields.lists):
+            lists = self._listed(name, raw.lists[name], rules[name])
+            encoded[f"list_{at}"] = lists.to_tensor(PADDING)
+            good &= tf.reduce_min(lists.to_tensor(0), 1) >= 0
+        return {name: tf.ensure_shape(encoded[name], spec.shape) for name, spec in input_specs(fields).items()}, good
 
-    def _transformed(self, raw: Raw) -> Iterator[tuple[str, Columns]]:
+    def _transformed(self, raw: Raw) -> Iterator[tuple[str, PackedColumns]]:
         """Apply the numbers' transforms, and yield what each makes. Columns with the same settings go together."""
         alike = defaultdict(list)
         for name, transform in self._recipe.transforms.items():
@@ -89,7 +95,7 @@ class GraphEncoder:
         for (kind, transform), names in alike.items():
             fitted = stacked([self._statistics.get(name, {}) for name in names])
             found = TWINS[kind](transform, raw.numbers.matrix(names, raw.rows), fitted)
-            yield transform.makes, Columns.of_matrix(names, found)
+            yield transform.makes, PackedColumns.of_matrix(names, found)
 
     def _blanked(self, text: tf.Tensor) -> tf.Tensor:
         for spelling in self._recipe.missing:
@@ -107,7 +113,7 @@ class GraphEncoder:
             odd = tf.strings.regex_replace(odd, pattern, replacement)
         return tf.tensor_scatter_nd_update(text, at, self._blanked(odd))
 
-    def _texts(self, raw: Raw, made: list[Columns]) -> Columns:
+    def _texts(self, raw: Raw, made: list[PackedColumns]) -> PackedColumns:
         """Give the text of every field that has one value a row. `made` has the fields that come from numbers."""
         recipe, given = self._recipe, raw.texts.holding(self._blanked(trimmed(raw.texts.values)))
         defaults = {name: group.default for group in recipe.categories for name in group.fields}
@@ -120,13 +126,13 @@ class GraphEncoder:
         for group in recipe.times:
             column = (raw.numbers if group.time_format.unit else given).only(group.fields)
             for part, text in zip(group.parts, calendar_parts(group, column.values), strict=True):
-                pieces.append(Columns([f"{name}_{part}" for name in group.fields], text, column.sizes))
-        found, crosses = Columns.joined(pieces), {}
+                pieces.append(PackedColumns([f"{name}_{part}" for name in group.fields], text, column.sizes))
+        found, crosses = PackedColumns.joined(pieces), {}
         for cross in recipe.crosses:
             parts = tf.strings.regex_replace(found.matrix(cross.fields, raw.rows), r"[\\|]", r"\\\0")
             joined = tf.strings.reduce_join(parts, 0, separator="|")
             crosses[cross.names[0]] = tf.where(joined == "|" * (len(cross.fields) - 1), "", joined)
-        return Columns.joined([found, Columns.of(crosses, tf.string)]) if crosses else found
+        return PackedColumns.joined([found, PackedColumns.of(crosses, tf.string)]) if crosses else found
 
     def _listed(self, name: str, lists: tf.RaggedTensor, rule: Lists) -> tf.RaggedTensor:
         items = trimmed(lists.values)
@@ -134,14 +140,14 @@ class GraphEncoder:
         items = self._cleaned(written)
         kept = items != ""
         kept = tf.where(kept & (written != rule.padding) & (items != rule.padding) if rule.padding else kept)[:, 0]
-        owners = tf.gather(lists.value_rowids(), kept)
+        owners = _rows_at(lists, kept)
         if rule.max_items:
             to_end = tf.searchsorted(owners, owners, "right", tf.int64) - tf.range(tf.size(owners, tf.int64))
             kept, owners = kept[to_end <= rule.max_items], owners[to_end <= rule.max_items]
-        ids = self._ids(Columns.of({name: tf.gather(items, kept)}, tf.string))
+        ids = self._ids(PackedColumns.of({name: tf.gather(items, kept)}, tf.string))
         return tf.RaggedTensor.from_value_rowids(ids, owners, lists.nrows(), validate=False)
 
-    def _ids(self, texts: Columns) -> tf.Tensor:
+    def _ids(self, texts: PackedColumns) -> tf.Tensor:
         recipe, text, owners = self._recipe, texts.values, texts.owners()
         summaries = [self._summaries[name] for name in texts.names]
 

@@ -52,7 +52,7 @@ class Worker:
         return self._reaper.is_alive()
 
     def ask(self, request: object) -> Any:
-        """Raises `DataError` if the worker could not do it, and `OSError` if it has died."""
+        """Send a request, and give the answer. Raises `DataError` if it fails, and `OSError` if the worker has died."""
         with self._lock:
             try:
                 self._connection.send(request)
@@ -65,7 +65,7 @@ class Worker:
         return answer
 
 
-class Served:
+class ExportInWorker:
     """An export in a worker. Loading one warms it up, and raises `DataError` or `OSError` if it is damaged."""
 
     FORMAT, MODULE = "savedmodel", f"{__package__}.worker"
@@ -82,7 +82,7 @@ class Served:
         return {}
 
 
-class ServedExport(Served):
+class ServedExport(ExportInWorker):
     def __init__(self, exports: Exports, number: int, worker: Worker) -> None:
         super().__init__(exports, number, worker)
         origin, path = self.origin, exports.at(number, SPELLINGS)

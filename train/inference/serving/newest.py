@@ -8,16 +8,16 @@ from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import DataError, StoredError, UsageError, explain
 from ctrmill.formats.core.storage import files
 from ctrmill.train.inference.export.origin import Exports
-from ctrmill.train.inference.serving.model import Served, Worker
+from ctrmill.train.inference.serving.model import ExportInWorker, Worker
 
 RETRY_SECONDS = 600  # as the fault may have been the network's, or a lack of memory
 
 
-S = TypeVar("S", bound=Served)
+S = TypeVar("S", bound=ExportInWorker)
 
 
 class NewestExport(Generic[S]):
-    """`current` is the highest export that loads. A request that has taken it can finish with it, whatever happens."""
+    """Keeps the highest export that loads as `current`. A request that has taken one can finish after a swap."""
 
     def __init__(self, path: str, kind: type[S]) -> None:
         self._kind = kind

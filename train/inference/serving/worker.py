@@ -55,7 +55,7 @@ def _unpacked(specs: Sequence[Any], content: Any, places: Any, numbers: Any) -> 
     return [tf.cast(tf.reshape(found[at], [-1, *own.shape[1:]]), own.dtype) for at, own in enumerate(specs)]
 
 
-class Loaded:
+class LoadedExport:
     def __init__(self, folder: str, names: Mapping[str, str], spellings: Spellings | None) -> None:
         import tensorflow as tf
 
@@ -173,4 +173,4 @@ def work(load: Callable[..., Any], needs_tensorflow: Callable[..., bool] = lambd
 
 
 if __name__ == "__main__":
-    work(Loaded)
+    work(LoadedExport)
