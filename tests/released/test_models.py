@@ -11,6 +11,7 @@ import pytest
 
 import ctrmill
 from tests.released.keep_models import MODELS, prepare_all
+from tests.support.networks import assert_export_graph_scores_alike
 
 RUNS = [*MODELS, "slim-deepfm", "slim-wide-deep"]
 
@@ -57,6 +58,7 @@ def test_a_run_scores_warm_starts_and_resumes_as_it_did(kept, name):
     ctrmill.predict(run, kept.folder / "day_2.csv", out=kept.folder / "now.parquet")
     then, now = (pq.read_table(kept.folder / f"{file}.parquet").drop("reason").to_pydict() for file in (name, "now"))
     assert now == {column: pytest.approx(scores, abs=1e-5) for column, scores in then.items()}
+    assert_export_graph_scores_alike(run, 1e-5)
 
     grown = kept.folder / ("sampled" if name == "esmm" else "child")
     warm = ctrmill.fit(grown, out=kept.folder / "warm", warm_start=run, max_steps=3, set={"streams": 1})
@@ -67,8 +69,9 @@ def test_a_run_scores_warm_starts_and_resumes_as_it_did(kept, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["deepfm", "slim-wide-deep"])
 def test_a_run_exports(kept, name):
+    """All runs have one recipe, whole or slimmed. Each one's own half of an export is checked above."""
     exported = ctrmill.export(kept.folder / name, out=kept.folder / "serving")
     assert exported.stored_rows
     assert exported.difference < 1e-5

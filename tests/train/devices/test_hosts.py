@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -16,19 +17,19 @@ from ctrmill.train.devices.hosts import Hosts
 from ctrmill.train.runs.run import Run
 from tests.support.processes import python
 from tests.support.rows import SCHEMA, assert_same, rows, version, weights
-from tests.support.trainers import RANDOM, SETTINGS, configs, finish, start
+from tests.support.trainers import RANDOM, SETTINGS, Trainer, configs
 
 pytestmark = pytest.mark.slow
 
 
 def hosts(data, out, *flags, when=("never", "never"), sent=signal.SIGKILL, first=(), second=(), nccl="nccl"):
     """Each one's exit code and errors. Their all-to-all stays in its process if its hint is in `nccl`."""
-    variables = [{"TF_CONFIG": config, "NCCL_HINTS": nccl} for config in configs()]
+    variables = [{"TF_CONFIG": config} for config in configs()]
     workers = [
-        start(data, out, SETTINGS, "--max-steps", 20, *flags, *more, when=own, sent=sent, env=env)
+        Trainer(data, out, SETTINGS, "--max-steps", 20, *flags, *more, when=own, sent=sent, env=env, nccl=nccl)
         for env, own, more in zip(variables, when, (first, second), strict=True)
     ]
-    return [finish(worker) for worker in workers]
+    return [worker.finish() for worker in workers]
 
 
 def test_two_hosts_with_replicated_tables_stop_together_on_one_signal(data, plain, tmp_path):
@@ -40,9 +41,9 @@ def test_two_hosts_with_replicated_tables_stop_together_on_one_signal(data, plai
 
 
 def test_hosts_that_start_from_other_weights_are_refused(data, tmp_path):
-    for steps in (1, 2):
-        ctrmill.fit(data.path, out=tmp_path / str(steps), set=SETTINGS, max_steps=steps)
-    first, second = (("--warm-start", tmp_path / name) for name in "12")
+    for seed in (1, 2):
+        ctrmill.fit(data.path, out=tmp_path / str(seed), set=SETTINGS, seed=seed, max_steps=0)
+    first, second = (("--warm-start", tmp_path / name, "--seed", 0) for name in "12")
     for code, errors in hosts(data, tmp_path / "run", first=first, second=second):
         assert (code, "The hosts differ in their starting weights" in errors) == (2, True), errors
 
@@ -78,10 +79,12 @@ def test_a_host_waits_until_its_own_name_resolves(monkeypatch):
 
 
 def test_a_host_that_waits_for_its_peers_can_be_stopped(data, tmp_path):
-    waiting = start(data, tmp_path, SETTINGS, env={"TF_CONFIG": configs()[0]})
-    assert any("Waiting for the hosts" in line for line in waiting.stderr)
-    waiting.terminate()
-    assert finish(waiting)[0] == 143
+    waiting = Trainer(data, tmp_path, SETTINGS, env={"TF_CONFIG": configs()[0]})
+    while "Waiting for the hosts" not in waiting.errors:
+        assert waiting.process.is_alive(), waiting.errors
+        time.sleep(0.02)
+    waiting.process.terminate()
+    assert waiting.finish()[0] == 143
 
 
 def test_a_lost_host_is_an_error_and_two_sharded_hosts_resume(data, plain, tmp_path):

@@ -21,7 +21,7 @@ def test_ops_that_overlap_share_their_time():
 
 @pytest.mark.slow
 def test_every_phase_gets_time_and_the_trace_is_where_tensorboard_looks(fit, tmp_path):
-    found = fit("--max-steps", 25, "--towers", 2, "--json").json["profile"]
+    found = fit("--max-steps", 25, "--towers", 2, "--model", "deepfm", "--json").json["profile"]
     assert found["steps"] == 20
     assert Path(found["trace"]).parents[1] == tmp_path / "run/tensorboard/plugins/profile"
     assert list(found["milliseconds"]) == ["input", "lookup", "dense", "merge", "update", "other"]

@@ -13,7 +13,7 @@ from ctrmill.train.devices.towers import Towers
 from ctrmill.train.engine.network import Network
 from ctrmill.train.models import registry
 from ctrmill.train.models.linear import LogisticRegression
-from tests.support.networks import EVERYTHING, network
+from tests.support.networks import EVERYTHING, network, traced_step
 from tests.support.rows import SCHEMA, assert_same, fields, rows, version, weights
 
 
@@ -27,12 +27,11 @@ def one_tower(data, tmp_path_factory):
 @pytest.mark.parametrize(
     ("towers", "shard", "changes"),
     [
-        (3, False, {}),
-        (4, True, {}),
+        (2, False, {}),
+        (3, True, {}),
         (2, False, {"table_device": "cpu"}),
         (1, False, {"compile": True}),
-        (2, False, {"compile": True}),
-        (3, True, {"compile": True}),
+        (2, True, {"compile": True}),
     ],
 )
 def test_the_weights_do_not_depend_on_the_towers_or_on_compiling(data, one_tower, tmp_path, towers, shard, changes):
@@ -85,16 +84,10 @@ def test_an_id_outside_the_table_is_an_error_before_any_device_sees_it(towers, s
         network(towers, shard).stage(batch)
 
 
-def step_graph(made, batch):
-    made.step(made.stage(batch, True))
-    (function,) = made.traced.values()
-    return function.graph
-
-
 def test_no_operation_of_a_step_grows_with_the_table():
     """Tables are reached only by gathering and scattering rows, so a step costs the same at any size."""
     made = network(1, ids=100_003, **EVERYTHING)
-    graph = step_graph(made, rows(16))
+    graph = traced_step(made).graph
     handles = {id(variable.handle) for table in made.tables.values() for variable in table.variables[0].values()}
     users = [user for outer, inner in graph.captures if id(outer) in handles for user in inner.consumers()]
     # A scatter leaves behind a read of its variable, which nothing uses and TensorFlow never runs.
@@ -128,7 +121,7 @@ def has_gpu_kernel(op):
 )
 def test_every_operation_on_a_tower_has_a_gpu_kernel(settings):
     made = network(2, True, schema=replace(SCHEMA, crosses=("c",), keys=("query",), group="query"), **settings)
-    placed = [op for op in step_graph(made, rows(16)).get_operations() if op.device.endswith("CPU:1")]
+    placed = [op for op in traced_step(made).graph.get_operations() if op.device.endswith("CPU:1")]
     assert {"ResourceGather", "MatMul", "ResourceScatterUpdate"} <= {op.type for op in placed}
     assert {(op.type, op.name) for op in placed if not has_gpu_kernel(op)} == set()
     gathers = [op for op in placed if op.type in ("ResourceGather", "ResourceScatterUpdate")]

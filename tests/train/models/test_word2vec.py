@@ -94,10 +94,10 @@ def alone(fit):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", [False, True])
-def test_one_and_four_towers_give_the_same_vectors(fit, alone, shard):
+@pytest.mark.parametrize(("towers", "shard"), [(2, False), (3, True)])
+def test_one_tower_and_several_give_the_same_vectors(fit, alone, towers, shard):
     assert np.abs(alone["vectors"]).max() > 0.5
-    rows.assert_same(alone, fit(f"four-{shard}", towers=4, shard_tables=shard), 1e-4)
+    rows.assert_same(alone, fit(f"on-{towers}", towers=towers, shard_tables=shard), 1e-4)
 
 
 @pytest.mark.slow

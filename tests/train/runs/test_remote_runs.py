@@ -7,17 +7,24 @@ from ctrmill.formats.core.storage import files
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import Run
 from tests.support.rows import assert_same, weights
-from tests.support.trainers import SETTINGS
+
+# Of the model with the fewest weights, as each is an upload.
+FLAGS = {"model": "lr", "batch_size": 64, "set": {"validate_every": 6, "log_every": 1, "tensorboard": False}}
+
+
+@pytest.fixture(scope="module")
+def local(data, tmp_path_factory):
+    return weights(ctrmill.fit(data.path, out=tmp_path_factory.mktemp("local"), max_steps=20, **FLAGS).path)
 
 
 @pytest.mark.slow
-def test_a_remote_run_resumes_is_measured_and_warm_starts(data, plain, uri, tmp_path):
+def test_a_remote_run_resumes_is_measured_and_warm_starts(data, local, uri, tmp_path):
     run = f"{uri}/runs/first"
-    assert ctrmill.fit(data.path, out=run, set=SETTINGS, max_steps=7).path == run
+    assert ctrmill.fit(data.path, out=run, max_steps=7, **FLAGS).path == run
     with pytest.raises(ctrmill.UsageError, match=f"{run} already holds a run"):
         ctrmill.fit(data.path, out=run)
     fitted = ctrmill.fit(data.path, out=run, resume=True, max_steps=20)
-    assert_same(weights(run), plain)
+    assert_same(weights(run), local)
     assert len(files.children(f"{run}/checkpoints")) <= 2
     copy = Run.open(run).folder
     steps = [entry["step"] for entry in journal.read(copy.fetch()) if "loss" in entry]

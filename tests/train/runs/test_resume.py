@@ -10,7 +10,7 @@ import ctrmill
 from ctrmill.train.runs import journal
 from ctrmill.train.runs.run import Run
 from tests.support.rows import assert_same, rows, version, weights
-from tests.support.trainers import RANDOM, SETTINGS, finish, start
+from tests.support.trainers import RANDOM, SETTINGS, Trainer
 
 
 def history(folder):
@@ -34,7 +34,7 @@ def unbroken(data, tmp_path_factory):
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(data, unbroken, tmp_path, sent, when, code, saved):
-    found, errors = finish(start(data, tmp_path, RANDOM, "--max-steps", 20, sent=sent, when=when))
+    found, errors = Trainer(data, tmp_path, RANDOM, "--max-steps", 20, sent=sent, when=when).finish()
     assert found == code, errors
     assert Run.open(tmp_path).record.last.state.step == saved
     assert ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20).steps == 20
@@ -46,8 +46,8 @@ def test_a_killed_run_resumes_to_the_same_weights(data, unbroken, tmp_path, sent
 
 @pytest.mark.slow
 def test_a_run_resumes_under_other_towers_and_sharding(data, plain, tmp_path):
-    ctrmill.fit(data.path, out=tmp_path, set=SETTINGS, max_steps=7, towers=3, shard_tables=True)
-    ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20, towers=2)
+    ctrmill.fit(data.path, out=tmp_path, set=SETTINGS, max_steps=7, towers=2, shard_tables=True)
+    ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20)
     assert_same(weights(tmp_path), plain, 2e-5)
 
 

@@ -1,6 +1,5 @@
 import os
 import signal
-import subprocess
 import time
 from pathlib import Path
 from unittest import mock
@@ -14,8 +13,8 @@ from ctrmill.train.runs import checkpoints
 from ctrmill.train.settings import RETRIEVAL_MODELS
 from ctrmill.train.tuning import space, study
 from tests.support import media
-from tests.support.processes import python
 from tests.support.rows import assert_same, weights
+from tests.support.trainers import FORKS
 
 FIXED = {"batch_size": 100, "epochs": 2, "tensorboard": False}
 SEARCH = {"learning_rate": {"low": 0.003, "high": 0.3, "log": True}}
@@ -95,18 +94,17 @@ def test_bad_trials_fail_or_are_pruned_and_the_search_goes_on(data, tmp_path, mo
 @pytest.mark.slow
 def test_two_processes_share_a_study_and_a_killed_ones_trial_is_taken_over(data, tmp_path):
     out, slow = tmp_path / "search", FIXED | {"epochs": 12}
-    call = (
-        f"import ctrmill; ctrmill.tune({data!r}, out={str(out)!r}, model='lr', set={slow}, search={SEARCH}, trials=2)"
-    )
-    with subprocess.Popen(python(call)) as other:
+    flags = {"out": out, "model": "lr", "set": slow, "search": SEARCH, "trials": 2}
+    (other := FORKS.Process(target=ctrmill.tune, args=[data], kwargs=flags)).start()
+    try:
         while not any(out.glob("trials/0/checkpoints/step-*")):
-            assert other.poll() is None
+            assert other.is_alive()
             time.sleep(0.01)
         os.kill(other.pid, signal.SIGSTOP)
-        try:
-            assert [trial.state for trial in tune(data, out, set=slow, trials=2).trials] == ["unfinished", "complete"]
-        finally:
-            other.kill()
+        assert [trial.state for trial in tune(data, out, set=slow, trials=2).trials] == ["unfinished", "complete"]
+    finally:
+        other.kill()
+        other.join()
     tuned = tune(data, out, set=slow, trials=2)
     assert [(trial.number, trial.state) for trial in tuned.trials] == [(0, "complete"), (1, "complete")]
     assert tuned.trials[0].value == ctrmill.fit(data, out=tmp_path / "whole", model="lr", set=slow).best.auc
