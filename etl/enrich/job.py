@@ -125,6 +125,7 @@ class EnrichJob:
         return [self.loaded[step.measure.place].source(step.facts), *self.state.facts(self.engine, [step.measure])]
 
     def _apply(self, step: EnrichStep, rows: Blocks) -> None:
+        """Add a step's columns to the rows. One that looks at other rows runs now, unless its facts are few."""
         if isinstance(step, DerivedStep):
             rows.then(step.apply, step.columns)
         elif isinstance(step, FeatureGroup):

@@ -93,6 +93,8 @@ def _sampled(stride: int, entries: pa.RecordBatch) -> Ints:
 
 @dataclass(frozen=True)
 class _Shares:
+    """How keys are shared out among `count` tasks, as a sample of the entries suggests."""
+
     count: int
     cuts: Mapping[int, Ints]  # for each large share, the times at which its later slices start
 

@@ -119,6 +119,7 @@ class BlockParser:
             first += len(held)
 
     def _read(self, work: ParseItem, piece: Piece) -> Iterator[tuple[pa.RecordBatch, Tally]]:
+        """Yield each batch of a piece's good rows, with what reading it has found."""
         own = renamed({name: name for name in piece.log.names}, self.columns)
         for raw in read_raw(piece):
             tally, instants = Tally(), np.zeros(len(raw.rows), np.int64)

@@ -77,10 +77,8 @@ class LogTable:
             if isinstance(given, frames.Frame):
                 found = [scan_frame(engine, given, self.opener)]
             else:
-                new = (log for log in logs if log.path in self.progress.unread)
-                found = scan.scan_logs(
-                    engine, [log.only([n for n in log.names if name_key(n) in wanted]) for log in new]
-                )
+                narrowed = (log.only([name for name in log.names if name_key(name) in wanted]) for log in logs)
+                found = scan.scan_logs(engine, [log for log in narrowed if log.path in self.progress.unread])
             groups.append([log for log in found if self.progress.note("content", log.digest)])
         return groups
 

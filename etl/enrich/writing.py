@@ -26,18 +26,6 @@ def check_free(path: str, overwrite: bool) -> None:
     files.warn_of_leftovers(path)
 
 
-def copy_table(source: str, path: str) -> None:
-    """Replace the folder of parts at `path` by a copy of the one at `source`."""
-    with (output := Output(path, pa.schema([]), "parquet", "snappy", False)).staged(overwrite=True):
-        parts = sorted(
-            files.join(source, own.base_name) for own in files.children(source) if own.extension == "parquet"
-        )
-        staged = [output.write([]) for _ in parts]  # places in the stage
-        for part, place in zip(parts, staged, strict=True):
-            files.copy(part, place)
-        output.publish(staged, overwrite=True)
-
-
 class OutputFolder:
     """An output folder. Its parts wait beside `path` until `publish`, and are otherwise removed when `stack` closes."""
 

@@ -64,6 +64,7 @@ class Day:
 
 
 def _entries(logs: str) -> Iterator[Day]:
+    """Yield a day for each first-level partition of a table, or else for each file or folder in `logs`."""
     if live := table_files(logs):
         if not live[0].partition:
             raise UsageError(f"The table at {logs} has no partitions, so it has no days. Partition it by day.")

@@ -5,7 +5,6 @@ from datetime import datetime
 from itertools import takewhile
 
 from ctrmill.etl.enrich import state as states
-from ctrmill.etl.enrich import writing
 from ctrmill.etl.enrich.result import Enriched
 from ctrmill.etl.enrich.spec import read_spec
 from ctrmill.formats.core import terminal
@@ -14,6 +13,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.storage.folders import WorkingCopy
 from ctrmill.formats.features import times
 from ctrmill.jobs.enrich import enrich
+from ctrmill.jobs.library import read_batches, write_batches
 from ctrmill.jobs.nightly.days import Day
 from ctrmill.jobs.nightly.job import ENRICH_STATE, ENRICHED, Flags, Job
 from ctrmill.jobs.nightly.state import JobState
@@ -91,5 +91,6 @@ def commit(job: Job, state: JobState) -> None:
     mark = f"{_LATEST}/run-{run}"  # it is deleted first, so no table is ever copied in part
     if run and "latest" in job.enrich and files.exists(job.at(mark)):
         for name in (own.base_name for own in files.children(job.at(_LATEST)) if own.base_name.startswith("by-")):
-            writing.copy_table(job.at(_LATEST, name), files.join(job.enrich["latest"], name))
+            rows, path = read_batches(job.at(_LATEST, name)), files.join(job.enrich["latest"], name)
+            write_batches(rows, path, format="parquet", compression="snappy", overwrite=True)
     WorkingCopy(job.out).remove(mark, _LATEST)

@@ -104,6 +104,7 @@ class Work:
         )
 
     def _run(self) -> None:
+        """Do the stages in order. Raises `DataError` if the day fails."""
         if not self.held:
             enriched = self._enrich() if self.job.enrich else None
             if enriched and not enriched.rows:
@@ -226,6 +227,7 @@ class Work:
         return [night for night in nights if night.lineage == self.night.lineage and night.version in present]
 
     def _fit(self, served: str | None) -> Run:
+        """Train on the day and the others of its window, from the `served` run if there is one."""
         job, night = self.job, self.night
         window = [night, *self._kept([*self.state.unserved, *job.replayed(self.state)])]
         request = digest([[each.version for each in window], served and served.rpartition("/")[2], job.training()])

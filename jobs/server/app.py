@@ -134,6 +134,8 @@ class App:
         self.asgi = Starlette(routes=[*routes, assets], exception_handlers={HTTPException: _refusal})
 
     def _route(self, method: str, path: str, endpoint: Endpoint, is_open: bool = False) -> Route:
+        """Make a route that checks the caller unless it `is_open`, turns errors into JSON, and counts requests."""
+
         async def guarded(request: Request) -> Response:
             start = time.perf_counter()
             try:

@@ -43,6 +43,7 @@ def model_metadata(service: Service, export: ServedExport, name: str) -> Json:
 
 
 def _decoded(name: str, datatype: str, content: memoryview) -> list[Any]:
+    """The values of an input in the binary extension. Each text follows its length, in 4 bytes."""
     try:
         if datatype != "BYTES":
             return list(np.frombuffer(content, _BINARY[datatype]).tolist())

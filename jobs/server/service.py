@@ -154,6 +154,7 @@ class Service:
         return chosen[0]
 
     def _retrieve(self, retriever: ServedRetriever, body: Json, top: int) -> Answer:
+        """The user's `top` items, from the body's history or else from the live one."""
         given, features = columns_of([body.get("context", {})]), self.features()
         self._check_names(given.keys() - {retriever.user}, features.rules if features else None)
         if "history" not in body and not features:

@@ -59,10 +59,13 @@ def test_a_wheel_and_a_git_url_install_the_same_files_which_run_the_whole_chain(
     site = tmp_path / "site"
     assert install(git_url(source), tmp_path / "from-git") == install(wheel(source), site)
     shutil.rmtree(source)
+    for kernel in (path for name in ("formats", "etl", "train") for path in (CHECKOUT / name).rglob("*.nb[ic]")):
+        (folder := site / "ctrmill" / kernel.parent.relative_to(CHECKOUT)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(kernel, folder)  # Numba takes it for the same source, and need not compile it again
     place = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     assert call(sys.executable, "-c", "import ctrmill; print(*ctrmill.__path__)", **place) == f"{site / 'ctrmill'}\n"
     log = ctrmill.synth(rows=1000, out=tmp_path / "log.tsv").path
-    command = (sys.executable, site / "bin/ctrmill", "run", log, "--out", "out", "--min-count", 5, "--epochs", 1)
+    command = (sys.executable, site / "bin/ctrmill", "run", log, "--out", "out", "--model", "lr", "--epochs", 1)
     found = json.loads(call(*command, "--json", **place))
     assert found["evaluate"]["rows"] == 100
     assert f"{found['evaluate']['auc']:.4f}" in (tmp_path / "out/run/report.html").read_text()

@@ -102,7 +102,7 @@ def test_every_part_format_trains_the_same_weights(log, tmp_path):
     found = []
     for format in ("tfrecord", "ofrecord", "parquet", "text"):
         data = ctrmill.prepare(log, out=tmp_path / "data", format=format, min_count=5, parts=2, split="1,0,0")
-        found.append(weights(ctrmill.fit(data.path, out=tmp_path / format, batch_size=100, epochs=1).path))
+        found.append(weights(ctrmill.fit(data.path, out=tmp_path / format, model="lr", batch_size=100, epochs=1).path))
         assert_same(found[0], found[-1])
 
 

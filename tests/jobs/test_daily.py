@@ -170,10 +170,9 @@ def test_damage_to_an_earlier_nights_files_is_not_blamed_on_the_day(folder, dama
 
 @pytest.mark.slow
 def test_a_model_that_loses_at_the_gate_is_held_until_accepted(folder):
-    before = served(folder)
     with pytest.raises(ctrmill.GateError) as refused:
         ctrmill.daily(job(folder, [2], JOB + HOLD))
-    assert refused.value.result.nights[0].status == "held" and served(folder) == before
+    assert refused.value.result.nights[0].status == "held" and files_left(folder)[-1] == ["1", "2"]
     assert ctrmill.daily(folder / "job.toml", accept=True).nights[0].export == 3
 
 

@@ -50,6 +50,7 @@ def _side(spec: Spec, place: str, path: str, state: EnrichState) -> LogTable:
 
 
 def _rules(engine: Engine, state: EnrichState, spec: Spec, paths: dict[str, str]) -> Rules:
+    """Plan the spec over the state's columns, and read the tables of its joins into memory."""
     record, sides = state.record, {at: _side(spec, at, paths[own.logs], state) for at, own in spec.sides.items()}
     made = chain(*(names_made(place, entry, sides) for place, entry in spec.entries.items()))
     columns = state.progress(EVENTS).columns or _texts(
@@ -74,6 +75,7 @@ def _rules(engine: Engine, state: EnrichState, spec: Spec, paths: dict[str, str]
 
 
 def _shelf(engine: Engine, state: EnrichState, measure: Measure) -> Shelf:
+    """Load the state's facts of one measure."""
     empty, stored = Shelf(measure), state.facts(engine, [measure])
     segments = [*chain(*lookups.gather(engine, "Loading", stored, lambda facts: empty.added(facts, -NEVER).segments))]
     return Shelf(measure, tuple(empty.merged(segments) if segments[1:] else segments))

@@ -80,6 +80,7 @@ class LiveStore:
             self._load()  # a night has replaced the state just then
 
     def _load(self) -> None:
+        """Swap in the state with the journal on top, and delete the entries that the state has."""
         features, covered = self.files.load(), journals.START
         end, trimmed = features.rules.end, self.journal.trimmed()
         if trimmed is not None and end < trimmed:
