@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import accumulate, count
+from itertools import count
 
 import numpy as np
 import pyarrow as pa
@@ -116,11 +116,6 @@ def likeness(columns: Iterable[EventColumn], rows: pa.RecordBatch) -> Ints:
     own = (each for each in columns if not each.time_format and each.type != pa.binary())
     own = (each for each in own if not pa.types.is_nested(each.type))
     return sum((hashed(each.keys(rows)) * (2 * at + 3) for at, each in enumerate(own)), np.asarray(rows["time"]))
-
-
-def with_heads(names: Iterable[str]) -> list[str]:
-    """The columns that these names may stand for: "a.b" may be a column, or a member of "a"."""
-    return [head for name in names for head in accumulate(name.split("."), "{}.{}".format)]
 
 
 class ColumnSet(list[EventColumn]):

@@ -14,7 +14,6 @@ from ctrmill.etl.enrich import blocks, latest, lookups, reading, writing
 from ctrmill.etl.enrich import state as states
 from ctrmill.etl.enrich.blocks import Blocks
 from ctrmill.etl.enrich.clocks import HOUR, NEVER
-from ctrmill.etl.enrich.columns import with_heads
 from ctrmill.etl.enrich.lookups import EntriesOf, Source
 from ctrmill.etl.enrich.measures import Measure
 from ctrmill.etl.enrich.plan import EnrichPlan, names_read
@@ -88,7 +87,7 @@ class EnrichJob:
         if state.record.tables and self.earlier:
             raise UsageError("--earlier is for a state's first run. It has the earlier logs after that.")
         state.check(self.engine)
-        needed = with_heads(name for entry in spec.entries.values() for name in names_read(entry))
+        needed = [name for entry in spec.entries.values() for name in names_read(entry)]
         groups, progress = [each for each in (self.earlier, self.logs) if each], state.progress(EVENTS)
         self.table = reading.open_table(groups, self.flags, needed, spec.time, spec.format_of(), progress)
         self.sides = {

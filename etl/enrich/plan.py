@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ctrmill.etl.enrich import measures
 from ctrmill.etl.enrich.clocks import Clock, LogTimes
-from ctrmill.etl.enrich.columns import ColumnSet, EventColumn, with_heads
+from ctrmill.etl.enrich.columns import ColumnSet, EventColumn
 from ctrmill.etl.enrich.expressions.formula import Formula, names_in
 from ctrmill.etl.enrich.reading import LoadedLog, LogTable
 from ctrmill.etl.enrich.spec import (
@@ -30,13 +30,13 @@ T = TypeVar("T")
 _SMALL_INTEGERS = pa.bool_(), pa.int8(), pa.int16(), pa.int32()
 
 
-def names_read(entry: Entry) -> list[str]:
-    """The names that an entry takes from the events, as it writes them."""
+def names_read(entry: Entry, heads: bool = True) -> list[str]:
+    """The names that an entry takes from the events, with `heads` as for `names_in`."""
     if isinstance(entry, DerivedSpec):
-        return names_in(entry.sql)
+        return names_in(entry.sql, heads)
     if isinstance(entry, JoinSpec | OutcomeSpec):
         return list(entry.on)
-    return [*entry.by, *entry.values, *names_in(entry.where)]
+    return [*entry.by, *entry.values, *names_in(entry.where, heads)]
 
 
 def _as_values(columns: Sequence[EventColumn]) -> dict[str, pa.DataType]:
@@ -69,7 +69,7 @@ class EnrichPlan:
         self.steps: list[EnrichStep] = []
         pending, own = spec.entries, {column.name for column in events.columns}
         makes = {place: set(map(name_key, names_made(place, entry, sides))) for place, entry in pending.items()}
-        reads = {at: set(map(name_key, set(with_heads(names_read(each))) - own)) for at, each in pending.items()}
+        reads = {at: set(map(name_key, set(names_read(each)) - own)) for at, each in pending.items()}
         while pending:
             ready = [at for at in pending if not any(reads[at] & makes[other] for other in pending if other != at)]
             if not ready:

@@ -12,7 +12,7 @@ from ctrmill.etl.dataframes import scan_frame
 from ctrmill.etl.engines.base import Dataset, Engine
 from ctrmill.etl.enrich import blocks, datatypes, lookups
 from ctrmill.etl.enrich.clocks import NEVER, LogTimes
-from ctrmill.etl.enrich.columns import ColumnSet, EventColumn, with_heads
+from ctrmill.etl.enrich.columns import ColumnSet, EventColumn
 from ctrmill.etl.enrich.expressions.formula import names_in
 from ctrmill.etl.enrich.parsing import LATE, TIME, BlockParser, ParseItem, Tally, Use
 from ctrmill.etl.enrich.spec import JoinSpec, SideReading, Spec
@@ -195,7 +195,7 @@ def open_side(spec: Spec, place: str, logs: frames.PathsOrFrame, flags: SideRead
     side = spec.sides[place]
     own = {key: value for each in (flags, side.reading) for key, value in asdict(each).items() if value is not None}
     time = side.time if isinstance(side, JoinSpec) else side.time or spec.time
-    others = (side.columns or ()) if isinstance(side, JoinSpec) else with_heads(names_in(side.where))
+    others = (side.columns or ()) if isinstance(side, JoinSpec) else names_in(side.where)
     progress = state.progress(place) if time else Progress()  # a table with no times is read whole in each run
     try:
         return open_table(

@@ -28,12 +28,17 @@ _LOOKUPS = "[]", "element_at", "try_element_at"  # which also take a member's na
 _signature = cache(inspect.signature)
 
 
-def names_in(sql: str | None) -> list[str]:
-    """The names in an expression as it writes them, with dots before members. Faults are left to `Formula.of`."""
+def names_in(sql: str | None, heads: bool = True) -> list[str]:
+    """The names in an expression, as it writes them. Faults are left to `Formula.of`.
+
+    "a.b" may be a column, or a member of "a". So with `heads`, it gives both names.
+    """
     try:
-        return list(dict.fromkeys(".".join(name.parts) for name in _names(syntax.tree_of(sql or "true"))))
+        names = [name.parts for name in _names(syntax.tree_of(sql or "true"))]
     except UsageError:
         return []
+    ends = ((parts, end) for parts in names for end in range(1 if heads else len(parts), len(parts) + 1))
+    return list(dict.fromkeys(".".join(parts[:end]) for parts, end in ends))
 
 
 def _names(node: Node) -> Iterator[Name]:

@@ -45,7 +45,7 @@ def _side(spec: Spec, place: str, path: str, state: EnrichState) -> LogTable:
     except (DataError, UsageError, OSError):
         if isinstance(side := spec.sides[place], JoinSpec):
             raise
-        named = _texts([time := side.time or spec.time, *side.on, *names_in(side.where)])
+        named = _texts([time := side.time or spec.time, *side.on, *names_in(side.where, heads=False)])
         return LogTable(ColumnSet(side.logs, named), time, spec.format_of(side))
 
 
@@ -53,9 +53,8 @@ def _rules(engine: Engine, state: EnrichState, spec: Spec, paths: dict[str, str]
     """Plan the spec over the state's columns, and read the tables of its joins into memory."""
     record, sides = state.record, {at: _side(spec, at, paths[own.logs], state) for at, own in spec.sides.items()}
     made = chain(*(names_made(place, entry, sides) for place, entry in spec.entries.items()))
-    columns = state.progress(EVENTS).columns or _texts(
-        chain([spec.time], *map(names_read, spec.entries.values())), made
-    )
+    named = chain([spec.time], *(names_read(entry, heads=False) for entry in spec.entries.values()))
+    columns = state.progress(EVENTS).columns or _texts(named, made)
     columns = [replace(each, is_read=True, decimal=record.reading.decimal) for each in columns]
     events = LogTable(ColumnSet("the events", columns), spec.time, spec.format_of())
     plan, seen = EnrichPlan(spec, events, sides), {at: record.times.get(at, LogTimes()) for at in (EVENTS, *sides)}

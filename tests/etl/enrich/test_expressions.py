@@ -103,7 +103,7 @@ def test_a_column_may_have_a_keyword_as_its_name(name):
 
 def test_names_are_listed_as_written_and_inputs_as_stored():
     sql = "User.ID + `a.b ``c``; --` + size(seen) -- price"
-    assert names_in(sql) == ["User.ID", "a.b `c`; --", "seen"]
+    assert names_in(sql) == ["User", "User.ID", "a.b `c`; --", "seen"]
     inputs = parsed(sql, ROWS.append_column("a.b `c`; --", [[1, 2, 3]])).inputs
     assert [column.name for column in inputs] == ["user", "a.b `c`; --", "seen"]
 
