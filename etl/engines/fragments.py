@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.columns.arrays import Bytes, allocate, join_bytes, offsets_of
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, concatenate, join_bytes, offsets_of
 from ctrmill.formats.core.compute.intrinsics import copy
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.errors import DataError
@@ -72,8 +72,8 @@ class RowFormat:
 
     def gather(self, fragments: Iterable[pa.RecordBatch]) -> tuple[NDArray[np.void], pa.BinaryArray]:
         """Unpack fragments. Returns the records [N], and the strings [N × `strings`], row after row."""
-        batches = [*fragments]
-        fixed, content = (_joined([unwrap(batch[name])[1] for batch in batches]) for name in ("records", "strings"))
+        batches = [*fragments] or [single(0, b"")]
+        fixed, content = (concatenate([unwrap(each[name])[1] for each in batches]) for name in ("records", "strings"))
         records = fixed.view(self.record)
         return records, binary(offsets_of(records["lengths"].ravel()), content)
 
@@ -109,10 +109,6 @@ def _partition(
         ends[0, key] += size
         ends[1, key] += length
     return True
-
-
-def _joined(buffers: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    return np.concatenate([np.empty(0, np.uint8), *buffers], out=allocate(sum(map(len, buffers)), np.uint8))
 
 
 def sorted_by_key(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch]:

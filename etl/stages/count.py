@@ -21,11 +21,12 @@ from numpy.typing import NDArray
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages.order import Numbers
-from ctrmill.formats.core.columns.arrays import Bytes, allocate, read_only
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, read_only, sort_order, string_offsets
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.storage import files
+from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.strings import Offsets, hash_at, same_bytes, unwrap
+from ctrmill.formats.features.strings import WHOLE, Offsets, hash_at, same_bytes, table_bits, unwrap
 from ctrmill.formats.records.parts import Part
 from ctrmill.formats.store.versions import VOCABULARY, Version
 
@@ -39,7 +40,7 @@ FORMAT = fragments.RowFormat([("number", "<i8"), ("field", "<u2")], 1)
 Fields = NDArray[np.uint16]
 Hashes = NDArray[np.uint64]
 Ages = NDArray[np.int16]
-Partial = Sequence[tuple[pa.Array, Numbers]]  # a block's values and their counts, for each counted field
+Entries = tuple[Fields, pa.Array, Numbers]  # each entry's field, value and number
 
 _HASHED_BYTES = 1024
 
@@ -73,54 +74,85 @@ def stored(version: Version | None) -> list[Part]:
     return [part for part in (version.manifest.files if version else ()) if part.path.startswith("counts/")]
 
 
-def group(fields: Fields, values: pa.Array, hashed: Hashes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Sort entries by hash. Returns the order, in which equal entries adjoin, and where each new entry starts in it."""
-    order, new = np.argsort(hashed), np.empty(len(hashed), bool)
-    entries = hashed, read_only(fields), *unwrap(values)
-    if _mark_changes(order, *entries, new):
-        table = pa.table({"hash": hashed, "field": fields, "value": values})
-        order = pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy().astype(np.intp)
-        _mark_changes(order, *entries, new)
-    return order, np.flatnonzero(new)
+def distinct(fields: Fields, values: pa.Array, ranges: int) -> tuple[Numbers, Numbers]:
+    """Number the distinct pairs of field and value. Returns each entry's number, and each number's first entry.
+
+    The entries belong to one of so many `ranges` of hashes. It is fastest where close hashes lie together.
+    """
+    if len(fields) != len(values):
+        raise IndexError("each value needs a field")
+    bits, (owners, firsts) = table_bits(len(values)), allocate((2, len(values)), np.int64)
+    slots, shifts = allocate(1 << bits, np.int32), (np.uint64(ranges.bit_length() - 1), np.uint64(64 - bits))
+    slots.fill(-1)
+    return owners, firsts[: _distinct(read_only(fields), *unwrap(values), slots, *shifts, owners, firsts)]
 
 
 @in_place_kernel
-def _mark_changes(
-    order: NDArray[np.intp], hashed: Hashes, fields: Fields, offsets: Offsets, content: Bytes, new: NDArray[np.bool_]
-) -> bool:
-    """Mark in `new` the entries that differ from the one before in `order`. Returns whether two hashes collided."""
-    collided = False
-    for at in range(len(order)):
-        new[at] = at == 0 or hashed[order[at]] != hashed[order[at - 1]]
-    for at in range(len(order)):
-        if not new[at]:
-            this, last = order[at], order[at - 1]
-            size = offsets[this + 1] - offsets[this]
-            alike = fields[this] == fields[last] and size == offsets[last + 1] - offsets[last]
-            if not (alike and same_bytes(content, offsets[this], content, offsets[last], size)):
-                new[at] = collided = True
-    return collided
+def _distinct(
+    fields: Fields,
+    offsets: Offsets,
+    content: Bytes,
+    slots: NDArray[np.int32],
+    skipped: np.uint64,
+    shift: np.uint64,
+    owners: Numbers,
+    firsts: Numbers,
+) -> int:
+    """Fill `owners` and `firsts`, and count the distinct entries. A slot holds the first entry of its kind, or -1."""
+    count = 0
+    for at in range(len(owners)):
+        start, size = offsets[at], offsets[at + 1] - offsets[at]
+        slot = np.int64(hash_at(content, start, size, fields[at], WHOLE) << skipped >> shift)
+        while slots[slot] >= 0:
+            first = np.uint32(slots[slot])
+            alike = fields[first] == fields[at] and offsets[first + 1] - offsets[first] == size
+            if alike and same_bytes(content, start, content, offsets[first], size):
+                owners[at] = owners[first]
+                break
+            slot = (slot + 1) & (len(slots) - 1)
+        else:
+            slots[slot], owners[at], firsts[count], count = at, count, at, count + 1
+    return count
 
 
-def send(rows: fragments.RowFormat, records: NDArray[np.void], values: pa.Array, ranges: int) -> pa.RecordBatch:
-    return rows.scatter(np.arange(ranges), range_of(hashes(records["field"], values), ranges), records, [values])
+def stored_order(fields: Fields, values: pa.Array) -> NDArray[np.intp]:
+    """Sort distinct entries as a file of counts holds them: by hash, and by field and value where two collide."""
+    hashed = hashes(fields, values)
+    order = sort_order((hashed >> 28).view(np.int64))  # nearly right, and a stable sort then has little to do
+    order = order.take(np.argsort(hashed.take(order), kind="stable"))
+    if np.diff(hashed.take(order)).all():
+        return order
+    table = pa.table({"hash": hashed, "field": fields, "value": values})
+    return np.asarray(pc.sort_indices(table, [(name, "ascending") for name in table.column_names]), np.intp)
 
 
-def flatten(values: Sequence[pa.Array]) -> tuple[Fields, pa.Array]:
-    """Join all counted fields' values into one array. Returns each value's field index, and that array."""
-    return np.repeat(np.arange(len(values), dtype=np.uint16), [len(each) for each in values]), pa.concat_arrays(values)
+def send(
+    rows: fragments.RowFormat, fields: Fields, values: pa.Array, ranges: int, **columns: Numbers | int
+) -> pa.RecordBatch:
+    """Pack entries into a fragment for each range of hashes. `columns` fill the rest of their records."""
+    records = allocate(len(values), rows.record)
+    records.view(np.uint8).fill(0)
+    for name, column in {"field": fields, **columns}.items():
+        records[name] = column
+    return rows.scatter(np.arange(ranges), range_of(hashes(fields, values), ranges), records, [values])
 
 
-def scatter(blocks: Sequence[Partial], ranges: int) -> pa.RecordBatch:
-    records, start = allocate(sum(len(values) for block in blocks for values, _ in block), FORMAT.record), 0
-    for block in blocks:
-        for field, (_, counts) in enumerate(block):
-            own, start = records[start : start + len(counts)], start + len(counts)
-            own["number"], own["field"] = counts, field
-    return send(FORMAT, records, pa.concat_arrays([values for block in blocks for values, _ in block]), ranges)
+def of_block(block: Block, recipe: Recipe, mask: NDArray[np.bool_]) -> Entries:
+    """Count the values of a block's counted fields in the rows of `mask`. Missing ones are left out."""
+    members = [(at, each) for at, name in enumerate(recipe.counted) for each in recipe.sharing(name)]
+    counts = [block.all_counts(name, mask) for _, name in members]
+    fields = np.repeat(np.array([at for at, _ in members], np.uint16), [*map(len, counts)])
+    values, numbers = pa.concat_arrays([block.values(name) for _, name in members]), np.concatenate(counts)
+    wanted = np.flatnonzero((numbers > 0) & (np.diff(string_offsets(values)) > 0))
+    return fields.take(wanted), values.take(wanted), numbers.take(wanted)
 
 
-def _columns(table: pa.Table, recipe: Recipe, number: str) -> tuple[Fields, pa.Array, Numbers]:
+def joined(entries: Sequence[Entries]) -> Entries:
+    fields, values, numbers = zip(*entries, strict=True)
+    return (np.concatenate(fields), pa.concat_arrays(values), np.concatenate(numbers)) if entries[1:] else entries[0]
+
+
+def _columns(table: pa.Table, recipe: Recipe, number: str) -> Entries:
     """Split stored rows into their field indices, their values, and the column `number`."""
     names = table["field"].combine_chunks()
     fields = pc.index_in(names.dictionary, pa.array(recipe.counted)).take(names.indices).to_numpy().astype(np.uint16)
@@ -138,9 +170,7 @@ def read_ids(engine: Engine, folder: str, recipe: Recipe, rows: fragments.RowFor
             counted = pc.is_in(batch["field"], pa.array(recipe.counted))
             valued = pc.and_(counted, pc.not_equal(batch["value"], ""))  # the other rows are reserved ids and buckets
             fields, values, ids = _columns(pa.table(batch.filter(valued)), recipe, "id")
-            records = np.zeros(len(ids), rows.record)
-            records["number"], records["field"] = -1 - ids, fields
-            yield send(rows, records, values, ranges)
+            yield send(rows, fields, values, ranges, number=-1 - ids)
 
     return engine.apply(engine.range(groups.num_row_groups, math.ceil(groups.num_rows / TASK_ENTRIES)), read)
 
@@ -176,66 +206,59 @@ class Merge:
         engine.release(moved)
         return reports, candidates
 
-    def _inherited(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes, Ages]]:
-        if self.parent and (parts := stored(self.parent)):
-            content = files.open_input(parts[bucket * len(parts) // self.buckets].check(self.parent.path))
-            table = pq.ParquetFile(content, read_dictionary=["field"]).read(use_threads=False)
-            fields, values, numbers = _columns(table, self.recipe, "count")
-            hashed = hashes(fields, values)
-            mine = slice(*np.searchsorted(range_of(hashed, self.buckets), [bucket, bucket + 1]))
-            ages = table["age"].to_numpy() if "age" in table.column_names else np.zeros(len(table), np.int16)
-            yield fields[mine], values[mine], numbers[mine], hashed[mine], ages[mine]
+    def _inherited(self, bucket: int) -> tuple[Entries, Ages]:
+        """The parent's counts that fall in this bucket, and their ages."""
+        if not (self.parent and (parts := stored(self.parent))):
+            return (np.empty(0, np.uint16), pa.array([], pa.binary()), np.empty(0, np.int64)), np.empty(0, np.int16)
+        content = files.open_input(parts[bucket * len(parts) // self.buckets].check(self.parent.path))
+        table = pq.ParquetFile(content, read_dictionary=["field"]).read(use_threads=False)
+        fields, values, numbers = _columns(table, self.recipe, "count")
+        mine = slice(*np.searchsorted(range_of(hashes(fields, values), self.buckets), [bucket, bucket + 1]))
+        ages = table["age"].to_numpy() if "age" in table.column_names else np.zeros(len(table), np.int16)
+        return (fields[mine], values[mine], numbers[mine]), ages[mine]
 
-    def _calendar_values(self, bucket: int) -> Iterator[tuple[Fields, pa.Array, Numbers, Hashes, Ages]]:
+    def _calendar_values(self, bucket: int) -> Iterator[Entries]:
         for name, numbers in self.calendars.items():
             values = pa.array([b"%d" % number for number in numbers])
-            fields, zeros = np.full(len(values), self.recipe.counted.index(name), np.uint16), np.zeros(len(values), int)
-            hashed = hashes(fields, values)
-            mine = range_of(hashed, self.buckets) == bucket
-            yield fields[mine], values.filter(mine), zeros[mine], hashed[mine], zeros[mine].astype(np.int16)
+            fields = np.full(len(values), self.recipe.counted.index(name), np.uint16)
+            mine = range_of(hashes(fields, values), self.buckets) == bucket
+            yield fields[mine], values.filter(mine), np.zeros(np.count_nonzero(mine), np.int64)
 
     def _task(self, bucket: int, batches: Batches) -> Outputs[MergeReport]:
-        # With each range's entries together, sorting them stays within the processor's cache.
+        # With each range's entries together, merging them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
-        fields = records["field"].copy()
-        sides = [
-            (fields, values, records["number"], hashes(fields, values), np.zeros(len(fields), np.int16)),
-            *self._inherited(bucket),
-            *self._calendar_values(bucket),
-        ]
-        all_fields, all_values, all_numbers, all_hashes, all_ages = zip(*sides, strict=True)
-        fields, values = np.concatenate(all_fields), pa.concat_arrays(all_values)
-        order, starts = group(fields, values, np.concatenate(all_hashes))
-        numbers, firsts = np.concatenate(all_numbers).take(order), order.take(starts)
-        fields, values = fields.take(firsts), values.take(firsts).view(pa.string())
-        counted, ages = len(self.recipe.counted), None
-        forgotten = np.zeros((2, counted), np.int64)
+        new, (old, old_ages) = records["number"], self._inherited(bucket)
+        sides = [(records["field"], values, new), *self._calendar_values(bucket), *[old] * (len(old_ages) > 0)]
+        fields, values, _ = joined(sides)
+        owners, firsts = distinct(fields, values, self.buckets)
+        ids, total, before = np.full(len(firsts), -1), np.zeros(len(firsts), np.int64), np.zeros(len(firsts), np.int16)
+        if self.parent:
+            known, inherited = np.flatnonzero(new < 0), owners[len(owners) - len(old_ages) :]
+            ids[owners[known]], total[inherited], before[inherited] = -1 - new[known], old[2], old_ages
+            new[known] = 0
+        fresh = np.bincount(owners[: len(new)], new, len(firsts)).astype(np.int64)  # floats are exact up to 2^53
+        total += 0 if self.frozen else fresh
+        ages = (before + 1).clip(max=MAX_AGE) * (fresh == 0)
+
+        fields, values, counted = fields[firsts], values.take(firsts), len(self.recipe.counted)
+        order, forgotten = stored_order(fields, values), np.zeros((2, counted), np.int64)
         thresholds = np.array(
             [(name not in self.calendars) * self.recipe.threshold(name) for name in self.recipe.counted]
         )
-        if self.parent:
-            ids = -1 - np.minimum(np.minimum.reduceat(numbers, starts), 0)
-            numbers = np.maximum(numbers, 0)
-            fresh = np.add.reduceat(numbers * (order < len(records)), starts)
-            total: Numbers = np.asarray(np.add.reduceat(numbers, starts) - (fresh if self.frozen else 0), np.int64)
-            before = np.maximum.reduceat(np.concatenate(all_ages).take(order), starts)
-            ages = (before + 1).clip(max=MAX_AGE) * (fresh == 0)
-            if self.forget_after:
-                gone = (ages >= self.forget_after) & (thresholds[fields] > 0)
-                np.add.at(forgotten[0], fields[gone], ids[gone] >= 0)
-                np.add.at(forgotten[1], fields[gone], total[gone] * (ids[gone] < 0))
-                fields, ids, fresh, total, ages = (each[~gone] for each in (fields, ids, fresh, total, ages))
-                values = values.filter(~gone)
-        else:
-            ids = np.full(len(starts), -1)
-            fresh = total = np.add.reduceat(numbers, starts)
+        if self.forget_after:
+            gone = (ages >= self.forget_after) & (thresholds[fields] > 0)
+            np.add.at(forgotten[0], fields[gone], ids[gone] >= 0)
+            np.add.at(forgotten[1], fields[gone], total[gone] * (ids[gone] < 0))
+            order = order[~gone[order]]
+        fields, ids, fresh, total, ages = fields[order], ids[order], fresh[order], total[order], ages[order]
+        values = values.take(order).view(pa.string())
         chosen = ids >= 0 if self.frozen else (ids >= 0) | (total >= thresholds[fields])
         columns = {"value": values, "count": total, "fresh": fresh, "id": pa.array(ids, mask=ids < 0)}
         candidates = pa.table({"field": fields.astype(np.int32), **columns}).filter(chosen)
-        file = None if self.frozen else self._store(bucket, fields, values, total, ages)
-        distinct = np.bincount(fields[total > 0], minlength=counted)
+        file = None if self.frozen else self._store(bucket, fields, values, total, ages if self.parent else None)
+        seen = np.bincount(fields[total > 0], minlength=counted)
         yield 0, fragments.single(bucket, fragments.pack(candidates))
-        return MergeReport(file, distinct, candidates.nbytes, forgotten)
+        return MergeReport(file, seen, candidates.nbytes, forgotten)
 
     def _store(self, bucket: int, fields: Fields, values: pa.Array, counts: Numbers, ages: Ages | None) -> Part:
         names = pa.DictionaryArray.from_arrays(fields.astype(np.int32), self.recipe.counted)

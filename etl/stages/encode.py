@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -70,9 +70,10 @@ class Encoding:
             _loaded.cache_clear()  # this process may go on to train
 
     def _values(self, block: Block) -> tuple[count.Fields, pa.Array]:
-        """List the block's distinct values of each counted field, as `count.flatten` does."""
+        """List the block's distinct values of all counted fields. Returns each one's field, and the values."""
         members = ([block.values(each) for each in self.recipe.sharing(name)] for name in self.recipe.counted)
-        return count.flatten([pc.unique(pa.concat_arrays(each)) if each[1:] else each[0] for each in members])
+        values = [pc.unique(pa.concat_arrays(each)) if each[1:] else each[0] for each in members]
+        return np.repeat(np.arange(len(values), dtype=np.uint16), [*map(len, values)]), pa.concat_arrays(values)
 
     def write_by_join(self, engine: Engine, parsed: parse.Parsed, ids: int, rows: int) -> Written:
         """Look ids up by a join: blocks' distinct values meet the vocabulary by hash. Then write the parts."""
@@ -82,9 +83,7 @@ class Encoding:
         def look_up(_: int, batches: Batches) -> Batches:
             for key, block, _positions in parse.load(batches):
                 fields, values = self._values(block)
-                records = np.empty(len(values), _LOOKUPS.record)
-                records["number"], records["field"], records["slot"] = key, fields, np.arange(len(values))
-                yield count.send(_LOOKUPS, records, values, ranges)
+                yield count.send(_LOOKUPS, fields, values, ranges, number=key, slot=np.arange(len(values)))
 
         def encode(batches: Batches) -> Iterator[tuple[Batch, Numbers]]:
             for _, runs in fragments.by_key(batches):
@@ -99,7 +98,7 @@ class Encoding:
 
         known = count.read_ids(engine, self.plan.folder, self.recipe, _LOOKUPS, ranges)
         joined = engine.shuffle("Sharing out values", [engine.apply(blocks, look_up), known], ranges)
-        sources = [blocks, engine.apply(joined, _match)]
+        sources = [blocks, engine.apply(joined, partial(_match, ranges))]
         back = engine.shuffle("Looking up ids", sources, encoders, math.ceil(rows / encoders), ordered=True)
         engine.release(joined)
         engine.release(blocks)
@@ -107,13 +106,13 @@ class Encoding:
         return write_splits(engine, self.plan, encoded, back)
 
 
-def _match(_: int, batches: Batches) -> Batches:
+def _match(ranges: int, _: int, batches: Batches) -> Batches:
     records, values = _LOOKUPS.gather(batches)
-    order, starts = count.group(records["field"], values, count.hashes(records["field"], values))
-    records = records.take(order)
-    least = np.repeat(np.minimum.reduceat(records["number"], starts), np.diff(starts, append=len(order)))
-    found = (least < 0) & (records["number"] >= 0)
+    owners, firsts = count.distinct(records["field"], values, ranges)
+    ids, known = np.full(len(firsts), -1), records["number"] < 0
+    ids[owners[known]] = -1 - records["number"][known]
+    found = (ids[owners] >= 0) & ~known
     matches = np.empty(np.count_nonzero(found), _MATCHES.record)
-    matches["id"], matches["slot"] = -1 - least[found], records["slot"][found]
+    matches["id"], matches["slot"] = ids[owners[found]], records["slot"][found]
     keys, chosen = np.unique(records["number"][found], return_inverse=True)
     yield _MATCHES.scatter(keys, chosen, matches, [])

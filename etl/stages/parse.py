@@ -51,7 +51,7 @@ class _Task:
 
     def __call__(self, _: int, batches: Batches) -> Outputs[ParseSummary]:
         summary, enough = ParseSummary(), max(_HELD_ENTRIES, _RANGE_ENTRIES * self.ranges)
-        held: list[count.Partial] = []  # sent several blocks at a time, so that fragments are few
+        held: list[count.Entries] = []  # sent several blocks at a time, so that fragments are few
         pieces = grouping.positions_by_piece(batches) if self.recipe.group else ((key, None) for key in keys(batches))
         for number, placed in pieces:
             ranked = self.by_time.ranker(number) if self.by_time and not placed else None
@@ -65,13 +65,13 @@ class _Task:
                     if self.keep_held_out and (later := positions >= self.order.spans[0] * self.order.room).any():
                         kept.write(as_log(block.filter(later)))
                     yield from self._place(block, rows, positions, summary, held)
-                    if sum(len(values) for each in held for values, _ in each) >= enough:
+                    if sum(len(fields) for fields, _, _ in held) >= enough:
                         yield from self._counts(held, summary)
         yield from self._counts(held, summary)
         return summary
 
     def _place(
-        self, block: Block, rows: Numbers, positions: Numbers, summary: ParseSummary, held: list[count.Partial]
+        self, block: Block, rows: Numbers, positions: Numbers, summary: ParseSummary, held: list[count.Entries]
     ) -> Outputs[None]:
         train = positions < self.order.spans[0] * self.order.room
         if self.order.negative_rate < 1:
@@ -81,16 +81,17 @@ class _Task:
             return
         summary.totals += Totals.of(block, self.recipe, train)
         if self.recipe.counted and train.any():
-            held.append([block.pooled_counts(self.recipe.sharing(name), train) for name in self.recipe.counted])
+            held.append(count.of_block(block, self.recipe, train))
         summary.values += sum(len(block.values(name)) for name in self.recipe.looked_up)
         if self.recipe.schema.lists or self.recipe.schema.keys:
             summary.ragged_bytes += block.plain_size()
         yield _BLOCKS, fragments.single(int(rows[0]), block.to_bytes(), positions)
 
-    def _counts(self, held: list[count.Partial], summary: ParseSummary) -> Outputs[None]:
+    def _counts(self, held: list[count.Entries], summary: ParseSummary) -> Outputs[None]:
         if held:
-            summary.counted += sum(len(values) for each in held for values, _ in each)
-            yield _COUNTS, count.scatter(held, self.ranges)
+            fields, values, numbers = count.joined(held)
+            summary.counted += len(fields)
+            yield _COUNTS, count.send(count.FORMAT, fields, values, self.ranges, number=numbers)
             held.clear()
 
 

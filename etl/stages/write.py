@@ -18,7 +18,7 @@ import pyarrow as pa
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine
 from ctrmill.etl.stages.order import Numbers, RowOrder
-from ctrmill.formats.core.columns.arrays import allocate
+from ctrmill.formats.core.columns.arrays import allocate, sort_order
 from ctrmill.formats.core.columns.batch import Batch, gathered
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.features.strings import unwrap
@@ -104,7 +104,7 @@ class PartPlan:
         for _, chunk in fragments.by_key(shuffled):
             records, ragged = self.row_format.gather(chunk)
             positions = records["position"].copy()
-            order = np.argsort(positions)
+            order = sort_order(positions)
             ends = np.append(np.searchsorted(positions, self.edges, sorter=order), len(order))
             for part in np.flatnonzero(np.diff(ends)).tolist():
                 for first in range(ends[part], ends[part + 1], _BATCH_ROWS):

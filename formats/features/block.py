@@ -1,6 +1,5 @@
 """Parsed rows, before anything fitted is applied."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -99,11 +98,15 @@ class Block:
         column = self.table[f"field:{name}"]
         return np.asarray(column.offsets) if pa.types.is_list(column.type) else None
 
+    def all_counts(self, name: str, mask: Mask = None) -> NDArray[np.int64]:
+        """How often each of a field's `values` occurs in the rows of `mask`."""
+        items, offsets = self._items(name), self.offsets(name)
+        mask = mask if mask is None or offsets is None else np.repeat(mask, np.diff(offsets))
+        return bincount(np.asarray(items.indices), len(items.dictionary), mask)
+
     def counts(self, name: str, mask: Mask = None) -> tuple[pa.StringArray, NDArray[np.int64]]:
         """The values that occur in the rows of `mask`, but for the missing one, and how often each does."""
-        values, offsets = self.values(name), self.offsets(name)
-        items = mask if mask is None or offsets is None else np.repeat(mask, np.diff(offsets))
-        counts = bincount(self.codes(name), len(values), items)
+        values, counts = self.values(name), self.all_counts(name, mask)
         wanted = (counts > 0) & (np.asarray(pc.binary_length(values)) > 0)
         return values.filter(wanted), counts[wanted]
 
@@ -111,11 +114,6 @@ class Block:
         """How many rows of `mask` lack a calendar part because their time cannot be read. 0 for other fields."""
         column = self.table.schema.get_field_index(f"unreadable:{name}")
         return int(np.count_nonzero(cells.to_mask(self.table[column]) & mask)) if column >= 0 else 0
-
-    def pooled_counts(self, names: Sequence[str], mask: Mask) -> tuple[pa.StringArray, NDArray[np.int64]]:
-        """The `counts` of several fields, end to end. A value may come more than once."""
-        values, counts = zip(*(self.counts(name, mask) for name in names), strict=True)
-        return (pa.concat_arrays(values), np.concatenate(counts)) if names[1:] else (values[0], counts[0])
 
     def filter(self, mask: NDArray[np.bool_]) -> "Block":
         return Block(self.table.filter(mask))

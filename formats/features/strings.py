@@ -25,7 +25,9 @@ def unwrap(column: pa.Array) -> tuple[Offsets, Bytes]:
         column = column.cast(pa.binary())
     _, offsets, content = column.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
-    return bounds - bounds[0], read_only(np.frombuffer(content or b"", np.uint8)[bounds[0] : bounds[-1]])
+    first = int(bounds[0])
+    text = np.frombuffer(content or b"", np.uint8)[first : bounds[-1]]
+    return read_only(bounds - first if first else bounds), read_only(text)
 
 
 @inlined

@@ -52,16 +52,15 @@ class Layout:
         columns = []
         for _, role, where in self._groups:
             values = getattr(batch, role)[:, where]
-            columns.append(arrays.matrix_lists(values) if values.ndim == 2 else pa.array(np.ascontiguousarray(values)))
+            columns.append(arrays.matrix_lists(values) if values.ndim == 2 else arrays.of_numbers(values))
         # A copy sheds unused null bitmaps, whose size would otherwise have a say in where Parquet's row groups end.
         columns += [pa.concat_arrays([column]) for column in (*batch.lists, *batch.keys)]
         columns += [] if batch.weight is None else [pa.array(batch.weight)]
         columns += [*map(pa.array, batch.targets.T), *map(arrays.matrix_lists, batch.vectors)]
         try:
-            columns = [column.cast(kind) for column, kind in zip(columns, self.columns.types, strict=True)]
+            return pa.record_batch(columns, schema=self.columns)  # which casts them
         except pa.ArrowInvalid as error:
             raise DataError(f"An id does not fit int32: {error}. Turn `int32` off in the recipe.") from None
-        return pa.record_batch(columns, schema=self.columns)
 
     def from_arrow(self, rows: pa.RecordBatch) -> Batch:
         """Convert decoded columns to a `Batch`. Raises `KeyError` or `ValueError` if they do not fit the schema."""

@@ -88,8 +88,8 @@ def test_counts_are_arrows(dice):
     for _ in range(ROUNDS):
         values = sliced(texts(dice, dice.randrange(200)))
         fields = np.array(dice.choices((0, 1, 9999), k=len(values)), np.uint16)
-        order, starts = count.group(fields, values, count.hashes(fields, values))
-        firsts, sizes = order[starts], np.diff(starts, append=len(order))
+        owners, firsts = count.distinct(fields, values, dice.choice((1, 64)))
+        sizes = np.bincount(owners)
         expected = pa.table({"field": fields, "value": values}).group_by(["field", "value"])
         found = zip(fields[firsts].tolist(), values.take(firsts).to_pylist(), sizes.tolist(), strict=True)
         assert sorted(found) == sorted(

@@ -15,6 +15,7 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.etl.stages import count, write
 from ctrmill.etl.stages.order import RowOrder, cut_by_file, cut_by_ratio, permute
+from ctrmill.formats.core.columns.arrays import sort_order
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata.schema import Schema
@@ -133,13 +134,22 @@ def test_rows_arrive_whole_under_their_keys_through_a_shuffle(rows):
     assert arrived == [(number, (key // 2, key, text)) for number, (key, text) in enumerate(rows)]
 
 
-@given(st.lists(st.tuples(st.integers(0, 2), st.text("ab\0é", max_size=10))), st.sampled_from([0, 1, 2**64 - 1]))
-def test_values_that_share_a_hash_are_still_counted_apart(entries, mask):
+@given(st.lists(st.tuples(st.integers(0, 2), st.text("ab\0é", max_size=10))), st.sampled_from(["", "x" * 1024]))
+def test_values_that_share_a_hash_are_counted_apart_and_stored_in_one_order(entries, start):
+    """The stored hash reads only a value's first 1,024 bytes."""
+    entries = [(field, (start + value).encode()) for field, value in entries]
     fields = np.array([field for field, _ in entries], np.uint16)
-    values = pa.array([value for _, value in entries], pa.string())
-    order, starts = count.group(fields, values, count.hashes(fields, values) & np.uint64(mask))
-    sizes = np.diff(starts, append=len(order))
-    assert sorted(zip((entries[at] for at in order[starts]), sizes, strict=True)) == sorted(Counter(entries).items())
+    values = pa.array([value for _, value in entries], pa.binary())
+    owners, firsts = count.distinct(fields, values, 1)
+    assert dict(zip((entries[at] for at in firsts), np.bincount(owners), strict=True)) == Counter(entries)
+    hashes = count.hashes(fields, values).tolist()
+    stored = firsts[count.stored_order(fields[firsts], values.take(firsts))]
+    assert [(hashes[at], entries[at]) for at in stored] == sorted(set(zip(hashes, entries, strict=True)))
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-3, 3)))
+def test_sort_order_is_a_stable_argsort(numbers):
+    assert sort_order(np.array(numbers, np.int64)).tolist() == sorted(range(len(numbers)), key=numbers.__getitem__)
 
 
 def test_the_hash_that_lays_out_stored_counts_never_changes():

@@ -1,6 +1,7 @@
 """Converts between Arrow columns and NumPy. Lists and strings become flat values, with offsets that start at 0."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ def allocate(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """`np.empty` from Arrow's pool, which reuses memory. A large new array costs more in page faults than in work."""
     size = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, pa.allocate_buffer(size))
+
+
+def concatenate(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """`np.concatenate` for arrays of one type, into memory from `allocate`."""
+    return np.concatenate(arrays, out=allocate((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype))
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -92,6 +98,22 @@ def ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
     """The positions in all these ranges, end to end, and each range's offset among them."""
     offsets = offsets_of(counts)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts), offsets
+
+
+def sort_order(numbers: Ints) -> Ints:
+    """A stable `np.argsort`. It is several times as fast where each number and its index fit in 63 bits together."""
+    least, bits = int(numbers.min(initial=2**63 - 1)), len(numbers).bit_length()
+    if (int(numbers.max(initial=least)) - least) >> 63 - bits:
+        return np.argsort(numbers, kind="stable")
+    packed = (numbers - least) << bits | np.arange(len(numbers))
+    packed.sort()
+    return packed & (1 << bits) - 1
+
+
+def of_numbers(numbers: NDArray[Any]) -> pa.Array:
+    """`pa.array` for a vector of integers or floats, in a tenth of its time. A contiguous one is not copied."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(numbers))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers, 0)
 
 
 def absent_rows(column: pa.Array) -> NDArray[np.bool_] | None:

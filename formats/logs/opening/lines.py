@@ -112,7 +112,7 @@ def split(source: LogFile, content: bytes | Bytes, start: int, stop: int | None,
         ends = np.append(ends, len(data))
     bounds = np.concatenate([[0], ends]).astype(np.int32)
     lines = join_bytes(data, bounds)
-    if _starts_with(lines, b"\xef\r").any():  # byte-order marks, also of joined files, and stray returns
+    if _among(_first_bytes(lines), b"\xef\r").any():  # byte-order marks, also of joined files, and stray returns
         lines = pc.replace_substring_regex(lines, r"^(?:\r*\xef\xbb\xbf)*(?:\r+([^\r\n]))?", r"\1")
     firsts, broken = np.arange(len(lines) + 1), np.zeros(len(lines), bool)
     backslashed = source.reading.quotes == "backslash" and source.json is None and delimited.contains(data, b"\\")
@@ -143,18 +143,24 @@ def _single_backslashes(rows: pa.BinaryArray) -> pa.BinaryArray:
     return pc.binary_join(pa.ListArray.from_arrays(starts, segments), pa.scalar(b'"'))
 
 
-def _starts_with(rows: pa.BinaryArray, any_of: bytes) -> NDArray[np.bool_]:
-    """Which rows start with one of these bytes. An empty row gets either answer."""
-    data, wanted = np.frombuffer(rows.buffers()[2], np.uint8), np.zeros(256, bool)
+def _first_bytes(rows: pa.BinaryArray) -> Bytes:
+    """The first byte of each row. An empty row gets any."""
+    data = np.frombuffer(rows.buffers()[2], np.uint8)
+    return data.take(string_offsets(rows)[:-1], mode="clip") if len(data) else np.zeros(len(rows), np.uint8)
+
+
+def _among(found: Bytes, any_of: bytes) -> NDArray[np.bool_]:
+    wanted = np.zeros(256, bool)
     wanted[list(any_of)] = True
-    return wanted.take(data.take(string_offsets(rows)[:-1], mode="clip")) if len(data) else np.zeros(len(rows), bool)
+    return wanted.take(found)
 
 
 def _not_rows(rows: pa.BinaryArray, source: LogFile) -> NDArray[np.bool_]:
     """A mask of the blank lines, which may hold separators and empty quotes, and of the repeats of the header."""
     blank, lengths = source.separator + ' \t\r\n\x1a"', np.diff(string_offsets(rows))
-    suspects = _starts_with(rows, source.header[:1]) & (np.abs(lengths - len(source.header)) <= 2)
-    suspects |= _starts_with(rows, blank.encode()) | (lengths == 0)
+    heads = _first_bytes(rows)
+    suspects = _among(heads, source.header[:1]) & (np.abs(lengths - len(source.header)) <= 2)
+    suspects |= _among(heads, blank.encode()) | (lengths == 0)
     if suspects.any():
         found = rows.filter(suspects)
         skipped = matches(found, rf'^(?:[{escaped(source.separator)} \t\r\n\x1a]|"")*$')
