@@ -19,7 +19,9 @@ from rich.console import Console
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 import ctrmill
+from ctrmill.etl.engines.installed import is_submitted
 from ctrmill.formats.core import terminal
+from ctrmill.formats.core.compute import startup
 from ctrmill.formats.core.errors import CtrmillError, GateError, UsageError, explain
 from ctrmill.jobs import flags
 from ctrmill.jobs.flags import Flag, Location, Locations
@@ -240,6 +242,11 @@ def application(arguments: Sequence[str] = ()) -> typer.Typer:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:  # the process is ours
+        arguments = sys.argv[1:]
+        on_spark = any(word.startswith("--master") for word in arguments) or is_submitted()
+        data_alone = arguments and arguments[0] in GROUPS["Prepare data"] and not on_spark
+        (startup.for_data_alone if data_alone else startup.collect_garbage_seldom)()
+    arguments = list(arguments)
     app = application(arguments)
     run_guarded(lambda: app(arguments, prog_name="ctrmill"))
