@@ -87,6 +87,12 @@ def keys(batches: Batches) -> Iterator[int]:
     return (key for batch in batches for key in batch["key"].to_pylist())
 
 
+def as_one_output(_: int, batches: Batches) -> Outputs[None]:
+    """A task for `Engine.persist` that saves its partition as it is."""
+    for batch in batches:
+        yield 0, batch
+
+
 def drain(outputs: Outputs[R], reports: list[R]) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield a task's outputs, and then append the report that it returns to `reports`."""
     reports.append((yield from outputs))

@@ -1,16 +1,18 @@
 """The engine for one machine: tasks run on threads, and fragments wait in scratch files.
 
-Threads are enough, as tasks spend their time in compiled kernels, NumPy and Arrow, which all release the GIL.
-Scratch files have no names, so the system frees them however the process ends.
+Tasks spend most of their time in compiled kernels, NumPy and Arrow, which release the GIL. The rest would hold back
+many cores, so there the threads of a large job hand their tasks to processes (`workers`).
+Scratch files have no names, so the system frees them however the job ends.
 """
 
 import mmap
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -21,16 +23,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctrmill.etl.engines import fragments
-from ctrmill.etl.engines.base import STOP, Batches, Engine, Outputs, R, T, drain
+from ctrmill.etl.engines.base import STOP, Batches, Engine, Outputs, R, T, as_one_output, drain
+from ctrmill.etl.engines.workers import Workers
 from ctrmill.formats.core import terminal
-from ctrmill.formats.core.columns.arrays import Bytes, allocate
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, of_numbers
 from ctrmill.formats.core.compute import machine
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.strings import unwrap
 
 ROOM = "Scratch files take about as much as the unpacked logs: make room, or point TMPDIR at a larger disk"
 
+MAX_THREADS = 4  # with more cores, processes are faster,
+MANY_TASKS = 64  # if a stage has this many tasks, as from 0.5 GB of logs. Starting them takes half a second
+
 _TASK_BYTES = 512 << 20  # of memory, at a task's peak
+_WORKER_BYTES = 1 << 30  # with the libraries, and a copy of the vocabulary
 _MAPPED_BYTES = 4 << 20  # a read of this size is mapped, so that the columns which a task leaves aside cost nothing
 
 
@@ -40,10 +47,44 @@ def cores() -> int:
 
 
 @dataclass(frozen=True)
+class _ScratchFile:
+    """A scratch file that the job's own process holds open. Its workers reach it through /proc."""
+
+    process: int
+    descriptor: int
+
+    def open(self, mode: str, buffering: int = -1) -> IO[bytes]:
+        if self.process == os.getpid():
+            return open(self.descriptor, mode, buffering, closefd=False)
+        return open(f"/proc/{self.process}/fd/{self.descriptor}", mode, buffering)
+
+    def save(self, batch: pa.RecordBatch) -> "_SavedBatch":
+        columns = []
+        with files.writing(tempfile.gettempdir(), ROOM), self.open("ab") as file:
+            for offsets, content in map(unwrap, batch.columns[1:]):
+                columns.append((file.tell(), offsets.copy()))  # a view could hold on to the whole batch
+                file.write(content.data)
+        return _SavedBatch(self, batch["key"].to_numpy(), columns)
+
+    def read(self, start: int, size: int) -> Bytes:
+        if not size:
+            return np.empty(0, np.uint8)
+        with self.open("rb", 0) as file:
+            if size >= _MAPPED_BYTES:
+                skipped = start % mmap.ALLOCATIONGRANULARITY
+                mapped = mmap.mmap(file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=start - skipped)
+                return np.frombuffer(mapped, np.uint8)[skipped:]
+            content = allocate(size, np.uint8)
+            if os.preadv(file.fileno(), [content.data], start) < size:
+                raise OSError(f"A scratch file in {tempfile.gettempdir()} was cut short. Run the job again.")
+            return content
+
+
+@dataclass(frozen=True)
 class _SavedBatch:
     """Where a batch of fragments lies in a scratch file."""
 
-    file: IO[bytes]
+    file: _ScratchFile
     keys: NDArray[np.int64]
     columns: list[tuple[int, NDArray[np.int32]]]  # for records and strings: their place in the file, and their offsets
 
@@ -52,42 +93,26 @@ class _SavedBatch:
         cells = []
         for start, offsets in self.columns:
             bounds = offsets[low : high + 1] - offsets[low]
-            cells.append(fragments.binary(bounds, self._content(start + int(offsets[low]), int(bounds[-1]))))
-        return pa.record_batch([pa.array(self.keys[low:high]), *cells], schema=fragments.SCHEMA)
-
-    def _content(self, start: int, size: int) -> Bytes:
-        if size >= _MAPPED_BYTES:
-            skipped = start % mmap.ALLOCATIONGRANULARITY
-            mapped = mmap.mmap(self.file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=start - skipped)
-            return np.frombuffer(mapped, np.uint8)[skipped:]
-        content = allocate(size, np.uint8)
-        if size and os.preadv(self.file.fileno(), [content.data], start) < size:
-            raise OSError(f"A scratch file in {tempfile.gettempdir()} was cut short. Run the job again.")
-        return content
+            cells.append(fragments.binary(bounds, self.file.read(start + int(offsets[low]), int(bounds[-1]))))
+        return pa.record_batch([of_numbers(self.keys[low:high]), *cells], schema=fragments.SCHEMA)
 
 
 class _Scratch:
-    """Saves one dataset's batches. Each thread appends to a file of its own."""
+    """The files of one dataset. Each thread has one, to which its tasks append."""
 
     def __init__(self) -> None:
         self._files: dict[int, IO[bytes]] = {}
         self.users = 1  # how many datasets still read these files
 
-    def save(self, batch: pa.RecordBatch) -> _SavedBatch:
-        with files.writing(tempfile.gettempdir(), ROOM):
-            if (thread := threading.get_ident()) not in self._files:
+    def own_file(self) -> _ScratchFile:
+        if (thread := threading.get_ident()) not in self._files:
+            with files.writing(tempfile.gettempdir(), ROOM):
                 self._files[thread] = tempfile.TemporaryFile()  # noqa: SIM115
-            file, columns = self._files[thread], []
-            for offsets, content in map(unwrap, batch.columns[1:]):
-                columns.append((file.tell(), offsets))
-                file.write(content.data)
-            file.flush()
-        return _SavedBatch(file, batch["key"].to_numpy(), columns)
+        return _ScratchFile(os.getpid(), self._files[thread].fileno())
 
     def close(self) -> None:
         for file in self._files.values():
-            with suppress(OSError):  # on a full disk, closing tries the failed write again
-                file.close()
+            file.close()
 
 
 @dataclass(frozen=True)
@@ -118,10 +143,25 @@ def _until_stopped(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
+def _run_task(
+    partitions: Sequence[Callable[[], Batches]],
+    task: Callable[[int, Batches], Outputs[R]],
+    index: int,
+    outputs: Sequence[_ScratchFile],
+) -> tuple[R, list[list[_SavedBatch]]]:
+    """Run `task` on one partition. Returns its report, and where each of its outputs was saved."""
+    reports: list[R] = []
+    saved: list[list[_SavedBatch]] = [[] for _ in outputs]
+    for output, batch in _until_stopped(drain(task(index, _until_stopped(partitions[index]())), reports)):
+        saved[output].append(outputs[output].save(batch))
+    return reports[0], saved
+
+
 class LocalEngine(Engine):
     def __init__(self, stack: ExitStack, store: str, threads: int | None = None) -> None:
         super().__init__(stack, store)
         self._cores = threads or cores()
+        self._workers: Workers | None = None
         self._closer = stack.enter_context(ThreadPoolExecutor(1))  # a disk may take seconds to free a large file
 
     def range(self, count: int, partitions: int) -> _Dataset:
@@ -132,34 +172,44 @@ class LocalEngine(Engine):
         return _Dataset([partial(run_of, *ends) for ends in pairwise(count * at // tasks for at in range(tasks + 1))])
 
     def apply(self, dataset: _Dataset, task: Callable[[int, Batches], Batches]) -> _Dataset:
-        def applied(index: int) -> Batches:
-            return task(index, dataset.partitions[index]())
+        def applied(index: int, read: Callable[[], Batches]) -> Batches:
+            return task(index, read())
 
-        return _Dataset([partial(applied, index) for index in range(len(dataset.partitions))])
+        return _Dataset([partial(applied, *each) for each in enumerate(dataset.partitions)])
 
     def shuffle(
         self, title: str, sources: Sequence[_Dataset], partitions: int, keys_each: int = 1, *, ordered: bool = False
     ) -> _Dataset:
         """Save the sources that are not on disk yet. Each new partition reads its range of keys from every batch."""
-        scratch = self._new_files()
         pending = _Dataset([each for source in sources if source.saved is None for each in source.partitions])
-        found = self.run(title, pending, lambda _, batches: [scratch.save(batch) for batch in batches])
-        saved = [*chain(*found, *(source.saved or () for source in sources))]
+        (new,) = self.persist(title, pending, as_one_output, 1)[1]
+        saved = [*chain(*(source.saved or () for source in (new, *sources)))]
         shared = [each for source in sources if source.saved for each in source.scratches]
         for each in shared:
             each.users += 1
         edges = pairwise(range(0, partitions * keys_each + 1, keys_each))
-        return _Dataset([partial(_between, saved, *ends, ordered) for ends in edges], [scratch, *shared])
+        return _Dataset([partial(_between, saved, *ends, ordered) for ends in edges], [*new.scratches, *shared])
 
     def run(self, title: str, dataset: _Dataset, task: Callable[[int, Batches], R]) -> list[R]:
-        stop, failed, count = threading.Event(), threading.Event(), len(dataset.partitions)
+        def with_no_output(index: int, batches: Batches) -> Outputs[R]:
+            yield from ()
+            return task(index, batches)
 
-        def attempt(index: int) -> R:
+        return self.persist(title, dataset, with_no_output, 0)[0]
+
+    def persist(
+        self, title: str, dataset: _Dataset, task: Callable[[int, Batches], Outputs[R]], outputs: int
+    ) -> tuple[list[R], list[_Dataset]]:
+        scratches, count = [self._new_files() for _ in range(outputs)], len(dataset.partitions)
+        stop, failed = threading.Event(), threading.Event()
+        work = self._placed(partial(_run_task, dataset.partitions, task), count)
+
+        def attempt(index: int) -> tuple[R, list[list[_SavedBatch]]]:
             STOP.set(stop)
             if failed.is_set():  # each failure holds its input in memory, and all tasks may fail alike
                 raise CancelledError
             try:
-                result = task(index, _until_stopped(dataset.partitions[index]()))
+                result = work(index, [scratch.own_file() for scratch in scratches])
             except BaseException:
                 failed.set()
                 raise
@@ -168,28 +218,29 @@ class LocalEngine(Engine):
 
         with terminal.progress(title, count) as advance, ThreadPoolExecutor(self._cores, "ctrmill") as pool:
             try:
-                return list(pool.map(attempt, range(count)))  # raises the earliest partition's error
-            finally:
+                found = list(pool.map(attempt, range(count)))  # raises the earliest partition's error
+            except BaseException:
                 stop.set()
-
-    def persist(
-        self, title: str, dataset: _Dataset, task: Callable[[int, Batches], Outputs[R]], outputs: int
-    ) -> tuple[list[R], list[_Dataset]]:
-        scratches = [self._new_files() for _ in range(outputs)]
-
-        def saving(index: int, batches: Batches) -> tuple[R, list[list[_SavedBatch]]]:
-            reports: list[R] = []
-            saved: list[list[_SavedBatch]] = [[] for _ in scratches]
-            for output, batch in _until_stopped(drain(task(index, batches), reports)):
-                saved[output].append(scratches[output].save(batch))
-            return reports[0], saved
-
-        found = self.run(title, dataset, saving)
+                self._end_workers()
+                raise
         kept = [
             _Dataset([partial(_whole, saved) for saved in partitions], [scratch], [*chain(*partitions)])
             for scratch, *partitions in zip(scratches, *(saved for _, saved in found), strict=True)
         ]
         return [report for report, _ in found], kept
+
+    def _placed(self, work: Callable[..., T], tasks: int) -> Callable[..., T]:
+        """Return `work`, or a function that has a worker do it. The first stage of a large job starts the workers."""
+        large = self._cores > MAX_THREADS and tasks >= MANY_TASKS and sys.platform == "linux"
+        if large and not self._workers and machine.available_bytes() >= self._cores * _WORKER_BYTES:
+            self._workers = Workers(self._cores)
+            self._stack.callback(self._end_workers)
+        return self._workers.sharing(work) if self._workers else work
+
+    def _end_workers(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.kill()
 
     def collect(self, dataset: _Dataset) -> Iterator[bytes]:
         return (cell for batch in _whole(dataset.saved or ()) for cell in batch["records"].to_pylist())

@@ -16,7 +16,7 @@ from typing import TypeAlias
 from pyspark.sql import DataFrame, SparkSession
 
 from ctrmill.etl.engines import session, shipping, spark_tasks, spill
-from ctrmill.etl.engines.base import Batches, Engine, Outputs, R
+from ctrmill.etl.engines.base import Batches, Engine, Outputs, R, as_one_output
 from ctrmill.etl.engines.installed import LEAST_SPARK, is_submitted, require
 from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import FULL, DataError, UsageError
@@ -109,7 +109,7 @@ class SparkEngine(Engine):
 
     def save(self, title: str, frame: DataFrame) -> list[spill.Spill]:
         """Compute `frame` now, into a scratch file for each partition. The files last until the job ends."""
-        return self.persist(title, frame, spill.as_one_output, 1)[1][0]
+        return self.persist(title, frame, as_one_output, 1)[1][0]
 
     @cached_property
     def _spills(self) -> str:

@@ -60,7 +60,3 @@ def feed(task: Callable[[int, Batches], Batches], spills: Sequence[Spill], _: in
 
 def unchanged(_: int, batches: Batches) -> Batches:
     return batches
-
-
-def as_one_output(_: int, batches: Batches) -> Outputs[None]:
-    return ((0, batch) for batch in batches)

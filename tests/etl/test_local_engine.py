@@ -8,7 +8,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from contextlib import ExitStack
 
+import psutil
 import pytest
 
 import ctrmill
@@ -137,14 +140,51 @@ def test_a_task_that_dies_inside_a_part_stops_the_others(usual, arguments, tmp_p
     assert digests(cli(*arguments, "--json").json["path"]) == digests(usual.path)
 
 
-def test_the_bytes_do_not_depend_on_the_cores(log, tmp_path, monkeypatch):
+@pytest.fixture
+def on_workers(monkeypatch):
+    """Any job on the local engine then hands its tasks to two processes. Gives the processes that are left after it."""
+    monkeypatch.setattr(local, "cores", lambda: 2)
+    monkeypatch.setattr(local, "MAX_THREADS", 1)
+    monkeypatch.setattr(local, "MANY_TASKS", 1)
+    before = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - before
+
+
+def test_the_bytes_depend_neither_on_the_cores_nor_on_processes(log, tmp_path, monkeypatch, request):
     monkeypatch.setattr(scan, "_PIECE_BYTES", (2000, 2000))
     monkeypatch.setattr(write, "CHUNK_BYTES", 10_000)
     found = []
     for cores in (1, 7):
         monkeypatch.setattr(local, "cores", lambda cores=cores: cores)
         found.append(digests(prepare(tmp_path, log, out=tmp_path / str(cores)).path))
-    assert found[0] == found[1]
+    left = request.getfixturevalue("on_workers")
+    assert found[0] == found[1] == digests(prepare(tmp_path, log, out=tmp_path / "workers").path)
+    assert not left()
+
+
+@pytest.mark.slow
+def test_enrich_gives_the_same_parts_on_processes(tmp_path, request):
+    ctrmill.synth(kind="events", rows=2000, days=2, out=tmp_path)
+    found = []
+    for out in (tmp_path / "threads", tmp_path / "workers"):
+        ctrmill.enrich(tmp_path / "impressions", spec=tmp_path / "spec.toml", out=out, state=f"{out}-state")
+        found.append([path.read_bytes() for path in sorted(out.glob("part-*"))])
+        request.getfixturevalue("on_workers")
+    assert found[0] == found[1] != []
+
+
+@pytest.mark.slow
+def test_a_workers_error_or_death_ends_the_job_and_the_other_workers(on_workers, tmp_path):
+    def fail(item):
+        if item == "refuse":
+            raise ctrmill.DataError(f"refused in {os.getpid()}")
+        os.kill(os.getpid(), signal.SIGKILL) if item == "die" else time.sleep(600)
+
+    for item, error, words in (("refuse", ctrmill.DataError, "refused in"), ("die", ctrmill.UsageError, "died")):
+        with ExitStack() as stack, pytest.raises(error, match=words) as raised:
+            local.LocalEngine(stack, str(tmp_path)).map("Working", fail, [item, "wait"], 2)
+        assert str(os.getpid()) not in str(raised.value)
+        assert not on_workers()
 
 
 def test_a_master_without_pyspark_says_what_to_install(log, tmp_path, monkeypatch):
