@@ -10,12 +10,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import google_crc32c
+import numpy as np
 import pyarrow as pa
 
 from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.compute.threads import ordered_map
 from ctrmill.formats.core.errors import DataError, StoredError, blaming_stored
-from ctrmill.formats.core.metadata.documents import Document
+from ctrmill.formats.core.metadata.documents import Document, omit_default
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.records.codecs import CODECS, Format, streams
@@ -35,6 +37,7 @@ class Part(Document):
     rows: int
     bytes: int
     digest: str  # SHA-256 of the file, in hex
+    crc32c: int | None = omit_default(None)  # of a part of rows. Reading checks this, as it takes a tenth of the time
 
     def __post_init__(self) -> None:
         if self.path != posixpath.normpath(self.path) or self.path.startswith(("/", "..")) or ":" in self.path:
@@ -45,7 +48,9 @@ class Part(Document):
         size = files.info(files.join(folder, self.path)).size
         if size != self.bytes:
             return "is missing" if size is None else f"has {size:,} bytes, not {self.bytes:,}"
-        return None if Part.of(folder, self.path, self.rows) == self else "has changed: its SHA-256 digest differs"
+        return (
+            None if Part.of(folder, self.path, 0).digest == self.digest else "has changed: its SHA-256 digest differs"
+        )
 
     @staticmethod
     def of(folder: str, path: str, rows: int) -> "Part":
@@ -69,39 +74,38 @@ def part_name(split: str, index: int, schema: Schema, format: Format, compressio
     return f"{split}/{CODECS[format].file_name(index, schema.features.part_digits, compression)}"
 
 
-class _Digested(io.RawIOBase):
-    """Wraps a file, to take the digest of all that is read or written, and to count the bytes written."""
+class _Checked(io.RawIOBase):
+    """Wraps a file, to take the CRC32C of all that is read or written, and with `sha256`, that digest too."""
 
-    def __init__(self, file: pa.NativeFile) -> None:
-        self._file, self.digest, self.size = file, hashlib.sha256(), 0
+    def __init__(self, file: pa.NativeFile, sha256: bool) -> None:
+        self._file, self.digest, self.crc32c, self.size = file, hashlib.sha256() if sha256 else None, 0, 0
 
-    def read(self, size: int = -1, /) -> bytes:
-        content: bytes = self._file.read(size)
-        self.digest.update(content)
-        return content
+    def _add(self, content: Any) -> int:
+        if self.digest:
+            self.digest.update(content)
+        self.crc32c = google_crc32c.extend(self.crc32c, np.frombuffer(content, np.uint8))
+        self.size += len(content)
+        return len(content)
 
     def readinto(self, buffer: Any, /) -> int:
-        count = int(self._file.readinto(buffer))
-        self.digest.update(buffer[:count])
-        return count
+        return self._add(buffer[: self._file.readinto(buffer)])
 
     def write(self, content: Any, /) -> int:
-        self.digest.update(content)
-        self.size += len(content)
-        return int(self._file.write(content))
+        self._file.write(content)
+        return self._add(content)
 
     def readable(self) -> bool:
         return True
 
-    def check(self, digest: str, path: str) -> None:
-        """Read the rest of the file, and raise `StoredError` unless its digest is `digest`."""
-        while self.read(CHUNK_BYTES):
-            pass
-        if self.digest.hexdigest() != digest:
-            raise StoredError(f"{path} is damaged: its digest is not the one in the manifest. {_RESTORE}", path)
-
     def writable(self) -> bool:
         return True
+
+    def check(self, part: Part, path: str) -> None:
+        """Read the rest of the file, and raise `StoredError` unless it is the one that `part` describes."""
+        while self._add(self._file.read_buffer(CHUNK_BYTES)):
+            pass
+        if self.digest.hexdigest() != part.digest if self.digest else self.crc32c != part.crc32c:
+            raise StoredError(f"{path} is damaged: its checksum is not the one in the manifest. {_RESTORE}", path)
 
 
 def write_part(
@@ -125,9 +129,10 @@ def write_part(
             yield layout.to_arrow(block)
 
     with files.atomic_output(files.join(folder, name)) as file:
-        sink = _Digested(file)
+        sink = _Checked(file, sha256=True)
         CODECS[format].write(sink, layout.columns, blocks(), compression, threads)
-    return Part(name, rows, sink.size, sink.digest.hexdigest())
+    assert sink.digest
+    return Part(name, rows, sink.size, sink.digest.hexdigest(), sink.crc32c)
 
 
 def read_part(
@@ -139,7 +144,11 @@ def read_part(
     threads: int = 1,
     skip: int = 0,
 ) -> Iterator[Batch]:
-    """Yield a part's rows after the first `skip`. If it is damaged, `StoredError` comes before the last batch."""
+    """Yield a part's rows after the first `skip`. If it is damaged, `StoredError` comes before any damaged row.
+
+    TFRecord has a checksum for each record, so it is read only once, and the whole file is checked before the last
+    batch. Any other part is checked first, in a pass of its own.
+    """
     path, layout = files.join(folder, part.path), Layout(schema, format)
 
     def damaged(cause: str) -> DataError:
@@ -149,17 +158,17 @@ def read_part(
     if size != part.bytes:
         raise damaged("is missing" if size is None else f"ends at offset {size}, and should have {part.bytes} bytes")
     with blaming_stored(path), files.open_input(path, whole=True) as file, ExitStack() as stack:
-        digested = _Digested(file)
-        stream: Any = digested
-        if format == "parquet":  # it is not read from start to end, so its digest takes a pass of its own
-            stream = stack.enter_context(tempfile.TemporaryFile()) if files.is_uri(path) else file
-            if stream is not file:  # a local copy saves a second download
+        checked, streamed = _Checked(file, sha256=part.crc32c is None), format == "tfrecord"
+        stream: Any = checked if streamed else file
+        if not streamed:
+            if files.is_uri(path):  # a local copy saves a second download
                 with files.writing(tempfile.gettempdir()):
-                    shutil.copyfileobj(digested, stream, CHUNK_BYTES)
-            digested.check(part.digest, path)
-        elif compression:
+                    shutil.copyfileobj(checked, stream := stack.enter_context(tempfile.TemporaryFile()), CHUNK_BYTES)
+            checked.check(part, path)
+            stream.seek(0)
+        if compression and format != "parquet":
             stack.enter_context(streams.explaining_damage(path))
-            stream = streams.inflating(pa.PythonFile(digested, "r"), compression)
+            stream = streams.inflating(pa.PythonFile(stream, "r"), compression)
         rows, chunks = min(skip, part.rows), CODECS[format].read_from(stream, path, layout.columns, skip, threads)
         for columns in ordered_map(lambda chunk: chunk.decode(), chunks, threads):
             try:
@@ -167,10 +176,10 @@ def read_part(
             except (KeyError, ValueError, TypeError) as error:
                 raise damaged(f"does not fit the manifest's schema after row {rows}: {error}") from None
             rows += len(batch)
-            if rows >= part.rows and format != "parquet":
-                digested.check(part.digest, path)
+            if streamed and rows >= part.rows:
+                checked.check(part, path)
             yield batch
-        if format != "parquet":
-            digested.check(part.digest, path)
+        if streamed:
+            checked.check(part, path)
     if rows != part.rows:
         raise damaged(f"has {rows} rows, but the manifest says {part.rows}")

@@ -192,7 +192,7 @@ def test_a_version_converts_to_a_version(tmp_path, cores):
 def test_a_damaged_version_does_not_convert(tmp_path, name):
     path = Path(samples.version(tmp_path / "store", PLAIN, samples.rows(PLAIN, 9, ids=6), "ofrecord").path, name)
     path.write_bytes(path.read_bytes()[:-1] + b"\x7f")
-    with pytest.raises(DataError, match="digest"):
+    with pytest.raises(DataError, match=r"digest|checksum is not the one"):
         ctrmill.convert(tmp_path / "store@latest", tmp_path / "new", format="parquet")
     assert version_ids(str(tmp_path / "new")) == []
 

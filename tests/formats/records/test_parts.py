@@ -1,6 +1,7 @@
 import hashlib
 from dataclasses import replace
 
+import google_crc32c
 import numpy as np
 import pytest
 
@@ -96,6 +97,30 @@ def test_any_flipped_bit_is_an_error_that_names_the_part(tmp_path, format):
         (tmp_path / part.path).write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
         with pytest.raises(DataError, match="part-00000"):
             read(tmp_path, part, RICH, format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("earlier_release", [False, True])
+def test_no_row_of_a_damaged_part_is_given_out_changed(tmp_path, format, earlier_release):
+    """The part is several chunks long, and damaged in the first. An earlier release stored only its SHA-256."""
+    batch = rows(PLAIN, 60_000)
+    part = write(tmp_path, [batch], PLAIN, format)
+    content = bytearray((tmp_path / part.path).read_bytes())
+    assert part.crc32c == google_crc32c.value(bytes(content))
+    part = replace(part, crc32c=None) if earlier_release else part
+    assert_same(read(tmp_path, part, PLAIN, format), batch)
+    content[100] ^= 1
+    (tmp_path / part.path).write_bytes(content)
+    with pytest.raises(DataError, match="part-00000"):
+        next(parts.read_part(str(tmp_path), part, PLAIN, format))
+
+
+def test_sound_records_of_another_part_are_refused(tmp_path):
+    batch = rows(PLAIN, 10)
+    part = write(tmp_path, [batch], PLAIN, "tfrecord")
+    assert write(tmp_path, [batch.take(np.arange(10)[::-1])], PLAIN, "tfrecord").bytes == part.bytes
+    with pytest.raises(DataError, match="its checksum is not the one in the manifest"):
+        next(parts.read_part(str(tmp_path), part, PLAIN, "tfrecord"))
 
 
 @pytest.mark.parametrize("format", FORMATS)
