@@ -6,7 +6,7 @@ reads only its own streams, and a count of rows is enough to take the order up a
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from ctrmill.formats.core.columns.batch import Batch, rebatch
 from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.metadata.schema import Schema
-from ctrmill.train.data import whole_groups
+from ctrmill.train.data import whole_groups, windows
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.parts import PartReader, blank_rows, count_rows, read
 
@@ -66,10 +66,10 @@ def interleave(sizes: Sequence[int], count: int) -> list[int]:
 
 
 class _Cursor:
-    """Takes rows from a stream's shuffled windows, while another thread makes the next window."""
+    """Takes any number of rows at a time from a series of batches, after the first `skip`."""
 
-    def __init__(self, windows: Iterator[Batch], skip: int) -> None:
-        self._windows, self._at = iter(Prefetch(windows, 1)), skip
+    def __init__(self, batches: Iterable[Batch], skip: int = 0) -> None:
+        self._windows, self._at = iter(batches), skip
         self._window: Batch | None = None
 
     def take(self, count: int) -> Iterator[Batch]:
@@ -123,7 +123,7 @@ class Order:
     def _cursors(self, start: Position, epochs: int | None) -> dict[int, _Cursor]:
         """Open this host's streams. Each reads on into the next epoch, so that there is no wait between two."""
 
-        def windows(stream: int, first: int) -> Iterator[Batch]:
+        def of_stream(stream: int, first: int) -> Iterator[Batch]:
             for at in _starts(start, epochs):
                 yield from self._windows(stream, at.epoch, first if at is start else 0)
 
@@ -131,7 +131,7 @@ class Order:
         cursors, groups = {}, min(self.hosts, len(self._parts))
         for stream in range(self.host % groups, len(taken), groups):
             skip = taken[stream] % self._window_rows
-            cursors[stream] = _Cursor(windows(stream, taken[stream] - skip), skip)
+            cursors[stream] = _Cursor(Prefetch(of_stream(stream, taken[stream] - skip), 1), skip)
         return cursors
 
     def _windows(self, stream: int, epoch: int, first: int) -> Iterator[Batch]:
@@ -139,18 +139,23 @@ class Order:
         parts, order = self._parts[stream], np.arange(len(self._parts[stream]))
         if self.seed is not None:
             np.random.default_rng([self.seed, epoch, 1 + 2 * stream]).shuffle(order)
-        windows = rebatch(read((parts[index] for index in order.tolist()), first), self._window_rows)
-        for stored in whole_groups.rebatch(windows, self._window_rows) if self.by_group else windows:
-            random = np.random.default_rng([self.seed or 0, epoch, 2 + 2 * stream, first])
+        chunks, size = read((parts[index] for index in order.tolist()), first), self._window_rows
+        seed = [self.seed or 0, epoch, 2 + 2 * stream]
+        if self.seed is not None and not (self.expand or self.by_group):
+            cursor, total = _Cursor(chunks), count_rows(parts)
+            for start in range(first, total, size):
+                rows = min(size, total - start)
+                yield windows.shuffled(cursor.take(rows), np.random.default_rng([*seed, start]).permutation(rows))
+        # After that loop, this one only ends the reading of the last part, with its checks.
+        for stored in whole_groups.rebatch(rebatch(chunks, size), size) if self.by_group else rebatch(chunks, size):
+            random = np.random.default_rng([*seed, first])
             window = self.expand(stored, random) if self.expand else stored
             if self.seed is None:
                 yield window
+            elif self.by_group:
+                yield whole_groups.shuffled(window, random)
             else:
-                yield (
-                    whole_groups.shuffled(window, random)
-                    if self.by_group
-                    else window.take(random.permutation(len(window)))
-                )
+                yield window.take(random.permutation(len(window)))
             first += len(stored)
 
     def _share(self, pieces: Sequence[Batch], numbers: Ids, rows: int, after: Position) -> Share:

@@ -12,16 +12,15 @@ def _distinct(ids: Ids, bits: int) -> tuple[Ids, Ids]:
     slots, mask, shift = np.zeros(1 << bits, np.uint32), np.uint64((1 << bits) - 1), np.uint64(64 - bits)
     found, places, count = np.empty(len(ids) + 1, np.int64), np.empty(len(ids), np.int64), np.uint32(0)
     for at in range(len(ids)):
-        value = ids[at]
+        # No branch depends on whether an id is new, as the processor could not foresee it. A free slot matches any id.
+        found[0] = value = ids[at]
         slot = np.uint64(value) * np.uint64(0x9E3779B97F4A7C15) >> shift
-        place = slots[slot]
-        while place and found[place] != value:
+        while found[slots[slot]] != value:
             slot = (slot + np.uint64(1)) & mask
-            place = slots[slot]
-        if not place:
-            place = count = np.uint32(count + 1)
-            slots[slot], found[place] = place, value
-        places[at] = place - 1
+        new = np.uint32(slots[slot] == 0)
+        count = np.uint32(count + new)
+        place = np.uint32(slots[slot] + new * count)
+        slots[slot], found[place], places[at] = place, value, np.int64(place) - 1
     return found[1 : count + 1], places
 
 

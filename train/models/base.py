@@ -1,6 +1,7 @@
 """The base class of every model: what the trainer needs from one. `click.Model` adds named features to it."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 import keras
@@ -28,6 +29,7 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
         self.built = True  # or else Keras would trace `call` to find the weights
         self.settings, self.fields = settings, fields
         self.tasks: Sequence[Task] = ()  # in the order of the logits; the first is the main one
+        self._bind = cache(lambda *tasks: kinds.bind(tasks, fields))  # each batch asks for them
         self.batch_examples = settings.batch_size  # less, where one example stands for several rows of `batch_size`
         self.window_rows = settings.shuffle_buffer  # less, where one stored row stands for several
         self.make_examples: Expand | None = None  # where examples are not simply the stored rows
@@ -43,7 +45,7 @@ class BaseModel(keras.layers.Layer):  # type: ignore[misc]
     @property
     def task_kinds(self) -> list[Kind]:
         """Each task's `Kind`, which has its loss, outputs and metrics."""
-        return kinds.bind(self.tasks, self.fields)
+        return self._bind(*self.tasks)
 
     @property
     def table_specs(self) -> Sequence[TableSpec]:

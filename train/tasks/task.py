@@ -24,6 +24,8 @@ class Task:
     loss: TargetLoss | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.label, list):  # a task must be hashable
+            object.__setattr__(self, "label", tuple(self.label))
         if not 0 <= self.weight < math.inf:
             raise ValueError(f"the weight of task '{self.name}' must be 0 or more, not {self.weight}")
         if self.loss not in (None, *get_args(TargetLoss)):

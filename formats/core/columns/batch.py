@@ -28,7 +28,7 @@ class Batch:
     vectors: tuple[NDArray[np.float32], ...] = ()  # each [B, its length], finite
 
     def __post_init__(self) -> None:
-        if not self.targets.shape[1]:
+        if not self.targets.shape[1] and len(self.targets) != len(self.labels):
             object.__setattr__(self, "targets", np.empty((len(self), 0), np.float32))
 
     def __len__(self) -> int:
@@ -62,14 +62,14 @@ class Batch:
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":
-        """Join one or more batches, in order."""
-        if len(batches) == 1:
+        """Join one or more batches, in order. Narrower ids become int64."""
+        if len(batches) == 1 and batches[0].sparse.dtype == np.int64:
             return batches[0]
         weights = [batch.weight for batch in batches if batch.weight is not None]
         return Batch(
             np.concatenate([batch.labels for batch in batches]),
             np.concatenate([batch.dense for batch in batches]),
-            np.concatenate([batch.sparse for batch in batches]),
+            np.concatenate([batch.sparse for batch in batches], dtype=np.int64),
             tuple(map(pa.concat_arrays, zip(*(batch.lists for batch in batches), strict=True))),
             tuple(map(pa.concat_arrays, zip(*(batch.keys for batch in batches), strict=True))),
             np.concatenate(weights) if weights else None,

@@ -61,6 +61,19 @@ def _copy(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> A
 copy = intrinsic(_copy)  # target[at : at + size] = source[start : start + size]
 
 
+def _prefetch(_: Any, buffer: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, buffer, arguments[0], arguments[1], _I64(0))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+
+    return types.void(buffer, types.int64), emit
+
+
+prefetch = intrinsic(_prefetch)  # start to bring `buffer[at]` into the processor's cache
+
+
 def _unpack_four(_: Any, source: Any, at: Any, width: Any, target: Any, to: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out_of, at, width, into, to = arguments

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.metadata.schema import Schema
+from ctrmill.train.data import windows
 from ctrmill.train.data.order import Order, Position
 from ctrmill.train.data.parts import PartReader
+from tests.support import samples
 
 SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=6).filter(sum)
 
@@ -85,3 +87,13 @@ def test_rows_move_only_within_the_buffer():
 def test_an_error_while_reading_ahead_reaches_the_consumer():
     with pytest.raises(ZeroDivisionError):
         list(Prefetch((1 / number for number in (2, 1, 0)), 4))
+
+
+@pytest.mark.parametrize("last_id", [5, 2**31, -1])
+def test_a_window_is_its_pieces_in_the_given_order_whatever_the_ids(last_id):
+    batch, order = samples.rows(samples.RICH, 50), np.random.default_rng(0).permutation(50)
+    batch.sparse[-1, -1] = last_id
+    window = windows.shuffled((batch.slice(at, at + 16) for at in range(0, 50, 16)), order)
+    joined = Batch.concat([window])
+    assert joined.sparse.dtype == np.int64
+    samples.assert_same([joined], batch.take(order))
