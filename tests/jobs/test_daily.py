@@ -233,7 +233,7 @@ def test_the_default_model_learns_the_evening(tmp_path):
     for number in range(2):
         day(number).to_csv(tmp_path / f"days/day_{number}.csv", index=False)
     recipe = '{labels = ["click"], time = "time", categories = [{fields = ["item"]}], times = [{fields = ["time"]}]}'
-    narrow = "fit.set = {embedding_dim = 8, hidden_units = [32], compile = false}"
+    narrow = "fit.set = {embedding_dim = 8, hidden_units = [32]}"
     (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}\n{narrow}{HOLD}')
     with pytest.raises(ctrmill.GateError) as held:
         ctrmill.daily(tmp_path / "job.toml")
