@@ -225,19 +225,20 @@ def test_the_default_model_learns_the_evening(tmp_path):
         seconds, items = np.sort(random.integers(86_400, size=rows)), random.integers(20, size=rows)
         chance = (0.08 + items / 100) * np.where(seconds >= 20 * 3600, 2.5, 1)
         times = pd.to_datetime(86_400 * (19_723 + number) + seconds, unit="s")
-        return pd.DataFrame(
-            {"time": times, "item": items, "click": 1 * (random.random(rows) < chance), "chance": chance}
-        )
+        clicks, likes = 1 * (random.random((2, rows)) < chance)
+        return pd.DataFrame({"time": times, "item": items, "click": clicks, "like": likes, "chance": chance})
 
     (tmp_path / "days").mkdir()
     for number in range(2):
         day(number).to_csv(tmp_path / f"days/day_{number}.csv", index=False)
-    recipe = '{labels = ["click"], time = "time", categories = [{fields = ["item"]}], times = [{fields = ["time"]}]}'
+    fields = 'categories = [{fields = ["item"]}], times = [{fields = ["time"]}]'
+    recipe = f'{{labels = ["click", "like"], time = "time", {fields}}}'
     narrow = "fit.set = {embedding_dim = 8, hidden_units = [32]}"
     (tmp_path / "job.toml").write_text(f'logs = "days"\nout = "work"\nprepare.recipe = {recipe}\n{narrow}{HOLD}')
     with pytest.raises(ctrmill.GateError) as held:
         ctrmill.daily(tmp_path / "job.toml")
     nights = held.value.result.nights
+    assert [*nights[1].tasks] == [*nights[1].served_tasks] == ["click", "like"]
     first = ctrmill.show_version(tmp_path / "work/store" / nights[0].version)
     assert {field.field: field.ids - 2 for field in first.fields} == {"item": 20, "time_hour": 24, "time_weekday": 7}
     later = day(2)
@@ -275,9 +276,9 @@ def test_the_night_after_a_rollback_starts_from_the_restored_model(folder):
 @pytest.mark.slow
 def test_the_page_runs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    short = {"epochs": 2, "batch_size": 200, "learning_rate": 0.005, "average_steps": 3, "hidden_units": [16]}
-    # The nights train briefly, as `run_page` has the other commands do.
-    monkeypatch.setattr(night, "fit", lambda data, set, **flags: ctrmill.fit(data, set=set | short, **flags))
+    short = {"model": "lr", "epochs": 2, "batch_size": 200, "set": {"learning_rate": 0.05}}
+    # The nights train briefly, as `run_page` has the other commands do. The evening's test has the default model.
+    monkeypatch.setattr(night, "fit", lambda data, **flags: ctrmill.fit(data, **flags | short))
     outcomes, _ = run_page("nightly.md", cli, most_rows=4000)
     assert [each["status"] for each in outcomes[1].json["nights"]] == ["served"] * 2
     assert "No value of session" in outcomes[1].json["warnings"][0] and outcomes[1].json["health"]["healthy"]
