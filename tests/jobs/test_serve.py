@@ -381,7 +381,7 @@ def test_an_export_of_an_earlier_release_scores_alike(exports, tmp_path, caplog)
     def ask(request):  # as a worker would, in this process
         if loaded:
             return loaded[0].answer(request)
-        loaded.append(worker.Loaded(*request))
+        loaded.append(worker.LoadedExport(*request))
         return loaded[0].description()
 
     old = ServedExport(Exports(str(tmp_path)), 1, SimpleNamespace(ask=ask))
