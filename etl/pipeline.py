@@ -32,7 +32,8 @@ def write_files(request: PrepareRequest, engine: Engine, version_id: str, folder
     cuts = settings.cuts(recipe)
     by_time, shares = None, _shares(settings.split, groups[0])
     if timed:
-        by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, request.split_by_given)
+        required = request.split_by_given or bool(recipe.item and any(groups[1:]))  # last-events takes no --valid
+        by_time = time_split.find(engine, groups[0], recipe, settings.split, cuts, required)
     order, logs = _order(replace(settings, split=shares), groups, by_time), [*chain(*groups)]
     mixed = order.random or timed or settings.split_by == "last-events" or bool(recipe.group and max(shares) < 1)
     inputs = tuple(_inputs(groups, replace(order, random=mixed)))

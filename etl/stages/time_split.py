@@ -158,5 +158,7 @@ def find(
         raise StartOver(reason, split=(1.0, 0.0, 0.0), valid_from=first, test_from=second)
     most_are_timed = 2 * train > sum(log.rows for log in logs)
     if instants.first == instants.last and most_are_timed and not (required or any(given)):
+        if recipe.item:
+            raise StartOver("All events have the same time, so each user's last are held out.", split_by="last-events")
         raise StartOver("All rows have the same time, so they are split at random.", split_by="random")
     return TimeSplit(cuts, np.vstack([(0, 0, 0), *carried, counts]).cumsum(0), len(carried))

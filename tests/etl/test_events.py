@@ -39,6 +39,13 @@ def test_last_events_holds_out_two_of_each_user_but_never_the_first(tmp_path, mo
     assert done.ids == 2 + len({row["item"] for row in train})
 
 
+def test_events_of_one_time_are_held_out_in_the_logs_order(tmp_path):
+    rows = [row | {"time": baskets.START} for row in baskets.draw()]
+    recipe = {"sequences": SEQUENCES, "categories": [{"fields": ["item"]}]}
+    done = ctrmill.prepare(baskets.save(tmp_path / "events.csv", rows), recipe=recipe, out=tmp_path / "store")
+    assert [stored(done.path, name) for name in done.rows] == [*map(expected, baskets.last_events(rows))]
+
+
 def test_a_split_by_time_cuts_all_users_at_one_instant_and_every_item_has_an_id(tmp_path):
     rows = [*baskets.draw(), {"user": "u1", "item": "once", "time": baskets.START}]
     logs = baskets.save(tmp_path / "events.csv", rows)
