@@ -24,7 +24,7 @@ from ctrmill.formats.core.storage import files
 from ctrmill.formats.core.terminal import log
 from ctrmill.formats.features import cells
 from ctrmill.formats.features.vocabulary import read_vocabulary
-from ctrmill.formats.logs.applying.inspection import inspect_groups, open_logs
+from ctrmill.formats.logs.applying.inspection import inspect_groups
 from ctrmill.formats.logs.opening.frames import Frame, PathsOrFrame
 from ctrmill.formats.logs.source import find_files
 from ctrmill.formats.store import leases
@@ -69,7 +69,8 @@ def _scan(request: PrepareRequest, engine: Engine, groups: Sequence[PathsOrFrame
     recipe, reading = request.row_recipe, request.reading
     named = [[] if isinstance(each, Frame) else each for each in groups]
     found = [find_files(each, reading, sidecars=recipe.plain_text) if each else [] for each in named]
-    opened = inspect_groups(found, recipe, reading)
+    inspect = partial(inspect_groups, recipe=recipe, reading=reading, fitted=request.parent is not None)
+    opened = inspect(found)
     for flag, given, kept in zip(_FLAGS, found, opened, strict=False):
         if given and not kept:
             raise UsageError(_held_out_twice(f"{given[0]}, like all the rest of {flag},"))
@@ -78,7 +79,7 @@ def _scan(request: PrepareRequest, engine: Engine, groups: Sequence[PathsOrFrame
 
     def of_frame(frame: Frame) -> ScannedLog:
         find_files(frame, reading)  # refuses the flags that a frame cannot take
-        return scan_frame(engine, frame, partial(open_logs, recipe=recipe, reading=reading), needed)
+        return scan_frame(engine, frame, lambda head: inspect([find_files(head, reading)])[0], needed)
 
     own, *others = (
         [of_frame(group)] if isinstance(group, Frame) else [*islice(scanned, len(logs))]

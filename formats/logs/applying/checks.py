@@ -31,8 +31,9 @@ _LONE_CELLS = 2  # so many ambiguous numbers among plain ones are bad rows, and 
 class LogChecker:
     """Checks logs one by one, and gathers one warning for each topic."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, fitted: bool) -> None:
+        """A `fitted` recipe can no longer be changed, so a doubt that only a change would settle is no error."""
+        self.recipe, self.fitted = recipe, fitted
         self.warnings: dict[str, str] = {}
         self._items: dict[str, pa.StringArray] = {}  # some of each list field's, from the logs so far
 
@@ -50,7 +51,7 @@ class LogChecker:
             if warning := _check_numbers(log, name, texts, lines, cells.may_need_decimal(spelled)):
                 self.warnings.setdefault(f"unreadable:{name}", warning)
         for name in (name for group in recipe.times if group.parts for name in group.fields):
-            if warning := _check_times(log, recipe, name, columns[name], lines):
+            if warning := _check_times(log, recipe, name, columns[name], lines, self.fitted):
                 self.warnings.setdefault(f"times:{name}", warning)
         coded = dict.fromkeys([*(name for group in recipe.categories for name in group.fields), *recipe.keys])
         singles = [name for name in coded if name in log.singles and not pa.types.is_primitive(columns[name].type)]
@@ -153,7 +154,9 @@ def _check_label(log: Log, recipe: Recipe, name: str, column: pa.StringArray, li
         )
 
 
-def _check_times(log: Log, recipe: Recipe, name: str, column: pa.Array, lines: Sequence[int]) -> str | None:
+def _check_times(
+    log: Log, recipe: Recipe, name: str, column: pa.Array, lines: Sequence[int], fitted: bool
+) -> str | None:
     """Refuse times that are not in the recipe's format. Returns a warning if they seem to be in another unit."""
     expected, texts = recipe.time_format(name), typed.stacked_texts([column])
     instants = expected.parse(column if pa.types.is_temporal(column.type) else texts, recipe.missing)
@@ -167,7 +170,10 @@ def _check_times(log: Log, recipe: Recipe, name: str, column: pa.Array, lines: S
     try:
         _ = expected.format or times.counts_from_zero(texts)
     except ValueError as doubt:
-        return f"{log.path}: '{name}' {doubt}, as the `format` of its [[times]]. It is read as seconds since 1970."
+        message = f"{log.path}: '{name}' {doubt}, as the `format` of its [[times]]."
+        if not fitted:
+            raise DataError(message) from None
+        return f"{message} It is read as seconds since 1970."
     early = read & (instants > 0) & (instants < 365 * times.DAY * times.MICROS)
     if (expected.unit or times.MICROS) < times.MICROS and 2 * early.sum() > read.sum():
         return f"{place(early)}, which as {expected.format} is in 1970. Check the unit, the `format` of its [[times]]."

@@ -27,15 +27,22 @@ def inspect(found: source.Inputs, recipe: Recipe, reading: Reading) -> list[Log]
     return inspect_groups([found], recipe, reading)[0]
 
 
-def inspect_groups(groups: Sequence[source.Inputs], recipe: Recipe, reading: Reading) -> list[list[Log]]:
-    """`inspect`, for several groups of logs. A log that is in more than one stays in the last."""
-    checked = [check_logs(found, recipe, reading) for found in groups]
+def inspect_groups(
+    groups: Sequence[source.Inputs], recipe: Recipe, reading: Reading, fitted: bool = True
+) -> list[list[Log]]:
+    """`inspect`, for several groups of logs. A log that is in more than one stays in the last.
+
+    Pass `fitted=False` for a recipe that no version has yet: more is then refused, as the user can still mend it.
+    """
+    checked = [check_logs(found, recipe, reading, fitted) for found in groups]
     for topic, warning in (each for _, warnings in checked for each in warnings.items()):
         terminal.log.warning(warning, extra={"topic": topic})
     return source.each_once([logs for logs, _ in checked])
 
 
-def check_logs(found: source.Inputs, recipe: Recipe, reading: Reading) -> tuple[list[Log], dict[str, str]]:
+def check_logs(
+    found: source.Inputs, recipe: Recipe, reading: Reading, fitted: bool = True
+) -> tuple[list[Log], dict[str, str]]:
     """Open and check each log. Returns the logs, and the warnings by topic, which it does not print."""
     read = recipe.unlabelled() if reading.unlabelled else recipe
     wanted = WantedColumns(
@@ -47,7 +54,7 @@ def check_logs(found: source.Inputs, recipe: Recipe, reading: Reading) -> tuple[
         times=[recipe.time] if recipe.time and not recipe.time_format(recipe.time).format else [],
         plain_text=recipe.plain_text,
     )
-    checker = checks.LogChecker(read)
+    checker = checks.LogChecker(read, fitted)
     return [checker.check(each) for each in source.open_each(found, wanted, reading)], checker.warnings
 
 

@@ -38,6 +38,8 @@ def test_zero_is_no_time_among_recent_ones_and_is_one_among_small_numbers(tmp_pa
 def test_numbers_that_may_not_count_from_1970_need_a_format(times, doubt, tmp_path, caplog):
     with pytest.raises(DataError, match=f"'t' runs from {times[0]} to {times[1]}, which may be .*{doubt}"):
         timed(tmp_path, *times)
+    with pytest.raises(DataError, match=f"{doubt}.* `format` of its"):
+        ctrmill.prepare(tmp_path / "log", recipe={"times": [{"fields": ["t"]}]}, out=tmp_path / "store")
     read(tmp_path / "log", recipe_of("times = [{fields = ['t']}]"))  # a trained run's recipe can no longer be changed
     assert doubt in caplog.text
 
