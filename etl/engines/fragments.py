@@ -105,7 +105,8 @@ def _partition(
     for row in range(len(chosen)):
         key, length = chosen[row], offsets[row + 1] - offsets[row]
         copy(packed, ends[0, key], records, row * size, size)
-        copy(joined, ends[1, key], content, offsets[row], length)
+        if length:
+            copy(joined, ends[1, key], content, offsets[row], length)
         ends[0, key] += size
         ends[1, key] += length
     return True

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine, Outputs, keys
 from ctrmill.etl.stages.order import Numbers
-from ctrmill.formats.core.columns.arrays import Bytes, allocate, read_only, sort_order, string_offsets
+from ctrmill.formats.core.columns.arrays import Bytes, allocate, read_only, string_offsets
 from ctrmill.formats.core.compute.kernels import in_place_kernel
 from ctrmill.formats.core.storage import files
 from ctrmill.formats.features.block import Block
@@ -117,9 +117,7 @@ def _distinct(
 
 def stored_order(fields: Fields, values: pa.Array) -> NDArray[np.intp]:
     """Sort distinct entries as a file of counts holds them: by hash, and by field and value where two collide."""
-    hashed = hashes(fields, values)
-    order = sort_order((hashed >> 28).view(np.int64))  # nearly right, and a stable sort then has little to do
-    order = order.take(np.argsort(hashed.take(order), kind="stable"))
+    order = np.argsort(hashed := hashes(fields, values))
     if np.diff(hashed.take(order)).all():
         return order
     table = pa.table({"hash": hashed, "field": fields, "value": values})

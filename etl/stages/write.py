@@ -18,7 +18,7 @@ import pyarrow as pa
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.base import Batches, Dataset, Engine
 from ctrmill.etl.stages.order import Numbers, RowOrder
-from ctrmill.formats.core.columns.arrays import allocate, sort_order
+from ctrmill.formats.core.columns.arrays import allocate
 from ctrmill.formats.core.columns.batch import Batch, gathered
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.features.strings import unwrap
@@ -47,6 +47,17 @@ def row_format(schema: Schema, ids: int) -> fragments.RowFormat:
         ],
         len(schema.lists) + len(schema.keys),
     )
+
+
+def _ascending(positions: Numbers) -> Numbers:
+    """`np.argsort`. If the positions are distinct, with few gaps, each goes straight to its place."""
+    least = positions.min()
+    if (span := positions.max() - least + 1) <= 4 * len(positions):
+        places = np.full(span, -1)
+        places[positions - least] = np.arange(len(positions))
+        if len(order := places[places >= 0]) == len(positions):
+            return order
+    return np.argsort(positions)
 
 
 Tally = Counter[tuple[str, str]]  # keyed by "positives", "lacking" or "rare", and a label or a field
@@ -104,7 +115,7 @@ class PartPlan:
         for _, chunk in fragments.by_key(shuffled):
             records, ragged = self.row_format.gather(chunk)
             positions = records["position"].copy()
-            order = sort_order(positions)
+            order = _ascending(positions)
             ends = np.append(np.searchsorted(positions, self.edges, sorter=order), len(order))
             for part in np.flatnonzero(np.diff(ends)).tolist():
                 for first in range(ends[part], ends[part + 1], _BATCH_ROWS):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ctrmill.formats.core.columns.arrays import decoded, is_list, join_lists, split_lists
+from ctrmill.formats.core.columns.arrays import decoded, is_list, join_lists, of_numbers, split_lists
 from ctrmill.formats.features.strings import unwrap
 
 SPACES = " \t\r\n"
@@ -148,7 +148,7 @@ def coded_numbers(column: Column, decimal: str | None = None) -> pa.Array:
 
 def _in_range(values: NDArray[np.float64]) -> pa.Array:
     beyond = np.abs(values) > LARGEST
-    return pa.array(np.where(beyond, np.inf, values) if beyond.any() else values)
+    return of_numbers(np.where(beyond, np.inf, values) if beyond.any() else values)
 
 
 def without_currency(values: pa.StringArray) -> pa.StringArray:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
+from ctrmill.formats.core.columns.arrays import string_offsets
 from ctrmill.formats.features import classes
 from ctrmill.formats.features.block import Block, Mask, bincount
 from ctrmill.formats.features.recipe import Recipe
@@ -48,7 +48,8 @@ class Totals:
                 empty = int(np.count_nonzero(sizes == 0))
                 totals.values[name], totals.missing[name] = int(sizes.sum()) + empty, empty
             else:
-                blank = block.codes(name) == pc.index(block.values(name), "").as_py()
+                bounds = string_offsets(block.values(name))
+                blank = block.codes(name) == next(iter(np.flatnonzero(bounds[1:] == bounds[:-1]).tolist()), -1)
                 totals.unreadable[name] = block.unreadable_times(name, mask)
                 totals.missing[name] = int(np.count_nonzero(blank & mask)) - totals.unreadable[name]
         for name, values in zip(recipe.targets, block.targets.T, strict=True) if fitting else ():

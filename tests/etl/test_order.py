@@ -15,7 +15,6 @@ from ctrmill.etl.engines import fragments
 from ctrmill.etl.engines.local import LocalEngine
 from ctrmill.etl.stages import count, write
 from ctrmill.etl.stages.order import RowOrder, cut_by_file, cut_by_ratio, permute
-from ctrmill.formats.core.columns.arrays import sort_order
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.core.metadata.schema import Schema
@@ -145,11 +144,6 @@ def test_values_that_share_a_hash_are_counted_apart_and_stored_in_one_order(entr
     hashes = count.hashes(fields, values).tolist()
     stored = firsts[count.stored_order(fields[firsts], values.take(firsts))]
     assert [(hashes[at], entries[at]) for at in stored] == sorted(set(zip(hashes, entries, strict=True)))
-
-
-@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-3, 3)))
-def test_sort_order_is_a_stable_argsort(numbers):
-    assert sort_order(np.array(numbers, np.int64)).tolist() == sorted(range(len(numbers)), key=numbers.__getitem__)
 
 
 def test_the_hash_that_lays_out_stored_counts_never_changes():

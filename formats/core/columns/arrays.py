@@ -100,16 +100,6 @@ def ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts), offsets
 
 
-def sort_order(numbers: Ints) -> Ints:
-    """A stable `np.argsort`. It is several times as fast where each number and its index fit in 63 bits together."""
-    least, bits = int(numbers.min(initial=2**63 - 1)), len(numbers).bit_length()
-    if (int(numbers.max(initial=least)) - least) >> 63 - bits:
-        return np.argsort(numbers, kind="stable")
-    packed = (numbers - least) << bits | np.arange(len(numbers))
-    packed.sort()
-    return packed & (1 << bits) - 1
-
-
 def of_numbers(numbers: NDArray[Any]) -> pa.Array:
     """`pa.array` for a vector of integers or floats, in a tenth of its time. A contiguous one is not copied."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(numbers))]
