@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 SCRATCH = Path("out/bench")
+RELEASE = "165c34d"  # 0.2.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,16 @@ def measure(command: Sequence[object]) -> Usage:
             raise subprocess.CalledProcessError(program.returncode, program.args)
         output.seek(0)
         return Usage(seconds, peak, output.read())
+
+
+def in_release() -> tuple[str, ...]:
+    """The start of a command that runs in the last release's source, which git unpacks into the scratch folder."""
+    folder = SCRATCH.absolute() / RELEASE
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", f"--prefix={RELEASE}/", RELEASE], capture_output=True, check=True)
+        SCRATCH.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["tar", "-x", "-C", SCRATCH], input=archive.stdout, check=True)
+    return "env", "-C", str(folder), f"PYTHONPATH={folder / 'src'}"
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

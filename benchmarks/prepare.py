@@ -5,9 +5,9 @@ All data is generated. Each program starts from nothing and does the `criteo` re
 
 import argparse
 import gzip
+import json
 import shutil
 import sys
-import tempfile
 from contextlib import suppress
 from subprocess import CalledProcessError
 
@@ -15,6 +15,7 @@ import pyarrow.dataset as ds
 
 import ctrmill
 from benchmarks.harness import SCRATCH, measure, print_table
+from ctrmill.formats.core.compute import machine
 
 FOLDER = SCRATCH / "prepare"
 CTRMILL = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()"
@@ -67,11 +68,45 @@ def on_spark(rows: int) -> None:
     compare(rows, ("--master", "local[*]"), ("usual Spark recipe",))
 
 
+# `ctrmill`, with a number of cores above which it takes processes. It prints its own CPU seconds, and its workers'.
+COUNTING = """
+import atexit, os, sys
+from ctrmill.etl.engines import local
+from ctrmill.jobs.cli import main
+local.MAX_THREADS, local.MANY_TASKS = int(sys.argv.pop(1)), 1
+atexit.register(lambda: print([sum(os.times()[:2]), sum(os.times()[2:4])]))
+main()
+"""
+
+
+def as_cores_are_added(rows: int) -> None:
+    """With processes, the serial work is the job's own process, and a worker's start, which each core pays alike."""
+
+    def run(log: str, cores: int, most_threads: int):
+        program = "taskset", "-c", f"0-{cores - 1}", sys.executable, "-c", COUNTING, most_threads
+        usage = measure([*program, "prepare", log, "--out", fresh(), "--format", "parquet"])
+        return usage, *json.loads(usage.output.splitlines()[-1])
+
+    cores = machine.available_cores()
+    threads = [run(generate(rows), count, count)[0] for count in (1, cores)]
+    processes, own, workers = run(generate(rows), cores, 0)
+    _, own_start, workers_start = run(generate(10_000), 1, 0)
+    names = "1 thread", f"{cores} threads", f"{cores} processes"
+    table = [(name, *figures(rows, each)) for name, each in zip(names, (*threads, processes), strict=True)]
+    print_table(f"prepare of {rows:,} rows by its cores", ("tasks run on", *COLUMNS), table)
+    tasks = workers - cores * workers_start
+    total = own + workers_start + tasks
+    work = {
+        "starting the job": own_start,
+        "starting a worker": workers_start,
+        "the rest of the job's process": own - own_start,
+    }
+    table = [(name, f"{seconds:.2f}", f"{seconds / total:.1%}") for name, seconds in (work | {"tasks": tasks}).items()]
+    print_table("Its work with processes. All but the tasks is serial", ("work", "CPU seconds", "share"), table)
+
+
 def as_logs_grow(rows: int) -> None:
-    with tempfile.TemporaryDirectory() as empty:
-        first = ours(generate(10_000), fresh(), launcher=("env", f"NUMBA_CACHE_DIR={empty}"))
-    table = [("10,000, compiling the kernels", *figures(10_000, first))]
-    table += [(f"{size:,}", *figures(size, ours(generate(size), fresh()))) for size in (10_000, rows // 4)]
+    table = [(f"{rows // 4:,}", *figures(rows // 4, ours(generate(rows // 4), fresh())))]
     with open(generate(rows // 4), "rb") as log, gzip.open(FOLDER / "log.gz", "wb", 1) as packed:
         shutil.copyfileobj(log, packed)
     table += [(f"{rows // 4:,}, as one gzip file", *figures(rows // 4, ours(FOLDER / "log.gz", fresh())))]
@@ -87,7 +122,13 @@ def as_days_are_added(rows: int) -> None:
     print_table(f"prepare --parent, {rows:,} rows a day", ("day", *COLUMNS), table)
 
 
-TABLES = {"peers": on_one_machine, "spark": on_spark, "scaling": as_logs_grow, "days": as_days_are_added}
+TABLES = {
+    "peers": on_one_machine,
+    "cores": as_cores_are_added,
+    "spark": on_spark,
+    "scaling": as_logs_grow,
+    "days": as_days_are_added,
+}
 
 
 def main() -> None:

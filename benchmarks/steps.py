@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 
-from benchmarks.harness import SCRATCH, measure
+from benchmarks.harness import SCRATCH, in_release, measure
 from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.core.metadata.schema import Schema
 from ctrmill.formats.records import parts
@@ -33,14 +33,16 @@ class Case:
     engine: str = "ours"
     towers: int = 1
     shard: bool = False
+    released: bool = False  # run it in the last release's source
 
     def run(self) -> dict:
         """`milliseconds` a step, the process's `peak_bytes`, and whatever else the engine reports."""
         dataset(self.ids)
-        program = (sys.executable, "-m", "benchmarks.steps")
+        program = (*(in_release() if self.released else ()), sys.executable, "-m", "benchmarks.steps")
         if self.engine == "fbgemm":
             program = (FBGEMM_PYTHON, "-m", "benchmarks.fbgemm_step")
-        usage = measure([*program, json.dumps(asdict(self) | {"sizes": field_sizes(self.ids).tolist()})])
+        given = {key: value for key, value in asdict(self).items() if key != "released"}
+        usage = measure([*program, json.dumps(given | {"sizes": field_sizes(self.ids).tolist()})])
         return json.loads(usage.output) | {"peak_bytes": usage.peak_bytes}
 
 

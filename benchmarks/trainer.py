@@ -77,12 +77,15 @@ def tables(flags: argparse.Namespace) -> None:
 
 
 def feed(flags: argparse.Namespace) -> None:
-    cases = [replace(each, engine="feed", steps=3_000_000 // each.settings["batch_size"]) for each in (SMALL, LARGE)]
-    rows = [
-        (shape(each), f"{1000 * each.settings['batch_size'] / run['milliseconds']:,.0f}")
-        for each, run in zip(cases, in_turns(cases, flags.runs), strict=True)
-    ]
-    print_table(f"The feed alone, medians of {flags.runs} runs", (SHAPE, "rows/s"), rows)
+    rows = []
+    for each in (SMALL, LARGE, changed(LARGE, batch_size=16_384)):
+        case = replace(each, engine="feed", steps=6_000_000 // (size := each.settings["batch_size"]))
+        old, new = (
+            1000 * size / run["milliseconds"] for run in in_turns([replace(case, released=True), case], flags.runs)
+        )
+        rows.append((f"{each.ids:,}", f"{size:,}", f"{old:,.0f}", f"{new:,.0f}", f"{new / old:.2f}"))
+    header = "ids", "batch", "0.2.0, rows/s", "ctrmill, rows/s", "times as fast"
+    print_table(f"The feed alone, medians of {flags.runs} runs", header, rows)
 
 
 if __name__ == "__main__":
