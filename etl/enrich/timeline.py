@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ctrmill.etl.enrich import kernels
 from ctrmill.etl.enrich.blocks import grouped
 from ctrmill.formats.core.columns.arrays import Ints
-from ctrmill.formats.features.strings import Lookup
+from ctrmill.formats.features.strings import StringIndex
 
 
 class Visible(NamedTuple):
@@ -45,8 +45,8 @@ class Timeline:
         return pa.array(self._order[places] if len(self._order) else places, mask=places < 0)
 
     @cached_property
-    def _codes(self) -> Lookup:
-        return Lookup(self.keys, np.arange(len(self.keys)))
+    def _codes(self) -> StringIndex:
+        return StringIndex(self.keys, np.arange(len(self.keys)))
 
     def find(self, queries: pa.RecordBatch) -> Visible:
         codes = self._codes.find(queries["key"])

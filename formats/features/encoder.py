@@ -14,7 +14,7 @@ from ctrmill.formats.core.columns.batch import Batch
 from ctrmill.formats.features import cells, classes
 from ctrmill.formats.features.block import Block
 from ctrmill.formats.features.recipe import Recipe
-from ctrmill.formats.features.strings import Lookup
+from ctrmill.formats.features.strings import StringIndex
 from ctrmill.formats.features.transforms import Statistics
 from ctrmill.formats.features.vocabulary import FieldSummary, hash_values
 
@@ -29,8 +29,8 @@ def _matrix(columns: Sequence[Coded], rows: int, dtype: Any) -> NDArray[Any]:
     return result.T
 
 
-def _lookup(rows: pa.Table) -> Lookup:
-    return Lookup(cells.unchunked(rows["value"]), np.asarray(rows["id"], np.int64))
+def _lookup(rows: pa.Table) -> StringIndex:
+    return StringIndex(cells.unchunked(rows["value"]), np.asarray(rows["id"], np.int64))
 
 
 class Encoder:

@@ -70,7 +70,7 @@ def table_bits(entries: int) -> int:
     return (entries * 3 // 2).bit_length() or 1
 
 
-class Lookup:
+class StringIndex:
     """A hash table from distinct strings to numbers. Threads may share it."""
 
     def __init__(self, values: pa.Array, numbers: NDArray[np.int64]) -> None:

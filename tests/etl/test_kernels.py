@@ -16,7 +16,7 @@ from pyarrow import csv
 from ctrmill.etl.engines import fragments
 from ctrmill.etl.stages import count
 from ctrmill.formats.features.block import bincount
-from ctrmill.formats.features.strings import Lookup
+from ctrmill.formats.features.strings import StringIndex
 from ctrmill.formats.features.vocabulary import hash_values
 from ctrmill.formats.logs.opening import delimited
 
@@ -108,7 +108,7 @@ def test_a_lookup_finds_what_arrow_finds(dice):
         values = sliced(texts(dice, dice.randrange(200)))
         known = values[: dice.randrange(100)].unique()
         expected = pc.index_in(values, known).fill_null(-1).to_pylist()
-        assert Lookup(known, np.arange(len(known))).find(values).tolist() == expected
+        assert StringIndex(known, np.arange(len(known))).find(values).tolist() == expected
 
 
 def test_a_values_hashes_do_not_depend_on_its_neighbours(dice):

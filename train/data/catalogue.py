@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrmill.formats.features import cells
-from ctrmill.formats.features.strings import Lookup
+from ctrmill.formats.features.strings import StringIndex
 from ctrmill.train.data.fields import Ids
 from ctrmill.train.data.sides import EventSide
 
@@ -68,8 +68,8 @@ class Catalogue:
         return EventSide(self.table, "item")
 
     @cached_property
-    def _lookup(self) -> Lookup:
-        return Lookup(self.items, np.arange(len(self)))
+    def _lookup(self) -> StringIndex:
+        return StringIndex(self.items, np.arange(len(self)))
 
     def numbers(self, items: pa.Array | pa.ChunkedArray) -> Ids:
         """Give each item's number, or -1 if it is not here."""
