@@ -11,6 +11,7 @@ import ctrmill
 from ctrmill.formats.store.versions import open_version
 from tests.released import keep_enriched
 from tests.released.keep_jobs import MODELS, SEARCH, next_night, prepare_both
+from tests.support.stores import stored_manifest
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("jobs-*.zip")), ids=lambda path: path.stem)
@@ -23,9 +24,7 @@ def test_versions_verify_and_the_same_request_gives_the_same_ids_and_rows(kept):
     folder, expected = kept
     for name, again in zip(expected["versions"], prepare_both(folder, folder / "again"), strict=True):
         assert ctrmill.verify_version(folder / "store" / name).version == again.version
-        then, now = (
-            json.loads(Path(path, "manifest.json").read_text()) for path in (folder / "store" / name, again.path)
-        )
+        then, now = map(stored_manifest, (folder / "store" / name, again.path))
         assert (now["encoding"], now["splits"]) == (then["encoding"], then["splits"])
     assert then["numbering"] == 1  # so the child has forgotten values
 

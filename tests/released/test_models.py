@@ -12,6 +12,7 @@ import pytest
 import ctrmill
 from tests.released.keep_models import MODELS, prepare_all
 from tests.support.networks import assert_export_graph_scores_alike
+from tests.support.stores import stored_manifest
 
 RUNS = [*MODELS, "slim-deepfm", "slim-wide-deep"]
 
@@ -43,7 +44,7 @@ def test_the_same_request_gives_the_same_id_encoding_and_bytes(kept, on_spark, r
     for name, made in prepare_all(kept.folder, kept.folder / "again").items():
         assert made.version == kept.versions[name]
         paths = kept.folder / name / made.version, Path(made.path)
-        then, now = (json.loads((path / "manifest.json").read_text()) for path in paths)
+        then, now = map(stored_manifest, paths)
         same = {"encoding", "recipe", "settings", "statistics", "fields", "schema", "ids"}
         if name != "parquet" or pa.__version__ == kept.pyarrow:  # a Parquet file names the library that wrote it
             same.add("splits")

@@ -1,10 +1,12 @@
 """Small stores, built without Spark. A version has the number `price` and the category `city`."""
 
 import hashlib
+import json
 import os
 import time
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -70,3 +72,9 @@ def age(folder, hours=1):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def stored_manifest(folder):
+    """A version's manifest.json, less the parts' CRC32C, which 0.2.0 did not store. Their SHA-256 stays."""
+    text = Path(folder, "manifest.json").read_text()
+    return json.loads(text, object_hook=lambda table: {key: table[key] for key in table if key != "crc32c"})
