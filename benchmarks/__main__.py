@@ -1,4 +1,4 @@
-"""Runs benchmarks, one at a time, and puts each one's tables between its markers in docs/performance.md."""
+"""Runs benchmarks, one at a time, and puts their tables between the markers in docs/performance.md."""
 
 import argparse
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 PAGE = Path("docs/performance.md")
 
-# A block of the page, and its command. A word with a slash in front is a file in the --real folder.
+# Each benchmark's command. A word with a slash in front is a file in the --real folder.
 BLOCKS = {
     "prepare": "prepare --only peers",
     "spark": "prepare --only spark --rows 6000000",
@@ -44,6 +44,20 @@ BLOCKS = {
     "word2vec": "word2vec --corpus /news.txt --pairs /EN-WS-353-ALL.txt --analogies /questions-words.txt",
 }
 
+# The page gives these in a sentence or a plot, so their tables are only printed.
+QUOTED = {
+    "days",
+    "movielens",
+    "hosts",
+    "scaling",
+    "full",
+    "frappe",
+    "models-history",
+    "models-movielens",
+    "tuning",
+    "rectools",
+}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -58,6 +72,9 @@ def main() -> None:
         command = [sys.executable, "-m", f"benchmarks.{module}", *words]
         tables = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
         print(tables, flush=True)
+        if name in QUOTED:
+            print(f"Check what {PAGE} says of `{name}` against that.")
+            continue
         before, _, after = re.split(rf"(?s)(<!-- {name} -->.*?<!-- end -->)", PAGE.read_text())
         PAGE.write_text(f"{before}<!-- {name} -->\n{tables}\n\n<!-- end -->{after}")
 

@@ -27,6 +27,7 @@ from ctrmill.train.settings import Settings
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- Written by `make reference`. Change the code, and not this page. -->"
 KEY_COLUMNS = "key", "type", "default", "meaning"
+SHARED, READING = "Shared flags", "Flags for reading logs"
 TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -54,49 +55,90 @@ def commands_by_name() -> dict[str, Any]:
     return found | {f"versions {name}": command for name, command in found.pop("versions").commands.items()}
 
 
-def flag_table(command: Any, wanted: Callable[[str], bool]) -> str:
+Flag = tuple[str, str]  # as the help spells it, and its meaning
+
+
+def flags_of(command: Any, wanted: Callable[[Any], bool]) -> list[Flag]:
     context = typer.Context(command)
     records = (
         (each.metavar, each.help) if isinstance(each, TyperArgument) else each.get_help_record(context)
-        for each in command.params
-        if wanted(each.name)
+        for each in filter(wanted, command.params)
     )
-    return table(("argument", "meaning"), [(f"`{name}`", prose(" ".join(text.split()))) for name, text in records])
+    return [(name, prose(" ".join(text.split()))) for name, text in records]
 
 
-def command_section(name: str, command: Any, function: Callable[..., Any]) -> Iterator[str]:
-    reads_logs = set(reading.Flags.__annotations__) <= {each.name for each in command.params}
-    shared = {"as_json", "verbose", *(reading.Flags.__annotations__ if reads_logs else ())}
+def flag_table(flags: Iterable[Flag]) -> str:
+    return table(("argument", "meaning"), [(f"`{name}`", meaning) for name, meaning in flags])
+
+
+def is_common(parameter: Any) -> bool:
+    return parameter.name in ("as_json", "verbose")
+
+
+def is_for_reading(parameter: Any) -> bool:
+    return parameter.name in reading.Flags.__annotations__
+
+
+def own_flags(command: Any) -> list[Flag]:
+    return flags_of(command, lambda each: not is_common(each) and not is_for_reading(each))
+
+
+def homes_of(commands: dict[str, Any]) -> dict[Flag, str]:
+    """Where each optional flag is explained: under SHARED if three commands take it, or else under one of them."""
+    users: dict[Flag, list[str]] = {}
+    for name in sorted(commands, key="run".__eq__):  # `run` only passes flags on
+        for flag in own_flags(commands[name]):
+            if flag[0].startswith("--") and not flag[1].endswith("[required]"):
+                users.setdefault(flag, []).append(name)
+    return {flag: SHARED if len(names) >= 3 else names[0] for flag, names in users.items()}
+
+
+def link(text: str, heading: str) -> str:
+    return f"[{text}](#{heading.lower().replace(' ', '-')})"
+
+
+def command_section(name: str, command: Any, function: Callable[..., Any], homes: dict[Flag, str]) -> Iterator[str]:
+    by_home: dict[str, list[Flag]] = {}
+    for flag in own_flags(command):
+        by_home.setdefault(homes.get(flag, name), []).append(flag)
     yield f"### `{name}`"
     yield prose(command.help)
-    yield flag_table(command, lambda flag: flag not in shared)
-    if reads_logs:
-        yield "It also takes the [flags for reading logs](#flags-for-reading-logs)."
+    yield flag_table(by_home.pop(name))
+    others = [
+        f"{link('the shared flags' if home == SHARED else f'those of `{home}`', home)}: "
+        + code(spelling.split()[0] for spelling, _ in flags)
+        for home, flags in by_home.items()
+    ]
+    if any(map(is_for_reading, command.params)):
+        others.append(link("the flags for reading logs", READING))
     returned = inspect.signature(function).return_annotation
     results = filter(dataclasses.is_dataclass, get_args(returned) or [returned])
     keys = "; or ".join(code(field.name for field in dataclasses.fields(result)) for result in results)
-    yield f"In Python: `ctrmill.{function.__name__}`. Keys of `--json`: {keys}."
+    also = f"It also takes {'; '.join(others)}.\n" if others else ""
+    yield f"{also}In Python: `ctrmill.{function.__name__}`. Keys of `--json`: {keys}."
 
 
 def commands_page() -> Iterator[str]:
     commands = commands_by_name()
+    homes = homes_of(commands)
     functions = cli.COMMANDS | {f"versions {name}": function for name, function in cli.VERSION_COMMANDS.items()}
     groups = {
         job: [name for first in names for name in commands if name.split()[0] == first]
         for job, names in cli.GROUPS.items()
     }
     yield "# Commands"
-    links = {job: (f"[`{name}`](#{name.replace(' ', '-')})" for name in names) for job, names in groups.items()}
-    yield table(("job", "commands"), [(job, ", ".join(links[job])) for job in groups])
+    yield table(("job", "commands"), [(job, ", ".join(link(f"`{n}`", n) for n in groups[job])) for job in groups])
     yield "Every command takes these flags, and ends with one of the [exit codes](../python.md#errors-and-exit-codes)."
-    yield flag_table(commands["demo"], {"as_json", "verbose"}.__contains__)
+    yield flag_table(flags_of(commands["demo"], is_common))
     for job, names in groups.items():
         yield f"## {job}"
         for name in names:
-            yield from command_section(name, commands[name], getattr(ctrmill, functions[name]))
-    yield "## Flags for reading logs"
-    yield "Most logs need none of these. [Logs](../logs.md) says when to use each."
-    yield flag_table(commands["prepare"], reading.Flags.__annotations__.__contains__)
+            yield from command_section(name, commands[name], getattr(ctrmill, functions[name]), homes)
+    yield f"## {SHARED}"
+    yield flag_table(sorted(flag for flag, home in homes.items() if home == SHARED))
+    yield f"## {READING}"
+    yield "Most logs need none of these. [Logs](../logs.md#flags-for-ambiguous-logs) says when to use each."
+    yield flag_table(flags_of(commands["prepare"], is_for_reading))
 
 
 def type_name(kind: Any) -> str:

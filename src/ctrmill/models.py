@@ -1,4 +1,4 @@
-"""What a model of your own is made from. Importing this loads TensorFlow. docs/own-model.md is the guide.
+"""What a model of your own is made from. Importing this loads TensorFlow. docs/python.md is the guide.
 
 @register("mine")
 class Mine(Model):

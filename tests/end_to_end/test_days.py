@@ -1,12 +1,9 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import ctrmill
 from ctrmill.formats.store.versions import open_version
 from tests.support import shop
-from tests.support.pages import run_page
 
 
 @pytest.mark.slow
@@ -28,16 +25,10 @@ def test_after_a_new_day_and_a_warm_start_with_no_step_every_row_scores_as_befor
 
 
 @pytest.mark.slow
-def test_the_scoring_page_runs_as_written(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page("predict.md", cli, most_rows=2000)
-    assert len(shop.scores(Path("out/scores.csv"))) == 2000
-    typo = cli("predict", "out/clicks/run", "out/clicks.tsv", "--out", "typo.csv", "--keep", "c27")
+def test_a_kept_column_that_a_log_with_no_header_lacks_is_named(cli, tmp_path):
+    log = ctrmill.synth(rows=200, out=tmp_path / "clicks.tsv").path
+    ctrmill.fit(ctrmill.prepare(log, out=tmp_path / "store").path, out=tmp_path / "run", model="lr", max_steps=0)
+    done = cli("predict", tmp_path / "run", log, "--out", tmp_path / "scores.csv", "--keep", "label", "--keep", "C1")
+    assert done.code == 0 and len(shop.scores(tmp_path / "scores.csv")) == 200
+    typo = cli("predict", tmp_path / "run", log, "--out", tmp_path / "typo.csv", "--keep", "c27")
     assert typo.code == 3 and "--keep 'c27'" in typo.err
-
-
-@pytest.mark.slow
-def test_the_serving_page_runs_as_written(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    _, names = run_page("serving.md", cli, most_rows=2000)
-    np.testing.assert_allclose(names["from_examples"], names["scores"][:1], rtol=0, atol=1e-5)

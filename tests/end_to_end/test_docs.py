@@ -1,14 +1,19 @@
 """The manual's examples run, on fewer rows; its reference is current; and its links lead somewhere."""
 
 import json
+import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
 from ctrmill.formats.store.versions import open_version
 from scripts import reference
+from tests.support import shop
 from tests.support.pages import BLOCK, DOCS, ROOT, run_page
 
 README = ROOT / "README.md"
@@ -19,34 +24,54 @@ ROWS = 2000
 def pages_to_run():
     """Every page with an example, but for those that a test runs by name, to check more."""
     tests = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
-    named = re.findall(r'run_page\("([\w.-]+)"', tests)
-    return [path for path, text in PAGES.items() if re.search(r"(?m)^```(sh|python)$", text) and path.name not in named]
+    named = re.findall(r'run_page\("([\w./-]+)"', tests)
+    others = (path for path in PAGES if os.path.relpath(path, DOCS) not in named)
+    return [path for path in others if re.search(r"(?m)^```(sh|python)$", PAGES[path])]
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    return SimpleNamespace(folder=tmp_path_factory.mktemp("manual"), printed=None)
 
 
 @pytest.fixture
-def cli(cli, tmp_path, monkeypatch):
-    """In an empty folder."""
-    monkeypatch.chdir(tmp_path)
-    return cli
+def tutorial(shared, cli, monkeypatch):
+    """Works in the tutorial's folder, where the other pages go on. It runs once, and gives what its shell printed."""
+    monkeypatch.chdir(shared.folder)
+    if shared.printed is None:
+        shared.printed = run_page("tutorial.md", cli)[1]["shell"]
+    return shared.printed
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_in_full_and_its_claims_hold(tutorial):
+    aucs = {Path(each.path).name: each.valid["auc"] for each in ctrmill.runs("runs").runs}
+    assert aucs["din"] > aucs["lr"] + 0.1
+    before, after = (json.loads(text)["items"][0]["features"] for text in tutorial if '"features"' in text)
+    assert before["recent"] == [] and before["category"] != "games"
+    assert (after["recent"], after["category"]) == (["games"], "games")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", pages_to_run(), ids=lambda path: path.stem)
-def test_a_page_runs(page, cli, request):
-    if "SparkSession" in PAGES[page]:
-        request.getfixturevalue("spark")
+def test_a_page_runs(page, tutorial, cli):
     outcomes, _ = run_page(page, cli, most_rows=ROWS)
     assert all(outcome.out.strip() for outcome in outcomes)
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_in_full_and_its_claims_hold(cli):
-    _, names = run_page("tutorial.md", cli)
-    aucs = {Path(each.path).name: each.valid["auc"] for each in ctrmill.runs("runs").runs}
-    assert aucs["din"] > aucs["lr"] + 0.1
-    before, after = (json.loads(text)["items"][0]["features"] for text in names["shell"] if '"features"' in text)
-    assert before["recent"] == [] and before["category"] != "games"
-    assert (after["recent"], after["category"]) == (["games"], "games")
+def test_the_serving_page_runs_and_its_signatures_agree(tutorial, cli):
+    _, names = run_page("serving.md", cli)
+    np.testing.assert_allclose(names["first"], names["scores"][:1], rtol=0, atol=1e-5)
+    assert len(shop.scores(Path("scores.csv"))) == pq.read_table("enriched").num_rows
+
+
+@pytest.mark.slow
+def test_the_readme_takes_a_csv_to_a_report(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shop.write(Path("clicks.csv"), shop.table(ROWS).select(["click", "item", "price"]))
+    run_page("../README.md", cli, most_rows=ROWS)
+    assert "AUC" in Path("out/first/run/report.html").read_text(encoding="utf-8")
 
 
 def test_an_example_that_is_not_run_says_why():
@@ -100,3 +125,10 @@ def test_links_lead_to_files_and_headings():
 
 def test_the_readme_lists_every_page():
     assert PAGES.keys() - {README} <= {target for target, _ in links(README)}
+
+
+def test_the_code_points_only_to_pages_that_exist():
+    folders = "etl", "formats", "train", "jobs", "benchmarks", "src/ctrmill"
+    paths = {path.resolve() for folder in folders for path in (ROOT / folder).rglob("*.py")}
+    named = {page for path in paths for page in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named and {ROOT / page for page in named} <= PAGES.keys()

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```(?:\s+With that saved as `(.*?)`)?")
-_TOO_LONG = re.compile(r"make |ctrmill demo|.* benchmarks\b")  # the demo has a test of its own
+_TOO_LONG = re.compile(r"make ")  # CI runs the tests so, and the demo has a test of its own
 
 
 def _words(output):
@@ -31,13 +31,11 @@ def _shell(line):
 
 
 def _command(line, cli, most_rows):
-    words = [str(ROOT / word) if word.startswith("examples/") else word for word in shlex.split(line, comments=True)]
+    words = shlex.split(line, comments=True)
     if most_rows and words[1] == "synth":
         words[words.index("--rows") + 1] = most_rows
-    if most_rows and words[1] == "rank":
-        words += ["--steps", 5]
-    if most_rows and words[1] in ("fit", "run") and not {"--epochs", "--max-steps"} & set(words):
-        words += ["--epochs", 1]
+    if most_rows and words[1] in ("fit", "run"):
+        words += ["--max-steps", 3, "--set", "compile=false"]  # the last --max-steps counts
     outcome = cli(*words[1:])
     allowed = (0, 4) if most_rows and "--gate" in words else (0,)  # on fewer rows, the other model may win
     assert outcome.code in allowed, (line, outcome.err)

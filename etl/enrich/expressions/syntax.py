@@ -42,7 +42,7 @@ Node: TypeAlias = Name | Literal | Call
 def unlisted(what: str) -> UsageError:
     """The error for anything that expressions do not have."""
     return UsageError(
-        f"{what:.80} is not among the operators and functions of docs/expressions.md, which give one value from one "
+        f"{what:.80} is not among the operators and functions of docs/enrich.md, which give one value from one "
         "row, the same in each run. Use [[counts]] or [[histories]] for other rows, or add that column to the frame "
         "before `enrich`."
     )

@@ -157,5 +157,5 @@ def test_every_function_is_compared_with_spark_and_documented(pytestconfig):
         return {node.function}.union(*map(called, node.arguments)) if isinstance(node, syntax.Call) else set()
 
     assert set().union(*(called(syntax.tree_of(sql)) for sql in CASES)) == set(FUNCTIONS)
-    page = (pytestconfig.rootpath / "docs" / "expressions.md").read_text()
+    page = (pytestconfig.rootpath / "docs" / "enrich.md").read_text()
     assert [name for name in filter(str.isidentifier, FUNCTIONS) if f"`{name}`" not in page] == []
