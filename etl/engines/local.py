@@ -1,7 +1,7 @@
 """The engine for one machine: tasks run on threads, and fragments wait in scratch files.
 
-Tasks spend most of their time in compiled kernels, NumPy and Arrow, which release the GIL. The rest would hold back
-many cores, so there the threads of a large job hand their tasks to processes (`workers`).
+Tasks spend most of their time in compiled kernels, NumPy and Arrow, which release the GIL. On many cores, the Python
+in between limits the speed, so a large job's threads hand their tasks to processes (`workers`).
 Scratch files have no names, so the system frees them however the job ends.
 """
 
@@ -33,11 +33,12 @@ from ctrmill.formats.features.strings import unwrap
 
 ROOM = "Scratch files take about as much as the unpacked logs: make room, or point TMPDIR at a larger disk"
 
-MAX_THREADS = 4  # with more cores, processes are faster,
-MANY_TASKS = 64  # if a stage has this many tasks, as from 0.5 GB of logs. Starting them takes half a second
+# Workers take half a second to start. They pay with over `MAX_THREADS` cores, once a stage has `MANY_TASKS` tasks.
+MAX_THREADS = 4
+MANY_TASKS = 64  # about 0.5 GB of logs
 
 _TASK_BYTES = 512 << 20  # of memory, at a task's peak
-_WORKER_BYTES = 1 << 30  # with the libraries, and a copy of the vocabulary
+_WORKER_BYTES = 1 << 30  # a worker's memory, with the libraries and a copy of the vocabulary
 _MAPPED_BYTES = 4 << 20  # a read of this size is mapped, so that the columns which a task leaves aside cost nothing
 
 
@@ -158,6 +159,8 @@ def _run_task(
 
 
 class LocalEngine(Engine):
+    """Runs `threads` tasks at once, by default `cores()`. `Engine` says what each method does."""
+
     def __init__(self, stack: ExitStack, store: str, threads: int | None = None) -> None:
         super().__init__(stack, store)
         self._cores = threads or cores()

@@ -1,5 +1,6 @@
 """Brings the queries and the facts of each key together, in tasks of bounded size, and has `measures` answer them.
 
+Both are rows with a `key` and a time `at`: a query sees the facts of its key from before its time (see `timeline`).
 Keys are shared out by their hash. A share that is still too large, as one key has many rows, is cut into slices by
 time. Its task takes them in order, and starts each from a summary of those before. No answer depends on the cuts.
 """
@@ -25,10 +26,10 @@ from ctrmill.etl.enrich.timeline import Timeline
 from ctrmill.formats.core.columns.arrays import Bytes, Ints
 from ctrmill.formats.core.columns.batch import gathered
 
-QUERIES = "queries"  # their tag. That of facts is their measure's place
+QUERIES = "queries"  # the tag of queries. Facts are tagged with `Measure.place`, their measure's place in the spec
 SHARE_BYTES = 48 << 20
 STRIDE = 1009  # between sampled rows. It is a prime, so as not to fall in step with a pattern in the logs
-SIEVE_FACTS = 16 << 20  # the most that a sieve is made of. It takes a byte for each, and goes to every task
+SIEVE_FACTS = 16 << 20  # with more facts, there is no sieve: it takes a byte or two for each, and goes to every task
 
 Entries = Iterable[tuple[str, pa.RecordBatch]]  # queries and facts, each batch with its tag
 EntriesOf = Callable[[pa.RecordBatch], Entries]  # makes those of a batch of rows
@@ -67,7 +68,7 @@ def gather(
 
 
 def sieve_of(engine: Engine, sources: Sequence[Source]) -> Bytes | None:
-    """A Bloom filter of the facts' keys. Most events have no outcome, and it keeps their queries from being moved."""
+    """Make a Bloom filter of the facts' keys, or None if they are too many. Queries that it rules out need not move."""
     if (count := sum(each.rows for each in sources)) > SIEVE_FACTS:
         return None
     marks = np.zeros(8 << count.bit_length(), bool)
@@ -141,7 +142,10 @@ def before(facts: pa.RecordBatch, end: int) -> pa.RecordBatch:
 def timelines(
     measures: Sequence[Measure], batches: Batches, end: int = NEVER
 ) -> Iterator[tuple[Mapping[str, list[pa.RecordBatch]], list[Timeline]]]:
-    """For each slice of a share, yield its other entries by tag, and each measure's facts so far from before `end`."""
+    """For each slice of a share, yield its entries by tag, and each measure's timeline of the facts so far.
+
+    A timeline takes only the facts from before the time `end`. The later ones stay among the entries, with the queries.
+    """
     lines = [measure.timeline([]) for measure in measures]
     for _, group in fragments.by_key(batches):
         found = by_tag(receive(group))

@@ -5,6 +5,7 @@ unique values spread evenly. A task merges some ranges with the same ranges of t
 as counts/part-N.parquet, in the order of the hashes. The number of files is a power of two that follows the data and
 never falls along a lineage, so a task needs just one of the parent's.
 
+The ranges that make one task, and so one file, are a bucket. An entry is a field, a value and a number.
 A child's files also have each value's `age`: how many versions in a row have not seen it.
 """
 
@@ -59,11 +60,12 @@ def _hash(fields: Fields, offsets: Offsets, content: Bytes, result: Hashes) -> N
 
 
 def range_of(hashed: Hashes, ranges: int) -> Numbers:
+    """Give each hash's range, which is its top bits. `ranges` is a power of two."""
     return (hashed >> np.uint64(65 - ranges.bit_length())).view(np.int64)  # NumPy's shift by 64 gives 0
 
 
 def ranges_for(entries: int, parent: Version | None = None) -> int:
-    """Choose how many ranges of hashes suit `entries` and the parent's counts: a power of two, at least its own."""
+    """Choose how many ranges suit `entries` and the parent's counts: a power of two, no fewer than its files."""
     inherited = stored(parent)
     tasks = math.ceil((entries + sum(part.rows for part in inherited)) / TASK_ENTRIES)
     return max(len(inherited), min(1 << max(0, tasks - 1).bit_length(), MAX_RANGES))
@@ -75,9 +77,9 @@ def stored(version: Version | None) -> list[Part]:
 
 
 def distinct(fields: Fields, values: pa.Array, ranges: int) -> tuple[Numbers, Numbers]:
-    """Number the distinct pairs of field and value. Returns each entry's number, and each number's first entry.
+    """Find the distinct pairs of field and value. Returns each entry's index among them, and each pair's first entry.
 
-    The entries belong to one of so many `ranges` of hashes. It is fastest where close hashes lie together.
+    All the entries lie in the same one of so many `ranges` of hashes. It is fastest where close hashes lie together.
     """
     if len(fields) != len(values):
         raise IndexError("each value needs a field")
@@ -116,7 +118,7 @@ def _distinct(
 
 
 def stored_order(fields: Fields, values: pa.Array) -> NDArray[np.intp]:
-    """Sort distinct entries as a file of counts holds them: by hash, and by field and value where two collide."""
+    """Return the indices that sort distinct entries as a file of counts does: by hash, then by field and value."""
     order = np.argsort(hashed := hashes(fields, values))
     if np.diff(hashed.take(order)).all():
         return order
@@ -180,7 +182,7 @@ class MergeReport:
     file: Part | None
     distinct: Numbers  # for each counted field
     candidate_bytes: int
-    forgotten: Numbers  # [2, counted fields]: the values that lose an id, and the counts of those that had none
+    forgotten: Numbers  # [2, counted fields]: how many values lose an id, and the summed counts of the others dropped
 
 
 @dataclass(frozen=True)
@@ -191,8 +193,8 @@ class Merge:
     folder: str
     buckets: int
     parent: Version | None
-    frozen: bool
-    forget_after: int
+    frozen: bool  # no value gets a new id, and no count is added or stored
+    forget_after: int  # the age at which a value is dropped; 0 for never
     calendars: Mapping[str, range]  # the fields whose values get ids, and keep them, whether they are seen or not
 
     def run(self, engine: Engine, partials: Dataset, ranges: int) -> tuple[list[MergeReport], Dataset]:

@@ -74,7 +74,7 @@ class Work:
         self.overtaken_by = [night for night in self.state.counted if night.day in later]
         late = any(night.day in later for night in self.state.nights if night.state_run) or bool(self.overtaken_by)
         new = Night(day=day.name, number=0, stamp=day.stamp(), job=self.job.stamp(), arrived=day.arrived(), late=late)
-        self.held = self.before if self.before and self.before.status == "held" else None  # it needs no preparing
+        self.held = self.before if self.before and self.before.status == "held" else None  # so already prepared
         faults = self.before.faults if self.before and self.accept else ()
         self.taken = self.before.state_run if self.before else None  # a day that has waited stays in `enrich`'s state
         self.night = replace(self.held or new, number=self.state.next_number, faults=faults, accepted=False)
@@ -86,7 +86,10 @@ class Work:
         return self.job.at(STORE, str(night.version))
 
     def run(self) -> Night:
-        """Do the night, and give its entry. A fault that is not the day's is raised, and the day stays to be done."""
+        """Do the night, and give its entry: served, held, skipped or failed.
+
+        Bad data of this day makes it failed. Any other error is raised, and the day stays to be done.
+        """
         try:
             self._run()
         except DataError as error:

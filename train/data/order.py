@@ -46,7 +46,7 @@ class Share:
 
 
 def deal(sizes: Sequence[int], streams: int) -> list[list[int]]:
-    """Share out parts among streams, the largest first, each to the stream with the fewest rows so far."""
+    """Give each stream's indices of parts. The largest part goes first, each to the stream with the fewest rows."""
     dealt: list[list[int]] = [[] for _ in range(streams)]
     rows = np.zeros(streams, np.int64)
     for part in sorted(range(len(sizes)), key=lambda part: -sizes[part]):

@@ -1,4 +1,8 @@
-"""Moves embedding rows from the devices that hold them to the towers, and their gradients back."""
+"""Moves embedding rows from the devices that hold them to the towers, and their gradients back.
+
+A holder is a device with a shard or a copy of a table, and serves one or more towers. Both go by number.
+A step calls `fetch`, then `merge` with the gradients, `squares` if it clips them, and `update`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +18,7 @@ Jit = Callable[[Callable[..., Any]], Callable[..., Any]]  # wraps work on one de
 
 
 def sum_by_row(gradient: tf.Tensor, places: tf.Tensor, rows: tf.Tensor, sparse: bool) -> tf.Tensor:
-    """Adds up `gradient`, which has a vector for each use of a row, by the rows in `places`. Gives [rows, K].
+    """Add up `gradient` [..., K] by the row that `places` [...] names for each vector. Gives [`rows`, K].
 
     As a product with a `sparse` matrix of ones, it takes a CPU a fifth of the time. XLA and GPUs lack that kernel.
     """
@@ -70,7 +74,7 @@ class Exchange:
         return {name: sum_by_row(each, held["send"], size, self._sparse) for name, each in blocks.items()}
 
     def merge(self, gradients: Mapping[int, Tensors], trained: Sequence[str]) -> None:
-        """Sum the towers' gradients on what `fetch` gave them, into `self.gradients`."""
+        """Sum the towers' gradients on what `fetch` gave them into `self.gradients`, for the tables in `trained`."""
         lookup = self.lookup
         names = [table.spec.name for table in lookup.tables if table.spec.name in trained]
         for holder, device in lookup.group.devices.items() if names else ():

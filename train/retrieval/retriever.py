@@ -27,7 +27,7 @@ CATALOGUE, NEIGHBOURS = "encoding/items.parquet", f"{checkpoint_name(1)}/neighbo
 
 @dataclass(frozen=True, eq=False)
 class Retriever:
-    """Recommends the items of a catalogue. Use `replace` to give it one that extends the run's, or to set `only`."""
+    """Recommends a catalogue's items. `dataclasses.replace` can set `only`, or a catalogue that extends the run's."""
 
     catalogue: Catalogue
     only: Mask | None = field(default=None, kw_only=True)  # marks the items that may be recommended
@@ -53,7 +53,7 @@ class Retriever:
         """Offer the model's candidates to these users, whose `histories` hold only `known` items."""
 
     def save(self, run: Run, checkpoint: Checkpoint) -> Checkpoint:
-        """Write the model, which is of this `checkpoint`, into another run. Gives its entry for that run's record."""
+        """Copy the model, loaded from `checkpoint`, into another `run`. Gives the checkpoint for that run's record."""
         return checkpoint
 
     @cached_property
@@ -65,7 +65,7 @@ class Retriever:
         return items, np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def informed(self, histories: Histories) -> Ids:
-        """The users about whom the model knows something."""
+        """Give the indices in `histories` of the users about whom the model knows something."""
         return self._informed(histories.only(self.known))
 
     def _informed(self, known: Histories) -> Ids:

@@ -2,7 +2,7 @@
 
 A shelf is a short list of sorted segments, none of which ever changes. New facts make a small one. Segments are merged
 as they grow, and large ones lie on disk. A query takes from each segment the facts that stand for all that it sees
-there, and the measure answers from those. Keys are hashes of 64 bits.
+there, and the measure answers from those. Keys are hashes of 64 bits. `timeline` defines facts and queries.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -102,6 +102,7 @@ class Segment:
         return int(start + self.at[start:stop].searchsorted(at))
 
     def plain(self, facts: pa.RecordBatch) -> pa.RecordBatch:
+        """Cast facts that were read from disk back to the types of `schema`."""
         if facts.schema == self.schema:
             return facts
         pairs = zip(facts.columns, self.schema.types, strict=True)
@@ -181,7 +182,7 @@ class Shelf:
         return Shelf(self.measure, (*self.segments, *made))
 
     def due(self, sealed: bool) -> Sequence[Segment]:
-        """The segments that are due to be merged: among the last small ones, or else among all those before."""
+        """Choose segments to merge: if `sealed`, up to the last one with `SEALED_ROWS`; if not, from those after it."""
         sizes = list(map(len, self.segments))
         edge = max((at + 1 for at, size in enumerate(sizes) if size >= SEALED_ROWS), default=0)
         first, stop = (0, edge) if sealed else (edge, len(sizes))
@@ -203,6 +204,7 @@ class Shelf:
         return replace(self, segments=(*self.segments[:at], *new, *self.segments[at + len(old) :]))
 
     def tidied(self, sealed: bool = False) -> "Shelf":
+        """Return a shelf in which the segments that are `due` are merged."""
         return self.replaced(due, self.merged(due)) if (due := self.due(sealed)) else self
 
     def _summed(self, facts: pa.RecordBatch, newest: int) -> pa.RecordBatch:

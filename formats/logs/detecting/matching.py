@@ -55,7 +55,7 @@ class WantedColumns:
         return {name_key(name) for name in (*self.names, *self.outcomes, *self.order)}
 
     def is_header(self, row: Row) -> bool:
-        """Whether a row is a header: over half its cells are our names, or the reverse; or it is like _c0, _c1."""
+        """Whether a row is a header: over half its cells are wanted, it has over half the names, or it is like _c0."""
         named, read = len(self._known & set(map(name_key, row))), len({*self.names, *self.outcomes})
         return 2 * named > min(len(row), read) + (len(row) == 1 < len(self._known)) or is_generic_header(row)
 
