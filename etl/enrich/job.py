@@ -14,6 +14,7 @@ from ctrmill.etl.enrich import blocks, latest, lookups, reading, writing
 from ctrmill.etl.enrich import state as states
 from ctrmill.etl.enrich.blocks import Blocks
 from ctrmill.etl.enrich.clocks import HOUR, NEVER
+from ctrmill.etl.enrich.expressions.formula import names_in
 from ctrmill.etl.enrich.lookups import EntriesOf, Source
 from ctrmill.etl.enrich.measures import Measure
 from ctrmill.etl.enrich.plan import EnrichPlan, names_read
@@ -87,7 +88,7 @@ class EnrichJob:
         if state.record.tables and self.earlier:
             raise UsageError("--earlier is for a state's first run. It has the earlier logs after that.")
         state.check(self.engine)
-        needed = [name for entry in spec.entries.values() for name in names_read(entry)]
+        needed = [name for entry in spec.entries.values() for name in names_read(entry)] + names_in(spec.where)
         groups, progress = [each for each in (self.earlier, self.logs) if each], state.progress(EVENTS)
         self.table = reading.open_table(groups, self.flags, needed, spec.time, spec.format_of(), progress)
         self.sides = {
@@ -95,6 +96,7 @@ class EnrichJob:
             for place, side in spec.sides.items()
         }
         self.plan = EnrichPlan(spec, self.table, self.sides)
+        self.where = self.plan.condition(spec.where)
         self.latest_paths = latest.paths(self.plan.keys, self.latest)
         for path in self.latest_paths:
             writing.check_free(path, self.overwrite)
@@ -155,7 +157,7 @@ class EnrichJob:
         sums = {join.measure.place: join.measure.slots[-1] for join in plan.joins}
         sums |= {label.measure.place: label.columns[0].slot for label in plan.outcomes}
         folder = writing.OutputFolder(stack, self.out, plan.output)
-        write = partial(writing.write_block, folder, following, self.due, sums, self.events.new_from)
+        write = partial(writing.write_block, folder, following, self.due, self.where, sums, self.events.new_from)
         reports = rows.run("Writing", write)
         counts = sum((report.counts for report in reports), Counter[str]())
         counts["rejected"] = sum(each.rejected for each in self.loaded.values())
@@ -245,7 +247,7 @@ class EnrichJob:
         if counts["passed_over"] and self.earlier:
             warn(f"{counts['passed_over']:,} rows of the new logs are older than --since, and are not written.")
         if not rows:
-            fix = whole if counts["held_back"] else "Check the logs"
+            fix = whole if counts["held_back"] else "Check the logs" + " and `where`" * bool(self.where)
             warn(f"No row was written, and {counts['held_back']:,} were held back. {fix}.")
         for join in (step.measure for step in self.plan.joins):
             if 2 * counts[join.place] < rows:

@@ -88,6 +88,10 @@ class EnrichPlan:
         self.features = [each for group in self.of_kind(FeatureGroup) for each in group.features]
         self.keys = FeatureGroup.by_key(self.features)  # for each key, its features from all the rounds
 
+    def condition(self, sql: str | None) -> Formula | None:
+        """Check the spec's own `where`, which may read any column of the output."""
+        return self._condition(sql, self._columns, "spec")
+
     def of_kind(self, kind: type[T]) -> list[T]:
         return [step for step in self.steps if isinstance(step, kind)]
 

@@ -185,6 +185,7 @@ class Spec(Document):
     time: str
     time_format: str | None = None
     zone: str = "UTC"
+    where: str | None = None  # which events are written. Histories and counts see the others too
     joins: tuple[JoinSpec, ...] = ()
     outcomes: tuple[OutcomeSpec, ...] = ()
     histories: tuple[HistorySpec, ...] = ()

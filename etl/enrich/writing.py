@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from ctrmill.etl.enrich.blocks import only
 from ctrmill.etl.enrich.clocks import NEVER
 from ctrmill.etl.enrich.columns import EventColumn
+from ctrmill.etl.enrich.expressions.formula import Formula
 from ctrmill.etl.enrich.state import NextState, Parts
 from ctrmill.etl.enrich.steps import DueRows
 from ctrmill.formats.core.storage import files
@@ -62,15 +63,17 @@ def write_block(
     folder: OutputFolder,
     state: NextState | None,
     due: DueRows,
+    where: Formula | None,
     sums: Mapping[str, str],
     new_from: int,
     rows: pa.RecordBatch,
 ) -> BlockReport:
-    """Write the rows that are `due`, and save the later ones in `state`. `sums` has the columns to add up, by key."""
+    """Write the `due` rows that meet `where`, and save the later ones in `state`. `sums` has the columns to add up."""
     asked, held = due.asked(rows), state.held(rows, due.closed) if state else []
-    written = only(rows, due.mask(rows))
+    ready = only(rows, due.mask(rows))
+    written = only(ready, where.holds(ready)) if where else ready
     counts = Counter({key: pc.sum(written[slot]).as_py() or 0 for key, slot in sums.items()})
-    counts["rows"], counts["held_back"] = len(written), int(asked.sum()) - len(written)
+    counts["rows"], counts["held_back"] = len(written), int(asked.sum()) - len(ready)
     counts["passed_over"] = int((np.asarray(rows["row"])[~asked] >= new_from).sum())
     times = np.asarray(rows["time"])[asked]
     return BlockReport(

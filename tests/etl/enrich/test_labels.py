@@ -100,3 +100,19 @@ def test_a_side_tables_date_is_known_when_that_day_ends(days, keys, expected):
     spec = {"time": "time", "joins": [{"logs": "totals", "on": ["item"], "time": "day", **keys}]}
     ctrmill.enrich(pa.table({"time": [at(25 * 60)], "item": ["i"]}), spec=spec, out="out", tables={"totals": totals})
     assert column("total") == [expected]
+
+
+def test_where_writes_only_the_views_of_a_log_that_holds_their_outcomes_too():
+    kinds = ["view", "cart", "view", "view", "cart", "view", "view"]
+    rows = [{"user": "ann", "kind": kind, "time": at(10 * n)} for n, kind in enumerate(kinds)]
+    outcome = {"name": "y", "logs": "days", "on": ["user"], "within": "15m", "where": "kind = 'cart'"}
+    counts = [{"name": "carts", "by": ["user"], "where": "kind = 'cart'"}]
+    spec, found = {"time": "time", "where": "kind = 'view'", "outcomes": [outcome], "counts": counts}, []
+    Path("days").mkdir()
+    for day, own in enumerate((rows[:3], rows[3:])):
+        save(Path("days"), f"day_{day}", own)
+        ctrmill.enrich("days", spec=spec, state="state", out="out", overwrite=True)
+        found += [(row["kind"], row["y"], row["carts"]) for row in written("out")]
+    assert found == [("view", 1, 0), ("view", 0, 1), ("view", 1, 1)]
+    with pytest.raises(ctrmill.UsageError, match=r"spec\.where: .*'sort'"):
+        ctrmill.enrich("days", spec=spec | {"where": "sort = 'view'"}, out="other")
