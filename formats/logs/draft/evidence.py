@@ -20,8 +20,8 @@ def _auc(scores: Floats, positive: NDArray[np.bool_]) -> float:
     return float(below.mean()) / 2 / len(negatives)
 
 
-def separation(column: SampledColumn, positive: NDArray[np.bool_]) -> float:
-    """The AUC of the column alone: by its numbers either way up, or by each value's rate in the other half of the rows.
+def separation(column: SampledColumn, positive: NDArray[np.bool_], by_values: bool) -> float:
+    """The AUC of the column alone: by its numbers either way up, or `by_values`' rates in the other half of the rows.
 
     Among numbers, text is told only from an empty cell, which is enough to catch the time of a purchase.
     """
@@ -30,7 +30,7 @@ def separation(column: SampledColumn, positive: NDArray[np.bool_]) -> float:
     ones, rows = (np.bincount(cells, weights, 2 * codes.max() + 2)[cells ^ 1] for weights in (positive, None))
     by_rate = _auc((ones + 0.1 * positive.mean()) / (rows + 0.1), positive)
     by_number = _auc(np.where(np.isnan(column.numbers), -np.inf, column.numbers), positive)
-    return max(by_rate, by_number, 1 - by_number)
+    return max(by_rate * by_values, by_number, 1 - by_number)
 
 
 def only_on_positives(column: SampledColumn, positive: NDArray[np.bool_]) -> bool:

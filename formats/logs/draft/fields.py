@@ -29,6 +29,7 @@ _QUANTITY = "i|num|number|numeric|numerical|count|cnt|total|sum|avg|mean|price|a
 _QUANTITY += (
     "|counts|views|clicks|impressions|likes|ratings|purchases|orders|visits|seconds|minutes|hours|days|weeks|months"
 )
+_QUANTITY += "|quantity|qty|duration|length|distance|revenue|income|discount|percent|pct"
 _HISTORY = "hist|history|seq|sequence|seen|viewed|clicked|bought|watched|recent|past|last|prev|previous|behaviou?rs?"
 # The whole name of a time that belongs to a user or an item, and not to the event.
 _LIFE_DATE = r".*(signup|regist|birth|joined|release|publish|upload|launch|expir|firstseen|lastseen|lastlogin).*|dob"
@@ -127,11 +128,13 @@ def _why_excluded(column: SampledColumn, outcomes: Outcomes, told: Description) 
         return "holds bytes that are not UTF-8 text"
     if column.name in (*told.outcomes, *told.after_outcomes):
         return "`enrich` made from the row's own outcome"
-    if column.name in told.counts:  # of earlier rows alone
+    if column.name in (told.time, *told.counts):  # counts are of earlier rows alone
         return None
     if column.name_is(OUTCOME) and could_be_label(column):
         return "seems to be another outcome, and so unknown when a row is scored"
-    if how := outcomes.leak(column):
+    # The rows of one basket or page have one user and one time, and often one label. Neither of those is a leak.
+    shared = _names(column.name, "|".join(_PEOPLE)) or _time_of(column, told)
+    if how := outcomes.leak(column, by_values=not shared):
         return f"{how}: a LEAK, unless it is known before the outcome"
     return None
 

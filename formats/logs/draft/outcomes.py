@@ -58,13 +58,16 @@ class Outcomes:
         counts = {each.name: [np.sum(self.truths[each.name] == value) for value in (0, 1)] for each in self.labels}
         return [name for name, own in counts.items() if min(own) < evidence.LEAST_OF_A_CLASS]
 
-    def leak(self, column: SampledColumn) -> str | None:
-        """Say how the column gives an outcome away, if it does, on the rows that have that outcome."""
+    def leak(self, column: SampledColumn, by_values: bool) -> str | None:
+        """Say how the column gives an outcome away, if it does, on the rows that have that outcome.
+
+        With `by_values`, that includes rows of one value having one label.
+        """
         column = column if column.is_scalar else column.lengths()
         for name in (label.name for label in self.labels if label.name not in self.scarce):
             known = ~np.isnan(self.truths[name])
             own, positive = column.only(known), self.truths[name][known] == 1
-            if (auc := evidence.separation(own, positive)) > evidence.LEAKING_AUC:
+            if (auc := evidence.separation(own, positive, by_values)) > evidence.LEAKING_AUC:
                 return f'alone all but gives away "{name}", with an AUC of {auc:.3f}'
             if evidence.only_on_positives(own, positive):
                 return f'is filled only where "{name}" is 1'

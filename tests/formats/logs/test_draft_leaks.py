@@ -49,3 +49,12 @@ def test_the_time_of_a_user_is_not_that_of_the_event(name):
     log = LOG.assign(**{name: days[::-1] - pd.Timedelta(days=400)})
     assert recipe_of(ctrmill.init(log).recipe).time is None
     assert recipe_of(ctrmill.init(log.assign(date=days.strftime("%Y-%m-%d"))).recipe).time == "date"
+
+
+def test_the_user_and_the_time_of_a_basket_are_no_leak_though_its_rows_share_a_label():
+    basket = np.arange(ROWS) // 20
+    times = pd.date_range("2024-01-01", periods=ROWS, freq="10min")[basket].strftime("%F %T")
+    log = LOG.assign(click=CLICK[basket].astype(int), CustomerID=basket * 37 % 101, InvoiceDate=times)
+    recipe = recipe_of(ctrmill.init(log.assign(Quantity=np.arange(ROWS) % 12 + 1)).recipe)
+    assert (recipe.time, recipe.keys) == ("InvoiceDate", ("CustomerID",))
+    assert "Quantity" in recipe.numeric
