@@ -28,6 +28,7 @@ from ctrmill.train.tasks.signals import Signal
 from ctrmill.train.tasks.task import Task
 
 SAMPLE_ROWS, SAMPLE_PIECES = 200_000, 16
+ENOUGH_VALUES = 10
 
 
 class _DaySample:
@@ -84,7 +85,9 @@ class _DaySample:
             known = vocabulary.read_vocabulary(version.vocabulary, wanted, ["value"])["value"]
             counts, hits = np.asarray(seen["count"]), np.asarray(pc.is_in(seen["value"], known.combine_chunks()))
             title = f"share of '{name}' that has been seen before"
-            yield from signals.share(title, "known", counts[hits].sum(), counts.sum(), len(distinct) > 2)
+            # A minority of the rows that a few values make up, such as one large basket, is chance and no standard.
+            steady = len(distinct) > 2 and (len(known) >= ENOUGH_VALUES or 2 * counts[hits].sum() > counts.sum())
+            yield from signals.share(title, "known", counts[hits].sum(), counts.sum(), steady)
 
 
 def measure(

@@ -93,6 +93,16 @@ def test_the_sample_does_not_keep_step_with_the_rows_of_a_request(tmp_path, monk
     assert found["rate of 'click'"] == pytest.approx(0.25, abs=0.05)
 
 
+@pytest.mark.parametrize(("users", "standard"), [(1, False), (20, True)])
+def test_one_large_basket_sets_no_standard_for_the_share_of_known_users(tmp_path, users, standard):
+    first = pd.DataFrame({"user": np.arange(200) % users, "click": np.arange(200) % 2})
+    recipe = {"labels": ["click"], "categories": [{"fields": ["user"]}]}
+    version = Version.at(ctrmill.prepare(first, recipe=recipe, out=tmp_path / "store").path)
+    pd.concat([first, *[first.assign(user=100 + np.arange(200))] * 4]).to_csv(log := tmp_path / "log.csv", index=False)
+    (known,) = (each for each in day_signals.measure([str(log)], 1000, version, version, ()) if each.rule == "known")
+    assert (known.value, known.varies) == (0.2, standard)
+
+
 def test_carried_rows_are_trained_on_though_their_clocks_are_ahead(tmp_path):
     recipe = {"labels": ["click"], "time": "time", "min_count": 1, "categories": [{"fields": ["item"]}]}
     flags = {"recipe": recipe, "out": tmp_path / "store", "split_by": "time", "keep_held_out": True}
