@@ -66,12 +66,12 @@ class EventReader:
         """Open logs of events. If they lack the item's other fields, `lacking` then says why."""
         keys, self.lacking = self.recipe.keys[:3], None
         try:
-            return LogEncoder(self._run, self._only(self._fields.names)).open(given, reading, keys)
+            return self._logs.open(given, reading, keys)
         except DataError as error:
-            if not self._fields.item_fields[1:]:
+            if not (self.recipe.sequences and self._fields.item_fields[1:]):
                 raise
-            self.lacking = str(error)
-            return LogEncoder(self._run, replace(self._of_users, columns=())).open(given, reading, keys)
+            self.lacking, rule = str(error), replace(self.recipe.sequences, item_fields=())
+            return LogEncoder(self._run, replace(self._of_users, columns=(), sequences=rule)).open(given, reading, keys)
 
     def events(self, logs: Sequence[Log]) -> Iterator[pa.Table]:
         """Yield `user`, `item`, `time`, `spelled`, `row`, and the columns of both sides."""

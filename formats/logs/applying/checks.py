@@ -14,6 +14,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.groups import Lists
 from ctrmill.formats.features.recipe import Recipe
+from ctrmill.formats.logs.applying import events
 from ctrmill.formats.logs.decoding import typed
 from ctrmill.formats.logs.detecting import decimals
 from ctrmill.formats.logs.detecting.matching import UNLABELLED
@@ -42,6 +43,7 @@ class LogChecker:
         recipe, log, columns, lines = self.recipe, opened.log, opened.columns, opened.lines
         floats = () if log.source.reading.decimal else recipe.numeric.keys() - {*recipe.keys, *log.unmarked}
         log = replace(log, singles=_singles(log, recipe, columns), floats=frozenset(floats))
+        events.check_first_line(opened, recipe)
         for name in recipe.labels if len(lines) >= ENOUGH_ROWS else ():
             _check_label(log, recipe, name, typed.stacked_texts([columns[name]]), lines)
         for name in _columns_with(partial(_may_be_misread, log), columns, recipe.quantities):

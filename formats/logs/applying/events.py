@@ -9,6 +9,7 @@ from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.features import cells, times
 from ctrmill.formats.features.recipe import Recipe
 from ctrmill.formats.logs.reading.raw_rows import RawRows
+from ctrmill.formats.logs.source import Opened
 
 ORDER = [(name, "ascending") for name in ("user", "time", "spelled", "row")]  # so equal times keep the logs' order
 
@@ -23,15 +24,19 @@ def times_of(column: cells.Column, recipe: Recipe, decimal: str | None) -> NDArr
     return time
 
 
-def _check_first_line(rows: RawRows, names: tuple[str, str, str]) -> None:
+def check_first_line(opened: Opened, recipe: Recipe) -> None:
     """Refuse a header with other names than the recipe's, unless they show that user and item are not swapped."""
-    source, found = rows.log.source, [cells.trimmed(rows.columns[name][:1])[0].as_py() for name in names]
-    at_top = source.groups is None and source.json is None and rows.verdicts.lines[rows.verdicts.kept[0]] == 1
+    rule, source = recipe.sequences, opened.log.source
+    if not (rule and source.is_delimited and 1 in opened.lines[:1]):
+        return
+    names = rule.by, recipe.item or recipe.schema.lists[0], rule.order
+    found = [cells.trimmed(opened.columns[name][:1])[0].as_py() for name in names]
     in_place = any(name.lower() in cell.lower() for name, cell in zip(names[:2], found, strict=False))
-    if at_top and not in_place and not any(map(str.isdigit, found[2])):
+    if not in_place and not any(map(str.isdigit, found[2])):
         raise DataError(
             f"{source.path}, line 1: {', '.join(found)!r:.80} looks like a header, but the recipe calls these columns "
-            f"{', '.join(names)}. Name them in the file's order, as in --header yes --columns {','.join(names)}."
+            f"{', '.join(names)}. Name them in the file's order, as in --header yes --columns "
+            f"{','.join(name or '_' for name in opened.log.columns)}."
         )
 
 
@@ -45,8 +50,6 @@ def columns(rows: RawRows, recipe: Recipe, respell: cells.Respeller | None) -> d
     missing = recipe.missing if recipe.item else ()
     user, item = (cells.cleaned(cells.trimmed(rows.columns[name]), missing, respell) for name in (rule.by, field))
     time = times_of(rows.columns[rule.order], recipe, rows.log.source.reading.decimal)
-    if len(time) and np.isnan(time[0]):
-        _check_first_line(rows, (rule.by, field, rule.order))
     rows.faults.append((f"'{rule.by}' is empty", cells.to_mask(pc.equal(user, ""))))
     rows.faults.append((f"'{field}' is empty", cells.to_mask(pc.equal(item, ""))))
     rows.faults.append((f"'{rule.order}' is neither a number nor a time such as 2024-01-31 09:30:00", np.isnan(time)))

@@ -195,6 +195,11 @@ def _by_position(sample: Sample, wanted: WantedColumns, folders: Collection[str]
 def _advice(sample: Sample, names: list[str], wanted: WantedColumns) -> str:
     """The likeliest fix for rows that have another number of cells than `names`."""
     extra = sample.width - len(names)
+    if extra > 0 and not wanted.outcomes:  # no label shows where the columns lie
+        return (
+            f"It starts with {_some(sample.header or sample.rows[0])}. Say in their order which are {_some(names)}, "
+            "with --columns, and _ for each of the others. If that row holds names, also pass --header yes."
+        )
     if extra > 0 and _label_share(sample, [""] * extra + names, wanted) > 0.9:
         skip = sample.source.reading.skip_columns + extra
         return f"If each starts with a row number or an id, pass --skip-columns {skip}; or name them with --columns."

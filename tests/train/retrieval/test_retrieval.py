@@ -220,3 +220,15 @@ print(json.dumps([done.evaluate.tasks["next item"]["hr@10"], ctrmill.recommend("
     baskets.save(tmp_path / "events.csv", ROWS)
     hit_rate, rows = json.loads(subprocess.check_output(python(program), cwd=tmp_path))
     assert hit_rate > 0.7 and rows == 10 * len(baskets.by_user(ROWS))
+
+
+def test_a_log_with_other_names_is_told_its_flags_and_recommend_remembers_them(tmp_path):
+    lines = (f"{n},i{n * 7 % 23},2024-01-01 {n // 60:02d}:{n % 60:02d}:00,c{n % 40}\n" for n in range(600))
+    (log := tmp_path / "log.csv").write_text("Invoice,Stock,Date,Customer\n" + "".join(lines))
+    flags = {"model": "covisit", "out": tmp_path / "out"}
+    with pytest.raises(DataError, match=r"starts with 'Invoice', .* which are 'user', 'item', 'time'"):
+        ctrmill.run(log, **flags)
+    with pytest.raises(DataError, match="--header yes --columns _,item,time,user"):
+        ctrmill.run(log, columns="_,item,time,user", **flags)
+    ctrmill.run(log, columns="_,item,time,user", header="yes", **flags)
+    assert ctrmill.recommend(tmp_path / "out/run", log, top=1).num_rows == 40
