@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -10,19 +9,20 @@ import zipfile
 from pathlib import Path
 
 import psutil
-import pyspark
 import pytest
 
 import ctrmill
 from ctrmill.formats.store.versions import open_version
-from tests.support import standalone
+from tests.support import standalone, unzipped
 from tests.support.prepare_rig import digests, lines, prepare, save
+from tests.support.processes import free_port
 from tests.support.standalone import EXECUTOR, python_with
 
 COMMAND = sys.executable, "-c", "from ctrmill.jobs.cli import main; main()", "prepare"
 JOB = Path(__file__).parents[2] / "jobs/prepare.py"
 OTHERS = Path(__file__).parents[2] / "out/sparks"
 DRIVER = *EXECUTOR, "pandas", "psutil", "pydantic", "rich", "typer"
+CACHED_KERNELS = "InTreeCacheLocator,kernel_cache.Locator"
 
 pytestmark = pytest.mark.slow
 
@@ -49,15 +49,9 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with standalone.start(tmp_path_factory.mktemp("standalone")) as started:
-        yield started
-
-
 @pytest.fixture
 def installed_spark():
-    return Path(pyspark.__file__).parent
+    return standalone.SPARK
 
 
 @pytest.fixture
@@ -76,8 +70,7 @@ def submit(installed_spark, monkeypatch, tmp_path):
     driver = python_with(tmp_path / "driver", *DRIVER)
     monkeypatch.setenv("SPARK_HOME", str(home))
     monkeypatch.setenv("SPARK_SCALA_VERSION", next(home.glob("jars/spark-core_*")).name[len("spark-core_") :][:4])
-    # Compiling takes long, so only the standalone cluster's executors do it. They do not get the driver's variables.
-    monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "InTreeCacheLocator,kernel_cache.Locator")
+    monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", CACHED_KERNELS)
     for name in ("PYSPARK_PYTHON", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
 
@@ -91,119 +84,114 @@ def submit(installed_spark, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("installed_spark", [OTHERS / "3.5/pyspark", OTHERS / "4.0/pyspark"], ids=["3.5", "4.0"])
-def test_an_older_spark_gives_the_same_bytes(installed_spark, usual, folder, submit, tmp_path):
+def test_an_older_spark_gives_the_same_bytes(installed_spark, usual, folder, submit, tmp_path, monkeypatch):
     if not (installed_spark.exists() or os.environ.get("CI")):
         pytest.skip("`make sparks` installs it")
+    monkeypatch.setenv("PYTHONPATH", unzipped.path_for(tmp_path / "unzipped", installed_spark))
     outcome = submit("local[1]", python_with(tmp_path / "bare", *EXECUTOR), *flags(folder, tmp_path / "store"))
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
     assert f"Running Spark version {installed_spark.parent.name}." in outcome.stdout + outcome.stderr
     assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)
 
 
-def test_a_standalone_cluster_prepares_from_s3_to_s3_and_fit_reads_it(usual, folder, cluster, submit, s3, tmp_path):
-    s3 = s3.client
-    for log in (folder / "logs").iterdir():
-        s3.upload_file(log, "versions", f"logs/{log.name}")
-    keys = [f"--conf=spark.executorEnv.{name}={value}" for name, value in os.environ.items() if name.startswith("AWS_")]
-    arguments = flags(folder, "s3://versions/store", "s3://versions/logs/day*")
-    outcome = submit(cluster.url, cluster.python, *arguments, options=keys)
-    assert outcome.returncode == 0, outcome.stdout + outcome.stderr[-3000:]
-    assert "Warning:" not in outcome.stdout + outcome.stderr
-    assert len(list(max(cluster.work.iterdir()).glob("*/stderr"))) == 2
-
-    version = open_version("s3://versions/store")
-    assert version.manifest.id == usual.manifest.id
-    assert (version.manifest.splits, version.manifest.files) == (usual.manifest.splits, usual.manifest.files)
-    ctrmill.verify_version("s3://versions/store")
-    keys = {each["Key"] for each in s3.list_objects_v2(Bucket="versions", Prefix="store/")["Contents"] if each["Size"]}
-    assert keys == {"store/tags/latest", *(f"store/{usual.manifest.id}/{name}" for name in digests(usual.path))}
-    fitted = ctrmill.fit("s3://versions/store", out=tmp_path / "run", max_steps=2, batch_size=64, tensorboard=False)
-    assert fitted.steps == 2
-
-
-# Saves a frame whose rows come in a new order each time that it is computed. After the first pass, the executor dies.
-# Then it runs `prepare` with another Python on the executors.
-LOSING = """
-import os, random, sys, psutil, pyarrow as pa, pyarrow.parquet as pq
+# A cluster is slow to start a job, so this one does three things.
+ON_A_CLUSTER = """
+import os, random, runpy, sys, psutil, pyarrow as pa, pyarrow.parquet as pq
+from unittest import mock
 from pyspark.sql import SparkSession
 from ctrmill.etl import dataframes
 from ctrmill.etl.engines.spark import SparkEngine, connect
 from ctrmill.formats.logs.opening import frames, log
 from ctrmill.formats.logs.source import open_columns
 from ctrmill.jobs.cli import main
-worker, scratch, other_python, *arguments = sys.argv[1:]
+worker, scratch, other_python, other_store, *sys.argv = sys.argv[1:]
+os.environ["STORAGE_EMULATOR_HOST"] = "127.0.0.1:1"
 
-def look(_):
-    import ctrmill
-    return ctrmill.__file__, os.path.isdir(os.path.expanduser("~")), os.environ.get("XDG_CACHE_HOME")
+# First, jobs/prepare.py starts the session and runs on two executors.
+with mock.patch.object(SparkSession, "stop"):
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        assert not end.code
+spark = SparkSession.active()
+context = spark.sparkContext
+executors = [child for child in psutil.Process(int(worker)).children() if child.name() == "java"]
+print(f"{len(executors)} executors prepared the logs.")
 
+# Then a frame is saved whose rows come in a new order each time. Both executors die, and one takes their place.
 def shuffled(batches):
     ids = [each for batch in batches for each in batch["id"].to_pylist()]
     yield pa.record_batch({"id": pa.array(random.SystemRandom().sample(ids, len(ids)), pa.int64())})
 
 def save_and_lose(*arguments):
     saved = save(*arguments)
-    for executor in psutil.Process(int(worker)).children():
+    context._jsc.sc().requestTotalExecutors(1, 0, context._jvm.PythonUtils.toScalaMap({}))
+    context.environment["NUMBA_CACHE_LOCATOR_CLASSES"] = ""  # the new one compiles its kernels, as a user's do
+    for executor in executors:
         executor.kill()
     return saved
 
-spark = SparkSession.builder.getOrCreate()
-os.environ["STORAGE_EMULATOR_HOST"] = "127.0.0.1:1"
-((path, home, cache),) = spark.sparkContext.parallelize([0], 1).map(look).collect()
-assert ".zip/ctrmill/" in path and not home and not cache, (path, home, cache)
+def look(_):
+    from ctrmill.etl.stages.count import hashes, np
+    assert ".zip/ctrmill/" in hashes.__code__.co_filename and len(hashes(np.uint16([0]), pa.array(["a"]))) == 1
+    assert not (os.path.isdir(os.path.expanduser("~")) or os.environ.get("XDG_CACHE_HOME"))
+    return os.environ["NUMBA_CACHE_LOCATOR_CLASSES"], os.environ["STORAGE_EMULATOR_HOST"]
+
 save, SparkEngine.save, dataframes.PIECE_ROWS = SparkEngine.save, save_and_lose, 300
 with connect(spark, None, scratch, "`prepare`") as engine:
     frame = frames.Frame(spark.range(1000).repartition(3, "id").mapInArrow(shuffled, "id long"))
     pieces = dataframes.scan_frame(engine, frame, lambda head: open_columns(head, log.Reading())).pieces
     assert [piece.rows for piece in pieces] == [300, 300, 300, 100]
     assert sorted(pq.read_table([piece.log.source.path for piece in pieces])["id"].to_pylist()) == [*range(1000)]
-assert spark.sparkContext.range(1).map(lambda _: os.environ["STORAGE_EMULATOR_HOST"]).collect() == ["127.0.0.1:1"]
+assert context.parallelize([0], 1).map(look).collect() == [("", "127.0.0.1:1")]
 print("Each row is there once.")
-spark.sparkContext.pythonExec = other_python
-main(["prepare", *arguments])
+
+# Last, `prepare` runs with a Python on the executors that lacks a library.
+context.pythonExec = other_python
+main(["prepare", *sys.argv[1:], "--out", other_store])
 """
 
 
-@pytest.mark.usefixtures("usual")
-def test_a_lost_executor_changes_no_row_of_a_frame_and_a_missing_library_is_named(folder, cluster, submit, tmp_path):
-    assert "No module named 'ctrmill'" in run(cluster.python, "-c", "import ctrmill", cwd=tmp_path).stderr
-    lacking = python_with(tmp_path / "bare", *EXECUTOR[:-1])
-    arguments = str(cluster.worker.pid), tmp_path / "scratch", lacking, *flags(folder, tmp_path / "store")
-    job, options = save(tmp_path / "losing.py", LOSING), ["--conf=spark.cores.max=1"]
-    outcome = submit(cluster.url, cluster.python, *arguments, job=job, options=options)
-    assert "Each row is there once." in outcome.stdout, outcome.stdout[:3000] + outcome.stderr[-3000:]
-    assert len(list(max(cluster.work.iterdir()).iterdir())) == 2  # the executor, and the one that replaced it
+def test_a_standalone_cluster_prepares_on_s3_outlives_its_executors_and_names_a_missing_library(
+    usual, folder, submit, s3, tmp_path
+):
+    for log in (folder / "logs").iterdir():
+        s3.client.upload_file(log, "versions", f"logs/{log.name}")
+    passed = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "NUMBA_CACHE_LOCATOR"))}
+    options = [f"--conf=spark.executorEnv.{name}={value}" for name, value in passed.items()]
+    others = tmp_path / "scratch", python_with(tmp_path / "bare", *EXECUTOR[:-1]), tmp_path / "store"
+    arguments = *others, JOB, *flags(folder, "s3://versions/store", "s3://versions/logs/day*")
+    job = save(tmp_path / "job.py", ON_A_CLUSTER)
+    with standalone.start(tmp_path / "standalone") as cluster:
+        assert "No module named 'ctrmill'" in run(cluster.python, "-c", "import ctrmill", cwd=tmp_path).stderr
+        outcome = submit(cluster.url, cluster.python, str(cluster.worker.pid), *arguments, job=job, options=options)
+    printed = outcome.stdout + outcome.stderr
+
+    assert "2 executors prepared the logs." in printed, outcome.stdout[:3000] + outcome.stderr[-3000:]
+    assert "Warning:" not in printed
+    version = open_version("s3://versions/store")
+    assert version.manifest.id == usual.manifest.id
+    assert (version.manifest.splits, version.manifest.files) == (usual.manifest.splits, usual.manifest.files)
+    ctrmill.verify_version("s3://versions/store")
+    listed = s3.client.list_objects_v2(Bucket="versions", Prefix="store/")["Contents"]
+    keys = {each["Key"] for each in listed if each["Size"]}
+    assert keys == {"store/tags/latest", *(f"store/{usual.manifest.id}/{name}" for name in digests(usual.path))}
+    fitted = ctrmill.fit(version.path, out=tmp_path / "run", model="lr", max_steps=2, batch_size=64, tensorboard=False)
+    assert fitted.steps == 2
+
+    assert "Each row is there once." in printed, outcome.stdout[:3000] + outcome.stderr[-3000:]
+    assert len(list(cluster.work.glob("*/*/stderr"))) == 3  # two executors, and the one that replaced them
+
     assert outcome.returncode == 2
-    assert "error: Spark's executors lack google_crc32c" in outcome.stdout + outcome.stderr
+    assert "error: Spark's executors lack google_crc32c" in printed
     assert not list((tmp_path / "store").iterdir())
 
 
-def test_a_killed_driver_publishes_nothing_and_one_core_then_builds_the_same_bytes(
-    usual, folder, tmp_path, monkeypatch
-):
-    out, scratch, empty = (tmp_path / name for name in ("store", "scratch", "empty"))
-    scratch.mkdir(), empty.mkdir()
-    monkeypatch.setenv("TMPDIR", str(scratch))
-    driver = psutil.Popen([*COMMAND, *flags(folder, out), "--master", "local[2]"])
-    while not list(out.glob("*/counts/part-*")):
-        assert driver.poll() is None
-        time.sleep(0.01)
-    others = driver.children(recursive=True)
-    driver.kill()
-    driver.wait()
-    assert not psutil.wait_procs(others, 120)[1]
-    with pytest.raises(ctrmill.UsageError, match="no finished dataset version"):
-        open_version(out)
-
-    outcome = run(*COMMAND, *flags(folder, out), "--master", "local[1]", cwd=empty)
-    assert (outcome.returncode, outcome.stderr) == (0, "")
-    assert digests(json.loads(outcome.stdout)["path"]) == digests(usual.path)
-    assert [*empty.iterdir(), *scratch.iterdir()] == []
-
-
+# A driver that serves Spark Connect until it reads a line, and then runs `prepare` itself.
 SERVER = """
 import sys
 from ctrmill.etl.engines import session
+from ctrmill.jobs.cli import main
 settings = {
     "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
     "spark.connect.grpc.binding.address": "127.0.0.1",
@@ -211,9 +199,11 @@ settings = {
     "spark.sql.artifact.isolation.enabled": "true",
     session.EMBEDDED: "",
 }
-with session.start("local[2]", settings):
+with session.start("local[2]", settings) as spark:
     print(flush=True)
-    sys.stdin.read()
+    sys.stdin.readline()
+    spark.conf.set(session.EMBEDDED, "true")
+    main(["prepare", *sys.argv[2:]])
 """
 
 CLIENT = """
@@ -237,26 +227,57 @@ assert pq.read_table(made.path)["seen"].to_pylist() == [0, 0, 1, 1, 2, 2]
 """
 
 
-def test_spark_connect_with_no_cache_gives_the_same_bytes_and_takes_dataframes(usual, folder, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", SERVER, str(port)], cwd=tmp_path, **pipes) as server:
-        assert server.stdout.readline()
-        arguments = f"sc://127.0.0.1:{port}", folder / "logs", folder / "recipe.toml", tmp_path / "store"
-        outcome = run(sys.executable, "-c", CLIENT, *arguments, cwd=tmp_path)
+@pytest.fixture(scope="module")
+def server(usual, folder):
+    """Runs `SERVER`, and gives its process and its address. The second of its two tests kills it."""
+    port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    (folder / "scratch").mkdir()
+    command = sys.executable, "-c", SERVER, str(port), *flags(folder, folder / "killed")
+    with psutil.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": str(folder / "scratch")}, **pipes) as process:
+        assert process.stdout.readline()
+        yield process, f"sc://127.0.0.1:{port}"
+
+
+def test_spark_connect_with_no_cache_gives_the_same_bytes_and_takes_dataframes(usual, folder, server, tmp_path):
+    arguments = server[1], folder / "logs", folder / "recipe.toml", tmp_path / "store"
+    outcome = run(sys.executable, "-c", CLIENT, *arguments, cwd=tmp_path)
     assert (outcome.returncode, outcome.stderr.partition("prepared")[0]) == (0, ""), outcome.stderr[-3000:]
     assert digests(tmp_path / "store" / usual.manifest.id) == digests(usual.path)
 
 
+def test_a_killed_driver_publishes_nothing_and_one_core_then_builds_the_same_bytes(
+    usual, folder, server, tmp_path, monkeypatch
+):
+    driver, out, scratch = server[0], folder / "killed", folder / "scratch"
+    os.write(driver.stdin.fileno(), b"\n")
+    while not list(out.glob("*/counts/part-*")):
+        assert driver.poll() is None
+        time.sleep(0.01)
+    others = driver.children(recursive=True)
+    driver.kill()
+    driver.wait()
+    assert not psutil.wait_procs(others, 120)[1]
+    with pytest.raises(ctrmill.UsageError, match="no finished dataset version"):
+        open_version(out)
+
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    outcome = run(*COMMAND, *flags(folder, out), "--master", "local[1]", cwd=tmp_path)
+    assert (outcome.returncode, outcome.stderr) == (0, "")
+    assert digests(json.loads(outcome.stdout)["path"]) == digests(usual.path)
+    assert [*tmp_path.iterdir(), *scratch.iterdir()] == []
+
+
 FAILING_JVM = """
 import sys
+from ctrmill.etl.engines import session
 from ctrmill.etl.engines.spark import connect
 from ctrmill.jobs.cli import run_guarded
 def work():
     with connect(None, "local[1]", "store", "`prepare`") as engine:
-        java = engine.start()._jvm.java
-        java.lang.Runtime.getRuntime().halt(3) if sys.argv[1] == "dies" else java.io.FileReader("absent")
+        if sys.argv[1] == "dies":
+            engine.start()._jvm.java.lang.Runtime.getRuntime().halt(3)
+        engine._stack.enter_context(session._jvm("local[1]", {}))  # a session would only take time
+        session.SparkContext._jvm.java.io.FileReader("absent")
 run_guarded(work)
 """
 

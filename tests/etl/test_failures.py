@@ -39,7 +39,6 @@ def test_a_bad_line_is_set_aside_with_its_place_and_reason(usual, log):
     assert summary(usual).values == usual.manifest.splits["train"].rows
 
 
-@pytest.mark.spark_too
 def test_over_the_budget_nothing_is_published(tmp_path, cli):
     log = save(tmp_path / "log.tsv", [*LINES, line(1101, y=2), line(1102, y=2)])
     flags = "--out", tmp_path / "store", "--recipe", save(tmp_path / "recipe.toml", RECIPE)

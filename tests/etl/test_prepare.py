@@ -82,7 +82,6 @@ def test_a_rows_cells_stay_together_through_the_shuffle(usual, split):
     assert batch.weight.tolist() == [float(row[5]) for row in cells]
 
 
-@pytest.mark.spark_too
 def test_the_same_request_again_does_no_work(usual, log, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(parse, "parse_logs", None)
     copy = save(tmp_path / "another name.tsv", LINES)

@@ -23,8 +23,10 @@ import psutil
 import pyspark
 from packaging.requirements import Requirement
 
+from tests.support import unzipped
+
 EXECUTOR = "numpy", "numba", "pyarrow", "google-crc32c"
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none"
 SPARK = Path(pyspark.__file__).parent
 
 
@@ -51,6 +53,7 @@ def settings(driver, executor):
         "spark.ui.enabled": "false",
         "spark.executor.cores": 1,
         "spark.scheduler.minRegisteredResourcesRatio": 1,
+        "spark.locality.wait": 0,
         "spark.cores.max": 2,
         "spark.driver.extraJavaOptions": QUICK_JVM,
         "spark.executor.extraJavaOptions": QUICK_JVM,
@@ -94,6 +97,7 @@ def start(folder, *packages):
     (folder / "home").touch()  # root can write in any folder, but not in a file
     environment = {name: os.environ[name] for name in ("PATH", "JAVA_HOME", "LANG") if name in os.environ} | {
         "HOME": str(folder / "home"),
+        "PYTHONPATH": unzipped.path_for(folder / "unzipped"),
         "AWS_EC2_METADATA_DISABLED": "true",
         "SPARK_HOME": str(SPARK),
         "SPARK_SCALA_VERSION": next(SPARK.glob("jars/spark-core_*")).name[len("spark-core_") :][:4],
