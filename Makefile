@@ -10,8 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/ctrmill demo
 
-# By default xdist starts the files with the fewest tests last. Those are the slowest, and would leave a core idle.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# tests/conftest.py makes the groups and puts them in order.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 test: .venv/installed-dev java programs sparks
 	$(PYTEST)

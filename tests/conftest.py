@@ -15,6 +15,9 @@ from ctrmill.jobs.cli import main
 
 pytest_plugins = ["tests.support.remote", "tests.support.spark", "tests.support.world"]
 
+NO_KERNELS = Path(__file__).parent / "train/models/test_formulas.py"
+SHORTEST = Path(__file__).parent / "formats"
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 
@@ -60,6 +63,23 @@ def cli(capsys):
     log = logging.getLogger("ctrmill")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Share out the tests between `make test`'s two processes, a file at a time.
+
+    The files that use the Spark session stay together, so that it starts once. They go first, and compile most kernels.
+    Meanwhile the other process runs a file that needs none. The shortest files go last, so that both end together.
+    """
+    on_spark = {item.path for item in items if item.get_closest_marker("spark_session")}
+
+    def place(item):
+        return item.path not in on_spark, item.path != NO_KERNELS, item.path.is_relative_to(SHORTEST)
+
+    items.sort(key=place)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("spark" if item.path in on_spark else str(item.path)))
 
 
 def pytest_collection_finish():

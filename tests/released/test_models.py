@@ -36,6 +36,7 @@ def test_every_version_verifies(kept):
     assert {name: ctrmill.verify_version(kept.folder / name).version for name in kept.versions} == kept.versions
 
 
+@pytest.mark.spark_session
 @pytest.mark.parametrize("on_spark", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_same_request_gives_the_same_id_encoding_and_bytes(kept, on_spark, request, monkeypatch):
     if on_spark:

@@ -42,7 +42,8 @@ def engine(request):
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         marked = metafunc.definition.get_closest_marker("spark_too")
-        engines = ["local", pytest.param("spark", marks=pytest.mark.slow)] if marked else ["local"]
+        on_spark = pytest.param("spark", marks=[pytest.mark.slow, pytest.mark.spark_session])
+        engines = ["local", on_spark] if marked else ["local"]
         metafunc.parametrize("engine", engines, indirect=True, scope="module")
 
 
@@ -51,3 +52,4 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "spark" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.spark_session)
