@@ -53,7 +53,6 @@ def test_the_tutorial_runs_in_full_and_its_claims_hold(tutorial):
 
 
 @pytest.mark.slow
-@pytest.mark.spark_session
 @pytest.mark.parametrize("page", pages_to_run(), ids=lambda path: path.stem)
 def test_a_page_runs(page, tutorial, cli):
     outcomes, _ = run_page(page, cli, most_rows=ROWS)
