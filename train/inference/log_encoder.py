@@ -17,6 +17,7 @@ from ctrmill.formats.features.vocabulary import read_vocabulary
 from ctrmill.formats.logs.applying import saved_flags
 from ctrmill.formats.logs.applying.blocks import read_blocks
 from ctrmill.formats.logs.applying.inspection import inspect
+from ctrmill.formats.logs.detecting.matching import AbsentColumns
 from ctrmill.formats.logs.opening.frames import PathsOrFrame
 from ctrmill.formats.logs.opening.log import Log, Reading
 from ctrmill.formats.logs.reading import pieces
@@ -108,6 +109,9 @@ class LogEncoder:
         try:
             return inspect(found, recipe, saved_flags.inherit(found, recipe, reading, self.manifest.settings))
         except DataError as error:
+            asked = () if self._encoding.recipe.sequences else {*keys} - {*self.recipe.unlabelled().inputs}
+            if isinstance(error, AbsentColumns) and {*error.names}.issubset(asked):  # so the recipe is not at fault
+                raise DataError(f"{flag} '{error.names[0]}' is not in the logs. {error.facts}") from None
             cause = f"{flag} '{strays[0]}' is not in the recipe's columns, so the logs must name it. " if strays else ""
             raise DataError(f"{cause}{error}") from None
 

@@ -30,6 +30,14 @@ _FIT = "Check that the recipe is for these logs (`ctrmill init` drafts one)"
 UNLABELLED = "Logs without labels are for `predict`, or `prepare --unlabelled --vocabulary DATASET`"
 
 
+class AbsentColumns(DataError):
+    """A log's header lacks the columns `names`. `facts` is the message without its advice on the recipe."""
+
+    def __init__(self, message: str, names: Sequence[str] = (), facts: str = "") -> None:
+        super().__init__(message)
+        self.names, self.facts = names, facts
+
+
 def name_key(name: str) -> str:
     """A column's name, normalised for matching: with no case, accents, punctuation or type suffix."""
     if name.isascii() and name.isalnum():
@@ -114,11 +122,11 @@ def _by_name(sample: Sample, header: Row, wanted: WantedColumns, elsewhere: Coll
     found = set(names)
     if absent := [name for name in wanted.names if name not in found and name not in elsewhere]:
         near = difflib.get_close_matches(absent[0], found - read, n=1)
-        unlabelled = set(absent) <= set(wanted.outcomes)
-        fix = UNLABELLED if unlabelled else f"Its columns are {_some(list(filter(None, names)))}. {_FIT}"
-        raise DataError(
-            f"{path} has no column {_some(absent)}{f', though it has {near[0]!r}' if near else ''}. "
-            f"{fix}.{' Or name its columns in order with --columns.' * sample.source.has_schema}"
+        lack = f"{path} has no column {_some(absent)}{f', though it has {near[0]!r}' if near else ''}."
+        facts = f"{lack} Its columns are {_some(list(filter(None, names)))}."
+        message = f"{lack} {UNLABELLED}." if set(absent) <= set(wanted.outcomes) else f"{facts} {_FIT}."
+        raise AbsentColumns(
+            message + " Or name its columns in order with --columns." * sample.source.has_schema, absent, facts
         )
     if sample.width == len(names) + 1 and _ends_empty(sample):
         return [*names, ""]

@@ -74,7 +74,14 @@ def test_the_file_appears_only_when_whole_and_replaces_nothing_unasked(world, ru
     assert "one of the logs" in cli("predict", run, tmp_path / "link.csv", "--out", mine, "--overwrite").err
     assert "is a file" in cli("predict", run, world.log, "--out", out / "scores.csv").err
     assert ".csv or .parquet" in cli("predict", run, world.log, "--out", tmp_path / "scores.txt").err
-    assert "no column 'idd'" in cli("predict", run, world.log, "--out", tmp_path / "a.csv", "--keep", "idd").err
+
+
+def test_an_absent_column_is_blamed_on_the_flag_or_the_recipe_that_asks_for_it(world, run):
+    with pytest.raises(ctrmill.DataError, match=r"^--keep 'idd' .* no column 'idd', though it has 'id'") as typo:
+        ctrmill.predict(run, world.log, keep="idd")
+    assert "recipe" not in str(typo.value)
+    with pytest.raises(ctrmill.DataError, match=r"no column 'item'.* Check that the recipe"):
+        ctrmill.predict(run, shop.table(3).drop_columns("item"), keep="item")
 
 
 def test_formulas_stay_text_in_csv_while_numbers_and_ids_are_unchanged(run, cli, tmp_path):
