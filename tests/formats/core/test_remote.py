@@ -134,6 +134,7 @@ def test_every_call_outlasts_a_fault(gcs):
         gcs.fail(kind, times=4)
     assert [entry.base_name for entry in files.children("gs://bucket/a")] == ["b"]
     assert files.read_bytes("gs://bucket/a/b") == CONTENT
+    gcs.fail("delete", times=1, status=503)
     files.delete("gs://bucket/a/b")
     files.delete("gs://bucket/a/b")
     files.remove_folder("gs://bucket/a")
@@ -179,6 +180,7 @@ def test_s3_gets_each_file_under_its_own_name_and_copies_none(s3):
         assert files.read_bytes(f"{s3.uri}/{name}") == content
     s3.failing = 4  # more than the client's own attempts
     files.write_bytes(f"{s3.uri}/small", b"2")
+    s3.failing = 4
     assert files.read_bytes(f"{s3.uri}/small") == b"2"
     with pytest.raises(FileNotFoundError, match="s3://versions/absent cannot be read"):
         files.read_bytes(f"{s3.uri}/absent")

@@ -31,6 +31,7 @@ def one_tower(data, tmp_path_factory):
         (3, True, {}),
         (2, False, {"table_device": "cpu"}),
         (1, False, {"compile": True}),
+        (2, False, {"compile": True}),
         (2, True, {"compile": True}),
     ],
 )

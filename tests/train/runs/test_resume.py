@@ -47,7 +47,7 @@ def test_a_killed_run_resumes_to_the_same_weights(data, unbroken, tmp_path, sent
 @pytest.mark.slow
 def test_a_run_resumes_under_other_towers_and_sharding(data, plain, tmp_path):
     ctrmill.fit(data.path, out=tmp_path, set=SETTINGS, max_steps=7, towers=2, shard_tables=True)
-    ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20)
+    ctrmill.fit(data.path, out=tmp_path, resume=True, max_steps=20, towers=2)
     assert_same(weights(tmp_path), plain, 2e-5)
 
 

@@ -1,6 +1,6 @@
 """Names the columns that an export takes, and brings each signature's inputs to one form, `Raw`.
 
-A column holds a value for each of the B rows, or a single value that they all share. PackedColumns of one kind travel
+A column holds a value for each of the B rows, or a single value that they all share. Columns of one kind travel
 together, so the graph does not grow with their number.
 """
 
