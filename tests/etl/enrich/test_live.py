@@ -58,7 +58,7 @@ def on_disk_early():
     return mock.patch.multiple(shelves, SEALED_ROWS=4, SLICE_ROWS=64, UNSUMMED=2)
 
 
-@pytest.mark.parametrize(("seed", "first_day", "small"), [(1, 0, False), (2, 15, True)])
+@pytest.mark.parametrize(("seed", "first_day", "small"), [(1, 0, False), (2, 15, True), (3, 0, True), (4, 15, False)])
 def test_a_replay_gives_the_values_of_enrich(tmp_path, seed, first_day, small):
     days = Days(tmp_path, seed, 150, 25 + first_day)
     if first_day:

@@ -3,6 +3,7 @@ import gzip
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -127,6 +128,19 @@ def test_a_run_that_has_changed_since_it_was_scored_is_loaded_again(world, run, 
         file.write_bytes(b"")
     with pytest.raises(ctrmill.DataError, match="missing or damaged"):
         ctrmill.predict(copy, rows)
+
+
+def test_a_run_that_is_trained_anew_in_its_folder_scores_with_its_new_weights_and_vocabulary(tmp_path):
+    recipe, found = {"labels": ["click"], "min_count": 1, "categories": [{"fields": ["item"]}]}, []
+    for items in ("ab", "cd"):  # the files of both runs have equal sizes
+        rows = pa.table({"click": [0, 1] * 50, "item": [*items] * 50})
+        data = ctrmill.prepare(rows, recipe=recipe, split="1,0,0", out=tmp_path / "store").path
+        flags = {"model": "lr", "max_steps": 3, "overwrite": True, "tensorboard": False}
+        run = ctrmill.fit(data, out=tmp_path / "run", set={"learning_rate": 0.1 + len(found)}, **flags).path
+        copy = shutil.copytree(run, tmp_path / items)
+        found.append(ctrmill.predict(run, rows[:2])["score"].to_pylist())
+        assert found[-1] == ctrmill.predict(copy, rows[:2])["score"].to_pylist()
+    assert found[1][0] < found[0][0] < found[0][1] < found[1][1]
 
 
 def test_columns_that_arrive_empty_are_warned_of(run, cli, tmp_path):
