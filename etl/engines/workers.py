@@ -1,12 +1,14 @@
 """Processes that run the local engine's tasks, for machines with so many cores that threads would queue for the GIL.
 
-A worker reads requests from its standard input until that is closed, so it ends when its job does.
+A worker reads requests from its standard input, and ends as soon as that is closed: also when its job is killed.
 """
 
 import os
 import pickle
+import select
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +23,7 @@ class Workers:
     """Starts `count` processes. As many threads may use them at once."""
 
     def __init__(self, count: int) -> None:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
         command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
         # In a session of their own, they do not get the terminal's Ctrl-C. The job ends them then.
         self._all = [
@@ -44,13 +46,12 @@ class Workers:
                 pickle.dump((None if held is packed else packed, arguments), process.stdin)
                 process.stdin.flush()
                 error, result = pickle.load(process.stdout)
-            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-                raise UsageError(
-                    "One of the job's processes died, most likely for lack of memory. Allow the job more, or give it "
-                    "fewer cores with `taskset`."
-                ) from None
-            finally:
-                self._idle.put((process, packed))
+            except Exception:
+                error = UsageError(
+                    "One of the job's processes died. Unless it has printed another cause above, the system killed it "
+                    "for lack of memory. Allow the job more, or give it fewer cores with `taskset`."
+                )
+            self._idle.put((process, b"" if error else packed))
             if error:
                 raise error
             return result
@@ -58,13 +59,21 @@ class Workers:
         return call
 
     def kill(self) -> None:
-        """End the processes at once. A file that one was writing has no name yet, and so is not left behind."""
+        """End the processes at once. As after any kill, a file that one was writing never gets its name."""
         for process in self._all:
             with suppress(OSError), process:
                 process.kill()
 
 
+def _end_with_the_job() -> None:
+    closing = select.poll()
+    closing.register(0, select.POLLHUP)
+    closing.poll()
+    os._exit(0)
+
+
 def _serve() -> None:
+    threading.Thread(target=_end_with_the_job, daemon=True).start()
     startup.for_data_alone()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not be taken for an answer
@@ -80,7 +89,6 @@ def _serve() -> None:
                 answer = error, None
             pickle.dump(answer, answers)
             answers.flush()
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -228,8 +228,8 @@ class Merge:
         # With each range's entries together, merging them stays within the processor's cache.
         records, values = FORMAT.gather(fragments.sorted_by_key(batches))
         new, (old, old_ages) = records["number"], self._inherited(bucket)
-        sides = [(records["field"], values, new), *self._calendar_values(bucket), *[old] * (len(old_ages) > 0)]
-        fields, values, _ = joined(sides)
+        sides = [(records["field"], values, new), *self._calendar_values(bucket)]
+        fields, values, _ = joined([*sides, old] if self.parent else sides)
         owners, firsts = distinct(fields, values, self.buckets)
         ids, total, before = np.full(len(firsts), -1), np.zeros(len(firsts), np.int64), np.zeros(len(firsts), np.int16)
         if self.parent:

@@ -47,6 +47,8 @@ def _python(value: pa.Scalar) -> Any:
     try:
         return value.as_py()
     except (OverflowError, ValueError):
+        if isinstance(value, pa.TimestampScalar) and value.type.unit == "ns":  # only pandas holds nanoseconds
+            return value.cast(pa.string()).as_py()
         if isinstance(value, pa.ListScalar):
             return list(map(_python, value.values))
         if isinstance(value, pa.StructScalar):

@@ -12,6 +12,8 @@ import time
 from contextlib import ExitStack
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import ctrmill
@@ -185,6 +187,30 @@ def test_a_workers_error_or_death_ends_the_job_and_the_other_workers(on_workers,
             local.LocalEngine(stack, str(tmp_path)).map("Working", fail, [item, "wait"], 2)
         assert str(os.getpid()) not in str(raised.value)
         assert not on_workers()
+
+
+@pytest.mark.slow
+def test_a_busy_worker_ends_when_its_job_is_killed():
+    program = """
+import os, pathlib, sys, time
+from ctrmill.etl.engines.workers import Workers
+sys.path.append(pathlib.Path("lib"))
+Workers(1).sharing(lambda: (print(os.getpid(), file=sys.stderr), time.sleep(600)))()
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True) as job:
+        assert int(job.stderr.readline()) != job.pid
+        job.kill()
+        assert job.communicate(timeout=60)[1] == ""  # the worker holds this pipe for as long as it lives
+
+
+@pytest.mark.slow
+def test_a_data_command_loads_no_pandas_and_still_shows_nanoseconds(tmp_path):
+    pq.write_table(pa.table({"t": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))}), tmp_path / "t.parquet")
+    program = "import atexit, sys; atexit.register(lambda: print('pandas' in sys.modules)); "
+    program += "from ctrmill.jobs.cli import main; main()"
+    shown = subprocess.check_output([sys.executable, "-c", program, "head", tmp_path / "t.parquet"], text=True)
+    assert "2023-11-14 22:13:20.123456789" in shown
+    assert shown.endswith("False\n")
 
 
 def test_a_master_without_pyspark_says_what_to_install(log, tmp_path, monkeypatch):
