@@ -6,6 +6,7 @@ reads only its own streams, and a count of rows is enough to take the order up a
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -140,15 +141,19 @@ class Order:
         if self.seed is not None:
             np.random.default_rng([self.seed, epoch, 1 + 2 * stream]).shuffle(order)
         chunks, size = read((parts[index] for index in order.tolist()), first), self._window_rows
-        seed = [self.seed or 0, epoch, 2 + 2 * stream]
-        if self.seed is not None and not (self.expand or self.by_group):
+
+        def random_at(row: int) -> np.random.Generator:
+            return np.random.default_rng([self.seed or 0, epoch, 2 + 2 * stream, row])
+
+        if self.seed is not None and not (self.expand or self.by_group):  # each window's size is known ahead
             cursor, total = _Cursor(chunks), count_rows(parts)
             for start in range(first, total, size):
                 rows = min(size, total - start)
-                yield windows.shuffled(cursor.take(rows), np.random.default_rng([*seed, start]).permutation(rows))
-        # After that loop, this one only ends the reading of the last part, with its checks.
+                yield windows.shuffled(cursor.take(rows), random_at(start).permutation(rows))
+            deque(chunks, 0)  # ends the reading of the last part, with its checks
+            return
         for stored in whole_groups.rebatch(rebatch(chunks, size), size) if self.by_group else rebatch(chunks, size):
-            random = np.random.default_rng([*seed, first])
+            random = random_at(first)
             window = self.expand(stored, random) if self.expand else stored
             if self.seed is None:
                 yield window

@@ -30,8 +30,8 @@ def shuffled(pieces: Iterable[Batch], order: Ids) -> Batch:
             window = allocate((len(order), numbers + piece.sparse.shape[1]), np.int32)
         own, start = places[start : start + len(piece)], start + len(piece)
         dense = read_only(piece.dense.astype(np.float32, copy=False)).reshape(-1).view(np.uint8)
-        if len(own) < len(piece):
-            raise IndexError("there are more rows than places")
+        if (len(own), numbers, window.shape[1] - numbers) != (*piece.dense.shape, piece.sparse.shape[1]):
+            raise IndexError("a piece does not fit its window")
         if not _place(dense, 4 * numbers, read_only(piece.sparse), own, window.reshape(-1).view(np.uint8)):
             wide.append((own, piece.sparse))
         none: NDArray[Any] = np.empty((len(piece), 0), np.int64)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrmill.formats.core.columns.batch import Batch
+from ctrmill.formats.core.columns.batch import Batch, gathered
 from ctrmill.formats.core.compute.machine import available_cores
 from ctrmill.formats.core.compute.threads import Prefetch, ordered_map
 from ctrmill.train.data import whole_groups
@@ -25,7 +25,8 @@ from ctrmill.train.embeddings.lookups import Lookup, Wanted, padded
 from ctrmill.train.embeddings.tables import Arrays
 from ctrmill.train.models.base import BaseModel
 
-AHEAD = 3  # batches that wait on the towers
+AHEAD = 3  # batches, or groups of small ones, that wait on the towers
+HANDED_BYTES = 4 << 20  # in such a group
 MAX_THREADS = 8
 
 Votes = tuple[bool, ...]
@@ -164,12 +165,20 @@ class Stager:
     def ahead(self, shares: Iterable[Share], votes: Callable[[], Votes] = tuple) -> Generator[Staged, None, None]:
         """Stage the shares a few before they are wanted. Every host must take the same number."""
         threads = min(available_cores() // 2, MAX_THREADS)  # reading, and the towers' own threads, need cores too
-        coming = Prefetch((self._finish(each, votes()) for each in ordered_map(self._divide, shares, threads)), AHEAD)
-        for staged in (items := iter(coming)):
+        staged = (self._finish(each, votes()) for each in ordered_map(self._divide, shares, threads))
+        # Waking a thread costs a good part of a small batch's time, so several are handed over at once. Not so on
+        # several hosts, where that would delay the votes.
+        coming = Prefetch(gathered(staged, _handed_bytes, HANDED_BYTES if self._channel.count == 1 else 0), AHEAD)
+        for handed in (items := iter(coming)):
             try:
-                yield staged
+                yield from handed
             except GeneratorExit:
                 if self._channel.count > 1:
                     coming.finish()
                 items.close()
                 raise
+
+
+def _handed_bytes(staged: Staged) -> int:
+    """The size of a batch's inputs, or if that is more, a quarter of what is handed over at once."""
+    return max(HANDED_BYTES // 4, sum(each.nbytes for own in staged.arrays[0].values() for each in own.values()))
