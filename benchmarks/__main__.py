@@ -11,6 +11,8 @@ PAGE = Path("docs/performance.md")
 # Each benchmark's command. A word with a slash in front is a file in the --real folder.
 BLOCKS = {
     "prepare": "prepare --only peers",
+    "cores": "prepare --only cores",
+    "small": "small",
     "spark": "prepare --only spark --rows 6000000",
     "growth": "prepare --only scaling",
     "days": "prepare --only days --rows 8000000",

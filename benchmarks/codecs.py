@@ -168,13 +168,10 @@ def compare_parts(batch: Batch) -> None:
         writes = rates({"peer": peer, **{format: (rows, partial(write, format)) for format in FORMATS}})
         peer = rows, parse_examples(FOLDER / "tfrecord", GROUPED)
         works: dict[str, Work] = {format: (rows, partial(read, format, write(format))) for format in FORMATS}
-        schema = SHAPES["3 features"][2]
-        as_file = rows, lambda: deque(ctrmill.read_batches(FOLDER / "tfrecord", schema=schema), 0)
-        digest = rows, partial(parts.Part.of, folder, "tfrecord", rows)
-        reads = rates({"peer": peer, **works, "tfrecord, no digest": as_file, "tfrecord's digest alone": digest})
+        reads = rates({"peer": peer, **works})
     for found, title in (
         (writes, f"Writing {rows:,} rows on one core, with the digest; the peer is tf.train.Example for each row"),
-        (reads, "Reading them on one core, checksums and digest verified; the peer is batched tf.io.parse_example"),
+        (reads, "Reading them on one core, with their checksums verified; the peer is batched tf.io.parse_example"),
     ):
         theirs = found.pop("peer")
         print_table(title, ["format", *HEADER], (line(name, ours, theirs) for name, ours in found.items()))

@@ -44,6 +44,16 @@ def fbgemm(flags: argparse.Namespace) -> None:
     print_table(f"DeepFM step, medians of {flags.runs} runs", header, rows)
 
 
+def release(flags: argparse.Namespace) -> None:
+    rows = []
+    for each in (SMALL, LARGE):
+        old, new = (run["milliseconds"] for run in in_turns([replace(each, released=True), each], flags.runs))
+        rows.append((shape(each), f"{old:.1f}", f"{new:.1f}"))
+    print_table(
+        f"The step beside the last release's, medians of {flags.runs} runs", (SHAPE, "0.2.0, ms", "ctrmill, ms"), rows
+    )
+
+
 def products(flags: argparse.Namespace) -> None:
     rows = []
     for each in (SMALL, LARGE):
@@ -89,7 +99,7 @@ def feed(flags: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (fbgemm, products, tables, feed)}
+    parts = {part.__name__: part for part in (fbgemm, release, products, tables, feed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--runs", type=int, default=3)
