@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 from ctrmill.etl.enrich.clocks import DAY
 from ctrmill.etl.enrich.spec import microseconds, read_spec
-from ctrmill.formats.core import terminal
 from ctrmill.formats.core.errors import UsageError, require_extra
 from ctrmill.formats.core.metadata import documents
 from ctrmill.formats.core.metadata.digests import canonical, digest
@@ -203,8 +202,8 @@ def load(location: files.Location) -> Job:
     """Read and check a job file. Its paths are taken from the file's own folder. Raises `UsageError`."""
     path = files.absolute(location)
     content = documents.read_toml(path)
-    if content.pop("history", None) is not None:  # a job of 0.2.0 that nobody watches must not stop for it
-        terminal.log.warning(f"{path}: `history` has no effect. Counts see all earlier days, unless given an `over`.")
+    if "history" in content:
+        raise UsageError(f"{path}: delete `history`. Counts now see all earlier days, unless the spec gives an `over`.")
     job = documents.check(Job, content, path)
     if job.mlflow:
         require_extra("mlflow", f"{path}, [mlflow]", "mlflow")

@@ -418,18 +418,13 @@ def test_days_are_found_in_order_and_told_from_unfinished_ones(tmp_path):
         ("checks = {max_rate_change = 0.5}", "1 or more"),
         ("enrich = {master = 'local'}", "needs a spec"),
         ("max_age = 'soon'", "max_age"),
+        ("history = 30", "delete `history`"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_work(tmp_path, line, message):
     with pytest.raises(ctrmill.UsageError, match=message):
         ctrmill.daily(job(tmp_path, [0], JOB + line))
     assert not (tmp_path / "work").exists()
-
-
-def test_a_job_of_0_2_0_with_history_still_runs(tmp_path, caplog):
-    path = job(tmp_path, [], JOB + "history = 30")
-    add_day(tmp_path, 0, finished=False)
-    assert ctrmill.daily(path).unfinished == ("day=0",) and "`history` has no effect" in caplog.text
 
 
 @pytest.mark.slow
