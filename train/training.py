@@ -162,8 +162,7 @@ def _loop(request: TrainRequest, planned: TrainPlan, towers: Towers) -> Loop:
     if not (rows := parts.count_rows(training)):
         raise DataError(f"{versions[-1].path} has no training rows. Prepare it with another --split.")
     build = partial(registry.build, settings, run.record.fields)
-    shard, most = request.shard_tables, request.max_steps
-    network = Network(build, towers, shard=shard, announce=True, epoch_rows=rows, max_steps=most)
+    network = Network(build, towers, shard=request.shard_tables, announce=True, epoch_rows=rows)
     memory.require_batch(network.model, min(rows, network.model.batch_examples), towers)
     if isinstance(network.model, Model) and settings.architecture not in registry.BUILT_IN:
         with plugins.blamed(run.record.plugin):

@@ -22,12 +22,11 @@ from ctrmill.train.engine.batches import MakeArrays, Staged, Stager
 from ctrmill.train.engine.step import Replica, Step
 from ctrmill.train.models import probe, registry
 from ctrmill.train.models.base import BaseModel
-from ctrmill.train.settings import DEFAULT_EPOCHS, TableDevice, matching
+from ctrmill.train.settings import TableDevice, matching
 
 # On a CPU, XLA saves the overhead of many small ops, but its large matrix products are slower than TensorFlow's own.
 # An epoch must also be long enough to repay compiling. benchmarks/trainer.py measures both ways.
 CPU_COMPILE_MAX_WEIGHTS, CPU_COMPILE_MIN_STEPS = 250_000, 500
-AUTO_COMPILE_MIN_ROWS = 5000  # from so many, the many short epochs of `auto` repay it together
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,9 @@ class StepResult:
     watched: dict[str, Tensors]  # by name: the statistics of each tensor that --watch finds
 
 
-def _compiles(model: BaseModel, towers: Towers, epoch_rows: int, max_steps: int | None) -> bool:
-    """Choose by the whole run, and not by the steps that are left, so that a resume chooses alike."""
+def _compiles(model: BaseModel, towers: Towers, epoch_rows: int) -> bool:
     if model.settings.compile is not None:
         return model.settings.compile
-    if model.settings.architecture == "auto":
-        steps = (model.settings.epochs or DEFAULT_EPOCHS) * epoch_rows / model.settings.batch_size
-        steps = steps if max_steps is None else min(steps, max_steps)
-        return towers.on_gpu or (epoch_rows >= AUTO_COMPILE_MIN_ROWS and steps >= CPU_COMPILE_MIN_STEPS)
     known = model.settings.architecture in registry.BUILT_IN  # another's time may not follow its weights
     small = known and sum(math.prod(weight.shape) for weight in model.weights) <= CPU_COMPILE_MAX_WEIGHTS
     return towers.on_gpu or (
@@ -75,7 +69,6 @@ class Network:
         frozen: bool = False,
         announce: bool = False,
         epoch_rows: int = 0,
-        max_steps: int | None = None,
     ) -> None:
         """`build` is called once for each tower of this host. Tables start at zero, until `randomise` or a load."""
         self.towers, self.shard = towers, shard
@@ -108,7 +101,7 @@ class Network:
         for name, weight in self.weights.items() if towers.ranks[1:] else ():
             self.assign(f"{name}.weights", weight.numpy())  # a user's initialiser may not follow the seed
 
-        self.compiled = not frozen and _compiles(model, towers, epoch_rows, max_steps)
+        self.compiled = not frozen and _compiles(model, towers, epoch_rows)
         if announce:
             terminal.log.info("Training on %s, %s.", towers, "compiled with XLA" if self.compiled else "not compiled")
         self.whole_step = True  # compile the step as one program, where it is all on one device

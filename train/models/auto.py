@@ -41,6 +41,7 @@ class Auto(MultiTaskModel):
         # A warm start's weights hold the earlier rows too, which many epochs or a strong penalty would wipe out.
         share = max(rows / (rows + earlier), 1 / MEMORY_DAYS)
         epochs, batch = max(round(epochs * share**2), 1), _within(min(rows / 100, 2 * math.sqrt(rows)), 32, 8192)
+        steps = epochs * rows / batch
         return {
             "batch_size": batch,
             "embedding_dim": 8 * _within(60 / max(len(fields.names), 1), 2, widest),
@@ -50,6 +51,7 @@ class Auto(MultiTaskModel):
             "epochs": epochs,
             "dropout": 0.2 if epochs > 1 else 0.0,  # a row that is seen once cannot be learned by heart
             "average_steps": _within(rows / batch / 3, 1, 200) if earlier else 200,
+            "compile": True if rows >= 5000 and steps >= 500 else None,  # many short epochs repay that on a CPU too
             "tasks": fields.labels[:1] if fields.negative_rate < 1 else (),  # no other's scores could be corrected
         }
 

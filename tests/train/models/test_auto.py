@@ -11,8 +11,6 @@ from ctrmill.formats.store.versions import open_version
 from ctrmill.train.data import parts
 from ctrmill.train.data.order import Position, Share
 from ctrmill.train.data.rare_ids import RareIds
-from ctrmill.train.devices.towers import Towers
-from ctrmill.train.engine.network import Network
 from ctrmill.train.layers import knots
 from ctrmill.train.models import registry
 from ctrmill.train.models.auto import Auto
@@ -137,14 +135,3 @@ def test_values_that_are_ids_already_are_never_replaced_by_a_rare_id(tmp_path):
 def test_a_hundred_million_rows_get_one_epoch_of_large_batches():
     found = Auto.suggested(fields(ids=20_000_000), 100_000_000, True)
     assert (found["epochs"], found["batch_size"], found["embedding_dim"], found["table_l2"]) == (1, 8192, 16, 5e-6)
-
-
-@pytest.mark.parametrize(
-    ("epochs", "max_steps", "compiled"), [(30, None, True), (1, None, False), (30, 499, False), (30, 500, True)]
-)
-def test_it_is_compiled_only_if_enough_steps_will_run(epochs, max_steps, compiled):
-    settings = registry.check_settings(
-        Auto.suggested(fields(), 10_000, True), {"architecture": "auto", "epochs": epochs}
-    )
-    made = Network(lambda: registry.build(settings, fields()), Towers(1, "cpu"), epoch_rows=10_000, max_steps=max_steps)
-    assert made.compiled == compiled
