@@ -149,7 +149,7 @@ def predicted(run, logs, folder):
     return dict(zip(table["id"].to_pylist(), table["score"].to_pylist(), strict=True))
 
 
-@pytest.mark.parametrize(("seed", "on_redis"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("seed", "on_redis"), [(1, False), (2, True), (3, False)])
 def test_a_day_replayed_over_http_has_the_features_of_enrich_and_the_scores_of_predict(
     tmp_path, days, exports, seed, on_redis
 ):
@@ -285,7 +285,7 @@ _ROWS = st.lists(st.dictionaries(_NAMES, _VALUES, max_size=2), min_size=1, max_s
 def test_no_body_gets_a_500(exports, tmp_path):
     with serving(exports) as bare, serving(exports, Days(tmp_path)) as full:
 
-        @settings(max_examples=50)
+        @settings(max_examples=80)
         @given(_ROWS, st.lists(st.integers(-1, 2), max_size=2))
         def check(rows, shape):
             inputs = [
@@ -466,6 +466,18 @@ def test_swaps_fail_no_request_and_a_kill_loses_no_event(retrieval, tmp_path):
         wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
     restarted = running.open_store(str(own.spec), str(own.state), None).features
     assert restarted.values({"user": pa.array(["u"])}, ["views"], now())["views"].to_pylist() == [len(answers)]
+
+
+def test_a_new_saved_model_takes_over_while_requests_go_on(days, tmp_path):
+    shutil.copytree(days.folder / "exports/1", tmp_path / "exports/1")
+    followed = NewestExport(str(tmp_path / "exports"), ServedExport)
+    with serving(followed, days) as client:
+        first = client("/rank", RANK)
+        shutil.copytree(tmp_path / "exports/1", tmp_path / "new").rename(tmp_path / "exports/2")
+        with ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(followed.refresh)
+            wait_for(lambda: client("/rank", RANK)["items"] == first["items"] and loading.done())
+        assert (first["export"], client("/rank", RANK)) == (1, first | {"export": 2})
 
 
 def test_sigterm_drops_no_request(retrieval, tmp_path):

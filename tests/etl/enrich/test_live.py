@@ -67,8 +67,9 @@ def test_a_replay_gives_the_values_of_enrich(tmp_path, seed, first_day, small):
         replay([opened(days)], days, START + first_day)
 
 
-def test_rows_in_any_order_and_sent_twice_end_as_the_oracle_does(tmp_path):
-    days, rng = Days(tmp_path, 0, 200, 30), random.Random(0)
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_in_any_order_and_sent_twice_end_as_the_oracle_does(tmp_path, seed):
+    days, rng = Days(tmp_path, seed, 200, 30), random.Random(seed)
     tables, batches = days.tables, []
     for name, outcome in (("events", None), ("clicks", "click")):
         rng.shuffle(tables[name])

@@ -58,7 +58,7 @@ def test_latest_values_are_those_just_after_the_logs_end(whole):
         assert row["spent"] == events.latest(tables, row["user"], row["shelf"])["spent"]
 
 
-@settings(max_examples=8)
+@settings(max_examples=12)
 @given(st.integers(0, 10**6), st.integers(30, 150), st.sampled_from([15, 40, 300]), st.booleans())
 def test_any_events_give_the_oracles_values(tmp_path_factory, seed, rows, seconds, small):
     tables = events.draw(seed, rows, seconds)

@@ -30,7 +30,8 @@ SHOP = {
 
 
 @pytest.mark.parametrize(
-    ("seed", "cuts", "lag", "small"), [(1, (1, 20, 41), 25, False), (2, (31,), 4, True), (3, (29, 30, 59), 0, False)]
+    ("seed", "cuts", "lag", "small"),
+    [(1, (1, 20, 41), 25, False), (2, (31,), 4, True), (3, (29, 30, 59), 0, False), (4, (10, 45), 12, True)],
 )
 def test_day_by_day_gives_the_rows_of_one_run_each_once(tmp_path, seed, cuts, lag, small):
     """The clicks come `lag` seconds behind. Each side log has only its new rows, so the others are in the state."""

@@ -93,7 +93,8 @@ def test_a_table_gives_its_live_rows_and_the_manifest_its_version(kind, tmp_path
         ids(table, where="user = 'u1'")
 
 
-@pytest.mark.parametrize(("kind", "store"), [("Delta", "s3"), ("Iceberg", "gcs")])
+@pytest.mark.parametrize("kind", ["Delta", "Iceberg"])
+@pytest.mark.parametrize("store", ["s3", "gcs"])
 def test_a_table_is_read_from_an_object_store(kind, store, tmp_path, request, prepare):
     two_days(kind, tmp_path / "t")
     uri = f"{request.getfixturevalue(store).uri}/warehouse/t"

@@ -1,6 +1,8 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 import time
 from unittest.mock import Mock
@@ -49,10 +51,11 @@ def test_a_killed_jobs_lease_holds_its_versions_until_it_expires(tmp_path):
     build(tmp_path, "c"), build(tmp_path, "d")
     (tmp_path / C / "manifest.json").unlink()
     age(tmp_path)
-    with leases.in_use(str(tmp_path / B), str(tmp_path / C)):
-        left = contents(tmp_path / leases.FOLDER)  # all that a kill would leave of the job
-    for name, content in left.items():
-        (tmp_path / leases.FOLDER / name).write_bytes(content)
+    job = "import sys; from ctrmill.formats.store import leases\nwith leases.in_use(*sys.argv[1:]): input('held\\n')"
+    command = [sys.executable, "-uc", job, tmp_path / B, tmp_path / C]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"held\n"
+        process.kill()
     assert removed(tmp_path, delete=True) == []
     age(tmp_path)
     assert removed(tmp_path, delete=True) == [B, A, C]

@@ -87,7 +87,9 @@ def test_every_stock_weight_has_its_own_name_and_learns(attentive):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [{"towers": 2, "shard_tables": True}, {"set": {"compile": True}}])
+@pytest.mark.parametrize(
+    "flags", [{"towers": 2, "shard_tables": True}, {"set": {"compile": True}}, {"towers": 2, "set": {"compile": True}}]
+)
 def test_stock_layers_agree_across_towers_and_when_compiled(data, attentive, tmp_path, flags):
     fit(data, tmp_path, **flags)
     assert_same(weights(tmp_path), attentive[1], 2e-5)
