@@ -125,5 +125,6 @@ def of_first_model(run: Run) -> Iterator[tuple[str, str]]:
         # A few test rows often fail a sound model by chance, so the validation rows then have a say too.
         judged = [task, Figures(valid, rough=True)] if task.rough and valid else [task]
         if not any(kind.beats(each, found.constant[name]) for each in judged):
-            figure = f"{kind.metrics[0].title} is {terminal.cell(task[kind.metrics[0].key])}"
+            figure = f"{kind.metrics[0].title} is {terminal.cell(value := task[kind.metrics[0].key])}"
+            figure += f". That needs {kind.enough}, so try a larger test share in `split`" * (value is None)
             yield "first model", f"Its model is not shown to beat a constant at '{name}': on the test rows, {figure}."

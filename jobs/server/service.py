@@ -147,7 +147,8 @@ class Service:
         histories = (own for own in rules.plan.features if isinstance(own.measure, Recent) and own.by == (by,))
         found = [own.columns[own.of.index(of)].name for own in histories if of in own.of]
         if len(chosen := [name for name in found if self.history in (None, name)]) != 1:
-            fix = f"Name one with --history: {', '.join(found)}." if found else "Add one to the spec."
+            fix = "Add one to the spec; or if it has other names for them, train with a recipe that uses those."
+            fix = f"Name one with --history: {', '.join(found)}." if found else fix
             raise UsageError(
                 f"/recommend needs one of the [[histories]] of '{retriever.item}' by '{retriever.user}'. {fix}"
             )

@@ -219,6 +219,15 @@ def test_the_first_night_is_checked_too(tmp_path, rate, reason):
 
 
 @pytest.mark.slow
+def test_a_first_night_with_no_click_in_its_test_rows_says_what_it_lacks(tmp_path):
+    path = job(tmp_path, [0])
+    log = pd.read_csv(tmp_path / "days/day=0/log.csv")
+    log.assign(click=log.click * (log.index < 100)).to_csv(tmp_path / "days/day=0/log.csv")
+    with pytest.raises(ctrmill.GateError, match=r"undefined\. That needs two rows or more of each class"):
+        ctrmill.daily(path)
+
+
+@pytest.mark.slow
 def test_the_default_model_learns_the_evening(tmp_path):
     def day(number, rows=12_000):
         random = np.random.default_rng(number)

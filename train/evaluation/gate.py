@@ -98,6 +98,7 @@ class Gate:
         for where, own in (("", tasks), *((f" where {each.by}={each.value}", each.tasks) for each in named)):
             main = next(iter(own.values()))
             if main[kind_of(main).metrics[0].key].low is None:
-                raise DataError(f"The gate cannot judge{where}: it needs {kind_of(main).enough}. Give it more logs.")
+                fix = "Give it more logs, or a larger test share in `split`."
+                raise DataError(f"The gate cannot judge{where}: it needs {kind_of(main).enough}. {fix}")
         if self.calibration and not any(task.calibration for task in tasks.values()):
             raise UsageError("--calibration is for a 0/1 label, and these models share none. Leave it out.")
