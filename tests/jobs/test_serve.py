@@ -529,6 +529,9 @@ def test_recommend_reads_the_live_history_and_the_click_model_reranks(tmp_path, 
             replace(client.app.service, history=None).history_column(
                 retrievers.current, client.app.service.store.features.rules
             )
+        with pytest.raises(UsageError, match="train with a recipe that uses those"):
+            other = SimpleNamespace(user="visitor", item="sku")
+            client.app.service.history_column(other, client.app.service.store.features.rules)
     with serving(exports, days, str(tmp_path / "b"), retrievers=retrievers, history="seen") as client:
         client("/events", {"rows": events})
         candidates = [{"item": each["item"]} for each in expected]
