@@ -24,6 +24,7 @@ from ctrmill.jobs.nightly.days import Day
 from ctrmill.jobs.nightly.job import ENRICH_STATE, RUNS, STORE, Flags, Job
 from ctrmill.jobs.nightly.state import ROWS, JobState, Night
 from ctrmill.jobs.prepare import prepare
+from ctrmill.train.evaluation.gate import TooFewRows
 from ctrmill.train.inference.export.origin import Exports
 from ctrmill.train.runs.inheritance import NothingFits
 from ctrmill.train.runs.run import RECORD, Run
@@ -34,6 +35,7 @@ from ctrmill.train.tasks.signals import Signal, rate_name
 FORGET_AFTER = 30  # nights, unless the job says otherwise
 # 1 − the gate's level, shared among the tasks. At 95% for each metric, a sound night would be held every few weeks.
 GATE_CHANCE = 0.01
+SURE_ROWS = 12  # where so many test rows of a class are expected, chance gives under two once in 10,000 nights
 _NAMED = 3  # faults, in a night's reason
 _PENDING = "night.json"  # in a run that is about to be exported: the entry that its day then gets
 _OF_THE_LINEAGE = "recipe", "min_count", "max_values", "negative_rate", "forget_after"
@@ -125,7 +127,12 @@ class Work:
             run = self._fit(served)
             measured = self._measure(run, first=not served)  # which also draws its report
             self._note(run=run.name, auc=measured.auc, tasks=_metrics(measured.tasks))
-            lost = self._gate(Run.open(served), run) if served and not self.accept else None
+            try:
+                lost = self._gate(Run.open(served), run) if served and not self.accept else None
+            except TooFewRows as error:
+                if not self._label_is_rare(measured):  # so the day's last labels are lost, and must not be trained on
+                    raise
+                lost = str(error)
         if served:
             self._judge(checks.of_served_model(self.night, self.state, self.job.checks, measured.tasks))
         else:
@@ -248,6 +255,11 @@ class Work:
     def _measure(self, run: Run, first: bool) -> Evaluated:
         place = self.job.fit.get("towers"), self.job.plugin, self.job.fit.get("device", "auto")
         return measure(run, None, "test", None, None, *place, ranked=first)
+
+    def _label_is_rare(self, measured: Evaluated) -> bool:
+        """Whether, at the day's rate of its main label, chance could leave the test rows too few of a class."""
+        rate = self.night.rates.get(next(iter(measured.tasks)))
+        return rate is not None and min(rate, 1 - rate) * measured.rows < SURE_ROWS
 
     def _compare(self, served: Run, run: Run, datasets: list[str]) -> tuple[Compared, str | None]:
         runs = served.folder.location, run.folder.location

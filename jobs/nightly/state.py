@@ -17,7 +17,7 @@ WEEK = 7
 STANDARD_DAYS = 8 * WEEK  # the good days that a new one is compared with
 MAX_UNSERVED = WEEK  # the held days that a night trains on
 
-# `failed`: its logs are broken, and none of it is kept. `held`: its model lost at the gate. `skipped`: no row is ready.
+# `failed`: its logs are broken, and none of it is kept. `held`: its model did not pass. `skipped`: no row is ready.
 Status = Literal["served", "held", "failed", "skipped", "rolled back"]
 
 

@@ -228,6 +228,18 @@ def test_a_first_night_with_no_click_in_its_test_rows_says_what_it_lacks(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("every", "status"), [(1, "failed"), (40, "held")])
+def test_a_day_with_no_click_in_its_test_rows_is_kept_only_if_clicks_are_rare(folder, every, status):
+    path = job(folder, [2], JOB + "checks.max_rate_change = 100")
+    log = pd.read_csv(folder / "days/day=2/log.csv")
+    log.assign(click=log.click * (log.index < 4800) * (log.index % every == 0)).to_csv(folder / "days/day=2/log.csv")
+    with pytest.raises(ctrmill.GateError, match="two rows or more of each class") as refused:
+        ctrmill.daily(path)
+    assert (refused.value.result.nights[0].status, files_left(folder)[-1]) == (status, ["1", "2"])
+    assert len(JobState.read(str(folder / "work")).unserved) == (status == "held")
+
+
+@pytest.mark.slow
 def test_the_default_model_learns_the_evening(tmp_path):
     def day(number, rows=12_000):
         random = np.random.default_rng(number)

@@ -9,6 +9,10 @@ from ctrmill.train.tasks.figures import Figures
 from ctrmill.train.tasks.kinds import kind_of
 
 
+class TooFewRows(DataError):
+    """The rows are too few for the gate to judge by."""
+
+
 @dataclass(frozen=True)
 class NamedSegment:
     """A segment, or with no `value` every segment of the column."""
@@ -99,6 +103,6 @@ class Gate:
             main = next(iter(own.values()))
             if main[kind_of(main).metrics[0].key].low is None:
                 fix = "Give it more logs, or a larger test share in `split`."
-                raise DataError(f"The gate cannot judge{where}: it needs {kind_of(main).enough}. {fix}")
+                raise TooFewRows(f"The gate cannot judge{where}: it needs {kind_of(main).enough}. {fix}")
         if self.calibration and not any(task.calibration for task in tasks.values()):
             raise UsageError("--calibration is for a 0/1 label, and these models share none. Leave it out.")
