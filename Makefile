@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 # CUDA's libraries take several GB, so they are installed only where there is an NVIDIA driver.
 EXTRAS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 # pip is told to compile nothing, so Python must save the bytecode of what it imports. Or each process would compile it.
@@ -32,7 +33,7 @@ reference: .venv/installed
 # A few hours on 2 cores, and 45 GB of disk. Run nothing beside it. It rewrites docs/performance.md.
 bench: .venv/installed-dev java fbgemm rectools
 	@sh scripts/need-programs.sh wrk
-	$(BIN)/python -m pip install --quiet --no-compile -r requirements-bench.txt
+	$(INSTALL) -r requirements-bench.txt
 	$(BIN)/python -m benchmarks
 
 java:
@@ -46,16 +47,16 @@ programs:
 sparks: out/sparks/3.5/installed out/sparks/4.0/installed
 
 out/sparks/%/installed: | .venv/installed
-	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target $(@D) 'pyspark==$*.*'
+	$(INSTALL) --upgrade --target $(@D) 'pyspark==$*.*'
 	touch $@
 
 .venv/installed: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile -r requirements.txt -e '.$(EXTRAS)'
+	$(INSTALL) -r requirements.txt -e '.$(EXTRAS)'
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
-	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
 # The trainer's peer in the benchmarks, in an environment of its own.
