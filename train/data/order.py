@@ -10,10 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Semaphore
 
 import numpy as np
 
 from ctrmill.formats.core.columns.batch import Batch, rebatch
+from ctrmill.formats.core.compute.machine import available_cores
 from ctrmill.formats.core.compute.threads import Prefetch
 from ctrmill.formats.core.metadata.documents import Document
 from ctrmill.formats.core.metadata.schema import Schema
@@ -130,9 +132,11 @@ class Order:
 
         taken = interleave([count_rows(own) for own in self._parts], start.rows + start.examples)
         cursors, groups = {}, min(self.hosts, len(self._parts))
+        # All streams need a new window at the same batch. If all read at once, no core would be left to stage batches.
+        turns = Semaphore(max(1, available_cores() - 1))
         for stream in range(self.host % groups, len(taken), groups):
             skip = taken[stream] % self._window_rows
-            cursors[stream] = _Cursor(Prefetch(of_stream(stream, taken[stream] - skip), 1), skip)
+            cursors[stream] = _Cursor(Prefetch(of_stream(stream, taken[stream] - skip), 1, turns), skip)
         return cursors
 
     def _windows(self, stream: int, epoch: int, first: int) -> Iterator[Batch]:

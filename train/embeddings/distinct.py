@@ -12,15 +12,16 @@ def _distinct(ids: Ids, bits: int) -> tuple[Ids, Ids]:
     slots, mask, shift = np.zeros(1 << bits, np.uint32), np.uint64((1 << bits) - 1), np.uint64(64 - bits)
     found, places, count = np.empty(len(ids) + 1, np.int64), np.empty(len(ids), np.int64), np.uint32(0)
     for at in range(len(ids)):
-        # No branch depends on whether an id is new, as the processor could not foresee it. A free slot matches any id.
-        found[0] = value = ids[at]
+        value = ids[at]
         slot = np.uint64(value) * np.uint64(0x9E3779B97F4A7C15) >> shift
-        while found[slots[slot]] != value:
+        place = slots[slot]
+        while place and found[place] != value:
             slot = (slot + np.uint64(1)) & mask
-        new = np.uint32(slots[slot] == 0)
-        count = np.uint32(count + new)
-        place = np.uint32(slots[slot] + new * count)
-        slots[slot], found[place], places[at] = place, value, np.int64(place) - 1
+            place = slots[slot]
+        if not place:
+            place = count = np.uint32(count + 1)
+            slots[slot], found[place] = place, value
+        places[at] = place - 1
     return found[1 : count + 1], places
 
 
@@ -28,4 +29,5 @@ def distinct(ids: Ids) -> tuple[Ids, Ids]:
     """The distinct ids, in the order in which they first appear, and each id's place among them."""
     ids = np.ascontiguousarray(ids, np.int64).view()
     ids.flags.writeable = False  # or else the kernel would be compiled once for each kind of array
-    return _distinct(ids, (len(ids) + len(ids) // 2 + 1).bit_length())
+    # Most ids repeat, so a small table is seldom full, and more of it stays in the processor's cache.
+    return _distinct(ids, (len(ids) + len(ids) // 8 + 1).bit_length())

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from threading import Event
+from threading import Event, Semaphore
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -15,13 +15,17 @@ class Prefetch(Generic[T]):
     """Makes an iterator's items on another thread. It starts at once, and stays `depth` items ahead.
 
     An error reaches the consumer in its item's place. A `with` block gives the items, and ends with `finish`.
+    Several that share a semaphore, `turns`, each hold it while they make an item.
     """
 
-    def __init__(self, items: Iterable[T], depth: int) -> None:
-        iterator = iter(items)
-        self._fetch = lambda: list(islice(iterator, 1))
+    def __init__(self, items: Iterable[T], depth: int, turns: Semaphore | None = None) -> None:
+        self._items, self._turns = iter(items), turns or Semaphore()
         self._pool = ThreadPoolExecutor(1, "ctrmill-feed")
         self._coming = deque(self._pool.submit(self._fetch) for _ in range(depth))
+
+    def _fetch(self) -> list[T]:
+        with self._turns:
+            return list(islice(self._items, 1))
 
     def __iter__(self) -> Generator[T, None, None]:
         try:

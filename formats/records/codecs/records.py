@@ -15,7 +15,7 @@ from ctrmill.formats.core.columns import arrays
 from ctrmill.formats.core.columns.arrays import Bytes, Ints, allocate
 from ctrmill.formats.core.errors import DataError
 from ctrmill.formats.records.codecs import columns, streams
-from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, MAX_RECORD_BYTES, Chunk, RowCodec
+from ctrmill.formats.records.codecs.base import CHUNK_BYTES, CHUNK_ROWS, MAX_RECORD_BYTES, Chunk, RowCodec, skip_rows
 
 if TYPE_CHECKING:
     from ctrmill.formats.records.codecs.protobuf.encode import FieldWriter
@@ -51,19 +51,30 @@ class RecordCodec(RowCodec):
         return content
 
     def read(self, stream: streams.Readable, path: str, schema: pa.Schema | None) -> Iterator[Chunk]:
+        return self._chunks(stream, path, CHUNK_BYTES, CHUNK_ROWS)
+
+    def read_from(
+        self, stream: streams.Readable, path: str, schema: pa.Schema | None, skip: int, threads: int
+    ) -> Iterator[Chunk]:
+        # Each chunk holds the GIL for a while, whatever its size, and the trainer's other threads wait for it. So a
+        # lone reader takes large ones. Several threads would each keep one in memory.
+        times = 1 if threads > 1 else 4
+        return skip_rows(self._chunks(stream, path, times * CHUNK_BYTES, times * CHUNK_ROWS), skip)
+
+    def _chunks(self, stream: streams.Readable, path: str, chunk_bytes: int, chunk_rows: int) -> Iterator[Chunk]:
         from ctrmill.formats.records.codecs.protobuf import frames, wire
 
         rest, offset = np.empty(0, np.uint8), 0  # the start of a frame that is not whole yet, and its place in the file
         while True:
             # A long record's buffer doubles, so memory follows what the file holds and not what a length claims.
-            buffer = allocate(len(rest) + max(CHUNK_BYTES, len(rest)) + wire.PADDING, np.uint8)
+            buffer = allocate(len(rest) + max(chunk_bytes, len(rest)) + wire.PADDING, np.uint8)
             buffer.data[: len(rest)] = rest.data
             at, end = 0, len(rest) + stream.readinto(buffer.data[len(rest) : -wire.PADDING])
             if end == len(rest):
                 break
-            count = CHUNK_ROWS
-            while count == CHUNK_ROWS:
-                bounds = np.empty(CHUNK_ROWS + 1, np.int64)
+            count = chunk_rows
+            while count == chunk_rows:
+                bounds = np.empty(chunk_rows + 1, np.int64)
                 bounds[0] = at
                 count, damaged = frames.find_frames(buffer, end, self.checksums, bounds)
                 at = int(bounds[count])
