@@ -1,6 +1,8 @@
 """The order of rows, on bare row numbers."""
 
 import itertools
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -82,6 +84,22 @@ def test_rows_move_only_within_the_buffer():
     order = np.array(listed(feed([100], 100, shuffle_buffer=10))[0][0])
     assert (order // 10 == np.arange(100) // 10).all()
     assert (order != np.arange(100)).any()
+
+
+def test_readers_that_share_turns_never_read_at_once():
+    reading, seen, turns = set(), [], threading.Semaphore()
+
+    def items(name):
+        for number in range(5):
+            reading.add(name)
+            time.sleep(0.002)
+            seen.append(len(reading))
+            reading.remove(name)
+            yield number
+
+    readers = [Prefetch(items(name), 1, turns) for name in "abc"]
+    assert list(zip(*readers, strict=True)) == [(number,) * 3 for number in range(5)]
+    assert set(seen) == {1}
 
 
 def test_an_error_while_reading_ahead_reaches_the_consumer():
