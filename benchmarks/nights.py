@@ -5,7 +5,6 @@ killed at random. Both must end with the same export.
 """
 
 import argparse
-import gc
 import hashlib
 import json
 import logging
@@ -24,6 +23,7 @@ from statistics import median
 import ctrmill
 from benchmarks import year
 from benchmarks.harness import SCRATCH, print_table
+from ctrmill.formats.core.compute import startup
 from ctrmill.jobs.nightly.state import JobState, Night
 
 FOLDER = SCRATCH / "nights"
@@ -41,7 +41,7 @@ def night(folder: Path, day: year.Day) -> Night:
 def work(folder: Path, stop: int, rows: int, faults: bool) -> None:
     """Go on with a job up to the night `stop`, and add a line for each night to nights.jsonl."""
     logging.disable(logging.WARNING)
-    gc.set_threshold(100_000)  # tracing makes millions of objects, and `daily` collects after each night
+    startup.collect_garbage_seldom()  # as the `ctrmill` command does
     log, injected = folder / "nights.jsonl", dict(zip(range(FIRST_FAULT, stop, FAULT_EVERY), cycle(year.FAULTS)))
     for number in range(len(log.read_text().splitlines()), stop):
         day, line = year.day(number, rows), {"number": number + 1}

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from ctrmill.formats.core.compute import startup
 from ctrmill.jobs.cli import main
 
 pytest_plugins = ["tests.support.remote", "tests.support.spark", "tests.support.world"]
@@ -21,8 +22,7 @@ SHORTEST = Path(__file__).parent / "formats"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 
-# Imports and TensorFlow's graphs make millions of objects that live on. By default, Python would keep searching them.
-gc.set_threshold(100_000)
+startup.collect_garbage_seldom()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.load_profile("seeded")

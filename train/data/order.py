@@ -72,15 +72,15 @@ class _Cursor:
     """Takes any number of rows at a time from a series of batches, after the first `skip`."""
 
     def __init__(self, batches: Iterable[Batch], skip: int = 0) -> None:
-        self._windows, self._at = iter(batches), skip
-        self._window: Batch | None = None
+        self._batches, self._at = iter(batches), skip
+        self._batch: Batch | None = None
 
     def take(self, count: int) -> Iterator[Batch]:
         while count:
-            window = self._window or next(self._windows)
-            piece = window.slice(self._at, self._at + count)
-            count, self._at = count - len(piece), (self._at + len(piece)) % len(window)
-            self._window = window if self._at else None
+            batch = self._batch or next(self._batches)
+            piece = batch.slice(self._at, self._at + count)
+            count, self._at = count - len(piece), (self._at + len(piece)) % len(batch)
+            self._batch = batch if self._at else None
             yield piece
 
 

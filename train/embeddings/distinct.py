@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ctrmill.formats.core.columns.arrays import read_only
 from ctrmill.formats.core.compute.kernels import kernel
 from ctrmill.train.data.fields import Ids
 
@@ -27,7 +28,6 @@ def _distinct(ids: Ids, bits: int) -> tuple[Ids, Ids]:
 
 def distinct(ids: Ids) -> tuple[Ids, Ids]:
     """The distinct ids, in the order in which they first appear, and each id's place among them."""
-    ids = np.ascontiguousarray(ids, np.int64).view()
-    ids.flags.writeable = False  # or else the kernel would be compiled once for each kind of array
+    ids = read_only(np.asarray(ids, np.int64))
     # Most ids repeat, so a small table is seldom full, and more of it stays in the processor's cache.
     return _distinct(ids, (len(ids) + len(ids) // 8 + 1).bit_length())
